@@ -1,0 +1,102 @@
+"""The CTC loss and its gradient, from logits and through autograd, against log_softmax + F.ctc_loss."""
+
+import torch
+from torch.nn import functional
+
+import ctckit
+from benchmarks import timing
+
+SHAPES = {  # T, B, C, L
+    "warpctc-28": (150, 64, 28, 40),
+    "warpctc-5000": (150, 64, 5000, 20),
+    "ocr": (128, 256, 100, 30),
+    "ocr-cjk": (80, 256, 6625, 25),
+    "asr-char": (800, 32, 32, 200),
+    "asr-bpe": (400, 32, 1024, 80),
+    "long": (4000, 8, 32, 1000),
+}
+
+
+def tables(device):
+    yield "CTC loss", (measure(name, shape, device) for name, shape in SHAPES.items())
+    if device.type == "cuda":
+        yield (
+            "CTC loss in other forms, device µs",
+            (other_forms(name, shape, device) for name, shape in SHAPES.items()),
+        )
+        yield "CTC loss past the memory budget", (very_long(device) for _ in range(1))
+
+
+def problem(shape, device, dtype=torch.float32, ragged=False):
+    frames, sequences, classes, labels = shape
+    logits = torch.randn(frames, sequences, classes, device=device).to(dtype).requires_grad_()
+    lengths = timing.ragged_lengths(frames, sequences) if ragged else torch.full((sequences,), frames)
+    return (
+        logits,
+        torch.randint(1, classes, (sequences, labels), device=device),
+        lengths,
+        lengths * labels // frames,
+    )
+
+
+def ours(logits, *rest, **options):
+    return torch.autograd.grad(ctckit.ctc_loss(logits, *rest, reduction="sum", **options), logits)[0]
+
+
+def theirs(logits, *rest):
+    return torch.autograd.grad(functional.ctc_loss(logits.log_softmax(-1), *rest, reduction="sum"), logits)[0]
+
+
+def measure(name, shape, device):
+    logits, targets, *lengths = problem(shape, device)
+    exact = theirs(logits.detach().double().requires_grad_(), targets, *lengths)
+    routes = [lambda: ours(logits, targets, *lengths), lambda: theirs(logits, targets, *lengths)]
+    errors = [timing.relative_error(route(), exact) for route in routes]
+    timing.require(errors[0] <= 5e-6, f"the gradient of {name} is off by {errors[0]:.1e}")
+    del exact
+    row = {"shape": name}
+    if device.type == "cuda":
+        for_cudnn = [tensor.int().cpu() for tensor in (targets.flatten(), *lengths)]  # what sends torch there
+        routes.append(lambda: theirs(logits, *for_cudnn))
+        own, *peers = map(timing.device_time, routes)
+        row |= {"device µs": own, "torch device µs": min(peers), "device ×": min(peers) / own}
+    own, *peers = timing.wall_times(routes, device)
+    row |= {"wall µs": own, "torch wall µs": min(peers), "wall ×": min(peers) / own}
+    if device.type == "cuda":
+        own, *peers = map(timing.peak_megabytes, routes)
+        row |= {"MB": own, "torch MB": min(peers)}
+    return row | {"error": errors[0], "torch error": errors[1]}
+
+
+def other_forms(name, shape, device):
+    """The floor is two reads and a write of the logits, or T steps of 56 dependent cycles if that is longer."""
+
+    def microseconds(logits, *rest, **options):
+        return timing.device_time(lambda: ours(logits, *rest, **options))
+
+    logits, *rest = problem(shape, device)
+    megahertz = torch.cuda.get_device_properties(device).clock_rate / 1000
+    return {
+        "shape": name,
+        "floor": max(3 * logits.nbytes / timing.bytes_a_microsecond(device), 56 * shape[0] / megahertz),
+        "plain": microseconds(logits, *rest),
+        "ragged": microseconds(*problem(shape, device, ragged=True)),
+        "odd sizes": microseconds(*problem([size - 1 for size in shape], device)),
+        "batch_first": microseconds(
+            logits.detach().transpose(0, 1).contiguous().requires_grad_(), *rest, batch_first=True
+        ),
+        "bfloat16": microseconds(*problem(shape, device, torch.bfloat16)),
+    }
+
+
+def very_long(device):
+    """No peer fits this in memory, so it is checked against our own float64."""
+    logits, *rest = problem((100_000, 1, 32, 20_000), device)
+    error = timing.relative_error(ours(logits, *rest), ours(logits.detach().double().requires_grad_(), *rest))
+    timing.require(error < 2e-5, f"the long gradient is off by {error:.1e}")
+    return {
+        "shape": "T = 100,000, L = 20,000",
+        "wall ms": timing.wall_times([lambda: ours(logits, *rest)], device)[0] / 1000,
+        "MB": timing.peak_megabytes(lambda: ours(logits, *rest)),
+        "error": error,
+    }

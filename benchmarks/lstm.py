@@ -1,0 +1,123 @@
+"""One LSTM layer, its input as wide as its state, against torch.nn.LSTM (cuDNN or oneDNN)."""
+
+import copy
+
+import torch
+from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
+
+import ctckit
+from benchmarks import timing
+
+SHAPES = {  # T, B, H, directions
+    "bi-128": (256, 32, 128, 2),
+    "bi-256": (256, 32, 256, 2),
+    "bi-512": (256, 32, 512, 2),
+    "bi-1024": (256, 32, 1024, 2),
+    "bi-256-wide": (256, 256, 256, 2),
+    "uni-384": (720, 64, 384, 1),
+    "uni-768": (1024, 16, 768, 1),
+    "one-256": (500, 1, 256, 2),
+}
+ODD_SHAPES = {
+    f"B{b}-H{h}": (256, b, h, 2) for b, h in [(32, 100), (32, 200), (32, 320), (32, 640), (3, 256), (50, 256)]
+}
+CPU_SHAPES = {f"B{b}-H{h}": (256, b, h, 2) for b, h in [(1, 128), (16, 128), (16, 256), (64, 256)]}
+LARGEST_ERROR = {torch.float32: 2e-3, torch.float16: 4e-3, torch.bfloat16: 3e-2}
+
+
+def tables(device):
+    if device.type == "cpu":
+        yield "LSTM, float32", (on_cpu(name, shape, device) for name, shape in CPU_SHAPES.items())
+        return
+    for dtype in LARGEST_ERROR:
+        yield (
+            f"LSTM training, {str(dtype)[6:]}",
+            (on_gpu(name, shape, device, dtype) for name, shape in SHAPES.items()),
+        )
+    yield (
+        "LSTM training at odd sizes, float16",
+        (on_gpu(*item, device, torch.float16) for item in ODD_SHAPES.items()),
+    )
+    yield "LSTM options against our plain layer, float16", (options(*item, device) for item in SHAPES.items())
+
+
+class Pair:
+    """The same layer twice, ours first, and the calls that are timed."""
+
+    def __init__(self, shape, device, dtype, **options):
+        steps, sequences, units, directions = shape
+        self.theirs = torch.nn.LSTM(units, units, bidirectional=directions == 2, device=device, dtype=dtype)
+        self.ours = ctckit.nn.LSTM(
+            units, units, bidirectional=directions == 2, device=device, dtype=dtype, **options
+        )
+        self.ours.load_state_dict(self.theirs.state_dict(), strict=False)
+        self.x = torch.randn(steps, sequences, units, device=device, dtype=dtype, requires_grad=True)
+        self.upstream = torch.randn(steps, sequences, directions * units, device=device, dtype=dtype)
+        self.lengths = timing.ragged_lengths(steps, sequences)
+        self.training = [lambda: self.train(self.ours), lambda: self.train(self.theirs)]
+        self.ragged = [lambda: self.train(self.ours, True), lambda: self.train(self.theirs, True)]
+
+    def train(self, module, ragged=False, x=None):
+        x = self.x if x is None else x
+        if not ragged:
+            output = module(x)[0]
+        elif module is self.ours:
+            output = module(x, lengths=self.lengths)[0]
+        else:
+            output = pad_packed_sequence(
+                module(pack_padded_sequence(x, self.lengths, enforce_sorted=False))[0]
+            )[0]
+        return output.detach(), *torch.autograd.grad(
+            output, [x, *module.parameters()], self.upstream.to(x.dtype)
+        )
+
+    def errors(self, name, largest):
+        """Against float64: our worst error, and its worst ratio to torch's, over the output and every gradient."""
+        double, x = copy.deepcopy(self.theirs).double(), self.x.detach().double().requires_grad_()
+        pairs = []
+        for ragged, routes in ((False, self.training), (True, self.ragged)):
+            exact = self.train(double, ragged, x)
+            pairs += zip(*[map(timing.relative_error, route(), exact) for route in routes], strict=True)
+        worst = max(own for own, _ in pairs)
+        timing.require(all(own <= largest for own, _ in pairs), f"{name} is off by {worst:.1e}")
+        return {"error": worst, "over torch's": max(own / peer for own, peer in pairs)}
+
+
+def compared(label, functions, device):
+    own, peer = timing.wall_times(functions, device, seconds=0.06 if device.type == "cuda" else 1)
+    return {f"{label} µs": own, f"torch {label} µs": peer, f"{label} ×": peer / own}
+
+
+def on_cpu(name, shape, device):
+    pair = Pair(shape, device, torch.float32)
+    errors = pair.errors(name, 1e-5)
+    with torch.no_grad():
+        inference = compared("inference", [lambda: pair.ours(pair.x), lambda: pair.theirs(pair.x)], device)
+    return (
+        {"shape": name}
+        | inference
+        | compared("training", pair.training, device)
+        | compared("ragged", pair.ragged, device)
+        | errors
+    )
+
+
+def on_gpu(name, shape, device, dtype):
+    pair = Pair(shape, device, dtype)
+    errors = pair.errors(name, LARGEST_ERROR[dtype])
+    row = {"shape": name} | compared("eager", pair.training, device) | compared("ragged", pair.ragged, device)
+    row |= compared("graph", [timing.as_graph(route) for route in pair.training], device)
+    return (
+        row | dict(zip(("MB", "torch MB"), map(timing.peak_megabytes, pair.training), strict=True)) | errors
+    )
+
+
+def options(name, shape, device):
+    variants = {
+        "plain": {},
+        "peepholes": {"peepholes": True},
+        "other activations": {"gate_activation": "hard_sigmoid", "candidate_activation": "relu"},
+    }
+    pairs = [Pair(shape, device, torch.float16, **settings) for settings in variants.values()]
+    times = timing.wall_times([timing.as_graph(pair.training[0]) for pair in pairs], device, seconds=0.03)
+    return {"shape": name} | {f"{label} µs": time for label, time in zip(variants, times, strict=True)}

@@ -1,0 +1,52 @@
+"""CTC loss, decoding and LSTM for speech, OCR and handwriting recognisers.
+
+Importing the package compiles nothing and imports neither torch nor Numba.
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from ctckit.greedy import greedy_decode
+from ctckit.loss import Problem, ctc_loss, ctc_loss_and_grad, ctc_posteriors, explain
+from ctckit.runtime.extras import needs_extra
+from ctckit.sequence import sequence_last, sequence_mask, sequence_reverse
+from ctckit.text.error_rates import ErrorRates, error_rates
+from ctckit.text.results import Hypothesis, Tokens, Word
+from ctckit.text.vocabulary import Vocabulary
+
+if TYPE_CHECKING:
+    from ctckit import nn as nn
+    from ctckit.nn import accelerate as accelerate
+    from ctckit.recognizer import Recognizer as Recognizer
+
+__version__ = "0.1.0"
+
+# The names that need an extra are left out, so that `import *` works without torch.
+__all__ = [
+    "ErrorRates",
+    "Hypothesis",
+    "Problem",
+    "Tokens",
+    "Vocabulary",
+    "Word",
+    "ctc_loss",
+    "ctc_loss_and_grad",
+    "ctc_posteriors",
+    "error_rates",
+    "explain",
+    "greedy_decode",
+    "sequence_last",
+    "sequence_mask",
+    "sequence_reverse",
+]
+
+_ON_FIRST_USE = {"nn": ("nn", "torch"), "accelerate": ("nn", "torch"), "Recognizer": ("recognizer", "cli")}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _ON_FIRST_USE:
+        raise AttributeError(f"module 'ctckit' has no attribute {name!r}")
+    home, extra = _ON_FIRST_USE[name]
+    with needs_extra(extra, f"ctckit.{name}"):
+        module = importlib.import_module(f"ctckit.{home}")
+    return module if name == home else getattr(module, name)

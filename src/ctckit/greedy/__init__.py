@@ -1,0 +1,50 @@
+"""Greedy CTC decoding: each frame's best class, with repeats merged and blanks dropped."""
+
+from typing import Any
+
+import numpy as np
+
+from ctckit.greedy import dispatch
+from ctckit.runtime.arrays import Array, as_array, lacks_kernels
+from ctckit.text.results import Tokens
+
+
+def greedy_decode(
+    scores: Array,
+    lengths: Any = None,
+    *,
+    blank: int = 0,
+    merge_repeated: bool = True,
+    batch_first: bool = False,
+    allowed: Any = None,
+    confidence: bool = False,
+) -> Tokens:
+    """The labels along each sequence's best path, with their frames.
+
+    The arg max moves only to a strictly greater score: ties go to the lowest class, and NaN wins only there.
+
+    Args:
+        scores: `(T, B, C)`, `(B, T, C)` with `batch_first`, or `(T, C)` for one sequence.
+        lengths: Frames in use; None means all. Later frames are never read.
+        blank: The blank class. Negative counts from the end.
+        merge_repeated: Whether equal neighbouring frames give one token. Blanks are dropped after merging.
+        batch_first: Whether the batch axis of `scores` comes before time.
+        allowed: The classes that may be chosen. The blank always may.
+        confidence: Also give each token's mean softmax probability, which needs logits or logarithms.
+
+    Example:
+        >>> tokens = greedy_decode(np.eye(3)[[1, 1, 0, 1, 2, 2]])
+        >>> tokens.tolist(), tokens.unpadded(tokens.starts), tokens.unpadded(tokens.ends)
+        ([1, 1, 2], [0, 3, 4], [2, 4, 6])
+    """
+    scores = as_array("scores", scores)
+    if isinstance(allowed, set | frozenset | range):
+        allowed = list(allowed)
+    arguments = lengths, allowed, blank, merge_repeated, batch_first, confidence
+    if isinstance(scores, np.ndarray):
+        return Tokens(*dispatch.decode(scores, *arguments))
+    import ctckit.greedy.autograd as autograd
+
+    if lacks_kernels(scores):
+        return Tokens(*[field.to(scores.device) for field in autograd.decode(scores.cpu(), *arguments)])
+    return Tokens(*autograd.decode(scores, *arguments))

@@ -1,0 +1,132 @@
+"""Connectionist temporal classification: the loss, its gradient and its posteriors."""
+
+from typing import Any
+
+import numpy as np
+
+from ctckit.loss import dispatch
+from ctckit.loss.arguments import Options, prepare
+from ctckit.loss.diagnosis import Problem, explain
+from ctckit.runtime.arrays import Array, as_array, lacks_kernels
+
+__all__ = ["Problem", "ctc_loss", "ctc_loss_and_grad", "ctc_posteriors", "explain"]
+
+
+def ctc_loss(
+    logits: Array = None,
+    targets: Any = None,
+    input_lengths: Any = None,
+    target_lengths: Any = None,
+    blank: int = 0,
+    reduction: str = "mean",
+    zero_infinity: bool = False,
+    *,
+    batch_first: bool = False,
+    normalize: bool = True,
+    merge_repeated: bool = True,
+    max_target_length: int | None = None,
+    log_probs: Array = None,
+) -> Array:
+    """Negative log-likelihood of each target, summed over all of its alignments.
+
+    A drop-in for `torch.nn.functional.ctc_loss`, except that log-softmax is applied inside.
+
+    Args:
+        logits: `(T, B, C)` scores, `(B, T, C)` with `batch_first`, or `(T, C)` for one sequence.
+        targets: `(B, L)` padded labels, or all labels end to end. None may be the blank.
+        input_lengths: Frames in use; None means all. Later frames are never read and have gradient 0.
+        target_lengths: Labels in use; None means up to the first negative one. Zero is allowed.
+        blank: The blank class. Negative counts from the end.
+        reduction: `"none"`, `"sum"`, or `"mean"`, which first divides each loss by its target's length.
+        zero_infinity: Report 0 in place of `inf` for an impossible target. Its gradient is 0 either way.
+        batch_first: Whether the batch axis of `logits` comes before time.
+        normalize: If false, scores are taken as log-probabilities just as they are.
+        merge_repeated: If false, the loss is that of a decoder which only drops blanks.
+        max_target_length: An upper bound, which saves a synchronisation when targets are end to end and
+            their lengths are on the GPU.
+        log_probs: torch's name for `logits`.
+
+    Returns:
+        The loss in nats, as float64 for float64 scores and as float32 otherwise.
+
+    Example:
+        Six of the eight paths through three frames spell `[1]`, and -log(6/8) = 0.2877:
+
+        >>> float(ctc_loss(np.zeros((3, 1, 2)), [[1]]).round(4))
+        0.2877
+    """
+    if (logits is None) == (log_probs is None):
+        raise TypeError("ctc_loss takes its scores as exactly one of logits and log_probs")
+    logits = as_array("logits", log_probs if logits is None else logits)
+    options = Options(
+        blank, reduction, zero_infinity, batch_first, normalize, merge_repeated, max_target_length
+    )
+    if isinstance(logits, np.ndarray):
+        return dispatch.loss(*prepare(logits, targets, input_lengths, target_lengths, options))[()]
+    import ctckit.loss.autograd as autograd
+
+    if lacks_kernels(logits):
+        return autograd.loss(logits.cpu(), targets, input_lengths, target_lengths, options).to(logits.device)
+    return autograd.loss(logits, targets, input_lengths, target_lengths, options)
+
+
+def ctc_loss_and_grad(
+    logits: Array,
+    targets: Any,
+    input_lengths: Any = None,
+    target_lengths: Any = None,
+    blank: int = 0,
+    *,
+    batch_first: bool = False,
+    normalize: bool = True,
+    merge_repeated: bool = True,
+    max_target_length: int | None = None,
+) -> tuple[Array, Array]:
+    """Each sequence's loss, and the gradient of their sum, without autograd. Arguments are `ctc_loss`'s.
+
+    Example:
+        >>> losses, gradient = ctc_loss_and_grad(np.zeros((2, 1, 3)), [[1]])
+        >>> gradient[0, 0].round(3).tolist()
+        [0.0, -0.333, 0.333]
+    """
+    options = Options(blank, "none", False, batch_first, normalize, merge_repeated, max_target_length)
+    return _without_autograd(logits, targets, input_lengths, target_lengths, options, posteriors=False)
+
+
+def ctc_posteriors(
+    logits: Array,
+    targets: Any,
+    input_lengths: Any = None,
+    target_lengths: Any = None,
+    blank: int = 0,
+    *,
+    batch_first: bool = False,
+    normalize: bool = True,
+    merge_repeated: bool = True,
+    max_target_length: int | None = None,
+) -> Array:
+    """The probability that each frame is aligned to each class, given the target. Shaped like `logits`.
+
+    A frame in use sums to 1. Padding and impossible sequences are 0. Arguments are `ctc_loss`'s.
+
+    Example:
+        >>> ctc_posteriors(np.zeros((2, 3)), [1])[0].round(3).tolist()
+        [0.333, 0.667, 0.0]
+    """
+    options = Options(blank, "none", False, batch_first, normalize, merge_repeated, max_target_length)
+    return _without_autograd(logits, targets, input_lengths, target_lengths, options, posteriors=True)[1]
+
+
+def _without_autograd(
+    logits: Array, targets: Any, input_lengths: Any, target_lengths: Any, options: Options, posteriors: bool
+) -> tuple[Array, Array]:
+    logits = as_array("logits", logits)
+    detour = lacks_kernels(logits)
+    scores = logits.cpu() if detour else logits
+    view, batch = prepare(scores, targets, input_lengths, target_lengths, options)
+    saved = dispatch.allocate_saved(view, batch)
+    losses = dispatch.loss(view, batch, saved)
+    gradient = dispatch.gradient(view, batch, saved, scores.dtype, posteriors=posteriors)
+    if detour:
+        return losses.to(logits.device), gradient.to(logits.device)
+    return losses[()], gradient

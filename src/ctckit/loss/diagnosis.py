@@ -1,0 +1,102 @@
+"""Says why a sequence's loss is infinite or NaN."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from ctckit.loss import dispatch
+from ctckit.loss.arguments import Options, label_fault, prepare, read_labels
+from ctckit.runtime import checks
+from ctckit.runtime.arrays import NUMPY, Array, as_array, device_of, is_tensor
+
+
+@dataclass(frozen=True)
+class Problem:
+    """What is wrong with the sequence at `index` in the batch."""
+
+    index: int
+    message: str
+
+
+def explain(
+    logits: Array,
+    targets: Any,
+    input_lengths: Any = None,
+    target_lengths: Any = None,
+    blank: int = 0,
+    *,
+    batch_first: bool = False,
+    merge_repeated: bool = True,
+) -> list[Problem]:
+    """One `Problem` for each sequence that `ctc_loss` would refuse or give no finite loss; empty if none.
+
+    Everything is copied to the host, so this is for after a bad step, not for every step.
+
+    Example:
+        >>> explain(np.zeros((2, 1, 3)), [[1, 1]])
+        [Problem(index=0, message='the target needs 3 frames (2 labels, 1 repeated), but has 2')]
+    """
+    logits = as_array("logits", logits)
+    if is_tensor(logits):
+        logits = logits.detach().cpu()
+    frames, sequences, classes = checks.scores_view("logits", logits, device_of(logits), batch_first).shape
+    blank = checks.blank_index(blank, classes)
+    by_sequence = logits[None] if logits.ndim == 2 else logits if batch_first else logits.swapaxes(0, 1)
+    lengths = checks.sequence_lengths("input_lengths", input_lengths, sequences, None, NUMPY)
+    options = Options(blank, "none", False, False, True, merge_repeated, None)
+    problems = []
+    for index, (target, fault) in enumerate(_split_targets(targets, target_lengths, sequences)):
+        length = frames if lengths is None else int(lengths[index])
+        if not 0 <= length <= frames:
+            fault = f"the input length is {length}, outside 0..{frames}"
+        if fault := fault or _fault(by_sequence[index][:length], target, options):
+            problems.append(Problem(index, fault))
+    return problems
+
+
+def frames_needed(target: Any, merge_repeated: bool = True) -> int:
+    """One frame for each label, and one for the blank between each two equal neighbours."""
+    labels = np.asarray(target)
+    return len(labels) + (int(np.count_nonzero(labels[1:] == labels[:-1])) if merge_repeated else 0)
+
+
+def _split_targets(targets: Any, lengths: Any, sequences: int) -> list[tuple[np.ndarray, str | None]]:
+    labels = read_labels(targets, NUMPY)
+    lengths = checks.sequence_lengths("target_lengths", lengths, sequences, None, NUMPY)
+    if labels.ndim == 1 and sequences == 1:
+        rows = [labels]
+    elif labels.ndim == 1 and lengths is not None:
+        rows = np.split(labels, lengths.clip(min=0).cumsum())[:-1]
+    elif labels.ndim == 2 and len(labels) == sequences:
+        rows = list(labels)
+    else:
+        raise ValueError(
+            f"targets must be shaped ({sequences}, L), or be end to end with target_lengths, not {labels.shape}"
+        )
+    if lengths is None:
+        return [(row[: (row >= 0).cumprod().sum()], None) for row in rows]
+    return [
+        (
+            row[:count],
+            None if 0 <= count <= len(row) else f"the target length is {count}, outside 0..{len(row)}",
+        )
+        for row, count in zip(rows, lengths, strict=True)
+    ]
+
+
+def _fault(logits: Array, target: np.ndarray, options: Options) -> str | None:
+    frames, classes = logits.shape
+    for position, label in enumerate(target.tolist()):
+        if fault := label_fault(label, position, classes, options.blank):
+            return fault
+    needed = frames_needed(target, options.merge_repeated)
+    if needed > frames:
+        parts = f"{len(target)} labels, {needed - len(target)} repeated"
+        return f"the target needs {needed} frames ({parts}), but has {frames}"
+    if np.isfinite(float(dispatch.loss(*prepare(logits, target, None, None, options)))):
+        return None
+    scores = checks.on_host("logits", logits)
+    for frame, index in np.argwhere(~(scores < np.inf))[:1]:
+        return f"the score of class {index} at frame {frame} is {scores[frame, index]}"
+    return "every alignment of the target passes through a class whose score is -inf or vanishingly low"

@@ -1,0 +1,107 @@
+// What the loss's kernels share: the job, guarded access to lengths and labels, and probabilities held as a
+// mantissa and an integer power of two, which cannot underflow and add without a logarithm.
+#pragma once
+#include "common.cuh"
+
+using Exponent = Either<DOUBLE, i64, int>::Type;
+constexpr int FRACTION_BITS = DOUBLE ? 52 : 23, EXPONENT_BIAS = DOUBLE ? 1023 : 127;
+constexpr Exponent ZERO = -(1 << 29);  // the exponent of probability 0; anything under half of it counts as 0 too
+constexpr Real LOWEST_SCORE = -2.9e6;  // a class further below its frame's best has probability 0
+
+struct alignas(2 * sizeof(Real)) Value {
+  Real mantissa;
+  Exponent exponent;
+};
+
+// The blank before a label, and that label. A target of L labels has L + 1 pairs, the last with no label.
+struct alignas(16) Pair {
+  Value blank, label;
+};
+
+struct alignas(2 * sizeof(Real)) Frame {
+  Real shift, reciprocal_sum;
+};
+
+enum Reduction { NONE, SUM, MEAN };
+
+struct Job {
+  const Score* logits;
+  i64 frame_stride, sequence_stride;
+  i64 frames, sequences, classes, blank, width;
+  Integers input_lengths, target_lengths, labels, label_starts;
+  i64 label_stride, label_count;
+  i64 normalize, zero_infinity, reduction;
+
+  Frame* softmax;    // (B, T)
+  Real* weights;     // (B,): each loss's part in the result; 0 if its gradient is 0, NaN if its scores are bad
+  Real* lattice;     // (B, window, width): the labels' mantissas, which then become their occupancies
+  Exponent* exponents;
+  Value* emissions;  // (B, T, columns): by class if that is fewer, or else by label with the blank last
+  i64 columns;
+
+  // The frames that a launch works on, from each direction's start. With `halves`, alpha and beta share them.
+  i64 window, alpha_start, beta_start, halves;
+  const Pair* alpha_in;  // (B, width + 1); null at the start of the sequence
+  const Pair* beta_in;
+  Pair* alpha_out;
+  Pair* beta_out;
+  i64 strips, sweep_blocks;
+  Value* edges;  // (B, 2, strips - 1, edge_stride): from a block to the next; mantissa 0 until it is written
+  i64 edge_stride;
+  unsigned* counters;  // blocks started, and sequences scored; both return to 0
+  double* losses;      // (B,), to be reduced
+  Real* result;        // null if only the gradient is wanted
+
+  Score* gradient;
+  i64 gradient_frame_stride, gradient_sequence_stride;
+  const Real* upstream;
+  i64 upstream_stride, posteriors;
+};
+
+// One sequence. Lengths out of range make it empty, and labels out of range read as the blank.
+struct Sequence {
+  int frames, length;
+  i64 start;
+  bool valid;
+
+  DEVICE Sequence(const Job& job, int index) {
+    i64 given_frames = job.input_lengths.get(index, job.frames), given_length = job.target_lengths[index];
+    start = job.label_starts.get(index, index * job.label_stride);
+    valid = (u64)given_frames <= job.frames && (u64)given_length <= job.width && (u64)start <= job.label_count &&
+            start + given_length <= job.label_count;
+    frames = valid ? given_frames : 0;
+    length = valid ? given_length : 0;
+  }
+
+  DEVICE int label(const Job& job, int position) const {
+    i64 given = job.labels[start + position];
+    return (u64)given < job.classes ? given : job.blank;
+  }
+};
+
+DEVICE bool emissions_by_class(const Job& job) { return job.columns == job.classes; }
+DEVICE Value zero() { return {1, ZERO}; }
+
+DEVICE Real times_power_of_two(Real mantissa, Exponent power) {
+  return bit_cast<Real>(bit_cast<Exponent>(mantissa) + power * ((Exponent)1 << FRACTION_BITS));
+}
+
+// The floor keeps the number normal, and is so low that it vanishes in any sum.
+DEVICE Real shrunk(Real mantissa, Exponent power) {
+  return times_power_of_two(mantissa, max(power, (Exponent)(DOUBLE ? -200 : -90)));
+}
+
+DEVICE Value operator+(Value a, Value b) {
+  Exponent exponent = max(a.exponent, b.exponent);
+  return {shrunk(a.mantissa, a.exponent - exponent) + shrunk(b.mantissa, b.exponent - exponent), exponent};
+}
+
+DEVICE Value operator*(Value a, Value b) { return {a.mantissa * b.mantissa, max(a.exponent + b.exponent, ZERO)}; }
+
+// Brings the mantissa back to [1, 2). This is exact, so results do not depend on when it is done.
+DEVICE Value normalized(Value a) {
+  Exponent excess = (bit_cast<Exponent>(a.mantissa) >> FRACTION_BITS) - EXPONENT_BIAS;
+  return {times_power_of_two(a.mantissa, -excess), max(a.exponent + excess, ZERO)};
+}
+
+DEVICE bool is_zero(Value a) { return a.exponent < ZERO / 2; }

@@ -1,0 +1,47 @@
+"""The definition of the CTC loss: slow, obvious, float64."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+
+def loss_and_gradient(
+    logits: np.ndarray,
+    target: Sequence[int],
+    blank: int = 0,
+    normalize: bool = True,
+    merge_repeated: bool = True,
+) -> tuple[float, np.ndarray]:
+    """For one sequence of `(T, C)` scores. An impossible target has loss `inf` and gradient 0."""
+    scores = np.asarray(logits, np.float64)
+    if normalize:
+        scores = scores - np.logaddexp.reduce(scores, axis=1, keepdims=True)
+    if len(scores) == 0:
+        return (np.inf if len(target) else 0.0), scores
+    states = np.full(2 * len(target) + 1, blank)
+    states[1::2] = target
+    emissions = scores[:, states]
+    before = _arrivals(emissions, states, merge_repeated)
+    after = _arrivals(emissions[::-1, ::-1], states[::-1], merge_repeated)[::-1, ::-1]
+    through = before + emissions + after
+    total = np.logaddexp.reduce(through[0])
+    if total == -np.inf:
+        return np.inf, np.zeros_like(scores)
+    gradient = np.exp(scores) if normalize else np.zeros_like(scores)
+    np.subtract.at(gradient.T, states, np.exp(through - total).T)
+    return float(-total), gradient
+
+
+def _arrivals(emissions: np.ndarray, states: np.ndarray, merge_repeated: bool) -> np.ndarray:
+    """The log-probability of reaching each state at each frame, before that frame's emission."""
+    is_label = np.arange(len(states)) % 2 == 1
+    may_stay = ~is_label | merge_repeated
+    may_skip = is_label & ((states != np.roll(states, 2)) | (not merge_repeated))
+    arrivals = np.full(emissions.shape, -np.inf)
+    arrivals[0, :2] = 0
+    for frame in range(1, len(emissions)):
+        previous = np.concatenate([[-np.inf, -np.inf], arrivals[frame - 1] + emissions[frame - 1]])
+        stay = np.where(may_stay, previous[2:], -np.inf)
+        skip = np.where(may_skip, previous[:-2], -np.inf)
+        arrivals[frame] = np.logaddexp(np.logaddexp(stay, previous[1:-1]), skip)
+    return arrivals

@@ -1,0 +1,190 @@
+// Second pass: alpha and beta. Beta is alpha on the reversed frames and labels, so one routine does both:
+//
+//   blank[j] = q * (blank[j] + label[j-1])
+//   label[j] = p * (label[j] + blank[j] + label[j-1] if it differs from label j)
+//
+// `sweep_outer` takes both directions from their ends to the middle frame, storing the labels' values.
+// `sweep_inner` takes each on through the other's half, and turns what is stored there into occupancies.
+//
+// Bound by:  the latency of T dependent steps, so all that a chunk of steps reads is loaded a chunk ahead.
+// Owners:    a lane has a pair, a block a strip of pairs of one direction of one sequence.
+// Exchange:  label[j-1] comes by shuffle. Each warp runs a chunk behind the one before it, whose last lane's
+//            values it finds in shared memory; a block's first warp polls the block before it in global memory.
+// Barriers:  one a chunk. Shared slots alternate with the chunk's parity, so a warp writes one set while its
+//            follower reads the other.
+// Progress:  blocks take their strips in the order in which they start, so the one waited for is running.
+#pragma once
+#include "score.cuh"
+
+constexpr int CHUNK = DOUBLE ? 8 : 16;
+constexpr int RENORMALIZE_EVERY = 8;  // a mantissa then stays within 2^-4 and 2^17
+constexpr int MOST_WARPS = 8;
+using EdgeBits = Either<DOUBLE, uint4, uint2>::Type;
+
+struct SweepShared {
+  // For a warp's step: the blank's emission, and the label value of the pair before its first.
+  Pair inputs[MOST_WARPS + 1][2][CHUNK];
+  int ticket;
+};
+static_assert(sizeof(SweepShared) <= SWEEP_SHARED_BYTES);
+
+template <bool INNER> struct Walker {
+  Pair own;
+  bool may_skip, has_label, stores;
+  int emission_stride, lattice_stride;  // from one step to the next
+  const Value *label_emissions, *blank_emissions;
+  Real* lattice;
+  Exponent* exponents;
+  Value reciprocal_total;
+  Value coming_blank, coming_label[CHUNK], coming_stored[INNER ? CHUNK : 1];
+
+  // Starts the loads for the next `count` steps, `ahead` steps past the lattice pointers.
+  DEVICE void load(int count, int ahead) {
+    int lane = threadIdx.x % 32;
+    if (lane < count && lane < CHUNK) coming_blank = blank_emissions[lane * emission_stride];
+    const Real* stored_mantissas = lattice + ahead * lattice_stride;
+    const Exponent* stored_exponents = exponents + ahead * lattice_stride;
+    if (!has_label) count = 0;
+#pragma unroll
+    for (int step = 0; step < CHUNK; step++) {
+      if (step >= count) continue;
+      coming_label[step] = label_emissions[step * emission_stride];
+      if constexpr (INNER)
+        coming_stored[step] = {stored_mantissas[step * lattice_stride], stored_exponents[step * lattice_stride]};
+    }
+    blank_emissions += CHUNK * emission_stride;
+    label_emissions += CHUNK * emission_stride;
+  }
+
+  template <bool WHOLE> DEVICE void walk(int count, const Pair* __restrict__ inputs, Pair* __restrict__ onward) {
+    int lane = threadIdx.x % 32;
+    Value emissions[CHUNK], stored[INNER ? CHUNK : 1];
+#pragma unroll
+    for (int step = 0; step < CHUNK; step++) {
+      emissions[step] = coming_label[step];
+      if constexpr (INNER)
+        stored[step] = {coming_stored[step].mantissa * reciprocal_total.mantissa,
+                        coming_stored[step].exponent + reciprocal_total.exponent};
+    }
+    if (WHOLE) load(count - CHUNK, CHUNK);
+    Pair next_input = inputs[0];
+#pragma unroll
+    for (int step = 0; step < CHUNK; step++) {
+      if (!WHOLE && step >= count) break;
+      Pair input = next_input;
+      if (step + 1 < CHUNK) next_input = inputs[step + 1];
+      Value before = {__shfl_up_sync(ALL_LANES, own.label.mantissa, 1),
+                      __shfl_up_sync(ALL_LANES, own.label.exponent, 1)};
+      if (lane == 31) onward[step].label = own.label;
+      Value into_blank = own.blank + (lane == 0 ? input.label : before);
+      Value into_label = may_skip ? into_blank : own.blank;
+      if (MERGE_REPEATED) into_label = into_label + own.label;
+      own = {into_blank * input.blank, into_label * emissions[step]};
+      if (step % RENORMALIZE_EVERY == RENORMALIZE_EVERY - 1) own = {normalized(own.blank), normalized(own.label)};
+      if constexpr (INNER) {
+        Real share = shrunk(stored[step].mantissa * into_label.mantissa, stored[step].exponent + into_label.exponent);
+        if (stores) lattice[step * lattice_stride] = share;
+      } else if (stores) {
+        lattice[step * lattice_stride] = own.label.mantissa;
+        exponents[step * lattice_stride] = own.label.exponent;
+      }
+    }
+    lattice += CHUNK * lattice_stride;
+    exponents += CHUNK * lattice_stride;
+  }
+};
+
+// Waits for the value that the block before wrote, and clears it for the next launch.
+DEVICE Value take_edge(EdgeBits* edge, EdgeBits seen) {
+  while (bit_cast<Value>(seen).mantissa == 0) {
+    still_waiting();
+    seen = load_relaxed(edge);
+  }
+  store_relaxed(edge, EdgeBits{});
+  return bit_cast<Value>(seen);
+}
+
+template <bool INNER> DEVICE void sweep(const Job& job, int block) {
+  SweepShared& shared = *(SweepShared*)shared_memory();
+  int strips = job.strips, strip = block % strips, is_beta = block / strips % 2, index = block / strips / 2;
+  Sequence sequence(job, index);
+  int lane = threadIdx.x % 32, warp = threadIdx.x / 32, pair = strip * blockDim.x + threadIdx.x;
+  int length = sequence.length, warps_left = length / 32 + 1 - strip * (int)(blockDim.x / 32);
+  int warps = min(warps_left, (int)(blockDim.x / 32));
+  if (warps <= 0) return;
+
+  int first = min(is_beta ? job.beta_start : job.alpha_start, (i64)sequence.frames);
+  int end = min(first + job.window, (i64)sequence.frames), middle = first + (end - first) / 2;
+  bool upper_half = is_beta != INNER;
+  int low = job.halves && upper_half ? middle : first, high = job.halves && !upper_half ? middle : end;
+  int steps = high - low, frame = is_beta ? high - 1 : low, sign = is_beta ? -1 : 1;
+
+  Walker<INNER> walker = {};
+  const Pair* state_in = is_beta ? job.beta_in : job.alpha_in;
+  i64 state_index = index * (job.width + 1) + pair;
+  walker.own = state_in != nullptr && pair <= length ? state_in[state_index] : Pair{zero(), zero()};
+  if (state_in == nullptr && pair == 0) walker.own.blank = {1, 0};
+  int position = is_beta ? length - 1 - pair : pair;
+  walker.has_label = pair < length;
+  walker.stores = walker.has_label && job.lattice != nullptr;
+  int label = walker.has_label ? sequence.label(job, position) : 0;
+  walker.may_skip = !(MERGE_REPEATED && walker.has_label && pair > 0 && label == sequence.label(job, position - sign));
+  const Value* emissions = job.emissions + (index * job.frames + frame) * job.columns;
+  walker.label_emissions = emissions + (emissions_by_class(job) ? label : position);
+  walker.blank_emissions = emissions + (emissions_by_class(job) ? job.blank : job.width);
+  walker.emission_stride = sign * job.columns;
+  i64 cell = (index * job.window + frame - first) * job.width + position;
+  walker.lattice = job.lattice + cell;
+  walker.exponents = job.exponents + cell;
+  walker.lattice_stride = sign * job.width;
+#pragma unroll
+  for (int step = 0; step < CHUNK; step++) walker.coming_label[step] = zero();
+  if (warp < warps) walker.load(steps, 0);
+  if constexpr (INNER) {
+    Value total = probability_of_target(job, sequence, index);
+    if (is_zero(total)) return;  // as does every other warp of the sequence
+    walker.reciprocal_total = {1 / total.mantissa, -total.exponent};
+  }
+
+  EdgeBits* edge_out = (EdgeBits*)job.edges + ((i64)(2 * index + is_beta) * (strips - 1) + strip) * job.edge_stride;
+  EdgeBits* edge_in = edge_out - job.edge_stride;
+  bool receives = warp == 0 && strip > 0, sends = warp == warps - 1 && warps_left > warps;
+  EdgeBits coming_edge = {};
+  for (int round = 0; round < ceil_div(steps, CHUNK) + warps - 1; round++) {
+    if (round > 0) __syncthreads();
+    int chunk = round - warp, count = steps - chunk * CHUNK, own_step = chunk * CHUNK + lane;
+    if (chunk < 0 || count <= 0 || warp >= warps) continue;
+    Pair *inputs = shared.inputs[warp][chunk % 2], *onward = shared.inputs[warp + 1][chunk % 2];
+    bool owns_step = lane < CHUNK && lane < count;
+    if (owns_step) {
+      inputs[lane].blank = walker.coming_blank;
+      if (warp == 0) inputs[lane].label = receives ? take_edge(edge_in + own_step, coming_edge) : zero();
+      if (receives && own_step + CHUNK < steps) coming_edge = load_relaxed(edge_in + own_step + CHUNK);
+    }
+    __syncwarp();
+    if (count >= CHUNK) walker.template walk<true>(count, inputs, onward);
+    else walker.template walk<false>(count, inputs, onward);
+    if (!sends) continue;
+    __syncwarp();
+    if (owns_step) store_relaxed(edge_out + own_step, bit_cast<EdgeBits>(onward[lane].label));
+  }
+  if (!INNER && pair <= length)
+    (is_beta ? job.beta_out : job.alpha_out)[state_index] = Pair{normalized(walker.own.blank), normalized(walker.own.label)};
+}
+
+DEVICE int block_in_starting_order(const Job& job) {
+  if (job.strips == 1) return blockIdx.x;
+  int& ticket = ((SweepShared*)shared_memory())->ticket;
+  if (threadIdx.x == 0) ticket = atomicInc(job.counters, gridDim.x - 1);
+  __syncthreads();
+  return ticket;
+}
+
+KERNEL(32 * MOST_WARPS) sweep_outer(const GRID_CONSTANT Job job) { sweep<false>(job, block_in_starting_order(job)); }
+
+// Blocks past `sweep_blocks` score a sequence each, which saves a launch.
+KERNEL(32 * MOST_WARPS) sweep_inner(const GRID_CONSTANT Job job) {
+  int block = block_in_starting_order(job);
+  if (block < job.sweep_blocks) sweep<true>(job, block);
+  else if (threadIdx.x < 32) score(job, block - job.sweep_blocks);
+}

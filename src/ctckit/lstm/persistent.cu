@@ -1,0 +1,257 @@
+// The whole recurrence in one launch, with the recurrent weights on the chip throughout. cell.cuh has the equations.
+//
+// Owners:    a group of BLOCKS blocks takes one direction of SEQUENCES sequences. A block owns BLOCK_UNITS units:
+//            their four gates' rows of the weights, and their cells. A warp has 16 units of two sequences at a time.
+// Forward:   every block sends its h to all, then z = W[own rows] h.
+// Backward:  every block computes W[own rows]^T dz, which is a part of every unit's dh, and sends each block its
+//            share to add up. That moves half the bytes, or less, that sending dz to all would.
+// Bound by:  the latency of a step's exchange, product and cells. Global loads run a step ahead, from lines that
+//            were asked into the L2 some steps earlier.
+// Barriers:  the exchange (see exchange.cuh) and one block barrier a step, between product and cells. Forwards,
+//            the next product cannot start until every warp has read its sums, as it needs their h. Backwards,
+//            dz alternates between two buffers, as a warp may still be multiplying when another has its dh.
+// Constants: those of cell.cuh, BLOCKS, BLOCK_UNITS, SEQUENCES, EXCHANGE, FORWARD_ROW_WARPS, REGISTER_FRAGMENTS,
+//            BACKWARD (which kernel), SHARED_BYTES.
+#include "cell.cuh"
+#include "exchange.cuh"
+
+constexpr int UNIT_TILES = BLOCK_UNITS / 16, PAIR_WARPS = WARPS / UNIT_TILES;
+constexpr int CELLS = ceil_div(SEQUENCES / 2, PAIR_WARPS);  // of a thread, all of one unit
+constexpr int TILE_VECTORS = 32 * OCTETS;
+constexpr int PREFETCH_STEPS = 4;
+
+struct Member {
+  int group, rank, direction, first_sequence, steps;
+  int unit_tile, row;  // the thread's unit is 16 * unit_tile + row of the block's
+
+  DEVICE Member(const Job& job) {
+    group = job.first_group + blockIdx.x / BLOCKS, rank = blockIdx.x % BLOCKS;
+    direction = group % DIRECTIONS, first_sequence = group / DIRECTIONS * SEQUENCES;
+    unit_tile = threadIdx.x / 32 % UNIT_TILES, row = threadIdx.x % 16;
+    steps = max(length_of(job, first_sequence + threadIdx.x % SEQUENCES), 0);
+#pragma unroll
+    for (int distance = SEQUENCES / 2; distance > 0; distance /= 2)
+      steps = max(steps, __shfl_xor_sync(ALL_LANES, steps, distance));
+  }
+
+  DEVICE int unit() const { return rank * BLOCK_UNITS + 16 * unit_tile + row; }
+  DEVICE int column(int cell) const { return 2 * (threadIdx.x / 32 / UNIT_TILES + cell * PAIR_WARPS) + threadIdx.x / 16 % 2; }
+  DEVICE bool has_cells() const { return PAIR_WARPS <= SEQUENCES / 2 || column(0) < SEQUENCES; }
+  DEVICE void locate(Place& place, const Job& job, int cell) const {
+    place.locate(job, first_sequence + column(cell), direction, unit(), has_cells());
+  }
+
+  DEVICE const Score* weight(const Job& job, int gate, int block_unit, int source_unit) const {
+    int own_unit = rank * BLOCK_UNITS + block_unit;
+    if ((UNITS % BLOCK_UNITS != 0 && own_unit >= UNITS) || source_unit >= UNITS) return nullptr;
+    return (direction ? job.second_hidden_weights : job.hidden_weights) + (gate * UNITS + own_unit) * UNITS + source_unit;
+  }
+};
+
+#if !BACKWARD
+
+using Gates = Product<4 * UNIT_TILES, ceil_div(BLOCKS * BLOCK_UNITS, 16 * PER_WORD), FORWARD_ROW_WARPS>;
+constexpr int WARP_MESSAGES = 8 / PER_WORD;  // for 16 units of two sequences
+constexpr int ROW_MESSAGES = BLOCKS * BLOCK_UNITS / (4 * PER_WORD), MESSAGES = SEQUENCES * ROW_MESSAGES;
+using HiddenInbox = Inbox<SEQUENCES * Gates::STRIDE, MESSAGES>;
+constexpr int PARTIAL_VECTORS = 4 * UNIT_TILES * TILE_VECTORS, STAGING_VECTORS = WARPS * CELLS * WARP_MESSAGES;
+static_assert(16 * (HiddenInbox::SHARED_VECTORS + Gates::DEPTH_WARPS * PARTIAL_VECTORS + STAGING_VECTORS +
+                    Gates::SHARED_VECTORS) == SHARED_BYTES);
+
+// h as an operand. A half that begins a polled message is the nearest one whose lowest bit is the round's mark.
+DEVICE unsigned marked_operand(Real h, int round) {
+  unsigned bits = operand_bits(h);
+  if (EXCHANGE != THROUGH_L2 || threadIdx.x % (4 * PER_WORD) != 0 || (bits & 1) == mark_of(round)) return bits;
+  if (PER_WORD == 1 || h != h || (bits & 0x7FFF) == 0) return bits ^ 1;
+  return fabs(widen(narrow(h))) < fabs(h) ? bits + 1 : bits - 1;
+}
+
+RESIDENT_KERNEL(THREADS) recurrence(const GRID_CONSTANT Job job) {
+  Member self(job);
+  uint4* partials = (uint4*)shared_memory() + HiddenInbox::SHARED_VECTORS;
+  uint4* staging = partials + Gates::DEPTH_WARPS * PARTIAL_VECTORS;
+  Gates product(staging + STAGING_VECTORS, [&](int row, int k) {
+    return self.weight(job, row / 16 % 4, row / 64 * 16 + row % 16, k);
+  });
+  HiddenInbox inbox((uint4*)shared_memory());
+  uint4* mailbox = job.mailboxes + (i64)self.group * 2 * MESSAGES;
+  UnitParameters own(job, self.direction, self.unit());
+  ForwardCell cells[CELLS] = {};
+#pragma unroll
+  for (int i = 0; i < CELLS; i++) {
+    self.locate(cells[i], job, i);
+    cells[i].h = cells[i].state(job, job.initial_hidden);
+    cells[i].c = cells[i].state(job, job.initial_cell);
+    cells[i].load(job, 0);
+  }
+
+  int lane = threadIdx.x % 32;
+  staging += threadIdx.x / 32 * CELLS * WARP_MESSAGES;
+  auto send_h = [&](int round) {
+#pragma unroll
+    for (int i = 0; i < CELLS; i++) store_operand(staging + i * WARP_MESSAGES, lane, marked_operand(cells[i].h, round));
+    __syncwarp();
+    int part = lane % WARP_MESSAGES, first_rank = lane / WARP_MESSAGES;
+    int along = (self.rank * UNIT_TILES + self.unit_tile) * (WARP_MESSAGES / 2) + part % (WARP_MESSAGES / 2);
+#pragma unroll
+    for (int i = 0; i < CELLS; i++) {
+      uint4 message = staging[i * WARP_MESSAGES + part];
+      int column = self.column(i) / 2 * 2 + part / (WARP_MESSAGES / 2);
+      if constexpr (EXCHANGE == THROUGH_L2) {
+        if (first_rank == 0) store_relaxed(mailbox + (round & 1) * MESSAGES + column * ROW_MESSAGES + along, message);
+      } else {
+#pragma unroll
+        for (int rank = 0; rank < BLOCKS; rank += 32 / WARP_MESSAGES)
+          if (rank + first_rank < BLOCKS) inbox.deliver(round, rank + first_rank, column * Gates::STRIDE + along, message);
+      }
+    }
+  };
+
+  if (self.has_cells() && self.steps > 0) send_h(0);
+  for (int step = 0; step < self.steps; step++) {
+    if constexpr (EXCHANGE == THROUGH_L2)
+      poll<ceil_div(MESSAGES, THREADS), THREADS>(
+          mailbox + (step & 1) * MESSAGES, threadIdx.x, MESSAGES, step, [&](int i, uint4 message) {
+            int index = threadIdx.x + i * THREADS;
+            inbox.of(step)[index / ROW_MESSAGES * Gates::STRIDE + index % ROW_MESSAGES] = message;
+          });
+    inbox.wait(step);
+    product.multiply(inbox.of(step), [&](int tile, int index, uint4 sums) {
+      partials[Gates::depth_warp() * PARTIAL_VECTORS + tile * TILE_VECTORS + index] = sums;
+    });
+    __syncthreads();
+    if (!self.has_cells()) continue;
+#pragma unroll
+    for (int i = 0; i < CELLS; i++) {
+      const float* sums = (const float*)(partials + 4 * self.unit_tile * TILE_VECTORS) + result_index(self.row, self.column(i));
+      Real recurrent[4];
+#pragma unroll
+      for (int j = 0; j < 4 * Gates::DEPTH_WARPS; j++) {
+        float part = sums[4 * (j / 4 * PARTIAL_VECTORS + j % 4 * TILE_VECTORS)];
+        recurrent[j % 4] = j < 4 ? part : recurrent[j % 4] + part;
+      }
+      cells[i].advance(step, own, recurrent);
+    }
+    if (step + 1 < self.steps) send_h(step + 1);
+#pragma unroll
+    for (int i = 0; i < CELLS; i++) {
+      cells[i].load(job, step + 1);
+      cells[i].store(job, step);
+      if (cells[i].active(step + PREFETCH_STEPS))
+        prefetch_to_l2(job.gates + cells[i].index(job, step + PREFETCH_STEPS, 4) + lane % 4 * UNITS);
+    }
+  }
+#pragma unroll
+  for (int i = 0; i < CELLS; i++) {
+    for (int step = self.steps; step < job.steps; step++) cells[i].store(job, step);
+    cells[i].store_state(job);
+  }
+  inbox.close();
+}
+
+#else
+
+using Hidden = Product<BLOCKS * UNIT_TILES, 4 * UNIT_TILES / PER_WORD, WARPS>;
+constexpr int SHARE_VECTORS = UNIT_TILES * TILE_VECTORS, MESSAGES = BLOCKS * SHARE_VECTORS;
+// Polling threads add shares up as they come, and leave fewer parts than there are blocks.
+constexpr int POLLERS = smaller(SHARE_VECTORS, THREADS);
+constexpr int PARTS = EXCHANGE == THROUGH_L2 ? THREADS / POLLERS : BLOCKS;
+using ShareInbox = Inbox<PARTS * SHARE_VECTORS, MESSAGES>;
+constexpr int DZ_VECTORS = SEQUENCES * Hidden::STRIDE;
+static_assert(16 * (ShareInbox::SHARED_VECTORS + 2 * DZ_VECTORS + Hidden::SHARED_VECTORS) == SHARED_BYTES);
+
+DEVICE void collect_shares(const uint4* mailbox, uint4* parts, int round) {
+#pragma unroll
+  for (int first = 0; first < SHARE_VECTORS; first += POLLERS) {
+    int index = first + threadIdx.x / POLLERS * SHARE_VECTORS + threadIdx.x % POLLERS;
+    float sums[4] = {};
+    poll<ceil_div(BLOCKS, PARTS), PARTS * SHARE_VECTORS>(mailbox, index, MESSAGES, round, [&](int, uint4 message) {
+      unsigned bits[4] = {message.x & ~1u, message.y, message.z, message.w};
+#pragma unroll
+      for (int j = 0; j < 4; j++) sums[j] += bit_cast<float>(bits[j]);
+    });
+    memcpy(parts + index, sums, sizeof sums);
+  }
+}
+
+RESIDENT_KERNEL(THREADS) recurrence(const GRID_CONSTANT Job job) {
+  Member self(job);
+  uint4* dz_operands = (uint4*)shared_memory() + ShareInbox::SHARED_VECTORS;
+  Hidden product(dz_operands + 2 * DZ_VECTORS, [&](int row, int k) {
+    return self.weight(job, k / BLOCK_UNITS, k % BLOCK_UNITS, row);
+  });
+  ShareInbox inbox((uint4*)shared_memory());
+  auto mailbox = [&](int round, int rank) { return job.mailboxes + (((i64)self.group * 2 + (round & 1)) * BLOCKS + rank) * MESSAGES; };
+  UnitParameters own(job, self.direction, self.unit());
+  BackwardCell cells[CELLS] = {};
+  Real sums[SUMS] = {}, dh[CELLS] = {};
+#pragma unroll
+  for (int i = 0; i < CELLS; i++) {
+    BackwardCell& cell = cells[i];
+    self.locate(cell, job, i);
+    cell.d_final_h = cell.state(job, job.d_final_hidden);
+    cell.dc = cell.state(job, job.d_final_cell);
+    if (cell.length > 0) cell.c = job.cells[cell.index(job, cell.length - 1)];
+    cell.load(job, self.steps - 1);
+    for (int step = self.steps; step < job.steps; step++) cell.store_dz(job.dz + cell.index(job, step, 4));
+  }
+
+  for (int round = 0; round < self.steps; round++) {
+    int step = self.steps - 1 - round;
+    uint4* operand = dz_operands + (round & 1) * DZ_VECTORS;
+#pragma unroll
+    for (int i = 0; i < CELLS; i++) {
+      if (!self.has_cells()) continue;
+      cells[i].retreat(step, own, dh[i], sums);
+#pragma unroll
+      for (int gate = 0; gate < 4; gate++)
+        store_operand(operand + self.column(i) * Hidden::STRIDE, gate * BLOCK_UNITS + 16 * self.unit_tile + self.row,
+                      operand_bits(cells[i].dz[gate]));
+    }
+    __syncthreads();
+    product.multiply(operand, [&](int tile, int index, uint4 share) {
+      index += self.rank * SHARE_VECTORS + tile % UNIT_TILES * TILE_VECTORS;
+      if constexpr (EXCHANGE == THROUGH_L2) {
+        share.x = (share.x & ~1u) | mark_of(round);
+        store_relaxed(mailbox(round, tile / UNIT_TILES) + index, share);
+      } else {
+        inbox.deliver(round, tile / UNIT_TILES, index, share);
+      }
+    });
+#pragma unroll
+    for (int i = 0; i < CELLS; i++) {
+      BackwardCell& cell = cells[i];
+      cell.load(job, step - 1);
+      cell.store_dz(job.dz + cell.index(job, step, 4));
+      if (!cell.active(step - PREFETCH_STEPS)) continue;
+      int array = self.row % 8;
+      i64 ahead = cell.index(job, step - PREFETCH_STEPS);
+      prefetch_to_l2(array < 4   ? job.gates + cell.index(job, step - PREFETCH_STEPS, 4) + array * UNITS
+                     : array < 6 ? (const void*)(job.d_output + ahead)
+                                 : (const void*)(job.cells + ahead));
+    }
+    if constexpr (EXCHANGE == THROUGH_L2) collect_shares(mailbox(round, self.rank), inbox.of(round), round);
+    inbox.wait(round);
+#pragma unroll
+    for (int i = 0; i < CELLS; i++) {
+      if (!self.has_cells()) continue;
+      const float* parts = (const float*)(inbox.of(round) + self.unit_tile * TILE_VECTORS) + result_index(self.row, self.column(i));
+      float even = 0, odd = 0;
+#pragma unroll
+      for (int part = 0; part < PARTS; part++) (part % 2 ? odd : even) += parts[4 * part * SHARE_VECTORS];
+      dh[i] = even + odd;
+    }
+  }
+#pragma unroll
+  for (int i = 0; i < CELLS; i++) {
+    cells[i].store_state(job, dh[i]);
+    if (job.step_dz != nullptr) cells[i].store_dz(job.step_dz + cells[i].state_index(job, 4));
+    // The first cell's sequence gets all of the thread's sums; they are added over the batch anyway.
+#pragma unroll
+    for (int part = 0; part < SUMS; part++)
+      if (cells[i].exists) cells[i].own_sums(job)[part * UNITS] = i == 0 ? sums[part] : 0;
+  }
+  inbox.close();
+}
+
+#endif

@@ -1,0 +1,61 @@
+"""The recogniser's network: three convolutions, a bidirectional LSTM and a linear layer."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ctckit.nn import LSTM
+from ctckit.recognizer.images import FRAME_COLUMNS
+from ctckit.runtime.arrays import round_up
+from ctckit.sequence import sequence_mask
+
+# Convolution libraries plan anew for every shape, so batches come in few widths.
+WIDTH_STEP = 32
+
+
+@dataclass(frozen=True)
+class Architecture:
+    height: int = 40
+    channels: tuple[int, int, int] = (16, 48, 48)
+    hidden_size: int = 128
+    layers: int = 1
+
+
+class Network(torch.nn.Module):
+    def __init__(self, architecture: Architecture, classes: int, dropout: float = 0.0) -> None:
+        super().__init__()
+        self.architecture = architecture
+        first, second, third = architecture.channels
+        # Images lie as (B, channel, column, row), channels last: in memory that is already (B, T, features).
+        # A kernel of 3 at stride 2 never looks past an even width, so these two need no mask between them.
+        self.strokes = torch.nn.Sequential(*_block(1, first, (2, 2)), *_block(first, second, (2, 2)))
+        self.shapes = torch.nn.Sequential(*_block(second, third, (1, 2)))
+        features = third * -(-architecture.height // 8)
+        self.lstm = LSTM(features, architecture.hidden_size, architecture.layers, bidirectional=True)
+        self.dropout = torch.nn.Dropout(dropout)
+        self.classifier = torch.nn.Linear(2 * architecture.hidden_size, classes)
+        self.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+
+    def forward(self, ink: Tensor, frames: Tensor) -> Tensor:
+        """Logits `(T, B, C)` for `ink` `(B, width, height)` in 0..1. In evaluation, padding changes nothing."""
+        x = self.strokes(ink[..., None].permute(0, 3, 1, 2))
+        x = sequence_mask(x.permute(0, 2, 3, 1), frames, batch_first=True).permute(0, 3, 1, 2)
+        x = self.shapes(x).permute(2, 0, 3, 1).flatten(2)
+        return self.classifier(self.dropout(self.lstm(x, lengths=frames)[0]))
+
+
+def _block(inputs: int, outputs: int, stride: tuple[int, int]) -> list[torch.nn.Module]:
+    convolution = torch.nn.Conv2d(inputs, outputs, 3, stride, padding=1, bias=False)
+    return [convolution, torch.nn.BatchNorm2d(outputs), torch.nn.ReLU(inplace=True)]
+
+
+def stack_lines(lines: Sequence[np.ndarray], device: torch.device) -> tuple[Tensor, Tensor]:
+    """The network's two arguments, from lines' columns. The frame counts stay on the host."""
+    widths = [len(line) for line in lines]
+    batch = np.zeros((len(lines), round_up(max(widths), WIDTH_STEP), lines[0].shape[1]), np.uint8)
+    for row, line in zip(batch, lines, strict=True):
+        row[: len(line)] = line
+    return torch.from_numpy(batch).to(device) / 255, torch.tensor(widths) // FRAME_COLUMNS

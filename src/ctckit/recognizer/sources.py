@@ -1,0 +1,95 @@
+"""Lists the files of a folder, a tar or a zip. Archives are read in place; nothing is extracted."""
+
+import functools
+import lzma
+import os
+import tarfile
+import zipfile
+import zlib
+from collections.abc import Callable, Iterator
+from pathlib import Path, PurePosixPath
+from typing import NamedTuple
+
+LARGEST_FILE_BYTES = 256 << 20
+MOST_FILES = 10_000_000
+_DAMAGE = (tarfile.TarError, zipfile.BadZipFile, EOFError, zlib.error, lzma.LZMAError)
+
+
+class Entry(NamedTuple):
+    """A file. In a tar it is cheap to read only until the next entry is taken."""
+
+    name: PurePosixPath
+    size: int
+    load: Callable[[], bytes]
+
+    def read(self, limit: int = LARGEST_FILE_BYTES) -> bytes:
+        if self.size > limit:
+            raise ValueError(f"the file has {self.size:,} bytes, over the limit of {limit:,}")
+        try:
+            return self.load()
+        except (*_DAMAGE, RuntimeError) as error:  # zipfile's word for an encrypted member
+            raise ValueError(f"it cannot be read from the archive ({error})") from None
+
+
+def entries(path: Path) -> Iterator[Entry]:
+    """Every file under `path`, but for hidden ones and the resource forks that macOS adds."""
+    if not path.exists():
+        raise ValueError(f"{path} does not exist")
+    try:
+        if path.is_dir():
+            found = _folder(path)
+        elif tarfile.is_tarfile(path):
+            found = _tar(path)
+        elif zipfile.is_zipfile(path):
+            found = _zip(path)
+        else:
+            raise ValueError(f"{path} is not a folder, a tar or a zip")
+        for count, entry in enumerate(found):
+            if count == MOST_FILES:
+                raise ValueError(f"{path} holds more than {MOST_FILES:,} files, which is the limit")
+            if not any(
+                part == "__MACOSX" or (part.startswith(".") and part != "..") for part in entry.name.parts
+            ):
+                yield entry
+    except _DAMAGE as error:
+        raise ValueError(f"{path} is damaged ({error})") from None
+
+
+def _folder(root: Path) -> Iterator[Entry]:
+    visited = set()
+    for folder, subfolders, names in os.walk(root, followlinks=True):
+        if (real := os.path.realpath(folder)) in visited:
+            subfolders.clear()
+            continue
+        visited.add(real)
+        subfolders.sort()
+        for path in (Path(folder, name) for name in names):
+            if path.is_file() or not path.exists():  # a broken link is reported when it is read
+                size = path.stat().st_size if path.exists() else 0
+                yield Entry(PurePosixPath(path.relative_to(root).as_posix()), size, path.read_bytes)
+
+
+def _tar(path: Path) -> Iterator[Entry]:
+    with tarfile.open(path) as archive:
+
+        def load(member: tarfile.TarInfo) -> bytes:
+            try:
+                file = archive.extractfile(member)
+            except KeyError:
+                file = None
+            data = b"" if file is None else file.read(LARGEST_FILE_BYTES + 1)
+            if file is None or len(data) > LARGEST_FILE_BYTES:
+                raise ValueError("it links to no file of usable size in the archive")
+            return data
+
+        for member in archive:
+            if member.isfile() or member.islnk() or member.issym():
+                yield Entry(PurePosixPath(member.name), member.size, functools.partial(load, member))
+
+
+def _zip(path: Path) -> Iterator[Entry]:
+    with zipfile.ZipFile(path) as archive:
+        for member in archive.infolist():
+            if not member.is_dir():
+                name = PurePosixPath(member.filename.replace("\\", "/"))
+                yield Entry(name, member.file_size, functools.partial(archive.read, member))

@@ -1,0 +1,141 @@
+"""Compiles, caches and runs CPU kernels.
+
+A kernel is a function `(job, task, worker)`. `job` is a NamedTuple of integers and typed pointers. Threads
+draw task numbers from a shared counter, and `worker` numbers the thread, for its scratch memory. A task's
+result must not depend on who runs it, and tasks never wait for one another.
+
+Numba's own disk cache is not used: it misses edits to a callee in another file, can mix up entries when two
+processes compile at once, and raises on import when no folder is writable.
+"""
+
+import ctypes
+import functools
+import hashlib
+import inspect
+import operator
+import os
+import struct
+import threading
+import typing
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Annotated, Any
+
+import llvmlite.binding as llvm
+import numba
+from llvmlite import ir
+from numba import types
+from numba.extending import intrinsic
+
+from ctckit.runtime import cache, target, threads
+from ctckit.runtime.arrays import real_dtype
+from ctckit.runtime.memory import I64, PointerType
+
+# The pointer fields of a job. The first two follow the dtype that the kernel is run with.
+Scores = Annotated[Any, "score"]
+Reals = Annotated[Any, "real"]
+Float64s = Annotated[Any, "float64"]
+Int32s = Annotated[Any, "int32"]
+Int64s = Annotated[Any, "int64"]
+Bytes = Annotated[Any, "uint8"]
+
+_OPTIONS = {"error_model": "numpy", "no_cpython_wrapper": True, "no_cfunc_wrapper": True, "_nrt": False}
+inline: Callable[[Any], Any] = numba.njit(forceinline=True, **_OPTIONS)
+outline: Callable[[Any], Any] = numba.njit(**_OPTIONS)
+
+_NEXT_WORKER, _NEXT_TASK, _TASKS, _HEADER_WORDS = range(4)
+_ENTRY = "ctckit_worker"
+_compiling = threading.RLock()
+
+if hasattr(os, "register_at_fork"):
+    # A child forked halfway through a compilation would inherit LLVM's locks, held for ever.
+    os.register_at_fork(
+        before=_compiling.acquire, after_in_parent=_compiling.release, after_in_child=_compiling.release
+    )
+
+
+@intrinsic
+def _draw(_: Any, block: Any, word: Any) -> Any:
+    def lower(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        return builder.atomic_rmw("add", builder.gep(values[0], [values[1]]), I64(1), "monotonic")
+
+    return types.int64(block, types.int64), lower
+
+
+def _job_reader(job_type: Any, dtype: str) -> Any:
+    def field_type(hint: Any) -> Any:
+        if hint is int:
+            return types.int64
+        element = hint.__metadata__[0]
+        return PointerType({"score": dtype, "real": real_dtype(dtype)}.get(element, element))
+
+    fields = [field_type(hint) for hint in typing.get_type_hints(job_type, include_extras=True).values()]
+    job = types.BaseTuple.from_types(fields, job_type)
+
+    def lower(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        items = []
+        for index, field in enumerate(fields):
+            word = builder.load(builder.gep(values[0], [ir.IntType(32)(_HEADER_WORDS + index)]))
+            items.append(
+                word if field == types.int64 else builder.inttoptr(word, context.get_value_type(field))
+            )
+        return context.make_tuple(builder, job, items)
+
+    return intrinsic(lambda _, block: (job(block), lower))
+
+
+@functools.cache
+def _digest_of_sources(folder: Path) -> str:
+    return hashlib.sha256(b"".join(path.read_bytes() for path in sorted(folder.glob("*.py")))).hexdigest()
+
+
+class Kernel:
+    """Decorates a kernel function. It may call what is in its own folder and in this one."""
+
+    def __init__(self, function: Callable[[Any, int, int], None]) -> None:
+        self._function = function
+        self._job_type = next(iter(typing.get_type_hints(function).values()))
+        self._fields = operator.itemgetter(*self._job_type._fields)
+        words = _HEADER_WORDS + len(self._job_type._fields)
+        self._layout = struct.Struct(f"{words}q")
+        self._block = ctypes.c_int64 * words
+        self._loaded: dict[str, tuple[Any, Any]] = {}
+
+    def run(self, dtype: str, tasks: int, workers: int, job: Mapping[str, int]) -> None:
+        if tasks == 0:
+            return
+        worker, _ = self._loaded.get(dtype) or self._load(dtype)
+        block = self._block()
+        self._layout.pack_into(block, 0, 0, 0, tasks, *self._fields(job))
+        threads.run(worker, block, workers)
+
+    def _load(self, dtype: str) -> tuple[Any, Any]:
+        with _compiling:
+            if dtype not in self._loaded:
+                folders = Path(__file__).parent, Path(inspect.getfile(self._function)).parent
+                name = f"{folders[1].name}-{self._function.__name__}-{dtype}"
+                machine = llvm.get_process_triple(), target.CPU_NAME, target.FEATURES
+                ingredients = [*map(_digest_of_sources, folders), machine, numba.__version__]
+                code = cache.fetch(name, ingredients, lambda: self._compile(dtype))
+                engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), target.machine())
+                engine.add_object_file(llvm.ObjectFileRef.from_data(code))
+                engine.finalize_object()
+                self._loaded[dtype] = threads.WORKER(engine.get_function_address(_ENTRY)), engine
+            return self._loaded[dtype]
+
+    def _compile(self, dtype: str) -> bytes:
+        read_job, run_task = _job_reader(self._job_type, dtype), inline(self._function)
+
+        def work(block: Any) -> None:
+            job = read_job(block)
+            worker = _draw(block, _NEXT_WORKER)
+            while True:
+                task = _draw(block, _NEXT_TASK)
+                if task >= block[_TASKS]:
+                    break
+                run_task(job, task, worker)
+
+        compiled = numba.cfunc(types.void(PointerType("int64")), error_model="numpy", _nrt=False)(work)
+        module = llvm.parse_assembly(compiled.inspect_llvm())
+        module.get_function(compiled.native_name).name = _ENTRY
+        return target.machine().emit_object(module)

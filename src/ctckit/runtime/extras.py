@@ -1,0 +1,19 @@
+"""Names the extra to install when an optional dependency is missing."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+
+class MissingExtraError(ImportError):
+    """An optional dependency is not installed."""
+
+
+@contextmanager
+def needs_extra(extra: str, feature: str) -> Iterator[None]:
+    try:
+        yield
+    except ModuleNotFoundError as error:
+        raise MissingExtraError(
+            f"{feature} needs the package {error.name!r}: "
+            f'in the ctckit checkout, run pip install ".[{extra}]"'
+        ) from error

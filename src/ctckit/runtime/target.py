@@ -1,0 +1,27 @@
+"""The processor that CPU kernels are compiled for: this one, unless Numba's variables name another."""
+
+import platform
+
+import llvmlite.binding as llvm
+from numba.core import config
+from numba.core.codegen import get_host_cpu_features
+
+CPU_NAME: str = config.CPU_NAME or llvm.get_host_cpu_name()
+FEATURES: str = get_host_cpu_features() if config.CPU_FEATURES is None else config.CPU_FEATURES
+_enabled = {feature[1:] for feature in FEATURES.split(",") if feature.startswith("+")}
+_ARM = platform.machine().lower() in ("aarch64", "arm64")
+
+LANES = 16 if "avx512f" in _enabled else 8 if "avx2" in _enabled else 4  # float32 values in a register
+REGISTERS = 32 if _ARM or "avx512f" in _enabled else 16
+CONVERTS_HALVES = _ARM or "f16c" in _enabled
+
+
+def machine() -> llvm.TargetMachine:
+    llvm.initialize_native_target()
+    llvm.initialize_native_asmprinter()
+    target = llvm.Target.from_triple(llvm.get_process_triple())
+    # The relocation models under which LLVM's JIT linker loads code on each architecture.
+    relocation = "static" if target.name.startswith("x86") else "pic" if "ppc" in target.name else "default"
+    return target.create_target_machine(
+        cpu=CPU_NAME, features=FEATURES, opt=3, reloc=relocation, codemodel="jitdefault", jit=True
+    )

@@ -1,0 +1,1 @@
+"""Text: vocabularies, decoded results and error rates."""

@@ -1,0 +1,59 @@
+"""What decoders and recognisers return."""
+
+from dataclasses import dataclass
+
+from ctckit.runtime.arrays import Array
+
+
+@dataclass(frozen=True, eq=False)
+class Tokens:
+    """Decoded labels with their frames, on the device of the scores. For one sequence the B axis is dropped.
+
+    Attributes:
+        ids: `(B, T)` int64 classes, left-aligned and padded with -1.
+        lengths: `(B,)` int64 counts; -1 for a sequence whose length, on the GPU, was out of range.
+        starts: `(B, T)` int64 first frames, padded with -1.
+        ends: `(B, T)` int64 frames just past each token, padded with -1.
+        confidences: `(B, T)` mean probabilities over each token's frames, padded with 0; None unless asked for.
+    """
+
+    ids: Array
+    lengths: Array
+    starts: Array
+    ends: Array
+    confidences: Array | None = None
+
+    def tolist(self) -> list:
+        """Each sequence's ids without the padding; for one sequence, its ids."""
+        return self.unpadded(self.ids)
+
+    def unpadded(self, field: Array) -> list:
+        """Any of the `(B, T)` fields as lists, without the padding."""
+        lengths = self.lengths.tolist()
+        if isinstance(lengths, int):
+            return field[: max(lengths, 0)].tolist()
+        rows = field[:, : max([0, *lengths])].tolist()
+        return [row[: max(length, 0)] for row, length in zip(rows, lengths, strict=True)]
+
+
+@dataclass(frozen=True)
+class Word:
+    """A word and its frames, the end exclusive. `confidence` is the mean of its tokens', if they have any."""
+
+    text: str
+    start: int
+    end: int
+    confidence: float | None = None
+    wildcard: bool = False
+
+
+@dataclass(frozen=True)
+class Hypothesis:
+    """One reading of an input. Scores are natural logarithms; `acoustic_score` sums over all alignments."""
+
+    text: str
+    ids: tuple[int, ...]
+    score: float
+    acoustic_score: float
+    lm_score: float
+    words: tuple[Word, ...]

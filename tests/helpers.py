@@ -1,0 +1,78 @@
+"""What several test files need."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import pytest
+import torch
+
+HALVES = [torch.float16, torch.bfloat16]
+FLOATS = [*HALVES, torch.float32, torch.float64]
+
+
+class Target(NamedTuple):
+    name: str
+    device: torch.device
+    gpu: object
+
+    def put(self, values, dtype=None, grad=False):
+        """A fresh copy on the device."""
+        return torch.as_tensor(values).detach().to(self.device, dtype, copy=True).requires_grad_(grad)
+
+
+def array(tensor):
+    return tensor.detach().cpu().double().numpy()
+
+
+def relative_error(got, want):
+    got, want = (array(x) if isinstance(x, torch.Tensor) else x for x in (got, want))
+    assert got.shape == want.shape
+    return np.linalg.norm(got - want) / (np.linalg.norm(want) or 1)
+
+
+def same_bits(first, second):
+    return first.shape == second.shape and array(first).tobytes() == array(second).tobytes()
+
+
+def each_vector(folder):
+    """Parametrises `case` over a folder of tests/vectors."""
+    paths = sorted((Path(__file__).parent / "vectors" / folder).glob("*.npz"))
+    assert paths
+    return pytest.mark.parametrize("case", [load_vector(path) for path in paths], ids=[p.stem for p in paths])
+
+
+def load_vector(path):
+    with np.load(Path(__file__).parent / "vectors" / path, allow_pickle=False) as file:
+        return {name: file[name] for name in file} | json.loads(str(file["meta"])) | {"name": Path(path).stem}
+
+
+def assert_recorded(got, case, key, want=None):
+    atol = case["grad_atol" if "grad_" in key else "atol"]
+    np.testing.assert_allclose(
+        array(got), case[key] if want is None else want, case["rtol"], atol, err_msg=key
+    )
+
+
+def start_python(*arguments, **variables):
+    command, environment = [sys.executable, *map(str, arguments)], os.environ | variables
+    return subprocess.Popen(
+        command, env=environment, encoding="utf-8", stdout=subprocess.PIPE, stderr=subprocess.PIPE
+    )
+
+
+def output_of(process):
+    try:
+        output, errors = process.communicate(timeout=800)
+    finally:
+        process.kill()
+    assert process.returncode == 0, output + errors
+    return output.strip()
+
+
+def run_python(code, **variables):
+    return output_of(start_python("-c", code, **variables))
