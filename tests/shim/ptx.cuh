@@ -200,12 +200,16 @@ inline unsigned atomicInc(unsigned* address, unsigned limit) {
 inline char* shared_memory() { return shim::block->shared; }
 inline float fast_exp2(float x) { return std::exp2(x); }
 inline float fast_reciprocal(float x) { return 1 / x; }
+inline float fast_tanh(float x) { return std::tanh(x); }
 inline float float16_to_float(unsigned short bits) { return shim::cast<_Float16>(bits); }
 inline unsigned short float_to_float16(float x) { return shim::cast<unsigned short>((_Float16)x); }
 inline unsigned short float_to_bfloat16(float x) {
   unsigned bits = shim::cast<unsigned>(x);
   return x != x ? 0x7FFF : (bits + 0x7FFF + (bits >> 16 & 1)) >> 16;
 }
+template <class T> T* advanced(T* address, long long bytes) { return (T*)((char*)address + bytes); }
+template <class T> T* strided(T* base, int count, int stride) { return (T*)((char*)base + (long long)count * stride); }
+template <class T> T pinned(T value) { return shim::offer(value)(threadIdx.x % 32); }
 inline void prefetch_to_l2(const void*) {}
 template <class T> T load_relaxed(const T* address) { asm volatile("" ::: "memory"); return *address; }
 template <class T> void store_relaxed(T* address, T value) { *address = value, shim::progressed = true; }

@@ -62,6 +62,8 @@ def prepare(
         _check_labels(found, classes, blank)
     addresses, owners = device.integers((input_lengths, found.lengths, found.labels, found.starts))
     width = found.width if width is None else width
+    if width > checks.LARGEST_AXIS:
+        raise ValueError(f"a target may have at most {checks.LARGEST_AXIS} labels, not {width}")
     job = {
         "frames": frames,
         "sequences": sequences,

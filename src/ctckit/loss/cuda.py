@@ -14,10 +14,10 @@ _ROW_THREADS = 256
 _SWEEP_SHARED_BYTES = 4624
 _MOST_WARPS = 8
 _SCHEDULERS = 4  # of a multiprocessor: up to so many warps step without waiting for one another
-_LONGEST_TARGET = 1 << 26  # a chunk's offsets are 32-bit
+_MARGIN_BYTES = 128  # for each column: the chunk of frames by which the sweep reads ahead
 
 _UNSET = dict.fromkeys(
-    """lattice exponents emissions columns alpha_start beta_start alpha_in beta_in alpha_out beta_out strips
+    """lattice emissions columns alpha_start beta_start alpha_in beta_in alpha_out beta_out strips
     sweep_blocks edges edge_stride counters losses result gradient gradient_frame_stride gradient_sequence_stride
     upstream upstream_stride posteriors""".split(),
     0,
@@ -32,16 +32,19 @@ def constants(dtype: str, reading: tuple[int, int], merge_repeated: bool) -> Con
 
 def _saved_parts(frames: int, sequences: int, width: int, window: int, dtype: str) -> dict[str, int]:
     real = FLOAT_BYTES[real_dtype(dtype)]
+    margin = _MARGIN_BYTES * width
     return {
         "softmax": 2 * real * sequences * frames,
         "weights": real * sequences,
-        "lattice": real * sequences * window * width,
+        "before_lattice": margin,
+        "lattice": 2 * real * sequences * window * width,
+        "after_lattice": margin,
     }
 
 
 def saved_bytes(frames: int, sequences: int, classes: int, width: int, dtype: str) -> int:
     parts = _saved_parts(frames, sequences, width, frames, dtype)
-    return 0 if 2 * parts["lattice"] > LATTICE_BYTES else workspace_bytes(parts)
+    return 0 if parts["lattice"] > LATTICE_BYTES else workspace_bytes(parts)
 
 
 class _Run:
@@ -50,8 +53,6 @@ class _Run:
     def __init__(self, batch: Batch, logits: View) -> None:
         self.frames, self.sequences, self.classes = logits.shape
         self.device, self.width, self.dtype = batch.device, batch.width, logits.dtype
-        if self.width > _LONGEST_TARGET:
-            raise ValueError(f"targets may have at most {_LONGEST_TARGET} labels, not {self.width}")
         self.gpu: Any = batch.device.gpu
         self.real = FLOAT_BYTES[real_dtype(logits.dtype)]
         self.group, self.unroll = reading = row_reading(self.classes)
@@ -83,7 +84,9 @@ class _Run:
         columns, edge_stride = min(self.classes, self.width + 1), self.frames // 2 + 1
         self.state_bytes = 4 * self.real * self.sequences * (self.width + 1)
         parts = {
+            "before_emissions": _MARGIN_BYTES * columns,
             "emissions": 2 * self.real * self.sequences * self.frames * columns,
+            "after_emissions": _MARGIN_BYTES * columns,
             "alpha_middle": self.state_bytes,
             "beta_middle": self.state_bytes,
             "edges": 4 * self.real * self.sequences * (strips - 1) * edge_stride,
@@ -124,9 +127,8 @@ def forward(batch: Batch, logits: View, result: View, saved: View | None) -> Non
         run.read_rows(run.saved_parts(0))
         run.job["lattice"] = 0
     else:
-        parts = run.saved_parts(run.frames)
-        run.job.update(carve(saved.address, parts))
-        run.read_rows({"exponents": parts["lattice"]})
+        run.job.update(carve(saved.address, run.saved_parts(run.frames)))
+        run.read_rows({})
     run.sweep_both_halves(occupancies=saved is not None, scores=True, result=address_of(result))
 
 
@@ -149,7 +151,7 @@ def _recompute_in_windows(run: _Run) -> None:
     parts = run.saved_parts(window)
     checkpoint_bytes = 2 * frame_bytes * (windows - 1)
     run.read_rows(
-        parts | {"exponents": parts["lattice"], "alphas": checkpoint_bytes, "betas": checkpoint_bytes}
+        parts | {"alphas": checkpoint_bytes, "betas": checkpoint_bytes}
     )
     lattice = run.job["lattice"]
     # The states at each window's start and end.

@@ -37,7 +37,7 @@ KERNEL(ROW_THREADS) write_gradient(const GRID_CONSTANT Job job) {
 #pragma unroll
   for (int i = 0; i < UNROLL; i++) totals[32 * i + lane] = 0;
   __syncwarp();
-  const Real* occupancies = job.lattice + (at.sequence * job.window + at.step) * job.width;
+  const Value* occupancies = job.lattice + (at.sequence * job.window + at.step) * job.width;
   int length = in_use ? sequence.length : 0;
   Fixed taken = 0;
   for (int start = lane; start < length; start += SCANNED_AT_ONCE * GROUP) {
@@ -46,7 +46,7 @@ KERNEL(ROW_THREADS) write_gradient(const GRID_CONSTANT Job job) {
 #pragma unroll
     for (int i = 0; i < SCANNED_AT_ONCE; i++) {
       int position = start + i * GROUP;
-      shares[i] = position < length ? occupancies[position] : 0;
+      shares[i] = position < length ? occupancies[position].mantissa : 0;
       labels[i] = position < length ? job.labels[sequence.start + position] : 0;
     }
 #pragma unroll

@@ -34,8 +34,7 @@ struct Job {
 
   Frame* softmax;    // (B, T)
   Real* weights;     // (B,): each loss's part in the result; 0 if its gradient is 0, NaN if its scores are bad
-  Real* lattice;     // (B, window, width): the labels' mantissas, which then become their occupancies
-  Exponent* exponents;
+  Value* lattice;    // (B, window, width): the labels' values, whose mantissas then become their occupancies
   Value* emissions;  // (B, T, columns): by class if that is fewer, or else by label with the blank last
   i64 columns;
 

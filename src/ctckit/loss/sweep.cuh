@@ -28,69 +28,85 @@ struct SweepShared {
 };
 static_assert(sizeof(SweepShared) <= SWEEP_SHARED_BYTES);
 
+// Walks an array a frame at a time, in either direction.
+template <class T> struct Cursor {
+  T* address;
+  i64 stride;  // bytes
+
+  DEVICE T* next() {
+    T* current = address;
+    address = advanced(address, stride);
+    return current;
+  }
+  DEVICE T& at(int step) const { return *(T*)((char*)address + step * stride); }
+};
+
 template <bool INNER> struct Walker {
   Pair own;
-  bool may_skip, has_label, stores;
-  int emission_stride, lattice_stride;  // from one step to the next
-  const Value *label_emissions, *blank_emissions;
-  Real* lattice;
-  Exponent* exponents;
+  bool may_skip, stores;
   Value reciprocal_total;
-  Value coming_blank, coming_label[CHUNK], coming_stored[INNER ? CHUNK : 1];
+  // The first three run a chunk ahead, and so up to a chunk past the end: the arrays have margins for that.
+  Cursor<const Value> blank_emissions, label_emissions, others_values;
+  Cursor<Value> lattice;
+  Value coming_blank, coming_label[CHUNK], coming_other[INNER ? CHUNK : 1];
 
-  // Starts the loads for the next `count` steps, `ahead` steps past the lattice pointers.
-  DEVICE void load(int count, int ahead) {
-    int lane = threadIdx.x % 32;
-    if (lane < count && lane < CHUNK) coming_blank = blank_emissions[lane * emission_stride];
-    const Real* stored_mantissas = lattice + ahead * lattice_stride;
-    const Exponent* stored_exponents = exponents + ahead * lattice_stride;
-    if (!has_label) count = 0;
+  DEVICE void load_chunk() {
+    coming_blank = *blank_emissions.next();  // a lane for each step
 #pragma unroll
     for (int step = 0; step < CHUNK; step++) {
-      if (step >= count) continue;
-      coming_label[step] = label_emissions[step * emission_stride];
-      if constexpr (INNER)
-        coming_stored[step] = {stored_mantissas[step * lattice_stride], stored_exponents[step * lattice_stride]};
+      coming_label[step] = *label_emissions.next();
+      if constexpr (INNER) coming_other[step] = *others_values.next();
     }
-    blank_emissions += CHUNK * emission_stride;
-    label_emissions += CHUNK * emission_stride;
   }
 
-  template <bool WHOLE> DEVICE void walk(int count, const Pair* __restrict__ inputs, Pair* __restrict__ onward) {
+  DEVICE Value over_total(Value other) const {
+    return {other.mantissa * reciprocal_total.mantissa, other.exponent + reciprocal_total.exponent};
+  }
+
+  DEVICE void step(Pair input, Value emission, Value other, Value& onward, bool renormalize) {
     int lane = threadIdx.x % 32;
-    Value emissions[CHUNK], stored[INNER ? CHUNK : 1];
-#pragma unroll
-    for (int step = 0; step < CHUNK; step++) {
-      emissions[step] = coming_label[step];
-      if constexpr (INNER)
-        stored[step] = {coming_stored[step].mantissa * reciprocal_total.mantissa,
-                        coming_stored[step].exponent + reciprocal_total.exponent};
+    Value before;
+    before.exponent = __shfl_up_sync(ALL_LANES, own.label.exponent, 1);
+    before.mantissa = __shfl_up_sync(ALL_LANES, own.label.mantissa, 1);
+    if (lane == 31) onward = own.label;
+    Value into_blank = own.blank + (lane == 0 ? input.label : before);
+    Value into_label = may_skip ? into_blank : own.blank;
+    if (MERGE_REPEATED) into_label = into_label + own.label;
+    own = {into_blank * input.blank, into_label * emission};
+    if (renormalize) own = {normalized(own.blank), normalized(own.label)};
+    Value* cell = lattice.next();
+    if constexpr (INNER) {
+      Real share = shrunk(other.mantissa * into_label.mantissa, other.exponent + into_label.exponent);
+      if (stores) cell->mantissa = share;
+    } else if (stores) {
+      *cell = own.label;
     }
-    if (WHOLE) load(count - CHUNK, CHUNK);
-    Pair next_input = inputs[0];
+  }
+
+  DEVICE void walk_chunk(bool more, const Pair* __restrict__ inputs, Pair* __restrict__ onward) {
+    Value emissions[CHUNK], others[CHUNK] = {};
 #pragma unroll
-    for (int step = 0; step < CHUNK; step++) {
-      if (!WHOLE && step >= count) break;
-      Pair input = next_input;
-      if (step + 1 < CHUNK) next_input = inputs[step + 1];
-      Value before = {__shfl_up_sync(ALL_LANES, own.label.mantissa, 1),
-                      __shfl_up_sync(ALL_LANES, own.label.exponent, 1)};
-      if (lane == 31) onward[step].label = own.label;
-      Value into_blank = own.blank + (lane == 0 ? input.label : before);
-      Value into_label = may_skip ? into_blank : own.blank;
-      if (MERGE_REPEATED) into_label = into_label + own.label;
-      own = {into_blank * input.blank, into_label * emissions[step]};
-      if (step % RENORMALIZE_EVERY == RENORMALIZE_EVERY - 1) own = {normalized(own.blank), normalized(own.label)};
-      if constexpr (INNER) {
-        Real share = shrunk(stored[step].mantissa * into_label.mantissa, stored[step].exponent + into_label.exponent);
-        if (stores) lattice[step * lattice_stride] = share;
-      } else if (stores) {
-        lattice[step * lattice_stride] = own.label.mantissa;
-        exponents[step * lattice_stride] = own.label.exponent;
-      }
+    for (int i = 0; i < CHUNK; i++) {
+      emissions[i] = coming_label[i];
+      if constexpr (INNER) others[i] = over_total(coming_other[i]);
     }
-    lattice += CHUNK * lattice_stride;
-    exponents += CHUNK * lattice_stride;
+    if (more) load_chunk();
+    Pair coming_input = inputs[0];
+#pragma unroll
+    for (int i = 0; i < CHUNK; i++) {
+      Pair input = coming_input;
+      if (i + 1 < CHUNK) coming_input = inputs[i + 1];
+      step(input, emissions[i], others[i], onward[i].label, i % RENORMALIZE_EVERY == RENORMALIZE_EVERY - 1);
+    }
+  }
+
+  // Runs once, so a short loop beats unrolled code that would miss the instruction cache. Its loads hit the L1.
+  DEVICE void walk_rest(int count, const Pair* __restrict__ inputs, Pair* __restrict__ onward) {
+#pragma unroll 1
+    for (int i = 0; i < count; i++) {
+      Value other = INNER ? over_total(others_values.at(i - CHUNK)) : zero();
+      step(inputs[i], label_emissions.at(i - CHUNK), other, onward[i].label, true);
+    }
   }
 };
 
@@ -108,8 +124,8 @@ template <bool INNER> DEVICE void sweep(const Job& job, int block) {
   SweepShared& shared = *(SweepShared*)shared_memory();
   int strips = job.strips, strip = block % strips, is_beta = block / strips % 2, index = block / strips / 2;
   Sequence sequence(job, index);
-  int lane = threadIdx.x % 32, warp = threadIdx.x / 32, pair = strip * blockDim.x + threadIdx.x;
-  int length = sequence.length, warps_left = length / 32 + 1 - strip * (int)(blockDim.x / 32);
+  int lane = threadIdx.x % 32, warp = uniform(threadIdx.x / 32), pair = strip * blockDim.x + threadIdx.x;
+  int length = uniform(sequence.length), warps_left = length / 32 + 1 - strip * (int)(blockDim.x / 32);
   int warps = min(warps_left, (int)(blockDim.x / 32));
   if (warps <= 0) return;
 
@@ -117,32 +133,31 @@ template <bool INNER> DEVICE void sweep(const Job& job, int block) {
   int end = min(first + job.window, (i64)sequence.frames), middle = first + (end - first) / 2;
   bool upper_half = is_beta != INNER;
   int low = job.halves && upper_half ? middle : first, high = job.halves && !upper_half ? middle : end;
-  int steps = high - low, frame = is_beta ? high - 1 : low, sign = is_beta ? -1 : 1;
+  int steps = uniform(high - low), frame = is_beta ? high - 1 : low, sign = is_beta ? -1 : 1;
 
   Walker<INNER> walker = {};
   const Pair* state_in = is_beta ? job.beta_in : job.alpha_in;
   i64 state_index = index * (job.width + 1) + pair;
   walker.own = state_in != nullptr && pair <= length ? state_in[state_index] : Pair{zero(), zero()};
   if (state_in == nullptr && pair == 0) walker.own.blank = {1, 0};
-  int position = is_beta ? length - 1 - pair : pair;
-  walker.has_label = pair < length;
-  walker.stores = walker.has_label && job.lattice != nullptr;
-  int label = walker.has_label ? sequence.label(job, position) : 0;
-  walker.may_skip = !(MERGE_REPEATED && walker.has_label && pair > 0 && label == sequence.label(job, position - sign));
+  // What a lane with no label computes reaches no pair that exists.
+  bool has_label = pair < length;
+  int position = !has_label ? 0 : is_beta ? length - 1 - pair : pair;
+  walker.stores = has_label && job.lattice != nullptr;
+  int label = has_label ? sequence.label(job, position) : 0;
+  walker.may_skip = !(MERGE_REPEATED && has_label && pair > 0 && label == sequence.label(job, position - sign));
   const Value* emissions = job.emissions + (index * job.frames + frame) * job.columns;
-  walker.label_emissions = emissions + (emissions_by_class(job) ? label : position);
-  walker.blank_emissions = emissions + (emissions_by_class(job) ? job.blank : job.width);
-  walker.emission_stride = sign * job.columns;
-  i64 cell = (index * job.window + frame - first) * job.width + position;
-  walker.lattice = job.lattice + cell;
-  walker.exponents = job.exponents + cell;
-  walker.lattice_stride = sign * job.width;
-#pragma unroll
-  for (int step = 0; step < CHUNK; step++) walker.coming_label[step] = zero();
-  if (warp < warps) walker.load(steps, 0);
+  const Value* blank = emissions + (emissions_by_class(job) ? job.blank : job.width);
+  i64 emission_stride = sign * job.columns * (i64)sizeof(Value);
+  walker.blank_emissions = {blank + sign * (lane % CHUNK) * job.columns, CHUNK * emission_stride};
+  walker.label_emissions = {has_label ? emissions + (emissions_by_class(job) ? label : position) : blank, emission_stride};
+  walker.lattice = {job.lattice + (index * job.window + frame - first) * job.width + position, sign * job.width * (i64)sizeof(Value)};
+  walker.others_values = {walker.lattice.address, walker.lattice.stride};
+  if (INNER && length == 0) return;
+  if (warp < warps && steps > 0) walker.load_chunk();
   if constexpr (INNER) {
     Value total = probability_of_target(job, sequence, index);
-    if (is_zero(total)) return;  // as does every other warp of the sequence
+    if (uniform(is_zero(total))) return;  // as does every other warp of the sequence
     walker.reciprocal_total = {1 / total.mantissa, -total.exponent};
   }
 
@@ -162,8 +177,8 @@ template <bool INNER> DEVICE void sweep(const Job& job, int block) {
       if (receives && own_step + CHUNK < steps) coming_edge = load_relaxed(edge_in + own_step + CHUNK);
     }
     __syncwarp();
-    if (count >= CHUNK) walker.template walk<true>(count, inputs, onward);
-    else walker.template walk<false>(count, inputs, onward);
+    if (count >= CHUNK) walker.walk_chunk(count > CHUNK, inputs, onward);
+    else walker.walk_rest(count, inputs, onward);
     if (!sends) continue;
     __syncwarp();
     if (owns_step) store_relaxed(edge_out + own_step, bit_cast<EdgeBits>(onward[lane].label));
@@ -177,14 +192,14 @@ DEVICE int block_in_starting_order(const Job& job) {
   int& ticket = ((SweepShared*)shared_memory())->ticket;
   if (threadIdx.x == 0) ticket = atomicInc(job.counters, gridDim.x - 1);
   __syncthreads();
-  return ticket;
+  return uniform(ticket);
 }
 
-KERNEL(32 * MOST_WARPS) sweep_outer(const GRID_CONSTANT Job job) { sweep<false>(job, block_in_starting_order(job)); }
+RESIDENT_KERNEL(32 * MOST_WARPS) sweep_outer(const GRID_CONSTANT Job job) { sweep<false>(job, block_in_starting_order(job)); }
 
 // Blocks past `sweep_blocks` score a sequence each, which saves a launch.
-KERNEL(32 * MOST_WARPS) sweep_inner(const GRID_CONSTANT Job job) {
+RESIDENT_KERNEL(32 * MOST_WARPS) sweep_inner(const GRID_CONSTANT Job job) {
   int block = block_in_starting_order(job);
   if (block < job.sweep_blocks) sweep<true>(job, block);
-  else if (threadIdx.x < 32) score(job, block - job.sweep_blocks);
+  else if (uniform(threadIdx.x < 32)) score(job, block - job.sweep_blocks);
 }

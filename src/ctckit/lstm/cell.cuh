@@ -3,9 +3,9 @@
 //   i = gate(z_i + p_i * c')    f = gate(z_f + p_f * c')    g = candidate(z_g)
 //   c = f * c' + i * g          o = output_gate(z_o + p_o * c)    h = o * state(c)
 //
-// Step s of a sequence is its frame s, or length - 1 - s when running backwards. From its length on, step s
-// writes the zeros of frame s.
+// Step s of a sequence is its frame s, or length - 1 - s when running backwards.
 // Constants: DTYPE, UNITS, DIRECTIONS, PEEPHOLES, and GATE, CANDIDATE, STATE, OUTPUT_GATE (activations).
+// TENSOR_CORE_GRADE allows the hardware's tanh, which is as exact as the products then are.
 #pragma once
 #include "common.cuh"
 
@@ -20,7 +20,7 @@ struct Job {
   const Score* initial_hidden;  // states are (D, B, H)
   const Real* initial_cell;
   Score* gates;   // (T, B, D, 4, H): the input's projection, replaced by the activated gates if `cells` is set
-  Real* cells;    // (T, B, D, H); null for inference
+  Real* cells;    // (T, B, D, H): the state that each step started from; null for inference
   Score* output;  // (T, B, D, H)
   Score* final_hidden;
   Real* final_cell;
@@ -39,20 +39,12 @@ struct Job {
   Real *product, *carried_dc;
 };
 
-DEVICE float sigmoid(float x) { return fast_reciprocal(1 + exponential(-x)); }
-DEVICE double sigmoid(double x) { return 1 / (1 + exp(-x)); }
-
 template <int KIND> DEVICE Real activate(Real x) {
-  if (KIND == SIGMOID) return sigmoid(x);
   if (KIND == RELU) return x < 0 ? 0 : x;
   if (KIND == LINEAR) return x;
   if (KIND == HARD_SIGMOID) return x < (Real)-2.5 ? 0 : x > (Real)2.5 ? 1 : fma(x, (Real)0.2, (Real)0.5);
-  if (DOUBLE) return tanh(x);
-  Real far = fma(fast_reciprocal(1 + fast_exp2(x * (2 * LOG2_E))), -2.f, 1.f);
-  if (sizeof(Score) == 2) return far;
-  // That form is only exact to 1e-7 absolutely, which float32 would notice near 0.
-  Real square = x * x, series = fma(fma(square, (Real)(-17. / 315), (Real)(2. / 15)), square, (Real)(-1. / 3));
-  return square < (Real)0.03 ? fma(series * square, x, x) : far;
+  if constexpr (TENSOR_CORE_GRADE) return KIND == TANH ? fast_tanh(x) : fma(fast_tanh(0.5f * x), 0.5f, 0.5f);
+  else return KIND == TANH ? tanh(x) : 1 / (1 + exp(-x));
 }
 
 // The derivative, from the activation's output.
@@ -89,25 +81,44 @@ struct UnitParameters {
   DEVICE Real peep(int gate, Real factor, Real sum) const { return PEEPHOLES ? fma(peephole[gate], factor, sum) : sum; }
 };
 
+// One unit's part of the arrays that have a row for each frame, sequence and direction.
+struct Columns {
+  Score *gates, *output, *dz;
+  const Score* d_output;
+  Real* cells;
+
+  DEVICE Columns(const Job& job, int unit)
+      : gates(job.gates + unit), output(job.output + unit), dz(job.dz + unit), d_output(job.d_output + unit),
+        cells(job.cells + unit) {}
+};
+
+template <int BLOCKS_A_ROW = 1, class T> DEVICE T* in_row(T* column, int row) {
+  return strided(column, row, BLOCKS_A_ROW * UNITS * sizeof(T));
+}
+
 // One unit of one direction of one sequence. A cell that only pads a tile does not exist, and touches no memory.
 struct Place {
-  int sequence, direction, unit, length;
-  bool exists, backwards;
+  int sequence, direction, unit;
+  int length, first_row, row_stride;
+  bool exists, bad_length;
 
   DEVICE void locate(const Job& job, int its_sequence, int its_direction, int its_unit, bool wanted = true) {
     sequence = its_sequence, direction = its_direction, unit = its_unit;
     exists = wanted && sequence < job.sequences && unit < UNITS;
-    length = exists ? length_of(job, sequence) : 0;
-    backwards = direction == 1 || job.reverse;
+    int given = exists ? length_of(job, sequence) : 0;
+    bad_length = given < 0, length = max(given, 0);
+    bool backwards = direction == 1 || job.reverse;
+    first_row = row_of_frame(job, backwards ? length - 1 : 0);
+    row_stride = (backwards ? -DIRECTIONS : DIRECTIONS) * (int)job.sequences;
   }
 
-  DEVICE bool active(int step) const { return (unsigned)step < (unsigned)max(length, 0); }
+  DEVICE bool active(int step) const { return (unsigned)step < (unsigned)length; }
+  DEVICE int row(int step) const { return first_row + step * row_stride; }
+  DEVICE int row_of_frame(const Job& job, int frame) const {
+    return (frame * (int)job.sequences + sequence) * DIRECTIONS + direction;
+  }
   DEVICE i64 state_index(const Job& job, int blocks = 1) const {
     return (direction * job.sequences + sequence) * blocks * UNITS + unit;
-  }
-  DEVICE i64 index(const Job& job, int step, int blocks = 1) const {
-    int row = (backwards && step < length ? length - 1 - step : step) * (int)job.sequences + sequence;
-    return (i64)row * (DIRECTIONS * blocks * UNITS) + (direction * blocks * UNITS + unit);
   }
   template <class T> DEVICE Real state(const Job& job, const T* states) const {
     return exists && states != nullptr ? widen(states[state_index(job)]) : 0;
@@ -115,20 +126,21 @@ struct Place {
 };
 
 struct ForwardCell : Place {
-  Real h, c, activated[4];
+  Real h, c, old_c, activated[4];
   Score projected[4];  // left as it was loaded, so that nothing waits for it before it is needed
 
-  DEVICE void load(const Job& job, int step) {
-    if (!active(step)) return;
-    const Score* gates = job.gates + index(job, step, 4);
+  DEVICE void load(const Columns& columns, int step) {
+    const Score* gates = in_row<4>(columns.gates, row(step));
 #pragma unroll
-    for (int gate = 0; gate < 4; gate++) projected[gate] = gates[gate * UNITS];
+    for (int gate = 0; gate < 4; gate++)
+      if (active(step)) projected[gate] = gates[gate * UNITS];
   }
 
   DEVICE void advance(int step, const UnitParameters& own, const Real (&recurrent)[4]) {
     Real z[4];
 #pragma unroll
     for (int gate = 0; gate < 4; gate++) z[gate] = recurrent[gate] + (widen(projected[gate]) + own.bias[gate]);
+    old_c = c;
     activated[0] = activate<GATE>(own.peep(0, c, z[0]));
     activated[1] = activate<GATE>(own.peep(1, c, z[1]));
     activated[2] = activate<CANDIDATE>(z[2]);
@@ -138,72 +150,76 @@ struct ForwardCell : Place {
     if (active(step)) c = new_c, h = new_h;
   }
 
-  DEVICE void store(const Job& job, int step) const {
-    if (!exists) return;
-    i64 at = index(job, step);
-    job.output[at] = narrow(active(step) ? h : length < 0 ? not_a_number() : 0);
-    if (job.cells == nullptr || !active(step)) return;
-    job.cells[at] = c;
-    Score* gates = job.gates + index(job, step, 4);
+  DEVICE void store(const Columns& columns, int step, bool for_backward) const {
+    Score *output = in_row(columns.output, row(step)), *gates = in_row<4>(columns.gates, row(step));
+    Real* cell = in_row(columns.cells, row(step));
+    if (active(step)) *output = narrow(h);
+    if (!(active(step) && for_backward)) return;
+    *cell = old_c;
 #pragma unroll
     for (int gate = 0; gate < 4; gate++) gates[gate * UNITS] = narrow(activated[gate]);
   }
 
+  DEVICE void fill_padding(const Job& job, const Columns& columns) const {
+    for (int frame = length; exists && frame < job.steps; frame++)
+      *in_row(columns.output, row_of_frame(job, frame)) = narrow(bad_length ? not_a_number() : 0);
+  }
+
   DEVICE void store_state(const Job& job) const {
     if (!exists) return;
-    job.final_hidden[state_index(job)] = narrow(length < 0 ? not_a_number() : h);
-    job.final_cell[state_index(job)] = length < 0 ? not_a_number() : c;
+    job.final_hidden[state_index(job)] = narrow(bad_length ? not_a_number() : h);
+    job.final_cell[state_index(job)] = bad_length ? not_a_number() : c;
   }
 };
 
 struct BackwardCell : Place {
-  Real c, old_c, dc, d_final_h, dz[4];
+  Real dh, dc, old_c, dz[4];  // dh leaves out the output's own gradient
   Score activated[4], d_output;
 
-  DEVICE void load(const Job& job, int step) {
+  DEVICE void load(const Columns& columns, int step) {
+    const Score *gates = in_row<4>(columns.gates, row(step)), *upstream = in_row(columns.d_output, row(step));
+    const Real* cell = in_row(columns.cells, row(step));
     if (!active(step)) return;
-    const Score* gates = job.gates + index(job, step, 4);
 #pragma unroll
     for (int gate = 0; gate < 4; gate++) activated[gate] = gates[gate * UNITS];
-    d_output = job.d_output[index(job, step)];
-    old_c = step > 0 ? job.cells[index(job, step - 1)] : state(job, job.initial_cell);
+    d_output = *upstream, old_c = *cell;
   }
 
-  // Computes dz from the recurrent gradient of h, and takes c and dc back a step.
-  DEVICE void retreat(int step, const UnitParameters& own, Real dh, Real (&sums)[SUMS]) {
+  // Computes dz, which is 0 outside the sequence, and takes dc back a step.
+  DEVICE void retreat(int step, const UnitParameters& own, Real (&sums)[SUMS]) {
     Real i = widen(activated[0]), f = widen(activated[1]), g = widen(activated[2]), o = widen(activated[3]);
-    Real state = activate<STATE>(c);
-    dh = (step == length - 1 ? d_final_h : dh) + widen(d_output);
-    dz[3] = dh * (state * slope<OUTPUT_GATE>(o));
-    Real d_new = own.peep(2, dz[3], fma(dh, o * slope<STATE>(state), dc));
+    Real c = fma(i, g, f * old_c), state = activate<STATE>(c), d_hidden = dh + widen(d_output);
+    dz[3] = d_hidden * (state * slope<OUTPUT_GATE>(o));
+    Real d_new = own.peep(2, dz[3], fma(d_hidden, o * slope<STATE>(state), dc));
     dz[0] = d_new * (g * slope<GATE>(i));
     dz[1] = d_new * (old_c * slope<GATE>(f));
     dz[2] = d_new * (i * slope<CANDIDATE>(g));
-    if (!active(step)) {
-      dz[0] = dz[1] = dz[2] = dz[3] = 0;
-      return;
-    }
-    dc = own.peep(0, dz[0], own.peep(1, dz[1], d_new * f));
+    if (active(step)) dc = own.peep(0, dz[0], own.peep(1, dz[1], d_new * f));
 #pragma unroll
-    for (int gate = 0; gate < 4; gate++) sums[gate] += dz[gate];
+    for (int gate = 0; gate < 4; gate++) dz[gate] = active(step) ? dz[gate] : 0, sums[gate] += dz[gate];
     if (PEEPHOLES)
       sums[4] = fma(dz[0], old_c, sums[4]), sums[5] = fma(dz[1], old_c, sums[5]), sums[6] = fma(dz[3], c, sums[6]);
-    c = old_c;
   }
 
-  DEVICE void store_dz(Score* to) const {
+  DEVICE void store_dz(Score* to, bool wanted) const {
 #pragma unroll
     for (int gate = 0; gate < 4; gate++)
-      if (exists) to[gate * UNITS] = narrow(dz[gate]);
+      if (wanted) to[gate * UNITS] = narrow(dz[gate]);
+  }
+
+  // For the time before the first step, when dz is still 0.
+  DEVICE void fill_padding(const Job& job, const Columns& columns) const {
+    for (int frame = length; exists && frame < job.steps; frame++)
+      store_dz(in_row<4>(columns.dz, row_of_frame(job, frame)), true);
   }
 
   DEVICE Real* own_sums(const Job& job) const {
     return job.sums + ((i64)sequence * DIRECTIONS + direction) * SUMS * UNITS + unit;
   }
 
-  DEVICE void store_state(const Job& job, Real dh) const {
+  DEVICE void store_state(const Job& job) const {
     if (!exists || job.d_initial_hidden == nullptr) return;
-    job.d_initial_hidden[state_index(job)] = narrow(length > 0 ? dh : d_final_h);
+    job.d_initial_hidden[state_index(job)] = narrow(dh);
     job.d_initial_cell[state_index(job)] = dc;
   }
 };

@@ -12,7 +12,7 @@ from ctckit.runtime.cuda import Constants, Launch, Matrix, Program
 PERSISTENT = Program(__file__, "persistent.cu")
 STEPWISE = Program(__file__, "stepwise.cu")
 _STEP_THREADS = 128
-_MOST_ROWS = 2**31 - 1  # kernels and cuBLAS number the (step, sequence) rows in 32 bits
+_MOST_ROWS = 2**30 - 1  # kernels and cuBLAS number the (step, sequence) rows in 32 bits
 
 _UNSET = dict.fromkeys(
     """cells output final_hidden final_cell d_output d_final_hidden d_final_cell dz step_dz sums d_initial_hidden

@@ -18,10 +18,10 @@ constexpr int INBOX_COPIES = EXCHANGE == THROUGH_L2 ? 1 : 2;  // the mailbox is 
 // Mailboxes start as zeros, so the first two rounds are marked 1.
 DEVICE unsigned mark_of(int round) { return ~round >> 1 & 1; }
 
-// Calls `take(i, message)` in order for the COUNT messages at mailbox[first + i * STRIDE] that lie before `end`.
-template <int COUNT, int STRIDE, class Take>
-DEVICE void poll(const uint4* mailbox, int first, int end, int round, Take take) {
-  constexpr int BATCH = ceil_div(COUNT, ceil_div(COUNT, POLLED_AT_ONCE));
+// Calls `take(i, message)` in order for each mailbox[first + i * STRIDE] before END; `first` is below STRIDE.
+template <int END, int STRIDE, class Take> DEVICE void poll(const uint4* mailbox, int first, int round, Take take) {
+  constexpr int COUNT = ceil_div(END, STRIDE), BATCH = ceil_div(COUNT, ceil_div(COUNT, POLLED_AT_ONCE));
+  auto exists = [&](int i) { return (i + 1) * STRIDE <= END || (i < COUNT && first + i * STRIDE < END); };
 #pragma unroll
   for (int start = 0; start < COUNT; start += BATCH) {
     uint4 messages[BATCH] = {};
@@ -29,16 +29,16 @@ DEVICE void poll(const uint4* mailbox, int first, int end, int round, Take take)
       unsigned late = 0;
 #pragma unroll
       for (int i = 0; i < BATCH; i++)
-        if (first + (start + i) * STRIDE < end) messages[i] = load_relaxed(mailbox + first + (start + i) * STRIDE);
+        if (exists(start + i)) messages[i] = load_relaxed(mailbox + first + (start + i) * STRIDE);
 #pragma unroll
       for (int i = 0; i < BATCH; i++)
-        if (first + (start + i) * STRIDE < end) late |= messages[i].x ^ mark_of(round);
+        if (exists(start + i)) late |= messages[i].x ^ mark_of(round);
       if (!(late & 1)) break;
       still_waiting();
     }
 #pragma unroll
     for (int i = 0; i < BATCH; i++)
-      if (first + (start + i) * STRIDE < end) take(start + i, messages[i]);
+      if (exists(start + i)) take(start + i, messages[i]);
   }
 }
 

@@ -12,6 +12,7 @@
 //            dz alternates between two buffers, as a warp may still be multiplying when another has its dh.
 // Constants: those of cell.cuh, BLOCKS, BLOCK_UNITS, SEQUENCES, EXCHANGE, FORWARD_ROW_WARPS, REGISTER_FRAGMENTS,
 //            BACKWARD (which kernel), SHARED_BYTES.
+#define TENSOR_CORE_GRADE true
 #include "cell.cuh"
 #include "exchange.cuh"
 
@@ -32,19 +33,30 @@ struct Member {
 #pragma unroll
     for (int distance = SEQUENCES / 2; distance > 0; distance /= 2)
       steps = max(steps, __shfl_xor_sync(ALL_LANES, steps, distance));
+    steps = uniform(steps);
   }
 
   DEVICE int unit() const { return rank * BLOCK_UNITS + 16 * unit_tile + row; }
   DEVICE int column(int cell) const { return 2 * (threadIdx.x / 32 / UNIT_TILES + cell * PAIR_WARPS) + threadIdx.x / 16 % 2; }
-  DEVICE bool has_cells() const { return PAIR_WARPS <= SEQUENCES / 2 || column(0) < SEQUENCES; }
+  DEVICE bool has_cells() const { return PAIR_WARPS <= SEQUENCES / 2 || uniform(column(0) < SEQUENCES); }
   DEVICE void locate(Place& place, const Job& job, int cell) const {
     place.locate(job, first_sequence + column(cell), direction, unit(), has_cells());
+    place.length = pinned(place.length), place.first_row = pinned(place.first_row);
+    place.row_stride = uniform(place.row_stride);
+  }
+  DEVICE Columns columns(const Job& job) const {
+    Columns all(job, unit());
+    all.gates = pinned(all.gates), all.cells = pinned(all.cells);
+    if (BACKWARD) all.dz = pinned(all.dz), all.d_output = pinned(all.d_output);
+    else all.output = pinned(all.output);
+    return all;
   }
 
-  DEVICE const Score* weight(const Job& job, int gate, int block_unit, int source_unit) const {
+  DEVICE const Score* weights(const Job& job) const { return direction ? job.second_hidden_weights : job.hidden_weights; }
+  // Where the row of weights for one of the block's gates starts; -1 for padding.
+  DEVICE int weight_row(int gate, int block_unit) const {
     int own_unit = rank * BLOCK_UNITS + block_unit;
-    if ((UNITS % BLOCK_UNITS != 0 && own_unit >= UNITS) || source_unit >= UNITS) return nullptr;
-    return (direction ? job.second_hidden_weights : job.hidden_weights) + (gate * UNITS + own_unit) * UNITS + source_unit;
+    return UNITS % BLOCK_UNITS != 0 && own_unit >= UNITS ? -1 : (gate * UNITS + own_unit) * UNITS;
   }
 };
 
@@ -70,64 +82,71 @@ RESIDENT_KERNEL(THREADS) recurrence(const GRID_CONSTANT Job job) {
   Member self(job);
   uint4* partials = (uint4*)shared_memory() + HiddenInbox::SHARED_VECTORS;
   uint4* staging = partials + Gates::DEPTH_WARPS * PARTIAL_VECTORS;
-  Gates product(staging + STAGING_VECTORS, [&](int row, int k) {
-    return self.weight(job, row / 16 % 4, row / 64 * 16 + row % 16, k);
-  });
+  Gates product(staging + STAGING_VECTORS, self.weights(job),
+                [&](unsigned row) { return self.weight_row(row / 16 % 4, row / 64 * 16 + row % 16); },
+                [](int k) { return k < UNITS ? k : -1; });
   HiddenInbox inbox((uint4*)shared_memory());
   uint4* mailbox = job.mailboxes + (i64)self.group * 2 * MESSAGES;
   UnitParameters own(job, self.direction, self.unit());
+  Columns columns = self.columns(job);
   ForwardCell cells[CELLS] = {};
+  int lane = threadIdx.x % 32, sums_at[CELLS];
 #pragma unroll
   for (int i = 0; i < CELLS; i++) {
     self.locate(cells[i], job, i);
     cells[i].h = cells[i].state(job, job.initial_hidden);
     cells[i].c = cells[i].state(job, job.initial_cell);
-    cells[i].load(job, 0);
+    cells[i].load(columns, 0);
+    sums_at[i] = pinned(16 * self.unit_tile * TILE_VECTORS + result_index(self.row, self.column(i)));
   }
+  bool has_cells = self.has_cells(), for_backward = job.cells != nullptr;
+  const Score* prefetched = pinned(columns.gates + lane % 4 * UNITS);
+  int partials_at = pinned(Gates::depth_warp() * PARTIAL_VECTORS + Gates::first_tile() * TILE_VECTORS + Gates::own_slot());
 
-  int lane = threadIdx.x % 32;
-  staging += threadIdx.x / 32 * CELLS * WARP_MESSAGES;
+  // A warp's h goes through shared memory to be cut into messages; each lane then sends one of them to some blocks.
+  constexpr int DESTINATION_STRIDE = EXCHANGE == THROUGH_L2 ? ROW_MESSAGES : Gates::STRIDE, HALF = WARP_MESSAGES / 2;
+  int part = lane % WARP_MESSAGES, first_rank = pinned(lane / WARP_MESSAGES);
+  int staged_at = pinned(threadIdx.x / 32 * CELLS * 32 + lane), message_at = pinned(threadIdx.x / 32 * CELLS * WARP_MESSAGES + part);
+  int destination = pinned((self.column(0) / 2 * 2 + part / HALF) * DESTINATION_STRIDE +
+                           (self.rank * UNIT_TILES + self.unit_tile) * HALF + part % HALF);
   auto send_h = [&](int round) {
 #pragma unroll
-    for (int i = 0; i < CELLS; i++) store_operand(staging + i * WARP_MESSAGES, lane, marked_operand(cells[i].h, round));
+    for (int i = 0; i < CELLS; i++) store_operand(staging, staged_at + 32 * i, marked_operand(cells[i].h, round));
     __syncwarp();
-    int part = lane % WARP_MESSAGES, first_rank = lane / WARP_MESSAGES;
-    int along = (self.rank * UNIT_TILES + self.unit_tile) * (WARP_MESSAGES / 2) + part % (WARP_MESSAGES / 2);
 #pragma unroll
     for (int i = 0; i < CELLS; i++) {
-      uint4 message = staging[i * WARP_MESSAGES + part];
-      int column = self.column(i) / 2 * 2 + part / (WARP_MESSAGES / 2);
+      uint4 message = staging[message_at + i * WARP_MESSAGES];
+      int index = destination + 2 * i * PAIR_WARPS * DESTINATION_STRIDE;
       if constexpr (EXCHANGE == THROUGH_L2) {
-        if (first_rank == 0) store_relaxed(mailbox + (round & 1) * MESSAGES + column * ROW_MESSAGES + along, message);
+        if (first_rank == 0) store_relaxed(mailbox + ((round & 1) * MESSAGES + index), message);
       } else {
 #pragma unroll
         for (int rank = 0; rank < BLOCKS; rank += 32 / WARP_MESSAGES)
-          if (rank + first_rank < BLOCKS) inbox.deliver(round, rank + first_rank, column * Gates::STRIDE + along, message);
+          if (rank + 32 / WARP_MESSAGES <= BLOCKS || rank + first_rank < BLOCKS)
+            inbox.deliver(round, rank + first_rank, index, message);
       }
     }
   };
 
-  if (self.has_cells() && self.steps > 0) send_h(0);
+  if (has_cells && self.steps > 0) send_h(0);
   for (int step = 0; step < self.steps; step++) {
     if constexpr (EXCHANGE == THROUGH_L2)
-      poll<ceil_div(MESSAGES, THREADS), THREADS>(
-          mailbox + (step & 1) * MESSAGES, threadIdx.x, MESSAGES, step, [&](int i, uint4 message) {
-            int index = threadIdx.x + i * THREADS;
-            inbox.of(step)[index / ROW_MESSAGES * Gates::STRIDE + index % ROW_MESSAGES] = message;
-          });
+      poll<MESSAGES, THREADS>(mailbox + (step & 1) * MESSAGES, threadIdx.x, step, [&](int i, uint4 message) {
+        unsigned index = threadIdx.x + i * THREADS;
+        inbox.of(step)[index / ROW_MESSAGES * Gates::STRIDE + index % ROW_MESSAGES] = message;
+      });
     inbox.wait(step);
-    product.multiply(inbox.of(step), [&](int tile, int index, uint4 sums) {
-      partials[Gates::depth_warp() * PARTIAL_VECTORS + tile * TILE_VECTORS + index] = sums;
+    product.multiply(inbox.of(step), [&](int tile, int octet, uint4 sums) {
+      partials[partials_at + tile * TILE_VECTORS + 32 * octet] = sums;
     });
     __syncthreads();
-    if (!self.has_cells()) continue;
+    if (!has_cells) continue;
 #pragma unroll
     for (int i = 0; i < CELLS; i++) {
-      const float* sums = (const float*)(partials + 4 * self.unit_tile * TILE_VECTORS) + result_index(self.row, self.column(i));
       Real recurrent[4];
 #pragma unroll
       for (int j = 0; j < 4 * Gates::DEPTH_WARPS; j++) {
-        float part = sums[4 * (j / 4 * PARTIAL_VECTORS + j % 4 * TILE_VECTORS)];
+        float part = ((const float*)partials)[sums_at[i] + 4 * (j / 4 * PARTIAL_VECTORS + j % 4 * TILE_VECTORS)];
         recurrent[j % 4] = j < 4 ? part : recurrent[j % 4] + part;
       }
       cells[i].advance(step, own, recurrent);
@@ -135,15 +154,15 @@ RESIDENT_KERNEL(THREADS) recurrence(const GRID_CONSTANT Job job) {
     if (step + 1 < self.steps) send_h(step + 1);
 #pragma unroll
     for (int i = 0; i < CELLS; i++) {
-      cells[i].load(job, step + 1);
-      cells[i].store(job, step);
-      if (cells[i].active(step + PREFETCH_STEPS))
-        prefetch_to_l2(job.gates + cells[i].index(job, step + PREFETCH_STEPS, 4) + lane % 4 * UNITS);
+      cells[i].load(columns, step + 1);
+      cells[i].store(columns, step, for_backward);
+      const Score* ahead = in_row<4>(prefetched, cells[i].row(step + PREFETCH_STEPS));
+      if (cells[i].active(step + PREFETCH_STEPS)) prefetch_to_l2(ahead);
     }
   }
 #pragma unroll
   for (int i = 0; i < CELLS; i++) {
-    for (int step = self.steps; step < job.steps; step++) cells[i].store(job, step);
+    cells[i].fill_padding(job, columns);
     cells[i].store_state(job);
   }
   inbox.close();
@@ -165,7 +184,7 @@ DEVICE void collect_shares(const uint4* mailbox, uint4* parts, int round) {
   for (int first = 0; first < SHARE_VECTORS; first += POLLERS) {
     int index = first + threadIdx.x / POLLERS * SHARE_VECTORS + threadIdx.x % POLLERS;
     float sums[4] = {};
-    poll<ceil_div(BLOCKS, PARTS), PARTS * SHARE_VECTORS>(mailbox, index, MESSAGES, round, [&](int, uint4 message) {
+    poll<MESSAGES, PARTS * SHARE_VECTORS>(mailbox, index, round, [&](int, uint4 message) {
       unsigned bits[4] = {message.x & ~1u, message.y, message.z, message.w};
 #pragma unroll
       for (int j = 0; j < 4; j++) sums[j] += bit_cast<float>(bits[j]);
@@ -177,40 +196,53 @@ DEVICE void collect_shares(const uint4* mailbox, uint4* parts, int round) {
 RESIDENT_KERNEL(THREADS) recurrence(const GRID_CONSTANT Job job) {
   Member self(job);
   uint4* dz_operands = (uint4*)shared_memory() + ShareInbox::SHARED_VECTORS;
-  Hidden product(dz_operands + 2 * DZ_VECTORS, [&](int row, int k) {
-    return self.weight(job, k / BLOCK_UNITS, k % BLOCK_UNITS, row);
-  });
+  Hidden product(dz_operands + 2 * DZ_VECTORS, self.weights(job),
+                 [](int row) { return row < UNITS ? row : -1; },
+                 [&](unsigned k) { return self.weight_row(k / BLOCK_UNITS, k % BLOCK_UNITS); });
   ShareInbox inbox((uint4*)shared_memory());
-  auto mailbox = [&](int round, int rank) { return job.mailboxes + (((i64)self.group * 2 + (round & 1)) * BLOCKS + rank) * MESSAGES; };
+  uint4* mailboxes = job.mailboxes + (i64)self.group * 2 * BLOCKS * MESSAGES;
+  auto mailbox = [&](int round, int rank) { return mailboxes + ((round & 1) * BLOCKS + rank) * MESSAGES; };
   UnitParameters own(job, self.direction, self.unit());
+  Columns columns = self.columns(job);
   BackwardCell cells[CELLS] = {};
-  Real sums[SUMS] = {}, dh[CELLS] = {};
+  Real sums[SUMS] = {};
+  int parts_at[CELLS];
 #pragma unroll
   for (int i = 0; i < CELLS; i++) {
-    BackwardCell& cell = cells[i];
-    self.locate(cell, job, i);
-    cell.d_final_h = cell.state(job, job.d_final_hidden);
-    cell.dc = cell.state(job, job.d_final_cell);
-    if (cell.length > 0) cell.c = job.cells[cell.index(job, cell.length - 1)];
-    cell.load(job, self.steps - 1);
-    for (int step = self.steps; step < job.steps; step++) cell.store_dz(job.dz + cell.index(job, step, 4));
+    self.locate(cells[i], job, i);
+    cells[i].dh = cells[i].state(job, job.d_final_hidden);
+    cells[i].dc = cells[i].state(job, job.d_final_cell);
+    cells[i].load(columns, self.steps - 1);
+    cells[i].fill_padding(job, columns);
+    parts_at[i] = pinned(4 * self.unit_tile * TILE_VECTORS + result_index(self.row, self.column(i)));
   }
+  bool has_cells = self.has_cells();
+  constexpr int DZ_STRIDE = 4 * PER_WORD * Hidden::STRIDE;
+  int dz_at = pinned(self.column(0) * DZ_STRIDE + 16 * self.unit_tile + self.row);
+  int first_tile = uniform(Hidden::first_tile()), share_at = pinned(self.rank * SHARE_VECTORS + Hidden::own_slot());
+  // Of each eight lanes, four ask for a gate, two for the output's gradient and two for the cell state.
+  int array = self.row % 8;
+  const char* prefetched = pinned(array < 4   ? (const char*)(columns.gates + array * UNITS)
+                                  : array < 6 ? (const char*)columns.d_output
+                                              : (const char*)columns.cells);
+  int prefetched_stride = pinned(UNITS * (int)(array < 4 ? 4 * sizeof(Score) : array < 6 ? sizeof(Score) : sizeof(Real)));
 
   for (int round = 0; round < self.steps; round++) {
     int step = self.steps - 1 - round;
     uint4* operand = dz_operands + (round & 1) * DZ_VECTORS;
 #pragma unroll
     for (int i = 0; i < CELLS; i++) {
-      if (!self.has_cells()) continue;
-      cells[i].retreat(step, own, dh[i], sums);
+      if (!has_cells) continue;
+      cells[i].retreat(step, own, sums);
 #pragma unroll
       for (int gate = 0; gate < 4; gate++)
-        store_operand(operand + self.column(i) * Hidden::STRIDE, gate * BLOCK_UNITS + 16 * self.unit_tile + self.row,
-                      operand_bits(cells[i].dz[gate]));
+        store_operand(operand, dz_at + 2 * i * PAIR_WARPS * DZ_STRIDE + gate * BLOCK_UNITS, operand_bits(cells[i].dz[gate]));
+      cells[i].load(columns, step - 1);
     }
     __syncthreads();
-    product.multiply(operand, [&](int tile, int index, uint4 share) {
-      index += self.rank * SHARE_VECTORS + tile % UNIT_TILES * TILE_VECTORS;
+    product.multiply(operand, [&](int own_tile, int octet, uint4 share) {
+      unsigned tile = first_tile + own_tile;
+      int index = share_at + tile % UNIT_TILES * TILE_VECTORS + 32 * octet;
       if constexpr (EXCHANGE == THROUGH_L2) {
         share.x = (share.x & ~1u) | mark_of(round);
         store_relaxed(mailbox(round, tile / UNIT_TILES) + index, share);
@@ -220,32 +252,26 @@ RESIDENT_KERNEL(THREADS) recurrence(const GRID_CONSTANT Job job) {
     });
 #pragma unroll
     for (int i = 0; i < CELLS; i++) {
-      BackwardCell& cell = cells[i];
-      cell.load(job, step - 1);
-      cell.store_dz(job.dz + cell.index(job, step, 4));
-      if (!cell.active(step - PREFETCH_STEPS)) continue;
-      int array = self.row % 8;
-      i64 ahead = cell.index(job, step - PREFETCH_STEPS);
-      prefetch_to_l2(array < 4   ? job.gates + cell.index(job, step - PREFETCH_STEPS, 4) + array * UNITS
-                     : array < 6 ? (const void*)(job.d_output + ahead)
-                                 : (const void*)(job.cells + ahead));
+      cells[i].store_dz(in_row<4>(columns.dz, cells[i].row(step)), cells[i].active(step));
+      const char* ahead = strided(prefetched, cells[i].row(step - PREFETCH_STEPS), prefetched_stride);
+      if (cells[i].active(step - PREFETCH_STEPS)) prefetch_to_l2(ahead);
     }
     if constexpr (EXCHANGE == THROUGH_L2) collect_shares(mailbox(round, self.rank), inbox.of(round), round);
     inbox.wait(round);
 #pragma unroll
     for (int i = 0; i < CELLS; i++) {
-      if (!self.has_cells()) continue;
-      const float* parts = (const float*)(inbox.of(round) + self.unit_tile * TILE_VECTORS) + result_index(self.row, self.column(i));
-      float even = 0, odd = 0;
+      if (!has_cells) continue;
+      const float* parts = (const float*)inbox.of(round) + parts_at[i];
+      float even = parts[0], odd = PARTS > 1 ? parts[4 * SHARE_VECTORS] : 0;
 #pragma unroll
-      for (int part = 0; part < PARTS; part++) (part % 2 ? odd : even) += parts[4 * part * SHARE_VECTORS];
-      dh[i] = even + odd;
+      for (int part = 2; part < PARTS; part++) (part % 2 ? odd : even) += parts[4 * part * SHARE_VECTORS];
+      if (cells[i].active(step)) cells[i].dh = even + odd;
     }
   }
 #pragma unroll
   for (int i = 0; i < CELLS; i++) {
-    cells[i].store_state(job, dh[i]);
-    if (job.step_dz != nullptr) cells[i].store_dz(job.step_dz + cells[i].state_index(job, 4));
+    cells[i].store_state(job);
+    cells[i].store_dz(job.step_dz + cells[i].state_index(job, 4), cells[i].exists && job.step_dz != nullptr);
     // The first cell's sequence gets all of the thread's sums; they are added over the batch anyway.
 #pragma unroll
     for (int part = 0; part < SUMS; part++)

@@ -11,16 +11,15 @@
 constexpr int WARPS = 8, THREADS = 32 * WARPS;
 constexpr int PER_WORD = 4 / sizeof(Score);
 constexpr int OCTETS = SEQUENCES / 8;
+using Bits = Either<PER_WORD == 2, unsigned short, unsigned>::Type;
 
 // A value as the tensor cores take it. They cut TF32's spare bits off, so it is rounded first.
 DEVICE unsigned operand_bits(Real value) {
-  if constexpr (PER_WORD == 2) return narrow<Either<PER_WORD == 2, Score, float16>::Type>(value).bits;
+  if constexpr (PER_WORD == 2) return bit_cast<Bits>(narrow(value));
   return value != value ? 0x7FC00000 : (bit_cast<unsigned>(value) + 0x1000) & ~0x1FFFu;
 }
 
-DEVICE void store_operand(void* words, int index, unsigned bits) {
-  ((Either<PER_WORD == 2, unsigned short, unsigned>::Type*)words)[index] = bits;
-}
+DEVICE void store_operand(void* words, int index, unsigned bits) { ((Bits*)words)[index] = bits; }
 
 // In 16-byte units. An odd number of chunks puts neighbouring rows in different banks.
 DEVICE constexpr int operand_stride(int chunks) { return 4 * (chunks | 1); }
@@ -43,31 +42,37 @@ template <int TILES, int CHUNKS, int ROW_WARPS> struct Product {
 
   uint4 held[HELD];
   uint4* spilled;
+  int operand_offset;
 
   DEVICE static int first_tile() { return threadIdx.x / 32 % ROW_WARPS * OWN_TILES; }
+  DEVICE static int own_slot() { return vector_slot(threadIdx.x % 32 / 4, threadIdx.x % 4); }
   DEVICE static int depth_warp() { return threadIdx.x / 32 / ROW_WARPS; }
 
-  // `address(row, k)` points at a weight, or is null for padding.
-  template <class Address> DEVICE static uint4 fetch(int fragment, Address address) {
+  // A weight is at `weights[row_offset(row) + depth_offset(k)]`; either offset is negative for padding.
+  // There is no branch here, so that the loads are all in flight together.
+  template <class Rows, class Depth>
+  DEVICE static uint4 fetch(int fragment, const Score* weights, Rows row_offset, Depth depth_offset) {
     int lane = threadIdx.x % 32, row = (first_tile() + fragment / 2 / OWN_CHUNKS) * 16 + lane / 4;
     int word = (depth_warp() * OWN_CHUNKS + fragment / 2 % OWN_CHUNKS) * 16 + lane % 4 * 4 + fragment % 2 * 2;
     unsigned words[4] = {};
 #pragma unroll
     for (int i = 0; i < 4 * PER_WORD; i++) {
-      const Score* weight = address(row + i % 2 * 8, (word + i / 2 % 2) * PER_WORD + i / 4);
-      if (weight == nullptr) continue;
-      if constexpr (PER_WORD == 2) words[i % 4] |= (unsigned)*(const unsigned short*)weight << (i / 4 * 16);
-      else words[i] = operand_bits(widen(*weight));
+      int across = row_offset(row + i % 2 * 8), along = depth_offset((word + i / 2 % 2) * PER_WORD + i / 4);
+      bool real = (across | along) >= 0;
+      Score weight = weights[real ? across + along : 0];
+      if constexpr (PER_WORD == 2) words[i % 4] |= (real ? bit_cast<Bits>(weight) : 0u) << (i / 4 * 16);
+      else words[i] = real ? operand_bits(widen(weight)) : 0;
     }
     return {words[0], words[1], words[2], words[3]};
   }
 
-  template <class Address> DEVICE Product(uint4* shared, Address address) : spilled(shared + threadIdx.x) {
-#pragma unroll 4
+  template <class... Source> DEVICE Product(uint4* shared, Source... source) : spilled(shared + threadIdx.x) {
+    operand_offset = pinned(threadIdx.x % 32 / 4 * STRIDE + depth_warp() * OWN_CHUNKS * 4 + threadIdx.x % 4);
+#pragma unroll 8
     for (int fragment = HELD; fragment < FRAGMENTS; fragment++)
-      spilled[(fragment - HELD) * THREADS] = fetch(fragment, address);
+      spilled[(fragment - HELD) * THREADS] = fetch(fragment, source...);
 #pragma unroll
-    for (int fragment = 0; fragment < HELD; fragment++) held[fragment] = fetch(fragment, address);
+    for (int fragment = 0; fragment < HELD; fragment++) held[fragment] = fetch(fragment, source...);
   }
 
   DEVICE static void mma(float (&sums)[4], uint4 a, unsigned b0, unsigned b1) {
@@ -76,10 +81,9 @@ template <int TILES, int CHUNKS, int ROW_WARPS> struct Product {
     else mma_tf32(sums, a, b0, b1);
   }
 
-  // Calls `emit(tile, index within the tile's OCTETS * 32 vectors, vector)` for this thread's results.
+  // Calls `emit(tile, octet, vector)` for this thread's results; the tile counts from `first_tile()`.
   template <class Emit> DEVICE void multiply(const uint4* operand, Emit emit) const {
-    int lane = threadIdx.x % 32;
-    operand += lane / 4 * STRIDE + depth_warp() * OWN_CHUNKS * 4 + lane % 4;
+    operand += operand_offset;
 #pragma unroll
     for (int first = 0; first < OWN_TILES; first += AT_ONCE) {
       float sums[AT_ONCE][OCTETS][CHAINS][4] = {};
@@ -110,8 +114,7 @@ template <int TILES, int CHUNKS, int ROW_WARPS> struct Product {
           float(&chains)[CHAINS][4] = sums[tile][octet];
           bits[j] = bit_cast<unsigned>(CHAINS == 2 ? chains[0][j] + chains[CHAINS - 1][j] : chains[0][j]);
         }
-        emit(first_tile() + first + tile, octet * 32 + vector_slot(lane / 4, lane % 4),
-             uint4{bits[0], bits[1], bits[2], bits[3]});
+        emit(first + tile, octet, uint4{bits[0], bits[1], bits[2], bits[3]});
       }
     }
   }

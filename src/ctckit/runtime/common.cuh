@@ -48,6 +48,9 @@ struct Row {
   }
 };
 
+// Lane 0's value. The compiler then knows that a branch on it keeps the warp together.
+template <class T> DEVICE T uniform(T value) { return __shfl_sync(ALL_LANES, value, 0); }
+
 // Over each aligned group of LANES lanes, in a fixed order; every lane gets the result.
 template <int LANES, class T> DEVICE T sum_over_lanes(T value) {
 #pragma unroll

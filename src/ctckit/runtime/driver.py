@@ -46,7 +46,10 @@ class DriverGpu(Gpu):
 
     def _in_context(self, function: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
         """Autograd's threads may have no context yet, and the caller's may be another GPU's."""
-        if int(driver.cuCtxGetCurrent()[1]) == self._context_handle:
+        current = int(driver.cuCtxGetCurrent()[1])
+        if current == 0:
+            _checked(driver.cuCtxSetCurrent(self._context))
+        if current in (0, self._context_handle):
             return function(*arguments, **options)
         _checked(driver.cuCtxPushCurrent(self._context))
         try:
@@ -101,7 +104,7 @@ class DriverGpu(Gpu):
         return self._resident_clusters[size]
 
     def multiplier(self, dtype: str, allow_tf32: bool) -> Callable[..., None]:
-        return functools.partial(self._in_context, cublas.multiply, self._blas_handle(), dtype, allow_tf32)
+        return functools.partial(self._in_context, cublas.multiply, self._in_context(self._blas_handle), dtype, allow_tf32)
 
 
 @functools.lru_cache(maxsize=256)

@@ -23,6 +23,13 @@ DEVICE float fast_reciprocal(float x) {
   return y;
 }
 
+// Within 2^-11, relatively.
+DEVICE float fast_tanh(float x) {
+  float y;
+  asm("tanh.approx.f32 %0, %1;" : "=f"(y) : "f"(x));
+  return y;
+}
+
 DEVICE float float16_to_float(unsigned short bits) {
   float y;
   asm("cvt.f32.f16 %0, %1;" : "=f"(y) : "h"(bits));
@@ -44,6 +51,29 @@ DEVICE unsigned short float_to_bfloat16(float x) {
   unsigned bits = __float_as_uint(x);
   return x != x ? 0x7FFF : (bits + 0x7FFF + (bits >> 16 & 1)) >> 16;
 #endif
+}
+
+// An address in global memory, moved on by some bytes. The compiler cannot see through it, so an unrolled loop keeps
+// one running address instead of computing and holding one for each access.
+template <class T> DEVICE T* advanced(T* address, long long bytes) {
+  asm volatile("add.s64 %0, %0, %1;" : "+l"(address) : "l"(bytes));
+  __builtin_assume(__isGlobal(address));
+  return address;
+}
+
+// An address in global memory, `count` times `stride` bytes on.
+template <class T> DEVICE T* strided(T* base, int count, int stride) {
+  T* address;
+  asm("mad.wide.s32 %0, %1, %2, %3;" : "=l"(address) : "r"(count), "r"(stride), "l"(base));
+  __builtin_assume(__isGlobal(address));
+  return address;
+}
+
+// The same value, which the compiler must now keep in a register and cannot recompute inside a loop.
+// Every lane of the warp must call it.
+DEVICE int pinned(int value) { return __shfl_sync(0xFFFFFFFF, value, threadIdx.x % 32); }
+template <class T> DEVICE T* pinned(T* address) {
+  return (T*)__shfl_sync(0xFFFFFFFF, (unsigned long long)address, threadIdx.x % 32);
 }
 
 DEVICE void prefetch_to_l2(const void* address) { asm volatile("prefetch.global.L2 [%0];" ::"l"(address)); }
