@@ -150,9 +150,7 @@ def _recompute_in_windows(run: _Run) -> None:
     window = ceil_div(run.frames, windows)
     parts = run.saved_parts(window)
     checkpoint_bytes = 2 * frame_bytes * (windows - 1)
-    run.read_rows(
-        parts | {"alphas": checkpoint_bytes, "betas": checkpoint_bytes}
-    )
+    run.read_rows(parts | {"alphas": checkpoint_bytes, "betas": checkpoint_bytes})
     lattice = run.job["lattice"]
     # The states at each window's start and end.
     alphas = [0, *(run.job["alphas"] + index * run.state_bytes for index in range(windows - 1))]

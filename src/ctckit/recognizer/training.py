@@ -22,7 +22,7 @@ from ctckit.recognizer.recognizer import Recognizer
 from ctckit.text.error_rates import ErrorRates, error_rates
 from ctckit.text.vocabulary import Vocabulary
 
-DEFAULT_EPOCHS = 20
+DEFAULT_EPOCHS = 12
 FEWEST_DEFAULT_STEPS = 1500  # a small data set gets more epochs: CTC needs some hundred steps to take hold
 _REPORT_EVERY = 10  # steps; a report decodes a batch and waits for the GPU
 _WARM_UP = 0.05

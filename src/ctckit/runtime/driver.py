@@ -104,7 +104,9 @@ class DriverGpu(Gpu):
         return self._resident_clusters[size]
 
     def multiplier(self, dtype: str, allow_tf32: bool) -> Callable[..., None]:
-        return functools.partial(self._in_context, cublas.multiply, self._in_context(self._blas_handle), dtype, allow_tf32)
+        return functools.partial(
+            self._in_context, cublas.multiply, self._in_context(self._blas_handle), dtype, allow_tf32
+        )
 
 
 @functools.lru_cache(maxsize=256)

@@ -68,7 +68,7 @@ def run(worker: Any, argument: Any, threads: int) -> None:
     """Calls `worker(argument)` on up to `threads` threads. Any one call must be able to finish the job."""
     if threads == 1:
         worker(argument)
-    elif not _forked and "torch" in sys.modules and (launcher := _openmp_launcher()):
+    elif not _forked and sys.modules.get("torch") and (launcher := _openmp_launcher()):
         launcher(worker, argument, threads, 0)
     else:
         helpers = [_pool().submit(worker, argument) for _ in range(threads - 1)]

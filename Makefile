@@ -1,0 +1,30 @@
+# Each target sets up what it needs in .venv.
+PYTHON ?= python3
+# The version that CI runs. For another: make test TORCH=torch==2.11.0
+TORCH ?= torch==2.13.0
+BIN := .venv/bin
+
+.PHONY: demo test lint bench
+
+demo: .venv/.all
+	$(BIN)/ctckit demo
+
+test: .venv/.dev
+	OMP_NUM_THREADS=1 $(BIN)/pytest -q -n 2 -m "not slow"
+	$(BIN)/pytest -q -m slow
+
+lint: .venv/.dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+bench: .venv/.all
+	$(BIN)/python -m benchmarks loss lstm greedy mask step
+
+$(BIN)/pip:
+	$(PYTHON) -m venv .venv
+
+.venv/.all .venv/.dev: .venv/.%: pyproject.toml | $(BIN)/pip
+	$(BIN)/pip install -q "$(TORCH)" -e ".[$*]"
+	touch $@

@@ -1,0 +1,6 @@
+"""`python -m ctckit`."""
+
+from ctckit.cli import main
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,29 @@
+"""The `ctckit` command. Results go to standard output, and progress to standard error."""
+
+import io
+import os
+import sys
+
+from ctckit.runtime.extras import MissingExtraError, needs_extra
+
+USER_ERROR = 2
+
+
+def main() -> None:
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):  # recognised text must survive a pipe in any locale
+            stream.reconfigure(encoding="utf-8", errors="backslashreplace")
+    try:
+        with needs_extra("cli", "This command"):
+            from ctckit.cli.commands import run
+
+            status = run()
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or the flush at exit fails too
+        status = 1
+    except (ValueError, OSError, MissingExtraError) as error:
+        path = getattr(error, "filename", None)
+        message = f"{path}: {error.strerror}" if isinstance(error, OSError) and path else str(error)
+        print(f"ctckit: {' '.join(message.splitlines())}", file=sys.stderr)
+        status = USER_ERROR
+    sys.exit(status)

@@ -1,0 +1,126 @@
+"""The commands, as a user runs them."""
+
+import json
+import re
+import shutil
+import sys
+
+import pytest
+import torch
+from PIL import Image
+
+import ctckit
+from ctckit import cli
+from tests.helpers import output_of, start_python
+from tests.recognizer.conftest import TEXTS
+from tests.recognizer.test_model import LINE, MODEL, TEXT
+
+
+@pytest.fixture
+def command(monkeypatch, capsys):
+    def run(*arguments, status=0):
+        monkeypatch.setattr(sys, "argv", ["ctckit", *map(str, arguments)])
+        with pytest.raises(SystemExit) as ending:
+            cli.main()
+        captured = capsys.readouterr()
+        assert ending.value.code == status, captured.err
+        return captured
+
+    return run
+
+
+def test_train_then_evaluate_and_recognize(command, lines, tmp_path, on_hardware):
+    model, device = tmp_path / "new" / "model", ["--device", on_hardware.name]
+    (lines / "book" / "[red]lost.png").write_bytes(b"")
+    trained = command("train", lines, "--out", model, "--epochs", 400, *device)
+    assert trained.out == f"{model}\n" and "skipped book/[red]lost.png" in trained.err
+    assert re.search(r"epoch 400  loss [\d.]+  character errors [\d.]+%", trained.err)
+    read = command("recognize", model, *[lines / "book" / f"{index}.png" for index in range(5)], *device).out
+    rates = json.loads(command("evaluate", model, lines, "--json", *device).out)
+    assert rates["cer"] == ctckit.error_rates(TEXTS, read.splitlines()).cer < 0.1
+    assert (rates["characters"], rates["lines"], rates["skipped"]) == (23, 5, 1)
+
+
+def test_validation_lines_are_held_out_and_time_is_kept(command, lines, tmp_path):
+    shutil.copytree(lines / "book", lines / "held")
+    log = command("train", lines, "--out", tmp_path / "model", "--valid-split", "held", "--minutes", 0.01).err
+    assert "Training on 5 lines" in log and "on validation lines" in log
+
+
+def test_same_seed_same_model_and_no_overwriting_unasked(command, lines, tmp_path):
+    train = "train", lines, "--out", tmp_path, "--epochs", 2, "--device", "cpu"
+    weights = []
+    for options in ([], ["--overwrite"], ["--overwrite", "--seed", 1]):
+        command(*train, *options)
+        weights.append((tmp_path / "model.safetensors").read_bytes())
+    assert weights[0] == weights[1] != weights[2]
+    assert "pass --overwrite" in command(*train, status=2).err
+    assert (tmp_path / "model.safetensors").read_bytes() == weights[2]
+
+
+def test_one_bad_file_does_not_stop_the_rest(command, tmp_path):
+    result = command("recognize", MODEL, LINE, tmp_path / "gone.png", LINE, status=2)
+    assert result.out == f"{TEXT}\n\n{TEXT}\n" and "gone.png: No such file" in result.err
+    first, second = map(
+        json.loads, command("recognize", MODEL, LINE, tmp_path, "--format", "json", status=2).out.splitlines()
+    )
+    assert (first["file"], first["text"], first["words"][0]["text"]) == (
+        str(LINE),
+        TEXT,
+        "2718",
+    ) and "error" in second
+
+
+@pytest.mark.parametrize(
+    "arguments, message",
+    [
+        (["train", "nowhere", "--out", "model"], "nowhere does not exist"),
+        (["train", "."], "--out"),
+        (["train", ".", "--out", "model", "--epochs", "0"], "--epochs"),
+        (["train", ".", "--out", "model", "--minutes", "nan"], "--minutes must be above 0"),
+        (["train", ".", "--out", "model", "--device", "gpu"], "try cpu or cuda"),
+        (["train", ".", "--out", "model", "--device", "cuda:99"], "not available"),
+        (["train", ".", "--out", LINE / "model"], "not a writable folder"),
+        (["evaluate", ".", "."], "it has no ctckit.json"),
+        (["recognize", MODEL, LINE, "--format", "pdf"], "--format"),
+        (["recognise"], "No such command"),
+    ],
+)
+def test_a_mistake_gives_one_line_and_status_2(command, tmp_path, monkeypatch, arguments, message):
+    monkeypatch.chdir(tmp_path)
+    result = command(*arguments, status=2)
+    assert (
+        not result.out
+        and result.err.count("\n") == 1
+        and message in result.err
+        and not list(tmp_path.iterdir())
+    )
+
+
+def test_info_help_and_version(command):
+    report = command("info").out
+    assert torch.__version__.split("+")[0] in report and "SIMD kernels" in report
+    assert ("CUDA kernels for sm_" in report) == torch.cuda.is_available()
+    assert all(name in command().out for name in ("demo", "train", "evaluate", "recognize", "info"))
+    assert command("--version").out == f"{ctckit.__version__}\n"
+
+
+def ctckit_output(*arguments):
+    return output_of(start_python("-m", "ctckit", *arguments))
+
+
+@pytest.mark.slow
+def test_demo(tmp_path):
+    report = ctckit_output("demo", "--out", tmp_path)
+    assert float(re.search(r"300 unseen lines: ([\d.]+)% character errors", report)[1]) < 2
+    assert Image.open(tmp_path / "readings.png").height > 500
+
+
+@pytest.mark.slow
+def test_defaults_learn_seventeenth_century_print(real_data, tmp_path):
+    data = real_data("ocr/ocr17-lines.tar.gz")
+    ctckit_output("train", data, "--split", "train", "--out", tmp_path)
+    for split, count, most in (("test", 215, 0.035), ("test-unseen-book", 100, 0.05)):
+        rates = json.loads(ctckit_output("evaluate", tmp_path, data, "--split", split, "--json"))
+        print(split, rates)
+        assert rates["lines"] == count and rates["cer"] <= most

@@ -1,0 +1,149 @@
+"""Images, transcripts and archives as people really save them."""
+
+import io
+import random
+import shutil
+import unicodedata
+
+import numpy as np
+import pytest
+from PIL import Image, ImageOps
+
+from ctckit.recognizer import images, training
+from ctckit.recognizer.data import read_lines, read_transcript
+from ctckit.recognizer.rendering import render
+from tests.recognizer.conftest import TEXTS
+
+CLEAN = render("Quick fox 12", random.Random(0)).point(lambda level: 255 * (level > 140))
+
+
+def read(path, split=None):
+    skipped = {}
+    return read_lines(path, split, 40, skipped.__setitem__), skipped
+
+
+def saved(image, kind="PNG", **options):
+    image.save(file := io.BytesIO(), kind, **options)
+    return file.getvalue()
+
+
+def on_nothing(shade):
+    return Image.merge("LA", [Image.new("L", CLEAN.size, shade), ImageOps.invert(CLEAN)])
+
+
+def rotated_by_exif():
+    exif = Image.Exif()
+    exif[274] = 6
+    return saved(CLEAN.rotate(90, expand=True), "JPEG", exif=exif, quality=100)
+
+
+FORMS = {
+    "colour": lambda: saved(ImageOps.colorize(CLEAN, "navy", "wheat")),
+    "palette": lambda: saved(CLEAN.convert("P")),
+    "one bit": lambda: saved(CLEAN.convert("1"), "TIFF", compression="group4"),
+    "sixteen bits": lambda: saved(Image.fromarray(np.asarray(CLEAN).astype(np.uint16) * 200 + 3000)),
+    "cmyk": lambda: saved(CLEAN.convert("CMYK"), "JPEG", quality=100),
+    "black on nothing": lambda: saved(on_nothing(0).convert("RGBA")),
+    "white on nothing": lambda: saved(on_nothing(255)),
+    "white on black": lambda: saved(ImageOps.invert(CLEAN)),
+    "exif": rotated_by_exif,
+    "float array": lambda: np.asarray(CLEAN) / 255,
+    "boolean array": lambda: np.asarray(CLEAN) > 0,
+    "colour array": lambda: np.asarray(CLEAN.convert("RGB")) / 255,
+}
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_every_form_of_an_image_reads_alike(form):
+    want = images.line_columns(CLEAN, 40)
+    assert want.max() == 255 and np.median(want) == 0
+    np.testing.assert_allclose(images.line_columns(FORMS[form](), 40), want, atol=4)
+
+
+def test_blank_page_has_no_ink():
+    assert not any(images.line_columns(np.full((9, 30), level), 40).any() for level in (0, 255))
+
+
+@pytest.mark.parametrize(
+    "source, message",
+    [
+        (b"", "not a PNG"),
+        (saved(CLEAN)[:200], "damaged"),
+        (b"P5 8000 8000 255 ", "must have 1 to 50,000,000 pixels"),
+        (b"P5 90000 90000 255 ", "over the limit"),
+        (np.zeros((2, 1002)), "over 500 times as wide"),
+        (np.zeros((0, 9)), "must have 1 to"),
+        (np.zeros((3, 40, 200)), r"shaped \(H, W\)"),
+        (np.full((9, 9), np.nan), "NaN"),
+    ],
+    ids=range(8),
+)
+def test_bad_images(source, message):
+    with pytest.raises(ValueError, match=message):
+        images.line_columns(source, 40)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-32"])
+@pytest.mark.parametrize("form", ["{}", "{}\r\n", "\n\n {} \r\r"])
+def test_every_form_of_a_transcript_reads_alike(form, encoding):
+    text = form.format(unicodedata.normalize("NFD", "ſé\u00a0 ¬"))
+    assert read_transcript(text.encode(encoding)) == "ſ\u00e9 ¬"
+
+
+@pytest.mark.parametrize("kind", ["folder", "gztar", "zip"])
+def test_folders_and_archives_with_splits(lines, tmp_path, kind):
+    shutil.copytree(lines / "book", lines / "book-2")
+    (lines / "book" / "._0.png").write_bytes(b"a resource fork")
+    (lines / "book" / "1.png").rename(lines / "book" / "1.bin.PNG")
+    (lines / "book" / "2.gt.txt").rename(lines / "book" / "2.png.GT.TXT")
+    path = lines if kind == "folder" else tmp_path / shutil.make_archive(tmp_path / "all", kind, lines)
+    found, skipped = read(path, "book")
+    assert [line.text for line in found] == TEXTS and not skipped
+    assert len(read(path)[0]) == 10
+    with pytest.raises(ValueError, match="no folder named 'test'; its folders are: book, book-2"):
+        read(path, "test")
+
+
+def test_unusable_lines_are_named_and_skipped(lines):
+    book = lines / "book"
+    for name, transcript in {
+        "latin": b"caf\xe9",
+        "empty": b" \n",
+        "two": b"a\nb",
+        "narrow": b"aa" * 20,
+        "big": b"a" * 70_000,
+    }.items():
+        shutil.copy(book / "0.png", book / f"{name}.png")
+        (book / f"{name}.gt.txt").write_bytes(transcript)
+    (book / "0.png").write_bytes(b"not an image")
+    (book / "1.png").unlink()
+    (book / "2.gt.txt").unlink()
+    found, skipped = read(lines)
+    assert [line.text for line in training.trainable(found, skipped.__setitem__)] == TEXTS[3:]
+    causes = {
+        "0.png": "not a PNG",
+        "1.gt.txt": "no image",
+        "2.png": "no 2.gt.txt",
+        "latin.gt.txt": "save it as UTF-8",
+        "empty.gt.txt": "empty",
+        "two.gt.txt": "2 lines",
+        "narrow.png": "needs 79 frames",
+        "big.gt.txt": "over the limit",
+    }
+    assert len(skipped) == len(causes) and all(
+        cause in skipped[f"book/{name}"] for name, cause in causes.items()
+    )
+
+
+def test_data_that_cannot_be_used_at_all(lines, tmp_path):
+    archive = tmp_path / shutil.make_archive(tmp_path / "cut", "gztar", lines)
+    archive.write_bytes(archive.read_bytes()[:-2000])
+    (tmp_path / "empty").mkdir()
+    for path, message in [
+        (archive, "damaged"),
+        (tmp_path / "nothing", "does not exist"),
+        (tmp_path / "empty", "no line images"),
+        (lines / "book" / "0.png", "not a folder, a tar or a zip"),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            read(path)

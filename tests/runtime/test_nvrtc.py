@@ -1,0 +1,65 @@
+"""Every CUDA kernel compiles with NVRTC for every architecture, and the hot ones keep to their registers."""
+
+import re
+from pathlib import Path
+
+import pytest
+
+import ctckit
+from ctckit.greedy import cuda as greedy
+from ctckit.loss import cuda as loss
+from ctckit.lstm import cuda as lstm
+from ctckit.lstm.cuda_plan import THROUGH_L2, WITHIN_BLOCK, WITHIN_CLUSTER, Plan
+from ctckit.lstm.layer import Activations
+from ctckit.runtime.arrays import FLOAT_BYTES
+from ctckit.runtime.cuda import UPLOAD, row_reading
+from ctckit.sequence import cuda as sequence
+from tests.conftest import unavailable
+
+CAPABILITIES = 75, 80, 90, 100, 120
+READINGS = sorted({row_reading(classes) for classes in range(1, 2000)})
+
+
+def variants(capability):
+    """Every value of every constant. Each architecture pairs them differently."""
+    turn = CAPABILITIES.index(capability)
+    yield from ((UPLOAD, (("CAPACITY", capacity),)) for capacity in (128, 1000))
+    yield from ((sequence.PROGRAM, (("UNIT", unit),)) for unit in sequence.UNITS.values())
+    for index, dtype in enumerate(FLOAT_BYTES, turn):
+        reading, activations = (
+            READINGS[index % len(READINGS)],
+            Activations(*[(index + role) % 5 for role in range(4)]),
+        )
+        yield loss.PROGRAM, loss.constants(dtype, reading, index % 2 == 0)
+        yield greedy.PROGRAM, greedy.constants(dtype, reading)
+        yield lstm.STEPWISE, lstm.constants(dtype, 100, 1 + index % 2, index % 2 == 0, activations)
+    tiers = [(WITHIN_BLOCK, 1, 64, 8), (THROUGH_L2, 7, 16, 16)] + [(WITHIN_CLUSTER, 4, 32, 8)] * (
+        capability >= 90
+    )
+    for dtype in ["float16", "bfloat16", "float32"][: 3 if capability >= 80 else 1]:
+        for tier in tiers:
+            layer = lstm.constants(dtype, tier[1] * tier[2] - 12, 2, True, Activations())
+            yield from (
+                (lstm.PERSISTENT, layer + Plan(back, FLOAT_BYTES[dtype], *tier).constants)
+                for back in (False, True)
+            )
+
+
+@pytest.mark.parametrize("capability", CAPABILITIES)
+def test_compiles(capability):
+    try:
+        from ctckit.runtime import nvrtc
+    except ImportError:
+        unavailable("needs cuda-bindings and NVRTC")
+    compiled = set()
+    for program, constants in variants(capability):
+        code, log = nvrtc.compile_program(program, constants, capability)
+        assert code.startswith(b"\x7fELF") and "warning" not in log, log
+        spills = [int(count) for count in re.findall(r"(\d+) bytes spill stores", log)]
+        assert spills and (max(spills) <= 64 or ("DTYPE", "float64") in constants), (
+            program.path,
+            constants,
+            log,
+        )
+        compiled.add(program.path)
+    assert compiled == set(Path(ctckit.__file__).parent.rglob("*.cu"))
