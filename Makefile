@@ -20,7 +20,7 @@ lint: .venv/.dev
 	$(BIN)/lint-imports
 
 bench: .venv/.all
-	$(BIN)/python -m benchmarks loss lstm greedy mask step
+	$(BIN)/python -m benchmarks lstm step loss greedy mask
 
 $(BIN)/pip:
 	$(PYTHON) -m venv .venv

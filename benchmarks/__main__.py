@@ -36,11 +36,9 @@ def print_table(title, rows):
             print(f"\n{title}\n\n| {' | '.join(row)} |\n|{'---|' * len(row)}")
         print(f"| {' | '.join(cell(*item) for item in row.items())} |", flush=True)
         printed.append(row)
-    if len(printed) > 1:
+    if len(printed) > 1 and any(column.endswith("×") for column in printed[0]):
         means = [
-            cell(column, statistics.geometric_mean(row[column] for row in printed))
-            if column.endswith("×")
-            else ""
+            cell(column, statistics.geometric_mean(row[column] for row in printed)) if column.endswith("×") else ""
             for column in printed[0]
         ]
         print(f"| mean | {' | '.join(means[1:])} |", flush=True)
@@ -49,9 +47,7 @@ def print_table(title, rows):
 
 def main():
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
-    parser.add_argument(
-        "operations", nargs="+", choices=OPERATIONS, metavar="OPERATION", help=", ".join(OPERATIONS)
-    )
+    parser.add_argument("operations", nargs="+", choices=OPERATIONS, metavar="OPERATION", help=", ".join(OPERATIONS))
     parser.add_argument("--device", choices=["cpu", "cuda"], help="only this one")
     parser.add_argument("--threads", type=int, help="for both sides on the CPU")
     parser.add_argument("--only", default="", metavar="TEXT", help="only the tables with this in their title")

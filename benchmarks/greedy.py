@@ -18,18 +18,12 @@ def tables(device):
 
 def problem(name, device):
     frames, sequences, classes, _ = SHAPES[name]
-    return torch.randn(frames, sequences, classes, device=device), timing.ragged_lengths(
-        frames, sequences
-    ).to(device)
+    return torch.randn(frames, sequences, classes, device=device), timing.ragged_lengths(frames, sequences).to(device)
 
 
 def times(functions, device):
     """Device time on a GPU, and wall time on the CPU."""
-    return (
-        list(map(timing.device_time, functions))
-        if device.type == "cuda"
-        else timing.wall_times(functions, device)
-    )
+    return list(map(timing.device_time, functions)) if device.type == "cuda" else timing.wall_times(functions, device)
 
 
 def with_torch(scores, lengths):
@@ -61,9 +55,7 @@ def measure(name, device):
     routes = [lambda: ctckit.greedy_decode(scores, lengths).ids, lambda: with_torch(scores, lengths)]
     if device.type == "cpu" and importlib.util.find_spec("openvino"):
         routes.append(with_openvino(scores, lengths))
-    timing.require(
-        all(torch.equal(routes[0](), route().long()) for route in routes[1:]), f"the ids of {name} differ"
-    )
+    timing.require(all(torch.equal(routes[0](), route().long()) for route in routes[1:]), f"the ids of {name} differ")
     own, peer, *openvino = times(routes, device)
     row = {"shape": name, "µs": own, "torch µs": peer, "torch ×": peer / own}
     if openvino:

@@ -18,13 +18,13 @@ SHAPES = {  # T, B, C, L
 
 
 def tables(device):
-    yield "CTC loss", (measure(name, shape, device) for name, shape in SHAPES.items())
+    yield "CTC loss, wall time", (wall_time(name, device) for name in SHAPES)
     if device.type == "cuda":
-        yield (
-            "CTC loss in other forms, device µs",
-            (other_forms(name, shape, device) for name, shape in SHAPES.items()),
-        )
-        yield "CTC loss past the memory budget", (very_long(device) for _ in range(1))
+        # The profiler slows every later launch a little, so what it measures comes last.
+        yield "CTC loss, what the host costs, wall µs", map(host_costs, [device])
+        yield "CTC loss past the memory budget", map(very_long, [device])
+        yield "CTC loss, device time and memory", (device_time(name, device) for name in SHAPES)
+        yield "CTC loss in other forms, device µs", (other_forms(name, shape, device) for name, shape in SHAPES.items())
 
 
 def problem(shape, device, dtype=torch.float32, ragged=False):
@@ -47,25 +47,31 @@ def theirs(logits, *rest):
     return torch.autograd.grad(functional.ctc_loss(logits.log_softmax(-1), *rest, reduction="sum"), logits)[0]
 
 
-def measure(name, shape, device):
-    logits, targets, *lengths = problem(shape, device)
+def checked_routes(name, device):
+    """Ours and then torch's, and the first two's errors against float64."""
+    logits, targets, *lengths = problem(SHAPES[name], device)
     exact = theirs(logits.detach().double().requires_grad_(), targets, *lengths)
     routes = [lambda: ours(logits, targets, *lengths), lambda: theirs(logits, targets, *lengths)]
     errors = [timing.relative_error(route(), exact) for route in routes]
     timing.require(errors[0] <= 5e-6, f"the gradient of {name} is off by {errors[0]:.1e}")
-    del exact
-    row = {"shape": name}
     if device.type == "cuda":
         for_cudnn = [tensor.int().cpu() for tensor in (targets.flatten(), *lengths)]  # what sends torch there
         routes.append(lambda: theirs(logits, *for_cudnn))
-        own, *peers = map(timing.device_time, routes)
-        row |= {"device µs": own, "torch device µs": min(peers), "device ×": min(peers) / own}
+    return routes, {"error": errors[0], "torch error": errors[1]}
+
+
+def wall_time(name, device):
+    routes, errors = checked_routes(name, device)
     own, *peers = timing.wall_times(routes, device)
-    row |= {"wall µs": own, "torch wall µs": min(peers), "wall ×": min(peers) / own}
-    if device.type == "cuda":
-        own, *peers = map(timing.peak_megabytes, routes)
-        row |= {"MB": own, "torch MB": min(peers)}
-    return row | {"error": errors[0], "torch error": errors[1]}
+    return {"shape": name, "µs": own, "torch µs": min(peers), "speed ×": min(peers) / own} | errors
+
+
+def device_time(name, device):
+    routes, _ = checked_routes(name, device)
+    own, *peers = map(timing.device_time, routes)
+    row = {"shape": name, "µs": own, "torch µs": min(peers), "speed ×": min(peers) / own}
+    own, *peers = map(timing.peak_megabytes, routes)
+    return row | {"MB": own, "torch MB": min(peers), "memory ×": min(peers) / own}
 
 
 def other_forms(name, shape, device):
@@ -87,6 +93,34 @@ def other_forms(name, shape, device):
         ),
         "bfloat16": microseconds(*problem(shape, device, torch.bfloat16)),
     }
+
+
+class Nothing(torch.autograd.Function):
+    """Allocates a loss and a gradient, and computes neither."""
+
+    @staticmethod
+    def forward(ctx, logits):
+        ctx.save_for_backward(logits)
+        return logits.new_empty(())
+
+    @staticmethod
+    def backward(ctx, upstream):
+        return torch.empty_like(ctx.saved_tensors[0])
+
+
+def host_costs(device):
+    logits, *rest = problem(SHAPES["warpctc-28"], device)
+    routes = {
+        "an empty autograd.Function": lambda: torch.autograd.grad(Nothing.apply(logits), logits),
+        "ctc_loss": lambda: ours(logits, *rest),
+        "ctc_loss_and_grad": lambda: ctckit.ctc_loss_and_grad(logits, *rest),
+        "torch": lambda: theirs(logits, *rest),
+    }
+    row = {"shape": "warpctc-28"} | dict(zip(routes, timing.wall_times(list(routes.values()), device), strict=True))
+    with torch.autograd.set_multithreading_enabled(False):
+        own, peer = timing.wall_times([routes["ctc_loss"], routes["torch"]], device)
+    row |= {"ctc_loss, backward on the calling thread": own, "torch, likewise": peer}
+    return row | {"ctc_loss as a CUDA graph": timing.wall_times([timing.as_graph(routes["ctc_loss"])], device)[0]}
 
 
 def very_long(device):

@@ -47,9 +47,7 @@ class Pair:
     def __init__(self, shape, device, dtype, **options):
         steps, sequences, units, directions = shape
         self.theirs = torch.nn.LSTM(units, units, bidirectional=directions == 2, device=device, dtype=dtype)
-        self.ours = ctckit.nn.LSTM(
-            units, units, bidirectional=directions == 2, device=device, dtype=dtype, **options
-        )
+        self.ours = ctckit.nn.LSTM(units, units, bidirectional=directions == 2, device=device, dtype=dtype, **options)
         self.ours.load_state_dict(self.theirs.state_dict(), strict=False)
         self.x = torch.randn(steps, sequences, units, device=device, dtype=dtype, requires_grad=True)
         self.upstream = torch.randn(steps, sequences, directions * units, device=device, dtype=dtype)
@@ -64,12 +62,8 @@ class Pair:
         elif module is self.ours:
             output = module(x, lengths=self.lengths)[0]
         else:
-            output = pad_packed_sequence(
-                module(pack_padded_sequence(x, self.lengths, enforce_sorted=False))[0]
-            )[0]
-        return output.detach(), *torch.autograd.grad(
-            output, [x, *module.parameters()], self.upstream.to(x.dtype)
-        )
+            output = pad_packed_sequence(module(pack_padded_sequence(x, self.lengths, enforce_sorted=False))[0])[0]
+        return output.detach(), *torch.autograd.grad(output, [x, *module.parameters()], self.upstream.to(x.dtype))
 
     def errors(self, name, largest):
         """Against float64: our worst error, and its worst ratio to torch's, over the output and every gradient."""
@@ -107,9 +101,7 @@ def on_gpu(name, shape, device, dtype):
     errors = pair.errors(name, LARGEST_ERROR[dtype])
     row = {"shape": name} | compared("eager", pair.training, device) | compared("ragged", pair.ragged, device)
     row |= compared("graph", [timing.as_graph(route) for route in pair.training], device)
-    return (
-        row | dict(zip(("MB", "torch MB"), map(timing.peak_megabytes, pair.training), strict=True)) | errors
-    )
+    return row | dict(zip(("MB", "torch MB"), map(timing.peak_megabytes, pair.training), strict=True)) | errors
 
 
 def options(name, shape, device):

@@ -18,9 +18,7 @@ SHAPES = {"8 lines of 128 frames": (8, 128), "32 lines of 256 frames": (32, 256)
 class StockNetwork(torch.nn.Module):
     def __init__(self, ours):
         super().__init__()
-        self.strokes, self.shapes, self.classifier = map(
-            copy.deepcopy, (ours.strokes, ours.shapes, ours.classifier)
-        )
+        self.strokes, self.shapes, self.classifier = map(copy.deepcopy, (ours.strokes, ours.shapes, ours.classifier))
         self.lstm = torch.nn.LSTM(ours.lstm.input_size, ours.lstm.hidden_size, bidirectional=True)
         self.lstm.load_state_dict(ours.lstm.state_dict())
 
@@ -61,9 +59,7 @@ def measure(name, lines, frames, device):
     )
     routes = [
         training_step(ours.to(device), ctckit.ctc_loss, *batch),
-        training_step(
-            stock, lambda logits, *rest: functional.ctc_loss(logits.log_softmax(-1), *rest), *batch
-        ),
+        training_step(stock, lambda logits, *rest: functional.ctc_loss(logits.log_softmax(-1), *rest), *batch),
     ]
     for _ in range(2):  # the second loss depends on the first step's gradients
         timing.require(timing.relative_error(routes[0](), routes[1]()) < 2e-3, f"the losses of {name} differ")

@@ -39,11 +39,7 @@ def kernel_times(function, calls=5):
         for _ in range(calls):
             function()
         torch.cuda.synchronize()
-    return {
-        event.key: event.device_time_total / calls
-        for event in recording.key_averages()
-        if event.device_time_total
-    }
+    return {event.key: event.device_time_total / calls for event in recording.key_averages() if event.device_time_total}
 
 
 def device_time(function):

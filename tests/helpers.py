@@ -53,16 +53,12 @@ def load_vector(path):
 
 def assert_recorded(got, case, key, want=None):
     atol = case["grad_atol" if "grad_" in key else "atol"]
-    np.testing.assert_allclose(
-        array(got), case[key] if want is None else want, case["rtol"], atol, err_msg=key
-    )
+    np.testing.assert_allclose(array(got), case[key] if want is None else want, case["rtol"], atol, err_msg=key)
 
 
 def start_python(*arguments, **variables):
     command, environment = [sys.executable, *map(str, arguments)], os.environ | variables
-    return subprocess.Popen(
-        command, env=environment, encoding="utf-8", stdout=subprocess.PIPE, stderr=subprocess.PIPE
-    )
+    return subprocess.Popen(command, env=environment, encoding="utf-8", stdout=subprocess.PIPE, stderr=subprocess.PIPE)
 
 
 def output_of(process):

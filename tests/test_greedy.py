@@ -68,9 +68,7 @@ def test_nan_and_infinities(on, classes, allowed):
     scores = values[torch.randint(6, (60, classes)) % torch.randint(1, 7, (60, 1))]
     tokens = greedy_decode(on.put(scores), blank=4, allowed=allowed, merge_repeated=False)
     want = reference.decode(array(scores), 4, False, allowed)
-    assert list(zip(tokens.tolist(), tokens.unpadded(tokens.starts), strict=True)) == [
-        token[:2] for token in want
-    ]
+    assert list(zip(tokens.tolist(), tokens.unpadded(tokens.starts), strict=True)) == [token[:2] for token in want]
 
 
 def test_merging_comes_before_dropping_blanks(on):

@@ -127,9 +127,7 @@ def test_compiled_and_transformed(on_hardware, function):
 @pytest.mark.parametrize("function, definition", PAIRS)
 def test_lengths_on_the_gpu_are_clamped(on_gpu, function, definition):
     x = torch.randn(4, 3, 2)
-    assert_array_equal(
-        array(function(on_gpu.put(x), on_gpu.put([9, -2, 2**40]))), definition(array(x), [4, 0, 4])
-    )
+    assert_array_equal(array(function(on_gpu.put(x), on_gpu.put([9, -2, 2**40]))), definition(array(x), [4, 0, 4]))
 
 
 def test_empty_axes(on):

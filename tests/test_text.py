@@ -97,9 +97,7 @@ def test_error_rates_are_edit_distances_over_all_lines():
     pairs = list(zip(lines[:50], lines[50:], strict=True))
     rates = error_rates(lines[:50], lines[50:])
     assert rates.cer == sum(edit_distance(*pair) for pair in pairs) / len("".join(lines[:50]))
-    assert rates.wer == sum(edit_distance(a.split(), b.split()) for a, b in pairs) / len(
-        " ".join(lines[:50]).split()
-    )
+    assert rates.wer == sum(edit_distance(a.split(), b.split()) for a, b in pairs) / len(" ".join(lines[:50]).split())
 
 
 def test_error_rates_ignore_unicode_form_and_spacing_but_not_case():

@@ -37,14 +37,18 @@ def test_integers_of_any_type_in_any_place(on, dtype):
 
 def test_forms_of_targets(on):
     logits, _, input_lengths, target_lengths = CASE.on(on)
-    for targets in (ROWS, padded_with(-1), on.put(padded_with(-100)), on.put(padded_with(-1).T).T):
+    for targets in (
+        ROWS,
+        padded_with(-1),
+        on.put(padded_with(-100)),
+        on.put(padded_with(-math.inf)),
+        on.put(padded_with(-1).T).T,
+    ):
         assert_as_usual(on, ctc_loss_and_grad(logits, targets, input_lengths))
     for targets in (JOINED, on.put(JOINED), padded_with(math.nan), on.put(padded_with(math.nan))):
         for lengths in (target_lengths, CASE.target_lengths):
             for bound in (None, 5, 64):
-                assert_as_usual(
-                    on, ctc_loss_and_grad(logits, targets, input_lengths, lengths, max_target_length=bound)
-                )
+                assert_as_usual(on, ctc_loss_and_grad(logits, targets, input_lengths, lengths, max_target_length=bound))
 
 
 def test_many_labels_from_the_host(on):
@@ -84,9 +88,7 @@ def test_names_and_module(on):
     logits, *rest = CASE.on(on)
     want = ctc_loss(logits, *rest, reduction="sum")
     assert (
-        ctc_loss(
-            log_probs=logits, targets=rest[0], input_lengths=rest[1], target_lengths=rest[2], reduction="sum"
-        )
+        ctc_loss(log_probs=logits, targets=rest[0], input_lengths=rest[1], target_lengths=rest[2], reduction="sum")
         == want
     )
     assert ctckit.nn.CTCLoss(reduction="sum", batch_first=True)(logits.transpose(0, 1), *rest) == want
@@ -161,12 +163,11 @@ def test_bad_values_on_the_gpu_mark_their_sequence(on_gpu, monkeypatch, argument
         ctc_loss(*arguments)
 
 
-def test_lengths_that_run_off_the_end_of_joined_targets(on_gpu):
-    logits, lengths = on_gpu.put(torch.zeros(9, 3, 4)), on_gpu.put([2, 2, 3])
-    losses = ctc_loss(
-        logits, on_gpu.put([1, 2, 3, 1, 2]), None, lengths, reduction="none", max_target_length=3
-    )
-    assert np.isnan(array(losses)).tolist() == [False, False, True]
+@pytest.mark.parametrize("lengths, marked", [([2, 2, 3], [2]), ([2, -2, 2], [1, 2]), ([2, 1, 0], [])])
+def test_bad_lengths_of_joined_targets_mark_all_that_they_shift(on_gpu, lengths, marked):
+    logits, lengths = on_gpu.put(torch.zeros(9, 3, 4)), on_gpu.put(lengths)
+    losses = ctc_loss(logits, on_gpu.put([1, 2, 3, 1, 2]), None, lengths, reduction="none", max_target_length=3)
+    assert np.flatnonzero(np.isnan(array(losses))).tolist() == marked
 
 
 def test_explain(on_hardware):
@@ -179,8 +180,6 @@ def test_explain(on_hardware):
         Problem(2, "the label at position 1 is 0, which is the blank"),
         Problem(3, "the input length is 5, outside 0..4"),
         Problem(4, "the score of class 2 at frame 1 is nan"),
-        Problem(
-            5, "every alignment of the target passes through a class whose score is -inf or vanishingly low"
-        ),
+        Problem(5, "every alignment of the target passes through a class whose score is -inf or vanishingly low"),
     ]
     assert explain(CASE.logits.transpose(0, 1), JOINED, *CASE[2:], batch_first=True) == []

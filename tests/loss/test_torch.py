@@ -26,9 +26,7 @@ def loss_and_gradient(function, logits, *arguments):
 def test_gradcheck(on, reduction, normalize):
     logits, *rest = ragged(6, 2, 4, 2, torch.float64).on(on)
     logits = logits.nan_to_num().requires_grad_()
-    assert torch.autograd.gradcheck(
-        lambda x: ctc_loss(x, *rest, reduction=reduction, normalize=normalize), logits
-    )
+    assert torch.autograd.gradcheck(lambda x: ctc_loss(x, *rest, reduction=reduction, normalize=normalize), logits)
 
 
 @pytest.mark.parametrize("reduction", ["none", "sum", "mean"])
@@ -36,9 +34,7 @@ def test_drop_in_for_torch(on, reduction):
     def through(loss):
         return lambda logits, *rest: loss(logits.log_softmax(-1), *rest, 0, reduction)
 
-    theirs = loss_and_gradient(
-        through(functional.ctc_loss), CASE.logits.double(), *map(torch.tensor, CASE[1:])
-    )
+    theirs = loss_and_gradient(through(functional.ctc_loss), CASE.logits.double(), *map(torch.tensor, CASE[1:]))
     for got, want in zip(loss_and_gradient(through(ctc_loss), *CASE.on(on)), theirs, strict=True):
         assert relative_error(got, want) < 1e-6
 
@@ -111,9 +107,7 @@ def test_inductor_with_lists_and_a_transposed_view(on_hardware):
         return ctc_loss(logits.tanh().transpose(0, 1), [[1, 2], [3], []], [14, 9, 2], batch_first=True)
 
     logits = on_hardware.put(CASE.logits)
-    assert_close(
-        loss_and_gradient(torch.compile(step, fullgraph=True), logits), loss_and_gradient(step, logits)
-    )
+    assert_close(loss_and_gradient(torch.compile(step, fullgraph=True), logits), loss_and_gradient(step, logits))
 
 
 def test_per_sample_gradients(on):
@@ -123,9 +117,7 @@ def test_per_sample_gradients(on):
     assert same_bits(per_sample(logits, *rest), want)
     assert same_bits(torch.vmap(per_sample, (1, 0, 0, 0), 1)(logits, *rest), want)
     logits.requires_grad_()
-    torch.vmap(lambda *arguments: ctc_loss(*arguments, reduction="sum"), (1, 0, 0, 0))(
-        logits, *rest
-    ).sum().backward()
+    torch.vmap(lambda *arguments: ctc_loss(*arguments, reduction="sum"), (1, 0, 0, 0))(logits, *rest).sum().backward()
     assert same_bits(logits.grad, want)
 
 
@@ -149,9 +141,7 @@ def test_never_waits_for_the_gpu(on_cuda, labels):
             loss_and_gradient(ctc_loss, logits, *case[1:]),
             loss_and_gradient(ctc_loss, logits, *on_device),
             loss_and_gradient(ctc_loss, logits, joined, *case[2:]),
-            loss_and_gradient(
-                lambda *a: ctc_loss(*a, max_target_length=labels), logits, joined, *on_device[1:]
-            ),
+            loss_and_gradient(lambda *a: ctc_loss(*a, max_target_length=labels), logits, joined, *on_device[1:]),
         ]
     finally:
         torch.cuda.set_sync_debug_mode("default")
@@ -180,6 +170,4 @@ def test_cuda_graph_replays_with_new_lengths(on_cuda):
     for lengths in ([300, 100, 120], [250, 20, 77]):
         input_lengths.copy_(torch.tensor(lengths))
         graph.replay()
-        assert all(
-            map(same_bits, captured, loss_and_gradient(ctc_loss, logits, targets, lengths, target_lengths))
-        )
+        assert all(map(same_bits, captured, loss_and_gradient(ctc_loss, logits, targets, lengths, target_lengths)))

@@ -79,9 +79,7 @@ def test_recorded_from_torch(on, case):
 )
 def test_cases_that_other_tools_get_wrong(on, name, scores, arguments):
     case = load_vector(f"quirks/{name}.npz")
-    losses, gradient = ctc_loss_and_grad(
-        on.put(case[f"in_{scores}"]), *[case[f"in_{key}"] for key in arguments]
-    )
+    losses, gradient = ctc_loss_and_grad(on.put(case[f"in_{scores}"]), *[case[f"in_{key}"] for key in arguments])
     assert_recorded(losses, case, "exact_out_loss")
     assert_recorded(gradient * on.put(case["in_dloss"])[:, None], case, f"exact_grad_{scores}")
 
@@ -116,9 +114,7 @@ def test_random_problems(on, seed):
     rng = np.random.default_rng(seed)
     frames, classes = int(rng.integers(1, 90)), int(rng.integers(2, 33))
     blank = int(rng.integers(classes))
-    case = ragged(
-        frames, 4, classes, int(rng.integers(frames)), blank=blank, seed=seed, scale=rng.choice([1, 5])
-    )
+    case = ragged(frames, 4, classes, int(rng.integers(frames)), blank=blank, seed=seed, scale=rng.choice([1, 5]))
     assert_exact(on, case, blank=blank, normalize=bool(seed % 3))
 
 
@@ -130,9 +126,12 @@ def test_many_sequences_share_multiprocessors(on_gpu, monkeypatch):
 @pytest.mark.parametrize("frames, labels", [(3, 1), (57, 20), (260, 150)])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
 def test_checkpoints_past_the_memory_budget(on, monkeypatch, frames, labels, dtype):
+    case = ragged(frames, 4, 12, labels, dtype)
+    whole = ctc_loss_and_grad(*case.on(on))
     for module, name in ((cuda, "LATTICE_BYTES"), (cpu, "WHOLE_LATTICE_BYTES"), (cpu, "SEGMENT_BYTES")):
         monkeypatch.setattr(module, name, 1)
-    assert_exact(on, ragged(frames, 4, 12, labels, dtype))
+    assert_exact(on, case)
+    assert all(map(same_bits, ctc_loss_and_grad(*case.on(on)), whole))
 
 
 def test_long_input_stays_close_to_float64(on_hardware):
@@ -210,7 +209,7 @@ def test_bad_scores_show_in_their_own_sequence(on, bad, normalize):
 
 @pytest.mark.parametrize("zero_infinity", [False, True])
 def test_impossible_target(on, zero_infinity):
-    logits = on.put(torch.zeros(3, 2, 3), grad=True)
+    logits = on.put(torch.zeros(3, 2, 3) + torch.tensor([[math.nan], [0]]), grad=True)  # too short comes first
     losses = ctc_loss(logits, [[1, 1]] * 2, [2, 3], reduction="none", zero_infinity=zero_infinity)
     losses.backward(on.put([math.inf, 1.0]))
     assert losses.tolist() == pytest.approx([0 if zero_infinity else math.inf, 3 * math.log(3)])
@@ -258,9 +257,7 @@ def test_offsets_past_two_to_the_31(on_hardware):
     logits = rows.as_strided((9, 3, 7), (2**28, 2**10, 1))
     case = ragged(9, 3, 7, 3, torch.float16)
     logits.copy_(case.logits)
-    for got, want in zip(
-        ctc_loss_and_grad(logits, *case[1:]), ctc_loss_and_grad(*case.on(on_hardware)), strict=True
-    ):
+    for got, want in zip(ctc_loss_and_grad(logits, *case[1:]), ctc_loss_and_grad(*case.on(on_hardware)), strict=True):
         assert same_bits(got, want)
 
 

@@ -52,8 +52,8 @@ def exact(module, x, state, lengths, upstream):
         units = slice(direction * module.hidden_size, (direction + 1) * module.hidden_size)
         for sequence, length in enumerate(lengths):
             steps, at = np.arange(length)[:: -1 if direction or module.reverse else 1], (direction, sequence)
-            results["output"][steps, sequence, units], results["h_n"][at], results["c_n"][at], backward = (
-                reference.run(x[steps, sequence], weights, h_0[at], c_0[at], activations)
+            results["output"][steps, sequence, units], results["h_n"][at], results["c_n"][at], backward = reference.run(
+                x[steps, sequence], weights, h_0[at], c_0[at], activations
             )
             dx, d_weights, results["h_0"][at], results["c_0"][at] = backward(
                 d_output[steps, sequence, units], d_h[at], d_c[at]
@@ -94,9 +94,7 @@ def assert_exact(on, module, steps, sequences, tf32=False, scale=1.0):
             assert torch.equal(module(*arguments[:3])[0], got["output"])
     for name, want in exact(module, *arguments).items():
         assert got[name].dtype == dtype
-        assert (
-            relative_error(got[name], want) < ERROR["tf32" if tf32 and dtype == torch.float32 else dtype]
-        ), name
+        assert relative_error(got[name], want) < ERROR["tf32" if tf32 and dtype == torch.float32 else dtype], name
     for sequence, length in enumerate(arguments[2]):
         assert not got["output"][length:, sequence].any() and not got["x"][length:, sequence].any()
     return got

@@ -16,9 +16,7 @@ from tests.lstm.cases import make
 
 def with_gradients(module, results, leaves):
     total = sum(result.sin().sum() for result in results)
-    return [
-        tensor.cpu() for tensor in (*results, *torch.autograd.grad(total, [*leaves, *module.parameters()]))
-    ]
+    return [tensor.cpu() for tensor in (*results, *torch.autograd.grad(total, [*leaves, *module.parameters()]))]
 
 
 @pytest.mark.parametrize("form", ["padded", "unbatched", "packed"])
@@ -39,9 +37,7 @@ def test_same_as_torch(on, options, given_state, form):
     ours.load_state_dict(theirs.state_dict())
     theirs.load_state_dict(ours.state_dict())
     batch, rows = () if form == "unbatched" else (4,), theirs.num_layers * (1 + theirs.bidirectional)
-    shapes = [(4, *batch, 3), (rows, *batch, theirs.proj_size or 5), (rows, *batch, 5)][
-        : 3 if given_state else 1
-    ]
+    shapes = [(4, *batch, 3), (rows, *batch, theirs.proj_size or 5), (rows, *batch, 5)][: 3 if given_state else 1]
     values = [torch.randn(shape, dtype=torch.float64) for shape in shapes]
 
     def results(module, device):
@@ -49,9 +45,7 @@ def test_same_as_torch(on, options, given_state, form):
         if form == "packed":
             x = pack_padded_sequence(x, [2, 4, 1, 3], theirs.batch_first, enforce_sorted=False)
         output, (h, c) = module(x, tuple(state) or None)
-        return with_gradients(
-            module, (pad_packed_sequence(output)[0] if form == "packed" else output, h, c), leaves
-        )
+        return with_gradients(module, (pad_packed_sequence(output)[0] if form == "packed" else output, h, c), leaves)
 
     assert_close(results(ours, on.device), results(theirs, "cpu"), rtol=1e-10, atol=1e-11)
 
@@ -59,9 +53,7 @@ def test_same_as_torch(on, options, given_state, form):
 @pytest.mark.parametrize("proj_size", [0, 2])
 def test_empty_sequence_keeps_its_initial_state(on, proj_size):
     module = LSTM(3, 5, bidirectional=True, proj_size=proj_size, device=on.device, dtype=torch.float64)
-    x, *state = [
-        on.put(torch.randn(shape), torch.float64) for shape in ((6, 3, 3), (2, 3, proj_size or 5), (2, 3, 5))
-    ]
+    x, *state = [on.put(torch.randn(shape), torch.float64) for shape in ((6, 3, 3), (2, 3, proj_size or 5), (2, 3, 5))]
     output, final = module(x, state, [3, 0, 5])
     assert output.shape[0] == 6 and not output[:, 1].any()
     assert all(torch.equal(got[:, 1], want[:, 1]) for got, want in zip(final, state, strict=True))
@@ -83,9 +75,7 @@ def test_initialised_as_torch_is_with_peepholes_at_zero():
     ours.reset_parameters()
     ours.flatten_parameters()
     extra = {name: value for name, value in ours.state_dict().items() if name not in theirs}
-    assert list(extra) == [
-        f"weight_peephole_l{layer}{suffix}" for layer in (0, 1) for suffix in ("", "_reverse")
-    ]
+    assert list(extra) == [f"weight_peephole_l{layer}{suffix}" for layer in (0, 1) for suffix in ("", "_reverse")]
     assert all(torch.equal(value, torch.zeros(3, 5)) for value in extra.values())
     assert isinstance(ours, torch.nn.LSTM) and repr(ours).endswith("bidirectional=True, peepholes=True)")
 
@@ -112,9 +102,7 @@ def test_dropout_acts_between_layers_and_repeats_with_the_seed(on_hardware):
     for seed in (1, 1, 2):
         torch.manual_seed(seed)
         runs.append(with_gradients(module, module(x)[:1], [x]))
-    assert (
-        all(map(same_bits, runs[0], runs[1])) and not torch.equal(runs[0][0], runs[2][0]) and runs[0][0].all()
-    )
+    assert all(map(same_bits, runs[0], runs[1])) and not torch.equal(runs[0][0], runs[2][0]) and runs[0][0].all()
     assert torch.equal(module.eval()(x)[0], module(x)[0])
 
 
@@ -139,9 +127,7 @@ def test_second_derivative_raises(on_hardware):
 @pytest.mark.parametrize("dtype", HALVES, ids=str)
 def test_autocast_keeps_the_cell_state_in_float32(on_hardware, dtype):
     # The cell gains 2^-12 a step from 1, which neither kind of half could add.
-    module = LSTM(
-        1, 1, gate_activation="hard_sigmoid", candidate_activation="linear", device=on_hardware.device
-    )
+    module = LSTM(1, 1, gate_activation="hard_sigmoid", candidate_activation="linear", device=on_hardware.device)
     zeros = {name: torch.zeros_like(value) for name, value in module.state_dict().items()}
     module.load_state_dict(zeros | {"bias_ih_l0": torch.tensor([3, 3, 2.0**-12, 3])})
     x, one = on_hardware.put(torch.zeros(1024, 1, 1)), on_hardware.put(torch.ones(1, 1, 1))
@@ -206,9 +192,7 @@ def test_per_sample_gradients(on_hardware):
     gradient = torch.func.grad(lambda weights, x: torch.func.functional_call(module, weights, x)[0].sum())
     got = torch.vmap(gradient, (None, 0))(dict(module.named_parameters()), x)
     module(x[1])[0].sum().backward()
-    assert all(
-        relative_error(got[name][1], weight.grad) < 1e-12 for name, weight in module.named_parameters()
-    )
+    assert all(relative_error(got[name][1], weight.grad) < 1e-12 for name, weight in module.named_parameters())
 
 
 @pytest.mark.parametrize("units", [256, 1024])
@@ -270,4 +254,12 @@ def test_replaced_weights_of_the_wrong_shape_are_refused():
     module = LSTM(3, 5, bidirectional=True)
     module.weight_hh_l0_reverse = torch.nn.Parameter(torch.zeros(20, 4))
     with pytest.raises(ValueError, match=r"hidden weights must be shaped \(20, 5\)"):
+        module(torch.zeros(2, 1, 3))
+
+
+@pytest.mark.parametrize("name", ["bias_ih_l0", "bias_hh_l0", "bias_hh_l0_reverse", "weight_peephole_l0_reverse"])
+def test_parameters_removed_singly_are_refused(name):
+    module = LSTM(3, 5, bidirectional=True, peepholes=True)
+    setattr(module, name, None)
+    with pytest.raises(ValueError, match="both biases or neither"):
         module(torch.zeros(2, 1, 3))

@@ -36,9 +36,7 @@ def force(monkeypatch, exchange, block_units, tile):
 )
 def test_forced_plan(on_gpu, monkeypatch, dtype, units, exchange, block_units, tile):
     force(monkeypatch, exchange, block_units, tile)
-    assert_exact(
-        on_gpu, make(on_gpu, 5, units, dtype, bidirectional=True, peepholes=True), 6, tile + 3, tf32=True
-    )
+    assert_exact(on_gpu, make(on_gpu, 5, units, dtype, bidirectional=True, peepholes=True), 6, tile + 3, tf32=True)
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float32], ids=str)

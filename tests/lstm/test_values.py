@@ -66,9 +66,7 @@ def test_recorded_from_paddle(on, case):
         assert_recorded(leaves[name].grad, case, f"grad_{name}")
 
 
-@pytest.mark.parametrize(
-    "options", [{"bidirectional": True, "peepholes": True}, {"reverse": True, "bias": False}]
-)
+@pytest.mark.parametrize("options", [{"bidirectional": True, "peepholes": True}, {"reverse": True, "bias": False}])
 def test_gradcheck(on, options):
     module = make(on, 2, 2, torch.float64, **options)
     names = [name for name, _ in module.named_parameters()]
@@ -127,9 +125,7 @@ def test_every_activation_in_every_role(on, shift):
 
 @pytest.mark.parametrize("scale", [1e-8, 1e4])
 def test_tiny_and_huge_gradients_in_float32(on, scale):
-    assert_exact(
-        on, make(on, 9, 37, bidirectional=True, peepholes=True), 6, 4, tf32=on.gpu is not None, scale=scale
-    )
+    assert_exact(on, make(on, 9, 37, bidirectional=True, peepholes=True), 6, 4, tf32=on.gpu is not None, scale=scale)
 
 
 def test_saturated_gates(on):
@@ -141,18 +137,14 @@ def test_saturated_gates(on):
 def one_unit(on, values, **options):
     module = LSTM(1, 1, device=on.device, dtype=torch.float64, **options)
     state = {name: torch.tensor(values.get(name.split("_l0")[0], 0.0)) for name in module.state_dict()}
-    module.load_state_dict(
-        {name: value.expand_as(module.state_dict()[name]) for name, value in state.items()}
-    )
+    module.load_state_dict({name: value.expand_as(module.state_dict()[name]) for name, value in state.items()})
     return module
 
 
 def test_reverse_direction_starts_at_the_last_real_step(on):
     module = one_unit(on, {"weight_ih": 1.0}, bidirectional=True)
     output, (h, _) = module(on.put([[1], [2], [99]], torch.float64), lengths=2)
-    assert output.T.flatten().tolist() == pytest.approx(
-        [0.369606, 0.767664, 0, 0.604343, 0.608283, 0], abs=1e-6
-    )
+    assert output.T.flatten().tolist() == pytest.approx([0.369606, 0.767664, 0, 0.604343, 0.608283, 0], abs=1e-6)
     assert h.flatten().tolist() == [output[1, 0].item(), output[0, 1].item()]
 
 

@@ -89,12 +89,7 @@ def test_one_bad_file_does_not_stop_the_rest(command, tmp_path):
 def test_a_mistake_gives_one_line_and_status_2(command, tmp_path, monkeypatch, arguments, message):
     monkeypatch.chdir(tmp_path)
     result = command(*arguments, status=2)
-    assert (
-        not result.out
-        and result.err.count("\n") == 1
-        and message in result.err
-        and not list(tmp_path.iterdir())
-    )
+    assert not result.out and result.err.count("\n") == 1 and message in result.err and not list(tmp_path.iterdir())
 
 
 def test_info_help_and_version(command):

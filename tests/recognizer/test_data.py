@@ -130,9 +130,7 @@ def test_unusable_lines_are_named_and_skipped(lines):
         "narrow.png": "needs 79 frames",
         "big.gt.txt": "over the limit",
     }
-    assert len(skipped) == len(causes) and all(
-        cause in skipped[f"book/{name}"] for name, cause in causes.items()
-    )
+    assert len(skipped) == len(causes) and all(cause in skipped[f"book/{name}"] for name, cause in causes.items())
 
 
 def test_data_that_cannot_be_used_at_all(lines, tmp_path):

@@ -21,9 +21,7 @@ MODEL, LINE, TEXT = STORED / "version-1", STORED / "line.png", "2718 904 356"
 def test_every_released_version_opens_and_reads(on_hardware, version):
     (reading,) = Recognizer.load(STORED / f"version-{version}", on_hardware.device).recognize(LINE)
     assert reading.text == TEXT and [word.text for word in reading.words] == TEXT.split()
-    assert -2 < reading.score == reading.acoustic_score < 0 and all(
-        word.confidence > 0.5 for word in reading.words
-    )
+    assert -2 < reading.score == reading.acoustic_score < 0 and all(word.confidence > 0.5 for word in reading.words)
 
 
 def test_a_reading_does_not_depend_on_its_batch():

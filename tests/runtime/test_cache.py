@@ -15,15 +15,11 @@ def folder(tmp_path, monkeypatch):
 
 
 def test_builds_once_for_each_set_of_ingredients(folder):
-    fetched = [
-        cache.fetch("kernel", key, lambda code=code: code) for key, code in [(1, b"a"), (1, b"b"), (2, b"c")]
-    ]
+    fetched = [cache.fetch("kernel", key, lambda code=code: code) for key, code in [(1, b"a"), (1, b"b"), (2, b"c")]]
     assert fetched == [b"a", b"a", b"c"] and len(list(folder.iterdir())) == 2
 
 
-@pytest.mark.parametrize(
-    "damage", [lambda entry: b"", lambda entry: entry[:-1], lambda entry: entry[:-1] + b"!"]
-)
+@pytest.mark.parametrize("damage", [lambda entry: b"", lambda entry: entry[:-1], lambda entry: entry[:-1] + b"!"])
 def test_damaged_entry_is_rebuilt(folder, damage):
     cache.fetch("kernel", 1, lambda: b"old")
     (path,) = folder.iterdir()
@@ -40,9 +36,7 @@ def test_kernels_run_with_no_writable_cache(folder):
 
 
 def test_processes_compile_into_one_cache(folder):
-    assert {output_of(process) for process in [start_python("-c", REVERSE) for _ in range(3)]} == {
-        "[[2], [1]]"
-    }
+    assert {output_of(process) for process in [start_python("-c", REVERSE) for _ in range(3)]} == {"[[2], [1]]"}
     (entry,) = folder.iterdir()
     written = entry.stat().st_mtime_ns
     assert run_python(REVERSE) == "[[2], [1]]" and entry.stat().st_mtime_ns == written

@@ -32,16 +32,14 @@ def variants(capability):
         )
         yield loss.PROGRAM, loss.constants(dtype, reading, index % 2 == 0)
         yield greedy.PROGRAM, greedy.constants(dtype, reading)
-        yield lstm.STEPWISE, lstm.constants(dtype, 100, 1 + index % 2, index % 2 == 0, activations)
-    tiers = [(WITHIN_BLOCK, 1, 64, 8), (THROUGH_L2, 7, 16, 16)] + [(WITHIN_CLUSTER, 4, 32, 8)] * (
-        capability >= 90
-    )
+        layer = lstm.constants(dtype, 100, 1 + index % 2, index % 2 == 0, activations)
+        yield from ((lstm.STEPWISE, layer), (lstm.TOTALS, layer))
+    tiers = [(WITHIN_BLOCK, 1, 64, 8), (THROUGH_L2, 7, 16, 16)] + [(WITHIN_CLUSTER, 4, 32, 8)] * (capability >= 90)
     for dtype in ["float16", "bfloat16", "float32"][: 3 if capability >= 80 else 1]:
         for tier in tiers:
             layer = lstm.constants(dtype, tier[1] * tier[2] - 12, 2, True, Activations())
             yield from (
-                (lstm.PERSISTENT, layer + Plan(back, FLOAT_BYTES[dtype], *tier).constants)
-                for back in (False, True)
+                (lstm.PERSISTENT, layer + Plan(back, FLOAT_BYTES[dtype], *tier).constants) for back in (False, True)
             )
 
 

@@ -64,9 +64,7 @@ def test_halves_convert_as_torch_does(dtype):
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
 def test_exponentials(dtype):
-    x = torch.cat(
-        [torch.linspace(-60, 60, 10_001), torch.logspace(-20, 0, 100), torch.tensor([torch.nan])]
-    ).to(dtype)
+    x = torch.cat([torch.linspace(-60, 60, 10_001), torch.logspace(-20, 0, 100), torch.tensor([torch.nan])]).to(dtype)
     tolerance = 3 * torch.finfo(dtype).eps
     np.testing.assert_allclose(run(2, -x.abs(), x.clone()), (-x.abs()).double().exp(), rtol=tolerance)
     np.testing.assert_allclose(run(3, x, x.clone()), x.double().expm1(), rtol=tolerance)
@@ -77,7 +75,5 @@ def test_exponentials(dtype):
 def test_kernels_on_a_generic_processor():
     chosen = "(test_halves or test_exponentials or (cpu and (threshold or test_sizes))) and not generic"
     files = __file__, "tests/loss/test_values.py", "tests/test_greedy.py", "tests/lstm/test_values.py"
-    process = start_python(
-        "-m", "pytest", "-q", "-k", chosen, *files, NUMBA_CPU_NAME="generic", NUMBA_CPU_FEATURES=""
-    )
+    process = start_python("-m", "pytest", "-q", "-k", chosen, *files, NUMBA_CPU_NAME="generic", NUMBA_CPU_FEATURES="")
     assert " passed" in output_of(process)

@@ -17,9 +17,7 @@ def test_several_python_threads_at_once(on_hardware):
     lstm = ctckit.nn.LSTM(20, 20, device=on_hardware.device)
 
     def work(seed):
-        logits, targets, lengths, target_lengths = ragged(100, 16, 20, 25, seed=seed).on(
-            on_hardware, grad=True
-        )
+        logits, targets, lengths, target_lengths = ragged(100, 16, 20, 25, seed=seed).on(on_hardware, grad=True)
         loss = ctckit.ctc_loss(lstm(logits, lengths=lengths)[0], targets, lengths, target_lengths)
         return torch.autograd.grad(loss, logits)[0]
 

@@ -53,11 +53,12 @@ def _library(program, constants, edit):
 
 
 def _matrix(matrix, rows, columns, dtype):
-    stored = (columns, rows) if matrix.transposed else (rows, columns)
-    size = ((stored[0] - 1) * matrix.row_stride + stored[1]) * dtype.itemsize
-    flat = torch.frombuffer((ctypes.c_char * size).from_address(matrix.address), dtype=dtype)
-    tensor = flat.as_strided(stored, (matrix.row_stride, 1))
-    return tensor.T if matrix.transposed else tensor
+    address, row_stride, transposed = matrix
+    stored = (columns, rows) if transposed else (rows, columns)
+    size = ((stored[0] - 1) * row_stride + stored[1]) * dtype.itemsize
+    flat = torch.frombuffer((ctypes.c_char * size).from_address(address), dtype=dtype)
+    tensor = flat.as_strided(stored, (row_stride, 1))
+    return tensor.T if transposed else tensor
 
 
 class HostGpu(Gpu):
@@ -70,15 +71,16 @@ class HostGpu(Gpu):
         self.edit = None  # (file, old text, new text), to try a broken kernel
         self.launches = []
 
-    def launch(self, program, constants, kernel, shape, job):
-        assert shape.blocks > 0 and shape.threads % 32 == 0 and shape.shared_bytes <= self.shared_bytes
-        assert not shape.cooperative or shape.blocks <= self.multiprocessors
+    def launch(self, program, constants, job, *launches):
         library = _library(program, constants, self.edit)
-        resident = shape.blocks if shape.cooperative else _RESIDENT_BLOCKS
-        order = self.orders[len(self.launches) % len(self.orders)]
-        self.launches.append(kernel)
-        if library.launch(getattr(library, kernel), job, *shape[:4], resident, order):
-            raise RuntimeError(f"{kernel} deadlocked")
+        for launch in launches:
+            assert launch.blocks > 0 and launch.threads % 32 == 0 and launch.shared_bytes <= self.shared_bytes
+            assert not launch.cooperative or launch.blocks <= self.multiprocessors
+            resident = launch.blocks if launch.cooperative else _RESIDENT_BLOCKS
+            order = self.orders[len(self.launches) % len(self.orders)]
+            self.launches.append(launch.kernel)
+            if library.launch(getattr(library, launch.kernel), job, *launch[1:5], resident, order):
+                raise RuntimeError(f"{launch.kernel} deadlocked")
 
     def clear(self, address, size):
         ctypes.memset(address, 0, size)

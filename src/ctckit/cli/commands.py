@@ -23,9 +23,7 @@ Data = Annotated[
 ]
 Model = Annotated[Path, Argument(metavar="MODEL", help="A folder that `ctckit train` wrote.")]
 Split = Annotated[str | None, Option(metavar="NAME", help="Use only what lies under a folder of this name.")]
-Device = Annotated[
-    str | None, Option(metavar="D", help="cpu, cuda or cuda:N. By default the GPU, if there is one.")
-]
+Device = Annotated[str | None, Option(metavar="D", help="cpu, cuda or cuda:N. By default the GPU, if there is one.")]
 
 
 class Format(enum.StrEnum):
@@ -39,9 +37,7 @@ def run() -> int:
     except typer.Abort:
         return 130
     except Exception as error:
-        if not hasattr(
-            error, "format_message"
-        ):  # a usage error, whose class differs between Typer's versions
+        if not hasattr(error, "format_message"):  # a usage error, whose class differs between Typer's versions
             raise
         raise ValueError(f"{error.format_message()} See ctckit --help.") from None
 
@@ -56,9 +52,7 @@ def options(version: Annotated[bool, Option("--version", help="Print the version
 
 @app.command()
 def demo(
-    out: Annotated[Path, Option(metavar="FOLDER", help="For the model and the picture.")] = Path(
-        "ctckit-demo"
-    ),
+    out: Annotated[Path, Option(metavar="FOLDER", help="For the model and the picture.")] = Path("ctckit-demo"),
     device: Device = None,
 ) -> None:
     """Train on lines that it renders itself, then read unseen ones."""
@@ -74,9 +68,7 @@ def demo(
     progress.train(seen, [], model, settings, place)
     readings = Recognizer.load(model, place)._read([line.columns for line in unseen])
     rendering.draw_readings(unseen[:12], readings[:12]).save(picture)
-    print(
-        f"{len(unseen)} unseen lines: {progress.rates(ctckit.error_rates([line.text for line in unseen], readings))}"
-    )
+    print(f"{len(unseen)} unseen lines: {progress.rates(ctckit.error_rates([line.text for line in unseen], readings))}")
     print(f"Some of them, with what was read: {picture}")
 
 
@@ -85,23 +77,15 @@ def train(
     data: Data,
     out: Annotated[Path, Option(metavar="MODEL", help="The folder to write the model to.")],
     split: Split = None,
-    valid: Annotated[
-        Path | None, Option(metavar="DATA", help="Score each epoch on these, and keep the best.")
-    ] = None,
-    valid_split: Annotated[
-        str | None, Option(metavar="NAME", help="As --split, for --valid or else for DATA.")
-    ] = None,
+    valid: Annotated[Path | None, Option(metavar="DATA", help="Score each epoch on these, and keep the best.")] = None,
+    valid_split: Annotated[str | None, Option(metavar="NAME", help="As --split, for --valid or else for DATA.")] = None,
     epochs: Annotated[
         int | None, Option(min=1, metavar="N", help="By default 12, or more for under 1,000 lines.")
     ] = None,
-    minutes: Annotated[
-        float | None, Option(metavar="M", help="Fit the schedule into this much time.")
-    ] = None,
+    minutes: Annotated[float | None, Option(metavar="M", help="Fit the schedule into this much time.")] = None,
     batch_size: Annotated[int, Option(min=1, metavar="N", help="Lines in each step.")] = 8,
     learning_rate: Annotated[float, Option(metavar="R", help="At its peak.")] = 0.004,
-    seed: Annotated[
-        int, Option(min=0, max=2**63 - 1, metavar="N", help="For weights, order and distortions.")
-    ] = 0,
+    seed: Annotated[int, Option(min=0, max=2**63 - 1, metavar="N", help="For weights, order and distortions.")] = 0,
     device: Device = None,
     overwrite: Annotated[bool, Option("--overwrite", help="Replace a model that is already there.")] = False,
 ) -> None:
@@ -144,9 +128,7 @@ def evaluate(
     model: Model,
     data: Data,
     split: Split = None,
-    as_json: Annotated[
-        bool, Option("--json", help="Print the rates, as fractions, and their counts.")
-    ] = False,
+    as_json: Annotated[bool, Option("--json", help="Print the rates, as fractions, and their counts.")] = False,
     device: Device = None,
 ) -> None:
     """Print a model's character and word error rates."""
@@ -159,9 +141,7 @@ def evaluate(
     if as_json:
         print(json.dumps(dataclasses.asdict(rates) | {"lines": len(lines), "skipped": skipped.count}))
     else:
-        print(
-            f"{len(lines)} lines{f', {skipped.count} skipped' if skipped.count else ''}: {progress.rates(rates)}"
-        )
+        print(f"{len(lines)} lines{f', {skipped.count} skipped' if skipped.count else ''}: {progress.rates(rates)}")
 
 
 @app.command()

@@ -49,16 +49,12 @@ def _cuda_kernels(index: int) -> str:
     assert gpu is not None
     precisions = "float16" if gpu.capability < 80 else "float16, bfloat16 and TF32"
     clusters = ", with clusters" if gpu.capability >= 90 else ""
-    return (
-        f"CUDA kernels for sm_{gpu.capability} by NVRTC {compiler}; one-launch LSTM in {precisions}{clusters}"
-    )
+    return f"CUDA kernels for sm_{gpu.capability} by NVRTC {compiler}; one-launch LSTM in {precisions}{clusters}"
 
 
 def _cache() -> str:
     folder = cache.folder()
-    if folder is None or not os.access(
-        next(p for p in (folder, *folder.absolute().parents) if p.exists()), os.W_OK
-    ):
+    if folder is None or not os.access(next(p for p in (folder, *folder.absolute().parents) if p.exists()), os.W_OK):
         return "no writable folder, so every process compiles anew; set CTCKIT_CACHE"
     sizes = [path.stat().st_size for path in folder.glob("*.bin")]
     return f"{folder}: {len(sizes)} kernels, {sum(sizes) / 2**20:.1f} MB"

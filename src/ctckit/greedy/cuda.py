@@ -17,12 +17,8 @@ def decode(device: Device, dtype: str, job: dict[str, int]) -> None:
     gpu: Any = device.gpu
     frames, sequences = job["frames"], job["sequences"]
     rows, reading = frames * sequences, row_reading(job["classes"])
-    addresses, _memory = device.workspace(
-        {"winners": 4 * rows, "probabilities": 8 * rows * bool(job["confidences"])}
-    )
-    variant, packed = constants(dtype, reading), PROGRAM.pack(job | addresses)
-    if rows:
-        kernel = "pick_winners_with_options" if job["allowed"] or job["confidences"] else "pick_winners"
-        gpu.launch(PROGRAM, variant, kernel, Launch(ceil_div(rows * reading[0], _THREADS), _THREADS), packed)
-    threads = min(round_up(max(frames, 1), WARP), 1024)
-    gpu.launch(PROGRAM, variant, "collapse", Launch(sequences, threads, 2 * WARP * 4), packed)
+    addresses, _memory = device.workspace({"winners": 4 * rows, "probabilities": 8 * rows * bool(job["confidences"])})
+    kernel = "pick_winners_with_options" if job["allowed"] or job["confidences"] else "pick_winners"
+    launches = [Launch(kernel, ceil_div(rows * reading[0], _THREADS), _THREADS)] if rows else []
+    launches.append(Launch("collapse", sequences, min(round_up(max(frames, 1), WARP), 1024), 2 * WARP * 4))
+    gpu.launch(PROGRAM, constants(dtype, reading), PROGRAM.pack(job | addresses), *launches)

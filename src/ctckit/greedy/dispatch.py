@@ -25,9 +25,7 @@ def decode(
     lengths = checks.sequence_lengths("lengths", lengths, sequences, frames, device)
     addresses, _owners = device.integers((lengths, _allowed_mask(allowed, classes, blank, device)))
     shape = (frames,) if scores.ndim == 2 else (sequences, frames)
-    results = {
-        name: device.empty(shape[:-1] if name == "counts" else shape, "int64") for name in _INTEGER_FIELDS
-    }
+    results = {name: device.empty(shape[:-1] if name == "counts" else shape, "int64") for name in _INTEGER_FIELDS}
     if confidence:
         results["confidences"] = device.empty(shape, real_dtype(view.dtype))
     job = {
@@ -42,7 +40,7 @@ def decode(
         "lengths": addresses[0],
         "allowed": addresses[1],
         "confidences": 0,
-    } | {name: device.view(result).address for name, result in results.items()}
+    } | {name: device.address(result) for name, result in results.items()}
     if sequences and device.gpu is not None:
         import ctckit.greedy.cuda as cuda
 

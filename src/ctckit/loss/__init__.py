@@ -43,7 +43,7 @@ def ctc_loss(
         normalize: If false, scores are taken as log-probabilities just as they are.
         merge_repeated: If false, the loss is that of a decoder which only drops blanks.
         max_target_length: An upper bound, which saves a synchronisation when targets are end to end and
-            their lengths are on the GPU.
+            their lengths are on the GPU. Such targets may then have spare room at the end.
         log_probs: torch's name for `logits`.
 
     Returns:
@@ -58,9 +58,7 @@ def ctc_loss(
     if (logits is None) == (log_probs is None):
         raise TypeError("ctc_loss takes its scores as exactly one of logits and log_probs")
     logits = as_array("logits", log_probs if logits is None else logits)
-    options = Options(
-        blank, reduction, zero_infinity, batch_first, normalize, merge_repeated, max_target_length
-    )
+    options = Options(blank, reduction, zero_infinity, batch_first, normalize, merge_repeated, max_target_length)
     if isinstance(logits, np.ndarray):
         return dispatch.loss(*prepare(logits, targets, input_lengths, target_lengths, options))[()]
     import ctckit.loss.autograd as autograd
@@ -86,8 +84,8 @@ def ctc_loss_and_grad(
 
     Example:
         >>> losses, gradient = ctc_loss_and_grad(np.zeros((2, 1, 3)), [[1]])
-        >>> gradient[0, 0].round(3).tolist()
-        [0.0, -0.333, 0.333]
+        >>> (3 * gradient[0, 0]).round().astype(int).tolist()
+        [0, -1, 1]
     """
     options = Options(blank, "none", False, batch_first, normalize, merge_repeated, max_target_length)
     return _without_autograd(logits, targets, input_lengths, target_lengths, options, posteriors=False)

@@ -114,7 +114,7 @@ def read_labels(targets: Any, device: Device) -> Array:
     array = checks.on_host("targets", padded_rows(targets))
     if array.dtype.kind == "f":
         # Padding may hold anything, so a fraction is only reported once it is known to be in use.
-        array = np.where(array == np.trunc(array), array.astype(np.float64), checks.NOT_WHOLE)
+        array = np.where((array == np.trunc(array)) | (array < -1), array.astype(np.float64), checks.NOT_WHOLE)
     elif array.dtype.kind not in "iu":
         raise TypeError(f"targets must hold integers, not {array.dtype}")
     if device.gpu is not None or array.dtype.kind == "f":
@@ -144,12 +144,11 @@ def _end_to_end(labels: Array, lengths: Any, sequences: int, bound: int | None, 
     width = total if bound is None else min(total, bound)
     lengths = checks.sequence_lengths("target_lengths", lengths, sequences, width, device, "labels")
     if not isinstance(lengths, np.ndarray):
-        counted = lengths.clamp(min=0)
+        # After a length out of range no start can be trusted, and this one puts them all past the end.
+        counted = lengths.where((lengths >= 0) & (lengths <= total), total + 1)
         return Targets(labels, lengths, counted.cumsum(0) - counted, 0, width)
     if lengths.sum() != total:
-        raise ValueError(
-            f"target_lengths add up to {lengths.sum()}, but targets holds {total} labels end to end"
-        )
+        raise ValueError(f"target_lengths add up to {lengths.sum()}, but targets holds {total} labels end to end")
     return Targets(labels, lengths, lengths.cumsum() - lengths, 0, int(lengths.max(initial=0)))
 
 

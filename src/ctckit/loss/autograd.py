@@ -22,7 +22,7 @@ def loss(logits: Tensor, targets: Any, input_lengths: Any, target_lengths: Any, 
         tensors = as_tensor(padded_rows(targets)), as_tensor(input_lengths), as_tensor(target_lengths)
         return _traced_loss(logits, *tensors, *options, wants_gradient)[0]
     if wants_gradient:
-        return _Eager.apply(logits, (targets, input_lengths, target_lengths, options))
+        return _eager_loss(logits, (targets, input_lengths, target_lengths, options))
     return dispatch.loss(*prepare(logits, targets, input_lengths, target_lengths, options))
 
 
@@ -33,10 +33,7 @@ class _Eager(torch.autograd.Function):
         saved = dispatch.allocate_saved(view, ctx.batch)
         result = dispatch.loss(view, ctx.batch, saved)
         # The GPU reads the caller's labels and lengths again, so autograd must watch them for changes.
-        watched = [
-            owner for owner in ctx.batch.owners if isinstance(owner, Tensor) and not owner.is_inference()
-        ]
-        ctx.save_for_backward(logits, saved, *watched)
+        ctx.save_for_backward(logits, saved, *operators.watched(ctx.batch.owners))
         return result
 
     @staticmethod
@@ -49,6 +46,9 @@ class _Eager(torch.autograd.Function):
             return dispatch.gradient(view, batch, saved, logits.dtype, upstream)
 
         return operators.final_gradient("ctc_loss", compute, logits, upstream), None
+
+
+_eager_loss = operators.plain_apply(_Eager)
 
 
 def _static_width(targets: Tensor, sequences: int, bound: int | None) -> Any:
@@ -76,22 +76,16 @@ def _prepare(logits: Tensor, targets: Tensor, input_lengths: Any, target_lengths
 def _forward(logits: Tensor, *arguments: Any) -> tuple[Tensor, Tensor]:
     view, batch, static = _prepare(logits, *arguments[:-1])
     saved = dispatch.allocate_saved(view, batch) if static and arguments[-1] else None
-    return dispatch.loss(view, batch, saved), logits.new_empty(
-        0, dtype=torch.uint8
-    ) if saved is None else saved
+    return dispatch.loss(view, batch, saved), logits.new_empty(0, dtype=torch.uint8) if saved is None else saved
 
 
-def _forward_shapes(
-    logits: Tensor, targets: Tensor, _: Any, __: Any, *settings: Any
-) -> tuple[Tensor, Tensor]:
+def _forward_shapes(logits: Tensor, targets: Tensor, _: Any, __: Any, *settings: Any) -> tuple[Tensor, Tensor]:
     options, dtype = Options(*settings[:-1]), str(logits.dtype).removeprefix("torch.")
     frames, sequences, classes = _sizes(logits, options)
     width = _static_width(targets, sequences, options.max_target_length)
     size = 0
     if settings[-1] and width is not None:
-        size = dispatch.launcher(runs_on_gpu(logits.device)).saved_bytes(
-            frames, sequences, classes, width, dtype
-        )
+        size = dispatch.launcher(runs_on_gpu(logits.device)).saved_bytes(frames, sequences, classes, width, dtype)
     shape = (sequences,) if options.reduction == "none" and logits.dim() == 3 else ()
     return logits.new_empty(shape, dtype=DTYPES[real_dtype(dtype)]), logits.new_empty(size, dtype=torch.uint8)
 

@@ -57,13 +57,13 @@ def _job(batch: Batch, logits: View) -> dict[str, int]:
     }
 
 
-def forward(batch: Batch, logits: View, result: View | None, saved: View | None) -> None:
+def forward(batch: Batch, logits: View, result: int, saved: int) -> None:
     frames, sequences, classes = logits.shape
     real = real_dtype(logits.dtype)
     job = _job(batch, logits)
     parts = _saved_parts(frames, sequences, classes, batch.width, logits.dtype)
     pairs, columns = round_up(batch.width + 1, LANES), job["column_stride"]
-    if saved is None:
+    if not saved:
         segment, checkpoints = 1, 0
         addresses, _memory = batch.device.workspace(parts | {"occupancy": 0})
         job |= addresses | {"occupancy": 0}
@@ -72,7 +72,7 @@ def forward(batch: Batch, logits: View, result: View | None, saved: View | None)
         whole = frames * frame_bytes <= WHOLE_LATTICE_BYTES
         segment = max(frames, 1) if whole else max(SEGMENT_BYTES // frame_bytes, math.isqrt(frames))
         checkpoints = frames // segment
-        job |= carve(saved.address, parts)
+        job |= carve(saved, parts)
     workers = threads.worth_waking(
         batch.device.threads(), sequences, frames * sequences * (classes / 2 + 2 * pairs + 20)
     )
@@ -100,23 +100,24 @@ def forward(batch: Batch, logits: View, result: View | None, saved: View | None)
         weights *= shares
         losses *= shares
     ctypes.memmove(job["weights"], weights.tobytes(), weights.nbytes)
-    if result is not None:
+    if result:
         with np.errstate(over="ignore"):
             values = (losses if batch.options.reduction == "none" else losses.sum()).astype(real)
-        ctypes.memmove(result.address, values.tobytes(), values.nbytes)
+        ctypes.memmove(result, values.tobytes(), values.nbytes)
 
 
-def backward(batch: Batch, logits: View, saved: View | None, output: dict[str, int]) -> None:
+def backward(batch: Batch, logits: View, saved: int, output: dict[str, int]) -> None:
     frames, sequences, classes = logits.shape
     parts = _saved_parts(frames, sequences, classes, batch.width, logits.dtype)
-    if saved is None:
-        saved = batch.device.scratch(workspace_bytes(parts))
-        forward(batch, logits, None, saved)
+    if not saved:
+        memory = batch.device.scratch(workspace_bytes(parts))
+        saved = memory.address
+        forward(batch, logits, 0, saved)
     task_frames = ceil_div(_ELEMENTS_A_TASK, classes)
     tasks = ceil_div(frames * sequences, task_frames)
     workers = threads.worth_waking(batch.device.threads(), tasks, frames * sequences * (classes + 20))
     rows = np.zeros((workers, round_up(classes, 32) + 32), real_dtype(logits.dtype))
-    job = _job(batch, logits) | carve(saved.address, parts) | output
+    job = _job(batch, logits) | carve(saved, parts) | output
     job |= {
         "task_frames": task_frames,
         "worker_reals": rows.ctypes.data,

@@ -72,9 +72,7 @@ def _read_target(job: Sweep, sequence: int, integers: Pointer) -> Lattice:
     columns, may_skip = integers, integers + job.pair_stride
     column_of = integers + 2 * job.pair_stride  # by class; all zero between tasks
     classes = job.column_classes + sequence * job.column_stride
-    labels = job.labels + (
-        sequence * job.label_stride if is_null(job.label_starts) else job.label_starts[sequence]
-    )
+    labels = job.labels + (sequence * job.label_stride if is_null(job.label_starts) else job.label_starts[sequence])
     length = job.target_lengths[sequence]
     clear(integers, 2 * job.pair_stride)
     clear(classes, job.column_stride)
@@ -152,12 +150,8 @@ def sweep(job: Sweep, sequence: int, worker: int) -> None:
         elif product > 1e280:
             offset, product = offset + math.log(product), 1.0
         slot = max(frame - last_start, 0)
-        write_emissions(
-            emissions + slot * emissions_size, job.column_stride, row, softmax[2 * frame], classes, count
-        )
-        step_forward(
-            lattice, frame, emissions + slot * emissions_size, blanks, labels, kept + slot * row_size
-        )
+        write_emissions(emissions + slot * emissions_size, job.column_stride, row, softmax[2 * frame], classes, count)
+        step_forward(lattice, frame, emissions + slot * emissions_size, blanks, labels, kept + slot * row_size)
 
     total = _total(blanks, labels, length)
     loss = offset + math.log(product / total[0]) - total[1] * _LN2
@@ -183,9 +177,7 @@ def sweep(job: Sweep, sequence: int, worker: int) -> None:
             occupancy = job.occupancy + (sequence * job.frames + frame) * job.column_stride
             for column in range(0, count, LANES):
                 store(occupancy + column, splat(occupancy, 0))
-            step_backward(
-                lattice, frame, emitted, back_blanks, back_labels, kept + slot * row_size, total, occupancy
-            )
+            step_backward(lattice, frame, emitted, back_blanks, back_labels, kept + slot * row_size, total, occupancy)
             taken = splat(occupancy, 0)
             for column in range(0, count, LANES):
                 taken += load(occupancy + column)

@@ -119,9 +119,7 @@ def _blank_emission(lattice: Lattice, emissions: Pointer) -> Value:
 @inline
 def _band(lattice: Lattice, frame: int) -> tuple[int, int]:
     """The first and last vector of pairs that a complete path can be in, with one pair to spare each side."""
-    return max(0, lattice.length - lattice.frames + frame - 1) & -LANES, min(
-        lattice.length, frame + 1
-    ) & -LANES
+    return max(0, lattice.length - lattice.frames + frame - 1) & -LANES, min(lattice.length, frame + 1) & -LANES
 
 
 @outline

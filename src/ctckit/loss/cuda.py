@@ -1,10 +1,11 @@
 """Launches the loss's CUDA kernels. Every launch shape comes from array shapes alone."""
 
 import functools
+import math
 from typing import Any
 
 from ctckit.loss.arguments import Batch
-from ctckit.runtime.arrays import FLOAT_BYTES, View, address_of, carve, ceil_div, real_dtype, workspace_bytes
+from ctckit.runtime.arrays import FLOAT_BYTES, View, carve, ceil_div, real_dtype, workspace_bytes
 from ctckit.runtime.cuda import WARP, Constants, Launch, Program, row_reading
 
 PROGRAM = Program(__file__, "loss.cu")
@@ -16,29 +17,20 @@ _MOST_WARPS = 8
 _SCHEDULERS = 4  # of a multiprocessor: up to so many warps step without waiting for one another
 _MARGIN_BYTES = 128  # for each column: the chunk of frames by which the sweep reads ahead
 
-_UNSET = dict.fromkeys(
-    """lattice emissions columns alpha_start beta_start alpha_in beta_in alpha_out beta_out strips
-    sweep_blocks edges edge_stride counters losses result gradient gradient_frame_stride gradient_sequence_stride
-    upstream upstream_stride posteriors""".split(),
-    0,
-)
 
-
-@functools.cache
 def constants(dtype: str, reading: tuple[int, int], merge_repeated: bool) -> Constants:
     names = "DTYPE", "GROUP", "UNROLL", "MERGE_REPEATED", "SWEEP_SHARED_BYTES"
     return tuple(zip(names, (dtype, *reading, merge_repeated, _SWEEP_SHARED_BYTES), strict=True))
 
 
 def _saved_parts(frames: int, sequences: int, width: int, window: int, dtype: str) -> dict[str, int]:
-    real = FLOAT_BYTES[real_dtype(dtype)]
-    margin = _MARGIN_BYTES * width
+    value = 2 * FLOAT_BYTES[real_dtype(dtype)]
     return {
-        "softmax": 2 * real * sequences * frames,
-        "weights": real * sequences,
-        "before_lattice": margin,
-        "lattice": 2 * real * sequences * window * width,
-        "after_lattice": margin,
+        "softmax": value * sequences * frames,
+        "outcomes": 2 * value * sequences,
+        "before_lattice": _MARGIN_BYTES * width,
+        "lattice": value * sequences * window * width,
+        "after_lattice": _MARGIN_BYTES * width,
     }
 
 
@@ -47,122 +39,108 @@ def saved_bytes(frames: int, sequences: int, classes: int, width: int, dtype: st
     return 0 if parts["lattice"] > LATTICE_BYTES else workspace_bytes(parts)
 
 
-class _Run:
-    """The job of one pass, and its launches."""
+class _Plan:
+    """All that follows from the shapes: the workspaces' layouts and the launches."""
 
-    def __init__(self, batch: Batch, logits: View) -> None:
-        self.frames, self.sequences, self.classes = logits.shape
-        self.device, self.width, self.dtype = batch.device, batch.width, logits.dtype
-        self.gpu: Any = batch.device.gpu
-        self.real = FLOAT_BYTES[real_dtype(logits.dtype)]
-        self.group, self.unroll = reading = row_reading(self.classes)
-        self.constants = constants(logits.dtype, reading, bool(batch.options.merge_repeated))
-        self.job = {
-            **_UNSET,
-            **batch.job,
-            "logits": logits.address,
-            "frame_stride": logits.strides[0],
-            "sequence_stride": logits.strides[1],
-            "window": self.frames,
-            "halves": 1,
-        }
-
-    def saved_parts(self, window: int) -> dict[str, int]:
-        return _saved_parts(self.frames, self.sequences, self.width, window, self.dtype)
-
-    def _launch(self, kernel: str, shape: Launch, **fields: int) -> None:
-        self.job.update(fields)
-        self.gpu.launch(PROGRAM, self.constants, kernel, shape, PROGRAM.pack(self.job))
-
-    def read_rows(self, extra_parts: dict[str, int]) -> None:
-        """Allocates what the sweeps need, and fills in the emissions."""
-        warps = self.width // WARP + 1
-        # A strip for each multiprocessor while there are any to spare; a hop between blocks is not free.
-        spread = 2 * self.sequences * ceil_div(warps, _SCHEDULERS) <= self.gpu.multiprocessors
+    def __init__(self, multiprocessors: int, shape: tuple[int, ...], width: int, dtype: str, merge: bool) -> None:
+        frames, sequences, classes = shape
+        self.value_bytes = value = 2 * FLOAT_BYTES[real_dtype(dtype)]
+        group, unroll = reading = row_reading(classes)
+        self.constants = constants(dtype, reading, merge)
+        warps = width // WARP + 1
+        # Short strips while there are multiprocessors to spare; a hop between blocks is not free.
+        spread = 2 * sequences * ceil_div(warps, _SCHEDULERS) <= multiprocessors
         strips = ceil_div(warps, _SCHEDULERS if spread else _MOST_WARPS)
-        self.sweep_threads, self.sweep_blocks = WARP * ceil_div(warps, strips), 2 * self.sequences * strips
-        columns, edge_stride = min(self.classes, self.width + 1), self.frames // 2 + 1
-        self.state_bytes = 4 * self.real * self.sequences * (self.width + 1)
-        parts = {
+        columns, edge_stride = min(classes, width + 1), frames // 2 + 1
+        self.state_bytes = 2 * value * sequences * (width + 1)
+        self.saved = _saved_parts(frames, sequences, width, frames, dtype)
+        self.scratch = {
             "before_emissions": _MARGIN_BYTES * columns,
-            "emissions": 2 * self.real * self.sequences * self.frames * columns,
+            "emissions": value * sequences * frames * columns,
             "after_emissions": _MARGIN_BYTES * columns,
-            "alpha_middle": self.state_bytes,
-            "beta_middle": self.state_bytes,
-            "edges": 4 * self.real * self.sequences * (strips - 1) * edge_stride,
+            "alpha_out": self.state_bytes,
+            "beta_out": self.state_bytes,
+            "edges": 2 * value * sequences * (strips - 1) * edge_stride,
             "counters": 8,
-            "losses": 8 * self.sequences,
-            **extra_parts,
+            "losses": 8 * sequences,
         }
-        addresses, self.memory = self.device.workspace(parts)
-        self.job.update(addresses)
-        shape = Launch(
-            max(ceil_div(self.frames * self.sequences * self.group, _ROW_THREADS), 1), _ROW_THREADS
-        )
-        self._launch("read_rows", shape, columns=columns, strips=strips, edge_stride=edge_stride)
+        self.scratch_bytes = workspace_bytes(self.scratch)
+        sweeps, threads = 2 * sequences * strips, WARP * ceil_div(warps, strips)
+        self.job = PROGRAM.blank_job | {"window": frames, "halves": 1, "sweep_blocks": sweeps}
+        self.job |= {"columns": columns, "strips": strips, "edge_stride": edge_stride}
+        self.rows = Launch("read_rows", max(ceil_div(frames * sequences * group, _ROW_THREADS), 1), _ROW_THREADS)
+        self.outer = Launch("sweep_outer", sweeps, threads, _SWEEP_SHARED_BYTES)
+        self.inner = Launch("sweep_inner", sweeps + sequences, threads, _SWEEP_SHARED_BYTES)
+        self.score = Launch("sweep_inner", sequences, threads, _SWEEP_SHARED_BYTES)
+        self._frame_threads = sequences * ceil_div(classes, group * unroll) * group
+        self._totals_bytes = _ROW_THREADS * unroll * value // 2
 
-    def sweep_outer(self, **fields: int) -> None:
-        self._launch(
-            "sweep_outer", Launch(self.sweep_blocks, self.sweep_threads, _SWEEP_SHARED_BYTES), **fields
-        )
-
-    def sweep_both_halves(self, occupancies: bool, scores: bool, **fields: int) -> None:
-        alpha, beta = self.job["alpha_middle"], self.job["beta_middle"]
-        self.sweep_outer(alpha_out=alpha, beta_out=beta, **fields)
-        blocks = self.sweep_blocks * occupancies
-        shape = Launch(blocks + self.sequences * scores, self.sweep_threads, _SWEEP_SHARED_BYTES)
-        self._launch("sweep_inner", shape, alpha_in=alpha, beta_in=beta, sweep_blocks=blocks)
-
-    def write_gradient(self, frames: int) -> None:
-        tasks = frames * self.sequences * ceil_div(self.classes, self.group * self.unroll)
-        shared = _ROW_THREADS * self.unroll * self.real
-        self._launch(
-            "write_gradient", Launch(ceil_div(tasks * self.group, _ROW_THREADS), _ROW_THREADS, shared)
-        )
+    def gradient(self, frames: int) -> Launch:
+        blocks = ceil_div(frames * self._frame_threads, _ROW_THREADS)
+        return Launch("write_gradient", blocks, _ROW_THREADS, self._totals_bytes)
 
 
-def forward(batch: Batch, logits: View, result: View, saved: View | None) -> None:
-    run = _Run(batch, logits)
-    if saved is None:
-        run.read_rows(run.saved_parts(0))
-        run.job["lattice"] = 0
+_plan = functools.lru_cache(maxsize=2048)(_Plan)
+
+
+def _begin(batch: Batch, logits: View) -> tuple[Any, _Plan, dict[str, int]]:
+    gpu: Any = batch.device.gpu
+    plan = _plan(gpu.multiprocessors, logits.shape, batch.width, logits.dtype, batch.job["merge_repeated"])
+    job = plan.job | batch.job
+    job["logits"], (job["frame_stride"], job["sequence_stride"], _) = logits.address, logits.strides
+    return gpu, plan, job
+
+
+def forward(batch: Batch, logits: View, result: int, saved: int) -> None:
+    gpu, plan, job = _begin(batch, logits)
+    job["result"] = result
+    if saved:
+        memory = batch.device.scratch(plan.scratch_bytes)
+        job |= carve(memory.address, plan.scratch) | carve(saved, plan.saved)
     else:
-        run.job.update(carve(saved.address, run.saved_parts(run.frames)))
-        run.read_rows({})
-    run.sweep_both_halves(occupancies=saved is not None, scores=True, result=address_of(result))
+        addresses, memory = batch.device.workspace(plan.scratch | plan.saved | {"lattice": 0})
+        job |= addresses | {"lattice": 0, "sweep_blocks": 0}
+    gpu.launch(PROGRAM, plan.constants, PROGRAM.pack(job), plan.rows, plan.outer, plan.inner if saved else plan.score)
 
 
-def backward(batch: Batch, logits: View, saved: View | None, output: dict[str, int]) -> None:
-    run = _Run(batch, logits)
-    run.job.update(output)
-    if saved is None:
-        _recompute_in_windows(run)
+def backward(batch: Batch, logits: View, saved: int, output: dict[str, int]) -> None:
+    gpu, plan, job = _begin(batch, logits)
+    job |= output
+    if saved:
+        job |= carve(saved, plan.saved)
+        gpu.launch(PROGRAM, plan.constants, PROGRAM.pack(job), plan.gradient(logits.shape[0]))
     else:
-        run.job.update(carve(saved.address, run.saved_parts(run.frames)))
-        run.write_gradient(run.frames)
+        _recompute_in_windows(batch, logits, plan, job)
 
 
-def _recompute_in_windows(run: _Run) -> None:
+def _recompute_in_windows(batch: Batch, logits: View, plan: _Plan, job: dict[str, int]) -> None:
     """Given alpha at its start and beta at its end, a window of frames is a small problem of the same kind."""
-    frame_bytes = 2 * run.real * run.sequences * (run.width + 1)
-    # Below the square root of twice the frames, checkpoints would take more room than shorter windows save.
-    windows = ceil_div(run.frames, max(LATTICE_BYTES // frame_bytes, int((4 * run.frames) ** 0.5)))
-    window = ceil_div(run.frames, windows)
-    parts = run.saved_parts(window)
-    checkpoint_bytes = 2 * frame_bytes * (windows - 1)
-    run.read_rows(parts | {"alphas": checkpoint_bytes, "betas": checkpoint_bytes})
-    lattice = run.job["lattice"]
+    gpu: Any = batch.device.gpu
+    frames, sequences, _ = logits.shape
+
+    def launch(*launches: Launch, **fields: int) -> None:
+        gpu.launch(PROGRAM, plan.constants, PROGRAM.pack(job | fields), *launches)
+
+    # Below twice the square root of the frames, checkpoints would take more room than shorter windows save.
+    windows = ceil_div(frames, max(2 * LATTICE_BYTES // plan.state_bytes, 2 * math.isqrt(frames)))
+    window, checkpoints = ceil_div(frames, windows), (windows - 1) * plan.state_bytes
+    parts = _saved_parts(frames, sequences, batch.width, window, logits.dtype)
+    addresses, _memory = batch.device.workspace(plan.scratch | parts | {"alphas": checkpoints, "betas": checkpoints})
+    job |= addresses
     # The states at each window's start and end.
-    alphas = [0, *(run.job["alphas"] + index * run.state_bytes for index in range(windows - 1))]
-    betas = [*(run.job["betas"] + index * run.state_bytes for index in range(windows - 1)), 0]
-    if windows > 1:
-        run.sweep_both_halves(occupancies=False, scores=True, lattice=0)
+    alphas = [0, *range(job["alphas"], job["alphas"] + checkpoints, plan.state_bytes)]
+    betas = [*range(job["betas"], job["betas"] + checkpoints, plan.state_bytes), 0]
+    launch(plan.rows, plan.outer, plan.score, lattice=0, sweep_blocks=0)
+    job["window"] = window
     for index, mirror in zip(range(windows - 1), range(windows - 1, 0, -1), strict=True):
-        run.job.update(alpha_start=index * window, alpha_in=alphas[index], alpha_out=alphas[index + 1])
-        run.job.update(beta_start=mirror * window, beta_in=betas[mirror], beta_out=betas[mirror - 1])
-        run.sweep_outer(window=window, halves=0)
-    run.job.update(lattice=lattice, window=window, halves=1)
-    for index, start in enumerate(range(0, run.frames, window)):
-        run.job.update(alpha_start=start, beta_start=start, alpha_in=alphas[index], beta_in=betas[index])
-        run.sweep_both_halves(occupancies=True, scores=windows == 1)
-        run.write_gradient(min(window, run.frames - start))
+        alpha = {"alpha_start": index * window, "alpha_in": alphas[index], "alpha_out": alphas[index + 1]}
+        beta = {"beta_start": mirror * window, "beta_in": betas[mirror], "beta_out": betas[mirror - 1]}
+        launch(plan.outer, halves=0, lattice=0, **alpha, **beta)
+    for index, start in enumerate(range(0, frames, window)):
+        ends = {"alpha_start": start, "beta_start": start, "alpha_in": alphas[index], "beta_in": betas[index]}
+        launch(
+            plan.outer,
+            plan.inner._replace(blocks=plan.outer.blocks),
+            plan.gradient(min(window, frames - start)),
+            **ends,
+        )

@@ -30,8 +30,7 @@ def loss(logits: View, batch: Batch, saved: Array | None = None) -> Array:
     if sequences == 0:
         result[...] = 0
     else:
-        kept = None if saved is None else device.view(saved)
-        launcher(device.gpu is not None).forward(batch, logits, device.view(result), kept)
+        launcher(device.gpu is not None).forward(batch, logits, device.address(result), device.address(saved))
     return result
 
 
@@ -53,17 +52,15 @@ def gradient(
     else:
         result = device.empty((sequences, frames, classes) if batch_major else logits.shape, dtype)
     if frames and sequences:
-        weights = None if upstream is None else device.view(upstream)
         job = {
-            "gradient": device.view(result).address,
+            "gradient": device.address(result),
             "gradient_frame_stride": classes if batch_major else sequences * classes,
             "gradient_sequence_stride": frames * classes if batch_major else classes,
-            "upstream": 0 if weights is None else weights.address,
-            "upstream_stride": weights.strides[0] if weights is not None and weights.shape else 0,
+            "upstream": device.address(upstream),
+            "upstream_stride": device.view(upstream).strides[0] if upstream is not None and upstream.ndim else 0,
             "posteriors": posteriors,
         }
-        kept = None if saved is None else device.view(saved)
-        launcher(device.gpu is not None).backward(batch, logits, kept, job)
+        launcher(device.gpu is not None).backward(batch, logits, device.address(saved), job)
     if batch.unbatched or batch_major == bool(batch.options.batch_first):
         return result
     return result.swapaxes(0, 1)

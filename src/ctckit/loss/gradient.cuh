@@ -10,18 +10,19 @@
 
 using Fixed = Either<DOUBLE, u64, unsigned>::Type;
 constexpr Fixed FIXED_ONE = (Fixed)1 << (DOUBLE ? 61 : 30);
-constexpr int SCANNED_AT_ONCE = 4;
+constexpr int SCANNED_AT_ONCE = 8;
 
 KERNEL(ROW_THREADS) write_gradient(const GRID_CONSTANT Job job) {
   int lane = threadIdx.x % GROUP, tiles = ceil_div(job.classes, TILE);
   i64 frames = min(job.window, job.frames - job.alpha_start);
   i64 task = frames * job.sequences * tiles - 1 - ((i64)blockIdx.x * ROW_THREADS + threadIdx.x) / GROUP;
-  i64 row_index = max(task, 0LL) / tiles;
+  i64 row_index = tiles == 1 ? max(task, 0LL) : max(task, 0LL) / tiles;
   int first = (max(task, 0LL) - row_index * tiles) * TILE, classes = task < 0 ? 0 : job.classes;
   Row at(row_index, frames, job.sequences, job.gradient_frame_stride < job.gradient_sequence_stride);
   int frame = job.alpha_start + at.step;
   Sequence sequence(job, at.sequence);
-  Real weight = job.weights[at.sequence];
+  Outcome outcome = job.outcomes[at.sequence];
+  Real weight = outcome.weight;
   bool in_use = task >= 0 && frame < sequence.frames && weight != 0;
 
   Real scores[UNROLL];
@@ -37,24 +38,29 @@ KERNEL(ROW_THREADS) write_gradient(const GRID_CONSTANT Job job) {
 #pragma unroll
   for (int i = 0; i < UNROLL; i++) totals[32 * i + lane] = 0;
   __syncwarp();
-  const Value* occupancies = job.lattice + (at.sequence * job.window + at.step) * job.width;
-  int length = in_use ? sequence.length : 0;
+  // A label can only be reached once each before it has had a frame, and must leave one for each after it.
+  const Value* products = job.lattice + (at.sequence * job.window + at.step) * job.width;
+  int end = in_use ? min(sequence.length, frame + 1) : 0;
+  Real scale = FIXED_ONE / outcome.total.mantissa;
   Fixed taken = 0;
-  for (int start = lane; start < length; start += SCANNED_AT_ONCE * GROUP) {
-    Real shares[SCANNED_AT_ONCE];
-    i64 labels[SCANNED_AT_ONCE];
+  for (int start = max(sequence.length - sequence.frames + frame, 0) + lane; start < end; start += SCANNED_AT_ONCE * GROUP) {
+    Value found[SCANNED_AT_ONCE];
+    Fixed shares[SCANNED_AT_ONCE];
+    int labels[SCANNED_AT_ONCE];
+#pragma unroll
+    for (int i = 0; i < SCANNED_AT_ONCE; i++) found[i] = start + i * GROUP < end ? products[start + i * GROUP] : zero();
 #pragma unroll
     for (int i = 0; i < SCANNED_AT_ONCE; i++) {
-      int position = start + i * GROUP;
-      shares[i] = position < length ? occupancies[position].mantissa : 0;
-      labels[i] = position < length ? job.labels[sequence.start + position] : 0;
+      Real share = shrunk(found[i].mantissa * scale, found[i].exponent - outcome.total.exponent);
+      shares[i] = start + i * GROUP < end ? (Fixed)rint(share) : 0;
+      // Most shares are 0, as the paths keep to a narrow band.
+      labels[i] = shares[i] != 0 ? job.labels.low_word(sequence.start + start + i * GROUP) : -1;
     }
 #pragma unroll
     for (int i = 0; i < SCANNED_AT_ONCE; i++) {
-      Fixed share = rint(shares[i] * FIXED_ONE);
       unsigned slot = labels[i] - first;
-      taken += share;
-      if (share != 0 && slot < TILE) atomicAdd(totals + slot / GROUP * 32 + slot % GROUP, share);
+      taken += shares[i];
+      if (slot < TILE) atomicAdd(totals + slot / GROUP * 32 + slot % GROUP, shares[i]);
     }
   }
   taken = sum_over_lanes<GROUP>(taken);

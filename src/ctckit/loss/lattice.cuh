@@ -22,6 +22,11 @@ struct alignas(2 * sizeof(Real)) Frame {
   Real shift, reciprocal_sum;
 };
 
+struct Outcome {
+  Value total;  // the probability of the target, under the shifted scores
+  Real weight;  // the loss's part in the result; 0 if its gradient is 0, NaN if its scores are bad
+};
+
 enum Reduction { NONE, SUM, MEAN };
 
 struct Job {
@@ -33,16 +38,17 @@ struct Job {
   i64 normalize, zero_infinity, reduction;
 
   Frame* softmax;    // (B, T)
-  Real* weights;     // (B,): each loss's part in the result; 0 if its gradient is 0, NaN if its scores are bad
-  Value* lattice;    // (B, window, width): the labels' values, whose mantissas then become their occupancies
+  Outcome* outcomes; // (B,)
+  Value* lattice;    // (B, window, width): one direction's label values, then alpha times beta
   Value* emissions;  // (B, T, columns): by class if that is fewer, or else by label with the blank last
   i64 columns;
 
-  // The frames that a launch works on, from each direction's start. With `halves`, alpha and beta share them.
+  // The frames that a launch works on, from each direction's start. With `halves`, each direction keeps to
+  // its side of the sequence's middle frame, wherever the window lies, so that windows change no bits.
   i64 window, alpha_start, beta_start, halves;
   const Pair* alpha_in;  // (B, width + 1); null at the start of the sequence
   const Pair* beta_in;
-  Pair* alpha_out;
+  Pair* alpha_out;  // where sweep_outer ends, and sweep_inner starts
   Pair* beta_out;
   i64 strips, sweep_blocks;
   Value* edges;  // (B, 2, strips - 1, edge_stride): from a block to the next; mantissa 0 until it is written
@@ -73,8 +79,13 @@ struct Sequence {
   }
 
   DEVICE int label(const Job& job, int position) const {
+    int given = job.labels.low_word(start + position);
+    return (unsigned)given < (unsigned)job.classes ? given : job.blank;
+  }
+
+  DEVICE bool is_bad_label(const Job& job, int position) const {
     i64 given = job.labels[start + position];
-    return (u64)given < job.classes ? given : job.blank;
+    return (u64)given >= job.classes || given == job.blank;
   }
 };
 

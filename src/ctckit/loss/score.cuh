@@ -6,8 +6,8 @@
 // The sum over states of alpha, stepped into the middle frame, times beta, which already has that frame's
 // emission. Beta numbers its pairs from the end.
 DEVICE Value probability_of_target(const Job& job, const Sequence& sequence, int index) {
-  const Pair* alpha = job.alpha_in + index * (job.width + 1);
-  const Pair* beta = job.beta_in + index * (job.width + 1);
+  const Pair* alpha = job.alpha_out + index * (job.width + 1);
+  const Pair* beta = job.beta_out + index * (job.width + 1);
   int length = sequence.length, lane = threadIdx.x % 32;
   Value total = zero();
 #pragma unroll 4
@@ -48,9 +48,13 @@ DEVICE void reduce(const Job& job, int index, double loss) {
 DEVICE void score(const Job& job, int index) {
   Sequence sequence(job, index);
   int lane = threadIdx.x, bad_labels = !sequence.valid;
+  int repeats = 0;
 #pragma unroll 4
-  for (int position = lane; position < sequence.length; position += 32)
-    bad_labels |= sequence.label(job, position) == job.blank;
+  for (int position = lane; position < sequence.length; position += 32) {
+    bad_labels |= sequence.is_bad_label(job, position);
+    repeats += MERGE_REPEATED && position > 0 && sequence.label(job, position) == sequence.label(job, position - 1);
+  }
+  bool too_short = sequence.length + sum_over_lanes<32>(repeats) > sequence.frames;
   bad_labels = __any_sync(ALL_LANES, bad_labels);
 
   // What the loss of the shifted scores falls short by. A NaN sum must show in either case.
@@ -68,12 +72,12 @@ DEVICE void score(const Job& job, int index) {
   if (job.normalize && loss < 0) loss = 0;
   if (bad_labels) {
     loss = not_a_number(), weight = 0;
-  } else if (loss != loss) {
+  } else if (loss != loss && !too_short) {
     weight = not_a_number();  // so that a gradient scaler sees the overflow
   } else if (is_zero(total)) {
     loss = job.zero_infinity ? 0 : infinity(), weight = 0;
   }
-  if (lane == 0) job.weights[index] = weight;
+  if (lane == 0) job.outcomes[index] = {total, weight};
   if (job.result == nullptr) return;
   if (job.reduction != NONE) reduce(job, index, loss * share);
   else if (lane == 0) job.result[index] = loss;

@@ -4,7 +4,7 @@
 //   label[j] = p * (label[j] + blank[j] + label[j-1] if it differs from label j)
 //
 // `sweep_outer` takes both directions from their ends to the middle frame, storing the labels' values.
-// `sweep_inner` takes each on through the other's half, and turns what is stored there into occupancies.
+// `sweep_inner` takes each on through the other's half, and multiplies what is stored there by its own values.
 //
 // Bound by:  the latency of T dependent steps, so all that a chunk of steps reads is loaded a chunk ahead.
 // Owners:    a lane has a pair, a block a strip of pairs of one direction of one sequence.
@@ -44,7 +44,6 @@ template <class T> struct Cursor {
 template <bool INNER> struct Walker {
   Pair own;
   bool may_skip, stores;
-  Value reciprocal_total;
   // The first three run a chunk ahead, and so up to a chunk past the end: the arrays have margins for that.
   Cursor<const Value> blank_emissions, label_emissions, others_values;
   Cursor<Value> lattice;
@@ -59,10 +58,6 @@ template <bool INNER> struct Walker {
     }
   }
 
-  DEVICE Value over_total(Value other) const {
-    return {other.mantissa * reciprocal_total.mantissa, other.exponent + reciprocal_total.exponent};
-  }
-
   DEVICE void step(Pair input, Value emission, Value other, Value& onward, bool renormalize) {
     int lane = threadIdx.x % 32;
     Value before;
@@ -75,12 +70,7 @@ template <bool INNER> struct Walker {
     own = {into_blank * input.blank, into_label * emission};
     if (renormalize) own = {normalized(own.blank), normalized(own.label)};
     Value* cell = lattice.next();
-    if constexpr (INNER) {
-      Real share = shrunk(other.mantissa * into_label.mantissa, other.exponent + into_label.exponent);
-      if (stores) cell->mantissa = share;
-    } else if (stores) {
-      *cell = own.label;
-    }
+    if (stores) *cell = INNER ? Value{other.mantissa * into_label.mantissa, other.exponent + into_label.exponent} : own.label;
   }
 
   DEVICE void walk_chunk(bool more, const Pair* __restrict__ inputs, Pair* __restrict__ onward) {
@@ -88,7 +78,7 @@ template <bool INNER> struct Walker {
 #pragma unroll
     for (int i = 0; i < CHUNK; i++) {
       emissions[i] = coming_label[i];
-      if constexpr (INNER) others[i] = over_total(coming_other[i]);
+      if constexpr (INNER) others[i] = coming_other[i];
     }
     if (more) load_chunk();
     Pair coming_input = inputs[0];
@@ -104,7 +94,7 @@ template <bool INNER> struct Walker {
   DEVICE void walk_rest(int count, const Pair* __restrict__ inputs, Pair* __restrict__ onward) {
 #pragma unroll 1
     for (int i = 0; i < count; i++) {
-      Value other = INNER ? over_total(others_values.at(i - CHUNK)) : zero();
+      Value other = INNER ? others_values.at(i - CHUNK) : zero();
       step(inputs[i], label_emissions.at(i - CHUNK), other, onward[i].label, true);
     }
   }
@@ -130,13 +120,13 @@ template <bool INNER> DEVICE void sweep(const Job& job, int block) {
   if (warps <= 0) return;
 
   int first = min(is_beta ? job.beta_start : job.alpha_start, (i64)sequence.frames);
-  int end = min(first + job.window, (i64)sequence.frames), middle = first + (end - first) / 2;
+  int end = min(first + job.window, (i64)sequence.frames), middle = min(max(sequence.frames / 2, first), end);
   bool upper_half = is_beta != INNER;
   int low = job.halves && upper_half ? middle : first, high = job.halves && !upper_half ? middle : end;
   int steps = uniform(high - low), frame = is_beta ? high - 1 : low, sign = is_beta ? -1 : 1;
 
   Walker<INNER> walker = {};
-  const Pair* state_in = is_beta ? job.beta_in : job.alpha_in;
+  const Pair* state_in = INNER ? (is_beta ? job.beta_out : job.alpha_out) : is_beta ? job.beta_in : job.alpha_in;
   i64 state_index = index * (job.width + 1) + pair;
   walker.own = state_in != nullptr && pair <= length ? state_in[state_index] : Pair{zero(), zero()};
   if (state_in == nullptr && pair == 0) walker.own.blank = {1, 0};
@@ -155,11 +145,6 @@ template <bool INNER> DEVICE void sweep(const Job& job, int block) {
   walker.others_values = {walker.lattice.address, walker.lattice.stride};
   if (INNER && length == 0) return;
   if (warp < warps && steps > 0) walker.load_chunk();
-  if constexpr (INNER) {
-    Value total = probability_of_target(job, sequence, index);
-    if (uniform(is_zero(total))) return;  // as does every other warp of the sequence
-    walker.reciprocal_total = {1 / total.mantissa, -total.exponent};
-  }
 
   EdgeBits* edge_out = (EdgeBits*)job.edges + ((i64)(2 * index + is_beta) * (strips - 1) + strip) * job.edge_stride;
   EdgeBits* edge_in = edge_out - job.edge_stride;

@@ -23,20 +23,20 @@ struct Job {
   Real* cells;    // (T, B, D, H): the state that each step started from; null for inference
   Score* output;  // (T, B, D, H)
   Score* final_hidden;
-  Real* final_cell;
+  Score* final_cell;
 
-  const Score *d_output, *d_final_hidden;
-  const Real* d_final_cell;
+  const Score *d_output, *d_final_hidden, *d_final_cell;
   Score* dz;       // shaped like gates
   Score* step_dz;  // (D, B, 4, H): the latest step's, so in the end each sequence's first; may be null
   Real* sums;      // (B, D, SUMS, H): for the biases, then the peepholes
   Score* d_initial_hidden;
   Real* d_initial_cell;
+  Score* d_vectors;  // for totals.cu
 
   i64 first_group;  // for persistent.cu
   uint4* mailboxes;
   i64 step;  // for stepwise.cu
-  Real *product, *carried_dc;
+  Real *product, *carried;  // the recurrent product, and c or its gradient
 };
 
 template <int KIND> DEVICE Real activate(Real x) {
@@ -168,7 +168,7 @@ struct ForwardCell : Place {
   DEVICE void store_state(const Job& job) const {
     if (!exists) return;
     job.final_hidden[state_index(job)] = narrow(bad_length ? not_a_number() : h);
-    job.final_cell[state_index(job)] = bad_length ? not_a_number() : c;
+    job.final_cell[state_index(job)] = narrow(bad_length ? not_a_number() : c);
   }
 };
 

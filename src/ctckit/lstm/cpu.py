@@ -1,5 +1,6 @@
 """Launches the LSTM's CPU kernels, for float32 and float64."""
 
+import ctypes
 from typing import Any
 
 import numpy as np
@@ -8,9 +9,9 @@ from ctckit.lstm import cpu_backward, cpu_forward
 from ctckit.lstm.cpu_backward import BLOCK_ROWS
 from ctckit.lstm.cpu_forward import SAVED_BLOCKS
 from ctckit.lstm.cpu_gemm import DEPTH, PANEL
-from ctckit.lstm.layer import SUMS, Gradients, Layer, Outputs
+from ctckit.lstm.layer import SUMS, Layer
 from ctckit.runtime import threads
-from ctckit.runtime.arrays import FLOAT_BYTES, View, address_of, ceil_div, round_up
+from ctckit.runtime.arrays import FLOAT_BYTES, ceil_div, round_up
 from ctckit.runtime.target import LANES
 
 _LARGEST_TILE = 48  # sequences; their gates then stay in the second-level cache between product and cell
@@ -22,7 +23,7 @@ def saved_bytes(steps: int, sequences: int, units: int, directions: int, dtype: 
     return directions * steps * sequences * SAVED_BLOCKS * round_up(units, LANES) * FLOAT_BYTES[dtype]
 
 
-def _plan(layer: Layer) -> tuple[dict[str, Any], int, int]:
+def _plan(layer: Layer, buffers: dict[str, int]) -> tuple[dict[str, Any], int, int]:
     """The fields that both passes share, the number of steps in use, and the number of threads."""
     steps, sequences, inputs, units, directions = layer.sizes
     lengths: Any = np.full(sequences, steps, np.int64) if layer.lengths is None else layer.lengths
@@ -41,42 +42,44 @@ def _plan(layer: Layer) -> tuple[dict[str, Any], int, int]:
         "owners": (lengths, order, row_starts),
         "tiles": tiles,
         "tile_size": ceil_div(sequences, tiles),
-        "x": layer.x.address,
+        "steps": steps,
+        "sequences": sequences,
+        "reverse": layer.reverse,
         "inputs": inputs,
         "units": units,
         "directions": directions,
     }
-    return job | layer.activations._asdict() | layer.job(), rows, workers
+    return job | layer.activations._asdict() | buffers, rows, workers
 
 
 def _workspace(layer: Layer, job: dict[str, Any], workers: int, scratch: int, parts: dict[str, int]) -> None:
     """Adds buffers to the job. Sizes count elements, and `scratch` is one worker's."""
     job["scratch_stride"] = round_up(scratch, 32)
-    size = FLOAT_BYTES[layer.x.dtype]
+    size = FLOAT_BYTES[layer.dtype]
     parts = parts | {"scratch": workers * job["scratch_stride"]}
     addresses, job["memory"] = layer.device.workspace({name: size * count for name, count in parts.items()})
     job |= addresses
 
 
-def forward(layer: Layer, outputs: Outputs, saved: View | None) -> None:
+def forward(layer: Layer, buffers: dict[str, int]) -> None:
     _, _, inputs, units, directions = layer.sizes
-    job, rows, workers = _plan(layer)
-    padded, tile_size, dtype = job["padded"], job["tile_size"], layer.x.dtype
+    job, rows, workers = _plan(layer, buffers)
+    padded, tile_size, dtype = job["padded"], job["tile_size"], layer.dtype
     chunk_rows = max(min(_CHUNK_ROWS, rows), tile_size)
     scratch = 2 * tile_size * (padded + LANES) + chunk_rows * (4 * padded + inputs + 2 * LANES)
     _workspace(layer, job, workers, scratch, {"packed": directions * 4 * padded * (inputs + units + 1)})
-    job |= outputs.job() | {"chunk_rows": chunk_rows, "saved": address_of(saved)}
+    job["chunk_rows"] = chunk_rows
     tasks = directions * job["tiles"]
     cpu_forward.pack_transposed.run(dtype, directions * 4 * padded // PANEL, workers, job)
     cpu_forward.run_forward.run(dtype, tasks, min(workers, tasks), job)
 
 
-def backward(layer: Layer, output: View, saved: View, upstream: Outputs, gradients: Gradients) -> None:
-    _, _, inputs, units, directions = layer.sizes
-    job, rows, workers = _plan(layer)
-    gates, dtype = 4 * job["padded"], layer.x.dtype
+def backward(layer: Layer, buffers: dict[str, int]) -> None:
+    _, sequences, inputs, units, directions = layer.sizes
+    job, rows, workers = _plan(layer, buffers)
+    gates, dtype = 4 * job["padded"], layer.dtype
     input_columns, hidden_columns = round_up(inputs, PANEL), round_up(units, PANEL)
-    wants_x, wants_weights = gradients.x is not None, gradients.input_weights is not None
+    wants_x, wants_weights = buffers["dx"] != 0, buffers["d_vectors"] != 0
     dz_stride = directions * gates + LANES
     scratch = max(
         job["tile_size"] * (2 * hidden_columns + gates + 3 * LANES + SUMS * job["padded"]),
@@ -91,14 +94,13 @@ def backward(layer: Layer, output: View, saved: View, upstream: Outputs, gradien
     }
     _workspace(layer, job, workers, scratch, parts)
     weight_tasks = wants_weights * directions * ceil_div(gates, BLOCK_ROWS)
-    job |= upstream.job("d_") | gradients.job()
-    job |= {
-        "output": output.address,
-        "saved": saved.address,
-        "dz_stride": dz_stride,
-        "weight_tasks": weight_tasks,
-    }
+    sums = np.empty((sequences, directions, SUMS * units), dtype)
+    job |= {"dz_stride": dz_stride, "weight_tasks": weight_tasks, "sums": sums.ctypes.data}
     tasks = directions * job["tiles"]
     cpu_backward.pack_weights.run(dtype, 4 * directions, workers, job)
     cpu_backward.run_backward.run(dtype, tasks, min(workers, tasks), job)
     cpu_backward.run_products.run(dtype, weight_tasks + wants_x * ceil_div(rows, BLOCK_ROWS), workers, job)
+    if wants_weights:
+        totals = sums.sum(0)
+        vectors = np.concatenate([totals[:, : 4 * units], totals], 1)
+        ctypes.memmove(buffers["d_vectors"], vectors.ctypes.data, vectors.nbytes)

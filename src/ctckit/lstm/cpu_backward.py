@@ -186,9 +186,7 @@ def _weight_gradients(job: Backward, task: int, scratch: Pointer) -> None:
             )
         x, previous = job.packed_x + start * PANEL, _packed_previous(job, direction) + start * PANEL
         multiply(for_inputs, stride, block, 1, BLOCK_ROWS, x, rows * PANEL, count, input_panels, depth)
-        multiply(
-            for_hidden, stride, block, 1, BLOCK_ROWS, previous, rows * PANEL, count, hidden_panels, depth
-        )
+        multiply(for_hidden, stride, block, 1, BLOCK_ROWS, previous, rows * PANEL, count, hidden_panels, depth)
     for index in range(count):
         gate, unit = divmod(first + index, job.padded)
         if unit < job.units:
@@ -204,9 +202,7 @@ def _input_gradient(job: Backward, task: int, result: Pointer) -> None:
     count, stride = min(BLOCK_ROWS, job.row_starts[job.sequences] - first), panels * PANEL + LANES
     clear(result, count * stride)
     dz = job.dz + first * job.dz_stride
-    multiply(
-        result, stride, dz, job.dz_stride, 1, job.packed_input_weights, depth * PANEL, count, panels, depth
-    )
+    multiply(result, stride, dz, job.dz_stride, 1, job.packed_input_weights, depth * PANEL, count, panels, depth)
     sequence = 0
     for row in range(first, first + count):
         while job.row_starts[sequence + 1] <= row:

@@ -137,9 +137,7 @@ def run_forward(job: Forward, task: int, worker: int) -> None:
 
         gates = z
         while step < end:
-            multiply(
-                gates, z_stride, h, state_stride, 1, hidden_weights, panel_stride, active, panels, job.units
-            )
+            multiply(gates, z_stride, h, state_stride, 1, hidden_weights, panel_stride, active, panels, job.units)
             for slot in range(active):
                 sequence = order[slot * job.tiles]
                 time = job.lengths[sequence] - 1 - step if backwards else step

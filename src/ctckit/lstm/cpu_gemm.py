@@ -57,9 +57,7 @@ def _tile(rows: int, panels: int) -> Any:
             for total, place in zip(sums[row], places[row], strict=True):
                 builder.store(builder.load(total), place, align=1)
 
-    def typer(
-        _: Any, c: Any, c_row: Any, a: Any, a_row: Any, a_depth: Any, b: Any, b_panel: Any, depth: Any
-    ) -> Any:
+    def typer(_: Any, c: Any, c_row: Any, a: Any, a_row: Any, a_depth: Any, b: Any, b_panel: Any, depth: Any) -> Any:
         index = types.int64
         return types.none(c, index, a, index, index, b, index, index), lower
 

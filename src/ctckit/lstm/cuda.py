@@ -1,29 +1,23 @@
 """Launches the LSTM on a GPU: cuBLAS for the large products, and our kernels for the recurrence."""
 
-from collections.abc import Callable
 from typing import Any
 
 from ctckit.lstm import cuda_plan
 from ctckit.lstm.cuda_plan import THREADS, THROUGH_L2, WITHIN_CLUSTER, Plan
-from ctckit.lstm.layer import Activations, Gradients, Layer, Outputs
+from ctckit.lstm.layer import SUMS, Activations, Layer
 from ctckit.runtime.arrays import FLOAT_BYTES, View, carve, ceil_div, real_dtype, workspace_bytes
-from ctckit.runtime.cuda import Constants, Launch, Matrix, Program
+from ctckit.runtime.cuda import WARP, Constants, Launch, Matrix, Program
+from ctckit.sequence import dispatch as sequence
 
 PERSISTENT = Program(__file__, "persistent.cu")
 STEPWISE = Program(__file__, "stepwise.cu")
-_STEP_THREADS = 128
-_MOST_ROWS = 2**30 - 1  # kernels and cuBLAS number the (step, sequence) rows in 32 bits
-
-_UNSET = dict.fromkeys(
-    """cells output final_hidden final_cell d_output d_final_hidden d_final_cell dz step_dz sums d_initial_hidden
-    d_initial_cell first_group mailboxes step product carried_dc""".split(),
-    0,
-)
+TOTALS = Program(__file__, "totals.cu")
+_STEP_THREADS, _TOTALS_THREADS = 128, 256
+_MOST_ROWS = 2**30 - 1  # kernels and cuBLAS number the (step, sequence, direction) rows in 32 bits
+_DIRECTIONS = "", "second_"
 
 
-def constants(
-    dtype: str, units: int, directions: int, peepholes: bool, activations: Activations
-) -> Constants:
+def constants(dtype: str, units: int, directions: int, peepholes: bool, activations: Activations) -> Constants:
     names = "DTYPE", "UNITS", "DIRECTIONS", "PEEPHOLES", "GATE", "CANDIDATE", "STATE", "OUTPUT_GATE"
     return tuple(zip(names, (dtype, units, directions, peepholes, *activations), strict=True))
 
@@ -40,49 +34,52 @@ def saved_bytes(steps: int, sequences: int, units: int, directions: int, dtype: 
 class _Pass:
     """The job of a forward or backward pass, and its recurrence."""
 
-    def __init__(self, layer: Layer, backward: bool) -> None:
-        self.layer, self.backward = layer, backward
-        self.steps, self.sequences, _, self.units, self.directions = layer.sizes
-        if self.steps * self.sequences > _MOST_ROWS:
-            raise ValueError(
-                f"a batch may have at most {_MOST_ROWS} steps in all, not {self.steps * self.sequences}"
-            )
-        dtype = layer.x.dtype
-        self.gpu: Any = layer.device.gpu
-        self.multiply: Callable[..., None] = self.gpu.multiplier(dtype, layer.allow_tf32)
+    def __init__(self, layer: Layer, buffers: dict[str, int], backward: bool) -> None:
+        steps, sequences, _, units, directions = layer.sizes
+        if steps * sequences > _MOST_ROWS:
+            raise ValueError(f"a batch may have at most {_MOST_ROWS} steps in all, not {steps * sequences}")
+        dtype = layer.dtype
+        gpu: Any = layer.device.gpu
+        self.layer, self.backward, self.gpu = layer, backward, gpu
+        self.steps, self.sequences, self.units, self.directions = steps, sequences, units, directions
+        self.multiply = gpu.multiplier(dtype, layer.allow_tf32)
         self.size, self.real = FLOAT_BYTES[dtype], FLOAT_BYTES[real_dtype(dtype)]
-        self.states = self.directions * self.sequences * self.units
-        peepholes = layer.weights[0].peepholes is not None
-        self.constants = constants(dtype, self.units, self.directions, peepholes, layer.activations)
-        self.plan = cuda_plan.choose(
-            self.gpu, self.sequences, self.units, self.directions, dtype, layer.allow_tf32, backward
-        )
-        self.saved_parts = _saved_parts(self.steps, self.sequences, self.units, self.directions, dtype)
-        addresses, self.owners = layer.device.integers((layer.lengths,))
-        self.job = {**_UNSET, **layer.job(), "lengths": addresses[0]}
+        self.states = directions * sequences * units
+        self.constants = constants(dtype, units, directions, buffers["peepholes"] != 0, layer.activations)
+        self.plan = cuda_plan.choose(gpu, sequences, units, directions, dtype, layer.allow_tf32, backward)
+        saved_parts = _saved_parts(steps, sequences, units, directions, dtype)
+        self.gate_bytes = saved_parts["gates"]
+        self.job = PERSISTENT.blank_job | buffers
+        self.job.update(steps=steps, sequences=sequences, reverse=layer.reverse)
+        if layer.lengths is not None:
+            self.job["lengths"] = layer.device.integers((layer.lengths,))[0][0]
+        if buffers["saved"]:
+            self.job.update(carve(buffers["saved"], saved_parts))
 
     def allocate(self, parts: dict[str, int]) -> None:
         """Those parts, and what the recurrence needs."""
         if self.plan is None:
-            parts |= {"product": 4 * self.states * self.real, "carried_dc": self.states * self.real}
-        elif self.plan.mailbox_bytes:
+            parts |= {"product": 4 * self.states * self.real, "carried": self.states * self.real}
+        elif self.plan.exchange == THROUGH_L2:
             parts["mailboxes"] = self._groups(self.plan) * self.plan.mailbox_bytes
         if parts:
             addresses, self.memory = self.layer.device.workspace(parts)
             self.job.update(addresses)
 
-    def by_step(
-        self, name: str, direction: int, blocks: int, first_step: int = 0, transposed: bool = False
-    ) -> Matrix:
+    def by_step(self, name: str, direction: int, blocks: int, first_step: int = 0, transposed: bool = False) -> Matrix:
         """One direction's rows of a (T, B, D, blocks * H) buffer."""
         width = blocks * self.units
         offset = (first_step * self.sequences * self.directions + direction) * width
-        return Matrix(self.job[name] + offset * self.size, self.directions * width, transposed)
+        return self.job[name] + offset * self.size, self.directions * width, transposed
 
     def by_state(self, name: str, direction: int, blocks: int, size: int, transposed: bool = False) -> Matrix:
         """One direction's rows of a (D, B, blocks * H) buffer whose elements have `size` bytes."""
         width = blocks * self.units
-        return Matrix(self.job[name] + direction * self.sequences * width * size, width, transposed)
+        return self.job[name] + direction * self.sequences * width * size, width, transposed
+
+    def weights(self, name: str, direction: int, columns: int) -> Matrix:
+        """As the right operand: transposed for the forward pass, and as they are for the backward pass."""
+        return self.job[_DIRECTIONS[direction] + name], columns, not self.backward
 
     def recur(self) -> None:
         if self.plan is not None:
@@ -107,87 +104,85 @@ class _Pass:
         at_once = plan.resident_groups(self.gpu) if polled else groups
         if polled:
             self.gpu.clear(self.job["mailboxes"], groups * plan.mailbox_bytes)
-        variant, shared_bytes = self.constants + plan.constants, plan.shared_bytes
         cluster = plan.blocks if plan.exchange == WITHIN_CLUSTER else 1
         for first in range(0, groups, at_once):
             self.job["first_group"] = first
-            shape = Launch(min(at_once, groups - first) * plan.blocks, THREADS, shared_bytes, cluster, polled)
-            self.gpu.launch(PERSISTENT, variant, "recurrence", shape, PERSISTENT.pack(self.job))
+            blocks = min(at_once, groups - first) * plan.blocks
+            launch = Launch("recurrence", blocks, THREADS, plan.shared_bytes, cluster, polled)
+            self.gpu.launch(PERSISTENT, self.constants + plan.constants, PERSISTENT.pack(self.job), launch)
 
     def _launch_step(self, kernel: str, step: int) -> None:
         self.job["step"] = step
-        shape = Launch(ceil_div(self.states, _STEP_THREADS), _STEP_THREADS)
-        self.gpu.launch(STEPWISE, self.constants, kernel, shape, STEPWISE.pack(self.job))
+        launch = Launch(kernel, ceil_div(self.states, _STEP_THREADS), _STEP_THREADS)
+        self.gpu.launch(STEPWISE, self.constants, STEPWISE.pack(self.job), launch)
 
     def _recurrent_product(self, operand: str, operand_blocks: int, result_blocks: int) -> None:
         sizes = self.sequences, result_blocks * self.units, operand_blocks * self.units
-        for direction, weights in enumerate(self.layer.weights):
+        for direction in range(self.directions):
             result = self.by_state("product", direction, result_blocks, self.real)
             left = self.by_state(operand, direction, operand_blocks, self.size)
-            self.multiply(
-                result, left, Matrix(weights.hidden.address, self.units, not self.backward), sizes, wide=True
-            )
+            self.multiply(result, left, self.weights("hidden_weights", direction, self.units), sizes, wide=True)
 
 
-def forward(layer: Layer, outputs: Outputs, saved: View | None) -> None:
-    run = _Pass(layer, backward=False)
-    steps, sequences, inputs, units, _ = layer.sizes
-    run.allocate({"gates": run.saved_parts["gates"]} if saved is None else {})
-    run.job |= outputs.job() | ({} if saved is None else carve(saved.address, run.saved_parts))
-    for direction, weights in enumerate(layer.weights if steps else []):
-        x, transposed = Matrix(layer.x.address, inputs), Matrix(weights.input.address, inputs, True)
-        run.multiply(
-            run.by_step("gates", direction, 4), x, transposed, (steps * sequences, 4 * units, inputs)
-        )
+def forward(layer: Layer, buffers: dict[str, int]) -> None:
+    run = _Pass(layer, buffers, backward=False)
+    steps, sequences, inputs, units, directions = layer.sizes
+    run.allocate({} if buffers["saved"] else {"gates": run.gate_bytes})
+    for direction in range(directions if steps else 0):
+        gates, weights = run.by_step("gates", direction, 4), run.weights("input_weights", direction, inputs)
+        run.multiply(gates, (buffers["x"], inputs, False), weights, (steps * sequences, 4 * units, inputs))
     run.recur()
 
 
-def backward(layer: Layer, output: View, saved: View, upstream: Outputs, gradients: Gradients) -> None:
-    run = _Pass(layer, backward=True)
-    steps, sequences, inputs, units, _ = layer.sizes
-    wants_step_dz = run.plan is None or layer.initial_hidden is not None
-    run.allocate(
-        {"dz": run.saved_parts["gates"]} | ({"step_dz": 4 * run.states * run.size} if wants_step_dz else {})
-    )
-    run.job |= (
-        upstream.job("d_")
-        | gradients.job()
-        | carve(saved.address, run.saved_parts)
-        | {"output": output.address}
-    )
+def backward(layer: Layer, buffers: dict[str, int]) -> None:
+    run = _Pass(layer, buffers, backward=True)
+    steps, sequences, inputs, units, directions = layer.sizes
+    parts = {"dz": run.gate_bytes, "sums": SUMS * run.states * run.real}
+    if run.plan is None or buffers["initial_hidden"]:
+        parts["step_dz"] = 4 * run.states * run.size
+    if layer.lengths is not None and buffers["d_vectors"] and not buffers["dx"]:
+        parts["masked_x"] = steps * sequences * inputs * run.size
+    run.allocate(parts)
     run.recur()
-    for direction, weights in enumerate(layer.weights if gradients.x is not None else []):
-        dx, dz = Matrix(run.job["dx"], inputs), run.by_step("dz", direction, 4)
-        sizes = steps * sequences, inputs, 4 * units
-        run.multiply(dx, dz, Matrix(weights.input.address, inputs), sizes, add=direction > 0)
-    if gradients.input_weights is not None:
-        _weight_gradients(run)
+    if buffers["d_vectors"]:
+        _input_weight_gradients(run)
+        _hidden_weight_gradients(run)
+        launch = Launch("add_up", ceil_div(directions * SUMS * units, WARP), _TOTALS_THREADS, 8 * _TOTALS_THREADS)
+        run.gpu.launch(TOTALS, run.constants, TOTALS.pack(run.job), launch)
+    for direction in range(directions if buffers["dx"] else 0):
+        dz, weights = run.by_step("dz", direction, 4), run.weights("input_weights", direction, inputs)
+        run.multiply((buffers["dx"], inputs, False), dz, weights, (steps * sequences, inputs, 4 * units), direction > 0)
 
 
-def _weight_gradients(run: _Pass) -> None:
+def _input_weight_gradients(run: _Pass) -> None:
     layer, job = run.layer, run.job
     steps, sequences, inputs, units, directions = layer.sizes
+    if steps == 0:
+        run.gpu.clear(job["d_input_weights"], directions * 4 * units * inputs * run.size)
+        return
+    x = View(job["x"], (steps, sequences, inputs), (sequences * inputs, inputs, 1), layer.dtype, None)
+    if layer.lengths is not None:
+        # cuBLAS reads the padding, where 0 times NaN would spoil the sum. dx is not written yet, so it has room.
+        x, unmasked = x._replace(address=job["dx"] or job["masked_x"]), x
+        sequence.launch(layer.device, unmasked, x, layer.lengths, sequence.MASK, (run.size, 0), steps)
+    dz, sizes = run.by_step("dz", 0, 4, transposed=True), (directions * 4 * units, inputs, steps * sequences)
+    run.multiply((job["d_input_weights"], inputs, False), dz, (x.address, inputs, False), sizes)
+
+
+def _hidden_weight_gradients(run: _Pass) -> None:
+    steps, sequences, _, units, directions = run.layer.sizes
     gates = 4 * units
-    if steps > 0:
-        dz, x = run.by_step("dz", 0, 4, transposed=True), Matrix(layer.x.address, inputs)
-        run.multiply(
-            Matrix(job["d_input_weights"], inputs), dz, x, (directions * gates, inputs, steps * sequences)
-        )
-    else:
-        run.gpu.clear(job["d_input_weights"], directions * gates * inputs * run.size)
     if steps <= 1:
-        run.gpu.clear(job["d_hidden_weights"], directions * gates * units * run.size)
+        run.gpu.clear(run.job["d_hidden_weights"], directions * gates * units * run.size)
     for direction in range(directions):
-        result = Matrix(job["d_hidden_weights"] + direction * gates * units * run.size, units)
+        result = run.job["d_hidden_weights"] + direction * gates * units * run.size, units, False
         # A step starts from its neighbour's output. At the edge of the padding one of the two factors is 0.
-        backwards = int(direction == 1 or layer.reverse)
+        backwards = int(direction == 1 or run.layer.reverse)
         if steps > 1:
-            dz, previous = (
-                run.by_step("dz", direction, 4, 1 - backwards, True),
-                run.by_step("output", direction, 1, backwards),
-            )
+            dz = run.by_step("dz", direction, 4, 1 - backwards, True)
+            previous = run.by_step("output", direction, 1, backwards)
             run.multiply(result, dz, previous, (gates, units, (steps - 1) * sequences))
-        if steps > 0 and layer.initial_hidden is not None:
+        if steps > 0 and run.job["initial_hidden"]:
             dz = run.by_state("step_dz", direction, 4, run.size, True)
             initial = run.by_state("initial_hidden", direction, 1, run.size)
             run.multiply(result, dz, initial, (gates, units, sequences), add=True)

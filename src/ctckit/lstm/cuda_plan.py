@@ -12,6 +12,15 @@ WITHIN_BLOCK, WITHIN_CLUSTER, THROUGH_L2 = range(3)
 THREADS, _WARPS = 256, 8
 _LARGEST_CLUSTER = 16
 _MOST_CELLS = 4  # of a thread; more would crowd the weights out of its registers
+# Nanoseconds for a round, and for each kilobyte received, by exchange and by whether the pass is the backward one.
+_EXCHANGE_COSTS = {
+    (WITHIN_BLOCK, False): (200, 0),
+    (WITHIN_BLOCK, True): (250, 0),
+    (WITHIN_CLUSTER, False): (166, 75),
+    (WITHIN_CLUSTER, True): (420, 36),
+    (THROUGH_L2, False): (770, 12),
+    (THROUGH_L2, True): (620, 37),
+}
 
 
 @dataclass(frozen=True)
@@ -98,18 +107,11 @@ class Plan:
         return gpu.multiprocessors // self.blocks
 
     def step_nanoseconds(self) -> float:
-        latency, per_kilobyte = {WITHIN_BLOCK: (150, 0), WITHIN_CLUSTER: (300, 20), THROUGH_L2: (1000, 30)}[
-            self.exchange
-        ]
-        multiplies = self.fragments * self.sequences
+        """A least-squares fit to 168 plans timed on an H200, from 128 to 1,024 units. It only has to rank them."""
+        latency, per_kilobyte = _EXCHANGE_COSTS[self.exchange, self.backward]
         spilled = self.fragments - self.register_fragments
-        return (
-            latency
-            + per_kilobyte * self.received_bytes / 1024
-            + 0.7 * multiplies
-            + 15 * spilled
-            + 100 * self.cells
-        )
+        work = 1.0 * self.fragments * self.sequences + 10 * spilled + 220 * self.block_units * self.sequences / THREADS
+        return latency + per_kilobyte * self.received_bytes / 1024 + work
 
 
 def candidates(gpu: Gpu, units: int, dtype: str, backward: bool) -> Iterator[Plan]:

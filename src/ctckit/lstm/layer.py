@@ -2,16 +2,14 @@
 
 from typing import Any, Generic, NamedTuple, TypeVar
 
-from ctckit.runtime.arrays import Device, View, address_of
+from ctckit.runtime.arrays import Device
 
 ACTIVATIONS = ("sigmoid", "tanh", "relu", "linear", "hard_sigmoid")  # cell.cuh numbers them alike
 SIGMOID, TANH, RELU, LINEAR, HARD_SIGMOID = range(5)
 SUMS = 7  # rows of H that backward adds up for each sequence: the four biases, then the three peepholes
-_WEIGHT_FIELDS = [
-    direction + name
-    for direction in ("", "second_")
-    for name in ("input_weights", "hidden_weights", "input_bias", "hidden_bias", "peepholes")
-]
+VECTORS = 11  # rows of H that become of them: the biases twice over, then the peepholes
+_WEIGHTS = "input_weights", "hidden_weights", "input_bias", "hidden_bias", "peepholes"
+INPUTS = "x", "initial_hidden", "initial_cell", *_WEIGHTS, *(f"second_{name}" for name in _WEIGHTS)
 
 T = TypeVar("T")
 
@@ -34,57 +32,22 @@ class Weights(NamedTuple, Generic[T]):
 
 
 class Layer(NamedTuple):
-    """A checked call. Every view is dense, and of `x`'s dtype but for the cell states, which are never half."""
+    """A checked call. Each pass also gets the addresses of dense buffers, by these names; 0 stands for absent.
+
+    Both passes:  `x` (T, B, I); `initial_hidden` and `initial_cell` (D, B, H); each direction's `Weights`, as in
+                  `INPUTS`; `output` (T, B, D * H); `saved`, the launcher's own bytes, absent for inference.
+    Forward:      `final_hidden` and `final_cell` (D, B, H).
+    Backward:     `d_output`, `d_final_hidden` and `d_final_cell` in; `dx`, `d_initial_hidden`, `d_initial_cell`,
+                  `d_input_weights` (D, 4H, I), `d_hidden_weights` (D, 4H, H) and `d_vectors` out. The last holds,
+                  for each direction, the gradients of the two biases and the peepholes.
+
+    All are of `dtype`, except that the initial cell state and its gradient are never halves.
+    """
 
     device: Device
-    x: View  # (T, B, I)
-    weights: list[Weights[View]]
-    initial_hidden: View | None  # (D, B, H)
-    initial_cell: View | None
+    dtype: str
+    sizes: tuple[int, int, int, int, int]  # T, B, I, H and D
     lengths: Any  # as `checks.sequence_lengths` returns them
     activations: Activations
     reverse: bool  # of a layer with one direction; the second of two always runs backwards
     allow_tf32: bool
-
-    @property
-    def sizes(self) -> tuple[int, int, int, int, int]:
-        """T, B, I, H and D."""
-        steps, sequences, inputs = self.x.shape
-        return steps, sequences, inputs, self.weights[0].hidden.shape[1], len(self.weights)
-
-    def job(self) -> dict[str, int]:
-        """The fields that every kernel's job shares."""
-        job = {
-            "steps": self.x.shape[0],
-            "sequences": self.x.shape[1],
-            "reverse": self.reverse,
-            "initial_hidden": address_of(self.initial_hidden),
-            "initial_cell": address_of(self.initial_cell),
-        }
-        job.update(zip(_WEIGHT_FIELDS, map(address_of, (*self.weights[0], *self.weights[-1])), strict=True))
-        return job
-
-
-class Outputs(NamedTuple):
-    """A layer's results, or the gradients that arrive for them, of which the last two may be absent."""
-
-    output: View  # (T, B, D * H)
-    hidden: View | None  # (D, B, H)
-    cell: View | None
-
-    def job(self, prefix: str = "") -> dict[str, int]:
-        names = "output", "final_hidden", "final_cell"
-        return {prefix + name: address_of(view) for name, view in zip(names, self, strict=True)}
-
-
-class Gradients(NamedTuple):
-    x: View | None
-    input_weights: View | None  # (D, 4H, I); absent, with the next, when the weights are frozen
-    hidden_weights: View | None  # (D, 4H, H)
-    sums: View  # (B, D, SUMS * H), never half
-    initial_hidden: View | None
-    initial_cell: View | None
-
-    def job(self) -> dict[str, int]:
-        names = "dx", "d_input_weights", "d_hidden_weights", "sums", "d_initial_hidden", "d_initial_cell"
-        return dict(zip(names, map(address_of, self), strict=True))

@@ -17,7 +17,7 @@ KERNEL(THREADS) step_forward(const GRID_CONSTANT Job job) {
   locate(cell, job);
   if (!cell.exists) return;
   cell.h = cell.state(job, job.step < 0 ? job.initial_hidden : job.final_hidden);
-  cell.c = cell.state(job, job.step < 0 ? job.initial_cell : job.final_cell);
+  cell.c = cell.state(job, job.step < 0 ? job.initial_cell : job.carried);
   Columns columns(job, cell.unit);
   if (job.step < 0) {
     cell.fill_padding(job, columns);
@@ -28,6 +28,7 @@ KERNEL(THREADS) step_forward(const GRID_CONSTANT Job job) {
     cell.advance(job.step, UnitParameters(job, cell.direction, cell.unit), recurrent);
     cell.store(columns, job.step, job.cells != nullptr);
   }
+  job.carried[cell.state_index(job)] = cell.c;
   cell.store_state(job);
 }
 
@@ -39,7 +40,7 @@ KERNEL(THREADS) step_backward(const GRID_CONSTANT Job job) {
   Columns columns(job, cell.unit);
   if (is_first) cell.fill_padding(job, columns);
   cell.dh = cell.active(job.step + 1) ? cell.state(job, job.product) : cell.state(job, job.d_final_hidden);
-  cell.dc = cell.state(job, is_first ? job.d_final_cell : job.carried_dc);
+  cell.dc = is_first ? cell.state(job, job.d_final_cell) : cell.state(job, job.carried);
   Real sums[SUMS];
 #pragma unroll
   for (int part = 0; part < SUMS; part++) sums[part] = is_first ? 0 : cell.own_sums(job)[part * UNITS];
@@ -50,7 +51,7 @@ KERNEL(THREADS) step_backward(const GRID_CONSTANT Job job) {
     cell.retreat(job.step, UnitParameters(job, cell.direction, cell.unit), sums);
     cell.store_dz(in_row<4>(columns.dz, cell.row(job.step)), cell.active(job.step));
     cell.store_dz(job.step_dz + cell.state_index(job, 4), true);
-    job.carried_dc[cell.state_index(job)] = cell.dc;
+    job.carried[cell.state_index(job)] = cell.dc;
   }
 #pragma unroll
   for (int part = 0; part < SUMS; part++) cell.own_sums(job)[part * UNITS] = sums[part];

@@ -78,17 +78,10 @@ class _Options(torch.nn.Module):
         if x.device != weight.device:
             raise ValueError(f"input is on {x.device}, but the weights are on {weight.device}")
         kind = x.device.type
-        if (
-            kind != "meta"
-            and torch.is_autocast_enabled(kind)
-            and x.is_floating_point()
-            and x.dtype != torch.float64
-        ):
+        if kind != "meta" and torch.is_autocast_enabled(kind) and x.is_floating_point() and x.dtype != torch.float64:
             return x.to(torch.get_autocast_dtype(kind))
         if x.dtype != weight.dtype or not x.is_floating_point():
-            raise ValueError(
-                f"input is {x.dtype}, but the weights are {weight.dtype}; both must be one float type"
-            )
+            raise ValueError(f"input is {x.dtype}, but the weights are {weight.dtype}; both must be one float type")
         return x
 
 
@@ -202,9 +195,7 @@ class LSTM(_Options, torch.nn.LSTM):
         x = self._checked_input(x, self.weight_ih_l0, (2, 3))  # type: ignore[arg-type]
         self._check_initial_state(hx, (x.shape[1],))
         output, state = self._run(x, hx and self.permute_hidden(hx, order), lengths)
-        result = PackedSequence(
-            pack_padded_sequence(output, lengths).data, packed.batch_sizes, order, inverse
-        )
+        result = PackedSequence(pack_padded_sequence(output, lengths).data, packed.batch_sizes, order, inverse)
         return result, self.permute_hidden(state, inverse)
 
     def _check_initial_state(self, hx: State | None, batch: tuple[int, ...]) -> None:
@@ -260,9 +251,7 @@ class LSTM(_Options, torch.nn.LSTM):
             inner_state = torch.zeros_like(state[1]), state[1]
         output, h, c = run_layer(x, lengths, inner_state, folded, self._activations(), self.reverse)
         halves = output.chunk(len(weights), 2)
-        output = torch.cat(
-            [functional.linear(half, p) for half, p in zip(halves, projections, strict=True)], 2
-        )
+        output = torch.cat([functional.linear(half, p) for half, p in zip(halves, projections, strict=True)], 2)
         h = h @ torch.stack(projections).mT
         return output, h if state is None else torch.where(counts == 0, state[0].to(h.dtype), h), c
 

@@ -25,7 +25,7 @@ def read_lines(path: Path, split: str | None, height: int, skip: Skip) -> list[L
     """The usable lines under `path`, sorted by name. With `split`, only those under a folder of that name."""
     pictures: dict[PurePosixPath, np.ndarray | str] = {}  # a string says why the file is of no use
     transcripts: dict[str, tuple[PurePosixPath, str, str | None]] = {}
-    folders = set()
+    folders: set[str] = set()
     whole = split is None or (path.is_dir() and path.resolve().name == split)
     for entry in sources.entries(path):
         folders.update(entry.name.parts[:-1])

@@ -70,12 +70,8 @@ def _open(source: Any) -> Image.Image:
 
 
 def _from_array(array: np.ndarray) -> Image.Image:
-    if array.dtype.kind not in "buif" or not (
-        array.ndim == 2 or (array.ndim == 3 and 1 <= array.shape[2] <= 4)
-    ):
-        raise ValueError(
-            f"an image must be numbers shaped (H, W) or (H, W, 1 to 4), not {array.dtype} {array.shape}"
-        )
+    if array.dtype.kind not in "buif" or not (array.ndim == 2 or (array.ndim == 3 and 1 <= array.shape[2] <= 4)):
+        raise ValueError(f"an image must be numbers shaped (H, W) or (H, W, 1 to 4), not {array.dtype} {array.shape}")
     _check_size(array.shape[1], array.shape[0])
     if array.ndim == 2 or array.shape[2] == 1:
         return Image.fromarray(array.reshape(array.shape[:2]).astype(np.float32))
@@ -91,9 +87,7 @@ def _check_size(width: int, height: int) -> None:
 
 def _grey(image: Image.Image) -> Image.Image:
     if image.width > LARGEST_ASPECT * image.height:
-        raise ValueError(
-            f"the image is {image.width} x {image.height}, over {LARGEST_ASPECT} times as wide as high"
-        )
+        raise ValueError(f"the image is {image.width} x {image.height}, over {LARGEST_ASPECT} times as wide as high")
     if image.mode == "F" or image.mode.startswith("I"):
         return Image.fromarray(np.asarray(image, np.float32))
     if not image.has_transparency_data:

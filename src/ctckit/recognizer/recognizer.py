@@ -31,9 +31,7 @@ def pick_device(name: str | torch.device | None) -> torch.device:
     try:
         torch.zeros(1, device=device).cpu()
     except (RuntimeError, AssertionError, ImportError):
-        raise ValueError(
-            f"the device {name!r} is not available here; `ctckit info` lists those that are"
-        ) from None
+        raise ValueError(f"the device {name!r} is not available here; `ctckit info` lists those that are") from None
     return device
 
 
@@ -86,9 +84,7 @@ class Recognizer:
             tokens = greedy_decode(logits, frames, blank=blank, confidence=True)
             labels = tokens.tolist()
             scores = (-ctc_loss(logits, labels, frames, blank=blank, reduction="none")).tolist()
-            for index, ids, score, words in zip(
-                batch, labels, scores, self.vocabulary.words(tokens), strict=True
-            ):
+            for index, ids, score, words in zip(batch, labels, scores, self.vocabulary.words(tokens), strict=True):
                 text = normalize_text(self.vocabulary.decode(ids))
                 found[index] = Hypothesis(text, tuple(ids), score, score, 0.0, tuple(words))
         return [found[index] for index in range(len(lines))]

@@ -38,25 +38,19 @@ def _sentence(rng: random.Random) -> str:
             word = "".join(rng.choices(string.ascii_lowercase, k=rng.randint(2, 6)))
         else:
             word = rng.choice(_WORDS)
-        words.append(
-            (word.capitalize() if rng.random() < 0.25 else word) + ("," if rng.random() < 0.08 else "")
-        )
+        words.append((word.capitalize() if rng.random() < 0.25 else word) + ("," if rng.random() < 0.08 else ""))
     return " ".join(words).rstrip(",") + rng.choice(["", ".", ".", "?", "!"])
 
 
 def render(text: str, rng: random.Random) -> Image.Image:
     """A line as a worn scan might show it: slanted, blurred and grainy."""
     size = rng.randint(24, 34)
-    canvas = Image.new(
-        "L", (int(_font(size).getlength(text)) + size, round(1.35 * size)), rng.randint(215, 255)
-    )
+    canvas = Image.new("L", (int(_font(size).getlength(text)) + size, round(1.35 * size)), rng.randint(215, 255))
     paper = canvas.getpixel((0, 0))
     ImageDraw.Draw(canvas).text((size // 2, rng.randint(-1, 2)), text, rng.randint(0, 70), _font(size))
     slant = rng.uniform(-0.1, 0.25)
     shear = 1, slant, -slant * canvas.height / 2, 0, 1, 0
-    canvas = canvas.transform(
-        canvas.size, Image.Transform.AFFINE, shear, Image.Resampling.BILINEAR, fillcolor=paper
-    )
+    canvas = canvas.transform(canvas.size, Image.Transform.AFFINE, shear, Image.Resampling.BILINEAR, fillcolor=paper)
     levels = np.asarray(canvas.filter(ImageFilter.GaussianBlur(rng.uniform(0, 0.9))))
     grain = np.random.default_rng(rng.getrandbits(32)).normal(0, rng.uniform(0, 12), levels.shape)
     return Image.fromarray((levels + grain).clip(0, 255).astype(np.uint8))
@@ -68,9 +62,7 @@ def demo_lines(training: int, unseen: int, height: int) -> tuple[list[Line], lis
     texts: dict[str, None] = {}
     while len(texts) < training + unseen:
         texts[_sentence(rng)] = None
-    lines = [
-        Line(str(index), line_columns(render(text, rng), height), text) for index, text in enumerate(texts)
-    ]
+    lines = [Line(str(index), line_columns(render(text, rng), height), text) for index, text in enumerate(texts)]
     return lines[:training], lines[training:]
 
 
@@ -85,7 +77,5 @@ def draw_readings(lines: Sequence[Line], readings: Sequence[Hypothesis]) -> Imag
         draw.text((x, margin), heading, "grey", _font(16))
     for row, (line, reading) in enumerate(zip(lines, readings, strict=True), 1):
         picture.paste(Image.fromarray(255 - line.columns.T), (margin, row * pitch))
-        draw.text(
-            (left, row * pitch + 6), reading.text, "darkgreen" if reading.text == line.text else "red", font
-        )
+        draw.text((left, row * pitch + 6), reading.text, "darkgreen" if reading.text == line.text else "red", font)
     return picture

@@ -47,9 +47,7 @@ def entries(path: Path) -> Iterator[Entry]:
         for count, entry in enumerate(found):
             if count == MOST_FILES:
                 raise ValueError(f"{path} holds more than {MOST_FILES:,} files, which is the limit")
-            if not any(
-                part == "__MACOSX" or (part.startswith(".") and part != "..") for part in entry.name.parts
-            ):
+            if not any(part == "__MACOSX" or (part.startswith(".") and part != "..") for part in entry.name.parts):
                 yield entry
     except _DAMAGE as error:
         raise ValueError(f"{path} is damaged ({error})") from None

@@ -86,9 +86,7 @@ def _read_description(path: Path) -> tuple[Architecture, Vocabulary]:
     if not isinstance(description, dict) or description.get("format") != FORMAT:
         raise ValueError(f"its format is not {FORMAT!r}")
     if description["version"] != VERSION:
-        raise ValueError(
-            f"its version is {description['version']!r}, and this ctckit reads {VERSION}; upgrade ctckit"
-        )
+        raise ValueError(f"its version is {description['version']!r}, and this ctckit reads {VERSION}; upgrade ctckit")
     sizes = {name: description["network"][name] for name in _LIMITS}
     sizes["channels"] = tuple(sizes["channels"])
     for name, limit in _LIMITS.items():

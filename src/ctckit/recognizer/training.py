@@ -84,9 +84,7 @@ def train(
     """Writes the model to `folder` after each epoch; with `validation`, only when it is the best so far."""
     torch.manual_seed(settings.seed)
     generator = torch.Generator().manual_seed(settings.seed)
-    vocabulary = Vocabulary(
-        ["<blank>", *sorted({" ", *(character for line in lines for character in line.text)})]
-    )
+    vocabulary = Vocabulary(["<blank>", *sorted({" ", *(character for line in lines for character in line.text)})])
     targets = [vocabulary.encode(line.text) for line in lines]
     network = Network(settings.architecture, len(vocabulary), settings.dropout).to(device)
     optimizer = torch.optim.AdamW(
@@ -112,9 +110,7 @@ def train(
             clock.tick()
             if recent is None or clock.steps % _REPORT_EVERY == 0:
                 read = map(vocabulary.decode, greedy_decode(logits, frames).tolist())
-                latest = np.array(
-                    [loss.item(), error_rates([lines[index].text for index in batch], read).cer]
-                )
+                latest = np.array([loss.item(), error_rates([lines[index].text for index in batch], read).cer])
                 recent = latest if recent is None else 0.8 * recent + 0.2 * latest
                 report(Progress(clock.fraction, epoch, recent[0], recent[1]))
             if clock.fraction == 1:
@@ -145,9 +141,7 @@ class _Clock:
         if self.steps == 0:
             self._start = time.monotonic()  # after the first step, which may have compiled kernels
         self.steps += 1
-        self.fraction = min(
-            max(self.steps / self._last_step, (time.monotonic() - self._start) / self._seconds), 1
-        )
+        self.fraction = min(max(self.steps / self._last_step, (time.monotonic() - self._start) / self._seconds), 1)
 
 
 def _rate(fraction: float) -> float:

@@ -31,13 +31,7 @@ class View(NamedTuple):
         if not batch_first:
             return self
         address, shape, strides, dtype, owner = self
-        return View(
-            address, (shape[1], shape[0], *shape[2:]), (strides[1], strides[0], *strides[2:]), dtype, owner
-        )
-
-
-def address_of(view: View | None) -> int:
-    return 0 if view is None else view.address
+        return View(address, (shape[1], shape[0], *shape[2:]), (strides[1], strides[0], *strides[2:]), dtype, owner)
 
 
 def real_dtype(dtype: str) -> str:
@@ -54,7 +48,7 @@ def round_up(count: int, size: int) -> int:
 
 
 def workspace_bytes(parts: dict[str, int]) -> int:
-    return sum([round_up(size, ALIGNMENT) for size in parts.values()])
+    return sum([(size + ALIGNMENT - 1) // ALIGNMENT * ALIGNMENT for size in parts.values()])
 
 
 def carve(address: int, parts: dict[str, int]) -> dict[str, int]:
@@ -79,6 +73,9 @@ class Device:
 
     def dtype(self, array: Array) -> str:
         return _numpy_name(array.dtype)
+
+    def address(self, array: Array | None) -> int:
+        return 0 if array is None else array.ctypes.data
 
     def view(self, array: Array) -> View:
         strides = tuple([stride // array.itemsize for stride in array.strides])

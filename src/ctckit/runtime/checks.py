@@ -74,6 +74,7 @@ def on_gpu(name: str, values: Array, device: Device) -> Array:
     """A dense int32 or int64 tensor. A fraction becomes a value that no length or label can have."""
     dtype = device.dtype(values)
     if dtype in FLOAT_BYTES:
+        values = values.clamp(min=-1)  # -inf is padding too
         return values.long().where(values.frac() == 0, NOT_WHOLE).contiguous()
     if "int" not in dtype:
         raise TypeError(f"{name} must hold integers, not {dtype}")
@@ -101,7 +102,5 @@ def sequence_lengths(
         beyond = lengths.view(np.uint64) > limit  # a negative length is huge when unsigned
         if np.count_nonzero(beyond):
             index = int(beyond.argmax())
-            raise ValueError(
-                f"{name} of sequence {index} is {lengths[index]}, outside 0..{limit}, the {unit} present"
-            )
+            raise ValueError(f"{name} of sequence {index} is {lengths[index]}, outside 0..{limit}, the {unit} present")
     return lengths

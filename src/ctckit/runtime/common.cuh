@@ -34,6 +34,8 @@ struct Integers {
   DEVICE i64 operator[](i64 index) const {
     return address & 1 ? ((const int*)(address - 1))[index] : ((const i64*)address)[index];
   }
+  // One load with no branch, for values that were checked elsewhere or are checked after being cut to 32 bits.
+  DEVICE int low_word(i64 index) const { return ((const int*)(address & ~1ULL))[index << (~address & 1)]; }
   DEVICE i64 get(i64 index, i64 if_absent) const { return present() ? (*this)[index] : if_absent; }
 };
 
@@ -42,7 +44,7 @@ struct Row {
   int step, sequence;
   DEVICE Row(i64 index, i64 steps, i64 sequences, bool batch_major) {
     i64 inner_count = batch_major ? steps : sequences;
-    int outer = index / inner_count, inner = index - outer * inner_count;
+    int outer = index >> 32 ? index / inner_count : (unsigned)index / (unsigned)inner_count, inner = index - outer * inner_count;
     step = batch_major ? inner : outer;
     sequence = batch_major ? outer : inner;
   }

@@ -76,9 +76,7 @@ def _job_reader(job_type: Any, dtype: str) -> Any:
         items = []
         for index, field in enumerate(fields):
             word = builder.load(builder.gep(values[0], [ir.IntType(32)(_HEADER_WORDS + index)]))
-            items.append(
-                word if field == types.int64 else builder.inttoptr(word, context.get_value_type(field))
-            )
+            items.append(word if field == types.int64 else builder.inttoptr(word, context.get_value_type(field)))
         return context.make_tuple(builder, job, items)
 
     return intrinsic(lambda _, block: (job(block), lower))

@@ -15,13 +15,14 @@ _DATA_TYPES = {"float32": 0, "float64": 1, "float16": 2, "bfloat16": 14}
 # Pedantic, because plain float32 turns into TF32 when the handle's owner has allowed that.
 _COMPUTE_32F, _COMPUTE_32F_PEDANTIC, _COMPUTE_64F, _COMPUTE_TF32 = 68, 69, 70, 77
 _DEFAULT_ALGORITHM = -1
-_FACTORS = {kind: (kind(0), kind(1)) for kind in (ctypes.c_float, ctypes.c_double)}
+_FACTORS = {kind: (ctypes.pointer(kind(0)), ctypes.pointer(kind(1))) for kind in (ctypes.c_float, ctypes.c_double)}
 
 
 @functools.cache
 def _gemm() -> Any:
     function = ctypes.CDLL(load_nvidia_dynamic_lib("cublas").abs_path).cublasGemmEx
-    pointer, integer = ctypes.c_void_p, ctypes.c_int
+    pointer: Any = ctypes.c_void_p
+    integer: Any = ctypes.c_int
     matrix = [pointer, integer, integer]
     function.argtypes = [
         pointer,
@@ -56,9 +57,8 @@ def multiply(
     factors = _FACTORS[ctypes.c_double if dtype == "float64" else ctypes.c_float]
     # cuBLAS is column-major, so it is asked for the transpose: c^T = b^T a^T.
     status = _gemm()(
-        *(handle, b.transposed, a.transposed, columns, rows, depth, ctypes.addressof(factors[1])),
-        *(b.address, kind, b.row_stride, a.address, kind, a.row_stride, ctypes.addressof(factors[add])),
-        *(c.address, 0 if wide and dtype != "float64" else kind, c.row_stride, compute, _DEFAULT_ALGORITHM),
+        *(handle, b[2], a[2], columns, rows, depth, factors[1], b[0], kind, b[1], a[0], kind, a[1], factors[add]),
+        *(c[0], 0 if wide and dtype != "float64" else kind, c[1], compute, _DEFAULT_ALGORITHM),
     )
     if status:
         raise RuntimeError(f"cuBLAS failed with status {status} on a {dtype} product of sizes {sizes}")

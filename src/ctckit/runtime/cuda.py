@@ -16,6 +16,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 Constants = tuple[tuple[str, object], ...]  # become #defines; never a size that changes with the batch
+Matrix = tuple[int, int, bool]  # row-major: its address, its row stride, and whether to read it transposed
 WARP = 32
 
 
@@ -35,30 +36,25 @@ class Program:
         return {path.name: path.read_text(encoding="utf-8") for path in sorted(paths)}
 
     @functools.cached_property
-    def pack(self) -> Callable[[Mapping[str, int]], bytes]:
-        declaration = re.search(
-            r"struct Job \{(.*?)\};", "".join([self.source, *self.headers.values()]), re.S
-        )
+    def blank_job(self) -> dict[str, int]:
+        """Every field, set to 0."""
+        declaration = re.search(r"struct Job \{(.*?)\};", "".join([self.source, *self.headers.values()]), re.S)
         assert declaration is not None
-        names = re.findall(r"(\w+)\s*[,;]", re.sub(r"//.*", "", declaration[1]))
-        fields, layout = operator.itemgetter(*names), struct.Struct(f"{len(names)}q")
+        return dict.fromkeys(re.findall(r"(\w+)\s*[,;]", re.sub(r"//.*", "", declaration[1])), 0)
+
+    @functools.cached_property
+    def pack(self) -> Callable[[Mapping[str, int]], bytes]:
+        fields, layout = operator.itemgetter(*self.blank_job), struct.Struct(f"{len(self.blank_job)}q")
         return lambda job: layout.pack(*fields(job))
 
 
 class Launch(NamedTuple):
+    kernel: str
     blocks: int
     threads: int
     shared_bytes: int = 0
     cluster: int = 1
     cooperative: bool = False  # every block is resident at once, or the launch is refused
-
-
-class Matrix(NamedTuple):
-    """Row-major, and transposed on reading if asked."""
-
-    address: int
-    row_stride: int
-    transposed: bool = False
 
 
 UPLOAD = Program(__file__, "upload.cu")
@@ -72,9 +68,8 @@ class Gpu(abc.ABC):
     shared_bytes: int  # the most that a block may ask for
 
     @abc.abstractmethod
-    def launch(
-        self, program: Program, constants: Constants, kernel: str, shape: Launch, job: bytes
-    ) -> None: ...
+    def launch(self, program: Program, constants: Constants, job: bytes, *launches: Launch) -> None:
+        """Queues kernels of one program, in order, on the same job."""
 
     @abc.abstractmethod
     def clear(self, address: int, size: int) -> None: ...
@@ -96,12 +91,9 @@ class Gpu(abc.ABC):
         for start in range(0, values.size, capacity):
             part: np.ndarray = values[start : start + capacity]
             job = struct.pack("2q", address + 4 * start, part.size) + part.tobytes().ljust(4 * capacity)
-            shape = Launch(-(-part.size // WARP), WARP)
-            self.launch(UPLOAD, (("CAPACITY", capacity),), "upload", shape, job)
+            self.launch(UPLOAD, (("CAPACITY", capacity),), job, Launch("upload", -(-part.size // WARP), WARP))
 
 
 def row_reading(classes: int) -> tuple[int, int]:
     """softmax.cuh's GROUP and UNROLL for rows of that length."""
-    return (
-        (8, 4) if classes <= 32 else (8, 16) if classes <= 128 else (32, 16) if classes <= 512 else (32, 32)
-    )
+    return (8, 4) if classes <= 32 else (8, 16) if classes <= 128 else (32, 16) if classes <= 512 else (32, 32)

@@ -20,6 +20,23 @@ def _checked(result: tuple[Any, ...]) -> Any:
     return result[1] if len(result) > 1 else None
 
 
+class _Functions(dict[str, Any]):
+    """A loaded program's kernels by name, each allowed all the shared memory and the largest clusters."""
+
+    def __init__(self, gpu: Gpu, module: Any) -> None:
+        self._gpu, self._module = gpu, module
+
+    def __missing__(self, kernel: str) -> Any:
+        function = _checked(driver.cuModuleGetFunction(self._module, kernel.encode()))
+        settings = {"MAX_DYNAMIC_SHARED_SIZE_BYTES": self._gpu.shared_bytes}
+        if self._gpu.capability >= 90:
+            settings["NON_PORTABLE_CLUSTER_SIZE_ALLOWED"] = 1
+        for name, value in settings.items():
+            code = getattr(driver.CUfunction_attribute, f"CU_FUNC_ATTRIBUTE_{name}")
+            _checked(driver.cuFuncSetAttribute(function, code, value))
+        return self.setdefault(kernel, function)
+
+
 class DriverGpu(Gpu):
     def __init__(self, index: int, stream: Callable[[], int], blas_handle: Callable[[], int]) -> None:
         _checked(driver.cuInit(0))
@@ -31,16 +48,13 @@ class DriverGpu(Gpu):
 
         self.capability = 10 * attribute("COMPUTE_CAPABILITY_MAJOR") + attribute("COMPUTE_CAPABILITY_MINOR")
         if self.capability < OLDEST_CAPABILITY:
-            raise RuntimeError(
-                f"ctckit needs a GPU of sm_{OLDEST_CAPABILITY} or later, not sm_{self.capability}"
-            )
+            raise RuntimeError(f"ctckit needs a GPU of sm_{OLDEST_CAPABILITY} or later, not sm_{self.capability}")
         self.multiprocessors = attribute("MULTIPROCESSOR_COUNT")
         self.shared_bytes = attribute("MAX_SHARED_MEMORY_PER_BLOCK_OPTIN")
         self._context = _checked(driver.cuDevicePrimaryCtxRetain(device))
         self._context_handle = int(self._context)
         self._stream, self._blas_handle = stream, blas_handle
-        self._modules: dict[tuple[Program, Constants], Any] = {}
-        self._functions: dict[tuple[Program, Constants, str], Any] = {}
+        self._loaded: dict[tuple[Program, Constants], _Functions] = {}
         self._resident_clusters: dict[int, int] = {}
         self._loading = threading.Lock()
 
@@ -57,38 +71,29 @@ class DriverGpu(Gpu):
         finally:
             driver.cuCtxPopCurrent()
 
-    def _load(self, program: Program, constants: Constants, kernel: str) -> Any:
+    def _functions(self, program: Program, constants: Constants) -> _Functions:
         with self._loading:
-            if (program, constants) not in self._modules:
+            if (program, constants) not in self._loaded:
                 code = nvrtc.cubin(program, constants, self.capability)
-                self._modules[program, constants] = _checked(driver.cuModuleLoadData(code))
-            function = _checked(
-                driver.cuModuleGetFunction(self._modules[program, constants], kernel.encode())
-            )
-            settings = {"MAX_DYNAMIC_SHARED_SIZE_BYTES": self.shared_bytes}
-            if self.capability >= 90:
-                settings["NON_PORTABLE_CLUSTER_SIZE_ALLOWED"] = 1
-            for name, value in settings.items():
-                code = getattr(driver.CUfunction_attribute, f"CU_FUNC_ATTRIBUTE_{name}")
-                _checked(driver.cuFuncSetAttribute(function, code, value))
-            self._functions[program, constants, kernel] = function
-            return function
+                self._loaded[program, constants] = _Functions(self, _checked(driver.cuModuleLoadData(code)))
+            return self._loaded[program, constants]
 
-    def launch(self, program: Program, constants: Constants, kernel: str, shape: Launch, job: bytes) -> None:
-        function = self._functions.get((program, constants, kernel))
-        if function is None:
-            function = self._in_context(self._load, program, constants, kernel)
+    def launch(self, program: Program, constants: Constants, job: bytes, *launches: Launch) -> None:
+        self._in_context(self._launch, program, constants, job, launches)
+
+    def _launch(self, program: Program, constants: Constants, job: bytes, launches: tuple[Launch, ...]) -> None:
+        functions = self._loaded.get((program, constants)) or self._functions(program, constants)
         argument = ctypes.c_char_p(job)  # its own address is that of a list of one argument
-        arguments = ctypes.addressof(argument)
-        sizes = shape.blocks, 1, 1, shape.threads, 1, 1, shape.shared_bytes
-        call: tuple[Any, ...]
-        if shape.cluster > 1:
-            call = driver.cuLaunchKernelEx, _cluster_config(shape, self._stream()), function, arguments, 0
-        elif shape.cooperative:
-            call = driver.cuLaunchCooperativeKernel, function, *sizes, self._stream(), arguments
-        else:
-            call = driver.cuLaunchKernel, function, *sizes, self._stream(), arguments, 0
-        _checked(self._in_context(*call))
+        arguments, stream = ctypes.addressof(argument), self._stream()
+        for launch in launches:
+            kernel, blocks, threads, shared_bytes, cluster, cooperative = launch
+            shape = functions[kernel], blocks, 1, 1, threads, 1, 1, shared_bytes, stream, arguments
+            if cluster > 1:
+                result = driver.cuLaunchKernelEx(_cluster_config(launch, stream), functions[kernel], arguments, 0)
+            else:
+                result = driver.cuLaunchCooperativeKernel(*shape) if cooperative else driver.cuLaunchKernel(*shape, 0)
+            if result[0]:
+                _checked(result)
 
     def clear(self, address: int, size: int) -> None:
         _checked(self._in_context(driver.cuMemsetD8Async, address, 0, size, self._stream()))
@@ -97,8 +102,8 @@ class DriverGpu(Gpu):
         if self.capability < 90:
             return 0
         if size not in self._resident_clusters:
-            function = self._in_context(self._load, UPLOAD, (("CAPACITY", 128),), "placeholder")
-            config = _cluster_config(Launch(size, 256, self.shared_bytes, size), 0)
+            function = self._in_context(lambda: self._functions(UPLOAD, (("CAPACITY", 128),))["placeholder"])
+            config = _cluster_config(Launch("placeholder", size, 256, self.shared_bytes, size), 0)
             refused, count = self._in_context(driver.cuOccupancyMaxActiveClusters, function, config)
             self._resident_clusters[size] = 0 if refused else count
         return self._resident_clusters[size]

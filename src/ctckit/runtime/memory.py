@@ -86,9 +86,7 @@ def _narrow(builder: Any, pointer: PointerType, value: Any) -> Any:
         rounded = builder.select(builder.icmp_unsigned("<", size, word(113 << 23)), subnormal, normal)
         rounded = builder.select(builder.icmp_unsigned(">=", size, word(143 << 23)), word(0x7C00), rounded)
         rounded = builder.or_(rounded, builder.lshr(builder.xor(bits, size), word(16)))
-    return builder.trunc(
-        builder.select(builder.fcmp_unordered("uno", value, value), word(0x7FFF), rounded), halves
-    )
+    return builder.trunc(builder.select(builder.fcmp_unordered("uno", value, value), word(0x7FFF), rounded), halves)
 
 
 def _offset(context: Any, builder: Any, signature: Any, values: Any) -> Any:
@@ -172,9 +170,7 @@ def store_first(_: Any, pointer: Any, count: Any, vector: Any) -> Any:
                 builder.store(raw, address, align=1)
             with part:
                 name = f"llvm.masked.store.{type_suffix(raw.type)}.p0"
-                call_llvm(
-                    builder, name, ir.VoidType(), raw, address, I32(1), _first_lanes(builder, values[1])
-                )
+                call_llvm(builder, name, ir.VoidType(), raw, address, I32(1), _first_lanes(builder, values[1]))
 
     return types.none(pointer, types.int64, VectorType(pointer.element)), lower
 

@@ -21,29 +21,21 @@ def version() -> tuple[int, int]:
 def _options(constants: Constants, capability: int) -> list[str]:
     # Multiply-adds are written out, so that a value's bits do not depend on how its loop was unrolled.
     fixed = ["--std=c++17", "--fmad=false", f"--gpu-architecture=sm_{capability}", "--ptxas-options=-v"]
-    return fixed + [
-        f"-D{name}={int(value) if isinstance(value, bool) else value}" for name, value in constants
-    ]
+    return fixed + [f"-D{name}={int(value) if isinstance(value, bool) else value}" for name, value in constants]
 
 
 def compile_program(program: Program, constants: Constants, capability: int) -> tuple[bytes, str]:
     """The cubin, and the log, which gives each kernel's registers and spills."""
-    names, texts = (
-        [item.encode() for item in items] for items in (program.headers, program.headers.values())
-    )
+    names, texts = ([item.encode() for item in items] for items in (program.headers, program.headers.values()))
     source = program.source.encode()
-    (handle,) = _checked(
-        nvrtc.nvrtcCreateProgram(source, program.path.name.encode(), len(names), texts, names)
-    )
+    (handle,) = _checked(nvrtc.nvrtcCreateProgram(source, program.path.name.encode(), len(names), texts, names))
     try:
         options = [option.encode() for option in _options(constants, capability)]
         (failed,) = nvrtc.nvrtcCompileProgram(handle, len(options), options)
         log = b" " * _checked(nvrtc.nvrtcGetProgramLogSize(handle))[0]
         _checked(nvrtc.nvrtcGetProgramLog(handle, log))
         if failed:
-            raise RuntimeError(
-                f"NVRTC could not compile {program.path.name} for sm_{capability}:\n{log.decode()}"
-            )
+            raise RuntimeError(f"NVRTC could not compile {program.path.name} for sm_{capability}:\n{log.decode()}")
         code = b" " * _checked(nvrtc.nvrtcGetCUBINSize(handle))[0]
         _checked(nvrtc.nvrtcGetCUBIN(handle, code))
         return code, log.decode().rstrip("\0")

@@ -3,7 +3,7 @@
 `torch.library.custom_op` would be shorter, but its first call imports Dynamo, which takes a second.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, NoReturn
 
 import torch
@@ -84,3 +84,13 @@ def final_gradient(name: str, compute: Callable[..., Any], *tensors: Any) -> Any
     torch's `once_differentiable` looks only at the upstream gradient, and lets a gradient penalty through.
     """
     return _FinalGradient.apply(name, compute, *tensors) if torch.is_grad_enabled() else compute(*tensors)
+
+
+def plain_apply(function: Any) -> Any:
+    """A Function's `apply`, less the Python wrapper that only torch.func needs. For calls that are not traced."""
+    return super(torch.autograd.Function, function).apply
+
+
+def watched(values: Iterable[Any]) -> list[torch.Tensor]:
+    """The tensors among `values`. Saving them makes autograd refuse a backward pass after they were changed."""
+    return [value for value in values if isinstance(value, torch.Tensor) and not value.is_inference()]

@@ -70,9 +70,7 @@ def _first_vector(kinds: Any) -> Any:
 def _as_vectors(context: Any, builder: Any, kinds: Any, values: Any) -> list[Any]:
     element = _first_vector(kinds).element
     return [
-        value
-        if isinstance(kind, VectorType)
-        else broadcast(builder, context.cast(builder, value, kind, element))
+        value if isinstance(kind, VectorType) else broadcast(builder, context.cast(builder, value, kind, element))
         for kind, value in zip(kinds, values, strict=True)
     ]
 
@@ -207,14 +205,14 @@ def min_of_lanes(_: Any, vector: Any) -> Any:
 def shift_up(_: Any, below: Any, vector: Any) -> Any:
     """Each lane takes its lower neighbour; lane 0 takes the last lane of `below`."""
     order = range(LANES - 1, 2 * LANES - 1)
-    return vector(below, vector), lambda context, builder, _, values: shuffle(builder, *values, order)
+    return vector(below, vector), lambda context, builder, _, values: shuffle(builder, values[0], values[1], order)
 
 
 @intrinsic
 def shift_down(_: Any, vector: Any, above: Any) -> Any:
     """Each lane takes its upper neighbour; the last lane takes lane 0 of `above`."""
     order = range(1, LANES + 1)
-    return vector(vector, above), lambda context, builder, _, values: shuffle(builder, *values, order)
+    return vector(vector, above), lambda context, builder, _, values: shuffle(builder, values[0], values[1], order)
 
 
 @intrinsic

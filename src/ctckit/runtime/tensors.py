@@ -1,6 +1,7 @@
 """torch's devices: its allocator, thread count, streams and cuBLAS handle."""
 
 import ctypes
+import functools
 import mmap
 import sys
 from collections.abc import Sequence
@@ -13,7 +14,7 @@ from ctckit.runtime.arrays import Array, Device, View, round_up
 from ctckit.runtime.extras import needs_extra
 
 DTYPES = {str(t).removeprefix("torch."): t for t in vars(torch).values() if isinstance(t, torch.dtype)}
-_NAMES = {dtype: name for name, dtype in DTYPES.items()}
+NAMES = {dtype: name for name, dtype in DTYPES.items()}
 _HUGE_PAGE = 2 << 20
 _libc = ctypes.CDLL(None) if sys.platform == "linux" else None
 # Up to this many host integers ride in kernel arguments, which is quicker than pinning a copy.
@@ -23,12 +24,17 @@ _MOST_INLINE_INTEGERS = 4000
 class TorchDevice(Device):
     def __init__(self, device: torch.device) -> None:
         self.device = device
+        self._templates: dict[Any, torch.Tensor] = {}
 
     def threads(self) -> int:
         return torch.get_num_threads()
 
     def empty(self, shape: Sequence[int], dtype: Any) -> Array:
-        tensor = torch.empty(shape, dtype=DTYPES.get(dtype, dtype), device=self.device)
+        # `new_empty` has no keywords to parse, which makes it about twice as quick as `torch.empty`.
+        template = self._templates.get(dtype)
+        if template is None:
+            template = self._templates[dtype] = torch.empty(0, dtype=DTYPES.get(dtype, dtype), device=self.device)
+        tensor = template.new_empty(shape)
         if self.gpu is None and _libc is not None and tensor.nbytes >= 2 * _HUGE_PAGE:
             # Faulting in small pages takes longer than any of our kernels takes to fill them.
             start = round_up(tensor.data_ptr(), mmap.PAGESIZE)
@@ -37,10 +43,13 @@ class TorchDevice(Device):
         return tensor
 
     def dtype(self, array: Array) -> str:
-        return _NAMES[array.dtype]
+        return NAMES[array.dtype]
+
+    def address(self, array: Array | None) -> int:
+        return 0 if array is None else array.data_ptr()
 
     def view(self, array: Array) -> View:
-        return View(array.data_ptr(), array.shape, array.stride(), _NAMES[array.dtype], array)
+        return View(array.data_ptr(), array.shape, array.stride(), NAMES[array.dtype], array)
 
     def contiguous(self, array: Array) -> Array:
         return array.contiguous()
@@ -61,10 +70,10 @@ class CudaDevice(TorchDevice):
     def integers(self, arrays: Sequence[Array | None]) -> tuple[list[int], list[Any]]:
         """As `Integers` in common.cuh reads them: bit 0 of the address is set for 32-bit values."""
         from_host = [array for array in arrays if isinstance(array, np.ndarray)]
-        owners = list(arrays)
+        owners: list[Any] = list(arrays)
         uploaded = 0
         if from_host:
-            owners.append(self._upload(np.concatenate(from_host, axis=None, dtype=np.int32)))
+            owners.append(self.upload(np.concatenate(from_host, axis=None, dtype=np.int32)))
             uploaded = owners[-1].data_ptr()
         addresses = []
         for array in arrays:
@@ -77,17 +86,17 @@ class CudaDevice(TorchDevice):
                 addresses.append(array.data_ptr() | (array.dtype == torch.int32))
         return addresses, owners
 
-    def _upload(self, values: np.ndarray) -> torch.Tensor:
+    def upload(self, values: np.ndarray) -> torch.Tensor:
         """Copies without waiting for the stream, in a way that a CUDA graph can record."""
         large = values.size > _MOST_INLINE_INTEGERS and self.device.type == "cuda"
         if large and not torch.cuda.is_current_stream_capturing():
             return torch.from_numpy(values).pin_memory().to(self.device, non_blocking=True)
-        tensor = torch.empty(values.size, dtype=torch.int32, device=self.device)
+        tensor = self.empty((values.size,), torch.int32)
         self.gpu.upload(tensor.data_ptr(), values)
         return tensor
 
 
-_devices: dict[torch.device, TorchDevice] = {}
+_devices: dict[torch.device, Any] = {}
 _GPU_TYPES = {"cuda"}
 
 
@@ -96,7 +105,7 @@ def runs_on_gpu(device: torch.device) -> bool:
     return device.type in _GPU_TYPES
 
 
-def device_for(device: torch.device) -> TorchDevice:
+def device_for(device: torch.device) -> Any:
     if (known := _devices.get(device)) is not None:
         return known
     return _devices.setdefault(device, _open_cuda(device) if device.type == "cuda" else TorchDevice(device))
@@ -109,6 +118,8 @@ def _open_cuda(device: torch.device) -> CudaDevice:
     index = device.index
 
     def blas_handle() -> int:
+        if torch.cuda.current_device() == index:
+            return torch.cuda.current_blas_handle()
         with torch.cuda.device(index):
             return torch.cuda.current_blas_handle()
 
@@ -116,7 +127,7 @@ def _open_cuda(device: torch.device) -> CudaDevice:
     raw_stream = getattr(torch._C, "_cuda_getCurrentRawStream", None) or (
         lambda index: torch.cuda.current_stream(index).cuda_stream
     )
-    return CudaDevice(device, DriverGpu(index, lambda: raw_stream(index), blas_handle))
+    return CudaDevice(device, DriverGpu(index, functools.partial(raw_stream, index), blas_handle))
 
 
 def is_traced(tensor: torch.Tensor) -> bool:

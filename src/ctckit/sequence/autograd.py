@@ -17,7 +17,7 @@ def move(x: Tensor, lengths: Any, mode: int, value: float, batch_first: bool, st
     if is_traced(x):
         return _traced(x, as_tensor(lengths), mode, value, batch_first, steps)
     if x.requires_grad and torch.is_grad_enabled():
-        return _Eager.apply(x, lengths, mode, value, batch_first, steps, False)
+        return _eager_move(x, lengths, mode, value, batch_first, steps, False)
     return dispatch.move(x, lengths, mode, value, batch_first, steps)
 
 
@@ -29,7 +29,7 @@ def mask_in_place(x: Tensor, lengths: Any, value: float, batch_first: bool) -> T
         # Autograd would refuse too, but only once the values were gone.
         if (x if x._base is None else x._base).is_leaf:
             raise ValueError("x is a leaf that requires a gradient, so it cannot be masked in place")
-        return _Eager.apply(x, lengths, MASK, value, batch_first, steps, True)
+        return _eager_move(x, lengths, MASK, value, batch_first, steps, True)
     torch.autograd.graph.increment_version(x)
     return dispatch.mask_in_place(x, lengths, value, batch_first)
 
@@ -40,7 +40,7 @@ def _setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
 
 
 def _gradients(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
-    gradient = move(upstream, *ctx.saved_tensors, _TRANSPOSES[ctx.mode], 0, ctx.batch_first, ctx.steps)
+    gradient = move(upstream, ctx.saved_tensors[0], _TRANSPOSES[ctx.mode], 0, ctx.batch_first, ctx.steps)
     return gradient, None, None, None, None, None
 
 
@@ -69,6 +69,7 @@ class _Eager(torch.autograd.Function):
         return *_gradients(ctx, upstream), None
 
 
+_eager_move = operators.plain_apply(_Eager)
 _traced = operators.differentiable(
     operators.define(
         "sequence_move(Tensor x, Tensor? lengths, int mode, Scalar value, bool batch_first, SymInt steps) -> Tensor",

@@ -9,9 +9,7 @@ from ctckit.runtime.cuda import WARP, Launch, Program
 PROGRAM = Program(__file__, "sequence.cu")
 UNITS = {1: "char", 2: "short", 4: "int", 8: "uint2", 16: "uint4"}
 _THREADS, _UNROLL = 256, 8
-_ALIGNED = [
-    f"{side}{part}" for side in ("source", "result") for part in ("", "_step_stride", "_sequence_stride")
-]
+_ALIGNED = [f"{side}{part}" for side in ("source", "result") for part in ("", "_step_stride", "_sequence_stride")]
 
 
 def move(device: Device, job: dict[str, int]) -> None:
@@ -22,6 +20,6 @@ def move(device: Device, job: dict[str, int]) -> None:
     wanted = max(min(units, WARP), min(ceil_div(units, _UNROLL), _THREADS))
     lanes = 1 << (wanted - 1).bit_length()
     tiles = ceil_div(units, lanes * _UNROLL)
-    shape = Launch(ceil_div(job["result_steps"] * job["sequences"], _THREADS // lanes) * tiles, _THREADS)
+    blocks = ceil_div(job["result_steps"] * job["sequences"], _THREADS // lanes) * tiles
     packed = PROGRAM.pack(job | {"row_lanes": lanes, "row_tiles": tiles})
-    gpu.launch(PROGRAM, (("UNIT", UNITS[unit]),), "move_rows", shape, packed)
+    gpu.launch(PROGRAM, (("UNIT", UNITS[unit]),), packed, Launch("move_rows", blocks, _THREADS))

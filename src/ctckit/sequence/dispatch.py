@@ -28,7 +28,7 @@ def move(x: Array, lengths: Any, mode: int, value: float, batch_first: bool, ste
     if source is None:
         source = _rows(device.view(device.contiguous(x)), mode != SPREAD, batch_first)
     result = device.empty(result_shape(x.shape, mode, batch_first, steps), x.dtype)
-    _launch(device, source, _rows(device.view(result), mode != LAST, batch_first), lengths, mode, fill, steps)
+    launch(device, source, _rows(device.view(result), mode != LAST, batch_first), lengths, mode, fill, steps)
     return result
 
 
@@ -39,16 +39,14 @@ def mask_in_place(x: Array, lengths: Any, value: float, batch_first: bool) -> Ar
         raise ValueError("x is read-only, so it cannot be masked in place")
     device, addressable = device_of(x), as_array("x", x)
     view = device.view(addressable)
-    if any(size > 1 and stride == 0 for size, stride in zip(view.shape, view.strides, strict=True)) and all(
-        x.shape
-    ):
+    if any(size > 1 and stride == 0 for size, stride in zip(view.shape, view.strides, strict=True)) and all(x.shape):
         raise ValueError("x is broadcast, so its steps share memory and cannot be masked in place")
     steps = x.shape[1 if batch_first else 0]
     rows = _rows(view, True, batch_first) if addressable is x else None
     if rows is None:
         x[...] = move(addressable, lengths, MASK, value, batch_first, steps)
     else:
-        _launch(
+        launch(
             device,
             rows,
             rows,
@@ -73,7 +71,7 @@ def _rows(view: View, has_time: bool, batch_first: bool) -> View | None:
     return View(address, (shape[0], shape[1], row), (strides[0], strides[1], 1), dtype, owner)
 
 
-def _launch(
+def launch(
     device: Device, source: Any, result: Any, lengths: Any, mode: int, fill: tuple[int, int], steps: int
 ) -> None:
     result_steps, sequences, row = result.shape
@@ -115,17 +113,11 @@ def _fill_pattern(dtype: str, value: float, _sign_of_zero: float) -> tuple[int, 
     """An element's size, and eight bytes of `value` repeated. A fraction is cut off for integers."""
     if not dtype.startswith(("float16", "float32", "float64", "bfloat16", "int", "uint", "bool")):
         raise TypeError(f"x must hold real numbers of at most 64 bits, not {dtype}")
-    if "int" in dtype and not (
-        math.isfinite(value) and np.iinfo(dtype).min <= int(value) <= np.iinfo(dtype).max
-    ):
+    if "int" in dtype and not (math.isfinite(value) and np.iinfo(dtype).min <= int(value) <= np.iinfo(dtype).max):
         raise ValueError(f"value is {value}, which {dtype} cannot hold")
     with np.errstate(over="ignore"):
-        element = np.array(
-            int(value) if "int" in dtype else value, "float32" if dtype == "bfloat16" else dtype
-        )
+        element = np.array(int(value) if "int" in dtype else value, "float32" if dtype == "bfloat16" else dtype)
     if dtype == "bfloat16":
         bits = int(element.view(np.uint32))
-        element = np.array(
-            0x7FC0 if math.isnan(value) else (bits + 0x7FFF + (bits >> 16 & 1)) >> 16, np.uint16
-        )
+        element = np.array(0x7FC0 if math.isnan(value) else (bits + 0x7FFF + (bits >> 16 & 1)) >> 16, np.uint16)
     return element.itemsize, int(np.full(8 // element.itemsize, element).view(np.int64)[0])

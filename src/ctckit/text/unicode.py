@@ -27,9 +27,7 @@ def decode_text(data: bytes) -> str:
     try:
         text = data.decode(encoding)
     except UnicodeDecodeError as error:
-        raise ValueError(
-            f"byte {error.start} is not valid {error.encoding.upper()}; save it as UTF-8"
-        ) from None
+        raise ValueError(f"byte {error.start} is not valid {error.encoding.upper()}; save it as UTF-8") from None
     if "\0" in text:
         raise ValueError("it holds NUL bytes, as UTF-16 with no byte-order mark does; save it as UTF-8")
     return text.lstrip("\ufeff").removesuffix("\x1a")

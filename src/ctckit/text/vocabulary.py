@@ -54,9 +54,7 @@ class Vocabulary:
         self._longest = max(map(len, self._ids), default=0)
 
     @classmethod
-    def load(
-        cls, path: str | os.PathLike[str], *, blank: int = 0, separator: str | None = None
-    ) -> "Vocabulary":
+    def load(cls, path: str | os.PathLike[str], *, blank: int = 0, separator: str | None = None) -> "Vocabulary":
         """Reads a JSON list, a JSON map of token to index, or one token a line. Empty lines are passed over."""
         file = Path(path)
         try:
@@ -102,9 +100,7 @@ class Vocabulary:
         self, ids: list[int], starts: list[int], ends: list[int], confidences: list[float] | None = None
     ) -> list[Word]:
         return [
-            Word(
-                text, starts[at[0]], ends[at[-1]], fmean(confidences[i] for i in at) if confidences else None
-            )
+            Word(text, starts[at[0]], ends[at[-1]], fmean(confidences[i] for i in at) if confidences else None)
             for text, at in self._group(ids)
         ]
 

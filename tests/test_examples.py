@@ -1,0 +1,58 @@
+"""The examples, and the Python in the README and the docs, run as written."""
+
+import re
+import tarfile
+from pathlib import Path
+
+import pytest
+import torch
+
+from tests.conftest import unavailable
+from tests.helpers import output_of, relative_error, start_python
+from tests.recognizer.test_model import LINE, MODEL
+
+ROOT = Path(__file__).parents[1]
+PAGES = [
+    page for page in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))) if "```python" in page.read_text("utf-8")
+]
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_code_in_the_docs(page, tmp_path, monkeypatch):
+    (tmp_path / "model").symlink_to(MODEL)
+    (tmp_path / "line.png").symlink_to(LINE)
+    monkeypatch.chdir(tmp_path)
+    exec("\n".join(re.findall(r"```python\n(.*?)```", page.read_text("utf-8"), re.S)), {})
+
+
+def test_wav2vec2_step_matches_the_stock_loss(real_data, tmp_path):
+    archive = real_data("speech/librispeech-test-other.tar")
+    try:
+        from examples import finetune_wav2vec2 as example
+    except ImportError as error:
+        unavailable(str(error))
+    try:
+        model = example.Wav2Vec2ForCTC.from_pretrained(example.MODEL).eval()
+        processor = example.Wav2Vec2Processor.from_pretrained(example.MODEL)
+    except OSError:
+        pytest.skip(f"{example.MODEL} cannot be downloaded")
+    with tarfile.open(archive) as files:
+        content = {Path(member.name).name: files.extractfile(member).read() for member in files if member.isfile()}
+    rows = [row for name in content if name.endswith(".trans.txt") for row in content[name].decode().splitlines()]
+    texts = dict(row.split(" ", 1) for row in rows)
+    names = sorted((name for name in content if name.endswith(".flac")), key=lambda name: len(content[name]))[:12:4]
+    for name in names:
+        (tmp_path / name).write_bytes(content[name])
+    recordings = [example.soundfile.read(tmp_path / name, dtype="float32")[0] for name in names]
+    batch = example.make_batch(processor, recordings, [texts[Path(name).stem] for name in names], 16000)
+
+    model.freeze_feature_encoder()
+    trained = [
+        weight for name, weight in model.named_parameters() if weight.requires_grad and "masked_spec" not in name
+    ]
+    losses = example.loss_of(model, **batch), model(**batch).loss
+    ours, stock = (torch.cat([part.flatten() for part in torch.autograd.grad(loss, trained)]) for loss in losses)
+    assert losses[0].item() == pytest.approx(losses[1].item(), rel=1e-5) and relative_error(ours, stock) < 1e-4
+
+    script = start_python(example.__file__, tmp_path / names[0], texts[Path(names[0]).stem])
+    assert 0 < float(output_of(script).split()[-1]) < 1000
