@@ -10,7 +10,7 @@ from torch.testing import assert_close
 
 import ctckit
 from ctckit.nn import LSTM, CTCLoss, LSTMCell
-from tests.helpers import HALVES, relative_error, same_bits
+from tests.helpers import HALVES, output_of, relative_error, run_python, same_bits, start_python
 from tests.lstm.cases import make
 
 
@@ -263,3 +263,52 @@ def test_parameters_removed_singly_are_refused(name):
     setattr(module, name, None)
     with pytest.raises(ValueError, match="both biases or neither"):
         module(torch.zeros(2, 1, 3))
+
+
+DISTRIBUTED = """
+import sys, torch, ctckit
+rank, meeting, device = int(sys.argv[1]), sys.argv[2], sys.argv[3]
+torch.distributed.init_process_group("gloo", init_method=meeting, rank=rank, world_size=2)
+torch.manual_seed(0)
+lstm = ctckit.nn.LSTM(3, 5, bidirectional=True, peepholes=True, device=device, dtype=torch.float64)
+x, lengths = torch.randn(6, 2, 3, dtype=torch.float64).to(device), [6, 4]
+want = torch.autograd.grad(lstm(x, lengths=lengths)[0].sum() / 2, list(lstm.parameters()))
+shared = torch.nn.parallel.DistributedDataParallel(lstm)
+shared(x[:, rank : rank + 1], lengths=[lengths[rank]])[0].sum().backward()
+torch.testing.assert_close([parameter.grad for parameter in lstm.parameters()], list(want))
+torch.distributed.destroy_process_group()
+print("equal")
+"""
+
+
+def test_two_processes_get_the_joint_batchs_gradient(on_hardware, tmp_path):
+    arguments = (tmp_path / "meeting").as_uri(), on_hardware.name
+    processes = [start_python("-c", DISTRIBUTED, rank, *arguments, GLOO_SOCKET_IFNAME="lo") for rank in (0, 1)]
+    assert list(map(output_of, processes)) == ["equal"] * 2
+
+
+def test_compiles_when_dynamo_is_imported_after_the_module_is_made():
+    code = """
+import sys, torch, ctckit
+lstm = ctckit.nn.LSTM(3, 5)
+print("torch._dynamo" in sys.modules)
+print(torch.compile(lstm, fullgraph=True, backend="eager")(torch.zeros(2, 1, 3))[0].shape)
+"""
+    assert run_python(code) == "False\ntorch.Size([2, 1, 5])"
+
+
+@pytest.mark.parametrize("dtype", [*HALVES, torch.float32], ids=str)
+@pytest.mark.parametrize("units, steps, scale", [(128, 2000, 1), (384, 2000, 1), (100, 50, 1e-8), (384, 50, 1e4)])
+def test_error_is_at_most_twice_cudnns(on_cuda, dtype, units, steps, scale):
+    theirs = torch.nn.LSTM(32, units, bidirectional=True, device=on_cuda.device, dtype=dtype)
+    ours, exact = ctckit.accelerate(copy.deepcopy(theirs)), copy.deepcopy(theirs).double()
+    x = on_cuda.put(torch.randn(steps, 4, 32), dtype)
+    upstream = on_cuda.put(torch.randn(steps, 4, 2 * units) * (scale if dtype == torch.float32 else 1), dtype)
+
+    def results(module):
+        leaf = x.to(module.weight_ih_l0.dtype, copy=True).requires_grad_()
+        output = module(leaf)[0]
+        return output, *torch.autograd.grad(output, [leaf, *module.parameters()], upstream.to(leaf.dtype))
+
+    for own, peer, want in zip(*map(results, (ours, theirs, exact)), strict=True):
+        assert relative_error(own, want) <= 2 * relative_error(peer, want)
