@@ -1,5 +1,7 @@
 """The CTC loss and its gradient, from logits and through autograd, against log_softmax + F.ctc_loss."""
 
+import time
+
 import torch
 from torch.nn import functional
 
@@ -95,23 +97,33 @@ def other_forms(name, shape, device):
     }
 
 
+def spin(microseconds):
+    end = time.perf_counter() + microseconds / 1e6
+    while time.perf_counter() < end:
+        pass
+    return microseconds
+
+
 class Nothing(torch.autograd.Function):
-    """Allocates a loss and a gradient, and computes neither."""
+    """Allocates a loss and a gradient, and computes neither. Each pass can be made to take some time."""
 
     @staticmethod
-    def forward(ctx, logits):
+    def forward(ctx, logits, microseconds):
         ctx.save_for_backward(logits)
+        ctx.microseconds = spin(microseconds)
         return logits.new_empty(())
 
     @staticmethod
     def backward(ctx, upstream):
-        return torch.empty_like(ctx.saved_tensors[0])
+        spin(ctx.microseconds)
+        return torch.empty_like(ctx.saved_tensors[0]), None
 
 
 def host_costs(device):
     logits, *rest = problem(SHAPES["warpctc-28"], device)
     routes = {
-        "an empty autograd.Function": lambda: torch.autograd.grad(Nothing.apply(logits), logits),
+        "an empty autograd.Function": lambda: torch.autograd.grad(Nothing.apply(logits, 0), logits),
+        "the same, busy for 100 µs a pass": lambda: torch.autograd.grad(Nothing.apply(logits, 100), logits),
         "ctc_loss": lambda: ours(logits, *rest),
         "ctc_loss_and_grad": lambda: ctckit.ctc_loss_and_grad(logits, *rest),
         "torch": lambda: theirs(logits, *rest),

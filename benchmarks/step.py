@@ -6,12 +6,12 @@ import torch
 from torch.nn import functional
 from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 
-import ctckit
 from benchmarks import timing
 from ctckit.recognizer.images import FRAME_COLUMNS
 from ctckit.recognizer.network import Architecture, Network
+from ctckit.recognizer.step import TrainingStep
 
-CLASSES = 120
+CLASSES, RATE, DECAY = 120, 1e-3, 0.05
 SHAPES = {"8 lines of 128 frames": (8, 128), "32 lines of 256 frames": (32, 256)}
 
 
@@ -35,11 +35,12 @@ def tables(device):
     yield "Training step", (measure(name, *shape, device) for name, shape in SHAPES.items())
 
 
-def training_step(network, loss_function, ink, targets, frames):
-    optimizer = torch.optim.AdamW(network.parameters(), fused=True)
+def stock_step(network, ink, frames, targets):
+    """Packing needs its lengths on the host, so this step cannot be a CUDA graph."""
+    optimizer = torch.optim.AdamW(network.parameters(), RATE, (0.9, 0.98), weight_decay=DECAY, fused=True)
 
     def step():
-        loss = loss_function(network(ink, frames), targets, frames, frames // 3)
+        loss = functional.ctc_loss(network(ink, frames).log_softmax(-1), targets, frames, frames // 3)
         optimizer.zero_grad()
         loss.backward()
         torch.nn.utils.clip_grad_norm_(network.parameters(), 1.0, foreach=True)
@@ -49,19 +50,15 @@ def training_step(network, loss_function, ink, targets, frames):
     return step
 
 
-def measure(name, lines, frames, device):
-    ours = Network(Architecture(), CLASSES)
-    stock = StockNetwork(ours).to(device)
-    batch = (
-        torch.rand(lines, frames * FRAME_COLUMNS, ours.architecture.height, device=device),
-        torch.randint(1, CLASSES, (lines, frames // 3), device=device),
-        timing.ragged_lengths(frames, lines),
-    )
-    routes = [
-        training_step(ours.to(device), ctckit.ctc_loss, *batch),
-        training_step(stock, lambda logits, *rest: functional.ctc_loss(logits.log_softmax(-1), *rest), *batch),
-    ]
-    for _ in range(2):  # the second loss depends on the first step's gradients
+def measure(name, lines, longest, device):
+    network = Network(Architecture(), CLASSES)
+    ink = torch.rand(lines, longest * FRAME_COLUMNS, network.architecture.height, device=device)
+    frames, targets = timing.ragged_lengths(longest, lines), torch.randint(1, CLASSES, (lines, longest // 3))
+    rows = [row[: count // 3].tolist() for row, count in zip(targets, frames, strict=True)]
+    theirs = stock_step(StockNetwork(network).to(device), ink, frames, targets.to(device))
+    step = TrainingStep(network.to(device), DECAY)
+    routes = [lambda: step(ink, frames, rows, RATE)[0], theirs]
+    for _ in range(3):  # each loss depends on the gradients of the steps before
         timing.require(timing.relative_error(routes[0](), routes[1]()) < 2e-3, f"the losses of {name} differ")
     own, peer = timing.wall_times(routes, device, seconds=0.5 if device.type == "cuda" else 3)
-    return {"shape": name, "µs": own, "torch µs": peer, "torch ×": peer / own}
+    return {"shape": name, "µs": own, "torch µs": peer, "speed ×": peer / own}

@@ -1,6 +1,7 @@
 """Clocks, memory and error measures. Times are in microseconds."""
 
 import functools
+import gc
 import statistics
 import time
 
@@ -62,6 +63,7 @@ def as_graph(function):
 def peak_megabytes(function):
     """Of GPU memory, above what is already held."""
     function()
+    gc.collect()
     torch.cuda.reset_peak_memory_stats()
     held = torch.cuda.memory_allocated()
     function()

@@ -29,7 +29,7 @@ def check_lstm(on):
 @pytest.mark.parametrize(
     "check, file, barrier, without",
     [
-        (check_loss, "sweep.cuh", "if (round > 0) __syncthreads();", ""),
+        (check_loss, "sweep.cuh", "    __syncthreads();\n  }\n  feed", "}\n  feed"),
         (check_loss, "gradient.cuh", "= 0;\n  __syncwarp();", "= 0;"),
         (
             check_greedy,

@@ -28,7 +28,7 @@ DEVICE int frames_in_use(const Job& job, int sequence) {
 template <bool PLAIN> DEVICE void pick(const Job& job) {
   int lane = threadIdx.x % GROUP;
   i64 rows = job.frames * job.sequences, row_index = ((i64)blockIdx.x * THREADS + threadIdx.x) / GROUP;
-  Row at(min(row_index, rows - 1), job.frames, job.sequences, job.frame_stride < job.sequence_stride);
+  Row at((unsigned)min(row_index, rows - 1), job.frames, job.sequences, job.frame_stride < job.sequence_stride);
   int classes = row_index < rows && at.step < frames_in_use(job, at.sequence) ? job.classes : 0;
   const Score* row = job.scores + at.step * job.frame_stride + at.sequence * job.sequence_stride;
 

@@ -16,8 +16,9 @@ KERNEL(ROW_THREADS) write_gradient(const GRID_CONSTANT Job job) {
   int lane = threadIdx.x % GROUP, tiles = ceil_div(job.classes, TILE);
   i64 frames = min(job.window, job.frames - job.alpha_start);
   i64 task = frames * job.sequences * tiles - 1 - ((i64)blockIdx.x * ROW_THREADS + threadIdx.x) / GROUP;
-  i64 row_index = tiles == 1 ? max(task, 0LL) : max(task, 0LL) / tiles;
-  int first = (max(task, 0LL) - row_index * tiles) * TILE, classes = task < 0 ? 0 : job.classes;
+  // Rows of several tiles are long, so tasks still number under 2^32 on any GPU.
+  unsigned row_index = (unsigned)max(task, 0LL) / tiles;
+  int first = ((unsigned)max(task, 0LL) - row_index * tiles) * TILE, classes = task < 0 ? 0 : job.classes;
   Row at(row_index, frames, job.sequences, job.gradient_frame_stride < job.gradient_sequence_stride);
   int frame = job.alpha_start + at.step;
   Sequence sequence(job, at.sequence);

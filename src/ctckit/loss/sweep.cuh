@@ -6,7 +6,7 @@
 // `sweep_outer` takes both directions from their ends to the middle frame, storing the labels' values.
 // `sweep_inner` takes each on through the other's half, and multiplies what is stored there by its own values.
 //
-// Bound by:  the latency of T dependent steps, so all that a chunk of steps reads is loaded a chunk ahead.
+// Bound by:  the latency of T dependent steps, so all that a step reads is loaded well ahead.
 // Owners:    a lane has a pair, a block a strip of pairs of one direction of one sequence.
 // Exchange:  label[j-1] comes by shuffle. Each warp runs a chunk behind the one before it, whose last lane's
 //            values it finds in shared memory; a block's first warp polls the block before it in global memory.
@@ -17,7 +17,6 @@
 #include "score.cuh"
 
 constexpr int CHUNK = DOUBLE ? 8 : 16;
-constexpr int RENORMALIZE_EVERY = 8;  // a mantissa then stays within 2^-4 and 2^17
 constexpr int MOST_WARPS = 8;
 using EdgeBits = Either<DOUBLE, uint4, uint2>::Type;
 
@@ -28,7 +27,7 @@ struct SweepShared {
 };
 static_assert(sizeof(SweepShared) <= SWEEP_SHARED_BYTES);
 
-// Walks an array a frame at a time, in either direction.
+// Walks an array in global memory, in either direction.
 template <class T> struct Cursor {
   T* address;
   i64 stride;  // bytes
@@ -38,27 +37,29 @@ template <class T> struct Cursor {
     address = advanced(address, stride);
     return current;
   }
-  DEVICE T& at(int step) const { return *(T*)((char*)address + step * stride); }
+  DEVICE T* at(int steps) const { return advanced(address, steps * stride); }
 };
 
+// One lane's pair, and what it reads and writes on its way.
 template <bool INNER> struct Walker {
   Pair own;
   bool may_skip, stores;
-  // The first three run a chunk ahead, and so up to a chunk past the end: the arrays have margins for that.
-  Cursor<const Value> blank_emissions, label_emissions, others_values;
+  // The first two run a chunk ahead, and so up to a chunk past the end: the arrays have margins for that.
+  Cursor<const Value> label_emissions, others_values;
   Cursor<Value> lattice;
-  Value coming_blank, coming_label[CHUNK], coming_other[INNER ? CHUNK : 1];
+  Value emissions[CHUNK], others[CHUNK];
 
-  DEVICE void load_chunk() {
-    coming_blank = *blank_emissions.next();  // a lane for each step
+  // Each half of a chunk is loaded again as soon as it is used, while the other half runs. Loading step by step
+  // would not do: a warp can only wait for a whole batch of loads.
+  DEVICE void load_half(int first) {
 #pragma unroll
-    for (int step = 0; step < CHUNK; step++) {
-      coming_label[step] = *label_emissions.next();
-      if constexpr (INNER) coming_other[step] = *others_values.next();
+    for (int i = first; i < first + CHUNK / 2; i++) {
+      emissions[i] = *label_emissions.next();
+      if constexpr (INNER) others[i] = *others_values.next();
     }
   }
 
-  DEVICE void step(Pair input, Value emission, Value other, Value& onward, bool renormalize) {
+  DEVICE void step(Pair input, Value emission, Value other, Value& onward) {
     int lane = threadIdx.x % 32;
     Value before;
     before.exponent = __shfl_up_sync(ALL_LANES, own.label.exponent, 1);
@@ -68,47 +69,74 @@ template <bool INNER> struct Walker {
     Value into_label = may_skip ? into_blank : own.blank;
     if (MERGE_REPEATED) into_label = into_label + own.label;
     own = {into_blank * input.blank, into_label * emission};
-    if (renormalize) own = {normalized(own.blank), normalized(own.label)};
     Value* cell = lattice.next();
-    if (stores) *cell = INNER ? Value{other.mantissa * into_label.mantissa, other.exponent + into_label.exponent} : own.label;
+    Value product = {other.mantissa * into_label.mantissa, other.exponent + into_label.exponent};
+    if (stores) *cell = INNER ? product : own.label;
   }
 
-  DEVICE void walk_chunk(bool more, const Pair* __restrict__ inputs, Pair* __restrict__ onward) {
-    Value emissions[CHUNK], others[CHUNK] = {};
+  // Within half a chunk a mantissa stays between 2^-4 and 2^17.
+  DEVICE void normalize() { own = {normalized(own.blank), normalized(own.label)}; }
+
+  DEVICE void walk_chunk(const Pair* __restrict__ inputs, Pair* __restrict__ onward) {
+    // A long lattice has left the L2. Four lanes share a sector, so each asks for every fourth step.
+    const Value* ahead = others_values.at(CHUNK + threadIdx.x % 4);
 #pragma unroll
-    for (int i = 0; i < CHUNK; i++) {
-      emissions[i] = coming_label[i];
-      if constexpr (INNER) others[i] = coming_other[i];
-    }
-    if (more) load_chunk();
+    for (int i = 0; INNER && i < CHUNK; i += 4, ahead = advanced(ahead, 4 * others_values.stride)) prefetch_to_l2(ahead);
     Pair coming_input = inputs[0];
 #pragma unroll
     for (int i = 0; i < CHUNK; i++) {
       Pair input = coming_input;
       if (i + 1 < CHUNK) coming_input = inputs[i + 1];
-      step(input, emissions[i], others[i], onward[i].label, i % RENORMALIZE_EVERY == RENORMALIZE_EVERY - 1);
+      step(input, emissions[i], others[i], onward[i].label);
+      if ((i + 1) % (CHUNK / 2) == 0) normalize(), load_half(i + 1 - CHUNK / 2);
     }
   }
 
   // Runs once, so a short loop beats unrolled code that would miss the instruction cache. Its loads hit the L1.
   DEVICE void walk_rest(int count, const Pair* __restrict__ inputs, Pair* __restrict__ onward) {
+    label_emissions.address = label_emissions.at(-CHUNK), others_values.address = others_values.at(-CHUNK);
 #pragma unroll 1
     for (int i = 0; i < count; i++) {
-      Value other = INNER ? others_values.at(i - CHUNK) : zero();
-      step(inputs[i], label_emissions.at(i - CHUNK), other, onward[i].label, true);
+      step(inputs[i], *label_emissions.next(), INNER ? *others_values.next() : zero(), onward[i].label);
+      normalize();
     }
   }
 };
 
-// Waits for the value that the block before wrote, and clears it for the next launch.
-DEVICE Value take_edge(EdgeBits* edge, EdgeBits seen) {
-  while (bit_cast<Value>(seen).mantissa == 0) {
-    still_waiting();
-    seen = load_relaxed(edge);
+// What a warp's steps need from outside it. Lane i fetches it for step i of each chunk, a chunk ahead.
+struct Feed {
+  Cursor<const Value> blank_emissions;
+  Cursor<EdgeBits> edge_in, edge_out;
+  bool is_first_warp, receives, sends;
+  Value blank;
+  EdgeBits edge;
+
+  DEVICE void prepare(int steps_left, Pair* inputs) {
+    int lane = threadIdx.x % 32;
+    Value from_before = zero();
+    if (receives) {
+      EdgeBits* slot = edge_in.next();
+      if (lane < min(steps_left, CHUNK)) {
+        while (bit_cast<Value>(edge).mantissa == 0) still_waiting(), edge = load_relaxed(slot);
+        from_before = bit_cast<Value>(edge);
+        store_relaxed(slot, EdgeBits{});  // for the next launch
+      }
+      if (lane < min(steps_left - CHUNK, CHUNK)) edge = load_relaxed(edge_in.address);
+    }
+    if (lane < CHUNK) inputs[lane].blank = blank;
+    if (lane < CHUNK && is_first_warp) inputs[lane].label = from_before;
+    if (steps_left > CHUNK) blank = *blank_emissions.next();
+    __syncwarp();
   }
-  store_relaxed(edge, EdgeBits{});
-  return bit_cast<Value>(seen);
-}
+
+  DEVICE void pass_on(int steps_left, const Pair* onward) {
+    if (!sends) return;
+    int lane = threadIdx.x % 32;
+    __syncwarp();
+    EdgeBits* slot = edge_out.next();
+    if (lane < min(steps_left, CHUNK)) store_relaxed(slot, bit_cast<EdgeBits>(onward[lane].label));
+  }
+};
 
 template <bool INNER> DEVICE void sweep(const Job& job, int block) {
   SweepShared& shared = *(SweepShared*)shared_memory();
@@ -117,7 +145,7 @@ template <bool INNER> DEVICE void sweep(const Job& job, int block) {
   int lane = threadIdx.x % 32, warp = uniform(threadIdx.x / 32), pair = strip * blockDim.x + threadIdx.x;
   int length = uniform(sequence.length), warps_left = length / 32 + 1 - strip * (int)(blockDim.x / 32);
   int warps = min(warps_left, (int)(blockDim.x / 32));
-  if (warps <= 0) return;
+  if (warp >= warps || (INNER && length == 0)) return;
 
   int first = min(is_beta ? job.beta_start : job.alpha_start, (i64)sequence.frames);
   int end = min(first + job.window, (i64)sequence.frames), middle = min(max(sequence.frames / 2, first), end);
@@ -139,37 +167,34 @@ template <bool INNER> DEVICE void sweep(const Job& job, int block) {
   const Value* emissions = job.emissions + (index * job.frames + frame) * job.columns;
   const Value* blank = emissions + (emissions_by_class(job) ? job.blank : job.width);
   i64 emission_stride = sign * job.columns * (i64)sizeof(Value);
-  walker.blank_emissions = {blank + sign * (lane % CHUNK) * job.columns, CHUNK * emission_stride};
   walker.label_emissions = {has_label ? emissions + (emissions_by_class(job) ? label : position) : blank, emission_stride};
   walker.lattice = {job.lattice + (index * job.window + frame - first) * job.width + position, sign * job.width * (i64)sizeof(Value)};
   walker.others_values = {walker.lattice.address, walker.lattice.stride};
-  if (INNER && length == 0) return;
-  if (warp < warps && steps > 0) walker.load_chunk();
 
-  EdgeBits* edge_out = (EdgeBits*)job.edges + ((i64)(2 * index + is_beta) * (strips - 1) + strip) * job.edge_stride;
-  EdgeBits* edge_in = edge_out - job.edge_stride;
-  bool receives = warp == 0 && strip > 0, sends = warp == warps - 1 && warps_left > warps;
-  EdgeBits coming_edge = {};
-  for (int round = 0; round < ceil_div(steps, CHUNK) + warps - 1; round++) {
-    if (round > 0) __syncthreads();
-    int chunk = round - warp, count = steps - chunk * CHUNK, own_step = chunk * CHUNK + lane;
-    if (chunk < 0 || count <= 0 || warp >= warps) continue;
-    Pair *inputs = shared.inputs[warp][chunk % 2], *onward = shared.inputs[warp + 1][chunk % 2];
-    bool owns_step = lane < CHUNK && lane < count;
-    if (owns_step) {
-      inputs[lane].blank = walker.coming_blank;
-      if (warp == 0) inputs[lane].label = receives ? take_edge(edge_in + own_step, coming_edge) : zero();
-      if (receives && own_step + CHUNK < steps) coming_edge = load_relaxed(edge_in + own_step + CHUNK);
-    }
-    __syncwarp();
-    if (count >= CHUNK) walker.walk_chunk(count > CHUNK, inputs, onward);
-    else walker.walk_rest(count, inputs, onward);
-    if (!sends) continue;
-    __syncwarp();
-    if (owns_step) store_relaxed(edge_out + own_step, bit_cast<EdgeBits>(onward[lane].label));
+  Feed feed = {};
+  EdgeBits* edges = (EdgeBits*)job.edges + ((i64)(2 * index + is_beta) * (strips - 1) + strip) * job.edge_stride + lane;
+  feed.blank_emissions = {blank + sign * (lane % CHUNK) * job.columns, CHUNK * emission_stride};
+  feed.edge_in = {edges - job.edge_stride, CHUNK * sizeof(EdgeBits)}, feed.edge_out = {edges, CHUNK * sizeof(EdgeBits)};
+  feed.is_first_warp = warp == 0, feed.receives = warp == 0 && strip > 0;
+  feed.sends = warp == warps - 1 && warps_left > warps;
+  if (steps > 0) feed.blank = *feed.blank_emissions.next(), walker.load_half(0), walker.load_half(CHUNK / 2);
+
+  // Every warp passes the same number of barriers: one for each chunk, and one for each other warp.
+#pragma unroll 1
+  for (int lag = 0; lag < warp; lag++) __syncthreads();
+  int parity = 0;
+  for (; steps >= CHUNK; steps -= CHUNK, parity ^= 1) {
+    feed.prepare(steps, shared.inputs[warp][parity]);
+    walker.walk_chunk(shared.inputs[warp][parity], shared.inputs[warp + 1][parity]);
+    feed.pass_on(steps, shared.inputs[warp + 1][parity]);
+    __syncthreads();
   }
-  if (!INNER && pair <= length)
-    (is_beta ? job.beta_out : job.alpha_out)[state_index] = Pair{normalized(walker.own.blank), normalized(walker.own.label)};
+  feed.prepare(steps, shared.inputs[warp][parity]);
+  walker.walk_rest(steps, shared.inputs[warp][parity], shared.inputs[warp + 1][parity]);
+  feed.pass_on(steps, shared.inputs[warp + 1][parity]);
+  if (!INNER && pair <= length) (is_beta ? job.beta_out : job.alpha_out)[state_index] = walker.own;
+#pragma unroll 1
+  for (int lead = warp + 1; lead < warps; lead++) __syncthreads();
 }
 
 DEVICE int block_in_starting_order(const Job& job) {

@@ -81,14 +81,22 @@ struct UnitParameters {
   DEVICE Real peep(int gate, Real factor, Real sum) const { return PEEPHOLES ? fma(peephole[gate], factor, sum) : sum; }
 };
 
+// Four neighbouring units own four elements in each gate's block of a row. Where the size allows, each unit saves
+// its own four activated gates in one of those places, as a single vector.
+constexpr bool SAVES_VECTORS = UNITS % 4 == 0;
+struct alignas(4 * sizeof(Score)) SavedGates {
+  Score gate[4];
+};
+
 // One unit's part of the arrays that have a row for each frame, sequence and direction.
 struct Columns {
-  Score *gates, *output, *dz;
+  Score *gates, *saved, *output, *dz;
   const Score* d_output;
   Real* cells;
 
   DEVICE Columns(const Job& job, int unit)
-      : gates(job.gates + unit), output(job.output + unit), dz(job.dz + unit), d_output(job.d_output + unit),
+      : gates(job.gates + unit), saved(SAVES_VECTORS ? job.gates + unit % 4 * UNITS + unit / 4 * 4 : gates),
+        output(job.output + unit), dz(job.dz + unit), d_output(job.d_output + unit),
         cells(job.cells + unit) {}
 };
 
@@ -150,14 +158,17 @@ struct ForwardCell : Place {
     if (active(step)) c = new_c, h = new_h;
   }
 
+  // The warp must have met since its lanes loaded this step, because they overwrite one another's projections.
   DEVICE void store(const Columns& columns, int step, bool for_backward) const {
-    Score *output = in_row(columns.output, row(step)), *gates = in_row<4>(columns.gates, row(step));
+    Score *output = in_row(columns.output, row(step)), *saved = in_row<4>(columns.saved, row(step));
     Real* cell = in_row(columns.cells, row(step));
     if (active(step)) *output = narrow(h);
     if (!(active(step) && for_backward)) return;
     *cell = old_c;
+    SavedGates all = {narrow(activated[0]), narrow(activated[1]), narrow(activated[2]), narrow(activated[3])};
+    if (SAVES_VECTORS) *(SavedGates*)saved = all;
 #pragma unroll
-    for (int gate = 0; gate < 4; gate++) gates[gate * UNITS] = narrow(activated[gate]);
+    for (int gate = 0; !SAVES_VECTORS && gate < 4; gate++) saved[gate * UNITS] = all.gate[gate];
   }
 
   DEVICE void fill_padding(const Job& job, const Columns& columns) const {
@@ -174,20 +185,23 @@ struct ForwardCell : Place {
 
 struct BackwardCell : Place {
   Real dh, dc, old_c, dz[4];  // dh leaves out the output's own gradient
-  Score activated[4], d_output;
+  Either<sizeof(Score) == 2, uint2, SavedGates>::Type activated;  // halves stay packed until they are needed
+  Score d_output;
 
   DEVICE void load(const Columns& columns, int step) {
-    const Score *gates = in_row<4>(columns.gates, row(step)), *upstream = in_row(columns.d_output, row(step));
+    const Score *saved = in_row<4>(columns.saved, row(step)), *upstream = in_row(columns.d_output, row(step));
     const Real* cell = in_row(columns.cells, row(step));
     if (!active(step)) return;
-#pragma unroll
-    for (int gate = 0; gate < 4; gate++) activated[gate] = gates[gate * UNITS];
+    using Packed = decltype(activated);
+    if (SAVES_VECTORS) activated = *(const Packed*)saved;
+    else activated = bit_cast<Packed>(SavedGates{saved[0], saved[UNITS], saved[2 * UNITS], saved[3 * UNITS]});
     d_output = *upstream, old_c = *cell;
   }
 
   // Computes dz, which is 0 outside the sequence, and takes dc back a step.
   DEVICE void retreat(int step, const UnitParameters& own, Real (&sums)[SUMS]) {
-    Real i = widen(activated[0]), f = widen(activated[1]), g = widen(activated[2]), o = widen(activated[3]);
+    SavedGates all = bit_cast<SavedGates>(activated);
+    Real i = widen(all.gate[0]), f = widen(all.gate[1]), g = widen(all.gate[2]), o = widen(all.gate[3]);
     Real c = fma(i, g, f * old_c), state = activate<STATE>(c), d_hidden = dh + widen(d_output);
     dz[3] = d_hidden * (state * slope<OUTPUT_GATE>(o));
     Real d_new = own.peep(2, dz[3], fma(d_hidden, o * slope<STATE>(state), dc));

@@ -67,7 +67,8 @@ class Plan:
     @property
     def received_bytes(self) -> int:
         """By each block, at each step."""
-        return self.blocks * self.block_units * self.sequences * (4 if self.backward else self.element_bytes)
+        size = 4 if self.backward and self.exchange != THROUGH_L2 else self.element_bytes
+        return self.blocks * self.block_units * self.sequences * size
 
     @property
     def mailbox_bytes(self) -> int:
@@ -83,7 +84,9 @@ class Plan:
         share = 4 * self.block_units * self.sequences
         spilled = 16 * THREADS * (self.fragments - self.register_fragments)
         if self.backward:
-            inbox = max(share, 16 * THREADS) if self.exchange == THROUGH_L2 else self.received_bytes
+            inbox = (
+                max(share, 64 * THREADS // self.element_bytes) if self.exchange == THROUGH_L2 else self.received_bytes
+            )
             return 16 + copies * inbox + 2 * operand + spilled
         staging = THREADS * self.cells * self.element_bytes
         return 16 + copies * operand + depth_warps * 4 * share + staging + spilled

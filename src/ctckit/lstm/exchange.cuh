@@ -19,7 +19,9 @@ constexpr int INBOX_COPIES = EXCHANGE == THROUGH_L2 ? 1 : 2;  // the mailbox is 
 DEVICE unsigned mark_of(int round) { return ~round >> 1 & 1; }
 
 // Calls `take(i, message)` in order for each mailbox[first + i * STRIDE] before END; `first` is below STRIDE.
-template <int END, int STRIDE, class Take> DEVICE void poll(const uint4* mailbox, int first, int round, Take take) {
+// With two MARKS, the halves of a message were written separately.
+template <int END, int STRIDE, int MARKS, class Take>
+DEVICE void poll(const uint4* mailbox, int first, int round, Take take) {
   constexpr int COUNT = ceil_div(END, STRIDE), BATCH = ceil_div(COUNT, ceil_div(COUNT, POLLED_AT_ONCE));
   auto exists = [&](int i) { return (i + 1) * STRIDE <= END || (i < COUNT && first + i * STRIDE < END); };
 #pragma unroll
@@ -32,7 +34,7 @@ template <int END, int STRIDE, class Take> DEVICE void poll(const uint4* mailbox
         if (exists(start + i)) messages[i] = load_relaxed(mailbox + first + (start + i) * STRIDE);
 #pragma unroll
       for (int i = 0; i < BATCH; i++)
-        if (exists(start + i)) late |= messages[i].x ^ mark_of(round);
+        if (exists(start + i)) late |= (messages[i].x ^ mark_of(round)) | (MARKS == 2 ? messages[i].z ^ mark_of(round) : 0);
       if (!(late & 1)) break;
       still_waiting();
     }

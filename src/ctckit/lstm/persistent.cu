@@ -46,9 +46,9 @@ struct Member {
   }
   DEVICE Columns columns(const Job& job) const {
     Columns all(job, unit());
-    all.gates = pinned(all.gates), all.cells = pinned(all.cells);
+    all.saved = pinned(all.saved), all.cells = pinned(all.cells);
     if (BACKWARD) all.dz = pinned(all.dz), all.d_output = pinned(all.d_output);
-    else all.output = pinned(all.output);
+    else all.gates = pinned(all.gates), all.output = pinned(all.output);
     return all;
   }
 
@@ -131,7 +131,7 @@ RESIDENT_KERNEL(THREADS) recurrence(const GRID_CONSTANT Job job) {
   if (has_cells && self.steps > 0) send_h(0);
   for (int step = 0; step < self.steps; step++) {
     if constexpr (EXCHANGE == THROUGH_L2)
-      poll<MESSAGES, THREADS>(mailbox + (step & 1) * MESSAGES, threadIdx.x, step, [&](int i, uint4 message) {
+      poll<MESSAGES, THREADS, 1>(mailbox + (step & 1) * MESSAGES, threadIdx.x, step, [&](int i, uint4 message) {
         unsigned index = threadIdx.x + i * THREADS;
         inbox.of(step)[index / ROW_MESSAGES * Gates::STRIDE + index % ROW_MESSAGES] = message;
       });
@@ -172,24 +172,49 @@ RESIDENT_KERNEL(THREADS) recurrence(const GRID_CONSTANT Job job) {
 
 using Hidden = Product<BLOCKS * UNIT_TILES, 4 * UNIT_TILES / PER_WORD, WARPS>;
 constexpr int SHARE_VECTORS = UNIT_TILES * TILE_VECTORS, MESSAGES = BLOCKS * SHARE_VECTORS;
+// Through the L2 the bytes count, so a layer of halves rounds its shares to halves, and two fill a message.
+constexpr int PER_MESSAGE = EXCHANGE == THROUGH_L2 ? PER_WORD : 1;
+using Share = Either<PER_MESSAGE == 2, uint2, uint4>::Type;
 // Polling threads add shares up as they come, and leave fewer parts than there are blocks.
-constexpr int POLLERS = smaller(SHARE_VECTORS, THREADS);
+constexpr int SHARE_MESSAGES = SHARE_VECTORS / PER_MESSAGE, POLLERS = smaller(SHARE_MESSAGES, THREADS);
 constexpr int PARTS = EXCHANGE == THROUGH_L2 ? THREADS / POLLERS : BLOCKS;
 using ShareInbox = Inbox<PARTS * SHARE_VECTORS, MESSAGES>;
 constexpr int DZ_VECTORS = SEQUENCES * Hidden::STRIDE;
 static_assert(16 * (ShareInbox::SHARED_VECTORS + 2 * DZ_VECTORS + Hidden::SHARED_VECTORS) == SHARED_BYTES);
 
-DEVICE void collect_shares(const uint4* mailbox, uint4* parts, int round) {
+struct Addends {
+  Either<PER_MESSAGE == 2, Score, float>::Type value[4 * PER_MESSAGE];
+};
+
+DEVICE Share marked_share(uint4 sums, int round) {
+  if constexpr (PER_MESSAGE == 2) {
+    auto half = [](unsigned sum) { return operand_bits(bit_cast<float>(sum)); };
+    sums.x = half(sums.x) | half(sums.y) << 16, sums.y = half(sums.z) | half(sums.w) << 16;
+  }
+  sums.x = (sums.x & ~1u) | mark_of(round);
+  Share share;
+  memcpy(&share, &sums, sizeof share);
+  return share;
+}
+
+DEVICE void collect_shares(const Share* mailbox, uint4* parts, int round) {
 #pragma unroll
-  for (int first = 0; first < SHARE_VECTORS; first += POLLERS) {
-    int index = first + threadIdx.x / POLLERS * SHARE_VECTORS + threadIdx.x % POLLERS;
-    float sums[4] = {};
-    poll<MESSAGES, PARTS * SHARE_VECTORS>(mailbox, index, round, [&](int, uint4 message) {
-      unsigned bits[4] = {message.x & ~1u, message.y, message.z, message.w};
+  for (int first = 0; first < SHARE_MESSAGES; first += POLLERS) {
+    int index = first + threadIdx.x / POLLERS * SHARE_MESSAGES + threadIdx.x % POLLERS;
+    float sums[4 * PER_MESSAGE] = {};
+    auto add = [&](int, uint4 message) {
+      message.x &= ~1u;
+      if (PER_MESSAGE == 2) message.z &= ~1u;
+      Addends addends = bit_cast<Addends>(message);
 #pragma unroll
-      for (int j = 0; j < 4; j++) sums[j] += bit_cast<float>(bits[j]);
-    });
-    memcpy(parts + index, sums, sizeof sums);
+      for (int j = 0; j < 4 * PER_MESSAGE; j++) sums[j] += widen(addends.value[j]);
+    };
+    poll<BLOCKS * SHARE_MESSAGES, PARTS * SHARE_MESSAGES, PER_MESSAGE>((const uint4*)mailbox, index, round, add);
+#pragma unroll
+    for (int j = 0; j < PER_MESSAGE; j++) {
+      auto word = [&](int k) { return bit_cast<unsigned>(sums[4 * j + k]); };
+      parts[PER_MESSAGE * index + j] = {word(0), word(1), word(2), word(3)};
+    }
   }
 }
 
@@ -200,7 +225,7 @@ RESIDENT_KERNEL(THREADS) recurrence(const GRID_CONSTANT Job job) {
                  [](int row) { return row < UNITS ? row : -1; },
                  [&](unsigned k) { return self.weight_row(k / BLOCK_UNITS, k % BLOCK_UNITS); });
   ShareInbox inbox((uint4*)shared_memory());
-  uint4* mailboxes = job.mailboxes + (i64)self.group * 2 * BLOCKS * MESSAGES;
+  Share* mailboxes = (Share*)job.mailboxes + (i64)self.group * 2 * BLOCKS * MESSAGES;
   auto mailbox = [&](int round, int rank) { return mailboxes + ((round & 1) * BLOCKS + rank) * MESSAGES; };
   UnitParameters own(job, self.direction, self.unit());
   Columns columns = self.columns(job);
@@ -244,8 +269,7 @@ RESIDENT_KERNEL(THREADS) recurrence(const GRID_CONSTANT Job job) {
       unsigned tile = first_tile + own_tile;
       int index = share_at + tile % UNIT_TILES * TILE_VECTORS + 32 * octet;
       if constexpr (EXCHANGE == THROUGH_L2) {
-        share.x = (share.x & ~1u) | mark_of(round);
-        store_relaxed(mailbox(round, tile / UNIT_TILES) + index, share);
+        store_relaxed(mailbox(round, tile / UNIT_TILES) + index, marked_share(share, round));
       } else {
         inbox.deliver(round, tile / UNIT_TILES, index, share);
       }

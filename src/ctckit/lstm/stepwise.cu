@@ -26,6 +26,7 @@ KERNEL(THREADS) step_forward(const GRID_CONSTANT Job job) {
     Real recurrent[4] = {product[0], product[UNITS], product[2 * UNITS], product[3 * UNITS]};
     cell.load(columns, job.step);
     cell.advance(job.step, UnitParameters(job, cell.direction, cell.unit), recurrent);
+    __syncwarp();
     cell.store(columns, job.step, job.cells != nullptr);
   }
   job.carried[cell.state_index(job)] = cell.c;

@@ -11,7 +11,6 @@ import numpy as np
 import torch
 
 from ctckit.greedy import greedy_decode
-from ctckit.loss import ctc_loss
 from ctckit.loss.diagnosis import frames_needed
 from ctckit.recognizer import storage
 from ctckit.recognizer.augmentation import distort
@@ -19,6 +18,7 @@ from ctckit.recognizer.data import Line, Skip
 from ctckit.recognizer.images import FRAME_COLUMNS
 from ctckit.recognizer.network import Architecture, Network, stack_lines
 from ctckit.recognizer.recognizer import Recognizer
+from ctckit.recognizer.step import TrainingStep
 from ctckit.text.error_rates import ErrorRates, error_rates
 from ctckit.text.vocabulary import Vocabulary
 
@@ -87,26 +87,15 @@ def train(
     vocabulary = Vocabulary(["<blank>", *sorted({" ", *(character for line in lines for character in line.text)})])
     targets = [vocabulary.encode(line.text) for line in lines]
     network = Network(settings.architecture, len(vocabulary), settings.dropout).to(device)
-    optimizer = torch.optim.AdamW(
-        network.parameters(),
-        betas=(0.9, 0.98),
-        weight_decay=settings.weight_decay,
-        fused=device.type in ("cpu", "cuda"),
-    )
+    step = TrainingStep(network, settings.weight_decay)
     clock = _Clock(settings, math.ceil(len(lines) / settings.batch_size))
     best_cer, recent = math.inf, None
     for epoch in itertools.count(1):
         network.train()
         for batch in _batches([len(line.columns) for line in lines], settings.batch_size, generator):
-            optimizer.param_groups[0]["lr"] = settings.learning_rate * _rate(clock.fraction)
             ink, frames = distort(*stack_lines([lines[index].columns for index in batch], device), generator)
-            logits = network(ink, frames)
-            # A line that was squeezed too narrow sits this step out.
-            loss = ctc_loss(logits, [targets[index] for index in batch], frames, zero_infinity=True)
-            optimizer.zero_grad()
-            loss.backward()
-            torch.nn.utils.clip_grad_norm_(network.parameters(), 1.0, foreach=device.type in ("cpu", "cuda"))
-            optimizer.step()
+            rate = settings.learning_rate * _rate(clock.fraction)
+            loss, logits = step(ink, frames, [targets[index] for index in batch], rate)
             clock.tick()
             if recent is None or clock.steps % _REPORT_EVERY == 0:
                 read = map(vocabulary.decode, greedy_decode(logits, frames).tolist())

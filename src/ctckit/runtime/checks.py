@@ -25,8 +25,8 @@ def scores_view(name: str, scores: Array, device: Device, batch_first: bool) -> 
     if len(shape) not in (2, 3) or shape[-1] == 0:
         layout = "(B, T, C)" if batch_first else "(T, B, C)"
         raise ValueError(f"{name} must be shaped {layout} or (T, C) with C > 0, not {tuple(shape)}")
-    if max(shape) > LARGEST_AXIS:
-        raise ValueError(f"{name} is shaped {tuple(shape)}; no axis may be longer than {LARGEST_AXIS}")
+    if max(*shape, shape[0] * shape[-2] if len(shape) == 3 else 0) > LARGEST_AXIS:
+        raise ValueError(f"{name} is shaped {tuple(shape)}; neither C nor T * B may be over {LARGEST_AXIS}")
     if view.strides[-1] != 1 and shape[-1] > 1:
         view = device.view(device.contiguous(scores))
     if len(shape) == 2:

@@ -42,9 +42,9 @@ struct Integers {
 // Numbers the (step, sequence) rows of an array in the order of its memory.
 struct Row {
   int step, sequence;
-  DEVICE Row(i64 index, i64 steps, i64 sequences, bool batch_major) {
-    i64 inner_count = batch_major ? steps : sequences;
-    int outer = index >> 32 ? index / inner_count : (unsigned)index / (unsigned)inner_count, inner = index - outer * inner_count;
+  template <class Index> DEVICE Row(Index index, int steps, int sequences, bool batch_major) {
+    Index inner_count = batch_major ? steps : sequences;
+    int outer = index / inner_count, inner = index - outer * inner_count;
     step = batch_major ? inner : outer;
     sequence = batch_major ? outer : inner;
   }
