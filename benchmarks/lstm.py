@@ -1,12 +1,15 @@
 """One LSTM layer, its input as wide as its state, against torch.nn.LSTM (cuDNN or oneDNN)."""
 
 import copy
+import os
+from unittest import mock
 
 import torch
 from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 
 import ctckit
 from benchmarks import timing
+from ctckit.lstm.cuda_plan import CARDS
 
 SHAPES = {  # T, B, H, directions
     "bi-128": (256, 32, 128, 2),
@@ -39,6 +42,7 @@ def tables(device):
         (on_gpu(*item, device, torch.float16) for item in ODD_SHAPES.items()),
     )
     yield "LSTM options against our plain layer, float16", (options(*item, device) for item in SHAPES.items())
+    yield "LSTM on other cards' plans, float16 graph µs", (other_cards(*item, device) for item in SHAPES.items())
 
 
 class Pair:
@@ -113,3 +117,15 @@ def options(name, shape, device):
     pairs = [Pair(shape, device, torch.float16, **settings) for settings in variants.values()]
     times = timing.wall_times([timing.as_graph(pair.training[0]) for pair in pairs], device, seconds=0.03)
     return {"shape": name} | {f"{label} µs": time for label, time in zip(variants, times, strict=True)}
+
+
+def other_cards(name, shape, device):
+    """This card, held to each of the others' instructions, shared memory and number of multiprocessors."""
+    pair, row = Pair(shape, device, torch.float16), {"shape": name}
+    want = pair.training[0]()
+    for card in CARDS:
+        with mock.patch.dict(os.environ, CTCKIT_PLAN_FOR=card):
+            errors = map(timing.relative_error, pair.training[0](), (result.double() for result in want))
+            timing.require(all(error < 4e-3 for error in errors), f"{name} differs on {card}'s plan")
+            row[card] = timing.wall_times([timing.as_graph(pair.training[0])], device, seconds=0.01)[0]
+    return row

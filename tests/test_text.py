@@ -69,6 +69,14 @@ def test_bad_files(tmp_path, content, message):
         Vocabulary.load(tmp_path / "v.json")
 
 
+def test_second_column_is_an_index_or_is_refused(tmp_path):
+    (tmp_path / "tokens.txt").write_text("a 1\n<blk> 0\n7\t2\n")
+    assert Vocabulary.load(tmp_path / "tokens.txt").tokens == ("<blk>", "a", "7")
+    (tmp_path / "pieces.vocab").write_text("<unk>\t0\nab\t-1.2\n")
+    with pytest.raises(ValueError, match="a score after its token"):
+        Vocabulary.load(tmp_path / "pieces.vocab")
+
+
 def test_bad_uses():
     for call, message in [
         (lambda: Vocabulary(["_", "a", "a"]), "tokens 1 and 2 are both 'a'"),
@@ -76,6 +84,7 @@ def test_bad_uses():
         (lambda: Vocabulary(["_", "a"]).encode("aba"), "no token fits at 'b'"),
         (lambda: Vocabulary(["_", "a"]).encode("a a"), "no separator"),
         (lambda: Vocabulary(["_", "a"]).decode([2]), "id 2 at position 0"),
+        (lambda: Vocabulary(["_", "a"]).decode([[1], [1]]), "row by row"),
         (lambda: error_rates(["a"], []), "1 references but 0 hypotheses"),
     ]:
         with pytest.raises(ValueError, match=message):

@@ -237,6 +237,8 @@ def test_never_calls_torchs_own_operators(on_hardware):
             r"c_0 must be shaped \(1, 2, 5\)",
         ),
         ({}, {"hx": torch.zeros(2, 1, 2, 5)}, TypeError, "pair of tensors"),
+        ({}, {"hx": [6, 5]}, TypeError, "pass lengths as lengths="),
+        ({}, {"input": [[0.0] * 3]}, TypeError, "input must be a torch tensor"),
         (
             {},
             {"input": pack_padded_sequence(torch.zeros(2, 1, 3), [2]), "lengths": [2]},

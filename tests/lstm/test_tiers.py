@@ -8,15 +8,16 @@ from ctckit.lstm.cuda_plan import THROUGH_L2, WITHIN_BLOCK, WITHIN_CLUSTER, Plan
 from ctckit.runtime.arrays import FLOAT_BYTES, ceil_div
 from tests.helpers import same_bits
 from tests.lstm.cases import assert_exact, make, problem, run
-from tests.shim import HostGpu
 
 
 def force(monkeypatch, exchange, block_units, tile):
     def choose(gpu, sequences, units, directions, dtype, tf32, backward):
-        plan = Plan(backward, FLOAT_BYTES[dtype], exchange, ceil_div(units, block_units), block_units, tile)
-        if not plan.resident_groups(gpu) or (dtype != "float16" and gpu.capability < 80):
+        blocks = ceil_div(units, block_units)
+        plan = Plan(backward, FLOAT_BYTES[dtype], exchange, blocks, block_units, tile, gpu.capability < 80)
+        at_once = plan.resident_groups(gpu, cuda_plan.card_of(gpu))
+        if not at_once or plan.shared_bytes > gpu.shared_bytes or (dtype != "float16" and gpu.capability < 80):
             pytest.skip("this GPU lacks the tier")
-        return plan
+        return plan, at_once
 
     monkeypatch.setattr(cuda_plan, "choose", choose)
 
@@ -29,6 +30,7 @@ def force(monkeypatch, exchange, block_units, tile):
         (torch.bfloat16, 70, WITHIN_CLUSTER, 16, 8),  # half of the warps have no cells
         (torch.float32, 150, WITHIN_CLUSTER, 64, 16),
         (torch.float16, 150, THROUGH_L2, 16, 16),
+        (torch.float16, 48, THROUGH_L2, 16, 8),
         (torch.bfloat16, 100, THROUGH_L2, 32, 32),
         (torch.float32, 270, THROUGH_L2, 32, 8),  # a long h: four tiles a warp
     ],
@@ -41,7 +43,7 @@ def test_forced_plan(on_gpu, monkeypatch, dtype, units, exchange, block_units, t
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float32], ids=str)
 def test_stepwise_tier(on_gpu, monkeypatch, dtype):
-    monkeypatch.setattr(cuda_plan, "choose", lambda *arguments: None)
+    monkeypatch.setattr(cuda_plan, "choose", lambda *arguments: (None, 0))
     assert_exact(on_gpu, make(on_gpu, 9, 37, dtype, bidirectional=True, peepholes=True), 6, 5, tf32=True)
 
 
@@ -66,16 +68,23 @@ def test_shares_the_gpu_with_other_streams(on_cuda, monkeypatch, exchange):
     assert all(all(map(same_bits, got.values(), want.values())) for got in results)
 
 
-@pytest.mark.parametrize(
-    "capability, multiprocessors, kilobytes", [(75, 40, 64), (80, 108, 163), (89, 128, 99), (120, 170, 99)]
-)
-def test_plans_fit_other_cards(capability, multiprocessors, kilobytes):
-    gpu = HostGpu()
-    gpu.capability, gpu.multiprocessors, gpu.shared_bytes = capability, multiprocessors, kilobytes << 10
-    for units in (1, 100, 256, 512):
-        plan = cuda_plan.choose(gpu, 50, units, 2, "float16", False, True)
-        assert plan.shared_bytes <= gpu.shared_bytes and plan.blocks <= multiprocessors
-        assert plan.exchange != WITHIN_CLUSTER or capability >= 90
-    assert cuda_plan.choose(gpu, 50, 8192, 2, "float16", False, True) is None
-    assert cuda_plan.choose(gpu, 50, 64, 2, "float32", False, True) is None
-    assert (cuda_plan.choose(gpu, 50, 64, 2, "bfloat16", False, True) is None) == (capability < 80)
+@pytest.mark.parametrize("name", cuda_plan.CARDS)
+def test_plans_fit_other_cards(on_gpu, monkeypatch, name):
+    monkeypatch.setenv("CTCKIT_PLAN_FOR", name)
+    card = cuda_plan.card_of(on_gpu.gpu, name)
+
+    def plan_for(units, dtype):
+        return cuda_plan.choose(on_gpu.gpu, 50, units, 2, dtype, False, True)
+
+    for plan, at_once in (plan_for(units, "float16") for units in (1, 100, 256, 512)):
+        assert plan.shared_bytes <= card.shared_bytes and at_once * plan.blocks <= card.multiprocessors
+        assert plan.exchange != WITHIN_CLUSTER or name == "sm_120"
+    assert plan_for(8192, "float16")[0] is plan_for(64, "float32")[0] is None
+    assert (plan_for(64, "bfloat16")[0] is None) == (card.capability < 80)
+
+
+@pytest.mark.parametrize("name", cuda_plan.CARDS)
+@pytest.mark.parametrize("units, dtype", [(128, torch.float16), (512, torch.float16), (200, torch.float32)], ids=str)
+def test_other_cards_plans_are_right(on_cuda, monkeypatch, name, units, dtype):
+    monkeypatch.setenv("CTCKIT_PLAN_FOR", name)
+    assert_exact(on_cuda, make(on_cuda, 5, units, dtype, bidirectional=True, peepholes=True), 5, 35, tf32=True)

@@ -42,9 +42,15 @@ def test_train_then_evaluate_and_recognize(command, lines, tmp_path, on_hardware
 
 
 def test_validation_lines_are_held_out_and_time_is_kept(command, lines, tmp_path):
-    shutil.copytree(lines / "book", lines / "held")
-    log = command("train", lines, "--out", tmp_path / "model", "--valid-split", "held", "--minutes", 0.01).err
-    assert "Training on 5 lines" in log and "on validation lines" in log
+    (lines / "held").mkdir()
+    for file in list(lines.glob("book/[01].*")):
+        shutil.move(file, lines / "held")
+    for way in (["--valid-split", "held"], ["--valid", lines / "held"]):
+        log = command("train", lines, "--out", tmp_path / way[0], *way, "--minutes", 0.01).err
+        assert "Training on 3 lines" in log and "on validation lines" in log
+        losses = re.findall(r"loss ([\d.]+)", log)
+        assert len(set(losses[:3])) == len(losses[:3])
+    assert "none to train on" in command("train", lines, "--out", tmp_path / "no", "--valid", lines, status=2).err
 
 
 def test_same_seed_same_model_and_no_overwriting_unasked(command, lines, tmp_path):

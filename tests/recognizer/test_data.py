@@ -1,8 +1,10 @@
 """Images, transcripts and archives as people really save them."""
 
 import io
+import os
 import random
 import shutil
+import tarfile
 import unicodedata
 
 import numpy as np
@@ -42,6 +44,7 @@ FORMS = {
     "palette": lambda: saved(CLEAN.convert("P")),
     "one bit": lambda: saved(CLEAN.convert("1"), "TIFF", compression="group4"),
     "sixteen bits": lambda: saved(Image.fromarray(np.asarray(CLEAN).astype(np.uint16) * 200 + 3000)),
+    "lab": lambda: saved(Image.merge("LAB", [CLEAN] * 3), "TIFF"),
     "cmyk": lambda: saved(CLEAN.convert("CMYK"), "JPEG", quality=100),
     "black on nothing": lambda: saved(on_nothing(0).convert("RGBA")),
     "white on nothing": lambda: saved(on_nothing(255)),
@@ -136,12 +139,28 @@ def test_unusable_lines_are_named_and_skipped(lines):
 def test_data_that_cannot_be_used_at_all(lines, tmp_path):
     archive = tmp_path / shutil.make_archive(tmp_path / "cut", "gztar", lines)
     archive.write_bytes(archive.read_bytes()[:-2000])
+    plain = tmp_path / shutil.make_archive(tmp_path / "cut", "tar", lines)
+    with tarfile.open(plain) as members:
+        last_header = members.getmembers()[-1].offset
+    plain.write_bytes(plain.read_bytes()[: last_header + 100])
     (tmp_path / "empty").mkdir()
     for path, message in [
         (archive, "damaged"),
+        (plain, "damaged"),
         (tmp_path / "nothing", "does not exist"),
         (tmp_path / "empty", "no line images"),
         (lines / "book" / "0.png", "not a folder, a tar or a zip"),
     ]:
         with pytest.raises(ValueError, match=message):
             read(path)
+
+
+def test_folder_that_cannot_be_listed_is_reported(lines, monkeypatch):
+    def scandir(path, allowed=os.scandir):  # root may list anything, so permissions would not do
+        if path.endswith("book"):
+            raise PermissionError(13, "Permission denied", path)
+        return allowed(path)
+
+    with monkeypatch.context() as patch, pytest.raises(PermissionError, match="book"):
+        patch.setattr(os, "scandir", scandir)
+        read(lines)

@@ -39,7 +39,8 @@ def variants(capability):
         for tier in tiers:
             layer = lstm.constants(dtype, tier[1] * tier[2] - 12, 2, True, Activations())
             yield from (
-                (lstm.PERSISTENT, layer + Plan(back, FLOAT_BYTES[dtype], *tier).constants) for back in (False, True)
+                (lstm.PERSISTENT, layer + Plan(back, FLOAT_BYTES[dtype], *tier, capability < 80).constants)
+                for back in (False, True)
             )
 
 

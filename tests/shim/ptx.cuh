@@ -216,6 +216,7 @@ template <class T> void store_relaxed(T* address, T value) { *address = value, s
 inline void still_waiting() { shim::yield(); }
 
 inline void mma_float16(float (&sums)[4], uint4 a, unsigned b0, unsigned b1) { shim::mma(sums, a, b0, b1, 2, float16_to_float); }
+inline auto short_mma_float16 = mma_float16;
 inline void mma_bfloat16(float (&sums)[4], uint4 a, unsigned b0, unsigned b1) {
   shim::mma(sums, a, b0, b1, 2, [](unsigned bits) { return shim::cast<float>(bits << 16); });
 }

@@ -18,6 +18,8 @@ def main() -> None:
             from ctckit.cli.commands import run
 
             status = run()
+    except KeyboardInterrupt:
+        status = 130
     except BrokenPipeError:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or the flush at exit fails too
         status = 1

@@ -103,11 +103,7 @@ def train(
     height, skipped = settings.architecture.height, progress.Skipped()
     lines = progress.read(data, split, height, skipped)
     validation = progress.read(valid or data, valid_split, height, skipped) if valid or valid_split else []
-    if valid is None:
-        held_out = {line.name for line in validation}
-        lines = [line for line in lines if line.name not in held_out]
-        if not lines:
-            raise ValueError(f"--valid-split {valid_split} leaves no lines to train on")
+    lines = training.without(lines, validation)
     progress.train(training.trainable(lines, skipped), validation, out, settings, place)
     print(out)
 
@@ -116,7 +112,7 @@ def _check_destination(folder: Path, overwrite: bool, advice: str) -> None:
     """Before training, so that no run is lost at its end."""
     from ctckit.recognizer import storage
 
-    nearest = next(path for path in (folder, *folder.absolute().parents) if path.exists())
+    nearest = next(path for path in (folder, *folder.absolute().parents) if os.path.lexists(path))
     if not nearest.is_dir() or not os.access(nearest, os.W_OK):
         raise ValueError(f"cannot write the model to {folder}: {nearest} is not a writable folder")
     if storage.holds_model(folder) and not overwrite:

@@ -47,15 +47,13 @@ template <bool INNER> struct Walker {
   // The first two run a chunk ahead, and so up to a chunk past the end: the arrays have margins for that.
   Cursor<const Value> label_emissions, others_values;
   Cursor<Value> lattice;
-  Value emissions[CHUNK], others[CHUNK];
+  Value emissions[2][CHUNK], others[2][CHUNK];  // by the chunk's parity
 
-  // Each half of a chunk is loaded again as soon as it is used, while the other half runs. Loading step by step
-  // would not do: a warp can only wait for a whole batch of loads.
-  DEVICE void load_half(int first) {
+  DEVICE void load_chunk(int parity) {
 #pragma unroll
-    for (int i = first; i < first + CHUNK / 2; i++) {
-      emissions[i] = *label_emissions.next();
-      if constexpr (INNER) others[i] = *others_values.next();
+    for (int i = 0; i < CHUNK; i++) {
+      emissions[parity][i] = *label_emissions.next();
+      if constexpr (INNER) others[parity][i] = *others_values.next();
     }
   }
 
@@ -77,18 +75,18 @@ template <bool INNER> struct Walker {
   // Within half a chunk a mantissa stays between 2^-4 and 2^17.
   DEVICE void normalize() { own = {normalized(own.blank), normalized(own.label)}; }
 
-  DEVICE void walk_chunk(const Pair* __restrict__ inputs, Pair* __restrict__ onward) {
-    // A long lattice has left the L2. Four lanes share a sector, so each asks for every fourth step.
-    const Value* ahead = others_values.at(CHUNK + threadIdx.x % 4);
-#pragma unroll
-    for (int i = 0; INNER && i < CHUNK; i += 4, ahead = advanced(ahead, 4 * others_values.stride)) prefetch_to_l2(ahead);
+  // A warp can only wait for loads in batches, and a wait for this chunk's might include the next chunk's. So
+  // those all start after the first step. Loading half a chunk ahead was measured, and is too late.
+  template <int PARITY, class Fetch>
+  DEVICE void walk_chunk(const Pair* __restrict__ inputs, Pair* __restrict__ onward, Fetch fetch) {
     Pair coming_input = inputs[0];
 #pragma unroll
     for (int i = 0; i < CHUNK; i++) {
       Pair input = coming_input;
       if (i + 1 < CHUNK) coming_input = inputs[i + 1];
-      step(input, emissions[i], others[i], onward[i].label);
-      if ((i + 1) % (CHUNK / 2) == 0) normalize(), load_half(i + 1 - CHUNK / 2);
+      step(input, emissions[PARITY][i], others[PARITY][i], onward[i].label);
+      if (i == 0) fetch(), load_chunk(1 - PARITY);
+      if ((i + 1) % (CHUNK / 2) == 0) normalize();
     }
   }
 
@@ -121,12 +119,15 @@ struct Feed {
         from_before = bit_cast<Value>(edge);
         store_relaxed(slot, EdgeBits{});  // for the next launch
       }
-      if (lane < min(steps_left - CHUNK, CHUNK)) edge = load_relaxed(edge_in.address);
     }
     if (lane < CHUNK) inputs[lane].blank = blank;
     if (lane < CHUNK && is_first_warp) inputs[lane].label = from_before;
-    if (steps_left > CHUNK) blank = *blank_emissions.next();
     __syncwarp();
+  }
+
+  DEVICE void fetch(int steps_after) {
+    blank = *blank_emissions.next();
+    if (receives && (int)threadIdx.x % 32 < min(steps_after, CHUNK)) edge = load_relaxed(edge_in.address);
   }
 
   DEVICE void pass_on(int steps_left, const Pair* onward) {
@@ -137,6 +138,15 @@ struct Feed {
     if (lane < min(steps_left, CHUNK)) store_relaxed(slot, bit_cast<EdgeBits>(onward[lane].label));
   }
 };
+
+template <int PARITY, bool INNER>
+DEVICE void take_chunk(Walker<INNER>& walker, Feed& feed, Pair (*inputs)[2][CHUNK], int& steps_left) {
+  feed.prepare(steps_left, inputs[0][PARITY]);
+  walker.template walk_chunk<PARITY>(inputs[0][PARITY], inputs[1][PARITY], [&] { feed.fetch(steps_left - CHUNK); });
+  feed.pass_on(steps_left, inputs[1][PARITY]);
+  steps_left -= CHUNK;
+  __syncthreads();
+}
 
 template <bool INNER> DEVICE void sweep(const Job& job, int block) {
   SweepShared& shared = *(SweepShared*)shared_memory();
@@ -177,17 +187,16 @@ template <bool INNER> DEVICE void sweep(const Job& job, int block) {
   feed.edge_in = {edges - job.edge_stride, CHUNK * sizeof(EdgeBits)}, feed.edge_out = {edges, CHUNK * sizeof(EdgeBits)};
   feed.is_first_warp = warp == 0, feed.receives = warp == 0 && strip > 0;
   feed.sends = warp == warps - 1 && warps_left > warps;
-  if (steps > 0) feed.blank = *feed.blank_emissions.next(), walker.load_half(0), walker.load_half(CHUNK / 2);
+  if (steps > 0) feed.blank = *feed.blank_emissions.next(), walker.load_chunk(0);
 
   // Every warp passes the same number of barriers: one for each chunk, and one for each other warp.
 #pragma unroll 1
   for (int lag = 0; lag < warp; lag++) __syncthreads();
-  int parity = 0;
-  for (; steps >= CHUNK; steps -= CHUNK, parity ^= 1) {
-    feed.prepare(steps, shared.inputs[warp][parity]);
-    walker.walk_chunk(shared.inputs[warp][parity], shared.inputs[warp + 1][parity]);
-    feed.pass_on(steps, shared.inputs[warp + 1][parity]);
-    __syncthreads();
+  int parity = steps / CHUNK % 2;  // of the last chunk, which is not whole
+  while (steps >= CHUNK) {
+    take_chunk<0>(walker, feed, shared.inputs + warp, steps);
+    if (steps < CHUNK) break;
+    take_chunk<1>(walker, feed, shared.inputs + warp, steps);
   }
   feed.prepare(steps, shared.inputs[warp][parity]);
   walker.walk_rest(steps, shared.inputs[warp][parity], shared.inputs[warp + 1][parity]);

@@ -46,7 +46,9 @@ class _Pass:
         self.size, self.real = FLOAT_BYTES[dtype], FLOAT_BYTES[real_dtype(dtype)]
         self.states = directions * sequences * units
         self.constants = constants(dtype, units, directions, buffers["peepholes"] != 0, layer.activations)
-        self.plan = cuda_plan.choose(gpu, sequences, units, directions, dtype, layer.allow_tf32, backward)
+        self.plan, self.resident_groups = cuda_plan.choose(
+            gpu, sequences, units, directions, dtype, layer.allow_tf32, backward
+        )
         saved_parts = _saved_parts(steps, sequences, units, directions, dtype)
         self.gate_bytes = saved_parts["gates"]
         self.job = PERSISTENT.blank_job | buffers
@@ -101,7 +103,7 @@ class _Pass:
     def _in_one_launch(self, plan: Plan) -> None:
         """Or in a few, when blocks that poll one another would not all be resident."""
         groups, polled = self._groups(plan), plan.exchange == THROUGH_L2
-        at_once = plan.resident_groups(self.gpu) if polled else groups
+        at_once = self.resident_groups if polled else groups
         if polled:
             self.gpu.clear(self.job["mailboxes"], groups * plan.mailbox_bytes)
         cluster = plan.blocks if plan.exchange == WITHIN_CLUSTER else 1

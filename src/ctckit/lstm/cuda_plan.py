@@ -2,25 +2,52 @@
 
 import functools
 import itertools
+import os
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 from ctckit.runtime.arrays import FLOAT_BYTES, ceil_div
 from ctckit.runtime.cuda import Constants, Gpu
 
 WITHIN_BLOCK, WITHIN_CLUSTER, THROUGH_L2 = range(3)
 THREADS, _WARPS = 256, 8
-_LARGEST_CLUSTER = 16
 _MOST_CELLS = 4  # of a thread; more would crowd the weights out of its registers
 # Nanoseconds for a round, and for each kilobyte received, by exchange and by whether the pass is the backward one.
 _EXCHANGE_COSTS = {
     (WITHIN_BLOCK, False): (200, 0),
     (WITHIN_BLOCK, True): (250, 0),
-    (WITHIN_CLUSTER, False): (166, 75),
-    (WITHIN_CLUSTER, True): (420, 36),
-    (THROUGH_L2, False): (770, 12),
-    (THROUGH_L2, True): (620, 37),
+    (WITHIN_CLUSTER, False): (160, 76),
+    (WITHIN_CLUSTER, True): (320, 37),
+    (THROUGH_L2, False): (790, 12),
+    (THROUGH_L2, True): (690, 37),
 }
+
+
+class Card(NamedTuple):
+    """What a plan may count on."""
+
+    capability: int
+    multiprocessors: int
+    shared_bytes: int
+    largest_cluster: int
+
+
+# CTCKIT_PLAN_FOR names one of these, to try its plans on a larger card: a T4, an A100, an RTX 3090, 4090 or 5090.
+CARDS = {
+    "sm_75": Card(75, 40, 64 << 10, 0),
+    "sm_80": Card(80, 108, 163 << 10, 0),
+    "sm_86": Card(86, 82, 99 << 10, 0),
+    "sm_89": Card(89, 128, 99 << 10, 0),
+    "sm_120": Card(120, 170, 99 << 10, 8),
+}
+
+
+def card_of(gpu: Gpu, name: str | None = None) -> Card:
+    own = Card(gpu.capability, gpu.multiprocessors, gpu.shared_bytes, 16)
+    if name and name not in CARDS:
+        raise ValueError(f"CTCKIT_PLAN_FOR must be one of {', '.join(CARDS)}, not {name!r}")
+    return Card(*map(min, own, CARDS[name])) if name else own
 
 
 @dataclass(frozen=True)
@@ -33,6 +60,7 @@ class Plan:
     blocks: int
     block_units: int
     sequences: int
+    short_mma: bool = False  # sm_75's tensor cores take half the depth at a time
 
     @property
     def cells(self) -> int:
@@ -62,7 +90,17 @@ class Plan:
 
     @property
     def register_fragments(self) -> int:
-        return min(self.fragments, {1: 36, 2: 32, 4: 24}[self.cells] - 4 * (self.exchange == THROUGH_L2))
+        room = {1: 36, 2: 32, 4: 24}[self.cells] - 4 * (self.exchange == THROUGH_L2)
+        return min(self.fragments, room - 8 * (self._crowded and self.element_bytes == 2))
+
+    @property
+    def _crowded(self) -> bool:
+        """Whether the weights leave too few registers for the shares in flight.
+
+        Halves do better with fewer weights in registers (4.0 µs a step for 4.8, at 1,024 units on an H200).
+        float32 has no shared memory to move them to, and takes 40% longer than the fit below says.
+        """
+        return self.backward and self.exchange == THROUGH_L2 and self.cells == 2 and self.fragments >= 64
 
     @property
     def received_bytes(self) -> int:
@@ -101,44 +139,56 @@ class Plan:
             ("SEQUENCES", self.sequences),
             ("FORWARD_ROW_WARPS", self._row_warps),
             ("REGISTER_FRAGMENTS", self.register_fragments),
+            ("SHORT_MMA", self.short_mma),
             ("SHARED_BYTES", self.shared_bytes),
         )
 
-    def resident_groups(self, gpu: Gpu) -> int:
-        if self.exchange == WITHIN_CLUSTER:
-            return gpu.resident_clusters(self.blocks) if self.blocks <= _LARGEST_CLUSTER else 0
-        return gpu.multiprocessors // self.blocks
+    def resident_groups(self, gpu: Gpu, card: Card) -> int:
+        groups = card.multiprocessors // self.blocks
+        if self.exchange != WITHIN_CLUSTER:
+            return groups
+        return min(groups, gpu.resident_clusters(self.blocks)) if self.blocks <= card.largest_cluster else 0
 
     def step_nanoseconds(self) -> float:
         """A least-squares fit to 168 plans timed on an H200, from 128 to 1,024 units. It only has to rank them."""
         latency, per_kilobyte = _EXCHANGE_COSTS[self.exchange, self.backward]
         spilled = self.fragments - self.register_fragments
         work = 1.0 * self.fragments * self.sequences + 10 * spilled + 220 * self.block_units * self.sequences / THREADS
-        return latency + per_kilobyte * self.received_bytes / 1024 + work
+        slowdown = 1.4 if self._crowded and self.element_bytes == 4 else 1
+        return slowdown * (latency + per_kilobyte * self.received_bytes / 1024 + work)
 
 
-def candidates(gpu: Gpu, units: int, dtype: str, backward: bool) -> Iterator[Plan]:
+def candidates(gpu: Gpu, card: Card, units: int, dtype: str, backward: bool) -> Iterator[Plan]:
     """Every plan that fits the GPU."""
     for block_units, sequences in itertools.product((16, 32, 64, 128), (8, 16, 32)):
         blocks = ceil_div(units, block_units)
         if block_units * sequences > _MOST_CELLS * THREADS or block_units >= max(2 * units, 32):
             continue
         for exchange in [WITHIN_BLOCK] if blocks == 1 else [WITHIN_CLUSTER, THROUGH_L2]:
-            plan = Plan(backward, FLOAT_BYTES[dtype], exchange, blocks, block_units, sequences)
-            if plan.shared_bytes <= gpu.shared_bytes and plan.resident_groups(gpu):
+            plan = Plan(backward, FLOAT_BYTES[dtype], exchange, blocks, block_units, sequences, card.capability < 80)
+            if plan.shared_bytes <= card.shared_bytes and plan.resident_groups(gpu, card):
                 yield plan
 
 
+def choose(gpu: Gpu, *layer: Any) -> tuple[Plan | None, int]:
+    """The quickest plan for `(sequences, units, directions, dtype, tf32, backward)`, and its groups that fit at once.
+
+    There is none if the weights do not fit on the chip, or if tensor cores cannot give the precision.
+    """
+    return _choose(gpu, os.environ.get("CTCKIT_PLAN_FOR"), *layer)
+
+
 @functools.lru_cache(maxsize=1024)
-def choose(
-    gpu: Gpu, sequences: int, units: int, directions: int, dtype: str, tf32: bool, backward: bool
-) -> Plan | None:
-    """The quickest plan; None if the weights do not fit, or tensor cores cannot give the precision."""
-    if not (dtype == "float16" or (gpu.capability >= 80 and (dtype == "bfloat16" or tf32))):
-        return None
+def _choose(
+    gpu: Gpu, name: str | None, sequences: int, units: int, directions: int, dtype: str, tf32: bool, backward: bool
+) -> tuple[Plan | None, int]:
+    card = card_of(gpu, name)
+    if not (dtype == "float16" or (card.capability >= 80 and (dtype == "bfloat16" or tf32))):
+        return None, 0
 
-    def nanoseconds(plan: Plan) -> float:
-        waves = ceil_div(directions * ceil_div(sequences, plan.sequences), plan.resident_groups(gpu))
-        return waves * plan.step_nanoseconds()
+    def nanoseconds(option: tuple[Plan, int]) -> float:
+        plan, at_once = option
+        return ceil_div(directions * ceil_div(sequences, plan.sequences), at_once) * plan.step_nanoseconds()
 
-    return min(candidates(gpu, units, dtype, backward), key=nanoseconds, default=None)
+    options = [(plan, plan.resident_groups(gpu, card)) for plan in candidates(gpu, card, units, dtype, backward)]
+    return min(options, key=nanoseconds) if options else (None, 0)

@@ -11,7 +11,7 @@
 //            the next product cannot start until every warp has read its sums, as it needs their h. Backwards,
 //            dz alternates between two buffers, as a warp may still be multiplying when another has its dh.
 // Constants: those of cell.cuh, BLOCKS, BLOCK_UNITS, SEQUENCES, EXCHANGE, FORWARD_ROW_WARPS, REGISTER_FRAGMENTS,
-//            BACKWARD (which kernel), SHARED_BYTES.
+//            SHORT_MMA, BACKWARD (which kernel), SHARED_BYTES.
 #define TENSOR_CORE_GRADE true
 #include "cell.cuh"
 #include "exchange.cuh"

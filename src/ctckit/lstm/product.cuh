@@ -76,7 +76,8 @@ template <int TILES, int CHUNKS, int ROW_WARPS> struct Product {
   }
 
   DEVICE static void mma(float (&sums)[4], uint4 a, unsigned b0, unsigned b1) {
-    if constexpr (same_type<Score, float16>) mma_float16(sums, a, b0, b1);
+    if constexpr (SHORT_MMA) short_mma_float16(sums, a, b0, b1);
+    else if constexpr (same_type<Score, float16>) mma_float16(sums, a, b0, b1);
     else if constexpr (same_type<Score, bfloat16>) mma_bfloat16(sums, a, b0, b1);
     else mma_tf32(sums, a, b0, b1);
   }

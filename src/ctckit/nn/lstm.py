@@ -70,6 +70,8 @@ class _Options(torch.nn.Module):
 
     def _checked_input(self, x: Tensor, weight: Tensor, ranks: tuple[int, int]) -> Tensor:
         """`x` in the dtype that the layer will compute in."""
+        if not isinstance(x, Tensor):
+            raise TypeError(f"input must be a torch tensor, not {type(x).__name__}")
         if x.dim() not in ranks or x.shape[-1] != self.input_size:
             raise ValueError(
                 f"input must have {ranks[0]} or {ranks[1]} axes, the last of size {self.input_size}, "
@@ -86,8 +88,8 @@ class _Options(torch.nn.Module):
 
 
 def _check_state(hx: Any, hidden_shape: tuple[int, ...], cell_shape: tuple[int, ...]) -> None:
-    if isinstance(hx, Tensor) or len(hx) != 2:
-        raise TypeError("hx must be a pair of tensors, (h_0, c_0)")
+    if not (isinstance(hx, tuple | list) and len(hx) == 2 and all(isinstance(state, Tensor) for state in hx)):
+        raise TypeError("hx must be a pair of tensors, (h_0, c_0); pass lengths as lengths=")
     for name, state, shape in (("h_0", hx[0], hidden_shape), ("c_0", hx[1], cell_shape)):
         if tuple(state.shape) != shape:
             raise ValueError(f"{name} must be shaped {shape}, not {tuple(state.shape)}")

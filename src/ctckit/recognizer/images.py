@@ -90,6 +90,8 @@ def _grey(image: Image.Image) -> Image.Image:
         raise ValueError(f"the image is {image.width} x {image.height}, over {LARGEST_ASPECT} times as wide as high")
     if image.mode == "F" or image.mode.startswith("I"):
         return Image.fromarray(np.asarray(image, np.float32))
+    if image.mode == "LAB":
+        return image.getchannel("L").convert("F")
     if not image.has_transparency_data:
         return image.convert("L").convert("F")
     shade, opacity = np.moveaxis(np.asarray(image.convert("RGBA").convert("LA"), np.float32), 2, 0)

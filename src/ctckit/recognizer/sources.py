@@ -1,6 +1,7 @@
 """Lists the files of a folder, a tar or a zip. Archives are read in place; nothing is extracted."""
 
 import functools
+import gzip
 import lzma
 import os
 import tarfile
@@ -8,11 +9,11 @@ import zipfile
 import zlib
 from collections.abc import Callable, Iterator
 from pathlib import Path, PurePosixPath
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 LARGEST_FILE_BYTES = 256 << 20
 MOST_FILES = 10_000_000
-_DAMAGE = (tarfile.TarError, zipfile.BadZipFile, EOFError, zlib.error, lzma.LZMAError)
+_DAMAGE = (tarfile.TarError, zipfile.BadZipFile, gzip.BadGzipFile, EOFError, zlib.error, lzma.LZMAError)
 
 
 class Entry(NamedTuple):
@@ -54,8 +55,11 @@ def entries(path: Path) -> Iterator[Entry]:
 
 
 def _folder(root: Path) -> Iterator[Entry]:
+    def refuse(error: OSError) -> None:
+        raise error  # os.walk would pass over a folder that it cannot list, and all its lines with it
+
     visited = set()
-    for folder, subfolders, names in os.walk(root, followlinks=True):
+    for folder, subfolders, names in os.walk(root, onerror=refuse, followlinks=True):
         if (real := os.path.realpath(folder)) in visited:
             subfolders.clear()
             continue
@@ -83,6 +87,11 @@ def _tar(path: Path) -> Iterator[Entry]:
         for member in archive:
             if member.isfile() or member.islnk() or member.issym():
                 yield Entry(PurePosixPath(member.name), member.size, functools.partial(load, member))
+        # tarfile takes a header that is cut short for the end. The real end is a block of zeros.
+        stream: Any = archive.fileobj
+        stream.seek(archive.offset)
+        if stream.read(tarfile.BLOCKSIZE) != bytes(tarfile.BLOCKSIZE):
+            raise EOFError("it stops before its end")
 
 
 def _zip(path: Path) -> Iterator[Entry]:

@@ -69,6 +69,15 @@ def trainable(lines: Sequence[Line], skip: Skip) -> list[Line]:
     return kept
 
 
+def without(lines: Sequence[Line], validation: Sequence[Line]) -> list[Line]:
+    """The lines that are not also validation lines, by their pictures, since the two may be named differently."""
+    held_out = {line.columns.tobytes() for line in validation}
+    kept = [line for line in lines if line.columns.tobytes() not in held_out]
+    if not kept:
+        raise ValueError("every line is a validation line, which leaves none to train on")
+    return kept
+
+
 def evaluate(recognizer: Recognizer, lines: Sequence[Line]) -> ErrorRates:
     return error_rates([line.text for line in lines], recognizer._read([line.columns for line in lines]))
 
@@ -92,12 +101,12 @@ def train(
     best_cer, recent = math.inf, None
     for epoch in itertools.count(1):
         network.train()
-        for batch in _batches([len(line.columns) for line in lines], settings.batch_size, generator):
+        for number, batch in enumerate(_batches([len(line.columns) for line in lines], settings.batch_size, generator)):
             ink, frames = distort(*stack_lines([lines[index].columns for index in batch], device), generator)
             rate = settings.learning_rate * _rate(clock.fraction)
             loss, logits = step(ink, frames, [targets[index] for index in batch], rate)
             clock.tick()
-            if recent is None or clock.steps % _REPORT_EVERY == 0:
+            if number % _REPORT_EVERY == 0:
                 read = map(vocabulary.decode, greedy_decode(logits, frames).tolist())
                 latest = np.array([loss.item(), error_rates([lines[index].text for index in batch], read).cer])
                 recent = latest if recent is None else 0.8 * recent + 0.2 * latest

@@ -120,15 +120,14 @@ DEVICE void still_waiting() {}
 DEVICE void mma_bfloat16(float (&sums)[4], uint4 a, unsigned b0, unsigned b1) { MMA("m16n8k16", "bf16"); }
 DEVICE void mma_tf32(float (&sums)[4], uint4 a, unsigned b0, unsigned b1) { MMA("m16n8k8", "tf32"); }
 
-DEVICE void mma_float16(float (&sums)[4], uint4 a, unsigned b0, unsigned b1) {
-#if __CUDA_ARCH__ >= 800
-  MMA("m16n8k16", "f16");
-#else
+DEVICE void mma_float16(float (&sums)[4], uint4 a, unsigned b0, unsigned b1) { MMA("m16n8k16", "f16"); }
+
+// The same in two instructions, for sm_75.
+DEVICE void short_mma_float16(float (&sums)[4], uint4 a, unsigned b0, unsigned b1) {
   asm("mma.sync.aligned.m16n8k8.row.col.f32.f16.f16.f32 {%0, %1, %2, %3}, {%4, %5}, {%8}, {%0, %1, %2, %3};"
       "mma.sync.aligned.m16n8k8.row.col.f32.f16.f16.f32 {%0, %1, %2, %3}, {%6, %7}, {%9}, {%0, %1, %2, %3};"
       : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])
       : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "r"(b0), "r"(b1));
-#endif
 }
 
 // Clusters, from sm_90. A barrier's phase ends when the bytes that one thread announced have all arrived.

@@ -55,7 +55,7 @@ class Vocabulary:
 
     @classmethod
     def load(cls, path: str | os.PathLike[str], *, blank: int = 0, separator: str | None = None) -> "Vocabulary":
-        """Reads a JSON list, a JSON map of token to index, or one token a line. Empty lines are passed over."""
+        """Reads a JSON list, a JSON map of token to index, or one token a line, with or without its index."""
         file = Path(path)
         try:
             if file.stat().st_size > LARGEST_FILE_BYTES:
@@ -85,6 +85,8 @@ class Vocabulary:
     def decode(self, ids: Iterable[int]) -> str:
         """The text of labels that are already collapsed. Blanks and negative padding are passed over."""
         labels = ids.tolist() if hasattr(ids, "tolist") else list(ids)
+        if not isinstance(labels, list) or any(isinstance(label, list | tuple) for label in labels):
+            raise ValueError("ids must be one sequence's labels; decode a batch row by row")
         return " ".join(text for text, _ in self._group(labels))
 
     def words(self, tokens: Tokens) -> list:
@@ -151,12 +153,23 @@ class Vocabulary:
 def _parse(text: str, must_be_json: bool) -> list[str]:
     if not (must_be_json or re.match(r'\s*[\[{]\s*"[^"\r\n]*"\s*[,:\]]', text)):
         # Not splitlines(): it also splits at characters that can be tokens. A lone space is one too.
-        return [line.strip(" \t") or line[0] for line in re.split(r"[\r\n]+", text) if line]
+        lines = [line.strip(" \t") or line[0] for line in re.split(r"[\r\n]+", text) if line]
+        columns = [re.fullmatch(r"(\S+)[ \t]+(-?[\d.]+(?:e[-+]?\d+)?)", line) for line in lines]
+        pairs = [(match[1], match[2]) for match in columns if match]
+        if len(lines) < 2 or len(pairs) < len(lines):
+            return lines
+        if not all(number.isdecimal() for _, number in pairs):
+            raise ValueError("each line has a score after its token; keep the tokens alone, the blank among them")
+        return _by_index([(token, int(number)) for token, number in pairs])
     content = json.loads(text)
     if isinstance(content, list):
         return content
     if not isinstance(content, dict) or not all(type(index) is int for index in content.values()):
         raise ValueError("expected a list of tokens, or a map of token to index")
-    if missing := set(range(len(content))) - set(content.values()):
+    return _by_index(list(content.items()))
+
+
+def _by_index(pairs: list[tuple[str, int]]) -> list[str]:
+    if missing := set(range(len(pairs))) - {index for _, index in pairs}:
         raise ValueError(f"no token has index {min(missing)}")
-    return sorted(content, key=content.__getitem__)
+    return [token for token, _ in sorted(pairs, key=lambda pair: pair[1])]
