@@ -22,9 +22,15 @@
 #define GRID_CONSTANT
 
 using std::exp, std::fabs, std::fma, std::fmax, std::log, std::max, std::min, std::rint, std::tanh;
-struct alignas(8) uint2 { unsigned x, y; };
-struct alignas(16) uint4 { unsigned x, y, z, w; };
-static struct { unsigned x; } threadIdx, blockIdx, blockDim, gridDim;
+struct alignas(8) uint2 {
+  unsigned x, y;
+};
+struct alignas(16) uint4 {
+  unsigned x, y, z, w;
+};
+static struct {
+  unsigned x;
+} threadIdx, blockIdx, blockDim, gridDim;
 
 namespace shim {
 
@@ -33,10 +39,23 @@ static bool progressed;
 static jmp_buf scheduler;
 static void (*entry)();
 
-struct Barrier { int members = 0, arrived = 0, generation = 0; };
-struct Transactions { long pending = 0; bool announced = false; int phase = 0; };
-struct Warp { Barrier barrier; unsigned long long slots[2][32][4]; };
-struct Thread { jmp_buf state; char* stack = nullptr; bool done = false; };
+struct Barrier {
+  int members = 0, arrived = 0, generation = 0;
+};
+struct Transactions {
+  long pending = 0;
+  bool announced = false;
+  int phase = 0;
+};
+struct Warp {
+  Barrier barrier;
+  unsigned long long slots[2][32][4];
+};
+struct Thread {
+  jmp_buf state;
+  char* stack = nullptr;
+  bool done = false;
+};
 
 struct Block {
   unsigned index;
@@ -80,12 +99,17 @@ inline void arrive_and_wait(Barrier& barrier) {
 }
 
 // Every lane offers a value, and gets a way to read any lane's.
-template <class T> auto offer(T value) {
+template <class T>
+auto offer(T value) {
   Warp& warp = block->warps[threadIdx.x / 32];
   auto slots = warp.slots[warp.barrier.generation & 1];
   memcpy(slots[threadIdx.x % 32], &value, sizeof value);
   arrive_and_wait(warp.barrier);
-  return [slots](int lane) { T seen; memcpy(&seen, slots[lane], sizeof seen); return seen; };
+  return [slots](int lane) {
+    T seen;
+    memcpy(&seen, slots[lane], sizeof seen);
+    return seen;
+  };
 }
 
 inline void run_thread() {
@@ -132,10 +156,13 @@ inline void settle(Transactions& barrier) {
   if (barrier.announced && barrier.pending == 0) barrier.announced = false, barrier.phase++;
 }
 
-inline Transactions& transactions(Block* owner, void* barrier) { return owner->transactions[(char*)barrier - block->shared]; }
+inline Transactions& transactions(Block* owner, void* barrier) {
+  return owner->transactions[(char*)barrier - block->shared];
+}
 
 // At most `resident` blocks run at a time. Returns 1 if they deadlock.
-inline int launch(unsigned blocks, unsigned threads, unsigned shared, unsigned cluster, unsigned resident, bool reversed) {
+inline int launch(unsigned blocks, unsigned threads, unsigned shared, unsigned cluster, unsigned resident,
+                  bool reversed) {
   gridDim.x = blocks, blockDim.x = threads;
   std::deque<std::vector<std::unique_ptr<Block>>> running;
   for (unsigned started = 0; started < blocks || !running.empty();) {
@@ -158,8 +185,11 @@ inline int launch(unsigned blocks, unsigned threads, unsigned shared, unsigned c
   return 0;
 }
 
-template <class Widen> void mma(float (&sums)[4], uint4 a, unsigned b0, unsigned b1, int per_word, Widen widen) {
-  struct Fragments { unsigned a[4], b[2]; };
+template <class Widen>
+void mma(float (&sums)[4], uint4 a, unsigned b0, unsigned b1, int per_word, Widen widen) {
+  struct Fragments {
+    unsigned a[4], b[2];
+  };
   auto of = offer(Fragments{{a.x, a.y, a.z, a.w}, {b0, b1}});
   int lane = threadIdx.x % 32;
   for (int i = 0; i < 4; i++)
@@ -170,16 +200,26 @@ template <class Widen> void mma(float (&sums)[4], uint4 a, unsigned b0, unsigned
     }
 }
 
-template <class To, class From> To cast(From from) { return __builtin_bit_cast(To, from); }
+template <class To, class From>
+To cast(From from) {
+  return __builtin_bit_cast(To, from);
+}
 
 }  // namespace shim
 
 inline void __syncthreads() { shim::arrive_and_wait(shim::block->barrier); }
 inline void __syncwarp() { shim::offer(0); }
 inline void __threadfence() {}
-template <class T> T __shfl_sync(unsigned, T value, int lane) { return shim::offer(value)(lane); }
-template <class T> T __shfl_xor_sync(unsigned, T value, int mask) { return shim::offer(value)(threadIdx.x % 32 ^ mask); }
-template <class T> T __shfl_up_sync(unsigned, T value, unsigned by) {
+template <class T>
+T __shfl_sync(unsigned, T value, int lane) {
+  return shim::offer(value)(lane);
+}
+template <class T>
+T __shfl_xor_sync(unsigned, T value, int mask) {
+  return shim::offer(value)(threadIdx.x % 32 ^ mask);
+}
+template <class T>
+T __shfl_up_sync(unsigned, T value, unsigned by) {
   return shim::offer(value)(threadIdx.x % 32 - (threadIdx.x % 32 >= by ? by : 0));
 }
 inline unsigned __ballot_sync(unsigned, bool vote) {
@@ -190,7 +230,10 @@ inline unsigned __ballot_sync(unsigned, bool vote) {
 }
 inline int __any_sync(unsigned mask, bool vote) { return __ballot_sync(mask, vote) != 0; }
 inline int __popc(unsigned bits) { return __builtin_popcount(bits); }
-template <class T> T atomicAdd(T* address, T value) { return (*address += value) - value; }
+template <class T>
+T atomicAdd(T* address, T value) {
+  return (*address += value) - value;
+}
 inline unsigned atomicInc(unsigned* address, unsigned limit) {
   unsigned old = *address;
   *address = old >= limit ? 0 : old + 1;
@@ -207,15 +250,33 @@ inline unsigned short float_to_bfloat16(float x) {
   unsigned bits = shim::cast<unsigned>(x);
   return x != x ? 0x7FFF : (bits + 0x7FFF + (bits >> 16 & 1)) >> 16;
 }
-template <class T> T* advanced(T* address, long long bytes) { return (T*)((char*)address + bytes); }
-template <class T> T* strided(T* base, int count, int stride) { return (T*)((char*)base + (long long)count * stride); }
-template <class T> T pinned(T value) { return shim::offer(value)(threadIdx.x % 32); }
+template <class T>
+T* advanced(T* address, long long bytes) {
+  return (T*)((char*)address + bytes);
+}
+template <class T>
+T* strided(T* base, int count, int stride) {
+  return (T*)((char*)base + (long long)count * stride);
+}
+template <class T>
+T pinned(T value) {
+  return shim::offer(value)(threadIdx.x % 32);
+}
 inline void prefetch_to_l2(const void*) {}
-template <class T> T load_relaxed(const T* address) { asm volatile("" ::: "memory"); return *address; }
-template <class T> void store_relaxed(T* address, T value) { *address = value, shim::progressed = true; }
+template <class T>
+T load_relaxed(const T* address) {
+  asm volatile("" ::: "memory");
+  return *address;
+}
+template <class T>
+void store_relaxed(T* address, T value) {
+  *address = value, shim::progressed = true;
+}
 inline void still_waiting() { shim::yield(); }
 
-inline void mma_float16(float (&sums)[4], uint4 a, unsigned b0, unsigned b1) { shim::mma(sums, a, b0, b1, 2, float16_to_float); }
+inline void mma_float16(float (&sums)[4], uint4 a, unsigned b0, unsigned b1) {
+  shim::mma(sums, a, b0, b1, 2, float16_to_float);
+}
 inline auto short_mma_float16 = mma_float16;
 inline void mma_bfloat16(float (&sums)[4], uint4 a, unsigned b0, unsigned b1) {
   shim::mma(sums, a, b0, b1, 2, [](unsigned bits) { return shim::cast<float>(bits << 16); });

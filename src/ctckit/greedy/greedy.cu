@@ -25,7 +25,8 @@ DEVICE int frames_in_use(const Job& job, int sequence) {
 
 // Each frame's arg max, from one read. GROUP lanes own a frame, and nothing is shared between groups.
 // Bound by memory traffic.
-template <bool PLAIN> DEVICE void pick(const Job& job) {
+template <bool PLAIN>
+DEVICE void pick(const Job& job) {
   int lane = threadIdx.x % GROUP;
   i64 rows = job.frames * job.sequences, row_index = ((i64)blockIdx.x * THREADS + threadIdx.x) / GROUP;
   Row at((unsigned)min(row_index, rows - 1), job.frames, job.sequences, job.frame_stride < job.sequence_stride);
@@ -62,7 +63,8 @@ template <bool PLAIN> DEVICE void pick(const Job& job) {
   if (winner == NO_CLASS || first_score != first_score) best = first_score, winner = first_allowed;
   i64 index = at.sequence * job.frames + at.step;
   job.winners[index] = winner;
-  if (!PLAIN && job.confidences != nullptr) job.probabilities[index] = exponential(best - softmax.shift()) / softmax.sum;
+  if (!PLAIN && job.confidences != nullptr)
+    job.probabilities[index] = exponential(best - softmax.shift()) / softmax.sum;
 }
 
 KERNEL(THREADS) pick_winners(const GRID_CONSTANT Job job) { pick<true>(job); }
@@ -72,7 +74,7 @@ KERNEL(THREADS) pick_winners_with_options(const GRID_CONSTANT Job job) { pick<fa
 // slot is the number of starts before it. One barrier a round suffices, as the warps' counts alternate between
 // two sets of shared slots.
 KERNEL(1024) collapse(const GRID_CONSTANT Job job) {
-  int(*warp_counts)[32] = (int(*)[32])shared_memory();
+  int (*warp_counts)[32] = (int (*)[32])shared_memory();
   int sequence = blockIdx.x, lane = threadIdx.x % 32, warp = threadIdx.x / 32;
   int frames = frames_in_use(job, sequence), count = 0;
   i64 offset = sequence * job.frames;

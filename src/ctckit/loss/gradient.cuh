@@ -44,7 +44,8 @@ KERNEL(ROW_THREADS) write_gradient(const GRID_CONSTANT Job job) {
   int end = in_use ? min(sequence.length, frame + 1) : 0;
   Real scale = FIXED_ONE / outcome.total.mantissa;
   Fixed taken = 0;
-  for (int start = max(sequence.length - sequence.frames + frame, 0) + lane; start < end; start += SCANNED_AT_ONCE * GROUP) {
+  for (int start = max(sequence.length - sequence.frames + frame, 0) + lane; start < end;
+       start += SCANNED_AT_ONCE * GROUP) {
     Value found[SCANNED_AT_ONCE];
     Fixed shares[SCANNED_AT_ONCE];
     int labels[SCANNED_AT_ONCE];

@@ -37,10 +37,10 @@ struct Job {
   i64 label_stride, label_count;
   i64 normalize, zero_infinity, reduction;
 
-  Frame* softmax;    // (B, T)
-  Outcome* outcomes; // (B,)
-  Value* lattice;    // (B, window, width): one direction's label values, then alpha times beta
-  Value* emissions;  // (B, T, columns): by class if that is fewer, or else by label with the blank last
+  Frame* softmax;     // (B, T)
+  Outcome* outcomes;  // (B,)
+  Value* lattice;     // (B, window, width): one direction's label values, then alpha times beta
+  Value* emissions;   // (B, T, columns): by class if that is fewer, or else by label with the blank last
   i64 columns;
 
   // The frames that a launch works on, from each direction's start. With `halves`, each direction keeps to

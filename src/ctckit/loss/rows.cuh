@@ -38,7 +38,9 @@ KERNEL(ROW_THREADS) read_rows(const GRID_CONSTANT Job job) {
 
   // The first labels are fetched now, so that their latency passes under the row's.
   constexpr int EARLY_LABELS = 32 / GROUP;
-  auto class_at = [&](int position) { return position < sequence.length ? sequence.label(job, position) : (int)job.blank; };
+  auto class_at = [&](int position) {
+    return position < sequence.length ? sequence.label(job, position) : (int)job.blank;
+  };
   int early[EARLY_LABELS];
 #pragma unroll
   for (int i = 0; i < EARLY_LABELS; i++) early[i] = emissions_by_class(job) ? 0 : class_at(lane + i * GROUP);
@@ -72,5 +74,6 @@ KERNEL(ROW_THREADS) read_rows(const GRID_CONSTANT Job job) {
   for (int i = 0; i < EARLY_LABELS; i++)
     if (lane + i * GROUP <= sequence.length) write(lane + i * GROUP, scores[i]);
 #pragma unroll 2
-  for (int position = 32 + lane; position <= sequence.length; position += GROUP) write(position, widen(row[class_at(position)]));
+  for (int position = 32 + lane; position <= sequence.length; position += GROUP)
+    write(position, widen(row[class_at(position)]));
 }

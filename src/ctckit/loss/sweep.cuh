@@ -28,7 +28,8 @@ struct SweepShared {
 static_assert(sizeof(SweepShared) <= SWEEP_SHARED_BYTES);
 
 // Walks an array in global memory, in either direction.
-template <class T> struct Cursor {
+template <class T>
+struct Cursor {
   T* address;
   i64 stride;  // bytes
 
@@ -41,7 +42,8 @@ template <class T> struct Cursor {
 };
 
 // One lane's pair, and what it reads and writes on its way.
-template <bool INNER> struct Walker {
+template <bool INNER>
+struct Walker {
   Pair own;
   bool may_skip, stores;
   // The first two run a chunk ahead, and so up to a chunk past the end: the arrays have margins for that.
@@ -148,7 +150,8 @@ DEVICE void take_chunk(Walker<INNER>& walker, Feed& feed, Pair (*inputs)[2][CHUN
   __syncthreads();
 }
 
-template <bool INNER> DEVICE void sweep(const Job& job, int block) {
+template <bool INNER>
+DEVICE void sweep(const Job& job, int block) {
   SweepShared& shared = *(SweepShared*)shared_memory();
   int strips = job.strips, strip = block % strips, is_beta = block / strips % 2, index = block / strips / 2;
   Sequence sequence(job, index);
@@ -177,8 +180,10 @@ template <bool INNER> DEVICE void sweep(const Job& job, int block) {
   const Value* emissions = job.emissions + (index * job.frames + frame) * job.columns;
   const Value* blank = emissions + (emissions_by_class(job) ? job.blank : job.width);
   i64 emission_stride = sign * job.columns * (i64)sizeof(Value);
-  walker.label_emissions = {has_label ? emissions + (emissions_by_class(job) ? label : position) : blank, emission_stride};
-  walker.lattice = {job.lattice + (index * job.window + frame - first) * job.width + position, sign * job.width * (i64)sizeof(Value)};
+  walker.label_emissions = {has_label ? emissions + (emissions_by_class(job) ? label : position) : blank,
+                            emission_stride};
+  walker.lattice = {job.lattice + (index * job.window + frame - first) * job.width + position,
+                    sign * job.width * (i64)sizeof(Value)};
   walker.others_values = {walker.lattice.address, walker.lattice.stride};
 
   Feed feed = {};
@@ -214,7 +219,9 @@ DEVICE int block_in_starting_order(const Job& job) {
   return uniform(ticket);
 }
 
-RESIDENT_KERNEL(32 * MOST_WARPS) sweep_outer(const GRID_CONSTANT Job job) { sweep<false>(job, block_in_starting_order(job)); }
+RESIDENT_KERNEL(32 * MOST_WARPS) sweep_outer(const GRID_CONSTANT Job job) {
+  sweep<false>(job, block_in_starting_order(job));
+}
 
 // Blocks past `sweep_blocks` score a sequence each, which saves a launch.
 RESIDENT_KERNEL(32 * MOST_WARPS) sweep_inner(const GRID_CONSTANT Job job) {

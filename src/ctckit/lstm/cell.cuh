@@ -35,20 +35,22 @@ struct Job {
 
   i64 first_group;  // for persistent.cu
   uint4* mailboxes;
-  i64 step;  // for stepwise.cu
+  i64 step;                 // for stepwise.cu
   Real *product, *carried;  // the recurrent product, and c or its gradient
 };
 
-template <int KIND> DEVICE Real activate(Real x) {
+template <int KIND>
+DEVICE Real activate(Real x) {
   if (KIND == RELU) return x < 0 ? 0 : x;
   if (KIND == LINEAR) return x;
-  if (KIND == HARD_SIGMOID) return x < (Real)-2.5 ? 0 : x > (Real)2.5 ? 1 : fma(x, (Real)0.2, (Real)0.5);
+  if (KIND == HARD_SIGMOID) return x<(Real)-2.5 ? 0 : x>(Real) 2.5 ? 1 : fma(x, (Real)0.2, (Real)0.5);
   if constexpr (TENSOR_CORE_GRADE) return KIND == TANH ? fast_tanh(x) : fma(fast_tanh(0.5f * x), 0.5f, 0.5f);
   else return KIND == TANH ? tanh(x) : 1 / (1 + exp(-x));
 }
 
 // The derivative, from the activation's output.
-template <int KIND> DEVICE Real slope(Real y) {
+template <int KIND>
+DEVICE Real slope(Real y) {
   if (KIND == SIGMOID) return fma(-y, y, y);
   if (KIND == TANH) return fma(-y, y, (Real)1);
   if (KIND == RELU) return y > 0;
@@ -95,12 +97,16 @@ struct Columns {
   Real* cells;
 
   DEVICE Columns(const Job& job, int unit)
-      : gates(job.gates + unit), saved(SAVES_VECTORS ? job.gates + unit % 4 * UNITS + unit / 4 * 4 : gates),
-        output(job.output + unit), dz(job.dz + unit), d_output(job.d_output + unit),
+      : gates(job.gates + unit),
+        saved(SAVES_VECTORS ? job.gates + unit % 4 * UNITS + unit / 4 * 4 : gates),
+        output(job.output + unit),
+        dz(job.dz + unit),
+        d_output(job.d_output + unit),
         cells(job.cells + unit) {}
 };
 
-template <int BLOCKS_A_ROW = 1, class T> DEVICE T* in_row(T* column, int row) {
+template <int BLOCKS_A_ROW = 1, class T>
+DEVICE T* in_row(T* column, int row) {
   return strided(column, row, BLOCKS_A_ROW * UNITS * sizeof(T));
 }
 
@@ -128,7 +134,8 @@ struct Place {
   DEVICE i64 state_index(const Job& job, int blocks = 1) const {
     return (direction * job.sequences + sequence) * blocks * UNITS + unit;
   }
-  template <class T> DEVICE Real state(const Job& job, const T* states) const {
+  template <class T>
+  DEVICE Real state(const Job& job, const T* states) const {
     return exists && states != nullptr ? widen(states[state_index(job)]) : 0;
   }
 };
@@ -184,7 +191,7 @@ struct ForwardCell : Place {
 };
 
 struct BackwardCell : Place {
-  Real dh, dc, old_c, dz[4];  // dh leaves out the output's own gradient
+  Real dh, dc, old_c, dz[4];                                      // dh leaves out the output's own gradient
   Either<sizeof(Score) == 2, uint2, SavedGates>::Type activated;  // halves stay packed until they are needed
   Score d_output;
 

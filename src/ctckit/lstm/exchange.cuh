@@ -34,7 +34,8 @@ DEVICE void poll(const uint4* mailbox, int first, int round, Take take) {
         if (exists(start + i)) messages[i] = load_relaxed(mailbox + first + (start + i) * STRIDE);
 #pragma unroll
       for (int i = 0; i < BATCH; i++)
-        if (exists(start + i)) late |= (messages[i].x ^ mark_of(round)) | (MARKS == 2 ? messages[i].z ^ mark_of(round) : 0);
+        if (exists(start + i))
+          late |= (messages[i].x ^ mark_of(round)) | (MARKS == 2 ? messages[i].z ^ mark_of(round) : 0);
       if (!(late & 1)) break;
       still_waiting();
     }
@@ -45,7 +46,8 @@ DEVICE void poll(const uint4* mailbox, int first, int round, Take take) {
 }
 
 // An inbox of VECTORS vectors in shared memory, of which MESSAGES are written each round.
-template <int VECTORS, int MESSAGES> struct Inbox {
+template <int VECTORS, int MESSAGES>
+struct Inbox {
   static constexpr int SHARED_VECTORS = 1 + INBOX_COPIES * VECTORS;
   u64* barriers;
   uint4* vectors;

@@ -37,7 +37,9 @@ struct Member {
   }
 
   DEVICE int unit() const { return rank * BLOCK_UNITS + 16 * unit_tile + row; }
-  DEVICE int column(int cell) const { return 2 * (threadIdx.x / 32 / UNIT_TILES + cell * PAIR_WARPS) + threadIdx.x / 16 % 2; }
+  DEVICE int column(int cell) const {
+    return 2 * (threadIdx.x / 32 / UNIT_TILES + cell * PAIR_WARPS) + threadIdx.x / 16 % 2;
+  }
   DEVICE bool has_cells() const { return PAIR_WARPS <= SEQUENCES / 2 || uniform(column(0) < SEQUENCES); }
   DEVICE void locate(Place& place, const Job& job, int cell) const {
     place.locate(job, first_sequence + column(cell), direction, unit(), has_cells());
@@ -52,7 +54,9 @@ struct Member {
     return all;
   }
 
-  DEVICE const Score* weights(const Job& job) const { return direction ? job.second_hidden_weights : job.hidden_weights; }
+  DEVICE const Score* weights(const Job& job) const {
+    return direction ? job.second_hidden_weights : job.hidden_weights;
+  }
   // Where the row of weights for one of the block's gates starts; -1 for padding.
   DEVICE int weight_row(int gate, int block_unit) const {
     int own_unit = rank * BLOCK_UNITS + block_unit;
@@ -62,13 +66,14 @@ struct Member {
 
 #if !BACKWARD
 
-using Gates = Product<4 * UNIT_TILES, ceil_div(BLOCKS * BLOCK_UNITS, 16 * PER_WORD), FORWARD_ROW_WARPS>;
+using Gates = Product<4 * UNIT_TILES, ceil_div(BLOCKS* BLOCK_UNITS, 16 * PER_WORD), FORWARD_ROW_WARPS>;
 constexpr int WARP_MESSAGES = 8 / PER_WORD;  // for 16 units of two sequences
 constexpr int ROW_MESSAGES = BLOCKS * BLOCK_UNITS / (4 * PER_WORD), MESSAGES = SEQUENCES * ROW_MESSAGES;
 using HiddenInbox = Inbox<SEQUENCES * Gates::STRIDE, MESSAGES>;
 constexpr int PARTIAL_VECTORS = 4 * UNIT_TILES * TILE_VECTORS, STAGING_VECTORS = WARPS * CELLS * WARP_MESSAGES;
 static_assert(16 * (HiddenInbox::SHARED_VECTORS + Gates::DEPTH_WARPS * PARTIAL_VECTORS + STAGING_VECTORS +
-                    Gates::SHARED_VECTORS) == SHARED_BYTES);
+                    Gates::SHARED_VECTORS) ==
+              SHARED_BYTES);
 
 // h as an operand. A half that begins a polled message is the nearest one whose lowest bit is the round's mark.
 DEVICE unsigned marked_operand(Real h, int round) {
@@ -82,9 +87,10 @@ RESIDENT_KERNEL(THREADS) recurrence(const GRID_CONSTANT Job job) {
   Member self(job);
   uint4* partials = (uint4*)shared_memory() + HiddenInbox::SHARED_VECTORS;
   uint4* staging = partials + Gates::DEPTH_WARPS * PARTIAL_VECTORS;
-  Gates product(staging + STAGING_VECTORS, self.weights(job),
-                [&](unsigned row) { return self.weight_row(row / 16 % 4, row / 64 * 16 + row % 16); },
-                [](int k) { return k < UNITS ? k : -1; });
+  Gates product(
+      staging + STAGING_VECTORS, self.weights(job),
+      [&](unsigned row) { return self.weight_row(row / 16 % 4, row / 64 * 16 + row % 16); },
+      [](int k) { return k < UNITS ? k : -1; });
   HiddenInbox inbox((uint4*)shared_memory());
   uint4* mailbox = job.mailboxes + (i64)self.group * 2 * MESSAGES;
   UnitParameters own(job, self.direction, self.unit());
@@ -101,12 +107,14 @@ RESIDENT_KERNEL(THREADS) recurrence(const GRID_CONSTANT Job job) {
   }
   bool has_cells = self.has_cells(), for_backward = job.cells != nullptr;
   const Score* prefetched = pinned(columns.gates + lane % 4 * UNITS);
-  int partials_at = pinned(Gates::depth_warp() * PARTIAL_VECTORS + Gates::first_tile() * TILE_VECTORS + Gates::own_slot());
+  int partials_at =
+      pinned(Gates::depth_warp() * PARTIAL_VECTORS + Gates::first_tile() * TILE_VECTORS + Gates::own_slot());
 
   // A warp's h goes through shared memory to be cut into messages; each lane then sends one of them to some blocks.
   constexpr int DESTINATION_STRIDE = EXCHANGE == THROUGH_L2 ? ROW_MESSAGES : Gates::STRIDE, HALF = WARP_MESSAGES / 2;
   int part = lane % WARP_MESSAGES, first_rank = pinned(lane / WARP_MESSAGES);
-  int staged_at = pinned(threadIdx.x / 32 * CELLS * 32 + lane), message_at = pinned(threadIdx.x / 32 * CELLS * WARP_MESSAGES + part);
+  int staged_at = pinned(threadIdx.x / 32 * CELLS * 32 + lane),
+      message_at = pinned(threadIdx.x / 32 * CELLS * WARP_MESSAGES + part);
   int destination = pinned((self.column(0) / 2 * 2 + part / HALF) * DESTINATION_STRIDE +
                            (self.rank * UNIT_TILES + self.unit_tile) * HALF + part % HALF);
   auto send_h = [&](int round) {
@@ -221,9 +229,9 @@ DEVICE void collect_shares(const Share* mailbox, uint4* parts, int round) {
 RESIDENT_KERNEL(THREADS) recurrence(const GRID_CONSTANT Job job) {
   Member self(job);
   uint4* dz_operands = (uint4*)shared_memory() + ShareInbox::SHARED_VECTORS;
-  Hidden product(dz_operands + 2 * DZ_VECTORS, self.weights(job),
-                 [](int row) { return row < UNITS ? row : -1; },
-                 [&](unsigned k) { return self.weight_row(k / BLOCK_UNITS, k % BLOCK_UNITS); });
+  Hidden product(
+      dz_operands + 2 * DZ_VECTORS, self.weights(job), [](int row) { return row < UNITS ? row : -1; },
+      [&](unsigned k) { return self.weight_row(k / BLOCK_UNITS, k % BLOCK_UNITS); });
   ShareInbox inbox((uint4*)shared_memory());
   Share* mailboxes = (Share*)job.mailboxes + (i64)self.group * 2 * BLOCKS * MESSAGES;
   auto mailbox = [&](int round, int rank) { return mailboxes + ((round & 1) * BLOCKS + rank) * MESSAGES; };
@@ -250,7 +258,9 @@ RESIDENT_KERNEL(THREADS) recurrence(const GRID_CONSTANT Job job) {
   const char* prefetched = pinned(array < 4   ? (const char*)(columns.gates + array * UNITS)
                                   : array < 6 ? (const char*)columns.d_output
                                               : (const char*)columns.cells);
-  int prefetched_stride = pinned(UNITS * (int)(array < 4 ? 4 * sizeof(Score) : array < 6 ? sizeof(Score) : sizeof(Real)));
+  int prefetched_stride = pinned(UNITS * (int)(array < 4   ? 4 * sizeof(Score)
+                                               : array < 6 ? sizeof(Score)
+                                                           : sizeof(Real)));
 
   for (int round = 0; round < self.steps; round++) {
     int step = self.steps - 1 - round;
@@ -261,7 +271,8 @@ RESIDENT_KERNEL(THREADS) recurrence(const GRID_CONSTANT Job job) {
       cells[i].retreat(step, own, sums);
 #pragma unroll
       for (int gate = 0; gate < 4; gate++)
-        store_operand(operand, dz_at + 2 * i * PAIR_WARPS * DZ_STRIDE + gate * BLOCK_UNITS, operand_bits(cells[i].dz[gate]));
+        store_operand(operand, dz_at + 2 * i * PAIR_WARPS * DZ_STRIDE + gate * BLOCK_UNITS,
+                      operand_bits(cells[i].dz[gate]));
       cells[i].load(columns, step - 1);
     }
     __syncthreads();

@@ -31,7 +31,8 @@ DEVICE int result_index(int row, int column) {
   return (column / 8 * 32 + vector_slot(row % 8, column % 8 / 2)) * 4 + row / 8 * 2 + column % 2;
 }
 
-template <int TILES, int CHUNKS, int ROW_WARPS> struct Product {
+template <int TILES, int CHUNKS, int ROW_WARPS>
+struct Product {
   static constexpr int DEPTH_WARPS = WARPS / ROW_WARPS;  // each leaves a partial sum
   static constexpr int OWN_TILES = ceil_div(TILES, ROW_WARPS), OWN_CHUNKS = ceil_div(CHUNKS, DEPTH_WARPS);
   static constexpr int STRIDE = operand_stride(OWN_CHUNKS * DEPTH_WARPS);
@@ -66,7 +67,8 @@ template <int TILES, int CHUNKS, int ROW_WARPS> struct Product {
     return {words[0], words[1], words[2], words[3]};
   }
 
-  template <class... Source> DEVICE Product(uint4* shared, Source... source) : spilled(shared + threadIdx.x) {
+  template <class... Source>
+  DEVICE Product(uint4* shared, Source... source) : spilled(shared + threadIdx.x) {
     operand_offset = pinned(threadIdx.x % 32 / 4 * STRIDE + depth_warp() * OWN_CHUNKS * 4 + threadIdx.x % 4);
 #pragma unroll 8
     for (int fragment = HELD; fragment < FRAGMENTS; fragment++)
@@ -83,7 +85,8 @@ template <int TILES, int CHUNKS, int ROW_WARPS> struct Product {
   }
 
   // Calls `emit(tile, octet, vector)` for this thread's results; the tile counts from `first_tile()`.
-  template <class Emit> DEVICE void multiply(const uint4* operand, Emit emit) const {
+  template <class Emit>
+  DEVICE void multiply(const uint4* operand, Emit emit) const {
     operand += operand_offset;
 #pragma unroll
     for (int first = 0; first < OWN_TILES; first += AT_ONCE) {
@@ -112,7 +115,7 @@ template <int TILES, int CHUNKS, int ROW_WARPS> struct Product {
         unsigned bits[4];
 #pragma unroll
         for (int j = 0; j < 4; j++) {
-          float(&chains)[CHAINS][4] = sums[tile][octet];
+          float (&chains)[CHAINS][4] = sums[tile][octet];
           bits[j] = bit_cast<unsigned>(CHAINS == 2 ? chains[0][j] + chains[CHAINS - 1][j] : chains[0][j]);
         }
         emit(first + tile, octet, uint4{bits[0], bits[1], bits[2], bits[3]});

@@ -6,17 +6,30 @@ using i64 = long long;
 using u64 = unsigned long long;
 constexpr unsigned ALL_LANES = 0xFFFFFFFF;
 
-struct float16 { unsigned short bits; };
-struct bfloat16 { unsigned short bits; };
+struct float16 {
+  unsigned short bits;
+};
+struct bfloat16 {
+  unsigned short bits;
+};
 using float32 = float;
 using float64 = double;
 
-template <class A, class B> constexpr bool same_type = false;
-template <class A> constexpr bool same_type<A, A> = true;
-template <bool first, class A, class B> struct Either { using Type = A; };
-template <class A, class B> struct Either<false, A, B> { using Type = B; };
+template <class A, class B>
+constexpr bool same_type = false;
+template <class A>
+constexpr bool same_type<A, A> = true;
+template <bool first, class A, class B>
+struct Either {
+  using Type = A;
+};
+template <class A, class B>
+struct Either<false, A, B> {
+  using Type = B;
+};
 
-template <class To, class From> DEVICE To bit_cast(From from) {
+template <class To, class From>
+DEVICE To bit_cast(From from) {
   static_assert(sizeof(To) == sizeof(From));
   To to;
   memcpy(&to, &from, sizeof to);
@@ -42,7 +55,8 @@ struct Integers {
 // Numbers the (step, sequence) rows of an array in the order of its memory.
 struct Row {
   int step, sequence;
-  template <class Index> DEVICE Row(Index index, int steps, int sequences, bool batch_major) {
+  template <class Index>
+  DEVICE Row(Index index, int steps, int sequences, bool batch_major) {
     Index inner_count = batch_major ? steps : sequences;
     int outer = index / inner_count, inner = index - outer * inner_count;
     step = batch_major ? inner : outer;
@@ -51,10 +65,14 @@ struct Row {
 };
 
 // Lane 0's value. The compiler then knows that a branch on it keeps the warp together.
-template <class T> DEVICE T uniform(T value) { return __shfl_sync(ALL_LANES, value, 0); }
+template <class T>
+DEVICE T uniform(T value) {
+  return __shfl_sync(ALL_LANES, value, 0);
+}
 
 // Over each aligned group of LANES lanes, in a fixed order; every lane gets the result.
-template <int LANES, class T> DEVICE T sum_over_lanes(T value) {
+template <int LANES, class T>
+DEVICE T sum_over_lanes(T value) {
 #pragma unroll
   for (int distance = LANES / 2; distance > 0; distance /= 2) value += __shfl_xor_sync(ALL_LANES, value, distance);
   return value;
@@ -70,7 +88,8 @@ DEVICE float widen(float16 x) { return float16_to_float(x.bits); }
 DEVICE float widen(bfloat16 x) { return bit_cast<float>((unsigned)x.bits << 16); }
 DEVICE Real widen(Real x) { return x; }
 
-template <class T = Score> DEVICE T narrow(Real x) {
+template <class T = Score>
+DEVICE T narrow(Real x) {
   if constexpr (same_type<T, float16>) return {float_to_float16(x)};
   else if constexpr (same_type<T, bfloat16>) return {float_to_bfloat16(x)};
   else return x;

@@ -38,7 +38,8 @@ KERNEL(THREADS) move_rows(const GRID_CONSTANT Job job) {
 
   i64 first = (i64)(blockIdx.x % tiles) * UNROLL * lanes + threadIdx.x % lanes;
   int count = min(job.row_size / (i64)sizeof(UNIT) - first, (i64)UNROLL * THREADS);
-  const UNIT* from = (const UNIT*)(job.source + origin * job.source_step_stride + at.sequence * job.source_sequence_stride);
+  const UNIT* from =
+      (const UNIT*)(job.source + origin * job.source_step_stride + at.sequence * job.source_sequence_stride);
   UNIT* to = (UNIT*)(job.result + at.step * job.result_step_stride + at.sequence * job.result_sequence_stride);
   i64 pattern[2] = {job.pattern, job.pattern};
   UNIT fill, values[UNROLL];
