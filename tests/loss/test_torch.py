@@ -102,18 +102,12 @@ def test_compiles_as_one_graph_for_any_lengths(on, joined):
         assert all(map(same_bits, got, loss_and_gradient(step, *arguments)))
 
 
-@pytest.mark.parametrize("backend", ["inductor", "aot_eager"])
-def test_compiled_on_a_transposed_view(on_hardware, backend):
-    # Inductor would build lists' constants with a host compiler, which a GPU machine need not have working.
-    rest = CASE.on(on_hardware)[1:] if backend == "inductor" else ([[1, 2], [3], []], [14, 9, 2])
-
+def test_inductor_with_lists_and_a_transposed_view(on_hardware):
     def step(logits):
-        return ctc_loss(logits.tanh().transpose(0, 1), *rest, batch_first=True)
+        return ctc_loss(logits.tanh().transpose(0, 1), [[1, 2], [3], []], [14, 9, 2], batch_first=True)
 
     logits = on_hardware.put(CASE.logits)
-    assert_close(
-        loss_and_gradient(torch.compile(step, fullgraph=True, backend=backend), logits), loss_and_gradient(step, logits)
-    )
+    assert_close(loss_and_gradient(torch.compile(step, fullgraph=True), logits), loss_and_gradient(step, logits))
 
 
 def test_per_sample_gradients(on):

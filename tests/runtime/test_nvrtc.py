@@ -4,6 +4,7 @@ import re
 from pathlib import Path
 
 import pytest
+import torch
 
 import ctckit
 from ctckit.greedy import cuda as greedy
@@ -44,21 +45,35 @@ def variants(capability):
             )
 
 
-@pytest.mark.parametrize("capability", CAPABILITIES)
-def test_compiles(capability):
+@pytest.fixture
+def nvrtc():
     try:
         from ctckit.runtime import nvrtc
     except ImportError:
         unavailable("needs cuda-bindings and NVRTC")
+    return nvrtc
+
+
+@pytest.mark.parametrize("capability", CAPABILITIES)
+def test_compiles(nvrtc, capability):
     compiled = set()
     for program, constants in variants(capability):
         code, log = nvrtc.compile_program(program, constants, capability)
         assert code.startswith(b"\x7fELF") and "warning" not in log, log
         spills = [int(count) for count in re.findall(r"(\d+) bytes spill stores", log)]
-        assert spills and (max(spills) <= 64 or ("DTYPE", "float64") in constants), (
+        assert spills or torch.cuda.is_available()  # beside a driver, NVRTC answers from its own cache with no log
+        assert max(spills, default=0) <= 64 or ("DTYPE", "float64") in constants, (
             program.path,
             constants,
             log,
         )
         compiled.add(program.path)
     assert compiled == set(Path(ctckit.__file__).parent.rglob("*.cu"))
+
+
+def test_an_empty_log_overwrites_nothing_of_pythons(nvrtc, monkeypatch):
+    monkeypatch.setattr(nvrtc, "_options", lambda *_: ["--std=c++17", "--gpu-architecture=sm_80", "-DCAPACITY=1"])
+    assert nvrtc.compile_program(UPLOAD, (), 80)[1] == ""
+    assert [chr(code).encode("latin-1")[0] for code in range(256)] == list(
+        range(256)
+    )  # these objects are shared by all

@@ -59,6 +59,14 @@ struct Walker {
     }
   }
 
+  // A long lattice has left the L2, and memory is more than a chunk away (308 against 227 us for T = 4000 and
+  // L = 1000, on an H200). Four lanes share a sector, so each asks for every fourth step.
+  DEVICE void prefetch_others() const {
+    Cursor<const Value> ahead = {others_values.at(threadIdx.x % 4), 4 * others_values.stride};
+#pragma unroll
+    for (int i = 0; i < CHUNK; i += 4) prefetch_to_l2(ahead.next());
+  }
+
   DEVICE void step(Pair input, Value emission, Value other, Value& onward) {
     int lane = threadIdx.x % 32;
     Value before;
@@ -78,16 +86,20 @@ struct Walker {
   DEVICE void normalize() { own = {normalized(own.blank), normalized(own.label)}; }
 
   // A warp can only wait for loads in batches, and a wait for this chunk's might include the next chunk's. So
-  // those all start after the first step. Loading half a chunk ahead was measured, and is too late.
+  // those all start after the first step.
   template <int PARITY, class Fetch>
-  DEVICE void walk_chunk(const Pair* __restrict__ inputs, Pair* __restrict__ onward, Fetch fetch) {
+  DEVICE void walk_chunk(const Pair* __restrict__ inputs, Pair* __restrict__ onward, bool more, Fetch fetch) {
     Pair coming_input = inputs[0];
 #pragma unroll
     for (int i = 0; i < CHUNK; i++) {
       Pair input = coming_input;
       if (i + 1 < CHUNK) coming_input = inputs[i + 1];
       step(input, emissions[PARITY][i], others[PARITY][i], onward[i].label);
-      if (i == 0) fetch(), load_chunk(1 - PARITY);
+      // The branch also pins the loads here; the assembler would otherwise spread them over the chunk.
+      if (i == 0 && more) {
+        fetch(), load_chunk(1 - PARITY);
+        if (INNER) prefetch_others();
+      }
       if ((i + 1) % (CHUNK / 2) == 0) normalize();
     }
   }
@@ -144,7 +156,7 @@ struct Feed {
 template <int PARITY, bool INNER>
 DEVICE void take_chunk(Walker<INNER>& walker, Feed& feed, Pair (*inputs)[2][CHUNK], int& steps_left) {
   feed.prepare(steps_left, inputs[0][PARITY]);
-  walker.template walk_chunk<PARITY>(inputs[0][PARITY], inputs[1][PARITY], [&] { feed.fetch(steps_left - CHUNK); });
+  walker.template walk_chunk<PARITY>(inputs[0][PARITY], inputs[1][PARITY], steps_left > CHUNK, [&] { feed.fetch(steps_left - CHUNK); });
   feed.pass_on(steps_left, inputs[1][PARITY]);
   steps_left -= CHUNK;
   __syncthreads();

@@ -32,13 +32,14 @@ def compile_program(program: Program, constants: Constants, capability: int) -> 
     try:
         options = [option.encode() for option in _options(constants, capability)]
         (failed,) = nvrtc.nvrtcCompileProgram(handle, len(options), options)
-        log = b" " * _checked(nvrtc.nvrtcGetProgramLogSize(handle))[0]
+        # Not `b" " * size`: for an empty log that is the one shared b" ", which NVRTC would overwrite.
+        log = bytearray(_checked(nvrtc.nvrtcGetProgramLogSize(handle))[0])
         _checked(nvrtc.nvrtcGetProgramLog(handle, log))
         if failed:
             raise RuntimeError(f"NVRTC could not compile {program.path.name} for sm_{capability}:\n{log.decode()}")
-        code = b" " * _checked(nvrtc.nvrtcGetCUBINSize(handle))[0]
+        code = bytearray(_checked(nvrtc.nvrtcGetCUBINSize(handle))[0])
         _checked(nvrtc.nvrtcGetCUBIN(handle, code))
-        return code, log.decode().rstrip("\0")
+        return bytes(code), log.decode().rstrip("\0")
     finally:
         nvrtc.nvrtcDestroyProgram(handle)
 

@@ -36,8 +36,6 @@ KERNEL(THREADS) move_rows(const GRID_CONSTANT Job job) {
   int origin = source_step(job.mode, at.step, max(min(job.lengths.get(at.sequence, job.steps), job.steps), 0LL));
   if (origin >= 0 && job.in_place) return;
 
-  i64 first = (i64)(blockIdx.x % tiles) * UNROLL * lanes + threadIdx.x % lanes;
-  int count = min(job.row_size / (i64)sizeof(UNIT) - first, (i64)UNROLL * THREADS);
   const UNIT* from =
       (const UNIT*)(job.source + origin * job.source_step_stride + at.sequence * job.source_sequence_stride);
   UNIT* to = (UNIT*)(job.result + at.step * job.result_step_stride + at.sequence * job.result_sequence_stride);
