@@ -8,7 +8,7 @@ import torch
 from numpy.testing import assert_array_equal
 
 from ctckit import sequence_last, sequence_mask, sequence_reverse
-from ctckit.sequence import reference
+from ctckit.sequence import cuda, reference
 from tests.helpers import FLOATS, array, assert_recorded, each_vector
 
 PAIRS = [
@@ -87,6 +87,12 @@ def test_in_place(on):
         assert sequence_mask(view, [4, 0, 2], 7, inplace=True) is view
         assert_array_equal(view.tolist(), reference.mask(np.ones(view.shape), [4, 0, 2], 7))
     assert (whole[..., 5] == 1).all()
+
+
+def test_in_place_on_many_long_rows(on, monkeypatch):
+    monkeypatch.setattr(cuda, "_ROWS_TO_FILL_A_GPU", 1)
+    x, lengths = torch.randn(5, 3, 4099), [5, 0, 2]
+    assert_array_equal(array(sequence_mask(on.put(x), lengths, 7, inplace=True)), reference.mask(array(x), lengths, 7))
 
 
 def test_in_place_under_autograd(on):

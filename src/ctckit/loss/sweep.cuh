@@ -156,7 +156,8 @@ struct Feed {
 template <int PARITY, bool INNER>
 DEVICE void take_chunk(Walker<INNER>& walker, Feed& feed, Pair (*inputs)[2][CHUNK], int& steps_left) {
   feed.prepare(steps_left, inputs[0][PARITY]);
-  walker.template walk_chunk<PARITY>(inputs[0][PARITY], inputs[1][PARITY], steps_left > CHUNK, [&] { feed.fetch(steps_left - CHUNK); });
+  walker.template walk_chunk<PARITY>(inputs[0][PARITY], inputs[1][PARITY], steps_left > CHUNK,
+                                     [&] { feed.fetch(steps_left - CHUNK); });
   feed.pass_on(steps_left, inputs[1][PARITY]);
   steps_left -= CHUNK;
   __syncthreads();

@@ -1,7 +1,8 @@
 """A register-blocked matrix product for the LSTM's CPU kernels.
 
-The right operand is packed in panels of PANEL columns, `[panel][k][column]`, padded with zeros. Each element of
-the result is one chain of multiply-adds in the order of k, so its bits do not depend on how rows are grouped.
+The right operand is packed in panels of PANEL columns, `[panel][k][column]`, padded with zeros. Each slice of
+DEPTH values of k is summed on its own and then added to the result. That keeps the rounding error of a long sum
+small, and an element's bits do not depend on how rows are grouped.
 """
 
 from typing import Any
@@ -40,7 +41,7 @@ def _tile(rows: int, panels: int) -> Any:
 
         columns = range(panels * _VECTORS)
         places = [[vector_at(advance(c, I64(row), c_stride), j) for j in columns] for row in range(rows)]
-        sums = [[cgutils.alloca_once_value(builder, builder.load(p, align=1)) for p in row] for row in places]
+        sums = [[cgutils.alloca_once_value(builder, vector(None)) for _ in row] for row in places]
         with cgutils.for_range(builder, depth) as loop:
             right = []
             for panel in range(panels):
@@ -55,7 +56,7 @@ def _tile(rows: int, panels: int) -> Any:
                     builder.store(emit_fma(builder, left, factor, builder.load(total)), total)
         for row in range(rows):
             for total, place in zip(sums[row], places[row], strict=True):
-                builder.store(builder.load(total), place, align=1)
+                builder.store(builder.fadd(builder.load(place, align=1), builder.load(total)), place, align=1)
 
     def typer(_: Any, c: Any, c_row: Any, a: Any, a_row: Any, a_depth: Any, b: Any, b_panel: Any, depth: Any) -> Any:
         index = types.int64
@@ -87,17 +88,16 @@ def multiply(
     depth: int,
 ) -> None:
     """c[rows, panels * PANEL] += a[rows, depth] @ b."""
-    panel = 0
     wide = _PANELS_FOR_ONE_ROW if rows == 1 else _PANELS_FOR_TWO_ROWS
-    while 0 < rows <= 2 and panel + wide <= panels:
-        to, right = c + panel * PANEL, b + panel * panel_stride
-        if rows == 1:
-            _one_wide(to, c_stride, a, a_row_stride, a_depth_stride, right, panel_stride, depth)
-        else:
-            _two_wide(to, c_stride, a, a_row_stride, a_depth_stride, right, panel_stride, depth)
-        panel += wide
     for start in range(0, depth, DEPTH):
-        size = min(DEPTH, depth - start)
+        size, panel = min(DEPTH, depth - start), 0
+        while 0 < rows <= 2 and panel + wide <= panels:
+            to, left, right = c + panel * PANEL, a + start * a_depth_stride, b + (panel * panel_stride + start * PANEL)
+            if rows == 1:
+                _one_wide(to, c_stride, left, a_row_stride, a_depth_stride, right, panel_stride, size)
+            else:
+                _two_wide(to, c_stride, left, a_row_stride, a_depth_stride, right, panel_stride, size)
+            panel += wide
         for column in range(panel, panels):
             right = b + (column * panel_stride + start * PANEL)
             row = 0

@@ -35,11 +35,12 @@ def compile_program(program: Program, constants: Constants, capability: int) -> 
         # Not `b" " * size`: for an empty log that is the one shared b" ", which NVRTC would overwrite.
         log = bytearray(_checked(nvrtc.nvrtcGetProgramLogSize(handle))[0])
         _checked(nvrtc.nvrtcGetProgramLog(handle, log))
+        text = log.decode().rstrip("\0")
         if failed:
-            raise RuntimeError(f"NVRTC could not compile {program.path.name} for sm_{capability}:\n{log.decode()}")
+            raise RuntimeError(f"NVRTC could not compile {program.path.name} for sm_{capability}:\n{text}")
         code = bytearray(_checked(nvrtc.nvrtcGetCUBINSize(handle))[0])
         _checked(nvrtc.nvrtcGetCUBIN(handle, code))
-        return bytes(code), log.decode().rstrip("\0")
+        return bytes(code), text
     finally:
         nvrtc.nvrtcDestroyProgram(handle)
 

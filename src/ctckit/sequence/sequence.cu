@@ -2,7 +2,7 @@
 // every row is aligned.
 //
 // Bound by:  memory traffic. A filled row is never read, and in place a kept row is not touched.
-// Owners:    `row_lanes` threads share UNROLL * row_lanes units of a row. Nothing is exchanged.
+// Owners:    `row_lanes` threads in each of `row_tiles` blocks share a row. Nothing is exchanged.
 // Guards:    lengths are clamped to 0..T.
 #include "common.cuh"
 
@@ -42,9 +42,13 @@ KERNEL(THREADS) move_rows(const GRID_CONSTANT Job job) {
   i64 pattern[2] = {job.pattern, job.pattern};
   UNIT fill, values[UNROLL];
   memcpy(&fill, pattern, sizeof fill);
+  i64 units = job.row_size / sizeof(UNIT), tile = UNROLL * lanes;
+  for (i64 first = blockIdx.x % tiles * tile + threadIdx.x % lanes; first < units; first += tiles * tile) {
+    unsigned count = min(units - first, tile);
 #pragma unroll
-  for (int i = 0; i < UNROLL; i++) values[i] = origin >= 0 && (int)(i * lanes) < count ? from[first + i * lanes] : fill;
+    for (int i = 0; i < UNROLL; i++) values[i] = origin >= 0 && i * lanes < count ? from[first + i * lanes] : fill;
 #pragma unroll
-  for (int i = 0; i < UNROLL; i++)
-    if ((int)(i * lanes) < count) to[first + i * lanes] = values[i];
+    for (int i = 0; i < UNROLL; i++)
+      if (i * lanes < count) to[first + i * lanes] = values[i];
+  }
 }
