@@ -31,6 +31,7 @@ LARGEST_ERROR = {torch.float32: 2e-3, torch.float16: 4e-3, torch.bfloat16: 3e-2}
 def tables(device):
     if device.type == "cpu":
         yield "LSTM, float32", (on_cpu(name, shape, device) for name, shape in CPU_SHAPES.items())
+        yield "LSTM, what lengths cost", map(cost_of_lengths, [device])
         return
     for dtype in LARGEST_ERROR:
         yield (
@@ -98,6 +99,13 @@ def on_cpu(name, shape, device):
         | compared("ragged", pair.ragged, device)
         | errors
     )
+
+
+def cost_of_lengths(device):
+    pair = Pair((1000, 16, 64, 2), device, torch.float32)
+    errors = pair.errors("T1000-B16-H64", 1e-5)
+    full, ragged = timing.wall_times([pair.training[0], pair.ragged[0]], device, seconds=2)
+    return {"shape": "T1000-B16-H64", "full µs": full, "ragged µs": ragged} | errors
 
 
 def on_gpu(name, shape, device, dtype):

@@ -61,6 +61,7 @@ def test_load(tmp_path, name, text, encoding):
         (b'["a", 7]', "token 1 must be text"),
         (b"\xe9", "UTF-8"),
         (b"[", "Expecting"),
+        (b"[]", "no tokens"),
     ],
 )
 def test_bad_files(tmp_path, content, message):
@@ -70,7 +71,7 @@ def test_bad_files(tmp_path, content, message):
 
 
 def test_second_column_is_an_index_or_is_refused(tmp_path):
-    (tmp_path / "tokens.txt").write_text("a 1\n<blk> 0\n7\t2\n")
+    (tmp_path / "tokens.txt").write_text("a 1\n<blk> 0\n  \n7\t2\n")
     assert Vocabulary.load(tmp_path / "tokens.txt").tokens == ("<blk>", "a", "7")
     (tmp_path / "pieces.vocab").write_text("<unk>\t0\nab\t-1.2\n")
     with pytest.raises(ValueError, match="a score after its token"):

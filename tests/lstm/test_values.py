@@ -8,7 +8,7 @@ import torch
 
 from ctckit.lstm.layer import ACTIVATIONS
 from ctckit.nn import LSTM
-from tests.helpers import FLOATS, assert_recorded, each_vector, relative_error, same_bits
+from tests.helpers import FLOATS, Target, assert_recorded, each_vector, relative_error, same_bits
 from tests.lstm.cases import assert_exact, float32_precision, make, problem, run
 
 
@@ -126,6 +126,11 @@ def test_every_activation_in_every_role(on, shift):
 @pytest.mark.parametrize("scale", [1e-8, 1e4])
 def test_tiny_and_huge_gradients_in_float32(on, scale):
     assert_exact(on, make(on, 9, 37, bidirectional=True, peepholes=True), 6, 4, tf32=on.gpu is not None, scale=scale)
+
+
+def test_error_stays_small_over_two_thousand_steps_on_the_cpu():
+    on = Target("cpu", torch.device("cpu"), None)
+    assert_exact(on, make(on, 9, 37, bidirectional=True, peepholes=True), 2000, 3)
 
 
 def test_saturated_gates(on):

@@ -34,6 +34,8 @@ class Vocabulary:
 
     def __init__(self, tokens: Iterable[str], *, blank: int = 0, separator: str | None = None) -> None:
         self.tokens = tuple(tokens)
+        if not self.tokens:
+            raise ValueError("there are no tokens")
         self.blank = blank_index(blank, len(self.tokens))
         self._ids: dict[str, int] = {}
         for index, token in enumerate(self.tokens):
@@ -156,7 +158,7 @@ def _parse(text: str, must_be_json: bool) -> list[str]:
         lines = [line.strip(" \t") or line[0] for line in re.split(r"[\r\n]+", text) if line]
         columns = [re.fullmatch(r"(\S+)[ \t]+(-?[\d.]+(?:e[-+]?\d+)?)", line) for line in lines]
         pairs = [(match[1], match[2]) for match in columns if match]
-        if len(lines) < 2 or len(pairs) < len(lines):
+        if len(pairs) < max(2, sum(not line.isspace() for line in lines)):
             return lines
         if not all(number.isdecimal() for _, number in pairs):
             raise ValueError("each line has a score after its token; keep the tokens alone, the blank among them")
