@@ -9,8 +9,9 @@ import numpy as np
 import pytest
 import torch
 
+from ctckit import cli
 from ctckit.runtime import arrays, tensors
-from tests.helpers import Target
+from tests.helpers import Target, optional, unavailable
 from tests.shim import HostGpu
 
 DATA = Path(os.environ.get("CTCKIT_TEST_DATA", Path(__file__).parents[2] / "shared" / "data"))
@@ -20,11 +21,6 @@ GPU = "cuda" if torch.cuda.is_available() else "shim"
 
 def pytest_report_header():
     return f"CUDA kernels run on: {torch.cuda.get_device_name() if GPU == 'cuda' else 'the host shim'}"
-
-
-def unavailable(reason):
-    """Skips, unless the run has promised that nothing will be missing."""
-    (pytest.fail if os.environ.get("CTCKIT_TEST_EVERYTHING") else pytest.skip)(reason)
 
 
 def open_target(name, monkeypatch):
@@ -69,6 +65,20 @@ def on_shim(monkeypatch):
     return open_target("shim", monkeypatch)
 
 
+@pytest.fixture(scope="session")
+def queue():
+    """An OpenCL queue: on a GPU if there is one, else on PoCL."""
+    pyopencl = optional("pyopencl")
+    try:
+        devices = [device for platform in pyopencl.get_platforms() for device in platform.get_devices()]
+    except pyopencl.Error:
+        devices = []
+    if not devices:
+        unavailable("there is no OpenCL driver; Debian's is pocl-opencl-icd")
+    device = max(devices, key=lambda device: bool(device.type & pyopencl.device_type.GPU))
+    return pyopencl.CommandQueue(pyopencl.Context([device]))
+
+
 @pytest.fixture(autouse=True)
 def seeded_and_poisoned(monkeypatch):
     """Every result and workspace starts as 0xFF bytes: NaN, or -1, wherever a kernel forgot to write."""
@@ -97,7 +107,7 @@ def threads():
     torch.set_num_threads(before)
 
 
-@pytest.fixture
+@pytest.fixture(scope="session")
 def real_data():
     def find(name):
         if not (DATA / name).exists():
@@ -105,3 +115,18 @@ def real_data():
         return DATA / name
 
     return find
+
+
+@pytest.fixture
+def command(monkeypatch, capsys):
+    """Runs the command line in this process, checks its exit status, and returns what it printed."""
+
+    def run(*arguments, status=0):
+        monkeypatch.setattr(sys, "argv", ["ctckit", *map(str, arguments)])
+        with pytest.raises(SystemExit) as ending:
+            cli.main()
+        captured = capsys.readouterr()
+        assert ending.value.code == status, captured.err
+        return captured
+
+    return run

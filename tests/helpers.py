@@ -1,5 +1,6 @@
 """What several test files need."""
 
+import importlib
 import json
 import os
 import subprocess
@@ -26,7 +27,7 @@ class Target(NamedTuple):
 
 
 def array(tensor):
-    return tensor.detach().cpu().double().numpy()
+    return torch.as_tensor(tensor).detach().cpu().double().numpy()
 
 
 def relative_error(got, want):
@@ -39,9 +40,11 @@ def same_bits(first, second):
     return first.shape == second.shape and array(first).tobytes() == array(second).tobytes()
 
 
-def each_vector(folder):
-    """Parametrises `case` over a folder of tests/vectors."""
-    paths = sorted((Path(__file__).parent / "vectors" / folder).glob("*.npz"))
+def each_vector(folder, without=(), quirks=None):
+    """Parametrises `case` over a folder of tests/vectors, and the files in `quirks` that start with that name."""
+    root = Path(__file__).parent / "vectors"
+    paths = [path for path in sorted((root / folder).glob("*.npz")) if path.stem not in without]
+    paths += [next((root / "quirks").glob(f"{quirks}*.npz"))] if quirks else []
     assert paths
     return pytest.mark.parametrize("case", [load_vector(path) for path in paths], ids=[p.stem for p in paths])
 
@@ -52,8 +55,10 @@ def load_vector(path):
 
 
 def assert_recorded(got, case, key, want=None):
+    want = case.get(f"exact_{key}", case[key]) if want is None else want
+    assert got.shape == want.shape
     atol = case["grad_atol" if "grad_" in key else "atol"]
-    np.testing.assert_allclose(array(got), case[key] if want is None else want, case["rtol"], atol, err_msg=key)
+    np.testing.assert_allclose(array(got), want, case["rtol"], atol, err_msg=key)
 
 
 def start_python(*arguments, **variables):
@@ -72,3 +77,19 @@ def output_of(process):
 
 def run_python(code, **variables):
     return output_of(start_python("-c", code, **variables))
+
+
+def ctckit_output(*arguments):
+    return output_of(start_python("-m", "ctckit", *arguments))
+
+
+def unavailable(reason):
+    """Skips, unless the run has promised that nothing will be missing."""
+    (pytest.fail if os.environ.get("CTCKIT_TEST_EVERYTHING") else pytest.skip)(reason)
+
+
+def optional(module):
+    try:
+        return importlib.import_module(module)
+    except ImportError:
+        unavailable(f"needs {module}")

@@ -7,8 +7,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from tests.conftest import unavailable
-from tests.helpers import output_of, relative_error, start_python
+from tests.helpers import output_of, relative_error, start_python, unavailable
 from tests.recognizer.test_model import LINE, MODEL
 
 ROOT = Path(__file__).parents[1]
@@ -18,10 +17,14 @@ PAGES = [
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_code_in_the_docs(page, tmp_path, monkeypatch):
+def test_code_in_the_docs(page, tmp_path, monkeypatch, request, command):
+    if "import pyopencl" in page.read_text("utf-8"):
+        request.getfixturevalue("queue")  # skips where there is no driver
     (tmp_path / "model").symlink_to(MODEL)
     (tmp_path / "line.png").symlink_to(LINE)
     monkeypatch.chdir(tmp_path)
+    if page.name == "onnx.md":
+        command("export", "model", "model.onnx")
     exec("\n".join(re.findall(r"```python\n(.*?)```", page.read_text("utf-8"), re.S)), {})
 
 

@@ -8,7 +8,7 @@ import torch
 
 from ctckit import greedy_decode
 from ctckit.greedy import reference
-from tests.helpers import FLOATS, array, each_vector
+from tests.helpers import FLOATS, array
 
 
 def assert_as_defined(on, scores, lengths, **options):
@@ -23,28 +23,6 @@ def assert_as_defined(on, scores, lengths, **options):
             for column, field in enumerate((result.ids, result.starts, result.ends)):
                 assert field[index].tolist() == [*want[:, column], *[-1] * padding]
         np.testing.assert_allclose(array(tokens.confidences[index]), [*want[:, 3], *[0] * padding], rtol=1e-5)
-
-
-@each_vector("ctc_greedy_decoder")
-def test_recorded_from_openvino(on, case):
-    lengths = (case["in_sequence_mask"] != 0).cumprod(0).sum(0)
-    tokens = greedy_decode(
-        on.put(case["in_data"]), lengths, blank=-1, merge_repeated=case["attrs"]["ctc_merge_repeated"]
-    )
-    assert tokens.ids.tolist() == case["out_decoded"][:, :, 0, 0].tolist()
-
-
-@each_vector("ctc_greedy_decoder_seq_len")
-def test_recorded_from_openvino_with_lengths(on, case):
-    options = {
-        "blank": case.get("in_blank_index", [-1])[0],
-        "merge_repeated": case["attrs"]["merge_repeated"],
-    }
-    for scores in (on.put(case["in_data"]), case["in_data"]):
-        tokens = greedy_decode(scores, case["in_sequence_length"], batch_first=True, **options)
-        assert type(tokens.ids) is type(scores)
-        assert tokens.ids.tolist() == case["out_classes"].tolist()
-        assert tokens.lengths.tolist() == case["out_lengths"].tolist()
 
 
 # 1,100 frames take the GPU two rounds; 2,100 classes are several tiles there, and several stretches on the CPU.

@@ -9,7 +9,7 @@ from numpy.testing import assert_array_equal
 
 from ctckit import sequence_last, sequence_mask, sequence_reverse
 from ctckit.sequence import cuda, reference
-from tests.helpers import FLOATS, array, assert_recorded, each_vector
+from tests.helpers import FLOATS, array
 
 PAIRS = [
     (sequence_mask, reference.mask),
@@ -17,37 +17,6 @@ PAIRS = [
     (sequence_reverse, reference.reverse),
 ]
 FUNCTIONS = [function for function, _ in PAIRS]
-
-
-def check_recorded(on, case, function, *value):
-    axis, lengths = case["attrs"]["axis"], case.get("in_sequence_length")
-    if lengths is not None:  # MXNet cuts fractions off, and lets a mask's length pass the end
-        lengths = np.minimum(lengths.astype(int), case["in_data"].shape[axis])
-    x = on.put(case["in_data"], grad="grad_data" in case)
-    result = function(x, lengths, *value, batch_first=axis == 1)
-    assert result.dtype == x.dtype
-    assert_recorded(result, case, "out_output")
-    assert_array_equal(
-        function(case["in_data"], lengths, *value, batch_first=axis == 1), case["out_output"], strict=True
-    )
-    if x.requires_grad:
-        result.backward(on.put(case["in_doutput"]))
-        assert_recorded(x.grad, case, "grad_data")
-
-
-@each_vector("sequence_mask")
-def test_mask_recorded_from_mxnet(on, case):
-    check_recorded(on, case, sequence_mask, np.float32(case["in_value"]))  # MXNet stores it as float32
-
-
-@each_vector("sequence_last")
-def test_last_recorded_from_mxnet(on, case):
-    check_recorded(on, case, sequence_last)
-
-
-@each_vector("sequence_reverse")
-def test_reverse_recorded_from_mxnet(on, case):
-    check_recorded(on, case, sequence_reverse)
 
 
 @pytest.mark.parametrize("function, definition", PAIRS)

@@ -15,6 +15,7 @@ from ctckit.text.results import Hypothesis, Tokens, Word
 from ctckit.text.vocabulary import Vocabulary
 
 if TYPE_CHECKING:
+    from ctckit import compat as compat
     from ctckit import nn as nn
     from ctckit.nn import accelerate as accelerate
     from ctckit.recognizer import Recognizer as Recognizer
@@ -40,7 +41,12 @@ __all__ = [
     "sequence_reverse",
 ]
 
-_ON_FIRST_USE = {"nn": ("nn", "torch"), "accelerate": ("nn", "torch"), "Recognizer": ("recognizer", "cli")}
+_ON_FIRST_USE = {
+    "nn": ("nn", "torch"),
+    "compat": ("compat", "torch"),
+    "accelerate": ("nn", "torch"),
+    "Recognizer": ("recognizer", "cli"),
+}
 
 
 def __getattr__(name: str) -> Any:

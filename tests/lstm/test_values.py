@@ -28,42 +28,34 @@ def test_recorded_from_torch(on, case):
         assert_recorded(leaf.grad, case, f"grad_{name}")
 
 
-@each_vector("paddle_lstm")
-def test_recorded_from_paddle(on, case):
-    leaves = {
-        name: on.put(case[f"in_{name}"], grad=True)
-        for name in ("input", "weight", "bias", "h0", "c0")
-        if f"in_{name}" in case
-    }
-    x, weight, bias = list(leaves.values())[:3]
-    units, attributes = len(weight), case["attrs"]
-    module = LSTM(
-        4 * units,
-        units,
-        peepholes=len(bias) == 7 * units,
-        reverse=attributes["reversed"],
-        gate_activation=attributes["active_gate"],
-        candidate_activation=attributes["active_node"],
-        state_activation=attributes["active_state"],
-    )
-    # Paddle's input is already projected, and its gates come as candidate, input, forget, output.
-    order = torch.arange(4 * units, device=on.device).view(4, units)[[1, 2, 0, 3]].flatten()
-    parameters = {
-        "weight_ih_l0": torch.eye(4 * units, dtype=x.dtype, device=on.device)[order],
-        "weight_hh_l0": weight.T[order],
-        "bias_ih_l0": bias[order],
-        "bias_hh_l0": torch.zeros_like(bias[order]),
-    } | ({"weight_peephole_l0": bias[4 * units :].view(3, units)} if module.peepholes else {})
-    lengths = np.diff(case["in_seq_starts"]).tolist()
-    state = (leaves["h0"][None], leaves["c0"][None]) if "h0" in leaves else None
+@each_vector("onnx_lstm", without=("clip", "hard_sigmoid", "input_forget"))  # options that we do not have
+def test_recorded_from_onnx_runtime(on, case):
+    attributes, x = case["attrs"], on.put(case["in_X"])
+    units, direction = attributes["hidden_size"], attributes["direction"]
+    gate, candidate, state = map(str.lower, attributes.get("activations", ["Sigmoid", "Tanh", "Tanh"]))
+    options = {"gate_activation": gate, "candidate_activation": candidate, "state_activation": state}
+    options |= {"bidirectional": direction == "bidirectional", "reverse": direction == "reverse"}
+    module = LSTM(x.shape[2], units, bias="in_B" in case, peepholes="in_P" in case, device=on.device, **options)
+    order, parameters = np.arange(4 * units).reshape(4, units)[[0, 2, 3, 1]].ravel(), {}
+    for index, suffix in enumerate(["l0", "l0_reverse"][: len(case["in_W"])]):
+        parameters |= {
+            f"weight_ih_{suffix}": case["in_W"][index, order],
+            f"weight_hh_{suffix}": case["in_R"][index, order],
+        }
+        for name, bias in zip(("ih", "hh"), case["in_B"][index].reshape(2, -1) if module.bias else [], strict=False):
+            parameters[f"bias_{name}_{suffix}"] = bias[order]
+        if module.peepholes:
+            parameters[f"weight_peephole_{suffix}"] = case["in_P"][index].reshape(3, units)[[0, 2, 1]]
+    module.load_state_dict({name: torch.tensor(value) for name, value in parameters.items()})
+    initial = (on.put(case["in_initial_h"]), on.put(case["in_initial_c"])) if "in_initial_h" in case else None
     with float32_precision("ieee"):
-        padded = torch.nn.utils.rnn.pad_sequence(x.split(lengths))
-        output = torch.func.functional_call(module, parameters, (padded, state, lengths))[0]
-        hidden = torch.cat([output[:length, index] for index, length in enumerate(lengths)])
-        hidden.backward(on.put(case["in_dhidden"]))
-    assert_recorded(hidden, case, "out_hidden")
-    for name in leaves if "grad_input" in case else []:
-        assert_recorded(leaves[name].grad, case, f"grad_{name}")
+        output, final = module(x, initial, case.get("in_sequence_lens"))
+    assert_recorded(output.unflatten(2, (-1, units)).transpose(1, 2), case, "out_Y")
+    for got, name in zip(final, "hc", strict=True):
+        want = case[f"out_Y_{name}"]
+        if case["name"] == "zero_length":  # ONNX Runtime gives zeros there, and we the initial state
+            want = np.where(case["in_sequence_lens"][:, None] == 0, case[f"in_initial_{name}"], want)
+        assert_recorded(got, case, f"out_Y_{name}", want)
 
 
 @pytest.mark.parametrize("options", [{"bidirectional": True, "peepholes": True}, {"reverse": True, "bias": False}])

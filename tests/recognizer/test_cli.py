@@ -3,30 +3,15 @@
 import json
 import re
 import shutil
-import sys
 
 import pytest
 import torch
 from PIL import Image
 
 import ctckit
-from ctckit import cli
-from tests.helpers import output_of, start_python
+from tests.helpers import ctckit_output
 from tests.recognizer.conftest import TEXTS
 from tests.recognizer.test_model import LINE, MODEL, TEXT
-
-
-@pytest.fixture
-def command(monkeypatch, capsys):
-    def run(*arguments, status=0):
-        monkeypatch.setattr(sys, "argv", ["ctckit", *map(str, arguments)])
-        with pytest.raises(SystemExit) as ending:
-            cli.main()
-        captured = capsys.readouterr()
-        assert ending.value.code == status, captured.err
-        return captured
-
-    return run
 
 
 def test_train_then_evaluate_and_recognize(command, lines, tmp_path, on_hardware):
@@ -106,10 +91,6 @@ def test_info_help_and_version(command):
     assert command("--version").out == f"{ctckit.__version__}\n"
 
 
-def ctckit_output(*arguments):
-    return output_of(start_python("-m", "ctckit", *arguments))
-
-
 @pytest.mark.slow
 def test_demo(tmp_path):
     report = ctckit_output("demo", "--out", tmp_path)
@@ -118,10 +99,9 @@ def test_demo(tmp_path):
 
 
 @pytest.mark.slow
-def test_defaults_learn_seventeenth_century_print(real_data, tmp_path):
-    data = real_data("ocr/ocr17-lines.tar.gz")
-    ctckit_output("train", data, "--split", "train", "--out", tmp_path)
+def test_defaults_learn_seventeenth_century_print(ocr):
+    data, model = ocr
     for split, count, most in (("test", 215, 0.035), ("test-unseen-book", 100, 0.05)):
-        rates = json.loads(ctckit_output("evaluate", tmp_path, data, "--split", split, "--json"))
+        rates = json.loads(ctckit_output("evaluate", model, data, "--split", split, "--json"))
         print(split, rates)
         assert rates["lines"] == count and rates["cer"] <= most

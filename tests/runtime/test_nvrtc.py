@@ -10,12 +10,13 @@ import ctckit
 from ctckit.greedy import cuda as greedy
 from ctckit.loss import cuda as loss
 from ctckit.lstm import cuda as lstm
+from ctckit.lstm import cuda_single_step as single_step
 from ctckit.lstm.cuda_plan import THROUGH_L2, WITHIN_BLOCK, WITHIN_CLUSTER, Plan
 from ctckit.lstm.layer import Activations
 from ctckit.runtime.arrays import FLOAT_BYTES
 from ctckit.runtime.cuda import UPLOAD, row_reading
 from ctckit.sequence import cuda as sequence
-from tests.conftest import unavailable
+from tests.helpers import unavailable
 
 CAPABILITIES = 75, 80, 90, 100, 120
 READINGS = sorted({row_reading(classes) for classes in range(1, 2000)})
@@ -29,10 +30,11 @@ def variants(capability):
     for index, dtype in enumerate(FLOAT_BYTES, turn):
         reading, activations = (
             READINGS[index % len(READINGS)],
-            Activations(*[(index + role) % 5 for role in range(4)]),
+            Activations(*[(index + role) % 6 for role in range(4)]),
         )
         yield loss.PROGRAM, loss.constants(dtype, reading, index % 2 == 0)
         yield greedy.PROGRAM, greedy.constants(dtype, reading)
+        yield single_step.PROGRAM, single_step.constants(dtype, *activations[:3])
         layer = lstm.constants(dtype, 100, 1 + index % 2, index % 2 == 0, activations)
         yield from ((lstm.STEPWISE, layer), (lstm.TOTALS, layer))
     tiers = [(WITHIN_BLOCK, 1, 64, 8), (THROUGH_L2, 7, 16, 16)] + [(WITHIN_CLUSTER, 4, 32, 8)] * (capability >= 90)

@@ -4,7 +4,6 @@ import dataclasses
 import enum
 import json
 import math
-import os
 import sys
 from pathlib import Path
 from typing import Annotated
@@ -14,6 +13,8 @@ from typer import Argument, Option
 
 import ctckit
 from ctckit.cli import USER_ERROR
+from ctckit.runtime.extras import needs_extra
+from ctckit.runtime.files import unwritable
 
 app = typer.Typer(add_completion=False, rich_markup_mode=None, pretty_exceptions_enable=False)
 _RECOGNIZE_AT_ONCE = 256
@@ -112,8 +113,7 @@ def _check_destination(folder: Path, overwrite: bool, advice: str) -> None:
     """Before training, so that no run is lost at its end."""
     from ctckit.recognizer import storage
 
-    nearest = next(path for path in (folder, *folder.absolute().parents) if os.path.lexists(path))
-    if not nearest.is_dir() or not os.access(nearest, os.W_OK):
+    if nearest := unwritable(folder):
         raise ValueError(f"cannot write the model to {folder}: {nearest} is not a writable folder")
     if storage.holds_model(folder) and not overwrite:
         raise ValueError(f"{folder} already holds a model; {advice}")
@@ -171,6 +171,30 @@ def recognize(
             else:  # an empty line for a bad file keeps the others beside their inputs
                 print(readings[path].text if path in readings else "")
     raise typer.Exit(USER_ERROR if skipped.count else 0)
+
+
+@app.command()
+def export(
+    model: Model,
+    out: Annotated[Path, Argument(metavar="OUT.onnx", help="The file to write.")],
+    overwrite: Annotated[bool, Option("--overwrite", help="Replace a file that is already there.")] = False,
+) -> None:
+    """Write a trained recogniser as ONNX, for any batch and width, with its vocabulary."""
+    _check_new_file(out, overwrite)
+    from ctckit.recognizer import storage
+
+    with needs_extra("onnx", "ctckit export"):
+        from ctckit.recognizer.export import export
+
+        export(*storage.load(model), out)
+    print(out)
+
+
+def _check_new_file(path: Path, overwrite: bool) -> None:
+    if path.is_dir() or not path.absolute().parent.is_dir() or unwritable(path.absolute().parent):
+        raise ValueError(f"cannot write {path}: it must be a file in a writable folder")
+    if path.exists() and not overwrite:
+        raise ValueError(f"{path} already exists; pass --overwrite to replace it")
 
 
 @app.command()

@@ -1,13 +1,12 @@
 """What `ctckit info` reports."""
 
 import importlib.util
-import os
 import platform
 from collections.abc import Iterator
 from importlib import metadata
 
 import ctckit
-from ctckit.runtime import cache, target, threads
+from ctckit.runtime import cache, files, target, threads
 from ctckit.runtime.extras import MissingExtraError
 
 
@@ -19,7 +18,20 @@ def facts() -> Iterator[tuple[str, str]]:
     gpus = list(_gpus())  # imports torch, whose thread count then applies
     yield "cpu", f"{target.CPU_NAME}: SIMD kernels, {target.LANES} lanes, {threads.available()} threads"
     yield from gpus or [("cuda", "no GPU is available to torch")]
+    yield from _opencl_devices()
     yield "cache", _cache()
+
+
+def _opencl_devices() -> Iterator[tuple[str, str]]:
+    if importlib.util.find_spec("pyopencl") is None:
+        return
+    import pyopencl
+
+    try:
+        names = [device.name for platform in pyopencl.get_platforms() for device in platform.get_devices()]
+    except pyopencl.Error:
+        names = []
+    yield from [("opencl", f"{name}: greedy decoding and masking") for name in names] or [("opencl", "no driver")]
 
 
 def _gpus() -> Iterator[tuple[str, str]]:
@@ -54,7 +66,7 @@ def _cuda_kernels(index: int) -> str:
 
 def _cache() -> str:
     folder = cache.folder()
-    if folder is None or not os.access(next(p for p in (folder, *folder.absolute().parents) if p.exists()), os.W_OK):
+    if folder is None or files.unwritable(folder):
         return "no writable folder, so every process compiles anew; set CTCKIT_CACHE"
     sizes = [path.stat().st_size for path in folder.glob("*.bin")]
     return f"{folder}: {len(sizes)} kernels, {sum(sizes) / 2**20:.1f} MB"

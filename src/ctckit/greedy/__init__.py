@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from ctckit.greedy import dispatch
-from ctckit.runtime.arrays import Array, as_array, lacks_kernels
+from ctckit.runtime.arrays import Array, as_array, is_opencl, lacks_kernels
 from ctckit.text.results import Tokens
 
 
@@ -13,7 +13,7 @@ def greedy_decode(
     scores: Array,
     lengths: Any = None,
     *,
-    blank: int = 0,
+    blank: int | None = 0,
     merge_repeated: bool = True,
     batch_first: bool = False,
     allowed: Any = None,
@@ -24,9 +24,9 @@ def greedy_decode(
     The arg max moves only to a strictly greater score: ties go to the lowest class, and NaN wins only there.
 
     Args:
-        scores: `(T, B, C)`, `(B, T, C)` with `batch_first`, or `(T, C)` for one sequence.
+        scores: `(T, B, C)`, `(B, T, C)` with `batch_first`, or `(T, C)` for one sequence. It may be a pyopencl array.
         lengths: Frames in use; None means all. Later frames are never read.
-        blank: The blank class. Negative counts from the end.
+        blank: The blank class. Negative counts from the end. With None, no class is dropped.
         merge_repeated: Whether equal neighbouring frames give one token. Blanks are dropped after merging.
         batch_first: Whether the batch axis of `scores` comes before time.
         allowed: The classes that may be chosen. The blank always may.
@@ -37,11 +37,11 @@ def greedy_decode(
         >>> tokens.tolist(), tokens.unpadded(tokens.starts), tokens.unpadded(tokens.ends)
         ([1, 1, 2], [0, 3, 4], [2, 4, 6])
     """
-    scores = as_array("scores", scores)
+    scores = as_array("scores", scores, or_opencl=True)
     if isinstance(allowed, set | frozenset | range):
         allowed = list(allowed)
     arguments = lengths, allowed, blank, merge_repeated, batch_first, confidence
-    if isinstance(scores, np.ndarray):
+    if isinstance(scores, np.ndarray) or is_opencl(scores):
         return Tokens(*dispatch.decode(scores, *arguments))
     import ctckit.greedy.autograd as autograd
 

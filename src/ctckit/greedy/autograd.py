@@ -26,7 +26,7 @@ def _shapes(scores: Tensor, *arguments: Any) -> list[Tensor]:
 
 
 _operator = operators.define(
-    "greedy_decode(Tensor scores, Tensor? lengths, Tensor? allowed, SymInt blank, bool merge_repeated, "
+    "greedy_decode(Tensor scores, Tensor? lengths, Tensor? allowed, SymInt? blank, bool merge_repeated, "
     "bool batch_first, bool confidence) -> Tensor[]",
     dispatch.decode,
     _shapes,

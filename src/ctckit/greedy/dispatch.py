@@ -12,7 +12,7 @@ def decode(
     scores: Array,
     lengths: Any,
     allowed: Any,
-    blank: int,
+    blank: int | None,
     merge_repeated: bool,
     batch_first: bool,
     confidence: bool,
@@ -21,7 +21,9 @@ def decode(
     device = device_of(scores)
     view = checks.scores_view("scores", scores, device, batch_first)
     frames, sequences, classes = view.shape
-    blank = checks.blank_index(blank, classes)
+    if blank is None and allowed is not None:
+        raise ValueError("allowed needs a blank, but blank is None")
+    blank = -1 if blank is None else checks.blank_index(blank, classes)
     lengths = checks.sequence_lengths("lengths", lengths, sequences, frames, device)
     addresses, _owners = device.integers((lengths, _allowed_mask(allowed, classes, blank, device)))
     shape = (frames,) if scores.ndim == 2 else (sequences, frames)
@@ -45,6 +47,10 @@ def decode(
         import ctckit.greedy.cuda as cuda
 
         cuda.decode(device, view.dtype, job)
+    elif sequences and device.queue is not None:
+        import ctckit.greedy.opencl as opencl
+
+        opencl.decode(device, view.dtype, job)
     elif sequences:
         import ctckit.greedy.cpu as cpu
 
@@ -59,7 +65,7 @@ def _allowed_mask(allowed: Any, classes: int, blank: int, device: Device) -> Arr
     """For each class, whether it may be chosen. On the GPU an index out of range allows nothing."""
     if allowed is None:
         return None
-    if device.holds(allowed) and not checks.checking_gpu_values():
+    if device.gpu is not None and device.holds(allowed) and not checks.checking_gpu_values():
         indices = checks.on_gpu("allowed", allowed, device).long().flatten()
         indices = indices.where((indices >= 0) & (indices < classes), blank)
         mask = indices.new_zeros(classes).index_fill_(0, indices, 1)

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ctckit.runtime import checks
-from ctckit.runtime.arrays import Array, Device, View, device_of, is_tensor
+from ctckit.runtime.arrays import NOT_WHOLE, Array, Device, View, device_of, is_tensor
 
 REDUCTIONS = {"none": 0, "sum": 1, "mean": 2}
 
@@ -114,11 +114,11 @@ def read_labels(targets: Any, device: Device) -> Array:
     array = checks.on_host("targets", padded_rows(targets))
     if array.dtype.kind == "f":
         # Padding may hold anything, so a fraction is only reported once it is known to be in use.
-        array = np.where((array == np.trunc(array)) | (array < -1), array.astype(np.float64), checks.NOT_WHOLE)
+        array = np.where((array == np.trunc(array)) | (array < -1), array.astype(np.float64), NOT_WHOLE)
     elif array.dtype.kind not in "iu":
         raise TypeError(f"targets must hold integers, not {array.dtype}")
     if device.gpu is not None or array.dtype.kind == "f":
-        array = array.astype(np.float64).clip(-checks.NOT_WHOLE, checks.NOT_WHOLE)
+        array = array.astype(np.float64).clip(-NOT_WHOLE, NOT_WHOLE)
     return array.astype(np.int64, order="C")
 
 
@@ -171,7 +171,7 @@ def _check_labels(targets: Targets, classes: int, blank: int) -> None:
 def label_fault(label: int, position: int, classes: int, blank: int) -> str | None:
     if label == blank:
         return f"the label at position {position} is {label}, which is the blank"
-    if label == checks.NOT_WHOLE:
+    if label == NOT_WHOLE:
         return f"the label at position {position} is not a whole number in 0..{classes - 1}"
     if not 0 <= label < classes:
         return f"the label at position {position} is {label}, outside 0..{classes - 1}"

@@ -44,7 +44,7 @@ class _Plan:
 
     def __init__(self, multiprocessors: int, shape: tuple[int, ...], width: int, dtype: str, merge: bool) -> None:
         frames, sequences, classes = shape
-        self.value_bytes = value = 2 * FLOAT_BYTES[real_dtype(dtype)]
+        value = 2 * FLOAT_BYTES[real_dtype(dtype)]
         group, unroll = reading = row_reading(classes)
         self.constants = constants(dtype, reading, merge)
         warps = width // WARP + 1

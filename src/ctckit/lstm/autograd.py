@@ -10,10 +10,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ctckit.lstm.layer import INPUTS, VECTORS, Activations, Layer, Weights
+from ctckit.lstm import exporting
+from ctckit.lstm.layer import INPUTS, UNPROJECTED, VECTORS, Activations, Layer, Weights, launcher
 from ctckit.runtime import checks, operators
 from ctckit.runtime.arrays import FLOAT_BYTES, lacks_kernels, real_dtype
-from ctckit.runtime.tensors import DTYPES, NAMES, as_tensor, device_for, is_traced, runs_on_gpu
+from ctckit.runtime.tensors import DTYPES, NAMES, as_tensor, device_for, is_exported, is_traced, runs_on_gpu
 
 _TENSORS = len(INPUTS)
 _FORWARD_BUFFERS = *INPUTS, "output", "final_hidden", "final_cell", "saved"
@@ -32,6 +33,8 @@ def run_layer(
     reverse: bool,
 ) -> tuple[Tensor, ...]:
     """The output `(T, B, D * H)` and the final h and c `(D, B, H)` for `x` `(T, B, I)`, all in its dtype."""
+    if is_exported():
+        return exporting.run_layer(x, as_tensor(lengths), state, weights, activations, reverse)
     dtype, home = x.dtype, x.device
     place = torch.device("cpu") if lacks_kernels(x) else home
     real = torch.float64 if dtype == torch.float64 else torch.float32
@@ -54,16 +57,6 @@ def run_layer(
     if working == dtype and place == home:
         return results[:3]
     return tuple([result.to(home, dtype) for result in results[:3]])
-
-
-def _launcher(on_gpu: bool) -> Any:
-    if on_gpu:
-        import ctckit.lstm.cuda as cuda
-
-        return cuda
-    import ctckit.lstm.cpu as cpu
-
-    return cpu
 
 
 def _cudnn_may_use_tf32() -> bool:
@@ -101,12 +94,13 @@ def _checked_layer(tensors: Sequence[Any], lengths: Any, activations: Activation
 
 
 def _addresses(names: Sequence[str], tensors: Sequence[Tensor | None]) -> dict[str, int]:
-    return dict(zip(names, [0 if tensor is None else tensor.data_ptr() for tensor in tensors], strict=True))
+    addresses = [0 if tensor is None else tensor.data_ptr() for tensor in tensors]
+    return dict(zip(names, addresses, strict=True), **UNPROJECTED)
 
 
 def _allocate_outputs(empty: Any, sizes: Sequence[int], dtype: str, on_gpu: bool, save: bool) -> tuple[Any, ...]:
     steps, sequences, _, units, directions = sizes
-    size = _launcher(on_gpu).saved_bytes(steps, sequences, units, directions, dtype) if save else 0
+    size = launcher(on_gpu).saved_bytes(steps, sequences, units, directions, dtype) if save else 0
     state = directions, sequences, units
     output = empty((steps, sequences, directions * units), dtype)
     return output, empty(state, dtype), empty(state, dtype), empty((size,), "uint8") if save else None
@@ -116,7 +110,7 @@ def _forward(layer: Layer, tensors: Sequence[Any], save: bool) -> tuple[Any, ...
     on_gpu = layer.device.gpu is not None
     results = _allocate_outputs(layer.device.empty, layer.sizes, layer.dtype, on_gpu, save)
     if layer.sizes[1]:
-        _launcher(on_gpu).forward(layer, _addresses(_FORWARD_BUFFERS, (*tensors, *results)))
+        launcher(on_gpu).forward(layer, _addresses(_FORWARD_BUFFERS, (*tensors, *results)))
     return results
 
 
@@ -142,7 +136,7 @@ def _backward(layer: Layer, wanted: Sequence[bool], *given: Any) -> tuple[Any, .
         column_bytes = wanted[1] * directions * 4 * units * FLOAT_BYTES[layer.dtype]
         job["d_hidden_weights"] = job["d_input_weights"] + column_bytes * inputs
         job["d_vectors"] = job["d_hidden_weights"] + column_bytes * units
-        _launcher(layer.device.gpu is not None).backward(layer, job)
+        launcher(layer.device.gpu is not None).backward(layer, job)
     elif wanted[1]:
         results[1].zero_()
     return results

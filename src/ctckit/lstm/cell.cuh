@@ -5,11 +5,9 @@
 //
 // Step s of a sequence is its frame s, or length - 1 - s when running backwards.
 // Constants: DTYPE, UNITS, DIRECTIONS, PEEPHOLES, and GATE, CANDIDATE, STATE, OUTPUT_GATE (activations).
-// TENSOR_CORE_GRADE allows the hardware's tanh, which is as exact as the products then are.
 #pragma once
-#include "common.cuh"
+#include "activation.cuh"
 
-enum Activation { SIGMOID, TANH, RELU, LINEAR, HARD_SIGMOID };
 constexpr int SUMS = 7;
 
 struct Job {
@@ -38,25 +36,6 @@ struct Job {
   i64 step;                 // for stepwise.cu
   Real *product, *carried;  // the recurrent product, and c or its gradient
 };
-
-template <int KIND>
-DEVICE Real activate(Real x) {
-  if (KIND == RELU) return x < 0 ? 0 : x;
-  if (KIND == LINEAR) return x;
-  if (KIND == HARD_SIGMOID) return x<(Real)-2.5 ? 0 : x>(Real) 2.5 ? 1 : fma(x, (Real)0.2, (Real)0.5);
-  if constexpr (TENSOR_CORE_GRADE) return KIND == TANH ? fast_tanh(x) : fma(fast_tanh(0.5f * x), 0.5f, 0.5f);
-  else return KIND == TANH ? tanh(x) : 1 / (1 + exp(-x));
-}
-
-// The derivative, from the activation's output.
-template <int KIND>
-DEVICE Real slope(Real y) {
-  if (KIND == SIGMOID) return fma(-y, y, y);
-  if (KIND == TANH) return fma(-y, y, (Real)1);
-  if (KIND == RELU) return y > 0;
-  if (KIND == HARD_SIGMOID) return y > 0 && y < 1 ? (Real)0.2 : 0;
-  return 1;
-}
 
 // 0 for a sequence that does not exist, -1 for a length out of range.
 DEVICE int length_of(const Job& job, int sequence) {

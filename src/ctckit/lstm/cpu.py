@@ -11,7 +11,7 @@ from ctckit.lstm.cpu_forward import SAVED_BLOCKS
 from ctckit.lstm.cpu_gemm import DEPTH, PANEL
 from ctckit.lstm.layer import SUMS, Layer
 from ctckit.runtime import threads
-from ctckit.runtime.arrays import FLOAT_BYTES, ceil_div, round_up
+from ctckit.runtime.arrays import FLOAT_BYTES, Array, ceil_div, round_up
 from ctckit.runtime.target import LANES
 
 _LARGEST_TILE = 48  # sequences; their gates then stay in the second-level cache between product and cell
@@ -21,6 +21,13 @@ _NANOSECONDS_A_MULTIPLY = 0.03
 
 def saved_bytes(steps: int, sequences: int, units: int, directions: int, dtype: str) -> int:
     return directions * steps * sequences * SAVED_BLOCKS * round_up(units, LANES) * FLOAT_BYTES[dtype]
+
+
+def starting_cells(layer: Layer, saved: Array, steps: np.ndarray, sequences: np.ndarray) -> Array:
+    """The cell state that each of those steps began with. `saved` is of one direction, viewed as reals."""
+    units = layer.sizes[3]
+    rows = (layer.lengths.cumsum() - layer.lengths)[sequences] + steps
+    return saved.reshape(-1, SAVED_BLOCKS, round_up(units, LANES))[rows, -1, :units]
 
 
 def _plan(layer: Layer, buffers: dict[str, int]) -> tuple[dict[str, Any], int, int]:

@@ -55,6 +55,7 @@ class Backward(NamedTuple):
     dz: Reals
     dz_stride: int
     dx: Reals
+    d_projected: Reals  # its padding is not written
     d_input_weights: Reals
     d_hidden_weights: Reals
     sums: Reals
@@ -147,6 +148,9 @@ def run_backward(job: Backward, task: int, worker: int) -> None:
                 sums + slot * sums_stride,
             )
             copy(job.dz + (row * job.dz_stride + direction * gates), dz + slot * dz_stride, gates)
+            for gate in range(0 if is_null(job.d_projected) else 4):
+                to = job.d_projected + ((time * job.sequences + sequence) * 4 + gate) * job.units
+                copy(to, dz + (slot * dz_stride + gate * job.padded), job.units)
         clear(dh, active * state_stride)
         multiply(dh, state_stride, dz, dz_stride, 1, weights, gates * PANEL, active, panels, gates)
 

@@ -5,7 +5,7 @@ A row of gates is four blocks (input, forget, candidate, output) of `padded` uni
 
 from typing import NamedTuple
 
-from ctckit.lstm.layer import HARD_SIGMOID, RELU, SIGMOID, TANH
+from ctckit.lstm.layer import CLAMPED_SIGMOID, HARD_SIGMOID, RELU, SIGMOID, TANH
 from ctckit.runtime.cpu import inline, outline
 from ctckit.runtime.exponential import clamped_expm1
 from ctckit.runtime.memory import Pointer, is_null, load, load_first, store, store_first
@@ -24,7 +24,9 @@ class Cells(NamedTuple):
 
 
 @inline
-def _activate(kind: int, x: Vector) -> Vector:
+def activate(kind: int, x: Vector) -> Vector:
+    if kind == CLAMPED_SIGMOID:
+        x, kind = minimum(13, maximum(-40, x)), SIGMOID
     if kind == SIGMOID:
         return 1 / (clamped_expm1(0 - x) + 2)
     if kind == TANH:
@@ -38,9 +40,9 @@ def _activate(kind: int, x: Vector) -> Vector:
 
 
 @inline
-def _slope(kind: int, y: Vector) -> Vector:
+def slope(kind: int, y: Vector) -> Vector:
     """The derivative, from the activation's output."""
-    if kind == SIGMOID:
+    if kind == SIGMOID or kind == CLAMPED_SIGMOID:  # noqa: SIM109 (Numba would build the tuple)
         return y * (1 - y)
     if kind == TANH:
         return (1 - y) * (1 + y)
@@ -71,8 +73,8 @@ def step_forward(cells: Cells, z: Pointer, h: Pointer, c: Pointer, output: Point
         if peeping:
             z_input = fma(_peephole(cells, 0, unit), old, z_input)
             z_forget = fma(_peephole(cells, 1, unit), old, z_forget)
-        input_gate, forget_gate = _activate(cells.gate, z_input), _activate(cells.gate, z_forget)
-        candidate = _activate(cells.candidate, load(z + (2 * block + unit)))
+        input_gate, forget_gate = activate(cells.gate, z_input), activate(cells.gate, z_forget)
+        candidate = activate(cells.candidate, load(z + (2 * block + unit)))
         real = lane_numbers(old) < cells.units - unit  # padding must not grow under any activation
         store(c + unit, where(real, fma(forget_gate, old, input_gate * candidate), 0))
         if not is_null(saved):
@@ -84,8 +86,8 @@ def step_forward(cells: Cells, z: Pointer, h: Pointer, c: Pointer, output: Point
         new, z_output = load(c + unit), load(z + (3 * block + unit))
         if peeping:
             z_output = fma(_peephole(cells, 2, unit), new, z_output)
-        output_gate = _activate(cells.output_gate, z_output)
-        hidden = output_gate * _activate(cells.state, new)
+        output_gate = activate(cells.output_gate, z_output)
+        hidden = output_gate * activate(cells.state, new)
         store(h + unit, hidden)
         store_first(output + unit, cells.units - unit, hidden)
         if not is_null(saved):
@@ -103,15 +105,15 @@ def step_backward(
         candidate, output_gate = load(saved + (2 * block + unit)), load(saved + (3 * block + unit))
         old = load(saved + (4 * block + unit))
         new = fma(forget_gate, old, input_gate * candidate)
-        state = _activate(cells.state, new)
+        state = activate(cells.state, new)
         d_hidden = load(dh + unit) + load_first(d_output + unit, cells.units - unit, 0)
-        dz_output = d_hidden * state * _slope(cells.output_gate, output_gate)
-        d_new = fma(d_hidden * output_gate, _slope(cells.state, state), load(dc + unit))
+        dz_output = d_hidden * state * slope(cells.output_gate, output_gate)
+        d_new = fma(d_hidden * output_gate, slope(cells.state, state), load(dc + unit))
         if peeping:
             d_new = fma(dz_output, _peephole(cells, 2, unit), d_new)
-        dz_input = d_new * candidate * _slope(cells.gate, input_gate)
-        dz_forget = d_new * old * _slope(cells.gate, forget_gate)
-        dz_candidate = d_new * input_gate * _slope(cells.candidate, candidate)
+        dz_input = d_new * candidate * slope(cells.gate, input_gate)
+        dz_forget = d_new * old * slope(cells.gate, forget_gate)
+        dz_candidate = d_new * input_gate * slope(cells.candidate, candidate)
         d_old = d_new * forget_gate
         if peeping:
             d_old = fma(dz_input, _peephole(cells, 0, unit), fma(dz_forget, _peephole(cells, 1, unit), d_old))

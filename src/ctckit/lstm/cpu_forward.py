@@ -10,7 +10,7 @@ from typing import NamedTuple
 from ctckit.lstm.cpu_cell import Cells, step_forward
 from ctckit.lstm.cpu_gemm import PANEL, multiply
 from ctckit.runtime.cpu import Int64s, Kernel, Reals, inline, outline
-from ctckit.runtime.memory import Pointer, clear, copy, is_null, load_first, store
+from ctckit.runtime.memory import Pointer, clear, copy, is_null, load, load_first, store
 from ctckit.runtime.target import LANES
 
 SAVED_BLOCKS = 5  # for each step in use: the four gates and the old cell state
@@ -35,6 +35,7 @@ class Forward(NamedTuple):
     tile_size: int
     chunk_rows: int
     x: Reals
+    projected: Reals
     input_weights: Reals
     hidden_weights: Reals
     input_bias: Reals
@@ -69,6 +70,14 @@ def running(order: Pointer, stride: int, lengths: Pointer, count: int, step: int
     while count > 0 and lengths[order[(count - 1) * stride]] <= step:
         count -= 1
     return count
+
+
+@inline
+def _add_gates(job: Forward, z: Pointer, row: Pointer) -> None:
+    for gate in range(4):
+        for unit in range(0, job.units, LANES):
+            to = z + (gate * job.padded + unit)
+            store(to, load(to) + load_first(row + (gate * job.units + unit), job.units - unit, 0))
 
 
 @Kernel
@@ -130,6 +139,10 @@ def run_forward(job: Forward, task: int, worker: int) -> None:
                 copy(x + rows * x_stride, job.x + (time * job.sequences + sequence) * job.inputs, job.inputs)
                 for panel in range(panels):
                     copy(z + (rows * z_stride + panel * PANEL), bias + panel * panel_stride, PANEL)
+                if not is_null(job.projected):
+                    _add_gates(
+                        job, z + rows * z_stride, job.projected + (time * job.sequences + sequence) * 4 * job.units
+                    )
                 rows += 1
             end += 1
             gathered = running(order, job.tiles, job.lengths, gathered, end)

@@ -1,11 +1,14 @@
 """Launches the LSTM on a GPU: cuBLAS for the large products, and our kernels for the recurrence."""
 
+import math
 from typing import Any
+
+import numpy as np
 
 from ctckit.lstm import cuda_plan
 from ctckit.lstm.cuda_plan import THREADS, THROUGH_L2, WITHIN_CLUSTER, Plan
 from ctckit.lstm.layer import SUMS, Activations, Layer
-from ctckit.runtime.arrays import FLOAT_BYTES, View, carve, ceil_div, real_dtype, workspace_bytes
+from ctckit.runtime.arrays import FLOAT_BYTES, Array, View, carve, ceil_div, real_dtype, workspace_bytes
 from ctckit.runtime.cuda import WARP, Constants, Launch, Matrix, Program
 from ctckit.sequence import dispatch as sequence
 
@@ -31,6 +34,13 @@ def saved_bytes(steps: int, sequences: int, units: int, directions: int, dtype: 
     return workspace_bytes(_saved_parts(steps, sequences, units, directions, dtype))
 
 
+def starting_cells(layer: Layer, saved: Array, steps: np.ndarray, sequences: np.ndarray) -> Array:
+    """The cell state that each of those steps began with. `saved` is of one direction, viewed as reals."""
+    shape = *layer.sizes[:2], layer.sizes[3]
+    first = carve(0, _saved_parts(*shape, 1, layer.dtype))["cells"] // saved.itemsize
+    return saved[first : first + math.prod(shape)].reshape(shape)[steps, sequences]
+
+
 class _Pass:
     """The job of a forward or backward pass, and its recurrence."""
 
@@ -54,7 +64,7 @@ class _Pass:
         self.job = PERSISTENT.blank_job | buffers
         self.job.update(steps=steps, sequences=sequences, reverse=layer.reverse)
         if layer.lengths is not None:
-            self.job["lengths"] = layer.device.integers((layer.lengths,))[0][0]
+            (self.job["lengths"],), self.owners = layer.device.integers((layer.lengths,))
         if buffers["saved"]:
             self.job.update(carve(buffers["saved"], saved_parts))
 
@@ -130,7 +140,9 @@ def forward(layer: Layer, buffers: dict[str, int]) -> None:
     run = _Pass(layer, buffers, backward=False)
     steps, sequences, inputs, units, directions = layer.sizes
     run.allocate({} if buffers["saved"] else {"gates": run.gate_bytes})
-    for direction in range(directions if steps else 0):
+    if buffers["projected"]:
+        _copy_masked(run, buffers["projected"], run.job["gates"], 4 * units)
+    for direction in range(directions if steps and inputs else 0):
         gates, weights = run.by_step("gates", direction, 4), run.weights("input_weights", direction, inputs)
         run.multiply(gates, (buffers["x"], inputs, False), weights, (steps * sequences, 4 * units, inputs))
     run.recur()
@@ -139,7 +151,11 @@ def forward(layer: Layer, buffers: dict[str, int]) -> None:
 def backward(layer: Layer, buffers: dict[str, int]) -> None:
     run = _Pass(layer, buffers, backward=True)
     steps, sequences, inputs, units, directions = layer.sizes
-    parts = {"dz": run.gate_bytes, "sums": SUMS * run.states * run.real}
+    parts = {"sums": SUMS * run.states * run.real}
+    if buffers["d_projected"]:
+        run.job["dz"] = buffers["d_projected"]
+    else:
+        parts["dz"] = run.gate_bytes
     if run.plan is None or buffers["initial_hidden"]:
         parts["step_dz"] = 4 * run.states * run.size
     if layer.lengths is not None and buffers["d_vectors"] and not buffers["dx"]:
@@ -147,7 +163,8 @@ def backward(layer: Layer, buffers: dict[str, int]) -> None:
     run.allocate(parts)
     run.recur()
     if buffers["d_vectors"]:
-        _input_weight_gradients(run)
+        if inputs:
+            _input_weight_gradients(run)
         _hidden_weight_gradients(run)
         launch = Launch("add_up", ceil_div(directions * SUMS * units, WARP), _TOTALS_THREADS, 8 * _TOTALS_THREADS)
         run.gpu.launch(TOTALS, run.constants, TOTALS.pack(run.job), launch)
@@ -156,19 +173,26 @@ def backward(layer: Layer, buffers: dict[str, int]) -> None:
         run.multiply((buffers["dx"], inputs, False), dz, weights, (steps * sequences, inputs, 4 * units), direction > 0)
 
 
+def _copy_masked(run: _Pass, source: int, destination: int, width: int) -> None:
+    """Between dense (T, B, width) buffers, with zeros for the padding."""
+    layout = (run.steps, run.sequences, width), (run.sequences * width, width, 1), run.layer.dtype, None
+    views = View(source, *layout), View(destination, *layout)
+    sequence.launch(run.layer.device, *views, run.layer.lengths, sequence.MASK, (run.size, 0), run.steps)
+
+
 def _input_weight_gradients(run: _Pass) -> None:
     layer, job = run.layer, run.job
     steps, sequences, inputs, units, directions = layer.sizes
     if steps == 0:
         run.gpu.clear(job["d_input_weights"], directions * 4 * units * inputs * run.size)
         return
-    x = View(job["x"], (steps, sequences, inputs), (sequences * inputs, inputs, 1), layer.dtype, None)
+    x = job["x"]
     if layer.lengths is not None:
         # cuBLAS reads the padding, where 0 times NaN would spoil the sum. dx is not written yet, so it has room.
-        x, unmasked = x._replace(address=job["dx"] or job["masked_x"]), x
-        sequence.launch(layer.device, unmasked, x, layer.lengths, sequence.MASK, (run.size, 0), steps)
+        x = job["dx"] or job["masked_x"]
+        _copy_masked(run, job["x"], x, inputs)
     dz, sizes = run.by_step("dz", 0, 4, transposed=True), (directions * 4 * units, inputs, steps * sequences)
-    run.multiply((job["d_input_weights"], inputs, False), dz, (x.address, inputs, False), sizes)
+    run.multiply((job["d_input_weights"], inputs, False), dz, (x, inputs, False), sizes)
 
 
 def _hidden_weight_gradients(run: _Pass) -> None:

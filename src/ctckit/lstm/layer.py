@@ -4,12 +4,13 @@ from typing import Any, Generic, NamedTuple, TypeVar
 
 from ctckit.runtime.arrays import Device
 
-ACTIVATIONS = ("sigmoid", "tanh", "relu", "linear", "hard_sigmoid")  # cell.cuh numbers them alike
-SIGMOID, TANH, RELU, LINEAR, HARD_SIGMOID = range(5)
+ACTIVATIONS = ("sigmoid", "tanh", "relu", "linear", "hard_sigmoid")  # activation.cuh numbers them alike
+SIGMOID, TANH, RELU, LINEAR, HARD_SIGMOID, CLAMPED_SIGMOID = range(6)  # the last is Paddle's: x is held to -40..13
 SUMS = 7  # rows of H that backward adds up for each sequence: the four biases, then the three peepholes
 VECTORS = 11  # rows of H that become of them: the biases twice over, then the peepholes
 _WEIGHTS = "input_weights", "hidden_weights", "input_bias", "hidden_bias", "peepholes"
 INPUTS = "x", "initial_hidden", "initial_cell", *_WEIGHTS, *(f"second_{name}" for name in _WEIGHTS)
+UNPROJECTED = {"projected": 0, "d_projected": 0}
 
 T = TypeVar("T")
 
@@ -41,6 +42,9 @@ class Layer(NamedTuple):
                   `d_input_weights` (D, 4H, I), `d_hidden_weights` (D, 4H, H) and `d_vectors` out. The last holds,
                   for each direction, the gradients of the two biases and the peepholes.
 
+    A layer of one direction may have I = 0 and take `projected` (T, B, 4H), the input's share of the gates, in
+    place of `x` and the input weights. Backward then writes `d_projected`.
+
     All are of `dtype`, except that the initial cell state and its gradient are never halves.
     """
 
@@ -51,3 +55,13 @@ class Layer(NamedTuple):
     activations: Activations
     reverse: bool  # of a layer with one direction; the second of two always runs backwards
     allow_tf32: bool
+
+
+def launcher(on_gpu: bool) -> Any:
+    if on_gpu:
+        import ctckit.lstm.cuda as cuda
+
+        return cuda
+    import ctckit.lstm.cpu as cpu
+
+    return cpu

@@ -9,6 +9,7 @@ from ctckit.lstm.layer import Weights
 # Each function, and its derivative in terms of its own output.
 _ACTIVATIONS: dict[str, tuple[Callable, Callable]] = {
     "sigmoid": (lambda x: 0.5 + 0.5 * np.tanh(0.5 * x), lambda y: y * (1 - y)),
+    "clamped_sigmoid": (lambda x: 1 / (1 + np.exp(-np.clip(x, -40, 13))), lambda y: y * (1 - y)),
     "tanh": (np.tanh, lambda y: 1 - y * y),
     "relu": (lambda x: np.maximum(x, 0), lambda y: 1.0 * (y > 0)),
     "linear": (lambda x: x, np.ones_like),

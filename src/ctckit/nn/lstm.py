@@ -254,7 +254,7 @@ class LSTM(_Options, torch.nn.LSTM):
         output, h, c = run_layer(x, lengths, inner_state, folded, self._activations(), self.reverse)
         halves = output.chunk(len(weights), 2)
         output = torch.cat([functional.linear(half, p) for half, p in zip(halves, projections, strict=True)], 2)
-        h = h @ torch.stack(projections).mT
+        h = h @ torch.stack(projections).transpose(1, 2)
         return output, h if state is None else torch.where(counts == 0, state[0].to(h.dtype), h), c
 
 

@@ -63,6 +63,14 @@ class Recognizer:
         An input is a path, a PIL image, or an `(H, W)` or `(H, W, channels)` array of one line of text.
         A single input may be given bare; the result is still a list.
         """
+        return self._read(self._columns(inputs))
+
+    def prepare(self, inputs: Any) -> dict[str, np.ndarray]:
+        """What the model that `ctckit export` wrote takes for those inputs: `images` and `widths`."""
+        ink, frames = stack_lines(self._columns(inputs), torch.device("cpu"))
+        return {"images": ink.mT.contiguous().numpy(), "widths": frames.numpy() * images.FRAME_COLUMNS}
+
+    def _columns(self, inputs: Any) -> list[np.ndarray]:
         single = isinstance(inputs, str | os.PathLike | bytes | Image.Image | np.ndarray | torch.Tensor)
         lines = []
         for index, source in enumerate([inputs] if single else inputs):
@@ -71,7 +79,7 @@ class Recognizer:
             except ValueError as error:
                 name = source if isinstance(source, str | os.PathLike) else f"input {index}"
                 raise ValueError(f"{name}: {error}") from None
-        return self._read(lines)
+        return lines
 
     @torch.no_grad()
     def _read(self, lines: Sequence[np.ndarray]) -> list[Hypothesis]:

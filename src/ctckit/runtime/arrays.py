@@ -15,6 +15,7 @@ if TYPE_CHECKING:
 
 Array = Any  # a NumPy array or a torch tensor
 FLOAT_BYTES = {"float16": 2, "bfloat16": 2, "float32": 4, "float64": 8}
+NOT_WHOLE = 2**31 - 1  # a value that no length or label can have
 ALIGNMENT = 128  # of each part of a workspace: a cache line on every device
 
 
@@ -48,7 +49,7 @@ def round_up(count: int, size: int) -> int:
 
 
 def workspace_bytes(parts: dict[str, int]) -> int:
-    return sum([(size + ALIGNMENT - 1) // ALIGNMENT * ALIGNMENT for size in parts.values()])
+    return sum([round_up(size, ALIGNMENT) for size in parts.values()])
 
 
 def carve(address: int, parts: dict[str, int]) -> dict[str, int]:
@@ -56,7 +57,7 @@ def carve(address: int, parts: dict[str, int]) -> dict[str, int]:
     addresses = {}
     for name, size in parts.items():
         addresses[name] = address
-        address += (size + ALIGNMENT - 1) & -ALIGNMENT
+        address += round_up(size, ALIGNMENT)
     return addresses
 
 
@@ -64,6 +65,7 @@ class Device:
     """Allocates and describes one framework's arrays in one place. This base class is NumPy's."""
 
     gpu: "Gpu | None" = None
+    queue: Any = None  # OpenCL's
 
     def threads(self) -> int:
         return threads.available()
@@ -93,6 +95,10 @@ class Device:
         """Whether `values` is in this GPU's memory, where the host must not look at it."""
         return False
 
+    def dense_integers(self, values: Array) -> Array:
+        """Numbers that this device `holds`, as dense int32 or int64. A fraction becomes NOT_WHOLE."""
+        raise NotImplementedError
+
     def integers(self, arrays: Sequence[Array | None]) -> tuple[list[int], list[Any]]:
         """How kernels address each array of integers (0 for None), and what keeps them alive."""
         return [0 if array is None else array.ctypes.data for array in arrays], list(arrays)
@@ -115,9 +121,18 @@ def is_tensor(value: object) -> bool:
     return torch is not None and isinstance(value, torch.Tensor)
 
 
-def as_array(name: str, value: object) -> Array:
+def is_opencl(value: object) -> bool:
+    arrays = sys.modules.get("pyopencl.array")
+    return arrays is not None and isinstance(value, arrays.Array)
+
+
+def as_array(name: str, value: object, or_opencl: bool = False) -> Array:
     """A tensor as it is; anything else as a NumPy array that kernels can address."""
     if is_tensor(value):
+        return value
+    if is_opencl(value):
+        if not or_opencl:
+            raise TypeError(f"{name} is a pyopencl array, which only greedy_decode and the sequence functions take")
         return value
     if not isinstance(value, np.ndarray | list | tuple):
         raise TypeError(f"{name} must be a NumPy array or a torch tensor, not {type(value).__name__}")
@@ -130,6 +145,10 @@ def as_array(name: str, value: object) -> Array:
 def device_of(array: Array) -> Device:
     if isinstance(array, np.ndarray):
         return NUMPY
+    if not is_tensor(array):
+        from ctckit.runtime.opencl import OpenClDevice
+
+        return OpenClDevice(array)
     import ctckit.runtime.tensors as tensors
 
     return tensors.device_for(array.device)

@@ -6,10 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from ctckit.runtime.arrays import FLOAT_BYTES, Array, Device, View, is_tensor
+from ctckit.runtime.arrays import FLOAT_BYTES, Array, Device, View, device_of, is_opencl, is_tensor
 
 LARGEST_AXIS = 2**30  # kernels count frames, classes and labels in 32 bits; offsets are 64-bit
-NOT_WHOLE = 2**31 - 1
 
 
 def checking_gpu_values() -> bool:
@@ -50,6 +49,8 @@ def on_host(name: str, values: Any) -> np.ndarray:
         if values.is_floating_point():
             values = values.double()
         return values.numpy(force=True)
+    if is_opencl(values):
+        return device_of(values).contiguous(values).get()
     if isinstance(values, list | tuple) and values and is_tensor(values[0]):
         values = [item.tolist() if is_tensor(item) else item for item in values]
     try:
@@ -71,14 +72,11 @@ def whole_numbers(name: str, array: np.ndarray) -> np.ndarray:
 
 
 def on_gpu(name: str, values: Array, device: Device) -> Array:
-    """A dense int32 or int64 tensor. A fraction becomes a value that no length or label can have."""
+    """A dense int32 or int64 array. A fraction becomes a value that no length or label can have."""
     dtype = device.dtype(values)
-    if dtype in FLOAT_BYTES:
-        values = values.clamp(min=-1)  # -inf is padding too
-        return values.long().where(values.frac() == 0, NOT_WHOLE).contiguous()
-    if "int" not in dtype:
+    if dtype not in FLOAT_BYTES and "int" not in dtype:
         raise TypeError(f"{name} must hold integers, not {dtype}")
-    return (values if dtype in ("int32", "int64") else values.long()).contiguous()
+    return device.dense_integers(values)
 
 
 def sequence_lengths(

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from ctckit.runtime.arrays import Array, Device, View, round_up
+from ctckit.runtime.arrays import NOT_WHOLE, Array, Device, View, round_up
 from ctckit.runtime.extras import needs_extra
 
 DTYPES = {str(t).removeprefix("torch."): t for t in vars(torch).values() if isinstance(t, torch.dtype)}
@@ -66,6 +66,12 @@ class CudaDevice(TorchDevice):
 
     def holds(self, values: object) -> bool:
         return isinstance(values, torch.Tensor) and values.device == self.device
+
+    def dense_integers(self, values: Array) -> Array:
+        if values.is_floating_point():
+            values = values.clamp(min=-1)  # -inf is padding too
+            return values.long().where(values.frac() == 0, NOT_WHOLE).contiguous()
+        return (values if values.dtype in (torch.int32, torch.int64) else values.long()).contiguous()
 
     def integers(self, arrays: Sequence[Array | None]) -> tuple[list[int], list[Any]]:
         """As `Integers` in common.cuh reads them: bit 0 of the address is set for 32-bit values."""
@@ -137,6 +143,11 @@ def is_traced(tensor: torch.Tensor) -> bool:
         or torch._C._are_functorch_transforms_active()
         or type(tensor) not in (torch.Tensor, torch.nn.Parameter)
     )
+
+
+def is_exported() -> bool:
+    """Whether torch.onnx.export is running, in either of its two ways, and needs standard operators."""
+    return (torch.compiler.is_exporting() or torch.jit.is_tracing()) and torch.onnx.is_in_onnx_export()
 
 
 def as_tensor(values: Any) -> torch.Tensor | None:

@@ -1,14 +1,14 @@
 """Masking, reversing and picking the last step of padded sequences.
 
 All three take `(T, B, ...)`, or `(B, T, ...)` with `batch_first`, in any real dtype, and are differentiable.
-They select and never multiply, so NaN in the padding does not spread.
+They select and never multiply, so NaN in the padding does not spread. They also take pyopencl arrays.
 """
 
 from typing import Any
 
 import numpy as np
 
-from ctckit.runtime.arrays import Array, as_array, lacks_kernels
+from ctckit.runtime.arrays import Array, as_array, is_opencl, lacks_kernels
 from ctckit.sequence import dispatch
 from ctckit.sequence.dispatch import LAST, MASK, REVERSE
 
@@ -24,13 +24,13 @@ def sequence_mask(
         >>> sequence_mask(np.array([[1, 2, np.nan, np.inf]]), [2], batch_first=True).tolist()
         [[1.0, 2.0, 0.0, 0.0]]
     """
-    if inplace and as_array("x", x) is not x and not isinstance(x, np.ndarray):
+    if inplace and as_array("x", x, or_opencl=True) is not x and not isinstance(x, np.ndarray):
         raise TypeError(f"inplace needs a NumPy array or a torch tensor, not {type(x).__name__}")
     if isinstance(value, np.generic):
         value = value.item()
     if not isinstance(value, int | float):
         raise TypeError(f"value must be a number, not {type(value).__name__}")
-    if inplace and isinstance(x, np.ndarray):
+    if inplace and (isinstance(x, np.ndarray) or is_opencl(x)):
         return dispatch.mask_in_place(x, lengths, value, batch_first)
     return _move(MASK, x, lengths, value, batch_first, inplace)
 
@@ -56,11 +56,11 @@ def sequence_reverse(x: Array, lengths: Any = None, *, batch_first: bool = False
 
 
 def _move(mode: int, x: Array, lengths: Any, value: float, batch_first: bool, inplace: bool = False) -> Array:
-    x = as_array("x", x)
+    x = as_array("x", x, or_opencl=True)
     if x.ndim < 2:
         raise ValueError(f"x must have a time axis and a batch axis, but is shaped {tuple(x.shape)}")
     steps = x.shape[1 if batch_first else 0]
-    if isinstance(x, np.ndarray):
+    if isinstance(x, np.ndarray) or is_opencl(x):
         return dispatch.move(x, lengths, mode, value, batch_first, steps)
     import ctckit.sequence.autograd as autograd
 

@@ -6,14 +6,16 @@ import torch
 from torch import Tensor
 
 from ctckit.runtime import operators
-from ctckit.runtime.tensors import as_tensor, is_traced
-from ctckit.sequence import dispatch
+from ctckit.runtime.tensors import as_tensor, is_exported, is_traced
+from ctckit.sequence import dispatch, exporting
 from ctckit.sequence.dispatch import LAST, MASK, REVERSE, SPREAD
 
 _TRANSPOSES = {MASK: MASK, REVERSE: REVERSE, LAST: SPREAD, SPREAD: LAST}
 
 
 def move(x: Tensor, lengths: Any, mode: int, value: float, batch_first: bool, steps: int) -> Tensor:
+    if is_exported():
+        return exporting.move(x, as_tensor(lengths), mode, value, batch_first)
     if is_traced(x):
         return _traced(x, as_tensor(lengths), mode, value, batch_first, steps)
     if x.requires_grad and torch.is_grad_enabled():
@@ -23,7 +25,7 @@ def move(x: Tensor, lengths: Any, mode: int, value: float, batch_first: bool, st
 
 def mask_in_place(x: Tensor, lengths: Any, value: float, batch_first: bool) -> Tensor:
     steps = x.shape[1 if batch_first else 0]
-    if is_traced(x):
+    if is_traced(x) or is_exported():
         return x.copy_(move(x, lengths, MASK, value, batch_first, steps))
     if x.requires_grad and torch.is_grad_enabled():
         # Autograd would refuse too, but only once the values were gone.

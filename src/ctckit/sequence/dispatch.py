@@ -37,24 +37,18 @@ def mask_in_place(x: Array, lengths: Any, value: float, batch_first: bool) -> Ar
         raise ValueError(f"x must have a time axis and a batch axis, but is shaped {tuple(x.shape)}")
     if isinstance(x, np.ndarray) and not x.flags.writeable:
         raise ValueError("x is read-only, so it cannot be masked in place")
-    device, addressable = device_of(x), as_array("x", x)
+    device, addressable = device_of(x), as_array("x", x, or_opencl=True)
     view = device.view(addressable)
     if any(size > 1 and stride == 0 for size, stride in zip(view.shape, view.strides, strict=True)) and all(x.shape):
         raise ValueError("x is broadcast, so its steps share memory and cannot be masked in place")
     steps = x.shape[1 if batch_first else 0]
     rows = _rows(view, True, batch_first) if addressable is x else None
+    if rows is None and device.queue is not None:
+        raise ValueError("a pyopencl array can be masked in place only if the axes after its first two are dense")
     if rows is None:
         x[...] = move(addressable, lengths, MASK, value, batch_first, steps)
     else:
-        launch(
-            device,
-            rows,
-            rows,
-            lengths,
-            MASK,
-            _fill_pattern(view.dtype, value, math.copysign(1, value)),
-            steps,
-        )
+        launch(device, rows, rows, lengths, MASK, _fill_pattern(view.dtype, value, math.copysign(1, value)), steps)
     return x
 
 
@@ -102,6 +96,10 @@ def launch(
         import ctckit.sequence.cuda as cuda
 
         cuda.move(device, job)
+    elif device.queue is not None:
+        import ctckit.sequence.opencl as opencl
+
+        opencl.move(device, job)
     else:
         import ctckit.sequence.cpu as cpu
 

@@ -2,7 +2,8 @@
 
 from dataclasses import dataclass
 
-from ctckit.runtime.arrays import Array
+from ctckit.runtime.arrays import Array, is_opencl
+from ctckit.runtime.checks import on_host
 
 
 @dataclass(frozen=True, eq=False)
@@ -29,7 +30,8 @@ class Tokens:
 
     def unpadded(self, field: Array) -> list:
         """Any of the `(B, T)` fields as lists, without the padding."""
-        lengths = self.lengths.tolist()
+        lengths = on_host("lengths", self.lengths).tolist()
+        field = on_host("field", field) if is_opencl(field) else field
         if isinstance(lengths, int):
             return field[: max(lengths, 0)].tolist()
         rows = field[:, : max([0, *lengths])].tolist()

@@ -7,7 +7,8 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from statistics import fmean
 
-from ctckit.runtime.checks import blank_index
+from ctckit.runtime.arrays import is_opencl
+from ctckit.runtime.checks import blank_index, on_host
 from ctckit.text.results import Tokens, Word
 from ctckit.text.unicode import decode_text
 
@@ -86,6 +87,7 @@ class Vocabulary:
 
     def decode(self, ids: Iterable[int]) -> str:
         """The text of labels that are already collapsed. Blanks and negative padding are passed over."""
+        ids = on_host("ids", ids) if is_opencl(ids) else ids
         labels = ids.tolist() if hasattr(ids, "tolist") else list(ids)
         if not isinstance(labels, list) or any(isinstance(label, list | tuple) for label in labels):
             raise ValueError("ids must be one sequence's labels; decode a batch row by row")

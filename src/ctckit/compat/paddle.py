@@ -1,0 +1,246 @@
+"""Paddle's peephole LSTM of 2016: the fused step, the layer, and its weights. docs/from-paddle.md lists what differs.
+
+Gates come as candidate, input, forget, output. The sigmoid's argument is held to -40..13.
+"""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from ctckit.compat.common import beside, cast, flag, one_of, shaped
+from ctckit.lstm import projected, single_step
+from ctckit.lstm.layer import CLAMPED_SIGMOID, LINEAR, RELU, TANH, Activations, Layer
+from ctckit.runtime import checks
+from ctckit.runtime.arrays import FLOAT_BYTES, Array, device_of, is_tensor, lacks_kernels, real_dtype
+from ctckit.runtime.extras import needs_extra
+
+if TYPE_CHECKING:
+    from ctckit.nn import LSTM
+
+__all__ = ["LstmCompute", "LstmGrad", "LstmValue", "lstm_layer", "to_lstm"]
+
+_MODES = {"sigmoid": CLAMPED_SIGMOID, "relu": RELU, "tanh": TANH, "linear": LINEAR, "": LINEAR}
+_FIELDS = {"active_type": "active_node", "active_gate_type": "active_gate", "active_state_type": "active_state"}
+
+
+@dataclass
+class LstmValue:
+    """`hl_lstm_value`. Forward replaces `gate_value` `[B, 4H]` by the activated gates, and writes the next three.
+
+    Those are `[B, H]`, as is `prev_state_value`, for which None means 0. The three peepholes are `[H]`.
+    """
+
+    gate_value: Array
+    state_value: Array
+    state_active_value: Array
+    output_value: Array
+    check_ig: Array
+    check_fg: Array
+    check_og: Array
+    prev_state_value: Array | None = None
+
+
+@dataclass
+class LstmGrad:
+    """`hl_lstm_grad`. Backward overwrites `gate_grad` and `prev_state_grad`, and updates `state_grad` in place.
+
+    It adds to the peepholes' gradients, summed over the rows, and passes over whatever is None.
+    """
+
+    gate_grad: Array
+    state_grad: Array
+    output_grad: Array
+    prev_state_grad: Array | None = None
+    check_ig_grad: Array | None = None
+    check_fg_grad: Array | None = None
+    check_og_grad: Array | None = None
+
+
+class LstmCompute:
+    """One elementwise step, in place. The caller has already added the bias and both products into the gates.
+
+    Each activation is `"sigmoid"`, `"tanh"`, `"relu"` or `"linear"` (also spelled `""`).
+
+    Example:
+        >>> c, s, h, one = *np.zeros((3, 1)), np.ones(1)
+        >>> LstmCompute().forward_one_sequence(LstmValue(np.array([1.0, 0, 0, 0]), c, s, h, one, one, one, one))
+        >>> c.round(6).item(), h.round(6).item()
+        (1.287829, 0.672919)
+    """
+
+    def __init__(self, active_node: str = "tanh", active_gate: str = "sigmoid", active_state: str = "tanh") -> None:
+        _activations(active_node, active_gate, active_state)
+        self.active_node, self.active_gate, self.active_state = active_node, active_gate, active_state
+
+    @classmethod
+    def from_config(cls, mapping: Mapping[str, Any]) -> "LstmCompute":
+        """From a layer's `active_type`, `active_gate_type` and `active_state_type`. Other fields are passed over."""
+        if not isinstance(mapping, Mapping):
+            raise TypeError(f"the configuration must be a mapping, not {type(mapping).__name__}")
+        for key in mapping:
+            if str(key).startswith("activ") and key not in _FIELDS:
+                raise ValueError(f"the configuration has {key!r}; the activations' keys are {', '.join(_FIELDS)}")
+        return cls(**{_FIELDS[key]: one_of(key, mapping[key], list(_MODES)) for key in _FIELDS if key in mapping})
+
+    def forward_batch(self, value: LstmValue) -> None:
+        self._run(value, None, one_row=False, backward=False)
+
+    def backward_batch(self, value: LstmValue, grad: LstmGrad) -> None:
+        """`value` is as the forward step left it."""
+        self._run(value, grad, one_row=False, backward=True)
+
+    def forward_one_sequence(self, value: LstmValue) -> None:
+        self._run(value, None, one_row=True, backward=False)
+
+    def backward_one_sequence(self, value: LstmValue, grad: LstmGrad) -> None:
+        self._run(value, grad, one_row=True, backward=True)
+
+    def _run(self, value: LstmValue, grad: LstmGrad | None, one_row: bool, backward: bool) -> None:
+        for name, given, kind in [("value", value, LstmValue), ("grad", grad, LstmGrad)][: 1 + backward]:
+            if not isinstance(given, kind):
+                raise TypeError(f"{name} must be an {kind.__name__}, not {type(given).__name__}")
+        activations = _activations(self.active_node, self.active_gate, self.active_state)
+        single_step.run(vars(value) | (vars(grad) if backward else {}), activations, one_row, backward)
+
+
+def lstm_layer(
+    input: Array,
+    seq_starts: Any,
+    weight: Array,
+    bias: Array,
+    h0: Array | None = None,
+    c0: Array | None = None,
+    *,
+    reversed: bool = False,
+    active_node: str = "tanh",
+    active_gate: str = "sigmoid",
+    active_state: str = "tanh",
+    allow_tf32: bool = False,
+) -> tuple[Array, Array]:
+    """`lstmemory`: h and c, each `[M, H]`, at the rows of their inputs. As in Paddle, only h has a gradient.
+
+    Args:
+        input: `[M, 4H]`, already projected, with the rows of all sequences end to end.
+        seq_starts: `[N + 1]` offsets, from 0 to M.
+        weight: `[H, 4H]`, which multiplies the previous h.
+        bias: `[7H]`: the gates' four biases, then the input, forget and output peepholes. `[4H]` has no peepholes.
+        h0: `[N, H]`; None means 0, as for `c0`.
+        reversed: Walk each sequence from its last row to its first.
+        allow_tf32: Let a GPU multiply float32 on its tensor cores, which is far quicker and keeps three digits.
+    """
+    activations = _activations(active_node, active_gate, active_state)
+    x, weight, bias = shaped("input", input, "MG"), *_parameters(weight, bias)
+    units, starts = len(weight), _starts(seq_starts, len(x))
+    if x.shape[1] != 4 * units:
+        raise ValueError(f"input must be shaped [M, {4 * units}], four times the weight's rows, not {list(x.shape)}")
+    lengths = np.diff(starts)
+    states = [None if state is None else shaped(name, state, "NH") for name, state in (("h0", h0), ("c0", c0))]
+    home, dtype = device_of(x), device_of(x).dtype(x)
+    if dtype not in FLOAT_BYTES:
+        raise TypeError(f"input must be float16, bfloat16, float32 or float64, not {dtype}")
+    for name, array in zip(("weight", "bias", "h0", "c0"), (weight, bias, *states), strict=True):
+        if array is not None and device_of(array) is not home:
+            raise TypeError(f"{name} must be the same kind of array as input, and on its device")
+        if name in ("h0", "c0") and array is not None and tuple(array.shape) != (len(lengths), units):
+            raise ValueError(f"{name} must be shaped [{len(lengths)}, {units}], not {list(array.shape)}")
+    reverse = flag("reversed", reversed)
+    if len(x) == 0:
+        return x[:, :units] * 1, x[:, :units] * 1
+
+    detour, order = lacks_kernels(x), _torch_order(units)
+    device = device_of(x.cpu()) if detour else home
+    working = dtype if device.gpu is not None else real_dtype(dtype)
+
+    def prepared(array: Array | None, kind: str = working) -> Array | None:
+        return None if array is None else device.contiguous(cast(array.cpu() if detour else array, kind))
+
+    sequences = np.repeat(np.arange(len(lengths)), lengths)
+    steps, sizes = np.arange(len(x)) - starts[sequences], (int(lengths.max()), len(lengths), 0, units, 1)
+    padded = device.empty((*sizes[:2], 4 * units), working)
+    padded[steps, sequences] = prepared(x[:, order])
+    peepholes = bias[4 * units :].reshape(3, units) if len(bias) > 4 * units else None
+    arrays = [padded, prepared(states[0]), prepared(states[1], real_dtype(dtype))]
+    arrays += map(prepared, (weight.T[order], bias[order], peepholes))
+    layer = Layer(device, working, sizes, lengths, activations, reverse, allow_tf32 and working == "float32")
+    hidden, cell = (beside(x, cast(result, dtype)) for result in projected.run(layer, arrays, steps, sequences))
+    return hidden, cell
+
+
+def to_lstm(
+    weight: Array,
+    bias: Array,
+    input_weight: Array | None = None,
+    input_bias: Array | None = None,
+    *,
+    reversed: bool = False,
+    active_node: str = "tanh",
+    active_gate: str = "sigmoid",
+    active_state: str = "tanh",
+) -> "LSTM":
+    """A `ctckit.nn.LSTM` with a Paddle layer's `weight` and `bias`, in the weight's dtype and on its device.
+
+    Paddle projects the input in the layer before. Pass that layer's `input_weight` `[I, 4H]` and `input_bias` `[4H]`
+    to take it in; without them the module expects the projected input. Its sigmoid is not clamped, which changes a
+    gate by at most 2.3e-6.
+    """
+    with needs_extra("torch", "to_lstm"):
+        import torch
+
+        from ctckit.nn import LSTM
+    _activations(active_node, active_gate, active_state)
+    weight, bias = (array if is_tensor(array) else torch.tensor(array) for array in _parameters(weight, bias))
+    units, order = len(weight), _torch_order(len(weight))
+    projection = torch.eye(4 * units) if input_weight is None else shaped("input_weight", input_weight, "IG")
+    shift = torch.zeros(4 * units) if input_bias is None else beside(weight, input_bias).reshape(-1)
+    if projection.shape[1] != 4 * units or len(shift) != 4 * units:
+        raise ValueError(f"input_weight must be shaped [I, {4 * units}], and input_bias [{4 * units}]")
+    lstm = LSTM(
+        len(projection),
+        units,
+        device=weight.device,
+        dtype=weight.dtype,
+        peepholes=len(bias) > 4 * units,
+        reverse=flag("reversed", reversed),
+        gate_activation=active_gate or "linear",
+        candidate_activation=active_node or "linear",
+        state_activation=active_state or "linear",
+    )
+    parameters = {
+        "weight_ih_l0": beside(weight, projection).T[order],
+        "weight_hh_l0": weight.T[order],
+        "bias_ih_l0": shift[order],
+        "bias_hh_l0": bias[order],
+    }
+    lstm.load_state_dict(parameters | ({"weight_peephole_l0": bias[4 * units :].view(3, -1)} if lstm.peepholes else {}))
+    return lstm
+
+
+def _activations(node: str, gate: str, state: str) -> Activations:
+    given = {"active_gate": gate, "active_node": node, "active_state": state}
+    kinds = [_MODES[one_of(name, mode, list(_MODES))] for name, mode in given.items()]
+    return Activations(*kinds, output_gate=kinds[0])  # type: ignore[misc]
+
+
+def _torch_order(units: int) -> np.ndarray:
+    """Paddle's column for each of torch's."""
+    return np.arange(4 * units).reshape(4, units)[[1, 2, 0, 3]].ravel()
+
+
+def _parameters(weight: Array, bias: Array) -> tuple[Array, Array]:
+    weight = shaped("weight", weight, "HG")
+    units = len(weight)
+    if units == 0 or weight.shape[1] != 4 * units:
+        raise ValueError(f"weight must be shaped [H, 4H], not {list(weight.shape)}")
+    bias = shaped("bias", bias[0] if getattr(bias, "shape", (0,))[:-1] == (1,) else bias, "G")  # Paddle stores a row
+    if len(bias) not in (4 * units, 7 * units):
+        raise ValueError(f"bias must have 7H = {7 * units} entries, or 4H with no peepholes, not {len(bias)}")
+    return weight, bias
+
+
+def _starts(seq_starts: Any, rows: int) -> np.ndarray:
+    starts = checks.whole_numbers("seq_starts", checks.on_host("seq_starts", seq_starts))
+    if starts.ndim != 1 or len(starts) == 0 or starts[0] != 0 or starts[-1] != rows or (np.diff(starts) < 0).any():
+        raise ValueError(f"seq_starts must rise from 0 to the input's {rows} rows, but is {np.array2string(starts)}")
+    return starts

@@ -1,0 +1,75 @@
+"""torch.onnx.export, checked by running its result in ONNX Runtime."""
+
+import numpy as np
+import pytest
+import torch
+
+import ctckit
+from tests.helpers import optional
+
+pytestmark = pytest.mark.filterwarnings("ignore")
+
+
+class Model(torch.nn.Module):
+    def __init__(self, **options):
+        super().__init__()
+        self.lstm = ctckit.nn.LSTM(3, 5, **options)
+        for parameter in self.parameters():
+            torch.nn.init.uniform_(parameter, -0.5, 0.5)
+
+    def forward(self, x, lengths=None, h=None, c=None):
+        output, state = self.lstm(x, None if h is None else (h, c), lengths)
+        layout = {"batch_first": self.lstm.batch_first}
+        moved = ctckit.sequence_reverse(ctckit.sequence_mask(output, lengths, 7, **layout), lengths, **layout)
+        return output, *state, moved, ctckit.sequence_last(output, lengths, **layout)
+
+    def inputs(self, lengths, count):
+        lstm, batch = self.lstm, len(lengths)
+        x, states = torch.randn(max(lengths), batch, 3), lstm.num_layers * (1 + lstm.bidirectional)
+        h, c = torch.randn(states, batch, lstm.proj_size or 5), torch.randn(states, batch, 5)
+        return (x.transpose(0, 1).contiguous() if lstm.batch_first else x, torch.tensor(lengths), h, c)[:count]
+
+
+@pytest.mark.parametrize("dynamo", [True, False])
+@pytest.mark.parametrize(
+    "count, options",
+    [
+        (1, {"bias": False, "reverse": True, "candidate_activation": "relu"}),
+        (2, {"batch_first": True, "proj_size": 2, "peepholes": True}),
+        (
+            4,
+            {
+                "num_layers": 2,
+                "bidirectional": True,
+                "peepholes": True,
+                "gate_activation": "hard_sigmoid",
+                "state_activation": "linear",
+            },
+        ),
+    ],
+)
+def test_becomes_the_standard_node_for_any_batch_and_length(tmp_path, dynamo, count, options):
+    onnx, runtime = optional("onnx"), optional("onnxruntime")
+    model, names = Model(**options).eval(), ["x", "lengths", "h", "c"][:count]
+    first_axes = {0: "batch", 1: "steps"} if model.lstm.batch_first else {0: "steps", 1: "batch"}
+    axes = dict(zip(names, [first_axes, {0: "batch"}, {1: "batch"}, {1: "batch"}], strict=False))
+    dynamic = {"dynamic_shapes" if dynamo else "dynamic_axes": axes}
+    torch.onnx.export(
+        model, model.inputs([4, 2], count), tmp_path / "m.onnx", input_names=names, dynamo=dynamo, **dynamic
+    )
+    graph = onnx.load(tmp_path / "m.onnx")
+    onnx.checker.check_model(graph, full_check=True)
+    assert [node.op_type for node in graph.graph.node].count("LSTM") == model.lstm.num_layers
+    inputs = model.inputs([3, 0, 9], count)
+    results = runtime.InferenceSession(tmp_path / "m.onnx").run(
+        None, dict(zip(names, map(np.array, inputs), strict=True))
+    )
+    for got, want in zip(results, model(*inputs), strict=True):
+        np.testing.assert_allclose(got, want.detach(), atol=1e-5)
+
+
+def test_an_output_gate_of_its_own_is_refused(tmp_path):
+    optional("onnx")
+    model = Model(output_gate_activation="linear")
+    with pytest.raises(ValueError, match="one activation for all three gates"):
+        torch.onnx.export(model, model.inputs([2], 1), tmp_path / "m.onnx", dynamo=False)
