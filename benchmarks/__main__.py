@@ -9,7 +9,7 @@ from pathlib import Path
 
 import torch
 
-OPERATIONS = ("loss", "lstm", "greedy", "mask", "opencl", "step")
+OPERATIONS = ("loss", "lstm", "greedy", "mask", "opencl", "beam", "step")
 
 
 def describe(device):

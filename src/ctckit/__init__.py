@@ -6,11 +6,13 @@ Importing the package compiles nothing and imports neither torch nor Numba.
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from ctckit.beam import BeamDecoder
 from ctckit.greedy import greedy_decode
 from ctckit.loss import Problem, ctc_loss, ctc_loss_and_grad, ctc_posteriors, explain
 from ctckit.runtime.extras import needs_extra
 from ctckit.sequence import sequence_last, sequence_mask, sequence_reverse
 from ctckit.text.error_rates import ErrorRates, error_rates
+from ctckit.text.ngram import NgramLM
 from ctckit.text.results import Hypothesis, Tokens, Word
 from ctckit.text.vocabulary import Vocabulary
 
@@ -24,8 +26,10 @@ __version__ = "0.1.0"
 
 # The names that need an extra are left out, so that `import *` works without torch.
 __all__ = [
+    "BeamDecoder",
     "ErrorRates",
     "Hypothesis",
+    "NgramLM",
     "Problem",
     "Tokens",
     "Vocabulary",

@@ -3,6 +3,7 @@
 import json
 import re
 import shutil
+import tarfile
 
 import pytest
 import torch
@@ -105,3 +106,26 @@ def test_defaults_learn_seventeenth_century_print(ocr):
         rates = json.loads(ctckit_output("evaluate", model, data, "--split", split, "--json"))
         print(split, rates)
         assert rates["lines"] == count and rates["cer"] <= most
+
+
+def test_beam_search_options(command, tmp_path):
+    ctckit.NgramLM.estimate([TEXT], 2).save(tmp_path / "lm")
+    for options in (["--beam", 4], ["--lm", tmp_path / "lm"], ["--hotword", "904", "--hotword", "2718"]):
+        reading = json.loads(command("recognize", MODEL, LINE, "--format", "json", *options).out)
+        bonus = reading["score"] - reading["acoustic_score"] - 0.5 * reading["lm_score"]
+        assert reading["text"] == TEXT and bonus == pytest.approx(
+            {"--beam": 0, "--lm": 4.5, "--hotword": 6}[options[0]]
+        )
+    assert "ctckit: warning: 0% of the hotwords" in command("recognize", MODEL, LINE, "--hotword", "é").err
+
+
+@pytest.mark.slow
+def test_a_character_model_of_the_training_text_lowers_the_error(command, ocr, tmp_path):
+    data, model = ocr
+    with tarfile.open(data) as archive:
+        texts = [archive.extractfile(file).read() for file in archive if re.search("/train/.*txt$", file.name)]
+    (tmp_path / "text").write_bytes(b"\n".join(texts))
+    command("lm", tmp_path / "text", "--chars", "--out", tmp_path / "lm.arpa")
+    evaluation = "evaluate", model, data, "--split", "test", "--json"
+    greedy, searched = (json.loads(command(*evaluation, *more).out) for more in ([], ["--lm", tmp_path / "lm.arpa"]))
+    assert searched["cer"] < greedy["cer"]

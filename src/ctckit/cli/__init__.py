@@ -3,6 +3,7 @@
 import io
 import os
 import sys
+import warnings
 
 from ctckit.runtime.extras import MissingExtraError, needs_extra
 
@@ -14,7 +15,8 @@ def main() -> None:
         if isinstance(stream, io.TextIOWrapper):  # recognised text must survive a pipe in any locale
             stream.reconfigure(encoding="utf-8", errors="backslashreplace")
     try:
-        with needs_extra("cli", "This command"):
+        with needs_extra("cli", "This command"), warnings.catch_warnings():
+            warnings.showwarning = lambda message, *_: print(f"ctckit: warning: {message}", file=sys.stderr)
             from ctckit.cli.commands import run
 
             status = run()

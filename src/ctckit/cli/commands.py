@@ -15,6 +15,7 @@ import ctckit
 from ctckit.cli import USER_ERROR
 from ctckit.runtime.extras import needs_extra
 from ctckit.runtime.files import unwritable
+from ctckit.text.unicode import text_lines
 
 app = typer.Typer(add_completion=False, rich_markup_mode=None, pretty_exceptions_enable=False)
 _RECOGNIZE_AT_ONCE = 256
@@ -25,6 +26,11 @@ Data = Annotated[
 Model = Annotated[Path, Argument(metavar="MODEL", help="A folder that `ctckit train` wrote.")]
 Split = Annotated[str | None, Option(metavar="NAME", help="Use only what lies under a folder of this name.")]
 Device = Annotated[str | None, Option(metavar="D", help="cpu, cuda or cuda:N. By default the GPU, if there is one.")]
+Lm = Annotated[Path | None, Option(metavar="FILE", help="An n-gram model of words or characters, for beam search.")]
+Beam = Annotated[int | None, Option(min=1, metavar="N", help="Search this many prefixes; 16 with --lm or --hotword.")]
+Hotwords = Annotated[list[str] | None, Option("--hotword", metavar="W", help="A word or phrase to favour. Repeatable.")]
+LmWeight = Annotated[float, Option(metavar="X", help="How much the language model counts.")]
+Overwrite = Annotated[bool, Option("--overwrite", help="Replace what is already there.")]
 
 
 class Format(enum.StrEnum):
@@ -88,7 +94,7 @@ def train(
     learning_rate: Annotated[float, Option(metavar="R", help="At its peak.")] = 0.004,
     seed: Annotated[int, Option(min=0, max=2**63 - 1, metavar="N", help="For weights, order and distortions.")] = 0,
     device: Device = None,
-    overwrite: Annotated[bool, Option("--overwrite", help="Replace a model that is already there.")] = False,
+    overwrite: Overwrite = False,
 ) -> None:
     """Train a recogniser on line images."""
     for name, value in (("--minutes", minutes), ("--learning-rate", learning_rate)):
@@ -125,6 +131,10 @@ def evaluate(
     data: Data,
     split: Split = None,
     as_json: Annotated[bool, Option("--json", help="Print the rates, as fractions, and their counts.")] = False,
+    lm: Lm = None,
+    beam: Beam = None,
+    hotwords: Hotwords = None,
+    lm_weight: LmWeight = 0.5,
     device: Device = None,
 ) -> None:
     """Print a model's character and word error rates."""
@@ -132,8 +142,9 @@ def evaluate(
     from ctckit.recognizer import Recognizer, training
 
     recognizer, skipped = Recognizer.load(model, device), progress.Skipped()
+    decoder = _decoder(recognizer.vocabulary, lm, beam, hotwords, lm_weight)
     lines = progress.read(data, split, recognizer.height, skipped)
-    rates = training.evaluate(recognizer, lines)
+    rates = training.evaluate(recognizer, lines, decoder)
     if as_json:
         print(json.dumps(dataclasses.asdict(rates) | {"lines": len(lines), "skipped": skipped.count}))
     else:
@@ -147,6 +158,10 @@ def recognize(
     output_format: Annotated[
         Format, Option("--format", case_sensitive=False, help="Either gives a line a file.")
     ] = Format.TXT,
+    lm: Lm = None,
+    beam: Beam = None,
+    hotwords: Hotwords = None,
+    lm_weight: LmWeight = 0.5,
     device: Device = None,
 ) -> None:
     """Print the text of each image, in order."""
@@ -155,6 +170,7 @@ def recognize(
     from ctckit.recognizer.data import reason
 
     recognizer, skipped = Recognizer.load(model, device), progress.Skipped()
+    decoder = _decoder(recognizer.vocabulary, lm, beam, hotwords, lm_weight)
     for start in range(0, len(files), _RECOGNIZE_AT_ONCE):
         paths, lines, faults = files[start : start + _RECOGNIZE_AT_ONCE], {}, {}
         for path in paths:
@@ -163,7 +179,7 @@ def recognize(
             except (ValueError, OSError) as error:
                 faults[path] = reason(error)
                 skipped(str(path), faults[path])
-        readings = dict(zip(lines, recognizer._read(list(lines.values())), strict=True))
+        readings = dict(zip(lines, recognizer._read(list(lines.values()), decoder), strict=True))
         for path in paths:
             if output_format is Format.JSON:
                 result = dataclasses.asdict(readings[path]) if path in readings else {"error": faults[path]}
@@ -173,11 +189,36 @@ def recognize(
     raise typer.Exit(USER_ERROR if skipped.count else 0)
 
 
+def _decoder(
+    vocabulary: ctckit.Vocabulary, lm: Path | None, beam: int | None, hotwords: list[str] | None, lm_weight: float
+) -> ctckit.BeamDecoder | None:
+    if not (lm or beam or hotwords):
+        return None
+    return ctckit.BeamDecoder(vocabulary, lm=lm, beam_size=beam or 16, hotwords=hotwords, lm_weight=lm_weight)
+
+
+@app.command()
+def lm(
+    text: Annotated[Path, Argument(metavar="TEXT", help="One sentence a line, plain or gzipped.")],
+    out: Annotated[Path, Option(metavar="FILE", help="The ARPA file to write; gzipped if its name ends in .gz.")],
+    order: Annotated[int | None, Option(min=1, metavar="N", help="By default 4, or 6 with --chars.")] = None,
+    chars: Annotated[bool, Option("--chars", help="Model characters, not words.")] = False,
+    normalize: Annotated[bool, Option(help="Put the text in Unicode NFC, as ctckit's recognisers write it.")] = True,
+    overwrite: Overwrite = False,
+) -> None:
+    """Estimate an n-gram language model."""
+    _check_new_file(out, overwrite)
+    ctckit.NgramLM.estimate(text_lines(text), order or (6 if chars else 4), chars=chars, normalize=normalize).save_arpa(
+        out
+    )
+    print(out)
+
+
 @app.command()
 def export(
     model: Model,
     out: Annotated[Path, Argument(metavar="OUT.onnx", help="The file to write.")],
-    overwrite: Annotated[bool, Option("--overwrite", help="Replace a file that is already there.")] = False,
+    overwrite: Overwrite = False,
 ) -> None:
     """Write a trained recogniser as ONNX, for any batch and width, with its vocabulary."""
     _check_new_file(out, overwrite)

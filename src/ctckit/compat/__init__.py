@@ -3,7 +3,7 @@
 import importlib
 from typing import Any
 
-_TOOLS = "mxnet", "openvino", "paddle", "warpctc"
+_TOOLS = "mxnet", "openvino", "paddle", "pyctcdecode", "warpctc"
 
 
 def __getattr__(name: str) -> Any:

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from PIL import Image
 
+from ctckit.beam import BeamDecoder
 from ctckit.greedy import greedy_decode
 from ctckit.loss import ctc_loss
 from ctckit.recognizer import images, storage
@@ -57,13 +58,14 @@ class Recognizer:
         """The height in pixels that lines are scaled to."""
         return self._network.architecture.height
 
-    def recognize(self, inputs: Any) -> list[Hypothesis]:
+    def recognize(self, inputs: Any, *, decoder: BeamDecoder | None = None) -> list[Hypothesis]:
         """One `Hypothesis` for each input, in order.
 
         An input is a path, a PIL image, or an `(H, W)` or `(H, W, channels)` array of one line of text.
-        A single input may be given bare; the result is still a list.
+        A single input may be given bare; the result is still a list. Decoding is greedy, unless a `decoder`
+        is given, which is made from this recogniser's `vocabulary`.
         """
-        return self._read(self._columns(inputs))
+        return self._read(self._columns(inputs), decoder)
 
     def prepare(self, inputs: Any) -> dict[str, np.ndarray]:
         """What the model that `ctckit export` wrote takes for those inputs: `images` and `widths`."""
@@ -82,13 +84,17 @@ class Recognizer:
         return lines
 
     @torch.no_grad()
-    def _read(self, lines: Sequence[np.ndarray]) -> list[Hypothesis]:
+    def _read(self, lines: Sequence[np.ndarray], decoder: BeamDecoder | None = None) -> list[Hypothesis]:
         """`recognize` for lines that are already columns."""
         self._network.eval()
-        blank, found = self.vocabulary.blank, {}
+        blank = self.vocabulary.blank
+        found: dict[int, Hypothesis] = {}
         for batch in _batches_by_width(map(len, lines)):
             ink, frames = stack_lines([lines[index] for index in batch], self.device)
             logits = self._network(ink, frames)
+            if decoder is not None:
+                found |= {index: best for index, (best,) in zip(batch, decoder.decode(logits, frames), strict=True)}
+                continue
             tokens = greedy_decode(logits, frames, blank=blank, confidence=True)
             labels = tokens.tolist()
             scores = (-ctc_loss(logits, labels, frames, blank=blank, reduction="none")).tolist()

@@ -10,6 +10,7 @@ from pathlib import Path
 import numpy as np
 import torch
 
+from ctckit.beam import BeamDecoder
 from ctckit.greedy import greedy_decode
 from ctckit.loss.diagnosis import frames_needed
 from ctckit.recognizer import storage
@@ -78,8 +79,8 @@ def without(lines: Sequence[Line], validation: Sequence[Line]) -> list[Line]:
     return kept
 
 
-def evaluate(recognizer: Recognizer, lines: Sequence[Line]) -> ErrorRates:
-    return error_rates([line.text for line in lines], recognizer._read([line.columns for line in lines]))
+def evaluate(recognizer: Recognizer, lines: Sequence[Line], decoder: BeamDecoder | None = None) -> ErrorRates:
+    return error_rates([line.text for line in lines], recognizer._read([line.columns for line in lines], decoder))
 
 
 def train(

@@ -1,8 +1,8 @@
 """Compiles, caches and runs CPU kernels.
 
-A kernel is a function `(job, task, worker)`. `job` is a NamedTuple of integers and typed pointers. Threads
-draw task numbers from a shared counter, and `worker` numbers the thread, for its scratch memory. A task's
-result must not depend on who runs it, and tasks never wait for one another.
+A kernel is a function `(job, task, worker)`. `job` is a NamedTuple of integers, typed pointers and
+other such tuples. Threads draw task numbers from a shared counter, and `worker` numbers the thread, for its
+scratch memory. A task's result must not depend on who runs it, and tasks never wait for one another.
 
 Numba's own disk cache is not used: it misses edits to a callee in another file, can mix up entries when two
 processes compile at once, and raises on import when no folder is writable.
@@ -12,6 +12,7 @@ import ctypes
 import functools
 import hashlib
 import inspect
+import itertools
 import operator
 import os
 import struct
@@ -25,15 +26,18 @@ import llvmlite.binding as llvm
 import numba
 from llvmlite import ir
 from numba import types
+from numba.core.dispatcher import Dispatcher
 from numba.extending import intrinsic
 
 from ctckit.runtime import cache, target, threads
 from ctckit.runtime.arrays import real_dtype
 from ctckit.runtime.memory import I64, PointerType
+from ctckit.runtime.records import RecordsType
 
 # The pointer fields of a job. The first two follow the dtype that the kernel is run with.
 Scores = Annotated[Any, "score"]
 Reals = Annotated[Any, "real"]
+Float32s = Annotated[Any, "float32"]
 Float64s = Annotated[Any, "float64"]
 Int32s = Annotated[Any, "int32"]
 Int64s = Annotated[Any, "int64"]
@@ -62,24 +66,53 @@ def _draw(_: Any, block: Any, word: Any) -> Any:
     return types.int64(block, types.int64), lower
 
 
-def _job_reader(job_type: Any, dtype: str) -> Any:
-    def field_type(hint: Any) -> Any:
-        if hint is int:
-            return types.int64
-        element = hint.__metadata__[0]
-        return PointerType({"score": dtype, "real": real_dtype(dtype)}.get(element, element))
+def _hints(job_type: Any) -> dict[str, Any]:
+    return typing.get_type_hints(job_type, include_extras=True)
 
-    fields = [field_type(hint) for hint in typing.get_type_hints(job_type, include_extras=True).values()]
-    job = types.BaseTuple.from_types(fields, job_type)
+
+def _field_names(job_type: Any) -> list[str]:
+    """In order, with those of nested tuples in their place."""
+    hints = _hints(job_type).items()
+    return [name for field, hint in hints for name in (_field_names(hint) if hasattr(hint, "_fields") else [field])]
+
+
+def _numba_type(hint: Any, dtype: str) -> Any:
+    if hint is int:
+        return types.int64
+    if hasattr(hint, "_fields"):
+        return types.BaseTuple.from_types([_numba_type(field, dtype) for field in _hints(hint).values()], hint)
+    element = hint.__metadata__[0]
+    if not isinstance(element, str):
+        return RecordsType(element)
+    return PointerType({"score": dtype, "real": real_dtype(dtype)}.get(element, element))
+
+
+def _job_reader(job_type: Any, dtype: str) -> Any:
+    job = _numba_type(job_type, dtype)
 
     def lower(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        items = []
-        for index, field in enumerate(fields):
-            word = builder.load(builder.gep(values[0], [ir.IntType(32)(_HEADER_WORDS + index)]))
-            items.append(word if field == types.int64 else builder.inttoptr(word, context.get_value_type(field)))
-        return context.make_tuple(builder, job, items)
+        indices = itertools.count(_HEADER_WORDS)
+
+        def read(field: Any) -> Any:
+            if isinstance(field, types.BaseTuple):
+                return context.make_tuple(builder, field, [read(item) for item in field])
+            word = builder.load(builder.gep(values[0], [ir.IntType(32)(next(indices))]))
+            return word if field == types.int64 else builder.inttoptr(word, context.get_value_type(field))
+
+        return read(job)
 
     return intrinsic(lambda _, block: (job(block), lower))
+
+
+def _folders_used(function: Any) -> list[Path]:
+    """This one, the function's own, and those of the kernel functions that it can reach."""
+    files, waiting = {__file__}, [function]
+    while waiting:
+        reached = waiting.pop()
+        if (file := inspect.getfile(reached)) not in files:
+            files.add(file)
+            waiting += [value.py_func for value in reached.__globals__.values() if isinstance(value, Dispatcher)]
+    return sorted({Path(file).parent for file in files})
 
 
 @functools.cache
@@ -88,13 +121,14 @@ def _digest_of_sources(folder: Path) -> str:
 
 
 class Kernel:
-    """Decorates a kernel function. It may call what is in its own folder and in this one."""
+    """Decorates a kernel function. What it calls from other modules must be imported by name."""
 
     def __init__(self, function: Callable[[Any, int, int], None]) -> None:
         self._function = function
         self._job_type = next(iter(typing.get_type_hints(function).values()))
-        self._fields = operator.itemgetter(*self._job_type._fields)
-        words = _HEADER_WORDS + len(self._job_type._fields)
+        names = _field_names(self._job_type)
+        assert len(set(names)) == len(names), "a job's fields are given by name, nested ones too"
+        self._fields, words = operator.itemgetter(*names), _HEADER_WORDS + len(names)
         self._layout = struct.Struct(f"{words}q")
         self._block = ctypes.c_int64 * words
         self._loaded: dict[str, tuple[Any, Any]] = {}
@@ -110,8 +144,8 @@ class Kernel:
     def _load(self, dtype: str) -> tuple[Any, Any]:
         with _compiling:
             if dtype not in self._loaded:
-                folders = Path(__file__).parent, Path(inspect.getfile(self._function)).parent
-                name = f"{folders[1].name}-{self._function.__name__}-{dtype}"
+                folders = _folders_used(self._function)
+                name = f"{Path(inspect.getfile(self._function)).parent.name}-{self._function.__name__}-{dtype}"
                 machine = llvm.get_process_triple(), target.CPU_NAME, target.FEATURES
                 ingredients = [*map(_digest_of_sources, folders), machine, numba.__version__]
                 code = cache.fetch(name, ingredients, lambda: self._compile(dtype))

@@ -8,6 +8,7 @@ import functools
 import math
 import re
 import threading
+import warnings
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -48,7 +49,8 @@ _COPIES = Program(__file__, "copies.cl")
 @functools.lru_cache(maxsize=256)
 def _kernels(context: Any, device: Any, program: Program, constants: Constants) -> dict[str, Any]:
     options = ["-cl-std=CL1.2", *(f"-D{name}={value}" for name, value in constants)]
-    built = cl.Program(context, program.source).build(options, [device])
+    with warnings.catch_warnings(action="ignore", category=cl.CompilerWarning):  # NVIDIA's log is never empty
+        built = cl.Program(context, program.source).build(options, [device])
     return {kernel.function_name: kernel for kernel in built.all_kernels()}
 
 

@@ -1,8 +1,17 @@
 """The one way in which text is normalised, and how text files are read."""
 
 import codecs
+import gzip
+import io
+import re
 import unicodedata
+import zlib
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
 
+LONGEST_LINE = 16 << 20  # characters
+_UNDECODED = re.compile("[\udc80-\udcff]")
 # UTF-32's little-endian mark begins with UTF-16's, so it is tried first.
 _MARKS = (
     (codecs.BOM_UTF32_LE, "utf-32"),
@@ -21,13 +30,33 @@ def normalize_text(text: str) -> str:
     return " ".join(unicodedata.normalize("NFC", text).split())
 
 
+def marked_encoding(data: bytes) -> str | None:
+    """UTF-16 or UTF-32, if the data begins with the byte-order mark of one."""
+    return next((name for mark, name in _MARKS if data.startswith(mark)), None)
+
+
 def decode_text(data: bytes) -> str:
     """UTF-8, or what a byte-order mark says. Anything else is refused: a guess could change letters unseen."""
-    encoding = next((name for mark, name in _MARKS if data.startswith(mark)), "utf-8-sig")
     try:
-        text = data.decode(encoding)
+        text = data.decode(marked_encoding(data) or "utf-8-sig")
     except UnicodeDecodeError as error:
         raise ValueError(f"byte {error.start} is not valid {error.encoding.upper()}; save it as UTF-8") from None
     if "\0" in text:
         raise ValueError("it holds NUL bytes, as UTF-16 with no byte-order mark does; save it as UTF-8")
     return text.lstrip("\ufeff").removesuffix("\x1a")
+
+
+def text_lines(path: Path) -> Iterator[str]:
+    """The lines of a file of any size, plain or gzipped, by `decode_text`'s rules. Each keeps its line end."""
+    with path.open("rb") as raw:
+        file: Any = gzip.GzipFile(fileobj=raw) if raw.peek(2)[:2] == b"\x1f\x8b" else raw
+        try:
+            text = io.TextIOWrapper(file, marked_encoding(file.peek(4)) or "utf-8-sig", "surrogateescape", newline="")
+            for number, line in enumerate(iter(lambda: text.readline(LONGEST_LINE), ""), 1):
+                if len(line) == LONGEST_LINE:
+                    raise ValueError(f"{path}: line {number} is over the limit of {LONGEST_LINE:,} characters")
+                if "\0" in line or _UNDECODED.search(line):
+                    raise ValueError(f"{path}: line {number} is not UTF-8 text; save the file as UTF-8")
+                yield line.lstrip("\ufeff").removesuffix("\x1a")
+        except (EOFError, zlib.error, gzip.BadGzipFile, UnicodeError) as error:
+            raise ValueError(f"{path} is damaged or cut short ({error})") from None

@@ -5,7 +5,6 @@ import os
 import re
 from collections.abc import Iterable, Sequence
 from pathlib import Path
-from statistics import fmean
 
 from ctckit.runtime.arrays import is_opencl
 from ctckit.runtime.checks import blank_index, on_host
@@ -55,6 +54,8 @@ class Vocabulary:
             raise ValueError(f"the separator {separator!r} is not among the tokens")
         self.separator = separator
         self._longest = max(map(len, self._ids), default=0)
+        self._pieces = [self._piece(token) for token in self.tokens]
+        self._pieces[self.blank] = False, ""
 
     @classmethod
     def load(cls, path: str | os.PathLike[str], *, blank: int = 0, separator: str | None = None) -> "Vocabulary":
@@ -102,37 +103,50 @@ class Vocabulary:
             return self._words(*fields)
         return [self._words(*sequence) for sequence in zip(*fields, strict=True)]
 
+    def _check_classes(self, name: str, classes: int) -> None:
+        if classes != len(self):
+            raise ValueError(
+                f"{name} has {classes} classes, but the vocabulary has {len(self)} tokens; "
+                "it needs one for each class, the blank included"
+            )
+
     def _words(
         self, ids: list[int], starts: list[int], ends: list[int], confidences: list[float] | None = None
     ) -> list[Word]:
-        return [
-            Word(text, starts[at[0]], ends[at[-1]], fmean(confidences[i] for i in at) if confidences else None)
-            for text, at in self._group(ids)
-        ]
+        words = []
+        for text, at in self._group(ids):
+            confidence = sum([confidences[position] for position in at]) / len(at) if confidences else None
+            words.append(Word(text, starts[at[0]], ends[at[-1]], confidence))
+        return words
 
     def _group(self, ids: Sequence[int]) -> list[tuple[str, list[int]]]:
         """Each word's text and the positions of its tokens."""
+        if ids and (highest := max(ids)) >= len(self):
+            raise ValueError(f"id {highest} at position {ids.index(highest)} is outside 0..{len(self) - 1}")
         words: list[tuple[str, list[int]]] = []
-        in_word = False
+        positions: list[int] = []
+        word, pieces = "", self._pieces
         for position, index in enumerate(ids):
-            if index >= len(self):
-                raise ValueError(f"id {index} at position {position} is outside 0..{len(self) - 1}")
-            if index < 0 or index == self.blank:
+            if index < 0:
                 continue
-            token = self.tokens[index]
-            if token == self.separator:
-                token, in_word = "", False
-            elif self._sentence_pieces and token.startswith(_STARTS_WORD):
-                token, in_word = token[1:], False
-            elif self._word_pieces:
-                in_word = in_word and token.startswith(_CONTINUES_WORD)
-                token = token.removeprefix(_CONTINUES_WORD)
-            if token:
-                text, positions = words.pop() if in_word else ("", [])
+            ends_word, text = pieces[index]
+            if ends_word and word:
+                words.append((word, positions))
+                word, positions = "", []
+            if text:
+                word += text
                 positions.append(position)
-                words.append((text + token, positions))
-                in_word = True
-        return words
+        return [*words, (word, positions)] if word else words
+
+    def _piece(self, token: str) -> tuple[bool, str]:
+        """Whether a token ends the word before it, and the text that it then adds."""
+        if token == self.separator:
+            return True, ""
+        if self._sentence_pieces:
+            return token.startswith(_STARTS_WORD), token.removeprefix(_STARTS_WORD)
+        if self._word_pieces:
+            return not token.startswith(_CONTINUES_WORD), token.removeprefix(_CONTINUES_WORD)
+        return False, token
 
     def _spell(self, word: str) -> list[int]:
         marked = _STARTS_WORD + word if self._sentence_pieces else word

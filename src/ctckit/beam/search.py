@@ -1,0 +1,154 @@
+"""Holds the searches of a batch or a stream, launches their kernel, and reads hypotheses out of them."""
+
+import heapq
+import itertools
+import math
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from ctckit.beam import cpu
+from ctckit.beam.cpu_history import trace
+from ctckit.beam.language import Language
+from ctckit.beam.records import BETWEEN_WORDS, ENTRY, FORK, PREFIX, SEARCH, SETTINGS
+from ctckit.runtime import threads
+from ctckit.runtime.arrays import View
+from ctckit.runtime.hashing import SEED
+from ctckit.text.results import Hypothesis
+from ctckit.text.vocabulary import Vocabulary
+
+_UNSETTLED = 4096  # history entries between two collections; they fit the second-level cache
+_NANOSECONDS_A_FRAME = 300
+_TRIES_A_HYPOTHESIS = 20  # in an n-best list, before giving up on finding texts that differ
+
+
+class Plan:
+    """What all of one decoder's searches share. It is never changed, so threads may share it."""
+
+    def __init__(self, vocabulary: Vocabulary, language: Language, settings: dict[str, float], lm_state: int) -> None:
+        self.vocabulary, self.language, self.settings = vocabulary, language, np.zeros((), SETTINGS)
+        for name, value in settings.items():
+            self.settings[name] = value
+        self.prunes = bool(settings["prune"])
+        self.empty_prefix = prefix = np.zeros((), PREFIX)
+        prefix["token"], prefix["digest"] = -1, SEED
+        for name in ("after_blank", "in_label", "entering"):
+            prefix[name]["previous"] = prefix[name]["entry"] = -1
+            prefix[name]["total"] = prefix[name]["best"] = 0 if name == "after_blank" else -math.inf
+        text = prefix["text"]
+        text["spelling"], text["word"] = SEED, BETWEEN_WORDS
+        text["lm_state"], text["hot_state"] = lm_state, settings["first_hot_state"]
+        self.pool_size = 3 * int(settings["beam_size"]) + 8
+        self.entries_a_frame = 4 * self.pool_size  # two labels and two forks a prefix, which leaves room to finish
+        self.scratch_stride = max(len(vocabulary) + 1, _UNSETTLED + 2 * self.entries_a_frame)
+        self.job = language.job() | {
+            "settings": self.settings.ctypes.data,
+            "classes": len(vocabulary),
+            "pool_size": self.pool_size,
+            "entries_a_frame": self.entries_a_frame,
+            "unsettled_limit": _UNSETTLED,
+            "scratch_stride": self.scratch_stride,
+        }
+
+
+class _Reading(NamedTuple):
+    """A hypothesis that is not yet spelled out: a history, and the entries that follow it."""
+
+    cost: float  # minus its score
+    serial: int
+    acoustic_score: float
+    lm_score: float
+    lm_state: int
+    last_entry: int
+    ending: np.ndarray
+
+
+class Searches:
+    def __init__(self, plan: Plan, sequences: int, frames: int) -> None:
+        self.plan, self.searches = plan, np.zeros(sequences, SEARCH)
+        self.searches["prefixes"], self.searches["bad_frame"] = 1, -1
+        self.beams = np.empty((sequences, plan.pool_size), PREFIX)
+        self.beams[:, 0] = plan.empty_prefix
+        self.histories = np.empty(
+            (sequences, min(8 * frames, _UNSETTLED + 2 * frames) + 2 * plan.entries_a_frame), ENTRY
+        )
+
+    def advance(self, scores: View, lengths: np.ndarray, finish: bool, first: int = 0) -> None:
+        """`first` is the number of the first sequence, for errors."""
+        sequences, searches = len(lengths), self.searches
+        nanoseconds = scores.shape[0] * sequences * (_NANOSECONDS_A_FRAME + scores.shape[2])
+        workers = threads.worth_waking(threads.available() if sequences > 1 else 1, sequences, nanoseconds)
+        size = workers * self.plan.scratch_stride
+        scratch = np.empty(2 * size)
+        address = scratch.ctypes.data
+        job = self.plan.job | {
+            "scores": scores.address,
+            "frame_stride": scores.strides[0],
+            "sequence_stride": scores.strides[1],
+            "lengths": lengths.ctypes.data,
+            "finish": finish,
+            "searches": searches.ctypes.data,
+            "beams": self.beams.ctypes.data,
+            "numbers": address,
+            "candidates": address + 8 * size,
+            "places": address + 12 * size,
+        }
+        searches["position"] = 0
+        while True:
+            job["histories"], job["history_size"] = self.histories.ctypes.data, self.histories.shape[1]
+            cpu.advance_search.run(scores.dtype, sequences, workers, job)
+            if searches["position"].tolist() == lengths.tolist():
+                return
+            for sequence in np.flatnonzero(searches["bad_frame"] >= 0)[:1]:
+                frame, searches["bad_frame"] = searches["bad_frame"][sequence], -1
+                raise ValueError(
+                    f"scores of sequence {first + sequence}: frame {frame} holds NaN or +inf, or only -inf"
+                )
+            grown = np.empty((sequences, 2 * self.histories.shape[1]), ENTRY)
+            grown.view(np.uint8)[:, : self.histories[0].nbytes] = self.histories.view(np.uint8)
+            self.histories = grown
+
+    def hypotheses(self, sequence: int, count: int) -> list[tuple[Hypothesis, int]]:
+        """The best of a finished search, each with the language model's last state."""
+        found: dict[object, tuple[Hypothesis, int]] = {}
+        history = self.histories[sequence]
+        for reading, entries in itertools.islice(self._readings(sequence, count), count * _TRIES_A_HYPOTHESIS):
+            tokens = history["token"][entries]
+            entries = entries[tokens != FORK]
+            ids = tokens[tokens != FORK].tolist()
+            fields = [history[name][entries].tolist() for name in ("start", "end", "confidence")]
+            words = self.plan.vocabulary._words(ids, *fields)
+            text = " ".join([word.text for word in words])
+            hypothesis = Hypothesis(
+                text, tuple(ids), -reading.cost, reading.acoustic_score, reading.lm_score, tuple(words)
+            )
+            found.setdefault(text if self.plan.prunes else hypothesis.ids, (hypothesis, reading.lm_state))
+            if len(found) == count:
+                break
+        return list(found.values())
+
+    def _readings(self, sequence: int, count: int) -> Iterator[tuple[_Reading, np.ndarray]]:
+        """Best first, each with its entries: the beam's prefixes, and what the forks along their histories lead to."""
+        _, _, prefixes, entries, _, _ = self.searches[sequence].item()
+        beam, history = self.beams[sequence, :prefixes], self.histories[sequence]
+        names = "final_score", "acoustic", "final_lm_score", "final_lm_state", "final_entry"
+        path, serials = np.empty(entries + 2, np.int64), itertools.count()
+        rows = zip(*[beam[name].tolist() for name in names], strict=True)
+        waiting = [
+            _Reading._make([-score, next(serials), *rest, path[:0]]) for score, *rest in rows if score > -math.inf
+        ]
+        heapq.heapify(waiting)
+        while waiting:
+            reading = heapq.heappop(waiting)
+            job = {"history": history.ctypes.data, "last": reading.last_entry, "path": path.ctypes.data}
+            trace.run("float32", 1, 1, job)
+            own = np.concatenate([path[path[0] : 0 : -1], reading.ending])
+            yield reading, own
+            places = np.flatnonzero(history["token"][own[: path[0]]] == FORK)
+            places = places[np.argsort(-history["score"][own[places]], kind="stable")[: count * _TRIES_A_HYPOTHESIS]]
+            forks = history[["score", "acoustic", "lm_score", "start"]][own[places]].tolist()
+            for place, (score, acoustic, lm_score, last) in zip(places.tolist(), forks, strict=True):
+                scores = reading.acoustic_score + acoustic, reading.lm_score + lm_score
+                other = _Reading(reading.cost - score, next(serials), *scores, reading.lm_state, last, own[place + 1 :])
+                heapq.heappush(waiting, other)

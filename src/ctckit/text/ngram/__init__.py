@@ -1,0 +1,131 @@
+"""Back-off n-gram language models: reading, estimating, saving and scoring."""
+
+import gzip
+import os
+import re
+import tempfile
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from ctckit.runtime.files import replacing
+from ctckit.text.ngram import arpa, estimation, storage, tables
+from ctckit.text.ngram.tables import HIGHEST_ORDER, Marks, Tables
+from ctckit.text.unicode import normalize_text
+
+SPACE = "<space>"  # how a model of characters writes the gap between words
+
+
+class NgramLM:
+    """A model of any order. Make one with `load` or `estimate`.
+
+    Example:
+        >>> lm = NgramLM.estimate(["the cat sat", "the cat ran"], 2)
+        >>> lm.score("the cat sat") > lm.score("cat the sat"), "cat" in lm, lm.order
+        (True, True, 2)
+    """
+
+    def __init__(self, model: Tables, marks: Marks, mapped: tuple[Path, int] | None = None) -> None:
+        self._tables, self._marks, self._mapped = model, marks, mapped
+
+    @classmethod
+    def load(cls, path: str | os.PathLike[str], *, verify: bool = False) -> "NgramLM":
+        """Reads an ARPA file, plain or gzipped, or maps what `save` wrote into memory.
+
+        Of a saved model over 16 MB only a sample is checked for damage, unless `verify` is set.
+        """
+        with open(path, "rb") as file:
+            try:
+                if not file.seekable():
+                    raise ValueError("it is a pipe; give a file")
+                if file.read(len(storage.MAGIC)) != storage.MAGIC:
+                    return cls(*arpa.read(file, str(path)))
+                model, marks, checksum = storage.read(file, verify)
+            except ValueError as error:
+                raise ValueError(f"cannot read the language model {path}: {error}") from None
+        return cls(model, marks, (Path(path).resolve(), checksum))
+
+    @classmethod
+    def estimate(cls, lines: Iterable[str], order: int, *, chars: bool = False, normalize: bool = True) -> "NgramLM":
+        """An interpolated modified Kneser-Ney model of one sentence a line. Empty lines are passed over.
+
+        Args:
+            lines: The text.
+            order: The longest n-gram. It is lowered if no sentence is that long.
+            chars: Model characters, with `<space>` between words, and not words.
+            normalize: Put the text in Unicode NFC, which is what ctckit's recognisers write.
+        """
+        if isinstance(lines, str | bytes | os.PathLike):
+            raise TypeError("lines must be a list or a file of sentences, not one string or a path")
+        if not isinstance(order, int | np.integer) or not 1 <= order <= HIGHEST_ORDER:
+            raise ValueError(f"order must be a whole number from 1 to {HIGHEST_ORDER}, not {order!r}")
+
+        def symbols(line: str) -> list[str]:
+            if not isinstance(line, str):
+                raise TypeError(f"each line must be text, not {type(line).__name__}")
+            line = (normalize_text(line) if normalize else line).lstrip("\ufeff")
+            return _characters(line) if chars else line.split()
+
+        with tempfile.TemporaryFile() as file:
+            arpa.write(file, *estimation.estimate(map(symbols, lines), order))
+            return cls(*arpa.read(file, "the estimated model"))
+
+    @property
+    def order(self) -> int:
+        return len(self._tables.starts) - 1
+
+    @property
+    def words(self) -> list[str]:
+        """Every unigram, the sentence marks and `<unk>` among them."""
+        return self._tables.spelled(np.arange(len(self._tables.word_starts) - 1))
+
+    def __contains__(self, word: str) -> bool:
+        return int(self._ids([word])[0]) not in (-1, self._marks.unknown)
+
+    def __repr__(self) -> str:
+        return f"NgramLM(order {self.order}, {len(self._tables.word_starts) - 1} words)"
+
+    def score(self, sentence: str | Iterable[str], bos: bool = True, eos: bool = True, *, chars: bool = False) -> float:
+        """The log10 probability of a sentence, as KenLM gives it.
+
+        `sentence` has white space between its words, or is a list of them. `bos` starts it at `<s>`, and `eos` also
+        scores `</s>`. `chars` splits it as `estimate(chars=True)` does.
+        """
+        if isinstance(sentence, str):
+            sentence = _characters(sentence) if chars else re.findall(r"\S+", sentence, re.ASCII)
+        begin, end, unknown = self._marks
+        words = [*sentence, *(self._tables.spelled(np.array([end])) if eos and end >= 0 else [])]
+        return float(tables.look_up(self._tables, words, begin if bos else -1, unknown)[1].sum())
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Writes ctckit's own format, which opens at once, and which processes share in memory."""
+        with replacing(Path(path)) as file:
+            storage.write(file, self._tables, self._marks)
+
+    def save_arpa(self, path: str | os.PathLike[str]) -> None:
+        """Writes ARPA text for other tools, gzipped if the name ends in `.gz`."""
+        with replacing(Path(path)) as file:
+            if Path(path).suffix.lower() != ".gz":
+                return arpa.write(file, self.words, arpa.orders_of(self._tables))
+            with gzip.GzipFile("", "wb", 6, file, mtime=0) as compressed:
+                arpa.write(compressed, self.words, arpa.orders_of(self._tables))  # type: ignore[arg-type]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A mapped model travels as its path, so that worker processes share its memory."""
+        return (_reopen, self._mapped) if self._mapped else (NgramLM, (self._tables, self._marks))
+
+    def _ids(self, words: list[str]) -> np.ndarray:
+        return tables.look_up(self._tables, words, -1, self._marks.unknown)[0]
+
+
+def _characters(text: str) -> list[str]:
+    return [SPACE if character == " " else character for character in " ".join(text.split())]
+
+
+def _reopen(path: Path, checksum: int) -> NgramLM:
+    model = NgramLM.load(path)
+    if model._mapped != (path, checksum):
+        raise ValueError(f"{path} has changed since the language model was loaded from it")
+    return model

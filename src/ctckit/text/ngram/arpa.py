@@ -1,0 +1,239 @@
+"""Reads and writes ARPA files, a block at a time."""
+
+import codecs
+import gzip
+import re
+import warnings
+import zlib
+from collections.abc import Callable, Iterator, Sequence
+from typing import IO, NamedTuple, NoReturn
+
+import numpy as np
+
+from ctckit.text.ngram import tables
+from ctckit.text.ngram.tables import HIGHEST_ORDER, MOST_NODES, NO_PROBABILITY, Marks, Tables
+from ctckit.text.unicode import marked_encoding
+
+LONGEST_LINE_BYTES = 1 << 20
+MOST_PREAMBLE_LINES = 10_000
+_BLOCK_BYTES = 1 << 16
+_LINES_A_WRITE = 1 << 14
+_FOREIGN = {
+    b"mmap lm http": "a KenLM binary",
+    b"Trie Language Model": "a CMU Sphinx binary",
+    b"BZh": "compressed with bzip2",
+    b"\xfd7zXZ": "compressed with xz",
+    b"PK\x03\x04": "a zip archive",
+}
+
+
+class Order(NamedTuple):
+    """The n-grams of one length. `contexts` index those of the order below; the unigrams have none."""
+
+    contexts: np.ndarray
+    words: np.ndarray
+    probabilities: np.ndarray
+    backoffs: np.ndarray | None
+
+
+def write(file: IO[bytes], words: Sequence[str], orders: Sequence[Order]) -> None:
+    counts = "".join(f"ngram {length}={len(order.words)}\n" for length, order in enumerate(orders, 1))
+    file.write(f"\\data\\\n{counts}".encode())
+    spellings = np.array(words, object)
+    for length, order in enumerate(orders, 1):
+        file.write(f"\n\\{length}-grams:\n".encode())
+        for start in range(0, len(order.words), _LINES_A_WRITE):
+            part = slice(start, start + _LINES_A_WRITE)
+            rows, columns = np.arange(start, start + len(order.words[part])), []
+            for below in reversed(orders[:length]):
+                columns.append(spellings[below.words[rows]].tolist())
+                rows = below.contexts[rows]
+            # Nine digits bring a float32 back exactly.
+            fields = [order.probabilities[part].tolist(), map(" ".join, zip(*reversed(columns), strict=True))]
+            fields += [] if order.backoffs is None else [order.backoffs[part].tolist()]
+            form = "%.9g\t%s\n" if order.backoffs is None else "%.9g\t%s\t%.9g\n"
+            file.write("".join([form % row for row in zip(*fields, strict=True)]).encode("utf-8", "surrogateescape"))
+    file.write(b"\n\\end\\\n")
+
+
+def orders_of(model: Tables) -> list[Order]:
+    """What `write` takes, from the tables."""
+    starts, orders = model.starts.tolist(), []
+    nodes = words = contexts = np.arange(len(model.word_starts) - 1)
+    for length in range(1, len(starts)):
+        if length > 1:
+            keys = model.keys[starts[length - 1] - starts[1] : starts[length] - starts[1]]
+            slots, places = np.flatnonzero(keys), np.zeros(starts[length - 1], np.int64)
+            places[nodes] = np.arange(len(nodes))
+            contexts, words = places[(keys[slots] >> 32) - 1], keys[slots] & 0xFFFFFFFF
+            by_context = np.lexsort((words, contexts))  # some toolkits need that order
+            nodes, contexts, words = starts[length - 1] + slots[by_context], contexts[by_context], words[by_context]
+        backoffs = model.backoffs[nodes] if length < len(starts) - 1 else None
+        orders.append(Order(contexts, words, model.probabilities[nodes], backoffs))
+    return orders
+
+
+def _blocks(file: IO[bytes]) -> Iterator[bytes]:
+    """The file from its start as UTF-8, in blocks that each end with a newline."""
+    file.seek(0)
+    is_gzipped = file.read(2) == b"\x1f\x8b"
+    file.seek(0)
+    read: Callable[[int], bytes] = (gzip.GzipFile(fileobj=file, mode="rb") if is_gzipped else file).read
+    block = read(_BLOCK_BYTES)
+    for start, kind in _FOREIGN.items():
+        if block.startswith(start):
+            raise ValueError(f"it is {kind}; give the ARPA text, plain or gzipped")
+    encoding = marked_encoding(block)
+    decoder = codecs.getincrementaldecoder(encoding)() if encoding else None
+    block, rest, only_returns = block.removeprefix(codecs.BOM_UTF8), b"", b"\n" not in block
+    while block:
+        block = rest + (decoder.decode(block).encode() if decoder else block)
+        block = block.replace(b"\r", b"\n") if only_returns else block
+        end = block.rfind(b"\n") + 1
+        if len(rest := block[end:]) > LONGEST_LINE_BYTES:
+            raise ValueError(f"it has a line of over {LONGEST_LINE_BYTES >> 20} MB, so it is not ARPA text")
+        if end:
+            yield block[:end]
+        block = read(_BLOCK_BYTES)
+    if rest:
+        yield rest + b"\n"
+
+
+class _Reader:
+    def __init__(self, file: IO[bytes]) -> None:
+        from ctckit.text.ngram import parsing
+
+        self.parsing, self.blocks, self.block = parsing, _blocks(file), b""
+        self.progress = np.zeros((), parsing.PROGRESS)
+
+    def fail(self, message: str, ahead: int = 0) -> NoReturn:
+        raise ValueError(f"line {max(int(self.progress['line']) + ahead, 1)}: {message}")
+
+    def has_text(self) -> bool:
+        if self.progress["position"] == len(self.block):
+            self.block, self.progress["position"] = next(self.blocks, b""), 0
+        return bool(self.block)
+
+    def peek(self) -> bytes:
+        start = int(self.progress["position"])
+        return self.block[start : self.block.index(b"\n", start) + 1]
+
+    def line(self) -> str | None:
+        """The next line, trimmed and in lower case; None at the end."""
+        if not self.has_text():
+            return None
+        line = self.peek()
+        self.progress["position"] += len(line)
+        self.progress["line"] += 1
+        return line.decode(errors="replace").strip().lower()
+
+    def header(self) -> list[int]:
+        """The counts. A preamble may quote the marks, so the header is the `\\data\\` that real counts follow."""
+        counts: list[int] | None = None
+        while (line := self.line()) is not None and self.progress["line"] <= MOST_PREAMBLE_LINES:
+            if line == "\\data\\":
+                counts = []
+            elif counts is not None and (match := re.fullmatch(r"ngram\s*(\d{1,9})\s*=\s*(\d{1,40})", line)):
+                if int(match[1]) != len(counts) + 1 or len(counts) == HIGHEST_ORDER:
+                    self.fail(f"the orders must run from 1 to at most {HIGHEST_ORDER}, but here is {match[1]}")
+                counts.append(int(match[2]))
+            elif counts and line == "\\1-grams:":
+                return counts
+            elif counts and line:
+                self.fail(f"expected a count or \\1-grams:, not {line[:80]!r}")
+            elif line:
+                counts = None
+        self.fail("there is no \\data\\ header with counts and then \\1-grams: up to here, so it is not an ARPA file")
+
+    def section(self, model: Tables, length: int, expected: int) -> Tables:
+        self.progress["read"] = 0
+        while self.has_text():
+            model = self.parse(model, length, expected)
+            if self.progress["position"] < len(self.block):
+                break
+        if self.progress["read"] < expected:
+            ending = "the section" if self.block else "the file"
+            self.fail(f"{ending} ends after {self.progress['read']} of the header's {expected} {length}-grams")
+        return model
+
+    def parse(self, model: Tables, length: int, expected: int) -> Tables:
+        """Reads on in this block. The tables are new ones if the words' text needed more room."""
+        parsing, used = self.parsing, int(model.word_starts[self.progress["words"]])
+        if length == 1 and used + len(self.block) > len(model.text):
+            model = model._replace(text=np.concatenate([model.text[:used], np.empty(used + len(self.block), np.uint8)]))
+        job = model.job() | {"lines": np.frombuffer(self.block, np.uint8).ctypes.data, "size": len(self.block)}
+        job |= {"length": length, "expected": expected, "progress": self.progress.ctypes.data}
+        parsing.read_section.run("float32", 1, 1, job)
+        if fault := int(self.progress["fault"]):
+            message = {
+                parsing.MALFORMED: f"expected a probability, {length} word{'s' * (length > 1)} and perhaps a back-off",
+                parsing.NO_UNIGRAM: "a word here has no unigram",
+                parsing.TOO_MANY: f"there are more {length}-grams than the header's {expected}",
+                parsing.TOO_FEW_CONTEXTS: "too many n-grams have a context that is not in the model itself",
+            }[fault]
+            self.fail(f"{message}: {self.peek().decode(errors='replace').strip()[:200]!r}", ahead=1)
+        return model
+
+    def add_unknown_word(self, model: Tables) -> Tables:
+        block, position = self.block, int(self.progress["position"])
+        self.block, self.progress["position"] = f"{NO_PROBABILITY} <unk>\n".encode(), 0
+        model = self.parse(model, 1, -1)
+        self.block, self.progress["position"] = block, position
+        self.progress["line"] -= 1
+        return model
+
+
+def read(file: IO[bytes], name: str) -> tuple[Tables, Marks]:
+    """`name` is for warnings. Errors leave it to the caller."""
+    try:
+        return _read(file, name)
+    except (EOFError, zlib.error, gzip.BadGzipFile, UnicodeError) as error:
+        raise ValueError(f"it is damaged or cut short ({error})") from None
+
+
+def _read(file: IO[bytes], name: str) -> tuple[Tables, Marks]:
+    counts = _Reader(file).header()
+    # Tables are sized by the counts. No real file has a byte for each n-gram, so such a claim must be borne out first.
+    if sum(counts) > file.seek(0, 2) and sum(counts) > (lines := sum(block.count(b"\n") for block in _blocks(file))):
+        raise ValueError(f"line {lines}: the file ends here, but its header claims {sum(counts):,} n-grams")
+    if sum(counts) > 0.8 * MOST_NODES:
+        raise ValueError(f"it has {sum(counts):,} n-grams, over the limit of {int(0.8 * MOST_NODES):,}")
+    reader = _Reader(file)
+    reader.header()
+    model = reader.section(tables.allocate(counts), 1, counts[0])
+    marks = _marks(model)
+    oddities = [
+        f"it has no {mark}, so none is scored" for mark, id in zip(("<s>", "</s>"), marks[:2], strict=True) if id < 0
+    ]
+    if marks.unknown < 0:
+        oddities.append(f"it has no <unk>, so `score` gives an unknown word {NO_PROBABILITY:g}")
+        marks, model = marks._replace(unknown=int(reader.progress["words"])), reader.add_unknown_word(model)
+    word_starts = model.word_starts[: reader.progress["words"] + 1]
+    model = model._replace(word_starts=word_starts, text=model.text[: word_starts[-1]].copy())
+    for length in range(2, len(counts) + 2):
+        expected = f"\\{length}-grams:" if length <= len(counts) else "\\end\\"
+        while (line := reader.line()) not in (expected, None):
+            if line:
+                reader.fail(f"expected {expected}, not {line[:80]!r}")
+        if line is None:
+            reader.fail(f"the file ends before {expected}")
+        if length <= len(counts):
+            reader.section(model, length, counts[length - 1])
+    for _ in reader.blocks:  # gzip's checksum is at the very end
+        pass
+    reader.parsing.link.run("float32", 1, 1, model.job())
+    if count := int(reader.progress["positive"]):
+        oddities.append(f"{count} of its log probabilities are above 0, and count as 0")
+    if count := int(reader.progress["repeated"]):
+        oddities.append(f"{count} of its n-grams are listed again, and the first entry counts")
+    if count := str(model.text.data, "utf-8", "replace").count("\ufffd"):
+        oddities.append(f"{count} bytes of its words are not UTF-8, and those words can never be spelled")
+    if oddities:
+        warnings.warn(f"{name}: {'; '.join(oddities)}", stacklevel=4)
+    return model, marks
+
+
+def _marks(model: Tables) -> Marks:
+    """In lower case or, as CMU's toolkit writes them, in upper."""
+    ids = tables.look_up(model, ["<s>", "</s>", "<unk>", "<S>", "</S>", "<UNK>"], -1, 0)[0].reshape(2, 3)
+    return Marks(*np.where(ids[0] >= 0, ids[0], ids[1]).tolist())

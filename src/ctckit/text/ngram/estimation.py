@@ -1,0 +1,94 @@
+"""Interpolated modified Kneser-Ney smoothing (Chen and Goodman, 1998).
+
+    P(w | h) = (count(hw) - discount(count(hw))) / count(h.) + backoff(h) * P(w | h without its first word)
+
+`backoff(h)` is what the discounts took from h, so each context sums to 1, and the recursion ends in the uniform
+distribution. Below the highest order, an n-gram's count is the number of different words seen before it.
+"""
+
+import array
+from collections.abc import Iterable
+from typing import NamedTuple
+
+import numpy as np
+
+from ctckit.text.ngram.arpa import Order
+
+MOST_SYMBOLS = 1_000_000_000
+_UNKNOWN, _BEGIN, _END = range(3)
+_FALLBACK_DISCOUNTS = 0.5, 1.0, 1.5  # for counts of 1, 2 and more, when the text is too small to give its own
+_NEVER = 1e-99
+
+
+class _Seen(NamedTuple):
+    contexts: np.ndarray
+    words: np.ndarray
+    suffixes: np.ndarray  # in the order below, as contexts are
+    counts: np.ndarray
+    at_start: np.ndarray  # nothing can come before it, so it keeps its own count
+
+
+def estimate(sentences: Iterable[list[str]], order: int) -> tuple[list[str], list[Order]]:
+    words, text = _numbered(sentences)
+    seen = _count(text, len(words), order)
+    probabilities, backoffs = [np.full(1, 1 / (len(words) - 1))], []
+    for length, grams in enumerate(seen, 1):
+        counts = grams.counts
+        if length < len(seen):
+            counts = np.where(grams.at_start, counts, np.bincount(seen[length].suffixes, minlength=len(counts)))
+        taken, shorter = _discounts(counts)[np.minimum(counts, 3)], probabilities[-1]
+        totals = np.bincount(grams.contexts, counts, len(shorter))
+        freed = np.bincount(grams.contexts, taken, len(shorter))
+        backoffs.append(np.divide(freed, totals, out=np.ones(len(shorter)), where=totals > 0))
+        own = (counts - taken) / totals[grams.contexts]
+        probabilities.append(own + backoffs[-1][grams.contexts] * shorter[grams.suffixes])
+    probabilities[1][_BEGIN] = _NEVER
+    weights = [*map(np.log10, backoffs[1:]), None]
+    rows = zip(seen, probabilities[1:], weights, strict=True)
+    return words, [Order(grams.contexts, grams.words, np.log10(own.clip(max=1)), weight) for grams, own, weight in rows]
+
+
+def _numbered(sentences: Iterable[list[str]]) -> tuple[list[str], np.ndarray]:
+    """The words, and all sentences end to end as ids, each between its marks."""
+    ids, text = {"<unk>": _UNKNOWN, "<s>": _BEGIN, "</s>": _END}, array.array("i")
+    for number, sentence in enumerate(sentences, 1):
+        sentence = sentence[sentence[:1] == ["<s>"] : -1 if sentence[-1:] == ["</s>"] else None]
+        numbers = [ids.setdefault(word, len(ids)) for word in sentence]
+        if _BEGIN in numbers or _END in numbers:
+            raise ValueError(f"line {number} has <s> or </s> inside it; give one sentence a line")
+        if numbers:
+            text.extend([_BEGIN, *numbers, _END])
+        if len(text) > MOST_SYMBOLS:
+            raise ValueError(f"the text is over the limit of {MOST_SYMBOLS:,} symbols")
+    if not text:
+        raise ValueError("there is no text to estimate a model from")
+    return list(ids), np.frombuffer(text, np.intc)
+
+
+def _count(text: np.ndarray, words: int, order: int) -> list[_Seen]:
+    """The distinct n-grams of each length, as far as the longest sentence allows."""
+    counts, nothing = np.bincount(text, minlength=words), np.zeros(words, np.int64)
+    counts[_BEGIN] = 0  # it is never predicted
+    seen = [_Seen(nothing, np.arange(words), nothing, counts, np.arange(words) == _BEGIN)]
+    ending_at, positions = text.astype(np.int64), np.arange(len(text))  # the n-gram that ends at each position
+    for _ in range(1, order):
+        positions = positions[text[positions] != _END] + 1
+        if len(positions) == 0:
+            break
+        keys = ending_at[positions - 1] * words + text[positions]
+        keys, first, inverse, counts = np.unique(keys, return_index=True, return_inverse=True, return_counts=True)
+        contexts, last = np.divmod(keys, words)
+        seen.append(_Seen(contexts, last, ending_at[positions[first]], counts, seen[-1].at_start[contexts]))
+        ending_at[positions] = inverse
+    return seen
+
+
+def _discounts(counts: np.ndarray) -> np.ndarray:
+    """For counts of 0, 1, 2 and more."""
+    seen = np.bincount(np.minimum(counts, 5), minlength=6)[1:5]  # how many n-grams have a count of 1, 2, 3 and 4
+    if seen.all():
+        times = np.arange(1, 4)
+        discounts = times - (times + 1) * seen[0] / (seen[0] + 2 * seen[1]) * seen[1:] / seen[:-1]
+        if (discounts > 0).all():
+            return np.r_[0, discounts]
+    return np.r_[0, _FALLBACK_DISCOUNTS]

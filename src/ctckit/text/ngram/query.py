@@ -1,0 +1,111 @@
+"""Looks words and n-grams up in `tables.Tables`.
+
+A large saved model is not read through when it is opened, so nothing here trusts the arrays' contents: every index is
+checked, and every loop ends.
+"""
+
+from typing import NamedTuple
+
+from ctckit.runtime.cpu import Bytes, Float32s, Float64s, Int32s, Int64s, Kernel, inline, outline
+from ctckit.runtime.hashing import SEED, home_slot, mixed, next_slot
+from ctckit.runtime.memory import Pointer
+
+
+class Model(NamedTuple):
+    order: int
+    words: int
+    starts: Int64s
+    keys: Int64s
+    probabilities: Float32s
+    backoffs: Float32s
+    suffixes: Int32s
+    word_slots: Int32s
+    word_slot_count: int
+    word_starts: Int64s
+    text: Bytes
+    text_size: int
+
+
+@outline
+def word_slot(model: Model, letters: Pointer, size: int) -> int:
+    """The slot that holds a word, or else the free one where it belongs; -1 if there is neither."""
+    digest = SEED
+    for index in range(size):
+        digest = mixed(digest, letters[index])
+    slot = home_slot(digest, model.word_slot_count)
+    for _ in range(model.word_slot_count):
+        word = model.word_slots[slot] - 1
+        if not 0 <= word < model.words:
+            return slot if word == -1 else -1
+        start = model.word_starts[word]
+        if 0 <= start <= model.text_size - size and model.word_starts[word + 1] == start + size:
+            same = 0
+            while same < size and model.text[start + same] == letters[same]:
+                same += 1
+            if same == size:
+                return slot
+        slot = next_slot(slot, model.word_slot_count)
+    return -1
+
+
+@inline
+def word_id(model: Model, letters: Pointer, size: int) -> int:
+    slot = word_slot(model, letters, size)
+    return -1 if slot < 0 else model.word_slots[slot] - 1
+
+
+@inline
+def key_of(context: int, word: int) -> int:
+    return (context + 1) << 32 | word
+
+
+@inline
+def locate(model: Model, length: int, key: int) -> int:
+    """The node of an n-gram of that length. If it is absent, -2 minus the free node where it belongs, or -1."""
+    first, slots = model.starts[length - 1], model.starts[length] - model.starts[length - 1]
+    keys, slot = model.keys + (first - model.starts[1]), home_slot(mixed(SEED, key), slots)
+    for _ in range(slots):
+        if keys[slot] == key:
+            return first + slot
+        if keys[slot] == 0:
+            return -2 - (first + slot)
+        slot = next_slot(slot, slots)
+    return -1
+
+
+@outline
+def advance(model: Model, state: int, word: int) -> tuple[float, int]:
+    """log10 P(word | state), and the state after it."""
+    total, found, length = 0.0, False, model.order - 1
+    while length > 0 and 0 <= state < model.starts[length]:
+        while state < model.starts[length - 1]:
+            length -= 1
+        node = locate(model, length + 1, key_of(state, word))
+        if not found:
+            total += model.backoffs[state] if node < 0 else model.probabilities[node]
+            found = node >= 0
+        if node >= 0 and length + 1 < model.order:
+            return total, node
+        state, length = model.suffixes[state], length - 1
+    return total if found else total + model.probabilities[word], word if model.order > 1 else -1
+
+
+class Sentence(NamedTuple):
+    model: Model
+    letters: Bytes
+    letter_starts: Int64s
+    size: int
+    state: int
+    unknown: int
+    ids: Int64s  # -1 for a word that the model lacks
+    scores: Float64s
+
+
+@Kernel
+def score_words(job: Sentence, task: int, worker: int) -> None:
+    state = job.state
+    for index in range(job.size):
+        start = job.letter_starts[index]
+        word = word_id(job.model, job.letters + start, job.letter_starts[index + 1] - start)
+        job.ids[index] = word
+        job.scores[index], state = advance(job.model, state, job.unknown if word < 0 else word)

@@ -1,0 +1,93 @@
+"""The file that `NgramLM.save` writes, and that is mapped into memory to load it. docs/decoding.md has the layout."""
+
+import json
+import mmap
+import struct
+import zlib
+from typing import IO, Any
+
+import numpy as np
+
+from ctckit.runtime.arrays import ceil_div, round_up
+from ctckit.text.ngram.tables import DTYPES, HIGHEST_ORDER, MOST_NODES, Marks, Tables
+
+MAGIC, VERSION = b"ctckit n-gram LM", 1
+_PREFIX = struct.Struct("<16sIII")  # the magic, the version, and the header's size and CRC-32
+_LARGEST_HEADER_BYTES = 16 << 20
+_ALIGNMENT = 64
+_BLOCK_BYTES = 1 << 20  # each has a CRC-32
+_BLOCKS_CHECKED = 16  # on opening; about 15 ms
+
+
+def write(file: IO[bytes], model: Tables, marks: Marks) -> None:
+    arrays = [array.view(np.uint8).data for array in model]
+    checksums = [
+        zlib.crc32(array[at : at + _BLOCK_BYTES]) for array in arrays for at in range(0, len(array), _BLOCK_BYTES)
+    ]
+    header = json.dumps({"sizes": list(map(len, model)), "marks": marks, "checksums": checksums}).encode()
+    header = header.ljust(round_up(_PREFIX.size + len(header), _ALIGNMENT) - _PREFIX.size)
+    file.write(_PREFIX.pack(MAGIC, VERSION, len(header), zlib.crc32(header)) + header)
+    for array in arrays:
+        file.write(array)
+        file.write(bytes(-len(array) % _ALIGNMENT))
+
+
+def read(file: IO[bytes], verify: bool) -> tuple[Tables, Marks, int]:
+    """The tables, the marks, and a checksum of them all."""
+    content = memoryview(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
+    if len(content) < _PREFIX.size:
+        raise ValueError("it is cut short")
+    _, version, size, checksum = _PREFIX.unpack_from(content)
+    if version != VERSION:
+        raise ValueError(f"its format version is {version}, and this ctckit reads {VERSION}; upgrade ctckit")
+    offset = _PREFIX.size + size
+    if size > _LARGEST_HEADER_BYTES or zlib.crc32(content[_PREFIX.size : offset]) != checksum:
+        raise ValueError("its header is damaged or cut short")
+    try:
+        header = json.loads(bytes(content[_PREFIX.size : offset]))
+        sizes, marks = _integers(header["sizes"], len(DTYPES)), Marks(*_integers(header["marks"], 3))
+        lengths = [count * np.dtype(dtype).itemsize for count, dtype in zip(sizes, DTYPES, strict=True)]
+        checksums = _integers(header["checksums"], sum(ceil_div(length, _BLOCK_BYTES) for length in lengths))
+    except (ValueError, KeyError, TypeError, RecursionError):
+        raise ValueError("its header is damaged") from None
+    expected = offset + sum(round_up(length, _ALIGNMENT) for length in lengths)
+    if expected != len(content) or min(sizes) < 0 or offset % _ALIGNMENT:
+        raise ValueError(
+            f"it has {len(content):,} bytes, but its header claims {expected:,}; it is cut short or damaged"
+        )
+    arrays, blocks = [], []
+    for length, dtype in zip(lengths, DTYPES, strict=True):
+        arrays.append(np.frombuffer(content[offset : offset + length], dtype))
+        blocks += [(at, min(at + _BLOCK_BYTES, offset + length)) for at in range(offset, offset + length, _BLOCK_BYTES)]
+        offset += round_up(length, _ALIGNMENT)
+    whole = verify or expected <= _BLOCKS_CHECKED * _BLOCK_BYTES
+    for index in range(0, len(blocks), 1 if whole else ceil_div(len(blocks), _BLOCKS_CHECKED)):
+        start, end = blocks[index]
+        if zlib.crc32(content[start:end]) != checksums[index]:
+            raise ValueError(f"it is damaged between bytes {start:,} and {end:,}")
+    model = Tables(arrays[0].copy(), *arrays[1:])
+    if not _fits(model, marks):
+        raise ValueError("its tables do not fit together")
+    return model, marks, checksum
+
+
+def _integers(values: Any, count: int) -> list[int]:
+    if len(values) != count or not all(type(value) is int for value in values):
+        raise ValueError
+    return values
+
+
+def _fits(model: Tables, marks: Marks) -> bool:
+    """All that the kernels take on trust."""
+    starts, words = model.starts.tolist(), len(model.word_starts) - 1
+    return (
+        2 <= len(starts) <= HIGHEST_ORDER + 1
+        and starts[0] == 0
+        and starts == sorted(set(starts))
+        and starts[-1] == len(model.probabilities) == starts[1] + len(model.keys) <= MOST_NODES
+        and starts[-2] == len(model.backoffs) == len(model.suffixes)
+        and words <= starts[1]
+        and 0 < len(model.word_slots) <= MOST_NODES
+        and marks.unknown >= 0
+        and all(-1 <= mark < words for mark in marks)
+    )

@@ -1,0 +1,196 @@
+"""Reading ARPA files and saved models: real ones, odd ones and broken ones."""
+
+import gzip
+import json
+import pickle
+import random
+import struct
+import tracemalloc
+import zlib
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from ctckit import BeamDecoder, NgramLM
+from ctckit.text.ngram import storage
+from tests.ngram.cases import SMALL, as_arpa, backed_off, load, quietly
+
+
+def assert_is_small(lm):
+    assert [lm.score(text) for text in ("a b", "b a", "z")] == pytest.approx([-0.9, -3.2, -3.5])
+
+
+VARIATIONS = {
+    "clean": SMALL,
+    "crlf": SMALL.replace("\n", "\r\n"),
+    "cr": SMALL.replace("\n", "\r"),
+    "spaces": SMALL.replace("\t", "  ").replace("\n", " \n "),
+    "padded": SMALL.replace("=", " =     ").replace("\n", "\n\n"),
+    "preamble": "A model.\n\\data\\\nngram 1=nr\n\\1-grams:\n\\end\\\n" + SMALL,
+    "bom": "\ufeff" + SMALL.strip(),
+    "utf-16": SMALL.encode("utf-16"),
+    "gzip": gzip.compress(SMALL.encode()),
+    "upper": SMALL.upper().replace("A", "a").replace("B", "b"),
+    "numbers": SMALL.replace("-99", "-inf").replace("-0.5", "-5E-1").replace("-2\t", "-.02e+2\t"),
+}
+
+
+@pytest.mark.parametrize("name", VARIATIONS)
+@pytest.mark.filterwarnings("error")
+def test_harmless_variation(tmp_path, name):
+    assert_is_small(load(tmp_path, VARIATIONS[name]))
+
+
+def test_recorded_from_kenlm(real_data):
+    for name, recorded in json.loads(real_data("reference/kenlm-scores.json").read_text("utf-8")).items():
+        lm = quietly(NgramLM.load, real_data(f"lm/{name}" if "novels" in name else f"lm/samples/{name}"))
+        for case in recorded.get("scores") or []:
+            assert lm.score(case["sentence"]) == pytest.approx(case["log10"], abs=1e-4)
+            assert lm.score(case["sentence"], False, False) == pytest.approx(case["log10_no_bos_eos"], abs=1e-4)
+    unigrams = quietly(NgramLM.load, real_data("lm/samples/cmu-turtle-unigram.lm"))
+    assert unigrams.order == 1 and unigrams.score("A ARE") == pytest.approx(-2.603 - 2.302 - 0.9128)
+
+
+@pytest.mark.parametrize("order", [1, 2, 4, 20])
+def test_any_order_with_contexts_and_suffixes_pruned_away(tmp_path, order):
+    rng, words = random.Random(order), ["a", "é", "中", "-1", "x\u00a0y"]
+    texts = [["<s>", *rng.choices(words, k=25), "</s>"] for _ in range(6)]
+    seen = {tuple(text[at : at + size]) for text in texts for size in range(2, order + 1) for at in range(28 - size)}
+    kept = [(word,) for word in (*words, "<s>", "</s>", "<unk>")] + [
+        gram for gram in sorted(seen) if rng.random() < 0.7
+    ]
+    grams = {gram: (-3 * rng.random(), (rng.random() - 0.8) * (len(gram) < order)) for gram in kept}
+    lm = load(tmp_path, as_arpa(grams))
+    lm.save_arpa(tmp_path / "again.arpa.gz")
+    for text in [*texts, *(["<s>", *rng.choices([*words, "<unk>"], k=9), "</s>"] for _ in range(20))]:
+        want = sum(backed_off(grams, tuple(text[:at]), text[at]) for at in range(1, len(text)))
+        assert lm.score(" ".join(text[1:-1])) == pytest.approx(want, abs=1e-4)
+    assert quietly(NgramLM.load, tmp_path / "again.arpa.gz").score(text[1:-1]) == pytest.approx(want, abs=1e-4)
+
+
+@pytest.mark.parametrize(
+    "edits, warning, sentence, score",
+    [
+        ({"1=5": "1=4", "-2\t<unk>\n": ""}, "no <unk>", "z", -101.5),
+        ({"1=5": "1=4", "2=3": "2=2", "-1\t</s>\n": "", "-0.3\tb </s>\n": ""}, "no </s>", "a b", -0.6),
+        ({"1=5": "1=4", "2=3": "2=2", "-99\t<s>\t-0.5\n": "", "-0.2\t<s> a\n": ""}, "no <s>", "a b", -1.2),
+        ({"-0.4": "+0.0001"}, "above 0", "a b", -0.5),
+        ({"2=3": "2=4", "a b\n": "a b\n-7\ta b\n"}, "listed again", "a b", -0.9),
+    ],
+)
+def test_missing_or_odd_entries_load_with_a_warning(tmp_path, edits, warning, sentence, score):
+    text = SMALL
+    for old, new in edits.items():
+        text = text.replace(old, new)
+    with pytest.warns(UserWarning, match=warning):
+        assert load(tmp_path, text).score(sentence) == pytest.approx(score)
+
+
+BROKEN = {
+    "line 14: the file ends after 2 of the header's 3 2-grams": SMALL[: SMALL.index("-0.3\tb <")],
+    "line 14: expected a probability, 2 words": SMALL[: SMALL.index(" b\n")],
+    "line 16: the file ends before .end": SMALL[:-6],
+    "line 14: a word here has no unigram: '-0.4.ta q'": SMALL.replace("a b", "a q"),
+    "line 15: there are more 2-grams": SMALL.replace("2=3", "2=2"),
+    "line 9: expected a probability": SMALL.replace("-0.5\ta", "-0,5\ta"),
+    "line 3: the orders must run from 1": SMALL.replace("ngram 2", "ngram 3"),
+    "its header claims 1,000,000,005 n-grams": gzip.compress(SMALL.replace("2=3", "2=1000000000").encode()),
+    "its header claims 99,999,999,999,999,999,999,999": SMALL.replace("1=5", f"1={10**23 - 4}"),
+    "a KenLM binary": b"mmap lm http://kheafield.com/code format version 5\n\0\xff\xfe",
+    "not an ARPA file": "",
+    "a line of over 1 MB": bytes(3 << 20),
+    "damaged or cut short": gzip.compress(SMALL.encode())[:-5],
+}
+
+
+@pytest.mark.parametrize("message", BROKEN)
+def test_a_broken_file_names_the_cause_and_allocates_little(tmp_path, message):
+    load(tmp_path, SMALL)
+    tracemalloc.start()
+    try:
+        with pytest.raises(ValueError, match=f"model.arpa: .*{message.replace('.t', '..')}"):
+            load(tmp_path, BROKEN[message])
+        assert tracemalloc.get_traced_memory()[1] < 10 << 20
+    finally:
+        tracemalloc.stop()
+
+
+def mutations(content, count):
+    rng = random.Random(0)
+    for _ in range(count):
+        changed = bytearray(content)
+        for _ in range(rng.randint(1, 3)):
+            at, source = rng.randrange(len(changed)), rng.randrange(len(changed))
+            changed[at : at + rng.randint(0, 4)] = rng.choice([b"", rng.randbytes(1), content[source : source + 9]])
+        yield bytes(changed)
+
+
+def test_fuzzed_arpa_files_load_or_are_refused(tmp_path):
+    outcomes = set()
+    for content in mutations(SMALL.encode(), 1500):
+        try:
+            outcomes.add(np.isfinite(quietly(load, tmp_path, content).score("a b z a")).item())
+        except ValueError:
+            outcomes.add("refused")
+    assert outcomes == {True, "refused"}
+
+
+def test_every_format_version_opens():
+    assert_is_small(NgramLM.load(Path(__file__).with_name("version-1.ctclm")))
+
+
+def test_a_saved_model_is_mapped_and_travels_by_its_path(tmp_path):
+    lm, path = load(tmp_path, SMALL), tmp_path / "saved"
+    assert_is_small(pickle.loads(pickle.dumps(lm)))
+    lm.save(path)
+    mapped = NgramLM.load(path)
+    parcel = pickle.dumps(mapped)
+    assert not mapped._tables.keys.flags.writeable and len(parcel) < 400
+    assert_is_small(pickle.loads(parcel))
+    NgramLM.estimate(["other text"], 2).save(path)
+    assert_is_small(mapped)
+    with pytest.raises(ValueError, match="has changed since"):
+        pickle.loads(parcel)
+
+
+def test_fuzzed_saved_models_are_refused_or_unharmed(tmp_path):
+    load(tmp_path, SMALL).save(tmp_path / "saved")
+    content, refused = (tmp_path / "saved").read_bytes(), 0
+    for changed in [*mutations(content, 600), *(content[:size] for size in range(0, len(content), 13))]:
+        try:
+            assert_is_small(load(tmp_path, changed))  # only padding may change unseen
+        except ValueError:
+            refused += 1
+    assert refused > 600
+    with pytest.raises(ValueError, match=r"version is 2.*upgrade"):
+        load(tmp_path, content[:16] + b"\2" + content[17:])
+    header = json.dumps({"sizes": [2**60] * 8, "marks": [0, 0, 0], "checksums": []}).encode()
+    with pytest.raises(ValueError, match="header is damaged"):
+        load(tmp_path, content[:20] + struct.pack("<II", len(header), zlib.crc32(header)) + header)
+
+
+def test_damage_that_the_sampled_checksums_miss_cannot_crash(tmp_path):
+    rng = np.random.default_rng(0)
+    lm = NgramLM.estimate([" ".join(rng.choice(["a", "b", "ab", "ba"], 9)) for _ in range(20)], 4)
+    for _ in range(100):
+        arrays = [array.copy() for array in lm._tables]
+        for array in arrays[1:]:
+            spoiled = rng.random(len(array)) < rng.choice([0, 0.1, 1])
+            noise = rng.integers(-5, 200, len(array)) * rng.choice([1, 1, 2**24 + 1, 2**56], len(array))
+            array[spoiled] = noise.astype(array.dtype)[spoiled]
+        with (tmp_path / "saved").open("wb") as file:
+            storage.write(file, type(lm._tables)(*arrays), lm._marks)
+        damaged = NgramLM.load(tmp_path / "saved")
+        assert isinstance(damaged.score("a b ab z ba a"), float)
+        decoder = quietly(lambda damaged=damaged: BeamDecoder("_ ab", lm=damaged))
+        assert len(decoder.decode(rng.normal(size=(20, 4)))) <= 1
+
+
+def test_verify_reads_all_of_a_large_model(tmp_path, monkeypatch):
+    monkeypatch.setattr(storage, "_BLOCK_BYTES", 32)
+    monkeypatch.setattr(storage, "_BLOCKS_CHECKED", 1)
+    load(tmp_path, SMALL).save(tmp_path / "saved")
+    load(tmp_path, (tmp_path / "saved").read_bytes().replace(b"<unk>", b"<unq>"))
+    with pytest.raises(ValueError, match="damaged between bytes"):
+        NgramLM.load(tmp_path / "model.arpa", verify=True)
