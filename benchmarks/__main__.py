@@ -9,7 +9,7 @@ from pathlib import Path
 
 import torch
 
-OPERATIONS = ("loss", "lstm", "greedy", "mask", "opencl", "beam", "step")
+OPERATIONS = ("loss", "lstm", "greedy", "mask", "opencl", "beam", "align", "step")
 
 
 def describe(device):

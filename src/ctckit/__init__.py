@@ -6,6 +6,8 @@ Importing the package compiles nothing and imports neither torch nor Numba.
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from ctckit.align import forced_align
+from ctckit.align.text import align_text
 from ctckit.beam import BeamDecoder
 from ctckit.greedy import greedy_decode
 from ctckit.loss import Problem, ctc_loss, ctc_loss_and_grad, ctc_posteriors, explain
@@ -13,7 +15,7 @@ from ctckit.runtime.extras import needs_extra
 from ctckit.sequence import sequence_last, sequence_mask, sequence_reverse
 from ctckit.text.error_rates import ErrorRates, error_rates
 from ctckit.text.ngram import NgramLM
-from ctckit.text.results import Hypothesis, Tokens, Word
+from ctckit.text.results import Alignment, Hypothesis, Tokens, Word
 from ctckit.text.vocabulary import Vocabulary
 
 if TYPE_CHECKING:
@@ -26,6 +28,7 @@ __version__ = "0.1.0"
 
 # The names that need an extra are left out, so that `import *` works without torch.
 __all__ = [
+    "Alignment",
     "BeamDecoder",
     "ErrorRates",
     "Hypothesis",
@@ -34,11 +37,13 @@ __all__ = [
     "Tokens",
     "Vocabulary",
     "Word",
+    "align_text",
     "ctc_loss",
     "ctc_loss_and_grad",
     "ctc_posteriors",
     "error_rates",
     "explain",
+    "forced_align",
     "greedy_decode",
     "sequence_last",
     "sequence_mask",

@@ -130,3 +130,25 @@ def test_word_errors_on_real_speech(real_data):
         assert wer(lm=lm, **looser) <= usual + 0.003
     joined = BeamDecoder(vocabulary, lm=lm).decode(np.concatenate(utterances))[0]
     assert ctckit.error_rates(" ".join(references), joined).wer <= usual + 0.005
+
+
+@pytest.mark.parametrize(
+    "tokens, text, hotwords",
+    [
+        ("_ cart.", "a cart.", ["cart", "t. a"]),
+        ("_ cart.", "t. a", ["t. a"]),
+        ("_ gpu我", "我gpu我", ["gpu"]),
+        ("_ab", "aba", ["b"]),
+    ],
+)
+def test_where_a_hotword_may_begin_and_end(tokens, text, hotwords):
+    best = BeamDecoder(tokens, hotwords=hotwords).decode(spelled(text, Vocabulary(tokens)))[0]
+    assert best.score - best.acoustic_score == pytest.approx(3)
+
+
+def test_a_word_to_avoid_does_not_join_the_lexicon():
+    assert BeamDecoder(LETTERS, lexicon=["card"], hotwords={"cart": -1}).decode(spelled("cart"))[0].text == "card"
+
+
+def test_a_token_threshold_leaves_a_lexicon_its_blank():
+    assert BeamDecoder(LETTERS, lexicon=["ab"], token_threshold=1).decode(spelled("b"))[0].text == ""

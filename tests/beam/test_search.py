@@ -5,6 +5,7 @@ import gc
 import itertools
 import math
 import multiprocessing
+import pickle
 import weakref
 
 import numpy as np
@@ -178,3 +179,25 @@ def test_probabilities_draw_a_warning():
 def test_a_mistake_says_what_was_expected(call, message):
     with pytest.raises((ValueError, TypeError), match=message):
         call()
+
+
+def test_alternatives_are_possible_and_in_order_in_time():
+    for found in BeamDecoder(["_", "▁a"]).decode(np.zeros((12, 2)), nbest=12):
+        assert all(earlier.end < later.start < later.end for earlier, later in itertools.pairwise(found.words))
+    scores = spelled(
+        [("a", "b"), *[step for _ in range(8) for step in (*"cd _", (" ", "_"))], *"rtrt"], sureness=1 - 1e-9
+    )
+    assert [found.text[0] for found in BeamDecoder(LETTERS).decode(scores, nbest=2)] == ["a", "b"]
+
+
+def test_a_stream_can_be_copied_midway():
+    scores, stream = noisy(99, len(LETTERS)), decoder_with_everything().stream()
+    stream.feed(scores[:50])
+    stream = pickle.loads(pickle.dumps(stream))
+    assert stream._searches.plan.job["settings"] == stream._searches.plan.settings.ctypes.data
+    stream.feed(scores[50:])
+    assert stream.finish(3) == decoder_with_everything().decode(scores, nbest=3)
+
+
+def test_a_mapping_of_tokens_and_huge_logits():
+    assert BeamDecoder({"a": 1, "_": 0}).decode(np.float32([[0, 2e8]]))[0].text == "a"

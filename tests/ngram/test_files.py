@@ -194,3 +194,10 @@ def test_verify_reads_all_of_a_large_model(tmp_path, monkeypatch):
     load(tmp_path, (tmp_path / "saved").read_bytes().replace(b"<unk>", b"<unq>"))
     with pytest.raises(ValueError, match="damaged between bytes"):
         NgramLM.load(tmp_path / "model.arpa", verify=True)
+
+
+def test_a_model_that_lacks_nearly_all_its_contexts(tmp_path):
+    words = [str(index) for index in range(300)]
+    grams = {(word,): (-2, 0) for word in (*words, "<s>", "</s>", "<unk>")} | {("0", "0"): (-1, 0)}
+    lm = load(tmp_path, as_arpa(grams | {(word, "1", "2"): (-0.5, 0) for word in words}))
+    assert lm.score("7 1 2", False, False) == pytest.approx(-4.5)

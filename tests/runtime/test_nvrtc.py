@@ -7,6 +7,7 @@ import pytest
 import torch
 
 import ctckit
+from ctckit.align import cuda as align
 from ctckit.greedy import cuda as greedy
 from ctckit.loss import cuda as loss
 from ctckit.lstm import cuda as lstm
@@ -33,6 +34,7 @@ def variants(capability):
             Activations(*[(index + role) % 6 for role in range(4)]),
         )
         yield loss.PROGRAM, loss.constants(dtype, reading, index % 2 == 0)
+        yield align.PROGRAM, align.constants(dtype, reading)
         yield greedy.PROGRAM, greedy.constants(dtype, reading)
         yield single_step.PROGRAM, single_step.constants(dtype, *activations[:3])
         layer = lstm.constants(dtype, 100, 1 + index % 2, index % 2 == 0, activations)

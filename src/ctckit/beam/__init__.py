@@ -148,10 +148,10 @@ class BeamDecoder:
         """A search of one sequence that takes its frames as they come."""
         return BeamStream(self)
 
-    def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_plan": None}  # it holds addresses
-
-    def _decode(self, scores: Array, lengths: Any, batch_first: bool, nbest: int) -> list[list[tuple[Hypothesis, int]]]:
+    def _decode(
+        self, scores: Array, lengths: Any, batch_first: bool, nbest: int, number: int = 0
+    ) -> list[list[tuple[Hypothesis, int]]]:
+        """Also gives the model's last states. `number` is that of the first sequence, for errors."""
         nbest, view = _count("nbest", nbest, math.inf), self._view("scores", scores, batch_first)
         frames, sequences, _ = view.shape
         lengths = checks.sequence_lengths("lengths", lengths, sequences, frames, NUMPY)
@@ -162,7 +162,7 @@ class BeamDecoder:
             part = lengths[first : first + at_once]
             searches = self._searches(len(part), frames)
             address = view.address + first * view.strides[1] * view.owner.itemsize
-            searches.advance(view._replace(address=address), part, True, first)
+            searches.advance(view._replace(address=address), part, True, number + first)
             results += [searches.hypotheses(sequence, nbest) for sequence in range(len(part))]
         return results
 

@@ -58,6 +58,7 @@ class Frame(NamedTuple):
     floor: float  # scores below it are pruned
     normalizer: float
     number: int
+    blank: float  # its log probability, which a lexicon cannot do without
 
 
 @inline
@@ -117,7 +118,7 @@ def _candidates(job: Advance, frame: Frame, tokens: Pointer, numbers: Pointer) -
     settings, count = job.language.settings[0], 0
     for start in range(0, job.classes, LANES):
         scores = load_first(frame.row + start, job.classes - start, _NEVER)
-        if any_lane(scores > frame.floor - 1):
+        if any_lane(scores > frame.floor - 1 - 1e-6 * abs(frame.floor)):
             for token in range(start, min(start + LANES, job.classes)):
                 tokens[count], numbers[count] = token, frame.row[token]
                 count += (frame.row[token] >= frame.floor) & (token != settings.blank)
@@ -173,7 +174,7 @@ def _rescore(settings: Record, prefix: Record) -> float:
 def _stay(settings: Record, prefix: Record, frame: Frame) -> None:
     """Takes a prefix through the frame unchanged, and adds the paths that are entering it."""
     after_blank, in_label, entering = prefix.after_blank, prefix.in_label, prefix.entering
-    blank, repeat = _log_probability(frame, settings.blank), _log_probability(frame, prefix.token)
+    blank, repeat = frame.blank, _log_probability(frame, prefix.token)
     if in_label.best > after_blank.best:
         _copy_path(after_blank, in_label)
     after_blank.total, after_blank.best = prefix.acoustic + blank, after_blank.best + blank
@@ -200,7 +201,7 @@ def _extend(job: Advance, frame: Frame, beam: Any, history: Any, search: Record,
     clear(places, slots)
     for index in range(count):
         places[_slot_of(places, slots, beam, beam[index].digest)] = index + 1
-        cutoff = max(cutoff, beam[index].score + _log_probability(frame, settings.blank) - settings.beam_threshold)
+        cutoff = max(cutoff, beam[index].score + frame.blank - settings.beam_threshold)
     for index in range(count):
         if _log_probability(frame, beam[index].token) > _NEVER:
             parent = places[_slot_of(places, slots, beam, beam[index].parent)] - 1
@@ -309,14 +310,9 @@ def advance_search(job: Advance, sequence: int, worker: int) -> None:
         if not _NEVER < normalizer < math.inf:
             search.bad_frame = search.frame
             return
-        _step(
-            job,
-            Frame(row, max(top - settings.token_threshold, _LOWEST), normalizer, search.frame),
-            beam,
-            history,
-            search,
-            worker,
-        )
+        floor = max(top - settings.token_threshold, _LOWEST)
+        blank = row[settings.blank] - normalizer if settings.closed or row[settings.blank] >= floor else _NEVER
+        _step(job, Frame(row, floor, normalizer, search.frame, blank), beam, history, search, worker)
         search.frame, search.position = search.frame + 1, search.position + 1
     if job.finish:
         _finish(job, beam, history, search)

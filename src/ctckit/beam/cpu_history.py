@@ -27,8 +27,13 @@ def likelier_track(prefix: Record) -> Record:
 @inline
 def add_fork(history: Any, search: Record, track: Record, winner: Record, loser: Record) -> None:
     """Notes that the loser's labels could stand before the track's last, so that n-best lists can have them."""
+    before = latest = likelier_track(loser).previous
+    while latest >= 0 and history[latest].token == FORK:
+        latest = history[latest].previous
+    if latest >= 0 and history[latest].end + (history[latest].token == winner.token) > track.start:
+        return  # the two would overlap in time
     entry = history[search.entries]
-    entry.token, entry.start, entry.previous = FORK, likelier_track(loser).previous, track.previous
+    entry.token, entry.start, entry.previous = FORK, before, track.previous
     entry.score, entry.acoustic = loser.score - winner.score, loser.acoustic - winner.acoustic
     entry.lm_score = loser.text.lm_score - winner.text.lm_score
     track.previous, search.entries = search.entries, search.entries + 1

@@ -18,11 +18,21 @@ class Automaton(NamedTuple):
     states: np.ndarray
     edges: np.ndarray
     letters: frozenset[str]
+    has_gaps: bool
 
     def symbols(self, text: str) -> list[int]:
-        """Punctuation parts words as a space does, unless some hotword holds it."""
-        is_gap = (letter not in self.letters and letter not in "'’" and _is_punctuation(letter) for letter in text)
-        return [ord(" " if gap else letter) for letter, gap in zip(text, is_gap, strict=True)] if self.letters else []
+        return list(map(ord, _parted(text, self.letters, self.has_gaps))) if self.letters else []
+
+
+def _parted(text: str, letters: frozenset[str], has_gaps: bool) -> str:
+    """With a gap wherever a word may end. Punctuation that no hotword holds is only a gap."""
+
+    def parted(letter: str) -> str:
+        if letter not in "'’" and unicodedata.category(letter).startswith("P"):
+            return f" {letter} " if letter in letters else " "
+        return letter if has_gaps and not is_unspaced(letter) else f" {letter} "
+
+    return "".join(map(parted, text))
 
 
 def weighted(hotwords: Iterable[str] | Mapping[str, float] | None, default: float) -> dict[str, float]:
@@ -47,17 +57,16 @@ def build(phrases: Mapping[str, float], has_gaps: bool) -> Automaton:
     children: list[dict[str, int]] = [{" ": AFTER_GAP}, {}]
     earned: dict[int, float] = defaultdict(float)
     credit: dict[int, float] = defaultdict(float)
-    at_gap = [False, True]
+    at_gap, letters = [False, True], frozenset("".join(phrases))
     for phrase, weight in phrases.items():
-        before, after = (" " * (has_gaps and not is_unspaced(phrase[end])) for end in (0, -1))
-        state, rest = AFTER_GAP if before else 0, phrase + after
+        state, rest = AFTER_GAP, " ".join([*_parted(phrase, letters, has_gaps).split(), ""])
         for matched, letter in enumerate(rest, 1):
             state = children[state].setdefault(letter, len(children))
             if state == len(children):
                 children.append({})
                 at_gap.append(letter == " ")
             if matched < len(rest):
-                credit[state] = max(credit[state], weight * matched / len(phrase))
+                credit[state] = max(credit[state], weight * matched / (len(rest) - 1))
         earned[state] += weight
     fallback, waiting = [0] * len(children), deque(children[0].values())
     while waiting:
@@ -81,11 +90,7 @@ def build(phrases: Mapping[str, float], has_gaps: bool) -> Automaton:
         at_gap,
     )
     edges = np.array([(ord(letter), child) for own in children for letter, child in sorted(own.items())], HOT_EDGE)
-    return Automaton(np.array(list(zip(*columns, strict=True)), HOT_STATE), edges, frozenset("".join(phrases)))
-
-
-def _is_punctuation(letter: str) -> bool:
-    return unicodedata.category(letter).startswith("P")
+    return Automaton(np.array(list(zip(*columns, strict=True)), HOT_STATE), edges, letters, has_gaps)
 
 
 def is_unspaced(letter: str) -> bool:

@@ -48,7 +48,9 @@ class Language:
         self.greatest_hot_gain = 2 * max(automaton.states["earned"].max(), automaton.states["credit"].max())
         hot_symbols = [automaton.symbols(text) for text in self._texts]
         self.arrays = {"hot_states": automaton.states, "hot_edges": automaton.edges}
-        self.arrays["spellings"] = self._spellings(lexicon, [word for phrase in phrases for word in phrase.split()])
+        self.arrays["spellings"] = self._spellings(
+            lexicon, [word for phrase in phrases if phrases[phrase] > 0 for word in phrase.split()]
+        )
         self.settings["spelling_slots"] = len(self.arrays["spellings"])
         self.arrays["tokens"] = tokens = np.zeros(len(vocabulary) + 1, records.TOKEN)
         tokens["ends_word"][:-1] = [ends_word for ends_word, _ in vocabulary._pieces]
@@ -140,8 +142,7 @@ class Language:
     def _warn_if_unspelled(
         self, what: str, words: Sequence[str], least_share: float, tokens: Iterable[str] = (), lm: NgramLM | None = None
     ) -> None:
-        # Special tokens such as <unk> lend no letters.
-        letters = {letter for text in self._texts if not (len(text) > 2 and text[0] in "<[") for letter in text} | {" "}
+        letters = self._vocabulary._letters | {" "}
         missed = [word for word in words if word not in tokens and not letters.issuperset(word)]
         if len(words) - len(missed) >= least_share * len(words):
             return

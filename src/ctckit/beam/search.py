@@ -4,7 +4,7 @@ import heapq
 import itertools
 import math
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -20,7 +20,7 @@ from ctckit.text.vocabulary import Vocabulary
 
 _UNSETTLED = 4096  # history entries between two collections; they fit the second-level cache
 _NANOSECONDS_A_FRAME = 300
-_TRIES_A_HYPOTHESIS = 20  # in an n-best list, before giving up on finding texts that differ
+_NO_ENTRIES = np.zeros(0, np.int64)
 
 
 class Plan:
@@ -30,6 +30,7 @@ class Plan:
         self.vocabulary, self.language, self.settings = vocabulary, language, np.zeros((), SETTINGS)
         for name, value in settings.items():
             self.settings[name] = value
+        self._recipe = vocabulary, language, settings, lm_state
         self.prunes = bool(settings["prune"])
         self.empty_prefix = prefix = np.zeros((), PREFIX)
         prefix["token"], prefix["digest"] = -1, SEED
@@ -50,6 +51,9 @@ class Plan:
             "unsettled_limit": _UNSETTLED,
             "scratch_stride": self.scratch_stride,
         }
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Plan, self._recipe  # the job holds addresses, so a copy makes its own
 
 
 class _Reading(NamedTuple):
@@ -113,7 +117,11 @@ class Searches:
         """The best of a finished search, each with the language model's last state."""
         found: dict[object, tuple[Hypothesis, int]] = {}
         history = self.histories[sequence]
-        for reading, entries in itertools.islice(self._readings(sequence, count), count * _TRIES_A_HYPOTHESIS):
+        waiting, serials = self._beam(sequence), itertools.count(self.plan.pool_size)
+        while waiting and len(found) < count:
+            reading = heapq.heappop(waiting)
+            own = self._trace(sequence, reading.last_entry)
+            entries = whole = np.concatenate([own, reading.ending])
             tokens = history["token"][entries]
             entries = entries[tokens != FORK]
             ids = tokens[tokens != FORK].tolist()
@@ -123,32 +131,35 @@ class Searches:
             hypothesis = Hypothesis(
                 text, tuple(ids), -reading.cost, reading.acoustic_score, reading.lm_score, tuple(words)
             )
-            found.setdefault(text if self.plan.prunes else hypothesis.ids, (hypothesis, reading.lm_state))
-            if len(found) == count:
-                break
+            if (key := text if self.plan.prunes else hypothesis.ids) not in found:
+                found[key] = hypothesis, reading.lm_state
+                for other in _alternatives(history, reading, whole, len(own), serials) if len(found) < count else ():
+                    heapq.heappush(waiting, other)
         return list(found.values())
 
-    def _readings(self, sequence: int, count: int) -> Iterator[tuple[_Reading, np.ndarray]]:
-        """Best first, each with its entries: the beam's prefixes, and what the forks along their histories lead to."""
-        _, _, prefixes, entries, _, _ = self.searches[sequence].item()
-        beam, history = self.beams[sequence, :prefixes], self.histories[sequence]
+    def _beam(self, sequence: int) -> list[_Reading]:
+        """Best first, and so a heap."""
+        beam = self.beams[sequence, : self.searches["prefixes"][sequence]]
         names = "final_score", "acoustic", "final_lm_score", "final_lm_state", "final_entry"
-        path, serials = np.empty(entries + 2, np.int64), itertools.count()
-        rows = zip(*[beam[name].tolist() for name in names], strict=True)
-        waiting = [
-            _Reading._make([-score, next(serials), *rest, path[:0]]) for score, *rest in rows if score > -math.inf
-        ]
-        heapq.heapify(waiting)
-        while waiting:
-            reading = heapq.heappop(waiting)
-            job = {"history": history.ctypes.data, "last": reading.last_entry, "path": path.ctypes.data}
-            trace.run("float32", 1, 1, job)
-            own = np.concatenate([path[path[0] : 0 : -1], reading.ending])
-            yield reading, own
-            places = np.flatnonzero(history["token"][own[: path[0]]] == FORK)
-            places = places[np.argsort(-history["score"][own[places]], kind="stable")[: count * _TRIES_A_HYPOTHESIS]]
-            forks = history[["score", "acoustic", "lm_score", "start"]][own[places]].tolist()
-            for place, (score, acoustic, lm_score, last) in zip(places.tolist(), forks, strict=True):
-                scores = reading.acoustic_score + acoustic, reading.lm_score + lm_score
-                other = _Reading(reading.cost - score, next(serials), *scores, reading.lm_state, last, own[place + 1 :])
-                heapq.heappush(waiting, other)
+        rows = enumerate(zip(*[beam[name].tolist() for name in names], strict=True))
+        return sorted(
+            [_Reading._make([-row[0], serial, *row[1:], _NO_ENTRIES]) for serial, row in rows if row[0] > -math.inf]
+        )
+
+    def _trace(self, sequence: int, last: int) -> np.ndarray:
+        path = np.empty(last + 2, np.int64)
+        trace.run(
+            "float32", 1, 1, {"history": self.histories[sequence].ctypes.data, "last": last, "path": path.ctypes.data}
+        )
+        return path[path[0] : 0 : -1]
+
+
+def _alternatives(
+    history: np.ndarray, reading: _Reading, entries: np.ndarray, own: int, serials: Iterator[int]
+) -> Iterator[_Reading]:
+    """What each fork among a reading's `own` first entries leads to. The later forks were its parent's to follow."""
+    places = np.flatnonzero(history["token"][entries[:own]] == FORK)
+    forks = history[["score", "acoustic", "lm_score", "start"]][entries[places]].tolist()
+    for place, (score, acoustic, lm_score, last) in zip(places.tolist(), forks, strict=True):
+        scores = reading.acoustic_score + acoustic, reading.lm_score + lm_score
+        yield _Reading(reading.cost - score, next(serials), *scores, reading.lm_state, last, entries[place + 1 :])

@@ -3,7 +3,7 @@
 import importlib
 from typing import Any
 
-_TOOLS = "mxnet", "openvino", "paddle", "pyctcdecode", "warpctc"
+_TOOLS = "mxnet", "openvino", "paddle", "pyctcdecode", "torchaudio", "warpctc"
 
 
 def __getattr__(name: str) -> Any:

@@ -14,7 +14,7 @@ from ctckit.compat.common import known_as
 from ctckit.runtime import checks
 from ctckit.text.ngram import NgramLM
 from ctckit.text.results import Hypothesis
-from ctckit.text.vocabulary import Vocabulary
+from ctckit.text.vocabulary import Vocabulary, in_order
 
 __all__ = ["BeamSearchDecoderCTC", "build_ctcdecoder"]
 
@@ -39,7 +39,7 @@ def build_ctcdecoder(
         'aa b'
     """
     lm = None if kenlm_model_path is None else NgramLM.load(kenlm_model_path)
-    decoder = BeamSearchDecoderCTC(_vocabulary(list(labels)), lm)
+    decoder = BeamSearchDecoderCTC(_vocabulary(in_order(labels)), lm)
     decoder.reset_params(alpha, beta, unk_score_offset, lm_score_boundary)
     return decoder
 
@@ -129,7 +129,7 @@ class BeamSearchDecoderCTC:
     def _decoder(
         self, width: int, beam_floor: float, token_floor: float, hotwords: Any, weight: float, state: int | None = None
     ) -> BeamDecoder:
-        phrases = (hotwords,) if isinstance(hotwords, str) else tuple(hotwords or ())
+        phrases = (hotwords,) if isinstance(hotwords, str) else () if hotwords is None else tuple(hotwords)
         key = width, beam_floor, token_floor, phrases, weight
         if (decoder := self._decoders.get(key)) is None:
             options: dict[str, Any] = {
@@ -145,7 +145,7 @@ class BeamSearchDecoderCTC:
             if not (isinstance(state, int) and -1 <= state < 2**31):
                 raise TypeError(f"lm_start_state must be a state that decode_beams returned, not {state!r}")
             decoder = copy.copy(decoder)
-            decoder._first_lm_state = state
+            decoder._first_lm_state, decoder._plan = state, None
         return decoder
 
 
@@ -154,7 +154,8 @@ def _vocabulary(labels: list[str]) -> Vocabulary:
     blanks = [index for index, label in enumerate(labels) if re.fullmatch(r"([<\[]pad[>\]])?", label, re.IGNORECASE)]
     blank = blanks[0] if blanks else labels.index("_") if "_" in labels and not are_pieces else len(labels)
     unknown = "▁⁇" if any(label.startswith("▁") for label in labels) else "⁇"
-    tokens = [unknown if re.fullmatch(r"[<\[]unk[>\]]|▁⁇▁", label, re.IGNORECASE) else label for label in labels]
+    first = next((label for label in labels if re.fullmatch(r"[<\[]unk[>\]]|▁⁇▁", label, re.IGNORECASE)), None)
+    tokens = [unknown if label == first else label for label in labels]
     return Vocabulary([*tokens[:blank], "", *tokens[blank + 1 :]], blank=blank)
 
 
@@ -179,7 +180,7 @@ def _search(decoder: BeamDecoder, inputs: list[Any], nbest: int) -> list[list[tu
             for row, array in zip(batch, arrays, strict=True):
                 row[: len(array)] = array
         with known_as(scores="logits"):
-            results += decoder._decode(batch, lengths, True, nbest)
+            results += decoder._decode(batch, lengths, True, nbest, first)
     return results
 
 

@@ -6,13 +6,13 @@ from ctckit.runtime.arrays import ceil_div, real_dtype
 from ctckit.runtime.opencl import Program, score_constants
 
 PROGRAM = Program(__file__, "greedy.cl")
-_UNROLL = 8
+_UNROLL, _ROUNDS = 16, 8
 
 
 def decode(device: Any, dtype: str, job: dict[str, Any]) -> None:
     rows = job["frames"] * job["sequences"]
-    # Enough items that each reads its row in a few rounds, and no fewer than fill a 32-byte sector.
-    lanes = min(max(8, 1 << (ceil_div(job["classes"], 4 * _UNROLL) - 1).bit_length()), device.items)
+    # Few items a row keep the joining cheap; fewer than 8 would not fill a 32-byte sector.
+    lanes = min(max(8, 1 << (ceil_div(job["classes"], _ROUNDS * _UNROLL) - 1).bit_length()), device.items)
     wants_confidence, is_restricted = (not isinstance(job[name], int) for name in ("confidences", "allowed"))
     job = job | {
         "winners": device.empty((rows,), "int32"),

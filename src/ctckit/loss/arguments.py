@@ -48,18 +48,23 @@ def prepare(
     target_lengths: Any,
     options: Options,
     width: int | None = None,
+    wildcard: bool = False,
+    name: str = "logits",
 ) -> tuple[View, Batch]:
-    """`width` fixes the room for labels, which otherwise shrinks to the longest target known to the host."""
+    """`width` fixes the room for labels, which otherwise shrinks to the longest target known to the host.
+
+    `wildcard` allows one label past the last class.
+    """
     if options.reduction not in REDUCTIONS:
         raise ValueError(f"reduction must be 'none', 'sum' or 'mean', not {options.reduction!r}")
     device = device_of(logits)
-    view = checks.scores_view("logits", logits, device, options.batch_first)
+    view = checks.scores_view(name, logits, device, options.batch_first)
     frames, sequences, classes = view.shape
     blank = checks.blank_index(options.blank, classes)
     input_lengths = checks.sequence_lengths("input_lengths", input_lengths, sequences, frames, device)
     found = read_targets(targets, target_lengths, sequences, options.max_target_length, device)
     if isinstance(found.labels, np.ndarray) and isinstance(found.lengths, np.ndarray):
-        _check_labels(found, classes, blank)
+        _check_labels(found, classes + wildcard, blank)
     addresses, owners = device.integers((input_lengths, found.lengths, found.labels, found.starts))
     width = found.width if width is None else width
     if width > checks.LARGEST_AXIS:

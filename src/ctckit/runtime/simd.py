@@ -175,6 +175,16 @@ def any_lane(_: Any, mask: Any) -> Any:
     return types.boolean(mask), lower
 
 
+@intrinsic
+def lane_bits(_: Any, mask: Any) -> Any:
+    """Bit i is lane i."""
+
+    def lower(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        return builder.zext(builder.bitcast(values[0], ir.IntType(LANES)), ir.IntType(64))
+
+    return types.int64(mask), lower
+
+
 def _reduction(vector: VectorType, emit: Callable[..., Any]) -> Any:
     def lower(context: Any, builder: Any, signature: Any, values: Any) -> Any:
         value = values[0]

@@ -38,6 +38,21 @@ class Tokens:
         return [row[: max(length, 0)] for row, length in zip(rows, lengths, strict=True)]
 
 
+@dataclass(frozen=True, eq=False)
+class Alignment:
+    """Best paths, on the device of the scores. For one sequence the B axis is dropped.
+
+    Attributes:
+        path: `(B, T)` int64, each frame's class, padded with -1.
+        scores: `(B,)` log probabilities of those paths; `-inf` for a sequence that cannot be aligned.
+        tokens: Each label with its frames and confidence; length -1 for such a sequence.
+    """
+
+    path: Array
+    scores: Array
+    tokens: Tokens
+
+
 @dataclass(frozen=True)
 class Word:
     """A word and its frames, the end exclusive. `confidence` is the mean of its tokens', if they have any."""

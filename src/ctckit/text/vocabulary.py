@@ -3,7 +3,7 @@
 import json
 import os
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 
 from ctckit.runtime.arrays import is_opencl
@@ -19,7 +19,8 @@ class Vocabulary:
     """One token for each class, the blank among them.
 
     Args:
-        tokens: Characters, sentence pieces (`"▁"` starts a word) or word pieces (`"##"` continues one).
+        tokens: Characters, sentence pieces (`"▁"` starts a word) or word pieces (`"##"` continues one). Either in
+            order, or as a mapping of each to its index.
         blank: The blank's index. Negative counts from the end.
         separator: The token between words. By default it is `" "` if that is a token, or else `"|"` if
             that is one and the tokens are not pieces.
@@ -32,8 +33,10 @@ class Vocabulary:
         'a bach'
     """
 
-    def __init__(self, tokens: Iterable[str], *, blank: int = 0, separator: str | None = None) -> None:
-        self.tokens = tuple(tokens)
+    def __init__(
+        self, tokens: Iterable[str] | Mapping[str, int], *, blank: int = 0, separator: str | None = None
+    ) -> None:
+        self.tokens = tuple(in_order(tokens))
         if not self.tokens:
             raise ValueError("there are no tokens")
         self.blank = blank_index(blank, len(self.tokens))
@@ -56,6 +59,8 @@ class Vocabulary:
         self._longest = max(map(len, self._ids), default=0)
         self._pieces = [self._piece(token) for token in self.tokens]
         self._pieces[self.blank] = False, ""
+        # Special tokens such as <unk> lend no letters.
+        self._letters = frozenset("".join(text for _, text in self._pieces if not re.fullmatch(r"<.+>|\[.+\]", text)))
 
     @classmethod
     def load(cls, path: str | os.PathLike[str], *, blank: int = 0, separator: str | None = None) -> "Vocabulary":
@@ -185,6 +190,10 @@ def _parse(text: str, must_be_json: bool) -> list[str]:
     if not isinstance(content, dict) or not all(type(index) is int for index in content.values()):
         raise ValueError("expected a list of tokens, or a map of token to index")
     return _by_index(list(content.items()))
+
+
+def in_order(tokens: Iterable[str] | Mapping[str, int]) -> list[str]:
+    return _by_index(list(tokens.items())) if isinstance(tokens, Mapping) else list(tokens)
 
 
 def _by_index(pairs: list[tuple[str, int]]) -> list[str]:

@@ -99,6 +99,10 @@ def _blocks(file: IO[bytes]) -> Iterator[bytes]:
         yield rest + b"\n"
 
 
+class _TablesFullError(Exception):
+    """More contexts are missing from the file than the tables have spare room for."""
+
+
 class _Reader:
     def __init__(self, file: IO[bytes]) -> None:
         from ctckit.text.ngram import parsing
@@ -164,12 +168,13 @@ class _Reader:
         job = model.job() | {"lines": np.frombuffer(self.block, np.uint8).ctypes.data, "size": len(self.block)}
         job |= {"length": length, "expected": expected, "progress": self.progress.ctypes.data}
         parsing.read_section.run("float32", 1, 1, job)
+        if self.progress["fault"] == parsing.FULL:
+            raise _TablesFullError
         if fault := int(self.progress["fault"]):
             message = {
                 parsing.MALFORMED: f"expected a probability, {length} word{'s' * (length > 1)} and perhaps a back-off",
                 parsing.NO_UNIGRAM: "a word here has no unigram",
                 parsing.TOO_MANY: f"there are more {length}-grams than the header's {expected}",
-                parsing.TOO_FEW_CONTEXTS: "too many n-grams have a context that is not in the model itself",
             }[fault]
             self.fail(f"{message}: {self.peek().decode(errors='replace').strip()[:200]!r}", ahead=1)
         return model
@@ -186,21 +191,25 @@ class _Reader:
 def read(file: IO[bytes], name: str) -> tuple[Tables, Marks]:
     """`name` is for warnings. Errors leave it to the caller."""
     try:
-        return _read(file, name)
+        try:
+            return _read(file, name, roomy=False)
+        except _TablesFullError:
+            return _read(file, name, roomy=True)
     except (EOFError, zlib.error, gzip.BadGzipFile, UnicodeError) as error:
         raise ValueError(f"it is damaged or cut short ({error})") from None
 
 
-def _read(file: IO[bytes], name: str) -> tuple[Tables, Marks]:
+def _read(file: IO[bytes], name: str, roomy: bool) -> tuple[Tables, Marks]:
     counts = _Reader(file).header()
     # Tables are sized by the counts. No real file has a byte for each n-gram, so such a claim must be borne out first.
     if sum(counts) > file.seek(0, 2) and sum(counts) > (lines := sum(block.count(b"\n") for block in _blocks(file))):
         raise ValueError(f"line {lines}: the file ends here, but its header claims {sum(counts):,} n-grams")
-    if sum(counts) > 0.8 * MOST_NODES:
-        raise ValueError(f"it has {sum(counts):,} n-grams, over the limit of {int(0.8 * MOST_NODES):,}")
+    room = [counts[0], *[sum(counts[index:]) for index in range(1, len(counts))]] if roomy else counts
+    if sum(room) > 0.8 * MOST_NODES:
+        raise ValueError(f"it has {sum(room):,} n-grams, over the limit of {int(0.8 * MOST_NODES):,}")
     reader = _Reader(file)
     reader.header()
-    model = reader.section(tables.allocate(counts), 1, counts[0])
+    model = reader.section(tables.allocate(room), 1, counts[0])
     marks = _marks(model)
     oddities = [
         f"it has no {mark}, so none is scored" for mark, id in zip(("<s>", "</s>"), marks[:2], strict=True) if id < 0

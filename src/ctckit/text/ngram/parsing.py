@@ -9,7 +9,7 @@ from ctckit.runtime.cpu import Bytes, Kernel, inline, outline
 from ctckit.runtime.memory import Pointer, copy
 from ctckit.text.ngram.query import Model, advance, key_of, locate, word_id, word_slot
 
-FINE, MALFORMED, NO_UNIGRAM, TOO_MANY, TOO_FEW_CONTEXTS = range(5)
+FINE, MALFORMED, NO_UNIGRAM, TOO_MANY, FULL = range(5)
 PROGRESS = np.dtype([(name, "i8") for name in ("position", "line", "read", "words", "fault", "positive", "repeated")])
 _NEWLINE, _SPACE, _TAB, _RETURN, _BACKSLASH, _MINUS, _PLUS, _POINT, _ZERO = b"\n \t\r\\-+.0"
 _NEVER = -99.0  # what ARPA files write for the logarithm of 0
@@ -113,7 +113,7 @@ def _read_line(job: Section, start: int, end: int) -> tuple[int, int]:
             return NO_UNIGRAM, end
         node, is_new = (word, False) if length == 1 else _claim(model, length, node, word)
         if node < 0:
-            return TOO_FEW_CONTEXTS, end
+            return FULL, end
     start, end = _field(job.lines, end)
     backoff = 0.0 if start == end else _number(job.lines, start, end)
     start, end = _field(job.lines, end)

@@ -1,0 +1,238 @@
+"""Forced alignment on the CPU. A task owns a sequence, and a lane owns a pair: label i and the blank before it.
+
+    blank'[i] = max(blank[i], label[i-1]) + the blank's score
+    label'[i] = max(label[i], blank[i], label[i-1] unless the two labels are equal) + its score
+
+The sums are of raw scores in float64, so that every device has the same ties. Two bits a pair record the choices.
+A long sequence is swept once without them, keeping a checkpoint for each segment. Then each segment is swept again,
+from the last to the first, but only over the pairs that can reach the state at which the path is known to leave it.
+"""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+
+from ctckit.align.reference import SILENCE_SHARE
+from ctckit.runtime import threads
+from ctckit.runtime.arrays import Device, ceil_div, round_up
+from ctckit.runtime.cpu import Float64s, Int32s, Int64s, Kernel, Reals, Scores, inline, outline
+from ctckit.runtime.exponential import row_exp_sum, row_maximum
+from ctckit.runtime.memory import Pointer, copy, gather, is_null, load, store
+from ctckit.runtime.simd import lane_bits, maximum, shift_up
+from ctckit.runtime.target import LANES
+
+CHOICE_BYTES = 1 << 20  # a sequence whose choices take more is swept in segments
+CHECKPOINT_BYTES = 64 << 20
+SHORTEST_SEGMENT = 512
+_ALL_WORKERS_BYTES = 768 << 20
+_NANOSECONDS_A_PAIR = 0.5
+_NEVER = -math.inf
+
+
+class Aligning(NamedTuple):
+    scores: Scores
+    frame_stride: int
+    sequence_stride: int
+    frames: int
+    classes: int
+    blank: int
+    input_lengths: Int64s
+    target_lengths: Int64s
+    labels: Int64s
+    label_starts: Int64s
+    label_stride: int
+    skip_ends: int
+    penalties: Float64s  # the wildcard's, for any frame and for a blank one
+    segment: int  # frames
+    padded: int  # room for the pairs, with one vector before them
+    choice_stride: int  # vectors a frame
+    reals: Float64s  # each worker's scratch, as is the next
+    integers: Int32s
+    real_stride: int
+    integer_stride: int
+    path: Int64s
+    totals: Reals
+    ids: Int64s
+    counts: Int64s
+    starts: Int64s
+    ends: Int64s
+    confidences: Reals
+
+
+class Lattice(NamedTuple):
+    rows: Pointer
+    frames: int
+    size: int  # of the target
+    blanks: Pointer
+    labels: Pointer  # `padded` after the blanks
+    barriers: Pointer  # -inf where a label equals the one before, else 0
+    tops: Pointer  # each frame's greatest score
+    emissions: Pointer  # this frame's, for each class in `used` and then the wildcard
+    target: Pointer
+    used: Pointer
+    used_count: int
+    choices: Pointer
+
+
+@inline
+def _wildcard_score(job: Aligning, blank: float, top: float) -> float:
+    return max(blank - job.penalties[1], top - job.penalties[0])
+
+
+@outline
+def _sweep(
+    job: Aligning, own: Lattice, first: int, end: int, lowest: int, highest: int, horizon: int, base: int
+) -> None:
+    """Frames `first` to `end`, for paths that are in pairs `lowest` to `highest` at frame `horizon`.
+
+    Choices are recorded from pair `base` on, unless it is negative. Pairs that those paths cannot pass go stale.
+    """
+    for frame in range(first, end):
+        row = own.rows + frame * job.frame_stride
+        blank, top = 1.0 * row[job.blank], own.tops[frame]
+        for index in range(own.used_count):
+            own.emissions[own.used[index]] = row[own.used[index]]
+        own.emissions[job.classes] = _wildcard_score(job, blank, top)
+        before_first, before_last = own.blanks[0], max(own.blanks[own.size], own.labels[own.size - 1])
+        start = max(lowest - (horizon - frame), 0) & -LANES
+        below, choices = load(own.labels + (start - LANES)), own.choices + (frame - first) * job.choice_stride
+        for pair in range(start, min(highest, frame) + 1, LANES):
+            blanks, labels = load(own.blanks + pair), load(own.labels + pair)
+            previous, below = shift_up(below, labels), labels
+            entering = maximum(previous + load(own.barriers + pair), blanks)
+            if base >= 0:
+                choices[(pair - base) // LANES] = lane_bits(previous > blanks) | lane_bits(entering > labels) << 16
+            store(own.blanks + pair, maximum(previous, blanks) + blank)
+            store(own.labels + pair, maximum(entering, labels) + gather(own.emissions, own.target + pair))
+        if job.skip_ends:
+            passed = max(blank, top - job.penalties[0])
+            own.blanks[0], own.blanks[own.size] = before_first + passed, before_last + passed
+
+
+@inline
+def _trace(job: Aligning, own: Lattice, first: int, end: int, base: int, state: int, states: Pointer) -> int:
+    """From the state at the segment's last frame to the one before its first. Label i is state 2i + 1."""
+    for frame in range(end - 1, first - 1, -1):
+        states[frame], pair = state, state >> 1
+        choice = own.choices[(frame - first) * job.choice_stride + (pair - base) // LANES] >> (pair & (LANES - 1))
+        if state & 1 == 0:
+            state -= choice & 1
+        elif choice >> 16 & 1:
+            state -= 1 + (choice & 1 if own.barriers[pair] == 0 else 0)
+    return state
+
+
+@inline
+def _best_path(job: Aligning, own: Lattice, checkpoints: Pointer, states: Pointer) -> float:
+    """Writes each frame's state, and returns the path's raw score."""
+    frames, size, in_segments = own.frames, own.size, own.frames > job.segment
+    for index in range(2 * job.padded):
+        own.blanks[index - LANES] = _NEVER
+    own.blanks[0] = 0
+    for first in range(0, frames, job.segment):
+        if in_segments:
+            copy(checkpoints + first // job.segment * 2 * job.padded, own.blanks, 2 * job.padded - LANES)
+        _sweep(job, own, first, min(first + job.segment, frames), size - 1, size, frames - 1, -1 if in_segments else 0)
+    state, total = 2 * size - (own.labels[size - 1] > own.blanks[size]), max(own.blanks[size], own.labels[size - 1])
+    if not _NEVER < total < math.inf:
+        return _NEVER
+    for first in range((frames - 1) // job.segment * job.segment, -1, -job.segment):
+        end, pair, base = min(first + job.segment, frames), state >> 1, 0
+        if in_segments:
+            base = max(pair - job.segment, 0) & -LANES
+            for side in (base, job.padded + base):
+                copy(own.blanks + side, checkpoints + (first // job.segment * 2 * job.padded + side), pair - base + 1)
+            _sweep(job, own, first, end, pair, pair, end - 1, base)
+        state = _trace(job, own, first, end, base, state, states)
+    return total
+
+
+@inline
+def _read_rows(job: Aligning, rows: Pointer, frames: int, tops: Pointer, sums: Pointer) -> float:
+    """Each frame's softmax statistics, and the sum of their normalisers."""
+    total, product = 0.0, 1.0
+    for frame in range(frames):
+        row = rows + frame * job.frame_stride
+        top = row_maximum(row, job.classes)
+        tops[frame], sums[frame] = top, row_exp_sum(row, job.classes, top, row + job.frame_stride)
+        total, product = total + top, product * sums[frame]
+        if product > 1e200:  # one logarithm serves many frames
+            total, product = total + math.log(product), 1.0
+    return total + math.log(product)
+
+
+@inline
+def _write_tokens(job: Aligning, own: Lattice, sums: Pointer, offset: int) -> None:
+    """Turns the states in `path` into classes."""
+    previous, mass = -1, 0.0
+    for frame in range(own.frames):
+        state, row = job.path[offset + frame], own.rows + frame * job.frame_stride
+        label, slot = own.target[state >> 1] if state & 1 else job.blank, offset + (state >> 1)
+        job.path[offset + frame] = label
+        if state & 1:
+            if state != previous:
+                job.ids[slot], job.starts[slot], mass = label, frame, 0.0
+            score = _wildcard_score(job, row[job.blank], own.tops[frame]) if label == job.classes else row[label]
+            mass += math.exp(score - own.tops[frame]) / sums[frame]
+            job.ends[slot], job.confidences[slot] = frame + 1, mass / (frame + 1 - job.starts[slot])
+        previous = state
+
+
+@Kernel
+def align_sequence(job: Aligning, sequence: int, worker: int) -> None:
+    frames, size = (
+        job.frames if is_null(job.input_lengths) else job.input_lengths[sequence],
+        job.target_lengths[sequence],
+    )
+    given = job.labels + (sequence * job.label_stride if is_null(job.label_starts) else job.label_starts[sequence])
+    rows, offset = job.scores + sequence * job.sequence_stride, sequence * job.frames
+    blanks, target = job.reals + (worker * job.real_stride + LANES), job.integers + worker * job.integer_stride
+    barriers, tops, used = blanks + 2 * job.padded, blanks + 3 * job.padded, target + job.padded
+    sums, emissions = tops + job.frames, tops + 2 * job.frames
+    total = _NEVER
+    if size <= frames:
+        for index in range(job.classes + 1):
+            emissions[index] = index == job.classes  # for now, whether the class is in `used` or needs no place there
+        used_count = 0
+        for index in range(job.padded):
+            label = given[index] if index < size else job.classes
+            target[index], barriers[index] = label, _NEVER if index and label == target[index - 1] else 0.0
+            if not emissions[label]:
+                used[used_count], emissions[label], used_count = label, 1, used_count + 1
+        labels, choices = blanks + job.padded, used + job.padded
+        own = Lattice(rows, frames, size, blanks, labels, barriers, tops, emissions, target, used, used_count, choices)
+        normalizer = _read_rows(job, rows, frames, tops, sums)
+        if _NEVER < normalizer < math.inf:
+            total = _best_path(job, own, emissions + (job.classes + 1), job.path + offset) - normalizer
+        if total > _NEVER:
+            _write_tokens(job, own, sums, offset)
+    found = total > _NEVER
+    job.totals[sequence], job.counts[sequence] = total, size if found else -1
+    for slot in range(offset + frames * found, offset + job.frames):
+        job.path[slot] = -1
+    for slot in range(offset + size * found, offset + job.frames):
+        job.ids[slot] = job.starts[slot] = job.ends[slot] = -1
+        job.confidences[slot] = 0
+
+
+def align(device: Device, dtype: str, job: dict[str, int], penalty: float) -> None:
+    frames, sequences = job["frames"], job["sequences"]
+    padded = round_up(job["width"] + 1, LANES) + LANES
+    segment, window, checkpoints = max(frames, 1), padded, 0
+    if 4 * frames * padded // LANES > CHOICE_BYTES:
+        # Past the budget for checkpoints, they and one segment's choices take equal room.
+        spacing = min(16 * frames * padded // CHECKPOINT_BYTES, round((4 * LANES * frames * padded) ** (1 / 3)))
+        segment = max(SHORTEST_SEGMENT, spacing)
+        window, checkpoints = min(padded, segment + 2 * LANES), ceil_div(frames, segment)
+    plan = {"segment": segment, "padded": padded, "choice_stride": ceil_div(window, LANES)}
+    plan["real_stride"] = round_up(LANES + (3 + 2 * checkpoints) * padded + 2 * frames + job["classes"] + 1, 16)
+    plan["integer_stride"] = round_up(2 * padded + segment * plan["choice_stride"], 32)
+    sizes = {"reals": 8 * plan["real_stride"], "integers": 4 * plan["integer_stride"]}
+    nanoseconds = sequences * frames * (padded * _NANOSECONDS_A_PAIR + job["classes"])
+    workers = threads.worth_waking(
+        device.threads(), min(sequences, _ALL_WORKERS_BYTES // sum(sizes.values())), nanoseconds
+    )
+    addresses, _memory = device.workspace({name: workers * size for name, size in sizes.items()})
+    penalties = np.array([penalty, penalty * SILENCE_SHARE])
+    align_sequence.run(dtype, sequences, workers, job | plan | addresses | {"penalties": penalties.ctypes.data})

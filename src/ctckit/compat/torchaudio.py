@@ -1,0 +1,69 @@
+"""`torchaudio.functional`'s forced alignment. docs/from-torchaudio.md lists what differs."""
+
+import itertools
+from dataclasses import dataclass
+from statistics import fmean
+from typing import Any
+
+import numpy as np
+
+from ctckit import align
+from ctckit.compat.common import beside, cast, known_as, shaped
+from ctckit.loss import explain
+from ctckit.runtime.arrays import Array, is_tensor
+
+__all__ = ["TokenSpan", "forced_align", "merge_tokens"]
+
+
+@dataclass
+class TokenSpan:
+    """A token's frames, the end exclusive, and the mean of their scores."""
+
+    token: int
+    start: int
+    end: int
+    score: float
+
+    def __len__(self) -> int:
+        return self.end - self.start
+
+
+def forced_align(
+    log_probs: Array, targets: Any, input_lengths: Any = None, target_lengths: Any = None, blank: int = 0
+) -> tuple[Array, Array]:
+    """Each frame's class and its entry of `log_probs` `[B, T, C]`, both `[B, T]`. Padding is blank, with score 0.
+
+    Raises:
+        RuntimeError: If a sequence cannot be aligned.
+    """
+    log_probs = shaped("log_probs", log_probs, "BTC")
+    arguments = log_probs, targets, input_lengths, target_lengths, blank
+    with known_as(scores="log_probs"):
+        alignment = align.forced_align(*arguments, batch_first=True)
+    if (alignment.tokens.lengths < 0).any():
+        problems = "; ".join(f"sequence {each.index}: {each.message}" for each in explain(*arguments, batch_first=True))
+        raise RuntimeError(f"targets cannot be aligned: {problems}")
+    path, padding = alignment.path, alignment.path < 0
+    path[padding] = blank % log_probs.shape[2]
+    sequences, frames = (beside(path, indices) for indices in np.indices(path.shape, sparse=True))
+    scores = (log_probs.detach() if is_tensor(log_probs) else log_probs)[sequences, frames, path]
+    scores[padding] = 0
+    return cast(path, "int32") if str(getattr(targets, "dtype", "")).endswith("int32") else path, scores
+
+
+def merge_tokens(tokens: Array, scores: Array, blank: int = 0) -> list[TokenSpan]:
+    """One row of `forced_align`'s results as spans, with the blanks dropped.
+
+    Example:
+        >>> merge_tokens(np.array([0, 7, 7, 0]), np.array([1, 0.5, 1, 1]))
+        [TokenSpan(token=7, start=1, end=3, score=0.75)]
+    """
+    classes, values = shaped("tokens", tokens, "T").tolist(), shaped("scores", scores, "T").tolist()
+    if len(classes) != len(values):
+        raise ValueError(f"tokens and scores must be equally long, not {len(classes)} and {len(values)}")
+    runs = [(token, list(run)) for token, run in itertools.groupby(range(len(classes)), classes.__getitem__)]
+    return [
+        TokenSpan(token, run[0], run[-1] + 1, fmean(values[run[0] : run[-1] + 1]))
+        for token, run in runs
+        if token != blank
+    ]

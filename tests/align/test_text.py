@@ -1,0 +1,63 @@
+import numpy as np
+import pytest
+
+from ctckit import Vocabulary, align_text
+from tests.beam.cases import emissions, spelled
+
+SPEECH = Vocabulary(["_", "<unk>", "|", *"ABCDEFGHIJKLMNOPQRSTUVWXYZ'"])
+
+
+def spans(path, text, vocabulary=SPEECH, **options):
+    words = align_text(spelled(path, vocabulary), text, vocabulary, **options)
+    assert [word.text for word in words] == text.split()
+    return [(word.start, word.end, word.wildcard) for word in words]
+
+
+def test_digits_match_a_wildcard_that_keeps_to_its_own_sounds():
+    assert spans("_IN_|__TWENTY|FOURTE_EN__|WE_", "in 2014 we") == [(1, 3, False), (7, 23, True), (26, 28, False)]
+    assert spans("A|FIVE|KILOS|B", "a 5kg b") == [(0, 1, False), (2, 12, True), (13, 14, False)]
+    assert spans("A|AND|B", "a & b")[1] == (2, 5, True)
+
+
+def test_case_accents_and_punctuation_are_adapted():
+    text = "“Cafe\u0301,” — ‘don’t’ well-fed\r\nStraße ﬁn…"
+    words = align_text(spelled("CAFE|DON'T|WEL_L|FED|STRAS_SE|FIN", SPEECH), text, SPEECH)
+    assert [(word.start, word.end) for word in words] == [(0, 4), (4, 4), (5, 10), (11, 20), (21, 29), (30, 33)]
+    assert [word.confidence for word in words] == pytest.approx([0.99, None, *[0.99] * 4])
+    assert not any(word.wildcard for word in words)
+
+
+def test_other_kinds_of_vocabulary():
+    pieces, printed = Vocabulary(["_", "▁he", "llo", "▁we"]), Vocabulary("_ Aa,7")
+    assert spans(["▁he", "llo", "_", "llo", "▁we"], "Hello, 世界 we", pieces) == [
+        (0, 2, False),
+        (3, 4, True),
+        (4, 5, False),
+    ]
+    assert spans("A, 7a", "A, 7a", printed) == [(0, 2, False), (3, 5, False)]
+    assert spans("中文文_中", "中字。 中", Vocabulary("_中文")) == [(0, 3, True), (4, 5, False)]
+
+
+def test_untranscribed_speech_at_the_ends_is_skipped_on_request():
+    path = "GO|ON|__GO|HOME__|SOME|MORE"
+    assert spans(path, "go home", skip_ends=True) == [(8, 10, False), (11, 15, False)]
+    assert spans(path, "") == []
+
+
+def test_mistakes():
+    with pytest.raises(ValueError, match="needs 3 frames, but the recording has 2"):
+        align_text(spelled("AA", SPEECH), "aa", SPEECH)
+    with pytest.raises(ValueError, match="cannot be aligned: the score of class 0 at frame 0 is nan"):
+        align_text(np.full((2, len(SPEECH)), np.nan), "a", SPEECH)
+    with pytest.raises(ValueError, match="the blank included"):
+        align_text(np.zeros((2, 3)), "a", SPEECH)
+
+
+def test_real_speech_with_every_tenth_word_hidden_and_the_ends_untranscribed(real_data):
+    utterances, vocabulary, references = emissions(real_data)
+    scores, words = np.concatenate(utterances), " ".join(references).split()
+    want = align_text(scores, " ".join(words), vocabulary)[100:-100]
+    text = " ".join("42" if index % 10 == 5 else word.title() + "," for index, word in enumerate(words[100:-100]))
+    found = align_text(scores, text, vocabulary, skip_ends=True)
+    errors = np.array([max(abs(a.start - b.start), abs(a.end - b.end)) for a, b in zip(found, want, strict=True)])
+    assert (errors <= 2).mean() > 0.98 and errors[0] == errors[-1] == 0
