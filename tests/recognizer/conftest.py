@@ -1,7 +1,10 @@
 import random
 
+import numpy as np
 import pytest
 
+from ctckit.recognizer.data import read_lines
+from ctckit.recognizer.inputs import LineImages, LogMel
 from ctckit.recognizer.rendering import render
 from tests.helpers import ctckit_output
 
@@ -25,3 +28,23 @@ def ocr(real_data, tmp_path_factory):
     data, model = real_data("ocr/ocr17-lines.tar.gz"), tmp_path_factory.mktemp("ocr")
     ctckit_output("train", data, "--split", "train", "--out", model)
     return data, model
+
+
+def read(path, split=None, **options):
+    """The lines of either kind, and the reason for each that was skipped."""
+    skipped = {}
+    return read_lines(path, split, [LineImages(40), LogMel(40)], skipped.__setitem__, **options), skipped
+
+
+def contents(lines):
+    return [(line.name, line.text, line.columns.tobytes()) for line in lines]
+
+
+PITCHES = {"a": 300, "b": 700, "c": 1500}
+
+
+def tones(text, rate=16000):
+    """Speech that a tiny model can learn: a fifth of a second for each character, and a tone for each letter."""
+    times = np.arange(rate // 5) / rate
+    swell = np.sin(np.pi * (times / 0.15).clip(max=1)) ** 2
+    return np.concatenate([0.5 * swell * np.sin(2 * np.pi * PITCHES.get(letter, 3000) * times) for letter in text])

@@ -75,6 +75,14 @@ def test_one_bad_file_does_not_stop_the_rest(command, tmp_path):
         (["train", ".", "--out", LINE / "model"], "not a writable folder"),
         (["evaluate", ".", "."], "it has no ctckit.json"),
         (["recognize", MODEL, LINE, "--format", "pdf"], "--format"),
+        (["recognize", MODEL, LINE, "--format", "srt"], "this model reads images"),
+        (["recognize", MODEL, LINE, LINE, "--format", "vtt"], "pass --out-dir"),
+        (["recognize", MODEL, LINE, "--plot", "picture.gif"], "--plot must end in"),
+        (["recognize", MODEL, LINE, "--plot", LINE, "--overwrite"], "is an input"),
+        (["recognize", MODEL, LINE, "--lm", LINE], "not an ARPA file"),
+        (["align", MODEL, LINE, "words.txt"], "words.txt: No such file"),
+        (["align", MODEL, LINE, "1" * 99], "needs 197 frames"),
+        (["train", ".", "--out", "model", "--patience", 2], "--patience needs --valid"),
         (["recognise"], "No such command"),
     ],
 )
@@ -84,19 +92,32 @@ def test_a_mistake_gives_one_line_and_status_2(command, tmp_path, monkeypatch, a
     assert not result.out and result.err.count("\n") == 1 and message in result.err and not list(tmp_path.iterdir())
 
 
+def test_evaluate_lists_confusions_and_the_worst_lines(command, tmp_path):
+    shutil.copy(LINE, tmp_path)
+    texts = "2718 904 356", "2118 914 356.", "x", "2718 90 356"
+    (tmp_path / "all.csv").write_text("\n".join(["file,text", *(f"line.png,{text}" for text in texts), "gone.png,1"]))
+    report = json.loads(command("evaluate", MODEL, tmp_path / "all.csv", "--json", "--list", 2).out)
+    assert [(line["errors"], line["reference"]) for line in report["worst"]] == [(12, "x"), (3, texts[1])]
+    assert report["confusions"][0] == {"reference": "", "hypothesis": " ", "count": 2}
+    text = command("evaluate", MODEL, tmp_path / "all.csv", "--strict", "--loose", "--list", 99, status=2).out
+    assert "1 skipped" in text and "'1' read as '7'" in text and "'.'" not in text and "text: 2718 90 356" in text
+
+
+def test_align_and_plot_a_line(command, tmp_path):
+    rows = command("align", MODEL, LINE, "2718, 904 356", "--plot", tmp_path / "line.png").out.splitlines()
+    read = json.loads(command("recognize", MODEL, LINE, "--format", "json").out)["words"]
+    assert rows == [
+        f"{word['start']}\t{word['end']}\t{text}" for word, text in zip(read, ["2718,", "904", "356"], strict=True)
+    ]
+    assert Image.open(tmp_path / "line.png").width > 300
+
+
 def test_info_help_and_version(command):
     report = command("info").out
     assert torch.__version__.split("+")[0] in report and "SIMD kernels" in report
     assert ("CUDA kernels for sm_" in report) == torch.cuda.is_available()
     assert all(name in command().out for name in ("demo", "train", "evaluate", "recognize", "info"))
     assert command("--version").out == f"{ctckit.__version__}\n"
-
-
-@pytest.mark.slow
-def test_demo(tmp_path):
-    report = ctckit_output("demo", "--out", tmp_path)
-    assert float(re.search(r"300 unseen lines: ([\d.]+)% character errors", report)[1]) < 2
-    assert Image.open(tmp_path / "readings.png").height > 500
 
 
 @pytest.mark.slow

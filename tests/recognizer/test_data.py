@@ -11,17 +11,12 @@ import numpy as np
 import pytest
 from PIL import Image, ImageOps
 
-from ctckit.recognizer import images, training
-from ctckit.recognizer.data import read_lines, read_transcript
+from ctckit.recognizer import images, preparing, sources, training
+from ctckit.recognizer.data import read_transcript
 from ctckit.recognizer.rendering import render
-from tests.recognizer.conftest import TEXTS
+from tests.recognizer.conftest import TEXTS, contents, read
 
 CLEAN = render("Quick fox 12", random.Random(0)).point(lambda level: 255 * (level > 140))
-
-
-def read(path, split=None):
-    skipped = {}
-    return read_lines(path, split, 40, skipped.__setitem__), skipped
 
 
 def saved(image, kind="PNG", **options):
@@ -164,3 +159,32 @@ def test_folder_that_cannot_be_listed_is_reported(lines, monkeypatch):
     with monkeypatch.context() as patch, pytest.raises(PermissionError, match="book"):
         patch.setattr(os, "scandir", scandir)
         read(lines)
+
+
+def test_nothing_in_an_archive_is_written_out_and_links_are_followed(lines, tmp_path, monkeypatch):
+    monkeypatch.chdir(lines)
+    with tarfile.open(tmp_path / "odd.tar", "w") as archive:
+        for name, stored in (("0.png", "../a.png"), ("0.gt.txt", "../a.gt.txt"), ("1.gt.txt", "../b.gt.txt")):
+            archive.add(lines / "book" / name, stored)
+        link = tarfile.TarInfo("../b.png")
+        link.type, link.linkname = tarfile.SYMTYPE, "a.png"
+        archive.addfile(link)
+    before = set(tmp_path.rglob("*"))
+    first, second = read(tmp_path / "odd.tar")[0]
+    assert (first.text, second.text) == ("007", "NA") and (first.columns == second.columns).all()
+    assert set(tmp_path.rglob("*")) == before
+    monkeypatch.setattr(sources, "MOST_FILES", 3)
+    with pytest.raises(ValueError, match="more than 3 files"):
+        read(tmp_path / "odd.tar")
+
+
+def test_workers_and_shares_give_the_same_lines(lines, monkeypatch):
+    (lines / "book" / "4.png").write_bytes(b"")
+    want, skipped = read(lines)
+    monkeypatch.setattr(preparing, "WITHOUT_WORKERS", 1)
+    monkeypatch.setattr(preparing, "_FILES_A_TASK", 1)
+    found, also_skipped = read(lines, workers=1)
+    assert contents(found) == contents(want) and also_skipped == skipped
+    shares = [read(lines, share=(index, 3)) for index in range(3)]
+    assert sorted(line for share, _ in shares for line in contents(share)) == contents(want)
+    assert sum(len(skipped) for _, skipped in shares) == 1

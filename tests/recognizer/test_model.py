@@ -1,6 +1,8 @@
 """Stored models, and reading with them."""
 
+import contextlib
 import json
+import os
 import shutil
 from pathlib import Path
 
@@ -11,16 +13,20 @@ from PIL import Image
 
 from ctckit import Recognizer
 from ctckit.recognizer import storage
+from tests.recognizer.conftest import tones
 
-# A small model of each format version, trained on rendered digits, with a line that it must read.
+# A small model of each format version, with an input that it must read. The first was trained on rendered digits.
 STORED = Path(__file__).parent / "models"
 MODEL, LINE, TEXT = STORED / "version-1", STORED / "line.png", "2718 904 356"
+SPEECH_MODEL = STORED / "version-2"  # trained on `tones`
+SAMPLES = {1: (LINE, TEXT), 2: (tones("cab ba"), "cab ba")}
 
 
 @pytest.mark.parametrize("version", range(1, storage.VERSION + 1))
 def test_every_released_version_opens_and_reads(on_hardware, version):
-    (reading,) = Recognizer.load(STORED / f"version-{version}", on_hardware.device).recognize(LINE)
-    assert reading.text == TEXT and [word.text for word in reading.words] == TEXT.split()
+    source, text = SAMPLES[version]
+    (reading,) = Recognizer.load(STORED / f"version-{version}", on_hardware.device).recognize(source)
+    assert reading.text == text and [word.text for word in reading.words] == text.split()
     assert -2 < reading.score == reading.acoustic_score < 0 and all(word.confidence > 0.5 for word in reading.words)
 
 
@@ -35,21 +41,28 @@ def test_a_reading_does_not_depend_on_its_batch():
         recognizer.recognize([LINE, b""])
 
 
-def test_saving_keeps_everything_and_a_failure_keeps_the_old_model(tmp_path, monkeypatch):
-    network, vocabulary = storage.load(MODEL)
-    storage.save(tmp_path, network, vocabulary)
-    want = {name: tensor.clone() for name, tensor in network.state_dict().items()}
-    torch.nn.init.zeros_(network.classifier.weight)
+@pytest.mark.parametrize("failing", ["fsync", "replace"])
+def test_a_save_that_is_cut_short_anywhere_leaves_a_whole_model(tmp_path, monkeypatch, failing):
+    models, works = [storage.load(MODEL), storage.load(SPEECH_MODEL)], getattr(os, failing)
+    storage.save(tmp_path, models[0])
+    present, outcomes = 0, set()
+    for allowed in (0, 1, 2, 1, 2, 0, 9, 2, 9):
+        calls = iter(range(allowed))
 
-    def full_disk(descriptor):
-        raise OSError(28, "No space left on device")
+        def fail_in_time(*arguments, calls=calls):
+            if next(calls, None) is None:
+                raise OSError(28, "No space left on device")
+            return works(*arguments)
 
-    monkeypatch.setattr("os.fsync", full_disk)
-    with pytest.raises(OSError, match="No space"):
-        storage.save(tmp_path, network, vocabulary)
-    again, tokens = storage.load(tmp_path)
-    torch.testing.assert_close(again.state_dict(), want, rtol=0, atol=0)
-    assert tokens.tokens == vocabulary.tokens and len(list(tmp_path.iterdir())) == 2
+        with monkeypatch.context() as patch, contextlib.suppress(OSError):
+            patch.setattr(os, failing, fail_in_time)
+            storage.save(tmp_path, models[1 - present])
+        found = storage.load(tmp_path)
+        now = [model.input for model in models].index(found.input)
+        torch.testing.assert_close(found.network.state_dict(), models[now].network.state_dict(), rtol=0, atol=0)
+        assert found.vocabulary.tokens == models[now].vocabulary.tokens
+        outcomes, present = outcomes | {now == present}, now
+    assert outcomes == {True, False} and len(list(tmp_path.iterdir())) == 2
 
 
 def edited(**changes):

@@ -1,22 +1,40 @@
-"""What the commands show on standard error while they work."""
+"""What the commands show on standard error, and log, while they work."""
 
+import contextlib
+import os
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
+from typing import Any
 
-import torch
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn, TimeRemainingColumn
 
 from ctckit.recognizer import data, training
+from ctckit.recognizer.checkpoints import Checkpoint
+from ctckit.recognizer.cluster import Cluster, joined
+from ctckit.recognizer.inputs import Input
+from ctckit.recognizer.lines import Lines
+from ctckit.recognizer.recognizer import pick_device
+from ctckit.runtime import threads
+from ctckit.runtime.extras import needs_extra
 from ctckit.text.error_rates import ErrorRates
 
 # File names are users' text: never markup, and never broken across lines.
 _console = Console(stderr=True, markup=False, emoji=False, highlight=False, soft_wrap=True)
+_MOST_WORKERS = 16
+
+
+def _shows_bars() -> bool:
+    return _console.is_terminal and os.environ.get("RANK", "0") == "0"
+
+
+def printable(text: str) -> str:
+    return "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in text)
 
 
 def say(message: str) -> None:
-    _console.print("".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in message))
+    _console.print(printable(message))
 
 
 def rates(found: ErrorRates) -> str:
@@ -26,47 +44,83 @@ def rates(found: ErrorRates) -> str:
     )
 
 
-class Skipped:
-    """Names and counts the files that cannot be used."""
+def processes(device: str | None) -> contextlib.AbstractContextManager[Cluster]:
+    return joined(pick_device(device))
 
-    count = 0
+
+class Skipped:
+    """Counts the files that cannot be used, and names them unless another process does."""
+
+    def __init__(self, aloud: bool = True) -> None:
+        self.count, self._aloud = 0, aloud
 
     def __call__(self, name: str, reason: str) -> None:
         self.count += 1
-        say(f"skipped {name}: {reason}")
+        if self._aloud:
+            say(f"skipped {name}: {reason}")
 
 
-def read(path: Path, split: str | None, height: int, skipped: Skipped) -> list[data.Line]:
-    with _console.status("Reading lines"):
-        return data.read_lines(path, split, height, skipped)
+@contextlib.contextmanager
+def bar(description: str) -> Iterator[Callable[..., None]]:
+    """Gives a function of the fraction that is done, and perhaps of a new description."""
+    percentage, text = TextColumn("{task.percentage:3.0f}%"), TextColumn("{task.description}", markup=False)
+    options: Any = {"console": _console, "transient": True, "refresh_per_second": 2, "disable": not _shows_bars()}
+    with Progress(BarColumn(), percentage, TimeRemainingColumn(), text, **options) as shown:
+        task = shown.add_task(printable(description), total=1)
+        yield lambda fraction, description=None: shown.update(task, completed=fraction, description=description)
 
 
-def train(
-    lines: Sequence[data.Line],
-    validation: Sequence[data.Line],
-    folder: Path,
-    settings: training.Settings,
-    device: torch.device,
-) -> None:
+def read(
+    path: Path,
+    split: str | None,
+    kinds: Sequence[Input],
+    skipped: Skipped,
+    workers: int | None,
+    share: tuple[int, int] = (0, 1),
+) -> Lines:
+    if workers is None:
+        workers = min(threads.cores() // int(os.environ.get("LOCAL_WORLD_SIZE", 1)), _MOST_WORKERS)
+    with _console.status("Preparing the data") if _shows_bars() else contextlib.nullcontext():
+        return data.read_lines(path, split, kinds, skipped, workers, share)
+
+
+def tensorboard(folder: Path | None, checkpoint: Checkpoint | None, cluster: Cluster) -> Any:
+    if folder is None or not cluster.is_first:
+        return None
+    with needs_extra("tensorboard", "--tensorboard"):
+        import tensorboard  # noqa: F401 (torch would raise a plain ImportError)
+        from torch.utils.tensorboard import SummaryWriter
+    return SummaryWriter(str(folder), purge_step=checkpoint.position.steps + 1 if checkpoint else None)
+
+
+def train(trainer: training.Trainer, folder: Path, log: Any = None) -> None:
     """Trains under a progress bar, with a line for each epoch that also serves where there is no terminal."""
-    say(f"Training on {len(lines)} lines, on {device}")
-    start = time.monotonic()
-    columns = (
-        BarColumn(),
-        TextColumn("{task.percentage:3.0f}%"),
-        TimeRemainingColumn(),
-        TextColumn("{task.description}"),
+    cluster, start = trainer.cluster, time.monotonic()
+    tell = say if cluster.is_first else lambda message: None
+    where = f"{cluster.device}{f' and {cluster.size - 1} more' if cluster.size > 1 else ''}"
+    tell(
+        f"Training on {len(trainer.lines)} lines, on {where}{', in mixed precision' * trainer.settings.mixed_precision}"
     )
-    with Progress(
-        *columns, console=_console, transient=True, refresh_per_second=2, disable=not _console.is_terminal
-    ) as bar:
-        task = bar.add_task("preparing kernels", total=1)
+    if trainer.position.steps:
+        tell(f"Resuming after step {trainer.position.steps}, {trainer.fraction:.0%} of the way")
+    with bar("preparing kernels") as update, log or contextlib.nullcontext():
 
         def report(progress: training.Progress) -> None:
             summary = f"epoch {progress.epoch}  loss {progress.loss:.3f}  character errors {progress.cer:.1%}"
-            bar.update(task, completed=progress.fraction, description=summary)
+            update(progress.fraction, summary)
+            figures = {
+                "train/loss": progress.loss,
+                "train/cer": progress.cer,
+                "train/learning_rate": progress.learning_rate,
+            }
+            if valid := progress.validation:
+                summary += f"  on validation lines {valid.cer:.2%}"
+                figures |= {"valid/cer": valid.cer, "valid/wer": valid.wer}
+            for name, value in figures.items() if log else ():
+                log.add_scalar(name, value, progress.steps)
             if progress.ends_epoch:
-                valid = f"  on validation lines {progress.validation.cer:.2%}" if progress.validation else ""
-                say(f"{summary}{valid}  {time.monotonic() - start:.0f} s")
+                tell(f"{summary}  {time.monotonic() - start:.0f} s")
 
-        training.train(lines, validation, folder, settings, device, report)
+        trainer.run(folder, report)
+    if trainer.has_stalled:
+        tell(f"Stopped early: the validation error has not fallen for {trainer.position.stale_epochs} epochs")

@@ -1,4 +1,11 @@
-"""Random distortions that stand in for other books, typefaces and scanners."""
+"""Random distortions that stand in for other books, typefaces and scanners, or for other voices and rooms.
+
+`ink` `(B, width, height)` is one process's `share` of a batch, and `frames` has the lengths of all of it. The same is
+drawn however the batch is shared out.
+"""
+
+import math
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
@@ -10,32 +17,62 @@ from ctckit.runtime.arrays import round_up
 
 # Each is the most that is drawn either way; shifts are fractions of the height.
 _ZOOM, _STRETCH, _SLANT, _SHIFT, _WOBBLE, _WEIGHT = 0.18, 0.12, 0.15, 0.07, 0.025, 0.8
+_PITCH, _SPEED, _LOUDNESS, _TILT = 0.06, 0.15, 0.12, 0.1
+_MASKED_BANDS, _MASKED_COLUMNS, _COLUMNS_A_MASK = 0.15, 10, 100
 
 
-def distort(ink: Tensor, frames: Tensor, generator: torch.Generator) -> tuple[Tensor, Tensor]:
-    """Scales, slants, shifts and warps each line of `(B, width, height)`, and thickens or thins its strokes."""
-    lines, width, height = ink.shape
-
-    def uniform(*shape: int) -> Tensor:
-        return 2 * torch.rand(shape, generator=generator) - 1
-
-    zoom, slant, shift, weight = uniform(4, lines, 1, 1)
-    zoom = torch.exp(_ZOOM * zoom)
+def distort(ink: Tensor, frames: Tensor, generator: torch.Generator, share: slice) -> tuple[Tensor, Tensor]:
+    """Scales, slants, shifts and warps each line, and thickens or thins its strokes."""
+    uniform = _uniform(generator, len(frames), share)
+    zoom, slant, shift, weight = uniform(4, 1, 1)
     # One stretch for the batch, whose lines are of like width: that leaves little padding.
-    stretch = float(torch.exp((_ZOOM / 2 + _STRETCH) * uniform()))
-    frames = torch.ceil(frames * stretch).long()
-    new_width = round_up(int(frames.max()) * FRAME_COLUMNS, WIDTH_STEP)
-
-    # The map is drawn on a coarse mesh, in pixels of the source, and interpolated.
+    stretch = math.exp((_ZOOM / 2 + _STRETCH) * (2 * torch.rand((), generator=generator).item() - 1))
+    frames, new_width, height = _stretched(frames, stretch), _stretched_width(frames, stretch), ink.shape[2]
+    # The map is drawn on a coarse mesh, in pixels of the source.
     mesh = 2 + 3 * new_width // height, 4
     columns = torch.linspace(0, new_width - 1, mesh[0])[:, None]
     rows = torch.linspace(-0.5, 0.5, mesh[1]) * (height - 1)
-    wobble = _WOBBLE * height * uniform(2, lines, *mesh)
+    wobble = _WOBBLE * height * uniform(2, *mesh)
     across = columns / stretch + _SLANT * slant * rows + wobble[0]
-    down = rows / zoom + _SHIFT * height * shift + wobble[1]
-    coarse = torch.stack([2 * down / (height - 1), 2 * across / (width - 1) - 1], 1).to(ink.device)
-    grid = functional.interpolate(coarse, (new_width, height), mode="bilinear", align_corners=True)
-    moved = functional.grid_sample(ink[:, None], grid.permute(0, 2, 3, 1), align_corners=True)[:, 0]
+    moved = _sampled(ink, across, rows / torch.exp(_ZOOM * zoom) + _SHIFT * height * shift + wobble[1], new_width)
     # Bending the grey edges of strokes towards ink or paper changes their weight.
     bias = torch.exp(2 * _WEIGHT * weight).to(ink.device)
-    return moved / torch.lerp(bias, torch.ones_like(bias), moved), frames
+    return moved / torch.lerp(bias, torch.ones_like(bias), moved), frames[share]
+
+
+def distort_sound(ink: Tensor, frames: Tensor, generator: torch.Generator, share: slice) -> tuple[Tensor, Tensor]:
+    """Changes each log-mel recording's speed, pitch and timbre, and masks some bands and moments (SpecAugment)."""
+    uniform = _uniform(generator, len(frames), share)
+    pitch, loudness, tilt, band, band_size = uniform(5, 1, 1)
+    stretch = math.exp(_SPEED * (2 * torch.rand((), generator=generator).item() - 1))
+    frames, new_width, height = _stretched(frames, stretch), _stretched_width(frames, stretch), ink.shape[2]
+    down = (torch.tensor([0, height - 1]) * torch.exp(_PITCH * pitch) - (height - 1) / 2).expand(-1, 2, 2)
+    moved = _sampled(ink, torch.tensor([[0], [(new_width - 1) / stretch]]).expand_as(down), down, new_width)
+    bands, (moments, sizes) = torch.linspace(-1, 1, height), uniform(2, 1, 1 + new_width // _COLUMNS_A_MASK)
+    distances = (torch.arange(new_width)[:, None] - (moments + 1) / 2 * new_width).abs()
+    is_heard = (distances >= (sizes + 1) / 4 * _MASKED_COLUMNS).all(2, keepdim=True)
+    gains = (1 + _LOUDNESS * loudness + _TILT * tilt * bands) * (
+        (bands - band).abs() >= (band_size + 1) / 2 * _MASKED_BANDS
+    )
+    return moved * gains.to(ink.device) * is_heard.to(ink.device), frames[share]
+
+
+def _uniform(generator: torch.Generator, lines: int, share: slice) -> Callable[..., Tensor]:
+    """A function that draws `(count, lines of the share, *shape)` from -1..1."""
+    return lambda count, *shape: 2 * torch.rand(count, lines, *shape, generator=generator)[:, share] - 1
+
+
+def _stretched(frames: Tensor, stretch: float) -> Tensor:
+    return torch.ceil(frames * stretch).long()
+
+
+def _stretched_width(frames: Tensor, stretch: float) -> int:
+    return round_up(int(_stretched(frames, stretch).max()) * FRAME_COLUMNS, WIDTH_STEP)
+
+
+def _sampled(ink: Tensor, across: Tensor, down: Tensor, new_width: int) -> Tensor:
+    """Through a mesh of source columns, and of source rows counted from the middle, which is interpolated."""
+    _, width, height = ink.shape
+    coarse = torch.stack([2 * down / (height - 1), 2 * across / (width - 1) - 1], 1).to(ink.device)
+    grid = functional.interpolate(coarse, (new_width, height), mode="bilinear", align_corners=True)
+    return functional.grid_sample(ink[:, None], grid.permute(0, 2, 3, 1), align_corners=True)[:, 0]

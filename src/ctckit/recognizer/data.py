@@ -1,75 +1,44 @@
-"""Pairs line images with the `.gt.txt` transcripts beside them."""
+"""Finds a data set's inputs and their transcripts, in a folder, an archive or a manifest."""
 
+import os
+import sqlite3
 import unicodedata
-from collections.abc import Callable
+import zlib
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path, PurePosixPath
-from typing import NamedTuple
 
 import numpy as np
 
-from ctckit.recognizer import images, sources
+from ctckit.recognizer import audio, manifests, preparing, sources
+from ctckit.recognizer.inputs import Input, LineImages
+from ctckit.recognizer.lines import INDEX, Lines, Store, restored, stored
+from ctckit.recognizer.preparing import Task, reason
 from ctckit.text.unicode import decode_text, normalize_text
 
-TRANSCRIPT_SUFFIX = ".gt.txt"
-LARGEST_TRANSCRIPT_BYTES = 64 << 10
+# The first is ours. The others count only beside an input, as any folder may hold a README.txt.
+TRANSCRIPT_SUFFIXES = ".gt.txt", ".txt", ".lab"
+LIST_SUFFIX = ".trans.txt"  # LibriSpeech's: each line is a recording's name and its text
+LARGEST_TRANSCRIPT_BYTES, LARGEST_LIST_BYTES = 64 << 10, 16 << 20
 Skip = Callable[[str, str], None]  # told the name of each line that cannot be used, and why
 
 
-class Line(NamedTuple):
-    name: str
-    columns: np.ndarray  # as `images.line_columns` gives them
-    text: str
+def read_lines(
+    path: Path, split: str | None, kinds: Sequence[Input], skip: Skip, workers: int = 0, share: tuple[int, int] = (0, 1)
+) -> Lines:
+    """The usable lines of `path`, sorted by name, which must all be of one of `kinds`.
 
-
-def read_lines(path: Path, split: str | None, height: int, skip: Skip) -> list[Line]:
-    """The usable lines under `path`, sorted by name. With `split`, only those under a folder of that name."""
-    pictures: dict[PurePosixPath, np.ndarray | str] = {}  # a string says why the file is of no use
-    transcripts: dict[str, tuple[PurePosixPath, str, str | None]] = {}
-    folders: set[str] = set()
-    whole = split is None or (path.is_dir() and path.resolve().name == split)
-    for entry in sources.entries(path):
-        folders.update(entry.name.parts[:-1])
-        if not (whole or split in entry.name.parts[:-1]):
-            continue
-        if entry.name.name.lower().endswith(TRANSCRIPT_SUFFIX):
-            key = _key(str(entry.name)[: -len(TRANSCRIPT_SUFFIX)])
-            try:
-                transcripts[key] = entry.name, read_transcript(entry.read(LARGEST_TRANSCRIPT_BYTES)), None
-            except (ValueError, OSError) as error:
-                transcripts[key] = entry.name, "", reason(error)
-        elif entry.name.suffix.lower() in images.SUFFIXES:
-            try:
-                pictures[entry.name] = images.line_columns(entry.read(), height)
-            except (ValueError, OSError) as error:
-                pictures[entry.name] = reason(error)
-    if not whole and split not in folders:
-        present = ", ".join(sorted(folders)[:20]) or "none"
-        raise ValueError(f"{path} has no folder named {split!r}; its folders are: {present}")
-    if not pictures or not transcripts:
-        raise ValueError(f"{path} has no line images with {TRANSCRIPT_SUFFIX} files beside them")
-
-    lines, unpaired = [], set(transcripts)
-    for name, picture in sorted(pictures.items(), key=lambda item: item[0]):
-        # a.png.gt.txt, a.gt.txt, and a.gt.txt for OCRopus's a.bin.png or a.nrm.png
-        stem = name.with_suffix("")
-        stems = [name, stem, *([stem.with_suffix("")] if stem.suffix in (".bin", ".nrm", ".raw") else [])]
-        keys = [key for key in map(_key, stems) if key in transcripts]
-        if not keys:
-            skip(str(name), f"there is no {stem.name}{TRANSCRIPT_SUFFIX} beside it")
-            continue
-        unpaired.discard(keys[0])
-        transcript, text, fault = transcripts[keys[0]]
-        if isinstance(picture, str):
-            skip(str(name), picture)
-        elif fault:
-            skip(str(transcript), fault)
-        else:
-            lines.append(Line(str(name), picture, text))
-    for key in sorted(unpaired):
-        skip(str(transcripts[key][0]), "there is no image beside it")
-    if not lines:
-        raise ValueError(f"none of the lines in {path} can be used")
-    return lines
+    With `split`, only those under a folder of that name. `share` is (i, n), for part i of n, which may be empty.
+    """
+    reader = _Reader(path, split, kinds, skip, share)
+    is_manifest = path.is_file() and path.name.lower().removesuffix(".gz").endswith(manifests.SUFFIXES)
+    try:
+        for number, features in preparing.prepared(reader.listed() if is_manifest else reader.found(), workers):
+            reader.store.complete(number, features)
+        return reader.paired()
+    except sqlite3.OperationalError as error:
+        raise ValueError(
+            f"cannot keep the features in the temporary folder ({error}); set TMPDIR to a larger one"
+        ) from None
 
 
 def read_transcript(data: bytes) -> str:
@@ -81,10 +50,145 @@ def read_transcript(data: bytes) -> str:
     return normalize_text(rows[0])
 
 
-def reason(error: Exception) -> str:
-    """An error's message without the path, which the caller names."""
-    return error.strerror if isinstance(error, OSError) and error.strerror else str(error)
+def _key(name: object) -> bytes:
+    return stored(unicodedata.normalize("NFC", str(name)))  # macOS decomposes file names
 
 
-def _key(stem: object) -> str:
-    return unicodedata.normalize("NFC", str(stem))  # macOS decomposes file names
+class _Reader:
+    def __init__(
+        self, path: Path, split: str | None, kinds: Sequence[Input], skip: Skip, share: tuple[int, int]
+    ) -> None:
+        self.path, self.split, self.kinds, self.skip, self.share = path, split, kinds, skip, share
+        self.store, self.folders = Store(), set[str]()
+        self.has_split = split is None or (path.is_dir() and path.resolve().name == split)
+        self.takes_all = self.has_split
+
+    def found(self) -> Iterator[Task]:
+        """The inputs of a folder or an archive. Transcripts go to the store on the way."""
+        for entry in sources.entries(self.path):
+            if not self._is_in_split(entry.name.parts[:-1]):
+                continue
+            name = entry.name.name.lower()
+            if suffix := next(
+                (suffix for suffix in (LIST_SUFFIX, *TRANSCRIPT_SUFFIXES) if name.endswith(suffix)), None
+            ):
+                self._add_transcripts(entry, suffix)
+            elif (kind := self._kind_of(name)) and not self._is_ours(entry.name):
+                self.store.add(str(entry.name), kind)
+            elif kind:
+                try:
+                    content = entry.read()
+                except (ValueError, OSError) as error:
+                    self.store.add(str(entry.name), kind, fault=reason(error))
+                else:
+                    yield Task(self.store.add(str(entry.name), kind), kind, content)
+
+    def listed(self) -> Iterator[Task]:
+        """The inputs of a manifest."""
+        for count, row in enumerate(manifests.rows(self.path)):
+            if count == sources.MOST_FILES:
+                raise ValueError(f"{self.path} has more than {sources.MOST_FILES:,} rows, which is the limit")
+            file, text = PurePosixPath(row.path.replace("\\", "/")), normalize_text(row.text)
+            if not row.fault and not self._is_in_split(file.parts[:-1] if row.split is None else (row.split,)):
+                continue
+            fault = row.fault or (None if text else "the transcript is empty")
+            if len(stored(text)) > LARGEST_TRANSCRIPT_BYTES or any(
+                unicodedata.category(letter) == "Cs" for letter in text
+            ):
+                fault = f"the transcript is not Unicode text of at most {LARGEST_TRANSCRIPT_BYTES:,} bytes"
+            if fault:
+                if self.share[0] == 0:
+                    self.skip(f"{self.path.name}, line {row.line}", fault)
+                continue
+            kind, name = self._kind_of(file.name.lower()) or self.kinds[0], str(file)
+            name += f" at {row.offset:g} s" if row.offset is not None else ""
+            number = self.store.add(name, kind, text)
+            if self._is_ours(name):
+                yield Task(number, kind, self._source(file, kind, row))
+
+    def paired(self) -> Lines:
+        if not self.has_split:
+            present = ", ".join(sorted(self.folders)[:20]) or "none"
+            raise ValueError(f"{self.path} has no folder named {self.split!r}; its folders are: {present}")
+        execute, pairs = self.store.execute, set()
+        for number, name, kind_name, text in execute("SELECT id, name, kind, text FROM lines"):
+            if text is not None or self._pair(number, PurePosixPath(restored(name))):
+                pairs.add(kind_name)
+        if len(pairs) > 1:
+            raise ValueError(f"{self.path} has transcripts for both images and recordings; a model reads only one kind")
+        if not pairs:
+            wanted = " or ".join("line images" if isinstance(kind, LineImages) else "recordings" for kind in self.kinds)
+            raise ValueError(
+                f"{self.path} has no {wanted} with transcripts, such as {TRANSCRIPT_SUFFIXES[0]} files beside them"
+            )
+        kind = next(kind for kind in self.kinds if kind.name in pairs)
+        lines = Lines(self.store, kind, np.fromiter(self._usable(kind), INDEX))
+        for (name,) in execute("SELECT name FROM transcripts WHERE NOT is_used ORDER BY name"):
+            if self._is_ours(restored(name)):
+                self.skip(restored(name), f"there is no {kind.noun} beside it")
+        if not lines and self.share[1] == 1:
+            raise ValueError(f"none of the lines in {self.path} can be used")
+        return lines
+
+    def _usable(self, kind: Input) -> Iterator[tuple[int, int, int]]:
+        query = "SELECT id, width, digest, name, text, fault FROM lines WHERE kind = ? ORDER BY name, id"
+        for number, width, digest, content, text, fault in self.store.execute(query, (kind.name,)):
+            if not self._is_ours(name := restored(content)):
+                continue
+            if text is None:
+                self.skip(name, f"there is no {PurePosixPath(name).stem}{TRANSCRIPT_SUFFIXES[0]} beside it")
+            elif fault:
+                self.skip(name, restored(fault))
+            elif text:
+                yield number, width, digest
+
+    def _pair(self, number: int, name: PurePosixPath) -> bool:
+        """With a.png.gt.txt or a.gt.txt, which also serves OCRopus's a.bin.png and a.nrm.png."""
+        stem = name.with_suffix("")
+        stems = [name, stem, *([stem.with_suffix("")] if stem.suffix in (".bin", ".nrm", ".raw") else [])]
+        for key in (_key(f"{stem}{suffix}") for suffix in TRANSCRIPT_SUFFIXES for stem in stems):
+            if found := self.store.execute(
+                "SELECT name, text, fault FROM transcripts WHERE key = ?", (key,)
+            ).fetchone():
+                self.store.execute("UPDATE transcripts SET is_used = 1 WHERE key = ?", (key,))
+                self.store.execute("UPDATE lines SET text = ? WHERE id = ?", (found[1], number))
+                if found[2] and self._is_ours(name):
+                    self.skip(restored(found[0]), restored(found[2]))
+                return True
+        return False
+
+    def _add_transcripts(self, entry: sources.Entry, suffix: str) -> None:
+        def add(key: str, name: object, text: str, fault: str | None = None) -> None:
+            values = _key(key), stored(str(name)), text, fault and stored(fault), suffix in TRANSCRIPT_SUFFIXES[1:]
+            self.store.execute("INSERT OR REPLACE INTO transcripts VALUES (?, ?, ?, ?, ?)", values)
+
+        try:
+            if suffix != LIST_SUFFIX:
+                text = read_transcript(entry.read(LARGEST_TRANSCRIPT_BYTES))
+                return add(str(entry.name)[: -len(suffix)] + suffix, entry.name, text)
+            for row in filter(None, map(normalize_text, decode_text(entry.read(LARGEST_LIST_BYTES)).splitlines())):
+                stem, _, text = row.partition(" ")
+                key = f"{entry.name.parent / stem}{TRANSCRIPT_SUFFIXES[0]}"
+                add(key, f"{stem} in {entry.name}", text, None if text else "the transcript is empty")
+        except (ValueError, OSError) as error:
+            if suffix != LIST_SUFFIX:
+                add(str(entry.name)[: -len(suffix)] + suffix, entry.name, "", reason(error))
+            elif self._is_ours(entry.name):
+                self.skip(str(entry.name), reason(error))
+
+    def _source(self, file: PurePosixPath, kind: Input, row: manifests.Row) -> Path | audio.Clip:
+        places = self.path.parent / file, self.path.parent / "clips" / file  # the second is Common Voice's
+        place = next((place for place in places if os.path.exists(place)), places[0])
+        return place if isinstance(kind, LineImages) else audio.Clip(place, None, row.offset or 0, row.duration)
+
+    def _is_in_split(self, folders: Sequence[str]) -> bool:
+        if not self.has_split and len(self.folders) < 1000:
+            self.folders.update(folders)
+        self.has_split |= self.split in folders
+        return self.takes_all or self.split in folders
+
+    def _kind_of(self, name: str) -> Input | None:
+        return next((kind for kind in self.kinds if name.endswith(kind.suffixes)), None)
+
+    def _is_ours(self, name: object) -> bool:
+        return zlib.crc32(stored(str(name))) % self.share[1] == self.share[0]

@@ -12,9 +12,9 @@ from torch import Tensor
 
 import ctckit
 from ctckit.recognizer.images import FRAME_COLUMNS
+from ctckit.recognizer.model import Model
 from ctckit.recognizer.network import Network
 from ctckit.runtime.files import replacing
-from ctckit.text.vocabulary import Vocabulary
 
 OPSET = 18
 
@@ -31,8 +31,8 @@ class _Deployed(torch.nn.Module):
         return self.network(images.transpose(1, 2), frames).transpose(0, 1), frames
 
 
-def export(network: Network, vocabulary: Vocabulary, path: Path) -> None:
-    height = network.architecture.height
+def export(trained: Model, path: Path) -> None:
+    network, vocabulary, height = trained.network, trained.vocabulary, trained.input.height
     logger = logging.getLogger("torch.onnx")
     level = logger.level
     logger.setLevel(logging.ERROR)  # it lists the optional packages that it did not find
@@ -57,6 +57,6 @@ def export(network: Network, vocabulary: Vocabulary, path: Path) -> None:
     for part in (model.graph, *model.graph.node, *model.graph.value_info, *model.graph.initializer):
         del part.metadata_props[:]  # the exporter's stack traces, which name the user's folders
     metadata = {"tokens": json.dumps(vocabulary.tokens), "blank": str(vocabulary.blank), "height": str(height)}
-    onnx.helper.set_model_props(model, metadata)
+    onnx.helper.set_model_props(model, metadata | {"input": trained.input.name})
     with replacing(path) as file:
         file.write(model.SerializeToString())

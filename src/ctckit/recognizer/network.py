@@ -52,10 +52,10 @@ def _block(inputs: int, outputs: int, stride: tuple[int, int]) -> list[torch.nn.
     return [convolution, torch.nn.BatchNorm2d(outputs), torch.nn.ReLU(inplace=True)]
 
 
-def stack_lines(lines: Sequence[np.ndarray], device: torch.device) -> tuple[Tensor, Tensor]:
+def stack_lines(lines: Sequence[np.ndarray], device: torch.device, least_width: int = 0) -> tuple[Tensor, Tensor]:
     """The network's two arguments, from lines' columns. The frame counts stay on the host."""
     widths = [len(line) for line in lines]
-    batch = np.zeros((len(lines), round_up(max(widths), WIDTH_STEP), lines[0].shape[1]), np.uint8)
+    batch = np.zeros((len(lines), round_up(max(*widths, least_width), WIDTH_STEP), lines[0].shape[1]), np.uint8)
     for row, line in zip(batch, lines, strict=True):
         row[: len(line)] = line
     return torch.from_numpy(batch).to(device) / 255, torch.tensor(widths) // FRAME_COLUMNS

@@ -1,24 +1,31 @@
-"""Reads lines with a trained network."""
+"""Reads and aligns lines and recordings with a trained model."""
 
+import contextlib
 import os
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 from PIL import Image
+from torch import Tensor
 
+from ctckit.align.text import align_text
 from ctckit.beam import BeamDecoder
 from ctckit.greedy import greedy_decode
 from ctckit.loss import ctc_loss
-from ctckit.recognizer import images, storage
-from ctckit.recognizer.network import Network, stack_lines
-from ctckit.text.results import Hypothesis
+from ctckit.recognizer import audio, images, pretrained, storage
+from ctckit.recognizer.inputs import LineImages, Waveform
+from ctckit.recognizer.model import Model
+from ctckit.recognizer.network import stack_lines
+from ctckit.text.results import Hypothesis, Word
 from ctckit.text.unicode import normalize_text
 from ctckit.text.vocabulary import Vocabulary
 
-_BATCH_COLUMNS = 1 << 14
+# A long recording is read in windows, each of which keeps only what has this much sound on both sides.
+WINDOW_SECONDS, CONTEXT_SECONDS = 30, 4
+Listener = Callable[[float], None]  # told what share of a recording has been read
 
 
 def pick_device(name: str | torch.device | None) -> torch.device:
@@ -37,79 +44,129 @@ def pick_device(name: str | torch.device | None) -> torch.device:
 
 
 class Recognizer:
-    """A trained line recogniser. Make one with `Recognizer.load`."""
+    """A trained recogniser of text lines or of speech. Make one with `Recognizer.load`."""
 
-    def __init__(self, network: Network, vocabulary: Vocabulary) -> None:
-        self._network = network
-        self.vocabulary = vocabulary
+    def __init__(self, model: Model | pretrained.Pretrained) -> None:
+        self._model = model
+        self.vocabulary: Vocabulary = model.vocabulary
 
     @classmethod
     def load(cls, model: str | os.PathLike[str], device: str | torch.device | None = None) -> "Recognizer":
-        """Opens a folder that `ctckit train` wrote, on `device` or else on the GPU if there is one."""
-        network, vocabulary = storage.load(Path(model))
-        return cls(network.to(pick_device(device)), vocabulary)
+        """Opens a folder that `ctckit train` wrote, or a Hugging Face CTC speech model by name or folder.
+
+        It runs on `device`, or else on the GPU if there is one.
+        """
+        place, name = pick_device(device), Path(model).as_posix()
+        if not Path(model, storage.DESCRIPTION).exists() and pretrained.names_one(name):
+            return cls(pretrained.Pretrained(name, place))
+        own = storage.load(Path(model))
+        own.network.to(place)
+        return cls(own)
 
     @property
     def device(self) -> torch.device:
-        return self._network.classifier.weight.device
+        return self._model.device
 
     @property
     def height(self) -> int:
-        """The height in pixels that lines are scaled to."""
-        return self._network.architecture.height
+        """The height in pixels that lines are scaled to; for speech, the number of features a step."""
+        return self._model.input.height
 
-    def recognize(self, inputs: Any, *, decoder: BeamDecoder | None = None) -> list[Hypothesis]:
-        """One `Hypothesis` for each input, in order.
+    @property
+    def sample_rate(self) -> int | None:
+        """What sound is resampled to; None for a recogniser of images."""
+        return None if isinstance(self._model.input, LineImages) else self._model.input.rate
 
-        An input is a path, a PIL image, or an `(H, W)` or `(H, W, channels)` array of one line of text.
-        A single input may be given bare; the result is still a list. Decoding is greedy, unless a `decoder`
-        is given, which is made from this recogniser's `vocabulary`.
+    def seconds(self, frame: int) -> float:
+        """When a frame of a recording begins."""
+        if isinstance(kind := self._model.input, LineImages):
+            raise ValueError("this model reads images, whose frames are not times")
+        return max(frame - kind.margin_frames, 0) * kind.frame_samples / kind.rate
+
+    def recognize(
+        self, inputs: Any, *, decoder: BeamDecoder | None = None, sample_rate: int | None = None
+    ) -> list[Hypothesis]:
+        """One `Hypothesis` for each input, in order. A single input may be given bare; the result is still a list.
+
+        An image is a path, a PIL image, or an `(H, W)` or `(H, W, channels)` array of one line of text. A recording
+        is a path, or an array of samples at `sample_rate`, which is by default the model's own. Decoding is greedy,
+        unless a `decoder` is given, which is made from this recogniser's `vocabulary`.
         """
-        return self._read(self._columns(inputs), decoder)
+        if self.sample_rate is None:
+            return self._read(_each(inputs, self._model.input.features), decoder)
+        return _each(inputs, lambda source: self._decode_one(self._scores(source, sample_rate), decoder))
 
-    def prepare(self, inputs: Any) -> dict[str, np.ndarray]:
+    def scores(self, source: Any, *, sample_rate: int | None = None) -> Tensor:
+        """One input's logits `(T, C)`, on the model's device."""
+        return _each([source], lambda source: self._scores(source, sample_rate))[0]
+
+    def align(self, source: Any, text: str, *, skip_ends: bool = False, sample_rate: int | None = None) -> list[Word]:
+        """`align_text` for one input."""
+        return align_text(self.scores(source, sample_rate=sample_rate), text, self.vocabulary, skip_ends=skip_ends)
+
+    def prepare(self, inputs: Any, *, sample_rate: int | None = None) -> dict[str, np.ndarray]:
         """What the model that `ctckit export` wrote takes for those inputs: `images` and `widths`."""
-        ink, frames = stack_lines(self._columns(inputs), torch.device("cpu"))
+        if isinstance(kind := self._model.input, Waveform):
+            raise ValueError("only a model that ctckit train wrote can be exported")
+        rows = _each(inputs, lambda each: kind.features(audio.Clip(each, sample_rate) if self.sample_rate else each))
+        ink, frames = stack_lines(rows, torch.device("cpu"))
         return {"images": ink.mT.contiguous().numpy(), "widths": frames.numpy() * images.FRAME_COLUMNS}
 
-    def _columns(self, inputs: Any) -> list[np.ndarray]:
-        single = isinstance(inputs, str | os.PathLike | bytes | Image.Image | np.ndarray | torch.Tensor)
-        lines = []
-        for index, source in enumerate([inputs] if single else inputs):
-            try:
-                lines.append(images.line_columns(source, self.height))
-            except ValueError as error:
-                name = source if isinstance(source, str | os.PathLike) else f"input {index}"
-                raise ValueError(f"{name}: {error}") from None
-        return lines
+    def _scores(self, source: Any, sample_rate: int | None = None, listener: Listener | None = None) -> Tensor:
+        def logits_of(rows: np.ndarray) -> Tensor:
+            ((_, logits, frames),) = self._model.batches([rows])
+            return logits[: frames[0], 0]
 
-    @torch.no_grad()
-    def _read(self, lines: Sequence[np.ndarray], decoder: BeamDecoder | None = None) -> list[Hypothesis]:
-        """`recognize` for lines that are already columns."""
-        self._network.eval()
-        blank = self.vocabulary.blank
+        if isinstance(kind := self._model.input, LineImages):
+            return logits_of(kind.features(source))
+        hop, parts = kind.frame_samples, list[Tensor]()
+        size, context = (round(seconds * kind.rate / hop) for seconds in (WINDOW_SECONDS, CONTEXT_SECONDS))
+        with audio.opened(audio.Clip(source, sample_rate), kind.rate) as (seconds, blocks):
+            for samples, is_last in audio.windows(blocks, size * hop, (size - 2 * context) * hop):
+                logits = logits_of(kind.of_samples(samples))
+                parts.append(logits[context if parts else 0 : None if is_last else size - context])
+                if listener is not None:
+                    listener(min(self.seconds(sum(map(len, parts))) / seconds, 1))
+        return torch.cat(parts)
+
+    def _read(self, rows: Sequence[np.ndarray], decoder: BeamDecoder | None = None) -> list[Hypothesis]:
+        """`recognize` for inputs that are already features."""
+        if isinstance(self._model.input, Waveform):
+            return [self._decode_one(self._scores(samples), decoder) for samples in rows]
         found: dict[int, Hypothesis] = {}
-        for batch in _batches_by_width(map(len, lines)):
-            ink, frames = stack_lines([lines[index] for index in batch], self.device)
-            logits = self._network(ink, frames)
-            if decoder is not None:
-                found |= {index: best for index, (best,) in zip(batch, decoder.decode(logits, frames), strict=True)}
-                continue
-            tokens = greedy_decode(logits, frames, blank=blank, confidence=True)
-            labels = tokens.tolist()
-            scores = (-ctc_loss(logits, labels, frames, blank=blank, reduction="none")).tolist()
-            for index, ids, score, words in zip(batch, labels, scores, self.vocabulary.words(tokens), strict=True):
-                text = normalize_text(self.vocabulary.decode(ids))
-                found[index] = Hypothesis(text, tuple(ids), score, score, 0.0, tuple(words))
-        return [found[index] for index in range(len(lines))]
+        for batch, logits, frames in self._model.batches(rows):
+            found.update(zip(batch, self._decode(logits, frames, decoder), strict=True))
+        return [found[index] for index in range(len(rows))]
+
+    def _decode_one(self, logits: Tensor, decoder: BeamDecoder | None) -> Hypothesis:
+        return self._decode(logits[:, None], None, decoder)[0]
+
+    def _decode(self, logits: Tensor, frames: Tensor | None, decoder: BeamDecoder | None) -> list[Hypothesis]:
+        if decoder is not None:
+            return [best for (best,) in decoder.decode(logits, frames)]
+        blank = self.vocabulary.blank
+        tokens = greedy_decode(logits, frames, blank=blank, confidence=True)
+        labels = tokens.tolist()
+        scores = (-ctc_loss(logits, labels, frames, blank=blank, reduction="none")).tolist()
+        return [
+            Hypothesis(normalize_text(self.vocabulary.decode(ids)), tuple(ids), score, score, 0.0, tuple(words))
+            for ids, score, words in zip(labels, scores, self.vocabulary.words(tokens), strict=True)
+        ]
 
 
-def _batches_by_width(widths: Iterable[int]) -> Iterator[list[int]]:
-    batch: list[int] = []
-    for index, width in sorted(enumerate(widths), key=lambda item: item[1]):
-        if batch and (len(batch) + 1) * width > _BATCH_COLUMNS:
-            yield batch
-            batch = []
-        batch.append(index)
-    if batch:
-        yield batch
+def _each(inputs: Any, function: Callable[[Any], Any]) -> list[Any]:
+    """The function of each input. An error names the input."""
+    single = isinstance(inputs, str | os.PathLike | bytes | Image.Image | np.ndarray | torch.Tensor)
+    results = []
+    for index, source in enumerate([inputs] if single else inputs):
+        with named(source if isinstance(source, str | os.PathLike) else f"input {index}"):
+            results.append(function(source))
+    return results
+
+
+@contextlib.contextmanager
+def named(name: object) -> Iterator[None]:
+    try:
+        yield
+    except ValueError as error:
+        raise ValueError(f"{name}: {error}") from None

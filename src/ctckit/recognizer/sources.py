@@ -44,7 +44,7 @@ def entries(path: Path) -> Iterator[Entry]:
         elif zipfile.is_zipfile(path):
             found = _zip(path)
         else:
-            raise ValueError(f"{path} is not a folder, a tar or a zip")
+            raise ValueError(f"{path} is not a folder, a tar or a zip, nor a CSV, TSV or JSON Lines manifest")
         for count, entry in enumerate(found):
             if count == MOST_FILES:
                 raise ValueError(f"{path} holds more than {MOST_FILES:,} files, which is the limit")
@@ -72,19 +72,21 @@ def _folder(root: Path) -> Iterator[Entry]:
 
 
 def _tar(path: Path) -> Iterator[Entry]:
-    with tarfile.open(path) as archive:
+    # Following a link needs the list of all members, so that is left to a second reader, which is otherwise idle.
+    with tarfile.open(path) as archive, tarfile.open(path) as for_links:
 
         def load(member: tarfile.TarInfo) -> bytes:
             try:
-                file = archive.extractfile(member)
-            except KeyError:
+                file = archive.extractfile(member) if member.isfile() else for_links.extractfile(member.name)
+            except (KeyError, RecursionError):
                 file = None
             data = b"" if file is None else file.read(LARGEST_FILE_BYTES + 1)
             if file is None or len(data) > LARGEST_FILE_BYTES:
                 raise ValueError("it links to no file of usable size in the archive")
             return data
 
-        for member in archive:
+        while member := archive.next():
+            archive.members.clear()  # type: ignore[attr-defined]
             if member.isfile() or member.islnk() or member.issym():
                 yield Entry(PurePosixPath(member.name), member.size, functools.partial(load, member))
         # tarfile takes a header that is cut short for the end. The real end is a block of zeros.

@@ -5,6 +5,7 @@ shape of batch is recorded as a CUDA graph the second time it comes, and replaye
 allow that because they read their lengths on the device.
 """
 
+import contextlib
 from collections.abc import Sequence
 
 import numpy as np
@@ -12,6 +13,7 @@ import torch
 from torch import Tensor
 
 from ctckit.loss import ctc_loss
+from ctckit.recognizer.cluster import data_parallel
 from ctckit.recognizer.network import Network
 from ctckit.runtime.arrays import round_up
 
@@ -19,11 +21,20 @@ _LABELS_STEP = 64  # targets are padded to a multiple of this, so that they come
 _MOST_GRAPHS = 256
 
 
+def has_bfloat16(device: torch.device) -> bool:
+    return device.type == "cuda" and torch.version.hip is None and torch.cuda.get_device_capability(device)[0] >= 8
+
+
 class TrainingStep:
-    def __init__(self, network: Network, weight_decay: float) -> None:
-        self._network, self._parameters = network, list(network.parameters())
+    def __init__(
+        self, network: Network, weight_decay: float, mixed_precision: bool = False, is_shared: bool = False
+    ) -> None:
+        """`is_shared` says that other processes take each step with this one."""
+        self._network = data_parallel(network) if is_shared else network
+        self._names, self._parameters = map(list, zip(*network.named_parameters(), strict=True))
+        self._mixed_precision = mixed_precision
         device = self._parameters[0].device
-        self._graphed = device.type == "cuda" and torch.version.hip is None
+        self._graphed = device.type == "cuda" and torch.version.hip is None and not is_shared
         self._fused = device.type in ("cpu", "cuda")
         self._rate = torch.zeros((), device=device if self._graphed else "cpu")
         self._optimizer = torch.optim.AdamW(
@@ -34,9 +45,9 @@ class TrainingStep:
         self._memory = torch.cuda.graph_pool_handle() if self._graphed else None
 
     def __call__(
-        self, ink: Tensor, frames: Tensor, targets: Sequence[Sequence[int]], learning_rate: float
+        self, ink: Tensor, frames: Tensor, targets: Sequence[Sequence[int]], learning_rate: float, weight: float = 1.0
     ) -> tuple[Tensor, Tensor]:
-        """The loss and the logits, which hold until the next step."""
+        """The loss and the logits, which hold until the next step. `weight` scales a share of a batch."""
         self._rate.fill_(learning_rate)
         labels = np.full((len(targets), round_up(max(map(len, targets)), _LABELS_STEP)), -1)
         for row, target in zip(labels, targets, strict=True):
@@ -46,20 +57,47 @@ class TrainingStep:
         if shape in self._seen and shape not in self._graphs and len(self._graphs) < _MOST_GRAPHS:
             graph, inputs = torch.cuda.CUDAGraph(), [tensor.to(ink.device, copy=True) for tensor in batch]
             with torch.cuda.graph(graph, self._memory):
-                self._graphs[shape] = graph, inputs, self._run(*inputs)
+                self._graphs[shape] = graph, inputs, self._run(inputs)
         if shape not in self._graphs:
             if self._graphed:
                 self._seen.add(shape)
-            return self._run(*batch)
+            return self._run(batch, weight)
         graph, inputs, results = self._graphs[shape]
         for recorded, tensor in zip(inputs, batch, strict=True):
             recorded.copy_(tensor, non_blocking=True)
         graph.replay()
         return results
 
-    def _run(self, ink: Tensor, frames: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
-        logits = self._network(ink, frames)
+    def moments(self) -> dict[str, Tensor]:
+        """The optimiser's state, by parameter and kind."""
+        states = [self._optimizer.state.get(parameter, {}) for parameter in self._parameters]
+        return {
+            f"{name}.{kind}": value
+            for name, state in zip(self._names, states, strict=True)
+            for kind, value in state.items()
+        }
+
+    def restore(self, moments: dict[str, Tensor]) -> None:
+        for name, parameter in zip(self._names, self._parameters, strict=True) if moments else ():
+            state = {"step": torch.zeros((), device=parameter.device if self._fused else "cpu")}
+            state |= {kind: torch.zeros_like(parameter) for kind in ("exp_avg", "exp_avg_sq")}
+            for kind, value in state.items():
+                if getattr(moments.get(f"{name}.{kind}"), "shape", None) != value.shape:
+                    raise ValueError(f"cannot resume: the checkpoint has no usable {kind} for {name}")
+                value.copy_(moments[f"{name}.{kind}"])
+            self._optimizer.state[parameter] = state
+
+    def _run(self, batch: list[Tensor], weight: float = 1.0) -> tuple[Tensor, Tensor]:
+        ink, frames, labels = batch
+        # A graph must record the weights' casts, so they are not cached.
+        with (
+            torch.autocast("cuda", torch.bfloat16, cache_enabled=False)
+            if self._mixed_precision
+            else contextlib.nullcontext()
+        ):
+            logits = self._network(ink, frames)
         loss = ctc_loss(logits, labels, frames, zero_infinity=True)  # a line squeezed too narrow sits this step out
+        loss = loss if weight == 1 else weight * loss
         loss.backward()
         torch.nn.utils.clip_grad_norm_(self._parameters, 1.0, foreach=self._fused)
         self._optimizer.step()

@@ -1,92 +1,120 @@
-"""A trained model on disk: a folder with `ctckit.json` and `model.safetensors`. docs/recogniser.md has the format."""
+"""A trained model on disk: a folder with `ctckit.json` and `model.safetensors`. docs/training.md has the format."""
 
 import dataclasses
+import hashlib
 import json
-import os
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import safetensors.torch
 import torch
+from torch import Tensor
 
+from ctckit.recognizer.inputs import TRAINABLE, LineImages, LogMel
+from ctckit.recognizer.model import Model
 from ctckit.recognizer.network import Architecture, Network
+from ctckit.runtime.files import replacing
 from ctckit.text.unicode import decode_text
 from ctckit.text.vocabulary import Vocabulary
 
 DESCRIPTION, WEIGHTS = "ctckit.json", "model.safetensors"
-FORMAT, VERSION = "ctckit-recognizer", 1
+FORMAT, VERSION = "ctckit-recognizer", 2
+_VERSIONS = {LineImages.name: 1, LogMel.name: 2}  # a model is written in the oldest version that can hold it
 _LARGEST_DESCRIPTION_BYTES = 16 << 20
 _LIMITS = {"height": 512, "channels": 4096, "hidden_size": 16384, "layers": 64}
 
 
+class Description(NamedTuple):
+    architecture: Architecture
+    vocabulary: Vocabulary
+    input: LineImages | LogMel
+
+
 def holds_model(folder: Path) -> bool:
+    """Of ours or of another tool's, whose weights may have the same name."""
     return (folder / DESCRIPTION).exists() or (folder / WEIGHTS).exists()
 
 
-def save(folder: Path, network: Network, vocabulary: Vocabulary) -> None:
-    """Both files are written aside in full before either replaces an older one."""
-    description = {
+def describe(model: Model) -> dict[str, Any]:
+    return {
         "format": FORMAT,
-        "version": VERSION,
-        "input": "line-image",
+        "version": _VERSIONS[model.input.name],
+        "input": model.input.name,
         "unicode": "NFC",
-        "network": dataclasses.asdict(network.architecture),
-        "blank": vocabulary.blank,
-        "tokens": vocabulary.tokens,
+        "network": dataclasses.asdict(model.network.architecture),
+        "blank": model.vocabulary.blank,
+        "tokens": model.vocabulary.tokens,
     }
-    weights = {name: tensor.detach().cpu().contiguous() for name, tensor in network.state_dict().items()}
-    contents = {
-        WEIGHTS: safetensors.torch.save(weights),
-        DESCRIPTION: (json.dumps(description, ensure_ascii=False, indent=1) + "\n").encode(),
-    }
+
+
+def serialized(tensors: dict[str, Tensor], metadata: dict[str, str] | None = None) -> bytes:
+    return safetensors.torch.save(
+        {name: tensor.detach().cpu().contiguous() for name, tensor in tensors.items()}, metadata
+    )
+
+
+def save(folder: Path, model: Model) -> None:
+    """Whenever this is cut short, the folder opens as the old model or as the new one.
+
+    Two files cannot be replaced at once. So a new description first waits under a name that is made from its weights,
+    and counts from the moment that those are in place.
+    """
+    weights = serialized(model.network.state_dict())
+    description = (json.dumps(describe(model), ensure_ascii=False, indent=1) + "\n").encode()
     folder.mkdir(parents=True, exist_ok=True)
-    asides = {name: folder / f".{name}.{os.getpid()}.tmp" for name in contents}
-    try:
-        for name, content in contents.items():
-            with asides[name].open("wb") as file:
-                file.write(content)
-                file.flush()
-                os.fsync(file.fileno())
-        for name, aside in asides.items():
-            aside.replace(folder / name)
-    finally:
-        for aside in asides.values():
-            aside.unlink(missing_ok=True)
+    waiting, final = _waiting_description(folder, weights), folder / DESCRIPTION
+    is_new = any(folder.glob(f".{DESCRIPTION}.*.next")) or not final.exists() or final.read_bytes() != description
+    for path, content in [(waiting, description)] * is_new + [(folder / WEIGHTS, weights)]:
+        with replacing(path) as file:
+            file.write(content)
+    if is_new:
+        waiting.replace(final)
+        for stale in folder.glob(f".{DESCRIPTION}.*.next"):
+            stale.unlink()
 
 
-def load(folder: Path) -> tuple[Network, Vocabulary]:
-    for name in (DESCRIPTION, WEIGHTS):
-        if not (folder / name).is_file():
-            missing = f"it has no {name}" if folder.is_dir() else "it is not a folder"
-            raise ValueError(f"{folder} is not a model that ctckit train wrote: {missing}")
+def _waiting_description(folder: Path, weights: bytes) -> Path:
+    return folder / f".{DESCRIPTION}.{hashlib.sha256(weights).hexdigest()[:16]}.next"
+
+
+def load(folder: Path) -> Model:
+    weights = (folder / WEIGHTS).read_bytes() if (folder / WEIGHTS).is_file() else None
+    path = next(filter(Path.is_file, (_waiting_description(folder, weights or b""), folder / DESCRIPTION)), None)
+    if path is None or weights is None:
+        missing = f"it has no {WEIGHTS if path else DESCRIPTION}" if folder.is_dir() else "it is not a folder"
+        raise ValueError(f"{folder} is not a model that ctckit train wrote: {missing}")
     try:
-        architecture, vocabulary = _read_description(folder / DESCRIPTION)
+        if path.stat().st_size > _LARGEST_DESCRIPTION_BYTES:
+            raise ValueError(f"it is over the limit of {_LARGEST_DESCRIPTION_BYTES >> 20} MB")
+        description = checked(json.loads(decode_text(path.read_bytes())))
     except KeyError as error:
-        raise ValueError(f"{folder / DESCRIPTION} cannot be used: it has no {error}") from None
+        raise ValueError(f"{path} cannot be used: it has no {error}") from None
     except (ValueError, TypeError, RecursionError) as error:
-        raise ValueError(f"{folder / DESCRIPTION} cannot be used: {error}") from None
+        raise ValueError(f"{path} cannot be used: {error}") from None
     try:
-        weights = safetensors.torch.load((folder / WEIGHTS).read_bytes())
+        return build(description, safetensors.torch.load(weights))
     except safetensors.SafetensorError as error:
         raise ValueError(f"{folder / WEIGHTS} is damaged ({error})") from None
+    except ValueError as error:
+        raise ValueError(f"{folder / WEIGHTS}: {error}") from None
+
+
+def build(description: Description, weights: dict[str, Tensor]) -> Model:
     with torch.device("meta"):  # nothing is allocated until the weights bear the description out
-        network = Network(architecture, len(vocabulary))
+        network = Network(description.architecture, len(description.vocabulary))
     expected = network.state_dict()
     for name in sorted({*expected, *weights}):
         if name not in weights or name not in expected or weights[name].shape != expected[name].shape:
-            raise ValueError(f"{folder / WEIGHTS} does not match {DESCRIPTION}, first at {name}")
+            raise ValueError(f"it does not match its description, first at {name}")
     network.to_empty(device="cpu").load_state_dict(weights)
-    return network.eval(), vocabulary
+    return Model(network.eval(), description.vocabulary, description.input)
 
 
-def _read_description(path: Path) -> tuple[Architecture, Vocabulary]:
-    if path.stat().st_size > _LARGEST_DESCRIPTION_BYTES:
-        raise ValueError(f"it is over the limit of {_LARGEST_DESCRIPTION_BYTES >> 20} MB")
-    description: Any = json.loads(decode_text(path.read_bytes()))
+def checked(description: Any) -> Description:
     if not isinstance(description, dict) or description.get("format") != FORMAT:
         raise ValueError(f"its format is not {FORMAT!r}")
-    if description["version"] != VERSION:
-        raise ValueError(f"its version is {description['version']!r}, and this ctckit reads {VERSION}; upgrade ctckit")
+    if (version := description["version"]) not in range(1, VERSION + 1):
+        raise ValueError(f"its version is {version!r}, and this ctckit reads up to {VERSION}; upgrade ctckit")
     sizes = {name: description["network"][name] for name in _LIMITS}
     sizes["channels"] = tuple(sizes["channels"])
     for name, limit in _LIMITS.items():
@@ -97,4 +125,8 @@ def _read_description(path: Path) -> tuple[Architecture, Vocabulary]:
             raise ValueError(f"{name} is {sizes[name]!r}; sizes must be whole numbers from 1 to {limit}")
     if not isinstance(description["tokens"], list):
         raise ValueError("tokens must be a list")
-    return Architecture(**sizes), Vocabulary(description["tokens"], blank=description["blank"])
+    kind = description["input"] if version > 1 else LineImages.name
+    if kind not in TRAINABLE:
+        raise ValueError(f"its input is {kind!r}, not {' or '.join(TRAINABLE)}")
+    vocabulary = Vocabulary(description["tokens"], blank=description["blank"])
+    return Description(Architecture(**sizes), vocabulary, TRAINABLE[kind](sizes["height"]))

@@ -1,32 +1,42 @@
-"""Trains a line recogniser."""
+"""Trains a recogniser, on one process or on several."""
 
-import itertools
+import dataclasses
+import hashlib
 import math
 import time
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable
+from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
 
-from ctckit.beam import BeamDecoder
 from ctckit.greedy import greedy_decode
 from ctckit.loss.diagnosis import frames_needed
-from ctckit.recognizer import storage
-from ctckit.recognizer.augmentation import distort
-from ctckit.recognizer.data import Line, Skip
+from ctckit.recognizer import augmentation, checkpoints, storage
+from ctckit.recognizer.checkpoints import Checkpoint, Position
+from ctckit.recognizer.cluster import Cluster
+from ctckit.recognizer.data import Skip
+from ctckit.recognizer.evaluation import evaluate
 from ctckit.recognizer.images import FRAME_COLUMNS
+from ctckit.recognizer.inputs import LineImages
+from ctckit.recognizer.lines import Lines
+from ctckit.recognizer.model import Model
 from ctckit.recognizer.network import Architecture, Network, stack_lines
 from ctckit.recognizer.recognizer import Recognizer
 from ctckit.recognizer.step import TrainingStep
+from ctckit.runtime.files import remove_leftovers
 from ctckit.text.error_rates import ErrorRates, error_rates
 from ctckit.text.vocabulary import Vocabulary
 
 DEFAULT_EPOCHS = 12
 FEWEST_DEFAULT_STEPS = 1500  # a small data set gets more epochs: CTC needs some hundred steps to take hold
+MOST_FRAMES = 5010  # of one line: the widest image that is read, or 160 s of sound
+SECONDS_BETWEEN_CHECKPOINTS = 1, 300  # at least, when epochs are short; and at most, when they are long
 _REPORT_EVERY = 10  # steps; a report decodes a batch and waits for the GPU
 _WARM_UP = 0.05
+_MAY_CHANGE = "epochs", "minutes", "patience", "mixed_precision"  # on resuming
 
 
 @dataclass(frozen=True)
@@ -34,11 +44,12 @@ class Settings:
     epochs: int | None = None
     minutes: float | None = None
     seed: int = 0
-    batch_size: int = 8
+    batch_size: int = 8  # of all processes together
     learning_rate: float = 4e-3
     weight_decay: float = 0.05
     dropout: float = 0.2
-    architecture: Architecture = field(default_factory=Architecture)
+    patience: int | None = None
+    mixed_precision: bool = False
 
 
 @dataclass(frozen=True)
@@ -47,109 +58,201 @@ class Progress:
 
     fraction: float
     epoch: int
+    steps: int
     loss: float
     cer: float
+    learning_rate: float
     ends_epoch: bool = False
     validation: ErrorRates | None = None
 
 
-def trainable(lines: Sequence[Line], skip: Skip) -> list[Line]:
-    """The lines that are wide enough for their text."""
-    kept = []
-    for line in lines:
-        frames, needed = len(line.columns) // FRAME_COLUMNS, frames_needed(list(line.text))
+def trainable(lines: Lines, skip: Skip) -> Lines:
+    """The lines that are long enough for their text, and not too long to train on."""
+    kept, size = np.zeros(len(lines), bool), "narrow" if isinstance(lines.kind, LineImages) else "short"
+    for position, (name, text) in enumerate(lines.labels()):
+        frames, needed = lines.index["width"][position] // FRAME_COLUMNS, frames_needed(list(text))
         if frames < needed:
             skip(
-                line.name,
-                f"the image is too narrow for its text, which needs {needed} frames and has {frames}",
+                name, f"the {lines.kind.noun} is too {size} for its text, which needs {needed} frames and has {frames}"
             )
+        elif frames > MOST_FRAMES:
+            skip(name, "the recording is over the limit of 160 s for training; cut it into utterances")
         else:
-            kept.append(line)
-    if not kept:
-        raise ValueError("every line is too narrow for its text")
-    return kept
+            kept[position] = True
+    if not kept.any():
+        raise ValueError(f"every line is too {size} for its text, or too long")
+    return lines.only(kept)
 
 
-def without(lines: Sequence[Line], validation: Sequence[Line]) -> list[Line]:
-    """The lines that are not also validation lines, by their pictures, since the two may be named differently."""
-    held_out = {line.columns.tobytes() for line in validation}
-    kept = [line for line in lines if line.columns.tobytes() not in held_out]
+def without(lines: Lines, validation: Lines) -> Lines:
+    """The lines that are not also validation lines, by their features, since the two may be named differently."""
+    kept = lines.only(~np.isin(lines.index["digest"], validation.index["digest"]))
     if not kept:
         raise ValueError("every line is a validation line, which leaves none to train on")
     return kept
 
 
-def evaluate(recognizer: Recognizer, lines: Sequence[Line], decoder: BeamDecoder | None = None) -> ErrorRates:
-    return error_rates([line.text for line in lines], recognizer._read([line.columns for line in lines], decoder))
+def new_model(lines: Lines, seed: int, base: Model | None = None) -> Model:
+    """For those lines' characters: from scratch, or from `base` with the new ones added after its own."""
+    torch.manual_seed(seed)
+    known = ["<blank>"] if base is None else base.vocabulary.tokens
+    characters = {" "}.union(character for _, text in lines.labels() for character in text)
+    vocabulary = Vocabulary([*known, *sorted(characters - set(known))], blank=base.vocabulary.blank if base else 0)
+    network = Network(base.network.architecture if base else Architecture(), len(vocabulary))
+    if base is not None:
+        weights, fresh = base.network.state_dict(), network.state_dict()
+        for name in ("classifier.weight", "classifier.bias"):
+            # The new classes start as the mean of the old, so they never win and the model reads as it did.
+            weights[name] = torch.cat([weights[name], weights[name].mean(0).expand_as(fresh[name])[len(known) :]])
+        network.load_state_dict(weights)
+    kind: Any = base.input if base else lines.kind
+    return Model(network, vocabulary, kind)
 
 
-def train(
-    lines: Sequence[Line],
-    validation: Sequence[Line],
-    folder: Path,
-    settings: Settings,
-    device: torch.device,
-    report: Callable[[Progress], None],
-) -> None:
-    """Writes the model to `folder` after each epoch; with `validation`, only when it is the best so far."""
-    torch.manual_seed(settings.seed)
-    generator = torch.Generator().manual_seed(settings.seed)
-    vocabulary = Vocabulary(["<blank>", *sorted({" ", *(character for line in lines for character in line.text)})])
-    targets = [vocabulary.encode(line.text) for line in lines]
-    network = Network(settings.architecture, len(vocabulary), settings.dropout).to(device)
-    step = TrainingStep(network, settings.weight_decay)
-    clock = _Clock(settings, math.ceil(len(lines) / settings.batch_size))
-    best_cer, recent = math.inf, None
-    for epoch in itertools.count(1):
-        network.train()
-        for number, batch in enumerate(_batches([len(line.columns) for line in lines], settings.batch_size, generator)):
-            ink, frames = distort(*stack_lines([lines[index].columns for index in batch], device), generator)
-            rate = settings.learning_rate * _rate(clock.fraction)
-            loss, logits = step(ink, frames, [targets[index] for index in batch], rate)
-            clock.tick()
-            if number % _REPORT_EVERY == 0:
-                read = map(vocabulary.decode, greedy_decode(logits, frames).tolist())
-                latest = np.array([loss.item(), error_rates([lines[index].text for index in batch], read).cer])
-                recent = latest if recent is None else 0.8 * recent + 0.2 * latest
-                report(Progress(clock.fraction, epoch, recent[0], recent[1]))
-            if clock.fraction == 1:
+class Trainer:
+    """Writes the model after each epoch; with validation lines, only when it is the best so far."""
+
+    def __init__(
+        self, start: Model | Checkpoint, lines: Lines, validation: Lines | None, settings: Settings, cluster: Cluster
+    ) -> None:
+        if min(len(lines), settings.batch_size) < cluster.size:
+            raise ValueError(f"there are {cluster.size} processes, but only {len(lines)} lines")
+        self.lines, self.validation, self.cluster = lines, validation, cluster
+        self._clock: float | None = None
+        self._saved = 0.0
+        self.data = _digest(lines, validation)
+        if len(set(cluster.gather(self.data))) > 1:
+            raise ValueError("the processes have read different data")
+        self.model, self.position = (start, Position()) if isinstance(start, Model) else (start.model, start.position)
+        self.settings = settings if isinstance(start, Model) else self._resumed(settings, start.run)
+        self.model.network.to(cluster.device).dropout.p = settings.dropout
+        self.step = TrainingStep(self.model.network, settings.weight_decay, settings.mixed_precision, cluster.size > 1)
+        if isinstance(start, Checkpoint):
+            self.step.restore(start.optimizer)
+        # A last batch too small to give every process a line joins the one before.
+        self.steps_an_epoch = max(math.ceil((len(lines) - cluster.size + 1) / settings.batch_size), 1)
+        usual = max(DEFAULT_EPOCHS, math.ceil(FEWEST_DEFAULT_STEPS / self.steps_an_epoch))
+        self.last_step = (self.settings.epochs or (math.inf if self.settings.minutes else usual)) * self.steps_an_epoch
+
+    @property
+    def fraction(self) -> float:
+        """How far along the run is, by steps or by time, whichever is further. The learning rate follows it."""
+        by_time = self.position.seconds / (60 * (self.settings.minutes or math.inf))
+        return min(max(self.position.steps / self.last_step, by_time), 1)
+
+    @property
+    def has_stalled(self) -> bool:
+        return self.position.stale_epochs >= (self.settings.patience or math.inf)
+
+    def run(self, folder: Path, report: Callable[[Progress], None]) -> None:
+        self._folder = folder
+        if self.cluster.is_first:
+            for name in (storage.WEIGHTS, storage.DESCRIPTION, checkpoints.NAME):
+                remove_leftovers(folder / name)
+        self._checkpoint()  # from now on the folder can always be resumed
+        while self.fraction < 1 and not self.has_stalled:
+            self._epoch(report)
+        self._checkpoint()
+
+    def _epoch(self, report: Callable[[Progress], None]) -> None:
+        position, (epoch, done) = self.position, divmod(self.position.steps, self.steps_an_epoch)
+        order, sequence = self._shuffled(epoch)
+        self.model.network.train()
+        for number in range(done, self.steps_an_epoch):
+            first, size = sequence[number] * self.settings.batch_size, self.settings.batch_size
+            rate = self.settings.learning_rate * min(0.1 + self.fraction / _WARM_UP, 1, (1 - self.fraction) / 0.7)
+            batch = order[first : None if sequence[number] == self.steps_an_epoch - 1 else first + size]
+            is_reported = number % _REPORT_EVERY == 0
+            self._train_on(batch, rate, is_reported)
+            progress = Progress(self.fraction, epoch + 1, position.steps, position.loss or 0, position.cer or 0, rate)
+            if is_reported:
+                report(progress)
+            if self.fraction == 1 or number + 1 == self.steps_an_epoch:
                 break
-        if recent is None or not all(parameter.isfinite().all() for parameter in network.parameters()):
-            raise ValueError(f"training diverged in epoch {epoch}; try a lower learning rate")
-        rates = evaluate(Recognizer(network, vocabulary), validation) if validation else None
-        if rates is None or rates.cer <= best_cer:
-            storage.save(folder, network, vocabulary)
-            best_cer = rates.cer if rates else best_cer
-        report(Progress(clock.fraction, epoch, recent[0], recent[1], True, rates))
-        if clock.fraction == 1:
-            return
+            if time.monotonic() - self._saved > SECONDS_BETWEEN_CHECKPOINTS[1]:
+                self._require_finite(epoch)
+                if self.cluster.is_first and position.best_cer is None:
+                    storage.save(self._folder, self.model)
+                self._checkpoint()
+        self._require_finite(epoch)
+        rates = self._validate_and_save()
+        if time.monotonic() - self._saved > SECONDS_BETWEEN_CHECKPOINTS[0]:
+            self._checkpoint()
+        report(dataclasses.replace(progress, ends_epoch=True, validation=rates))
+
+    def _shuffled(self, epoch: int) -> tuple[np.ndarray, np.ndarray]:
+        """The lines in order of roughly their width, and the order in which to take their batches."""
+        rng = np.random.default_rng([self.settings.seed, 0, epoch])
+        widths = self.lines.index["width"] * (1 + 0.1 * rng.random(len(self.lines)))
+        return np.argsort(widths, kind="stable"), rng.permutation(self.steps_an_epoch)
+
+    def _train_on(self, batch: np.ndarray, rate: float, is_reported: bool) -> None:
+        position, cluster, vocabulary = self.position, self.cluster, self.model.vocabulary
+        share = slice(cluster.rank, None, cluster.size)
+        lines = [self.lines[index] for index in batch[share]]
+        seed = int(np.random.SeedSequence([self.settings.seed, 1, position.steps]).generate_state(1)[0])
+        torch.manual_seed(seed + 1 + cluster.rank)  # for dropout
+        widths = self.lines.index["width"][batch]
+        ink, _ = stack_lines([line.columns for line in lines], cluster.device, int(widths.max()))
+        distort = augmentation.distort if isinstance(self.lines.kind, LineImages) else augmentation.distort_sound
+        ink, frames = distort(
+            ink, torch.from_numpy(widths // FRAME_COLUMNS), torch.Generator().manual_seed(seed), share
+        )
+        targets, weight = [vocabulary.encode(line.text) for line in lines], len(lines) * cluster.size / len(batch)
+        loss, logits = self.step(ink, frames, targets, rate, weight)
+        if is_reported:
+            read = map(vocabulary.decode, greedy_decode(logits, frames, blank=vocabulary.blank).tolist())
+            own = loss.item(), weight * error_rates([line.text for line in lines], read).cer
+            latest = np.mean(cluster.gather(own), 0)
+            recent = latest if position.loss is None else 0.8 * np.array([position.loss, position.cer]) + 0.2 * latest
+            position.loss, position.cer = recent.tolist()
+        # The clock starts after the first step, which may have compiled kernels.
+        before, self._clock = self._clock, time.monotonic()
+        position.steps, position.seconds = position.steps + 1, position.seconds + self._clock - (before or self._clock)
+        if self.settings.minutes:
+            position.seconds = cluster.agree(position.seconds)
+
+    def _require_finite(self, epoch: int) -> None:
+        if not all(parameter.isfinite().all() for parameter in self.model.network.parameters()):
+            raise ValueError(f"training diverged in epoch {epoch + 1}; try a lower learning rate")
+
+    def _validate_and_save(self) -> ErrorRates | None:
+        position, cluster, rates = self.position, self.cluster, None
+        best = math.inf if position.best_cer is None else position.best_cer
+        if self.validation:
+            share = self.validation.only(slice(cluster.rank, None, cluster.size))
+            rates = evaluate(Recognizer(self.model), share, cluster).rates
+            # A young model writes nothing for a while, which is no reason to stop.
+            position.stale_epochs = 0 if rates.cer < best or best >= 1 else position.stale_epochs + 1
+            position.best_cer = min(best, rates.cer)
+        if cluster.is_first and (rates is None or rates.cer <= best):
+            storage.save(self._folder, self.model)
+        return rates
+
+    def _checkpoint(self) -> None:
+        if self.cluster.is_first:
+            run = dataclasses.asdict(self.settings) | {"data": self.data}
+            checkpoints.save(self._folder, Checkpoint(self.model, self.step.moments(), self.position, run))
+        self._saved = time.monotonic()
+
+    def _resumed(self, settings: Settings, run: dict[str, Any]) -> Settings:
+        """The run's length is the earlier one's unless it is given again."""
+        if run.get("data") != self.data:
+            raise ValueError("cannot resume: the data or the validation lines are not those of the earlier run")
+        for name, value in dataclasses.asdict(settings).items():
+            if name not in _MAY_CHANGE and run.get(name) != value:
+                raise ValueError(f"cannot resume: the {name.replace('_', ' ')} was {run.get(name)}, and is now {value}")
+        kept = ["patience"] * (settings.patience is None) + ["epochs", "minutes"] * (
+            not (settings.epochs or settings.minutes)
+        )
+        return dataclasses.replace(settings, **{name: run.get(name) for name in kept})  # type: ignore[arg-type]
 
 
-class _Clock:
-    """How far along the run is, by steps or by time, whichever is further. The learning rate follows it."""
-
-    def __init__(self, settings: Settings, steps_an_epoch: int) -> None:
-        default = max(DEFAULT_EPOCHS, math.ceil(FEWEST_DEFAULT_STEPS / steps_an_epoch))
-        self._last_step = (settings.epochs or (math.inf if settings.minutes else default)) * steps_an_epoch
-        self._seconds = 60 * (settings.minutes or math.inf)
-        self._start = 0.0
-        self.steps = 0
-        self.fraction = 0.0
-
-    def tick(self) -> None:
-        if self.steps == 0:
-            self._start = time.monotonic()  # after the first step, which may have compiled kernels
-        self.steps += 1
-        self.fraction = min(max(self.steps / self._last_step, (time.monotonic() - self._start) / self._seconds), 1)
-
-
-def _rate(fraction: float) -> float:
-    return min(0.1 + fraction / _WARM_UP, 1, (1 - fraction) / 0.7)
-
-
-def _batches(widths: Sequence[int], size: int, generator: torch.Generator) -> Iterator[list[int]]:
-    """Batches of roughly equal width, in random order."""
-    jitter = 1 + 0.1 * torch.rand(len(widths), generator=generator)
-    batches = torch.argsort(torch.tensor(widths) * jitter).split(size)
-    for index in torch.randperm(len(batches), generator=generator).tolist():
-        yield batches[index].tolist()
+def _digest(*sets: Lines | None) -> str:
+    """Of the texts and widths. The features are left out, as their last bits may differ between machines."""
+    digest = hashlib.sha256()
+    for lines in filter(None, sets):
+        digest.update(lines.index["width"].astype("<i8").tobytes())
+        for _, text in lines.labels():
+            digest.update(f"{text}\n".encode())
+    return digest.hexdigest()

@@ -1,6 +1,7 @@
 """Writes files so that a crash or a full disk never leaves half of one."""
 
 import contextlib
+import glob
 import os
 import uuid
 from collections.abc import Iterator
@@ -23,6 +24,12 @@ def replacing(path: Path) -> Iterator[BinaryIO]:
     finally:
         with contextlib.suppress(OSError):
             aside.unlink()
+
+
+def remove_leftovers(path: Path) -> None:
+    """What `replacing` had written when an earlier process was killed."""
+    for aside in path.parent.glob(f".{glob.escape(path.name[:100])}.*.tmp"):
+        aside.unlink()
 
 
 def unwritable(folder: Path) -> Path | None:

@@ -18,7 +18,7 @@ _LEAST_NANOSECONDS_A_THREAD = 60_000
 _forked = False
 
 
-def _cores() -> int:
+def cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
@@ -29,7 +29,7 @@ def available() -> int:
             raise ValueError(f"CTCKIT_THREADS must be a positive integer, not {chosen!r}")
         return int(chosen)
     torch = sys.modules.get("torch")
-    return torch.get_num_threads() if torch else _cores()
+    return torch.get_num_threads() if torch else cores()
 
 
 def worth_waking(threads: int, tasks: int, nanoseconds: float) -> int:
@@ -50,7 +50,7 @@ def _openmp_launcher() -> Any:
 
 @functools.cache
 def _pool() -> ThreadPoolExecutor:
-    return ThreadPoolExecutor(_cores(), thread_name_prefix="ctckit")
+    return ThreadPoolExecutor(cores(), thread_name_prefix="ctckit")
 
 
 def _after_fork() -> None:

@@ -1,0 +1,50 @@
+"""Options and checks that several commands share."""
+
+import enum
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+from ctckit.runtime.files import unwritable
+
+Data = Annotated[
+    Path, Argument(metavar="DATA", help="A folder, tar or zip of images or recordings with transcripts, or a manifest.")
+]
+Model = Annotated[
+    Path, Argument(metavar="MODEL", help="A folder that `ctckit train` wrote, or a Hugging Face CTC speech model.")
+]
+Split = Annotated[str | None, Option(metavar="NAME", help="Use only what lies under a folder of this name.")]
+Device = Annotated[str | None, Option(metavar="D", help="cpu, cuda or cuda:N. By default the GPU, if there is one.")]
+Workers = Annotated[
+    int | None,
+    Option(min=0, max=256, metavar="N", help="Processes that prepare the data. By default a core each, up to 16."),
+]
+Strict = Annotated[bool, Option("--strict", help="Finish, but with exit status 2, if any line was skipped.")]
+Lm = Annotated[Path | None, Option(metavar="FILE", help="An n-gram model of words or characters, for beam search.")]
+Beam = Annotated[int | None, Option(min=1, metavar="N", help="Search this many prefixes; 16 with --lm or --hotword.")]
+Hotwords = Annotated[list[str] | None, Option("--hotword", metavar="W", help="A word or phrase to favour. Repeatable.")]
+LmWeight = Annotated[float, Option(metavar="X", help="How much the language model counts.")]
+Overwrite = Annotated[bool, Option("--overwrite", help="Replace what is already there.")]
+Plot = Annotated[
+    Path | None, Option(metavar="FILE", help="Draw the words over the spectrogram or the line: PNG, SVG or PDF.")
+]
+
+
+class Format(enum.StrEnum):
+    TXT = "txt"
+    JSON = "json"
+    SRT = "srt"
+    VTT = "vtt"
+    CTM = "ctm"
+    TEXTGRID = "textgrid"
+
+
+OutputFormat = Annotated[Format, Option("--format", case_sensitive=False, help="All but txt and json need speech.")]
+
+
+def check_new_file(path: Path, overwrite: bool) -> None:
+    if path.is_dir() or not path.absolute().parent.is_dir() or unwritable(path.absolute().parent):
+        raise ValueError(f"cannot write {path}: it must be a file in a writable folder")
+    if path.exists() and not overwrite:
+        raise ValueError(f"{path} already exists; pass --overwrite to replace it")

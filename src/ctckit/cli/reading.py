@@ -1,0 +1,184 @@
+"""`ctckit evaluate`, `ctckit recognize` and `ctckit align`."""
+
+import dataclasses
+import json
+import os
+import re
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+from typer import Argument, Option
+
+import ctckit
+from ctckit.cli import USER_ERROR
+from ctckit.cli.options import (
+    Beam,
+    Data,
+    Device,
+    Format,
+    Hotwords,
+    Lm,
+    LmWeight,
+    Model,
+    OutputFormat,
+    Overwrite,
+    Plot,
+    Split,
+    Strict,
+    Workers,
+)
+from ctckit.text.unicode import text_lines
+
+if TYPE_CHECKING:
+    from ctckit.cli.output import Reading
+    from ctckit.recognizer import Recognizer
+
+_IMAGES_AT_ONCE = 256
+LARGEST_TEXT_BYTES = 16 << 20
+
+
+def evaluate(
+    model: Model,
+    data: Data,
+    split: Split = None,
+    as_json: Annotated[bool, Option("--json", help="Print the rates, as fractions, and their counts.")] = False,
+    listed: Annotated[
+        int, Option("--list", min=0, max=10_000, metavar="N", help="List this many confusions and worst lines.")
+    ] = 5,
+    loose: Annotated[bool, Option("--loose", help="Pass over letter case and punctuation.")] = False,
+    lm: Lm = None,
+    beam: Beam = None,
+    hotwords: Hotwords = None,
+    lm_weight: LmWeight = 0.5,
+    workers: Workers = None,
+    device: Device = None,
+    strict: Strict = False,
+) -> None:
+    """Print a model's error rates, its commonest confusions and its worst lines."""
+    from ctckit.cli import output, progress
+    from ctckit.recognizer import Recognizer, evaluation
+
+    with progress.processes(device) as cluster:
+        recognizer, skipped = Recognizer.load(model, cluster.device), progress.Skipped()
+        decoder = _decoder(recognizer, lm, beam, hotwords, lm_weight)
+        lines = progress.read(data, split, [recognizer._model.input], skipped, workers, (cluster.rank, cluster.size))
+        with progress.bar("reading") as update:
+            tally = evaluation.evaluate(recognizer, lines, cluster, decoder, listed, loose, update)
+        skips = sum(cluster.gather(skipped.count))
+    if not tally.lines:
+        raise ValueError(f"none of the lines in {data} can be used")
+    if cluster.is_first and as_json:
+        confusions = [{"reference": a, "hypothesis": b, "count": count} for a, b, count in tally.commonest()]
+        more = {"confusions": confusions, "worst": [line._asdict() for line in tally.worst]}
+        print(json.dumps(dataclasses.asdict(tally.rates) | {"lines": tally.lines, "skipped": skips} | more))
+    elif cluster.is_first:
+        print(output.report(tally, skips))
+    raise typer.Exit(USER_ERROR if strict and skips else 0)
+
+
+def recognize(
+    model: Model,
+    files: Annotated[list[Path], Argument(metavar="FILE...", help="Images of one line each, or recordings.")],
+    output_format: OutputFormat = Format.TXT,
+    out_dir: Annotated[
+        Path | None, Option(metavar="FOLDER", help="Write a file there for each, and print none.")
+    ] = None,
+    lm: Lm = None,
+    beam: Beam = None,
+    hotwords: Hotwords = None,
+    lm_weight: LmWeight = 0.5,
+    plot: Plot = None,
+    device: Device = None,
+    overwrite: Overwrite = False,
+) -> None:
+    """Print the text of each image or recording, in order."""
+    from ctckit.cli import output, progress
+    from ctckit.recognizer import Recognizer
+
+    with progress.processes(device) as cluster:
+        writer, skipped = output.Writer(files, output_format, out_dir, plot), progress.Skipped(cluster.is_first)
+        if cluster.is_first:
+            writer.check_destinations(overwrite)
+        recognizer = Recognizer.load(model, cluster.device)
+        writer.check_model(recognizer)
+        decoder = _decoder(recognizer, lm, beam, hotwords, lm_weight)
+        at_once = cluster.size * (1 if recognizer.sample_rate else _IMAGES_AT_ONCE)
+        for start in range(0, len(files), at_once):
+            paths = files[start : start + at_once]
+            shares = cluster.gather(_read(recognizer, paths[cluster.rank :: cluster.size], decoder))
+            for index, path in enumerate(paths):
+                reading = shares[index % cluster.size][index // cluster.size]
+                if isinstance(reading, str):
+                    skipped(str(path), reading)
+                if cluster.is_first:
+                    writer.write(recognizer, path, reading)
+    raise typer.Exit(USER_ERROR if skipped.count else 0)
+
+
+def _read(recognizer: "Recognizer", paths: list[Path], decoder: ctckit.BeamDecoder | None) -> "list[Reading | str]":
+    """A string says why a file cannot be read."""
+    from ctckit.cli import output, progress
+    from ctckit.recognizer.preparing import reason
+
+    results: dict[int, Reading | str] = {}
+    lines = {}
+    for index, path in enumerate(paths):
+        try:
+            if recognizer.sample_rate is None:
+                lines[index] = recognizer._model.input.features(path)
+                continue
+            with progress.bar(path.name) as update:
+                scores = recognizer._scores(path, listener=update)
+            results[index] = output.Reading.of(recognizer._decode_one(scores, decoder), len(scores))
+        except (ValueError, OSError) as error:
+            results[index] = reason(error)
+    results.update(zip(lines, map(output.Reading.of, recognizer._read(list(lines.values()), decoder)), strict=True))
+    return [results[index] for index in range(len(paths))]
+
+
+def _decoder(
+    recognizer: "Recognizer", lm: Path | None, beam: int | None, hotwords: list[str] | None, lm_weight: float
+) -> ctckit.BeamDecoder | None:
+    if not (lm or beam or hotwords):
+        return None
+    return ctckit.BeamDecoder(
+        recognizer.vocabulary, lm=lm, beam_size=beam or 16, hotwords=hotwords, lm_weight=lm_weight
+    )
+
+
+def align(
+    model: Model,
+    file: Annotated[Path, Argument(metavar="AUDIO", help="A recording, or an image of one line.")],
+    text: Annotated[str, Argument(metavar="TEXT", help="A file with what is said, or the words themselves.")],
+    output_format: OutputFormat = Format.TXT,
+    skip_ends: Annotated[bool, Option("--skip-ends", help="Pass over speech before and after the text.")] = False,
+    plot: Plot = None,
+    device: Device = None,
+    overwrite: Overwrite = False,
+) -> None:
+    """Print when each word of a known text is spoken."""
+    from ctckit.cli import output, progress
+    from ctckit.recognizer.recognizer import Recognizer, named
+
+    text, writer = _transcript(text), output.Writer([file], output_format, None, plot)
+    writer.check_destinations(overwrite)
+    recognizer = Recognizer.load(model, device)
+    writer.check_model(recognizer)
+    with named(file), progress.bar(file.name) as update:
+        scores = recognizer._scores(file, listener=update)
+        words = ctckit.align_text(scores, text, recognizer.vocabulary, skip_ends=skip_ends)
+    writer.write(
+        recognizer, file, output.Reading({"text": " ".join(text.split())}, words, len(scores), is_alignment=True)
+    )
+
+
+def _transcript(given: str) -> str:
+    """What looks like a file's name is one, so that a mistyped name is not aligned as a word."""
+    if os.path.exists(given) or re.search(r"\.(txt|lab|md)$|^\S*[/\\]\S*$", given, re.IGNORECASE):
+        if os.path.getsize(given) > LARGEST_TEXT_BYTES:
+            raise ValueError(f"{given} is over the limit of {LARGEST_TEXT_BYTES >> 20} MB")
+        given = "".join(text_lines(Path(given)))
+    if not given.strip():
+        raise ValueError("the text is empty")
+    return given

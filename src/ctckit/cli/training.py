@@ -1,0 +1,144 @@
+"""`ctckit demo` and `ctckit train`."""
+
+import math
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+from typer import Option
+
+import ctckit
+from ctckit.cli import USER_ERROR
+from ctckit.cli.options import Data, Device, Overwrite, Split, Strict, Workers
+from ctckit.runtime.files import unwritable
+
+if TYPE_CHECKING:
+    from ctckit.recognizer.checkpoints import Checkpoint
+    from ctckit.recognizer.cluster import Cluster
+
+_RATE, _FINE_TUNING_RATE = 0.004, 0.001
+
+
+def demo(
+    out: Annotated[Path, Option(metavar="FOLDER", help="For the model and the picture.")] = Path("ctckit-demo"),
+    device: Device = None,
+) -> None:
+    """Train on lines that it renders itself, then read unseen ones."""
+    from ctckit.cli import progress
+    from ctckit.recognizer import rendering, training
+    from ctckit.recognizer.cluster import Cluster
+    from ctckit.recognizer.inputs import LineImages
+    from ctckit.recognizer.lines import Lines
+    from ctckit.recognizer.network import Architecture
+    from ctckit.recognizer.recognizer import Recognizer, pick_device
+
+    place, model, picture = pick_device(device), out / "model", out / "readings.png"
+    if fault := _obstacle(model, overwrite=picture.exists(), advice="choose another --out"):
+        raise ValueError(fault)
+    progress.say("Rendering lines")
+    seen, unseen = rendering.demo_lines(2000, 300, Architecture.height)
+    lines, settings = Lines.of(seen, LineImages(Architecture.height)), training.Settings(epochs=5)
+    progress.train(training.Trainer(training.new_model(lines, 0), lines, None, settings, Cluster(place)), model)
+    readings = Recognizer.load(model, place)._read([line.columns for line in unseen])
+    rendering.draw_readings(unseen[:12], readings[:12]).save(picture)
+    print(f"{len(unseen)} unseen lines: {progress.rates(ctckit.error_rates([line.text for line in unseen], readings))}")
+    print(f"Some of them, with what was read: {picture}")
+
+
+def train(
+    data: Data,
+    out: Annotated[Path, Option(metavar="MODEL", help="The folder to write the model to.")],
+    split: Split = None,
+    valid: Annotated[Path | None, Option(metavar="DATA", help="Score each epoch on these, and keep the best.")] = None,
+    valid_split: Annotated[str | None, Option(metavar="NAME", help="As --split, for --valid or else for DATA.")] = None,
+    patience: Annotated[
+        int | None, Option(min=1, metavar="N", help="Stop after N epochs that do not lower the validation error.")
+    ] = None,
+    epochs: Annotated[
+        int | None, Option(min=1, metavar="N", help="By default 12, or more for under 1,000 lines.")
+    ] = None,
+    minutes: Annotated[float | None, Option(metavar="M", help="Fit the schedule into this much time.")] = None,
+    base: Annotated[
+        Path | None, Option("--from", metavar="MODEL", help="Fine-tune this model, adding any new characters.")
+    ] = None,
+    resume: Annotated[bool, Option("--resume", help="Go on from the checkpoint in --out, if there is one.")] = False,
+    batch_size: Annotated[int, Option(min=1, metavar="N", help="Lines in each step, for each process.")] = 8,
+    learning_rate: Annotated[
+        float | None, Option(metavar="R", help=f"At its peak. By default {_RATE}, or {_FINE_TUNING_RATE} with --from.")
+    ] = None,
+    dropout: Annotated[float, Option(min=0, max=0.9, metavar="P", help="After the LSTM.")] = 0.2,
+    mixed_precision: Annotated[bool, Option(help="Compute in bfloat16 on a GPU that has it.")] = True,
+    seed: Annotated[int, Option(min=0, max=2**63 - 1, metavar="N", help="For weights, order and distortions.")] = 0,
+    tensorboard: Annotated[Path | None, Option(metavar="FOLDER", help="Write TensorBoard logs there.")] = None,
+    workers: Workers = None,
+    device: Device = None,
+    strict: Strict = False,
+    overwrite: Overwrite = False,
+) -> None:
+    """Train a recogniser on line images or on speech."""
+    for name, value in (("--minutes", minutes), ("--learning-rate", learning_rate)):
+        if value is not None and not 0 < value < math.inf:
+            raise ValueError(f"{name} must be above 0, not {value}")
+    if patience and not (valid or valid_split):
+        raise ValueError("--patience needs --valid or --valid-split")
+    if resume and overwrite:
+        raise ValueError("--resume goes on with the earlier run and --overwrite replaces it; pass only one")
+    from ctckit.cli import progress
+    from ctckit.recognizer import storage, training
+    from ctckit.recognizer.inputs import TRAINABLE
+    from ctckit.recognizer.network import Architecture
+    from ctckit.recognizer.step import has_bfloat16
+
+    with progress.processes(device) as cluster:
+        checkpoint = _destination(out, resume, overwrite, cluster)
+        start = checkpoint.model if checkpoint else storage.load(base) if base else None
+        kinds = [start.input] if start else [kind(Architecture.height) for kind in TRAINABLE.values()]
+        log, skipped = progress.tensorboard(tensorboard, checkpoint, cluster), progress.Skipped(cluster.is_first)
+        lines, validation = progress.read(data, split, kinds, skipped, workers), None
+        if valid or valid_split:
+            validation = progress.read(valid or data, valid_split, [lines.kind], skipped, workers)
+            lines = training.without(lines, validation)
+        lines = training.trainable(lines, skipped)
+        settings = training.Settings(
+            epochs,
+            minutes,
+            seed,
+            batch_size * cluster.size,
+            learning_rate or (_FINE_TUNING_RATE if base else _RATE),
+            dropout=dropout,
+            patience=patience,
+            mixed_precision=mixed_precision and has_bfloat16(cluster.device),
+        )
+        trainer = training.Trainer(
+            checkpoint or training.new_model(lines, seed, start), lines, validation, settings, cluster
+        )
+        progress.train(trainer, out, log)
+        if cluster.is_first:
+            print(out)
+    raise typer.Exit(USER_ERROR if strict and skipped.count else 0)
+
+
+def _obstacle(folder: Path, overwrite: bool, advice: str) -> str | None:
+    """Looked for before training, so that no run is lost at its end."""
+    from ctckit.recognizer import storage
+
+    if nearest := unwritable(folder):
+        return f"cannot write the model to {folder}: {nearest} is not a writable folder"
+    return f"{folder} already holds a model; {advice}" if storage.holds_model(folder) and not overwrite else None
+
+
+def _destination(folder: Path, resume: bool, overwrite: bool, cluster: "Cluster") -> "Checkpoint | None":
+    """Checks the folder, and gives what to resume from. Only the first process needs to see it."""
+    from ctckit.recognizer import checkpoints
+
+    path, fault, content = folder / checkpoints.NAME, None, None
+    if cluster.is_first:
+        content = path.read_bytes() if resume and path.exists() else None
+        advice = (
+            "it has no checkpoint to resume" if resume else "pass --resume to go on, or pass --overwrite to replace it"
+        )
+        fault = _obstacle(folder, overwrite or content is not None, advice)
+    fault, content = cluster.agree((fault, content))
+    if fault:
+        raise ValueError(fault)
+    return None if content is None else checkpoints.parse(content, path)

@@ -1,0 +1,43 @@
+"""Fills the kernel cache, by running each operation on a tiny input."""
+
+import importlib.util
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+import ctckit
+from ctckit.runtime.arrays import FLOAT_BYTES
+
+_GPU_CLASSES = 32, 128, 512, 1024  # one for each way of reading a row
+
+
+def warm() -> Iterator[str]:
+    """Says what it is about to compile."""
+    yield "language models and beam search"
+    decoder = ctckit.BeamDecoder("_ ab", lm=ctckit.NgramLM.estimate(["ab ba"], 2))
+    for dtype in ("float32", "float64"):
+        decoder.decode(np.zeros((2, 4), dtype))
+    if importlib.util.find_spec("torch") is None:
+        for dtype in ("float16", "float32", "float64"):
+            yield f"{dtype} on the CPU"
+            _run_operations(np.zeros((2, 1, 3), dtype))
+        return
+    import torch
+
+    for index in range(-1, torch.cuda.device_count()):
+        for dtype in FLOAT_BYTES:
+            place: dict[str, Any] = {"device": "cpu" if index < 0 else f"cuda:{index}", "dtype": getattr(torch, dtype)}
+            yield f"{dtype} on {place['device']}"
+            for classes in [3] if index < 0 else _GPU_CLASSES:
+                _run_operations(torch.zeros(2, 1, classes, **place))
+            if index < 0:  # on a GPU the LSTM's kernels depend on its sizes
+                ctckit.nn.LSTM(1, 1, **place)(torch.zeros(2, 1, 1, **place))[0].sum().backward()
+
+
+def _run_operations(scores: Any) -> None:
+    ctckit.ctc_loss(scores, [[1]])
+    ctckit.ctc_loss_and_grad(scores, [[1]])
+    ctckit.forced_align(scores, [[1]])
+    ctckit.greedy_decode(scores)
+    ctckit.sequence_mask(scores, [1])

@@ -1,0 +1,95 @@
+"""The processes that `torchrun` started, or else this one alone."""
+
+import contextlib
+import datetime
+import os
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, distributed
+
+_PATIENCE = datetime.timedelta(hours=12)  # one process may still be preparing its data when the others are ready
+
+
+@dataclass(frozen=True)
+class Cluster:
+    device: torch.device
+    rank: int = 0
+    size: int = 1
+
+    @property
+    def is_first(self) -> bool:
+        """Only the first process writes and prints."""
+        return self.rank == 0
+
+    def gather(self, value: Any) -> list[Any]:
+        """Every process's value, in order."""
+        values = [value] * self.size
+        if self.size > 1:
+            distributed.all_gather_object(values, value)
+        return values
+
+    def agree(self, value: Any) -> Any:
+        """The first process's value."""
+        values = [value]
+        if self.size > 1:
+            distributed.broadcast_object_list(values)
+        return values[0]
+
+
+@contextlib.contextmanager
+def joined(device: torch.device) -> Iterator[Cluster]:
+    if int(os.environ.get("WORLD_SIZE", 1)) == 1 or "RANK" not in os.environ:
+        yield Cluster(device)
+        return
+    backend, gpus = "gloo", torch.cuda.device_count()
+    if device.type == "cuda":
+        if device.index is None:
+            device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)) % gpus)
+            has_own_gpu = int(os.environ.get("LOCAL_WORLD_SIZE", 1)) <= gpus  # NCCL refuses to share one
+            backend = "cpu:gloo,cuda:nccl" if has_own_gpu and distributed.is_nccl_available() else backend
+        torch.cuda.set_device(device)
+    distributed.init_process_group(backend, timeout=_PATIENCE)
+    yield Cluster(device, distributed.get_rank(), distributed.get_world_size())
+    # Not after an error: the others may be waiting for this process, and only its end releases them.
+    distributed.barrier()
+    distributed.destroy_process_group()
+
+
+class _SumOverProcesses(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, values: Tensor) -> Tensor:
+        distributed.all_reduce(total := values.clone(memory_format=torch.contiguous_format))
+        return total
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor) -> Tensor:
+        return _SumOverProcesses.apply(upstream)
+
+
+class JointBatchNorm(torch.nn.BatchNorm2d):
+    """Trains on the statistics of all processes' lines together. torch's SyncBatchNorm does not run on the CPU."""
+
+    def forward(self: Any, x: Tensor) -> Tensor:
+        if not self.training:
+            return super().forward(x)
+        variance, mean = (moment.double() for moment in torch.var_mean(x.float(), (0, 2, 3), correction=0))
+        moments = torch.stack([torch.ones_like(mean), mean, variance + mean**2])
+        count, total, squares = _SumOverProcesses.apply(moments * (x.numel() // len(mean)))
+        mean, variance = total / count, squares / count - (total / count) ** 2
+        with torch.no_grad():
+            self.running_mean.lerp_(mean.float(), self.momentum)
+            self.running_var.lerp_((variance * count / (count - 1)).float(), self.momentum)
+            self.num_batches_tracked += 1
+        scale = self.weight * (variance + self.eps).rsqrt().float()
+        return torch.addcmul((self.bias - scale * mean.float())[:, None, None], x, scale[:, None, None]).to(x.dtype)
+
+
+def data_parallel(network: torch.nn.Module) -> torch.nn.Module:
+    """The network under DistributedDataParallel, such that a step equals one process's on the joint batch."""
+    for module in network.modules():
+        if type(module) is torch.nn.BatchNorm2d:
+            module.__class__ = JointBatchNorm
+    return torch.nn.parallel.DistributedDataParallel(network, broadcast_buffers=False)

@@ -1,0 +1,102 @@
+"""Scores a recogniser on a data set, a batch at a time."""
+
+import functools
+import heapq
+import unicodedata
+from collections import Counter
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import numpy as np
+from rapidfuzz.distance import Levenshtein
+
+from ctckit.beam import BeamDecoder
+from ctckit.recognizer.cluster import Cluster
+from ctckit.recognizer.lines import Line, Lines
+from ctckit.recognizer.recognizer import Recognizer
+from ctckit.text.error_rates import ErrorRates, error_rates
+from ctckit.text.unicode import normalize_text
+
+_BYTES_AT_ONCE = 2 << 20
+
+
+class Misreading(NamedTuple):
+    errors: int
+    name: str
+    reference: str
+    hypothesis: str
+
+
+@dataclass
+class Tally:
+    """`counts` are those of `ErrorRates`. A confusion is what was written and what was read; either may be nothing."""
+
+    listed: int
+    lines: int = 0
+    counts: np.ndarray = field(default_factory=lambda: np.zeros(4, np.int64))
+    confusions: Counter[tuple[str, str]] = field(default_factory=Counter)
+    worst: list[Misreading] = field(default_factory=list)
+
+    @property
+    def rates(self) -> ErrorRates:
+        character_errors, characters, word_errors, words = counts = self.counts.tolist()
+        return ErrorRates(character_errors / max(characters, 1), word_errors / max(words, 1), *counts)
+
+    def commonest(self) -> list[tuple[str, str, int]]:
+        ranked = sorted(self.confusions.items(), key=lambda item: (-item[1], item[0]))
+        return [(*pair, count) for pair, count in ranked[: self.listed]]
+
+    def add(self, name: str, reference: str, hypothesis: str) -> None:
+        own = error_rates(reference, hypothesis)
+        self.lines += 1
+        self.counts += [own.character_errors, own.characters, own.word_errors, own.words]
+        for edit in Levenshtein.editops(reference, hypothesis):
+            written = "" if edit.tag == "insert" else reference[edit.src_pos]
+            self.confusions[written, "" if edit.tag == "delete" else hypothesis[edit.dest_pos]] += 1
+        if own.character_errors:
+            self.worst = heapq.nlargest(
+                self.listed, [*self.worst, Misreading(own.character_errors, name, reference, hypothesis)]
+            )
+
+    def __add__(self, other: "Tally") -> "Tally":
+        worst = heapq.nlargest(self.listed, self.worst + other.worst)
+        return Tally(
+            self.listed, self.lines + other.lines, self.counts + other.counts, self.confusions + other.confusions, worst
+        )
+
+
+def evaluate(
+    recognizer: Recognizer,
+    lines: Lines,
+    cluster: Cluster,
+    decoder: BeamDecoder | None = None,
+    listed: int = 0,
+    loosely: bool = False,
+    listener: Callable[[float], None] = lambda fraction: None,
+) -> Tally:
+    """The tally of every process's `lines`. `loosely` passes over letter case and punctuation."""
+    tally, compared = Tally(listed), _loose if loosely else normalize_text
+    for batch in _batches(lines):
+        for line, found in zip(batch, recognizer._read([line.columns for line in batch], decoder), strict=True):
+            tally.add(line.name, compared(line.text), compared(found.text))
+        listener(tally.lines / len(lines))
+    return functools.reduce(Tally.__add__, cluster.gather(tally))
+
+
+def _batches(lines: Lines) -> Iterator[list[Line]]:
+    batch, size = [], 0
+    for line in lines.only(np.argsort(lines.index["width"], kind="stable")):
+        batch.append(line)
+        size += line.columns.nbytes
+        if size >= _BYTES_AT_ONCE:
+            yield batch
+            batch, size = [], 0
+    yield from [batch] if batch else []
+
+
+def _loose(text: str) -> str:
+    letters = (
+        " " if unicodedata.category(letter)[0] == "P" and letter != "'" else letter for letter in text.replace("’", "'")
+    )
+    return normalize_text(" ".join(word.strip("'") for word in "".join(letters).casefold().split()))

@@ -1,0 +1,94 @@
+"""A data set's features and texts, kept on disk. Memory holds only three integers for each line."""
+
+import sqlite3
+import weakref
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from ctckit.recognizer import preparing
+from ctckit.recognizer.inputs import Input
+
+_SCHEMA = """
+    PRAGMA journal_mode = OFF;
+    PRAGMA synchronous = OFF;
+    CREATE TABLE lines (id INTEGER PRIMARY KEY, name BLOB, kind TEXT, text TEXT, width INT, digest INT, fault BLOB);
+    CREATE TABLE features (id INTEGER PRIMARY KEY, packed BLOB);
+    CREATE TABLE transcripts (key BLOB PRIMARY KEY, name BLOB, text TEXT, fault BLOB, is_used INT);
+"""
+INDEX = np.dtype([("id", "i8"), ("width", "i8"), ("digest", "i8")])
+
+
+class Line(NamedTuple):
+    """A line of text or an utterance."""
+
+    name: str
+    columns: np.ndarray  # as its kind of input gives them
+    text: str
+
+
+def stored(text: str) -> bytes:
+    """SQLite's text must be Unicode, which file names need not be."""
+    return text.encode("utf-8", "surrogatepass")
+
+
+def restored(content: bytes) -> str:
+    return content.decode("utf-8", "surrogatepass")
+
+
+class Store:
+    """A temporary database. SQLite unlinks its file at once where it can, so not even a kill leaves it behind."""
+
+    def __init__(self) -> None:
+        connection = sqlite3.connect("", check_same_thread=False)
+        connection.executescript(_SCHEMA)
+        self.execute = connection.execute
+        weakref.finalize(self, connection.close)
+
+    def add(self, name: str, kind: Input, text: str | None = None, fault: str | None = None) -> int:
+        values = stored(name), kind.name, text, fault and stored(fault)
+        return self.execute("INSERT INTO lines (name, kind, text, fault) VALUES (?, ?, ?, ?)", values).lastrowid or 0
+
+    def complete(self, number: int, features: preparing.Features | str) -> None:
+        if isinstance(features, str):
+            self.execute("UPDATE lines SET fault = ? WHERE id = ?", (stored(features), number))
+        else:
+            self.execute("UPDATE lines SET width = ?, digest = ? WHERE id = ?", (*features[:2], number))
+            self.execute("INSERT INTO features VALUES (?, ?)", (number, features.packed))
+
+
+class Lines:
+    """Some of a store's lines, in order. A line's features are read when it is asked for."""
+
+    def __init__(self, store: Store, kind: Input, index: np.ndarray) -> None:
+        self._store, self.kind, self.index = store, kind, index
+
+    @classmethod
+    def of(cls, lines: Iterable[Line], kind: Input) -> "Lines":
+        store, index = Store(), []
+        for line in lines:
+            number, features = store.add(line.name, kind, line.text), preparing.pack(line.columns)
+            store.complete(number, features)
+            index.append((number, *features[:2]))
+        return cls(store, kind, np.array(index, INDEX))
+
+    def __len__(self) -> int:
+        return len(self.index)
+
+    def __getitem__(self, position: int) -> Line:
+        query = "SELECT name, packed, text FROM lines JOIN features USING (id) WHERE id = ?"
+        name, packed, text = self._store.execute(query, (int(self.index["id"][position]),)).fetchone()
+        return Line(restored(name), preparing.unpack(packed, self.kind), text)
+
+    def __iter__(self) -> Iterator[Line]:
+        return map(self.__getitem__, range(len(self)))
+
+    def labels(self) -> Iterator[tuple[str, str]]:
+        """Each line's name and text."""
+        for number in self.index["id"]:
+            name, text = self._store.execute("SELECT name, text FROM lines WHERE id = ?", (int(number),)).fetchone()
+            yield restored(name), text
+
+    def only(self, chosen: np.ndarray | slice) -> "Lines":
+        return Lines(self._store, self.kind, self.index[chosen])

@@ -1,0 +1,97 @@
+"""Turns files into features, on worker processes once there are enough of them to pay for starting those."""
+
+import hashlib
+import itertools
+import multiprocessing
+import os
+import signal
+import threading
+import zlib
+from collections import deque
+from collections.abc import Iterable, Iterator
+from concurrent.futures import Future, ProcessPoolExecutor
+from concurrent.futures.process import BrokenProcessPool
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ctckit.recognizer.inputs import Input
+
+WITHOUT_WORKERS = 500  # files, at the start
+_FILES_A_TASK, _BYTES_A_TASK = 32, 8 << 20
+
+
+class Task(NamedTuple):
+    number: int
+    kind: Input
+    source: Any
+
+
+class Features(NamedTuple):
+    width: int
+    digest: int
+    packed: bytes
+
+
+def pack(rows: np.ndarray) -> Features:
+    content = rows.tobytes()
+    digest = int.from_bytes(hashlib.blake2b(content, digest_size=8).digest(), signed=True)
+    return Features(len(rows), digest, zlib.compress(content, 1 if rows.dtype == np.uint8 else 0))
+
+
+def unpack(packed: bytes, kind: Input) -> np.ndarray:
+    return np.frombuffer(zlib.decompress(packed), kind.dtype).reshape(-1, kind.height)
+
+
+def reason(error: Exception) -> str:
+    """An error's message without the path, which the caller names."""
+    return error.strerror if isinstance(error, OSError) and error.strerror else str(error)
+
+
+def prepared(tasks: Iterable[Task], workers: int) -> Iterator[tuple[int, Features | str]]:
+    """Each task's number, with its features or the reason that it has none. Few files are held at a time."""
+    tasks = iter(tasks)
+    for task in itertools.islice(tasks, WITHOUT_WORKERS if workers else None):
+        yield from _prepare([task])
+    if not workers:
+        return
+    running: deque[Future] = deque()
+    with ProcessPoolExecutor(workers, multiprocessing.get_context("spawn"), _follow_parent) as pool:
+        try:
+            for batch in _batches(tasks):
+                running.append(pool.submit(_prepare, batch))
+                if len(running) > 2 * workers:
+                    yield from running.popleft().result()
+            while running:
+                yield from running.popleft().result()
+        except BrokenProcessPool:
+            raise ValueError("a worker process died, perhaps for lack of memory; try fewer --workers") from None
+
+
+def _batches(tasks: Iterable[Task]) -> Iterator[list[Task]]:
+    batch, size = [], 0
+    for task in tasks:
+        batch.append(task)
+        size += len(task.source) if isinstance(task.source, bytes) else _BYTES_A_TASK // 8
+        if len(batch) == _FILES_A_TASK or size >= _BYTES_A_TASK:
+            yield batch
+            batch, size = [], 0
+    if batch:
+        yield batch
+
+
+def _prepare(batch: list[Task]) -> list[tuple[int, Features | str]]:
+    results: list[tuple[int, Features | str]] = []
+    for number, kind, source in batch:
+        try:
+            results.append((number, pack(kind.features(source))))
+        except (ValueError, OSError) as error:
+            results.append((number, reason(error)))
+    return results
+
+
+def _follow_parent() -> None:
+    """Leaves Ctrl-C to the parent, and ends with it even if it is killed."""
+    parent: Any = multiprocessing.parent_process()
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    threading.Thread(target=lambda: (parent.join(), os._exit(1)), daemon=True).start()

@@ -1,0 +1,61 @@
+"""Each output format, read back by a parser that is not ours."""
+
+import html
+import random
+
+import pytest
+
+from ctckit.recognizer import formats
+from ctckit.recognizer.formats import TimedWord, Transcript
+from tests.helpers import optional
+
+AWKWARD = '— "Quoted" a<b &amp; & --> <b>bold</b> <unk> {\\an8} 7 00:00:01,000 --> 00:00:02,000 NOTE x""y 中文 $x$ ;;'
+
+
+def transcript(text=AWKWARD, start=3599.0):
+    rng, words = random.Random(0), []
+    for word in text.split():
+        end = start + (0 if word == "—" else round(rng.uniform(0.1, 0.6), 2))
+        words.append(TimedWord(word, start, end, None if word == "—" else 0.5, False))
+        start = end + rng.choice([0, 0.1, 0.1, 0.1, 0.1, 2])
+    return Transcript(";my talk", start + 1, words)
+
+
+def test_subrip():
+    cues = list(optional("srt").parse(written := formats.subrip(transcript())))
+    assert " ".join(cue.content for cue in cues).replace("\u2060", "").split() == AWKWARD.split()
+    assert cues[0].start.total_seconds() == 3599 and "<b>" not in written and "{\\" not in written
+    assert "&amp; & -->" in " ".join(written.split()) and "<unk>" in written
+
+
+def test_webvtt():
+    cues = optional("webvtt").from_string(formats.webvtt(transcript()))
+    assert html.unescape(" ".join(cue.text for cue in cues)).split() == AWKWARD.split()
+    assert cues[0].start == "00:59:59.000" and cues[-1].start.startswith("01:00")
+
+
+def test_textgrid(tmp_path):
+    for own, texts in ((transcript(), ['— "Quoted"', *AWKWARD.split()[2:]]), (transcript(""), [])):
+        (tmp_path / "t.TextGrid").write_text(formats.textgrid(own), "utf-8")
+        tier = optional("praatio.textgrid").openTextgrid(tmp_path / "t.TextGrid", True, "error").getTier("words")
+        assert [entry.label for entry in tier.entries if entry.label] == texts
+        assert [entry.start for entry in tier.entries] == [0, *[entry.end for entry in tier.entries[:-1]]]
+        assert [entry.end for entry in tier.entries if entry.label] == pytest.approx(
+            [word.end for word in own.words[1:]]
+        )
+
+
+def test_ctm():
+    rows = [line.split() for line in formats.ctm(transcript()).splitlines()]
+    assert [row[4] for row in rows] == AWKWARD.split() and {(len(row), row[0]) for row in rows} == {(6, "_my_talk")}
+    assert [float(row[2]) + float(row[3]) for row in rows] == pytest.approx([word.end for word in transcript().words])
+
+
+def test_cues_are_readable():
+    rng = random.Random(1)
+    text = " ".join("w" * rng.randint(1, 14) + "." * (rng.random() < 0.05) for _ in range(2000))
+    cues = list(formats.cues(transcript(text)))
+    assert " ".join(line for *_, lines in cues for line in lines) == text
+    for (start, end, lines), following in zip(cues, [*cues[1:], (1e9,)], strict=True):
+        assert start < end <= min(start + 7, following[0]) and len(lines) <= 2 and max(map(len, lines)) <= 42
+    assert len(cues) < 2000 / 3
