@@ -10,8 +10,7 @@ demo: .venv/.all
 	$(BIN)/ctckit demo
 
 test: .venv/.dev
-	OMP_NUM_THREADS=1 $(BIN)/pytest -q -n 2 -m "not slow"
-	$(BIN)/pytest -q -m slow
+	OMP_NUM_THREADS=1 $(BIN)/pytest -q -n 2 --dist loadgroup
 
 lint: .venv/.dev
 	$(BIN)/ruff check .
@@ -20,7 +19,7 @@ lint: .venv/.dev
 	$(BIN)/lint-imports
 
 bench: .venv/.all
-	$(BIN)/python -m benchmarks lstm step loss greedy mask
+	$(BIN)/python -m benchmarks lstm step loss greedy mask opencl beam align
 
 $(BIN)/pip:
 	$(PYTHON) -m venv .venv

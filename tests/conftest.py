@@ -23,6 +23,12 @@ def pytest_report_header():
     return f"CUDA kernels run on: {torch.cuda.get_device_name() if GPU == 'cuda' else 'the host shim'}"
 
 
+def pytest_collection_modifyitems(items):
+    items.sort(
+        key=lambda item: item.get_closest_marker("slow") is None
+    )  # so that no worker is left with one at the end
+
+
 def open_target(name, monkeypatch):
     if name != "shim":
         device = torch.device("cuda", 0) if name == "cuda" else torch.device("cpu")

@@ -90,6 +90,13 @@ def test_wheel_sdist_and_git_url(tmp_path, monkeypatch):
 
 
 def test_the_help_imports_nothing_heavy():
-    code = "import sys, ctckit.cli.commands; print({'torch', 'numba', 'PIL', 'transformers'} & set(sys.modules))"
+    code = (
+        "import sys, ctckit.cli.commands; print({'numpy', 'torch', 'numba', 'PIL', 'transformers'} & set(sys.modules))"
+    )
     assert run_python(code) == "set()"
     assert run_python("import sys, ctckit.recognizer.preparing; print('torch' in sys.modules)") == "False"
+
+
+def test_a_name_can_be_first_used_under_torch_compile():
+    code = "import torch, ctckit; print(torch.compile(lambda x: ctckit.sequence_last(x), fullgraph=True, backend='eager')(torch.eye(2)))"
+    assert run_python(code) == "tensor([0., 1.])"

@@ -121,6 +121,7 @@ def test_info_help_and_version(command):
 
 
 @pytest.mark.slow
+@pytest.mark.xdist_group("ocr")
 def test_defaults_learn_seventeenth_century_print(ocr):
     data, model = ocr
     for split, count, most in (("test", 215, 0.035), ("test-unseen-book", 100, 0.05)):
@@ -141,6 +142,7 @@ def test_beam_search_options(command, tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.xdist_group("ocr")
 def test_a_character_model_of_the_training_text_lowers_the_error(command, ocr, tmp_path):
     data, model = ocr
     with tarfile.open(data) as archive:

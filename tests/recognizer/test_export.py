@@ -48,6 +48,7 @@ def test_export(command, tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.xdist_group("ocr")
 def test_real_lines_read_the_same_when_deployed(command, ocr, tmp_path):
     data, model = ocr
     with tarfile.open(data) as archive:

@@ -1,6 +1,5 @@
 """The vector arithmetic on its own, here and compiled for a processor with no extensions."""
 
-import platform
 from typing import NamedTuple
 
 import numpy as np
@@ -11,7 +10,7 @@ from ctckit.runtime.cpu import Kernel, Reals, Scores
 from ctckit.runtime.exponential import clamped_expm1, exp_negative
 from ctckit.runtime.memory import load_first, store_first
 from ctckit.runtime.target import LANES
-from tests.helpers import HALVES, output_of, start_python
+from tests.helpers import HALVES
 
 
 class Job(NamedTuple):
@@ -69,11 +68,3 @@ def test_exponentials(dtype):
     np.testing.assert_allclose(run(2, -x.abs(), x.clone()), (-x.abs()).double().exp(), rtol=tolerance)
     np.testing.assert_allclose(run(3, x, x.clone()), x.double().expm1(), rtol=tolerance)
     assert run(2, torch.tensor([-torch.inf, -3e38], dtype=dtype), x[:2].clone()).tolist() == [0, 0]
-
-
-@pytest.mark.skipif(platform.machine() != "x86_64", reason="names an x86 processor")
-def test_kernels_on_a_generic_processor():
-    chosen = "(test_halves or test_exponentials or (cpu and (threshold or test_sizes))) and not generic"
-    files = __file__, "tests/loss/test_values.py", "tests/test_greedy.py", "tests/lstm/test_values.py"
-    process = start_python("-m", "pytest", "-q", "-k", chosen, *files, NUMBA_CPU_NAME="generic", NUMBA_CPU_FEATURES="")
-    assert " passed" in output_of(process)

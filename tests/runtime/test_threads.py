@@ -68,7 +68,7 @@ except ImportError as error:
     print(error)
 """
     lines = run_python(code, CTCKIT_THREADS="3").splitlines()
-    assert lines[:2] == ["[]", "True [1]"] and 'pip install ".[torch]"' in lines[2]
+    assert lines[:2] == ["[]", "True [1]"] and 'pip install "ctckit[torch]"' in lines[2]
 
 
 def test_other_devices_go_through_the_cpu_and_warn_once(on_cuda, monkeypatch):

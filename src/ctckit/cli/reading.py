@@ -116,7 +116,7 @@ def recognize(
     raise typer.Exit(USER_ERROR if skipped.count else 0)
 
 
-def _read(recognizer: "Recognizer", paths: list[Path], decoder: ctckit.BeamDecoder | None) -> "list[Reading | str]":
+def _read(recognizer: "Recognizer", paths: list[Path], decoder: "ctckit.BeamDecoder | None") -> "list[Reading | str]":
     """A string says why a file cannot be read."""
     from ctckit.cli import output, progress
     from ctckit.recognizer.preparing import reason
@@ -139,7 +139,7 @@ def _read(recognizer: "Recognizer", paths: list[Path], decoder: ctckit.BeamDecod
 
 def _decoder(
     recognizer: "Recognizer", lm: Path | None, beam: int | None, hotwords: list[str] | None, lm_weight: float
-) -> ctckit.BeamDecoder | None:
+) -> "ctckit.BeamDecoder | None":
     if not (lm or beam or hotwords):
         return None
     return ctckit.BeamDecoder(

@@ -43,11 +43,13 @@ KERNEL pick_winners(ARRAY(scores), long frame_stride, long sequence_stride, long
   Part own = {-INFINITY, -INFINITY, 0, NO_CLASS, RESTRICTED ? NO_CLASS : 0};
   for (int start = lane; start < count; start += LANES * UNROLL) {
     Real values[UNROLL], top = own.top;
+    // A load under a condition would be waited for before the next is issued.
 #pragma unroll
-    for (int i = 0; i < UNROLL; i++) values[i] = start + i * LANES < count ? READ(row, start + i * LANES) : -INFINITY;
+    for (int i = 0; i < UNROLL; i++) values[i] = READ(row, min(start + i * LANES, count - 1));
 #pragma unroll
     for (int i = 0; i < UNROLL; i++) {
       int candidate = start + i * LANES;
+      if (candidate >= count) values[i] = -INFINITY;
       top = fmax(top, values[i]);
       if (RESTRICTED && !(candidate < count && AS(long, allowed)[candidate])) continue;
       if (RESTRICTED) own.first_allowed = min(own.first_allowed, candidate);

@@ -6,7 +6,7 @@ from ctckit.runtime.arrays import ceil_div, real_dtype
 from ctckit.runtime.opencl import Program, score_constants
 
 PROGRAM = Program(__file__, "greedy.cl")
-_UNROLL, _ROUNDS = 16, 8
+_UNROLL, _ROUNDS = 8, 8
 
 
 def decode(device: Any, dtype: str, job: dict[str, Any]) -> None:

@@ -1,6 +1,8 @@
 """Hugging Face's CTC speech models. No code that comes with a model is run, and no weights are unpickled."""
 
+import contextlib
 import re
+import sys
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -23,26 +25,37 @@ def names_one(model: str) -> bool:
     return bool(re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", model)) and not Path(model).parent.exists()
 
 
+@contextlib.contextmanager
+def _quiet(logging: Any) -> Iterator[None]:
+    """transformers would list the weights that only pre-training uses, and draw progress bars into log files."""
+    verbosity, hides_bars = logging.get_verbosity(), logging.is_progress_bar_enabled() and not sys.stderr.isatty()
+    logging.set_verbosity_error()
+    if hides_bars:
+        logging.disable_progress_bar()
+    try:
+        yield
+    finally:
+        logging.set_verbosity(verbosity)
+        if hides_bars:
+            logging.enable_progress_bar()
+
+
 class Pretrained:
     def __init__(self, name: str, device: torch.device) -> None:
         with needs_extra("speech", "A Hugging Face model"):
             import transformers
-        logging: Any = transformers.utils.logging
-        verbosity = logging.get_verbosity()
-        logging.set_verbosity_error()  # it reports the weights that only pre-training uses
         try:
-            self._extractor = transformers.AutoFeatureExtractor.from_pretrained(name, trust_remote_code=False)
-            tokenizer: Any = transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False)
-            network, loading = transformers.AutoModelForCTC.from_pretrained(
-                name, trust_remote_code=False, use_safetensors=True, output_loading_info=True, dtype=torch.float32
-            )
+            with _quiet(transformers.utils.logging):
+                self._extractor = transformers.AutoFeatureExtractor.from_pretrained(name, trust_remote_code=False)
+                tokenizer: Any = transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+                network, loading = transformers.AutoModelForCTC.from_pretrained(
+                    name, trust_remote_code=False, use_safetensors=True, output_loading_info=True, dtype=torch.float32
+                )
         except Exception as error:  # transformers and its download client raise a dozen kinds
             cause = str(error).strip().partition("\n")[0]
             raise ValueError(
                 f"{name} is no model folder, and no CTC speech model with safetensors weights: {cause}"
             ) from None
-        finally:
-            logging.set_verbosity(verbosity)
         if missing := sorted(key for key in loading["missing_keys"] if "masked_spec_embed" not in key):
             raise ValueError(f"{name} has no weights for {missing[0]}, so it is not trained for CTC")
         self.device, self._network = device, network.to(device).eval()

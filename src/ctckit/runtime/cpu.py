@@ -8,8 +8,10 @@ Numba's own disk cache is not used: it misses edits to a callee in another file,
 processes compile at once, and raises on import when no folder is writable.
 """
 
+import contextlib
 import ctypes
 import functools
+import gc
 import hashlib
 import inspect
 import itertools
@@ -18,7 +20,7 @@ import os
 import struct
 import threading
 import typing
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -43,7 +45,13 @@ Int32s = Annotated[Any, "int32"]
 Int64s = Annotated[Any, "int64"]
 Bytes = Annotated[Any, "uint8"]
 
-_OPTIONS = {"error_model": "numpy", "no_cpython_wrapper": True, "no_cfunc_wrapper": True, "_nrt": False}
+_OPTIONS = {
+    "error_model": "numpy",
+    "no_cpython_wrapper": True,
+    "no_cfunc_wrapper": True,
+    "_nrt": False,
+    "no_rewrites": True,
+}
 inline: Callable[[Any], Any] = numba.njit(forceinline=True, **_OPTIONS)
 outline: Callable[[Any], Any] = numba.njit(**_OPTIONS)
 
@@ -120,6 +128,18 @@ def _digest_of_sources(folder: Path) -> str:
     return hashlib.sha256(b"".join(path.read_bytes() for path in sorted(folder.glob("*.py")))).hexdigest()
 
 
+@contextlib.contextmanager
+def _without_collections() -> Iterator[None]:
+    """Numba makes objects by the million, and each full collection also walks all of torch's."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
 class Kernel:
     """Decorates a kernel function. What it calls from other modules must be imported by name."""
 
@@ -156,7 +176,8 @@ class Kernel:
             return self._loaded[dtype]
 
     def _compile(self, dtype: str) -> bytes:
-        read_job, run_task = _job_reader(self._job_type, dtype), inline(self._function)
+        # Inlined by Numba, since LLVM would optimise the whole kernel once on its own and then again in place.
+        read_job, run_task = _job_reader(self._job_type, dtype), numba.njit(inline="always", **_OPTIONS)(self._function)
 
         def work(block: Any) -> None:
             job = read_job(block)
@@ -167,7 +188,9 @@ class Kernel:
                     break
                 run_task(job, task, worker)
 
-        compiled = numba.cfunc(types.void(PointerType("int64")), error_model="numpy", _nrt=False)(work)
+        with _without_collections():
+            options = {name: _OPTIONS[name] for name in ("error_model", "_nrt", "no_rewrites")}
+            compiled = numba.cfunc(types.void(PointerType("int64")), **options)(work)
         module = llvm.parse_assembly(compiled.inspect_llvm())
         module.get_function(compiled.native_name).name = _ENTRY
         return target.machine().emit_object(module)

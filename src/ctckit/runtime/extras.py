@@ -14,5 +14,5 @@ def needs_extra(extra: str, feature: str) -> Iterator[None]:
         yield
     except ModuleNotFoundError as error:
         raise MissingExtraError(
-            f'{feature} needs the package {error.name!r}: in the ctckit checkout, run pip install ".[{extra}]"'
+            f'{feature} needs the package {error.name!r}: run pip install "ctckit[{extra}]"'
         ) from error
