@@ -18,8 +18,8 @@ lint: .venv/.dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-bench: .venv/.all
-	$(BIN)/python -m benchmarks lstm step loss greedy mask opencl beam align
+bench: .venv/.dev
+	$(BIN)/python -m benchmarks lstm step loss greedy mask opencl beam align data start
 
 $(BIN)/pip:
 	$(PYTHON) -m venv .venv

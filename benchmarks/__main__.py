@@ -9,7 +9,7 @@ from pathlib import Path
 
 import torch
 
-OPERATIONS = ("loss", "lstm", "greedy", "mask", "opencl", "beam", "align", "step")
+OPERATIONS = ("loss", "lstm", "greedy", "mask", "opencl", "beam", "align", "step", "data", "start")
 
 
 def describe(device):

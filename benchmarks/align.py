@@ -1,4 +1,7 @@
-"""Forced alignment against torchaudio on a GPU, and ctc-forced-aligner's kernel on the CPU; one utterance a call."""
+"""Forced alignment against torchaudio on a GPU, and ctc-forced-aligner's kernel on the CPU; one utterance a call.
+
+The peer must be installed: `pip install --no-deps ctc-forced-aligner` is enough for the CPU.
+"""
 
 import importlib.util
 import runpy
@@ -14,7 +17,8 @@ SHAPES = {"asr-char": (800, 32, 32, 200), "long": (20_000, 1, 32, 5000), "one ho
 
 
 def tables(device):
-    yield "Forced alignment", (measure(name, device) for name in ("asr-char", "long"))
+    if importlib.util.find_spec("torchaudio" if device.type == "cuda" else "ctc_forced_aligner"):
+        yield "Forced alignment", (measure(name, device) for name in ("asr-char", "long"))
     yield "Forced alignment of an hour", (hour(device) for _ in range(1))
 
 

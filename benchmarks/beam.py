@@ -34,7 +34,7 @@ print(time.perf_counter() - start, resident("VmHWM:") - before)
 
 
 def tables(device):
-    if device.type == "cpu":
+    if device.type == "cpu" and MODEL.exists():
         yield "Beam search, in ms for a second of audio", searches(device)
         yield "Beam search by setting", settings(device)
         yield "Beam search on an hour's stream", stream()

@@ -117,7 +117,9 @@ def threads():
 def real_data():
     def find(name):
         if not (DATA / name).exists():
-            unavailable(f"{name} is not under CTCKIT_TEST_DATA")
+            (pytest.skip if os.environ.get("CTCKIT_TEST_WITHOUT_DATA") else unavailable)(
+                f"{name} is not under CTCKIT_TEST_DATA"
+            )
         return DATA / name
 
     return find

@@ -1,12 +1,14 @@
 """The examples, and the Python in the README and the docs, run as written."""
 
 import re
+import runpy
 import tarfile
 from pathlib import Path
 
 import pytest
 import torch
 
+import ctckit
 from tests.helpers import output_of, relative_error, start_python, unavailable
 from tests.recognizer.test_model import LINE, MODEL
 
@@ -26,6 +28,12 @@ def test_code_in_the_docs(page, tmp_path, monkeypatch, request, command):
     if page.name == "onnx.md":
         command("export", "model", "model.onnx")
     exec("\n".join(re.findall(r"```python\n(.*?)```", page.read_text("utf-8"), re.S)), {})
+
+
+def test_the_api_reference_is_whole_and_current():
+    generator = runpy.run_path(ROOT / "docs" / "make_api.py")
+    assert generator["PAGE"].read_text("utf-8") == generator["page"](), "run python docs/make_api.py"
+    assert set(" ".join(generator["SECTIONS"].values()).split()) >= set(ctckit._HOMES)
 
 
 def test_wav2vec2_step_matches_the_stock_loss(real_data, tmp_path):

@@ -98,5 +98,5 @@ def test_the_help_imports_nothing_heavy():
 
 
 def test_a_name_can_be_first_used_under_torch_compile():
-    code = "import torch, ctckit; print(torch.compile(lambda x: ctckit.sequence_last(x), fullgraph=True, backend='eager')(torch.eye(2)))"
-    assert run_python(code) == "tensor([0., 1.])"
+    compiled = "torch.compile(lambda x: ctckit.sequence_last(x), fullgraph=True, backend='eager')"
+    assert run_python(f"import torch, ctckit; print({compiled}(torch.eye(2)))") == "tensor([0., 1.])"

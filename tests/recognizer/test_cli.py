@@ -10,6 +10,7 @@ import torch
 from PIL import Image
 
 import ctckit
+from ctckit.runtime.cpu import Kernel
 from tests.helpers import ctckit_output
 from tests.recognizer.conftest import TEXTS
 from tests.recognizer.test_model import LINE, MODEL, TEXT
@@ -110,6 +111,14 @@ def test_align_and_plot_a_line(command, tmp_path):
         f"{word['start']}\t{word['end']}\t{text}" for word, text in zip(read, ["2718,", "904", "356"], strict=True)
     ]
     assert Image.open(tmp_path / "line.png").width > 300
+
+
+def test_warming_leaves_nothing_to_compile(command, monkeypatch):
+    assert "Compiling bfloat16 on cpu" in command("info", "--warm").err
+    monkeypatch.setattr(Kernel, "_load", lambda *_: pytest.fail("a kernel was left out"))
+    scores = torch.zeros(9, 2, 5, dtype=torch.bfloat16, requires_grad=True)
+    ctckit.ctc_loss(ctckit.sequence_mask(scores, [3, 2]), [[1], [2]]).backward()
+    command("recognize", MODEL, LINE, "--beam", 2, "--device", "cpu")
 
 
 def test_info_help_and_version(command):

@@ -39,10 +39,15 @@ def test_export(command, tmp_path):
     result = command("export", MODEL, path)
     assert (result.out, result.err, list(tmp_path.iterdir())) == (f"{path}\n", "", [path])
     assert b"network.py" not in path.read_bytes()
-    recognizer = ctckit.Recognizer.load(MODEL)
+    recognizer = ctckit.Recognizer.load(MODEL, "cpu")
     for read in deployed_readers(path):
         assert read(recognizer.prepare(LINE)) == [TEXT]
         assert read(recognizer.prepare([LINE, np.zeros((10, 900))]))[0] == TEXT
+    inputs = recognizer.prepare([LINE, np.zeros((10, 900))])
+    compiled = optional("openvino").compile_model(path, "CPU", {"INFERENCE_PRECISION_HINT": "f32"})
+    for logits in (compiled(inputs)[0], optional("onnxruntime").InferenceSession(path).run(None, inputs)[0]):
+        alone = recognizer.scores(LINE)
+        np.testing.assert_allclose(logits[0, : len(alone)], alone, atol=1e-3)  # whatever padding follows it
     assert "pass --overwrite" in command("export", MODEL, path, status=2).err
     assert "writable folder" in command("export", MODEL, tmp_path / "no" / "model.onnx", status=2).err
 
