@@ -109,3 +109,16 @@ def test_recorded_from_openvino_with_lengths(put, case):
     classes, lengths = openvino.ctc_greedy_decoder_seq_len(**inputs, **case["attrs"])
     assert_array_equal(classes.get(), case["out_classes"], strict=True)
     assert_array_equal(lengths.get(), case["out_lengths"], strict=True)
+
+
+def test_an_out_of_order_queue_with_a_memory_pool(queue):
+    import pyopencl
+    from pyopencl import array, tools
+
+    unordered = pyopencl.CommandQueue(
+        queue.context, properties=pyopencl.command_queue_properties.OUT_OF_ORDER_EXEC_MODE_ENABLE
+    )
+    pool = tools.MemoryPool(tools.ImmediateAllocator(unordered))
+    inputs = np.random.default_rng(0).random((24, 2000, 4, 20), np.float32)
+    results = list(map(ctckit.greedy_decode, [array.to_device(unordered, each, pool) for each in inputs]))
+    assert [tokens.tolist() for tokens in results] == [ctckit.greedy_decode(each).tolist() for each in inputs]

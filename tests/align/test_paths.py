@@ -87,6 +87,13 @@ def test_the_best_path_survives_ties(on):
     assert found.scores.item() == pytest.approx(-2 - scores.logsumexp(1).sum().item())
 
 
+def test_a_frame_of_huge_scores_does_not_drown_the_others(on):
+    scores = 9 * torch.eye(3)[[0, 0, 1, 0, 2, 0]]
+    scores[0] = -3e38
+    assert_as_defined(on, scores[:, None], [[1, 2]], [6])
+    assert forced_align(on.put(scores), [1, 2]).path.tolist() == [0, 0, 1, 0, 2, 0]
+
+
 def test_a_sequence_that_cannot_be_aligned_leaves_the_rest(on):
     scores = torch.zeros(3, 6, 3)
     scores[1, 2, 2], scores[:, 3, 1], scores[2, 4] = math.nan, -math.inf, -math.inf

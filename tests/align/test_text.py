@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 
 from ctckit import Vocabulary, align_text
+from ctckit.align.text import _Speller
 from tests.beam.cases import emissions, spelled
 
 SPEECH = Vocabulary(["_", "<unk>", "|", *"ABCDEFGHIJKLMNOPQRSTUVWXYZ'"])
@@ -36,6 +37,28 @@ def test_other_kinds_of_vocabulary():
     ]
     assert spans("A, 7a", "A, 7a", printed) == [(0, 2, False), (3, 5, False)]
     assert spans("中文文_中", "中字。 中", Vocabulary("_中文")) == [(0, 3, True), (4, 5, False)]
+
+
+CAPITALS = SPEECH.tokens
+
+
+@pytest.mark.parametrize(
+    "tokens, word, spelling",
+    [
+        (CAPITALS, "Smith[12]", "SMITH*"),
+        (CAPITALS, "however¹", "HOWEVER"),
+        (CAPITALS, "1,000.5kg,then", "*|THEN"),
+        (CAPITALS, "Cœur-Łódź™", "COEUR|LODZ"),
+        (CAPITALS, "wait...Hawaiʻi", "WAIT|HAWAI'I"),
+        ([*CAPITALS, "sil"], "this", "THIS"),
+        ('_ a"-’,', "“a‐a's”", '"a-a’*"'),
+        ("_|\u09b9\u09df", "\u09b9\u09df.", "\u09b9\u09df"),
+        (["_", "▁A", "我", "们"], "我们好吗", "我们*"),
+        ("  ab", "a-b", "a b"),
+    ],
+)
+def test_spellings(tokens, word, spelling):
+    assert "".join([*tokens, "*"][label] for label in _Speller(Vocabulary(tokens)).labels(word)) == spelling
 
 
 def test_untranscribed_speech_at_the_ends_is_skipped_on_request():

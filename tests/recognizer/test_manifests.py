@@ -87,6 +87,8 @@ def test_bad_rows_are_named_and_skipped(lines):
         ("m.csv", "name,words\na,b", "no header with a column of files"),
         ("m.csv", 'path,text\nbook/0.png,"open\nbook/1.png,b', "quotes of the row after line 1 do not match"),
         ("m.csv", b"path,text\nbook/0.png,caf\xe9", "line 2 is not UTF-8"),
+        ("m.csv", "path,speaker\nbook/0.png,Ann", "no header with a column of files"),
+        ("m.csv", "path,text\n", "no rows with both"),
         ("m.json", "[]", "one object on each line"),
         ("m.csv", "path,text\na.png,a\nb.wav,b", "both images and recordings"),
     ],

@@ -3,16 +3,16 @@
 //   blank'[i] = max(blank[i], label[i-1]) + the blank's score
 //   label'[i] = max(label[i], blank[i], label[i-1] unless the two labels are equal) + its score
 //
-// The sums are of raw scores in float64, so that every device has the same ties. Two bits a pair record the choices.
-// A long batch is swept once without them, keeping a checkpoint for each segment. Then each segment is swept again,
-// from the last to the first, but only over a window below the state at which the path is known to leave it.
-// Blocks never wait for one another: the order of launches is all that joins them.
+// Scores count from their frame's best, and are summed in float64 with no normalising, so that every device has the
+// same ties. Two bits a pair record the choices. A long batch is swept once without them, keeping a checkpoint for each
+// segment. Then each segment is swept again, from the last to the first, but only over a window below the state at
+// which the path is known to leave it. Blocks never wait for one another: the order of launches is all that joins them.
 #include "softmax.cuh"
 
 constexpr int THREADS = 256, PAIRS = 4, STRETCH = 256, AHEAD = 8, TRACED = 28;
 
 struct Frame {
-  double blank, wildcard, outer_blank, normalizer;
+  double top, blank, wildcard, outer_blank, normalizer;  // the others count from `top`
 };
 struct alignas(16) Pair {
   double blank, label;
@@ -88,10 +88,10 @@ KERNEL(THREADS) read_rows(const GRID_CONSTANT Job job) {
   }
   softmax.join_lanes();
   if (classes == 0 || threadIdx.x % GROUP != 0) return;
-  double blank = widen(row[job.blank]), anything = softmax.top - job.penalty;
-  job.rows[at.sequence * job.frames + at.step] = {blank, greater(blank - job.penalty / 16, anything),
+  double top = softmax.top, blank = widen(row[job.blank]) - top, anything = -job.penalty;
+  job.rows[at.sequence * job.frames + at.step] = {top, blank, greater(blank - job.penalty / 16, anything),
                                                   job.skip_ends ? greater(blank, anything) : blank,
-                                                  softmax.top + log((double)softmax.sum)};
+                                                  log((double)softmax.sum)};
 }
 
 // Takes the lattice through STRETCH frames.
@@ -148,7 +148,8 @@ KERNEL(THREADS) sweep(const GRID_CONSTANT Job job) {
           choice |= (from_previous | enters << 1) << 2 * i;
           previous = own[i].label;
           own[i].blank = into_blank + (is_outer[i] ? row.outer_blank : row.blank);
-          own[i].label = (enters ? entering : previous) + (is_wildcard[i] ? row.wildcard : widen(coming[step][i]));
+          own[i].label =
+              (enters ? entering : previous) + (is_wildcard[i] ? row.wildcard : widen(coming[step][i]) - row.top);
         }
         if (job.records && is_written) choices[frame * job.choice_stride] = choice;
       }
@@ -227,7 +228,8 @@ KERNEL(THREADS) write_tokens(const GRID_CONSTANT Job job) {
   for (; end < sequence.frames && states[end] == state; end++) {
     Frame row = job.rows[index * job.frames + end];
     const Score* scores = job.scores + end * job.frame_stride + index * job.sequence_stride;
-    mass += exponential((Real)((label == job.classes ? row.wildcard : widen(scores[label])) - row.normalizer));
+    mass +=
+        exponential((Real)((label == job.classes ? row.wildcard : widen(scores[label]) - row.top) - row.normalizer));
   }
   i64 slot = index * job.frames + state / 2;
   job.ids[slot] = label, job.starts[slot] = frame, job.ends[slot] = end, job.confidences[slot] = mass / (end - frame);

@@ -3,7 +3,8 @@
     blank'[i] = max(blank[i], label[i-1]) + the blank's score
     label'[i] = max(label[i], blank[i], label[i-1] unless the two labels are equal) + its score
 
-The sums are of raw scores in float64, so that every device has the same ties. Two bits a pair record the choices.
+Scores count from their frame's best, and are summed in float64 with no normalising, so that every device has the same
+ties. Two bits a pair record the choices.
 A long sequence is swept once without them, keeping a checkpoint for each segment. Then each segment is swept again,
 from the last to the first, but only over the pairs that can reach the state at which the path is known to leave it.
 """
@@ -76,8 +77,8 @@ class Lattice(NamedTuple):
 
 
 @inline
-def _wildcard_score(job: Aligning, blank: float, top: float) -> float:
-    return max(blank - job.penalties[1], top - job.penalties[0])
+def _wildcard_score(job: Aligning, blank: float) -> float:
+    return max(blank - job.penalties[1], -job.penalties[0])
 
 
 @outline
@@ -90,10 +91,10 @@ def _sweep(
     """
     for frame in range(first, end):
         row = own.rows + frame * job.frame_stride
-        blank, top = 1.0 * row[job.blank], own.tops[frame]
+        blank, top = row[job.blank] - own.tops[frame], own.tops[frame]
         for index in range(own.used_count):
-            own.emissions[own.used[index]] = row[own.used[index]]
-        own.emissions[job.classes] = _wildcard_score(job, blank, top)
+            own.emissions[own.used[index]] = row[own.used[index]] - top
+        own.emissions[job.classes] = _wildcard_score(job, blank)
         before_first, before_last = own.blanks[0], max(own.blanks[own.size], own.labels[own.size - 1])
         start = max(lowest - (horizon - frame), 0) & -LANES
         below, choices = load(own.labels + (start - LANES)), own.choices + (frame - first) * job.choice_stride
@@ -106,7 +107,7 @@ def _sweep(
             store(own.blanks + pair, maximum(previous, blanks) + blank)
             store(own.labels + pair, maximum(entering, labels) + gather(own.emissions, own.target + pair))
         if job.skip_ends:
-            passed = max(blank, top - job.penalties[0])
+            passed = max(blank, -job.penalties[0])
             own.blanks[0], own.blanks[own.size] = before_first + passed, before_last + passed
 
 
@@ -125,7 +126,7 @@ def _trace(job: Aligning, own: Lattice, first: int, end: int, base: int, state: 
 
 @inline
 def _best_path(job: Aligning, own: Lattice, checkpoints: Pointer, states: Pointer) -> float:
-    """Writes each frame's state, and returns the path's raw score."""
+    """Writes each frame's state, and returns the path's score before normalising."""
     frames, size, in_segments = own.frames, own.size, own.frames > job.segment
     for index in range(2 * job.padded):
         own.blanks[index - LANES] = _NEVER
@@ -156,7 +157,7 @@ def _read_rows(job: Aligning, rows: Pointer, frames: int, tops: Pointer, sums: P
         row = rows + frame * job.frame_stride
         top = row_maximum(row, job.classes)
         tops[frame], sums[frame] = top, row_exp_sum(row, job.classes, top, row + job.frame_stride)
-        total, product = total + top, product * sums[frame]
+        product *= sums[frame]
         if product > 1e200:  # one logarithm serves many frames
             total, product = total + math.log(product), 1.0
     return total + math.log(product)
@@ -173,8 +174,8 @@ def _write_tokens(job: Aligning, own: Lattice, sums: Pointer, offset: int) -> No
         if state & 1:
             if state != previous:
                 job.ids[slot], job.starts[slot], mass = label, frame, 0.0
-            score = _wildcard_score(job, row[job.blank], own.tops[frame]) if label == job.classes else row[label]
-            mass += math.exp(score - own.tops[frame]) / sums[frame]
+            score = row[job.blank if label == job.classes else label] - own.tops[frame]
+            mass += math.exp(_wildcard_score(job, score) if label == job.classes else score) / sums[frame]
             job.ends[slot], job.confidences[slot] = frame + 1, mass / (frame + 1 - job.starts[slot])
         previous = state
 

@@ -9,7 +9,8 @@ PROGRAM = Program(__file__, "align.cu")
 CHOICE_BYTES = 256 << 20  # a batch whose choices take more is swept in segments
 CHECKPOINT_BYTES = 256 << 20
 _THREADS, _PAIRS, _STRETCH = 256, 4, 256  # as in align.cu
-_SWEEP_SHARED_BYTES = 32 * _STRETCH + 16 * (_THREADS + 1)
+_FRAME_BYTES = 40
+_SWEEP_SHARED_BYTES = _FRAME_BYTES * _STRETCH + 16 * (_THREADS + 1)
 
 
 def constants(dtype: str, reading: tuple[int, int]) -> Constants:
@@ -30,7 +31,7 @@ def align(device: Device, dtype: str, given: dict[str, int]) -> None:
     in_segments = len(firsts) > 1
     window = min(padded, segment + 2 * _PAIRS) if in_segments else padded
     parts = {
-        "rows": 32 * sequences * frames,
+        "rows": _FRAME_BYTES * sequences * frames,
         "states": 4 * sequences,
         "choices": sequences * segment * window // _PAIRS,
     }

@@ -11,7 +11,7 @@ def align(
     scores: np.ndarray, target: Sequence[int], blank: int = 0, skip_ends: bool = False, penalty: float = 1.0
 ) -> tuple[list[int] | None, float]:
     """Each frame's class on the best path through `(T, C)` scores, or None, and its log probability."""
-    anything = scores.max(1, initial=-np.inf) - penalty
+    scores, anything = scores - scores.max(1, keepdims=True), np.full(len(scores), -penalty)
     with_wildcard = np.c_[scores, np.maximum(scores[:, blank] - penalty * SILENCE_SHARE, anything)]
     states = np.full(2 * len(target) + 1, blank)
     states[1::2] = target

@@ -1,5 +1,6 @@
 """Aligns text as people write it, by spelling what it can and leaving the rest to wildcards."""
 
+import contextlib
 import functools
 import itertools
 import re
@@ -12,7 +13,11 @@ from ctckit.runtime.arrays import Array, as_array
 from ctckit.text.results import Word
 from ctckit.text.vocabulary import Vocabulary
 
-_PLAIN_FORMS = str.maketrans("’‘ʼ`´", "'''''")
+# Any of a group stands in for another, and the first is preferred.
+_ALIKE = {letter: group for group in ("'’‘ʼʻ`´", '"“”„«»', "-‐‑") for letter in group}
+_UNDECOMPOSED = {"æ": "ae", "œ": "oe", "ø": "o", "ł": "l", "đ": "d", "ð": "d", "þ": "th", "ı": "i"}
+_SILENT_SIGNS = "™®©⁰¹²³⁴⁵⁶⁷⁸⁹ʼʻ\u0640"  # marks, footnotes, and the Arabic line that only stretches a word
+_NUMBER = re.compile(r"[A-Za-z']*\d+(?:[.,:]\d+)*[A-Za-z']*")  # with its letters: 3rd and 5kg are not read as spelled
 _SPOKEN_PUNCTUATION = "%‰&@#§"
 _UNKNOWN, _GAP = "\0", " "
 
@@ -73,42 +78,50 @@ def align_text(
 class _Speller:
     def __init__(self, vocabulary: Vocabulary) -> None:
         self.vocabulary, self.wildcard = vocabulary, len(vocabulary)
-        self.gap = [] if vocabulary.separator is None else [vocabulary.tokens.index(vocabulary.separator)]
+        self.gap = [] if vocabulary.separator is None else [vocabulary._ids[vocabulary.separator]]
         self.labels = functools.cache(self._labels)
         self._adapt = functools.cache(self._adapted)
 
     def _labels(self, word: str) -> list[int]:
-        adapted = "".join(map(self._adapt, unicodedata.normalize("NFC", word)))
-        if any(letter.isdigit() and self._adapt(letter) == _UNKNOWN for letter in word):
-            adapted = re.sub(
-                r"[A-Za-z']*\0[A-Za-z'\0]*", _UNKNOWN, adapted
-            )  # as in 3rd and 5kg, which are not read out
+        letters = self.vocabulary._letters
+        if not letters.issuperset(letter for letter in word if unicodedata.category(letter)[0] in "LM"):
+            word = unicodedata.normalize("NFC", word)
+        word = _NUMBER.sub(
+            lambda match: match[0] if letters.issuperset(re.findall(r"\d", match[0])) else _UNKNOWN, word
+        )
+        if "." not in letters:
+            word = word.replace("..", _GAP)
+        adapted = "".join(letter if letter in (_UNKNOWN, _GAP) else self._adapt(letter) for letter in word)
         parts = [self._part(part) for part in map(self._unquoted, adapted.split(_GAP)) if part]
         return [label for index, part in enumerate(parts) for label in self.gap * (index > 0) + part]
 
     def _unquoted(self, part: str) -> str:
         """A model that writes no punctuation has an apostrophe only for inside words."""
-        return part if "," in self.vocabulary._letters else part.strip("'")
+        return part if "," in self.vocabulary._letters else part.strip(_ALIKE["'"])
 
     def _part(self, part: str) -> list[int]:
-        labels = []
-        for is_unknown, run in itertools.groupby(part, _UNKNOWN.__eq__):
-            try:
-                labels += [self.wildcard] if is_unknown else self.vocabulary._spell("".join(run))
-            except ValueError:
-                return [self.wildcard]
-        return labels
+        runs = itertools.groupby(part, _UNKNOWN.__eq__)
+        labels = [
+            label for is_unknown, run in runs for label in ([self.wildcard] if is_unknown else self._run("".join(run)))
+        ]
+        return [label for at, label in enumerate(labels) if label != self.wildcard or labels[at - 1 : at] != [label]]
+
+    def _run(self, run: str) -> list[int]:
+        for cased in (run, run.lower(), run.upper()):
+            with contextlib.suppress(ValueError):
+                return self.vocabulary._spell(cased)
+        return [self.vocabulary._ids.get(letter, self.wildcard) for letter in run]  # as for Chinese among pieces
 
     def _adapted(self, letter: str) -> str:
         """The nearest spelling that the vocabulary has; or else nothing, a gap or the mark of the unknown."""
-        decomposed = unicodedata.normalize("NFKD", letter)
-        bare = "".join(part for part in decomposed if not unicodedata.combining(part))
-        for form in (letter, letter.translate(_PLAIN_FORMS), decomposed, bare):
+        decomposed = unicodedata.normalize("NFKD", "" if letter in _SILENT_SIGNS else letter)
+        bare = "".join(_UNDECOMPOSED.get(part.lower(), part) for part in decomposed if not unicodedata.combining(part))
+        for form in (letter, *_ALIKE.get(letter, ""), decomposed, bare):
             for cased in (form, form.lower(), form.upper(), form.casefold()):
                 if self.vocabulary._letters.issuperset(cased):
                     return cased
         category = unicodedata.category(letter)
-        if category == "Pd" or letter in "/_…":
+        if category == "Pd" or letter in "/_…,;":
             return _GAP
         is_silent = (category[0] in "PC" and letter not in _SPOKEN_PUNCTUATION) or category == "Sk"
         return "" if is_silent else _UNKNOWN

@@ -1,6 +1,7 @@
 """Finds a data set's inputs and their transcripts, in a folder, an archive or a manifest."""
 
 import os
+import re
 import sqlite3
 import unicodedata
 import zlib
@@ -30,9 +31,8 @@ def read_lines(
     With `split`, only those under a folder of that name. `share` is (i, n), for part i of n, which may be empty.
     """
     reader = _Reader(path, split, kinds, skip, share)
-    is_manifest = path.is_file() and path.name.lower().removesuffix(".gz").endswith(manifests.SUFFIXES)
     try:
-        for number, features in preparing.prepared(reader.listed() if is_manifest else reader.found(), workers):
+        for number, features in preparing.prepared(reader.listed() if _is_manifest(path) else reader.found(), workers):
             reader.store.complete(number, features)
         return reader.paired()
     except sqlite3.OperationalError as error:
@@ -48,6 +48,10 @@ def read_transcript(data: bytes) -> str:
             f"the transcript has {len(rows)} lines of text, not one" if rows else "the transcript is empty"
         )
     return normalize_text(rows[0])
+
+
+def _is_manifest(path: Path) -> bool:
+    return path.is_file() and path.name.lower().removesuffix(".gz").endswith(manifests.SUFFIXES)
 
 
 def _key(name: object) -> bytes:
@@ -92,9 +96,7 @@ class _Reader:
             if not row.fault and not self._is_in_split(file.parts[:-1] if row.split is None else (row.split,)):
                 continue
             fault = row.fault or (None if text else "the transcript is empty")
-            if len(stored(text)) > LARGEST_TRANSCRIPT_BYTES or any(
-                unicodedata.category(letter) == "Cs" for letter in text
-            ):
+            if len(stored(text)) > LARGEST_TRANSCRIPT_BYTES or re.search("[\0\ud800-\udfff]", text):
                 fault = f"the transcript is not Unicode text of at most {LARGEST_TRANSCRIPT_BYTES:,} bytes"
             if fault:
                 if self.share[0] == 0:
@@ -116,6 +118,8 @@ class _Reader:
                 pairs.add(kind_name)
         if len(pairs) > 1:
             raise ValueError(f"{self.path} has transcripts for both images and recordings; a model reads only one kind")
+        if not pairs and _is_manifest(self.path):
+            raise ValueError(f"{self.path} has no rows with both a file and a text")
         if not pairs:
             wanted = " or ".join("line images" if isinstance(kind, LineImages) else "recordings" for kind in self.kinds)
             raise ValueError(

@@ -24,7 +24,7 @@ OPSET = 18
 class _ForwardsOnly(torch.nn.Module):
     """A bidirectional LSTM as forward ones on reversed lines, which need no lengths.
 
-    With a dynamic width, OpenVINO's CPU plugin passes over an LSTM node's lengths and runs backwards through the padding.
+    With a dynamic width, OpenVINO's CPU plugin passes over an LSTM node's lengths, and so reads the padding.
     """
 
     def __init__(self, lstm: LSTM) -> None:

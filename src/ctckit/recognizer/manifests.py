@@ -36,7 +36,7 @@ class Row(NamedTuple):
 def rows(path: Path) -> Iterator[Row]:
     lines = enumerate(text_lines(path), 1)
     top = list(itertools.islice(((number, line) for number, line in lines if line.strip()), _MOST_TITLE_ROWS))
-    if top and top[0][1].lstrip().startswith("[") and path.suffix.lower() == ".json":
+    if top and re.match(r"\s*\[\s*([{\]]|$)", top[0][1]):
         raise ValueError(f"{path} is one JSON list; a manifest has one object on each line")
     for number, line in top:
         if line.lstrip().startswith("{"):
@@ -45,7 +45,9 @@ def rows(path: Path) -> Iterator[Row]:
             names = list(map(_plain, _cells(line, separator)))
             if _among(names, PATH_COLUMNS) and _among(names, TEXT_COLUMNS):
                 return _table(path, number, separator, names, line.startswith('"'))
-    for number, line in top:
+    # With a header that names only the files, the other column is not known to be the text.
+    has_header = any(_among(map(_plain, _cells(line, mark)), PATH_COLUMNS) for _, line in top for mark in _SEPARATORS)
+    for number, line in [] if has_header else top:
         for separator in _SEPARATORS:
             cells = _cells(line, separator)
             if len(cells) == 2 and cells[0].strip().lower().endswith(images.SUFFIXES + audio.SUFFIXES):
@@ -84,7 +86,10 @@ def _objects(path: Path, first: int) -> Iterator[Row]:
         if not line.strip():
             continue
         try:
-            fields = {_plain(name): value for name, value in json.loads(line, parse_int=str, parse_float=str).items()}
+            fields = {
+                _plain(name): value
+                for name, value in json.loads(line.rstrip().removesuffix(","), parse_int=str, parse_float=str).items()
+            }
         except (ValueError, AttributeError, RecursionError):
             yield Row(number, fault="it is not a JSON object")
             continue

@@ -134,6 +134,8 @@ class OpenClDevice(Device):
         pending = [event for array in arrays for event in array.events]
         with _setting_arguments:
             done = kernel(self.queue, (groups * self.items,), (self.items,), *arguments, wait_for=pending)
+        if self.queue.properties & cl.command_queue_properties.OUT_OF_ORDER_EXEC_MODE_ENABLE:
+            cl.enqueue_barrier(self.queue)  # a memory pool may hand this kernel's scratch to the next call at once
         for array in arrays:
             array.add_event(done)
 

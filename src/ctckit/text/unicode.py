@@ -55,7 +55,9 @@ def text_lines(path: Path) -> Iterator[str]:
             for number, line in enumerate(iter(lambda: text.readline(LONGEST_LINE), ""), 1):
                 if len(line) == LONGEST_LINE:
                     raise ValueError(f"{path}: line {number} is over the limit of {LONGEST_LINE:,} characters")
-                if "\0" in line or _UNDECODED.search(line):
+                if "\0" in line:
+                    raise ValueError(f"{path}: line {number} holds NUL bytes; save the file as UTF-8 text")
+                if _UNDECODED.search(line):
                     raise ValueError(f"{path}: line {number} is not UTF-8 text; save the file as UTF-8")
                 yield line.lstrip("\ufeff").removesuffix("\x1a")
         except (EOFError, zlib.error, gzip.BadGzipFile, UnicodeError) as error:
