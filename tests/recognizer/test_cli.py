@@ -82,6 +82,8 @@ def test_one_bad_file_does_not_stop_the_rest(command, tmp_path):
         (["recognize", MODEL, LINE, "--plot", LINE, "--overwrite"], "is an input"),
         (["recognize", MODEL, LINE, "--lm", LINE], "not an ARPA file"),
         (["align", MODEL, LINE, "words.txt"], "words.txt: No such file"),
+        (["align", MODEL, LINE, "talk.srt"], "talk.srt: No such file"),
+        (["lm", "text", "--out", "text", "--overwrite"], "is the text itself"),
         (["align", MODEL, LINE, "1" * 99], "needs 197 frames"),
         (["train", ".", "--out", "model", "--patience", 2], "--patience needs --valid"),
         (["recognise"], "No such command"),

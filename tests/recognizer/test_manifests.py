@@ -33,6 +33,7 @@ FORMS = {
     "bare.tsv": "".join(f"{text}\tx\t{path}\n" for path, text in [("path", "sentence"), *ROWS]),
     "headless.tsv": "".join(f"{path}\t{text}\n" for path, text in ROWS),
     "windows.csv": table([(path.replace("/", "\\"), text.replace(" ", "\n")) for path, text in reversed(ROWS)]),
+    "breaks.tsv": table([(path, text.replace(" ", "\n")) for path, text in ROWS], delimiter="\t"),
     "lines.jsonl": "\ufeff" + objects(),
     "nemo.json": objects(duration=1.5).encode("utf-16"),
 }
@@ -77,6 +78,7 @@ def test_bad_rows_are_named_and_skipped(lines):
     )
     found, skipped = read(write(lines, "m.jsonl", "\n".join(rows)))
     assert [line.text for line in found] == ["1.50"] and len(skipped) == 3
+    assert "more cells" in read(write(lines, "m.csv", "book/0.png,a, b\nbook/1.png,c"))[1]["m.csv, line 1"]
 
 
 @pytest.mark.parametrize(
@@ -88,6 +90,7 @@ def test_bad_rows_are_named_and_skipped(lines):
         ("m.csv", 'path,text\nbook/0.png,"open\nbook/1.png,b', "quotes of the row after line 1 do not match"),
         ("m.csv", b"path,text\nbook/0.png,caf\xe9", "line 2 is not UTF-8"),
         ("m.csv", "path,speaker\nbook/0.png,Ann", "no header with a column of files"),
+        ("m.csv", 'path,text\nbook/0.png,"a\nbook/1.png,b"', "closes on line 3 takes in other rows"),
         ("m.csv", "path,text\n", "no rows with both"),
         ("m.json", "[]", "one object on each line"),
         ("m.csv", "path,text\na.png,a\nb.wav,b", "both images and recordings"),

@@ -100,14 +100,22 @@ def test_fine_tuning_adds_characters_and_starts_where_the_model_was(command, lin
     assert tuned.height == base.height and tuned.recognize(LINE)[0].text == TEXT
 
 
+def test_a_failed_fine_tuning_keeps_the_model_given_and_a_young_model_is_not_stopped(command, lines, tmp_path):
+    (tmp_path / "valid.csv").write_text(f"path,text\n{LINE},{TEXT}")
+    train = "train", lines, "--valid", tmp_path / "valid.csv", "--patience", 1, "--epochs", 4, "--out"
+    command(*train, tmp_path / "tuned", "--from", MODEL, "--learning-rate", 5)
+    assert Recognizer.load(tmp_path / "tuned").recognize(LINE)[0].text == TEXT
+    assert "epoch 4" in command(*train, tmp_path / "young").err
+
+
 def test_early_stopping_and_tensorboard(command, lines, tmp_path):
     events = optional("tensorboard.backend.event_processing.event_accumulator")
     (tmp_path / "valid.csv").write_text(f"path,text\n{LINE},{TEXT}")
     options = "--valid", tmp_path / "valid.csv", "--patience", 2, "--tensorboard", tmp_path / "logs"
     log = command("train", lines, "--from", MODEL, "--out", tmp_path / "model", *options).err
-    assert "Stopped early" in log and re.findall(r"epoch (\d+)", log) == ["1", "2", "3"]
+    assert "Stopped early" in log and re.findall(r"epoch (\d+)", log) == ["1", "2"]
     logged = events.EventAccumulator(str(tmp_path / "logs")).Reload().Scalars("valid/cer")
-    assert [event.step for event in logged] == [1, 2, 3] and logged[0].value == 0
+    assert [event.step for event in logged] == [1, 2] and logged[0].value == 0
 
 
 # One torchrun for all commands, since starting it takes longer than they do. Each process has a folder of its own,

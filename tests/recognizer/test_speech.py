@@ -52,7 +52,18 @@ def test_arrays():
     assert model.recognize(np.zeros(1))[0].text == ""
 
 
-WAVE = encoded(16000, 1, "WAV")
+def noise(kind):
+    soundfile.write(file := io.BytesIO(), 0.1 * np.random.default_rng(0).normal(size=200_000), 16000, format=kind)
+    return file.getvalue()
+
+
+WAVE, MP3, OGG = encoded(16000, 1, "WAV"), noise("MP3"), noise("OGG")
+
+
+def test_blocks_join_without_a_seam_and_a_piped_wave_is_whole(monkeypatch):
+    monkeypatch.setattr(audio, "_BLOCK_SAMPLES", 7001)
+    np.testing.assert_allclose(audio.read(audio.Clip(MP3), 16000), soundfile.read(io.BytesIO(MP3))[0], atol=1e-6)
+    assert len(audio.read(audio.Clip(WAVE[:40] + b"\xff" * 4 + WAVE[44:]), 16000)) == len(tones(TEXT))
 
 
 @pytest.mark.parametrize(
@@ -62,10 +73,15 @@ WAVE = encoded(16000, 1, "WAV")
         (WAVE[:44], "empty"),
         (WAVE[:24] + struct.pack("<I", 1) + WAVE[28:], "sample rate is 1 Hz"),
         (encoded(16000, 1, "FLAC")[:3000], "damaged"),
+        (WAVE[:9000], "stops before its end"),
+        (MP3[: len(MP3) // 2], "stops before its end"),
+        (OGG[: len(OGG) * 3 // 4], "stops before its end"),
+        (MP3 * 2, "only its first"),
+        (OGG + noise("OGG"), "only its first"),
         (np.array([0, np.nan]), "NaN"),
         (np.broadcast_to(np.float32(0), 25 * 3600 * 16000), "limit of 24 hours"),
     ],
-    ids=range(6),
+    ids=range(11),
 )
 def test_bad_recordings(source, message):
     with pytest.raises(ValueError, match=message):

@@ -51,6 +51,8 @@ def lm(
     overwrite: Overwrite = False,
 ) -> None:
     """Estimate an n-gram language model."""
+    if out.resolve() == text.resolve():
+        raise ValueError(f"{out} is the text itself; choose another --out")
     check_new_file(out, overwrite)
     ctckit.NgramLM.estimate(text_lines(text), order or (6 if chars else 4), chars=chars, normalize=normalize).save_arpa(
         out

@@ -123,4 +123,7 @@ def train(trainer: training.Trainer, folder: Path, log: Any = None) -> None:
 
         trainer.run(folder, report)
     if trainer.has_stalled:
-        tell(f"Stopped early: the validation error has not fallen for {trainer.position.stale_epochs} epochs")
+        tell(
+            f"Stopped early: the validation error has not fallen for {trainer.position.stale_epochs} epochs. "
+            "To go on, resume with a higher --patience."
+        )

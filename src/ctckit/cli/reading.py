@@ -98,8 +98,7 @@ def recognize(
 
     with progress.processes(device) as cluster:
         writer, skipped = output.Writer(files, output_format, out_dir, plot), progress.Skipped(cluster.is_first)
-        if cluster.is_first:
-            writer.check_destinations(overwrite)
+        cluster.on_first(lambda: writer.check_destinations(overwrite))
         recognizer = Recognizer.load(model, cluster.device)
         writer.check_model(recognizer)
         decoder = _decoder(recognizer, lm, beam, hotwords, lm_weight)
@@ -175,7 +174,7 @@ def align(
 
 def _transcript(given: str) -> str:
     """What looks like a file's name is one, so that a mistyped name is not aligned as a word."""
-    if os.path.exists(given) or re.search(r"\.(txt|lab|md)$|^\S*[/\\]\S*$", given, re.IGNORECASE):
+    if os.path.exists(given) or re.search(r"\.(txt|lab|md)$|^\S*([/\\]\S*|\.[a-z]\w{2,7})$", given, re.IGNORECASE):
         if os.path.getsize(given) > LARGEST_TEXT_BYTES:
             raise ValueError(f"{given} is over the limit of {LARGEST_TEXT_BYTES >> 20} MB")
         given = "".join(text_lines(Path(given)))

@@ -33,8 +33,7 @@ def demo(
     from ctckit.recognizer.recognizer import Recognizer, pick_device
 
     place, model, picture = pick_device(device), out / "model", out / "readings.png"
-    if fault := _obstacle(model, overwrite=picture.exists(), advice="choose another --out"):
-        raise ValueError(fault)
+    _check_destination(model, overwrite=picture.exists(), advice="choose another --out")
     progress.say("Rendering lines")
     seen, unseen = rendering.demo_lines(2000, 300, Architecture.height)
     lines, settings = Lines.of(seen, LineImages(Architecture.height)), training.Settings(epochs=5)
@@ -107,6 +106,7 @@ def train(
             learning_rate or (_FINE_TUNING_RATE if base else _RATE),
             dropout=dropout,
             patience=patience,
+            fine_tunes=base is not None,
             mixed_precision=mixed_precision and has_bfloat16(cluster.device),
         )
         trainer = training.Trainer(
@@ -118,27 +118,28 @@ def train(
     raise typer.Exit(USER_ERROR if strict and skipped.count else 0)
 
 
-def _obstacle(folder: Path, overwrite: bool, advice: str) -> str | None:
-    """Looked for before training, so that no run is lost at its end."""
+def _check_destination(folder: Path, overwrite: bool, advice: str) -> None:
+    """Before training, so that no run is lost at its end."""
     from ctckit.recognizer import storage
 
     if nearest := unwritable(folder):
-        return f"cannot write the model to {folder}: {nearest} is not a writable folder"
-    return f"{folder} already holds a model; {advice}" if storage.holds_model(folder) and not overwrite else None
+        raise ValueError(f"cannot write the model to {folder}: {nearest} is not a writable folder")
+    if storage.holds_model(folder) and not overwrite:
+        raise ValueError(f"{folder} already holds a model; {advice}")
 
 
 def _destination(folder: Path, resume: bool, overwrite: bool, cluster: "Cluster") -> "Checkpoint | None":
     """Checks the folder, and gives what to resume from. Only the first process needs to see it."""
     from ctckit.recognizer import checkpoints
 
-    path, fault, content = folder / checkpoints.NAME, None, None
-    if cluster.is_first:
-        content = path.read_bytes() if resume and path.exists() else None
+    def look() -> bytes | None:
+        goes_on = resume and path.exists()
         advice = (
             "it has no checkpoint to resume" if resume else "pass --resume to go on, or pass --overwrite to replace it"
         )
-        fault = _obstacle(folder, overwrite or content is not None, advice)
-    fault, content = cluster.agree((fault, content))
-    if fault:
-        raise ValueError(fault)
+        _check_destination(folder, overwrite or goes_on, advice)
+        return path.read_bytes() if goes_on else None
+
+    path = folder / checkpoints.NAME
+    content = cluster.on_first(look)
     return None if content is None else checkpoints.parse(content, path)

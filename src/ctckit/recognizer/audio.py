@@ -5,8 +5,9 @@ import functools
 import io
 import math
 import os
+import re
 from collections.abc import Iterable, Iterator
-from typing import Any, NamedTuple
+from typing import IO, Any, NamedTuple
 
 import numpy as np
 
@@ -21,6 +22,8 @@ MEL_RATE, MEL_HOP = 16_000, 128  # a frame is then 32 ms, which fits fast speech
 _MEL_WINDOW, _MEL_TRANSFORM = 400, 512
 _DECIBELS = 70  # from the loudest level down to what counts as silence
 _BLOCK_SAMPLES = 1 << 18
+_TAG_BYTES = 4096  # that may follow the sound
+_UNKNOWN_SIZE = 0x7FFF0000  # from here on, what a WAV that was written to a pipe gives as its size
 
 
 class Clip(NamedTuple):
@@ -57,7 +60,11 @@ def opened(clip: Clip, rate: int) -> Iterator[tuple[float, Iterator[np.ndarray]]
                 seconds = _checked_seconds(count := min(wanted, sound.frames - start), sound.samplerate)
                 if start:
                     sound.seek(start)
-                yield seconds, _resampled(_blocks(sound, count), sound.samplerate, rate)
+                sound.seekable = lambda: False  # or soundfile seeks after every read, which garbles an MP3 there
+                yield (
+                    seconds,
+                    _resampled(_blocks(sound, count, file, start + count == sound.frames), sound.samplerate, rate),
+                )
             except soundfile.SoundFileError as error:
                 raise ValueError(f"the recording is damaged ({error})") from None
 
@@ -91,11 +98,34 @@ def _checked_seconds(samples: int, rate: int) -> float:
     return samples / rate
 
 
-def _blocks(sound: Any, count: int) -> Iterator[np.ndarray]:
-    size = max(_BLOCK_SAMPLES // sound.channels, 1)
-    while count > 0 and len(block := sound.read(min(count, size), "float32", always_2d=True)):
-        count -= len(block)
+def _blocks(sound: Any, count: int, file: IO[bytes], is_to_the_end: bool) -> Iterator[np.ndarray]:
+    """libsndfile reads what it can of a broken file without a word, so that is looked for here."""
+    size, missing = max(_BLOCK_SAMPLES // sound.channels, 1), count
+    while missing > 0 and len(block := sound.read(min(missing, size), "float32", always_2d=True)):
+        missing -= len(block)
         yield block
+    reached, length = file.tell(), file.seek(0, os.SEEK_END)
+    if is_to_the_end and sound.format in ("MP3", "OGG") and length - reached > max(_TAG_BYTES, length // 50):
+        raise ValueError(
+            f"only its first {(count - missing) / sound.samplerate:.1f} s can be read, as with files that were joined, "
+            "or an MP3 of varying bit rate with no header; convert it to FLAC or WAV"
+        )
+    claims = re.search(r"data : (\d+) \(should be (\d+)\)", sound.extra_info)
+    is_cut = (
+        bool(claims and 1.01 * int(claims[2]) < int(claims[1]) < _UNKNOWN_SIZE) or "end-of-stream" in sound.extra_info
+    )
+    if (is_cut and is_to_the_end) or (
+        missing > sound.samplerate // 10 and (sound.format != "MP3" or _states_length(file))
+    ):
+        raise ValueError("the recording is damaged: it stops before its end")
+
+
+def _states_length(mp3: IO[bytes]) -> bool:
+    """Without such a header, its length was only guessed from its size."""
+    mp3.seek(0)
+    if (start := mp3.read(10)).startswith(b"ID3"):
+        mp3.seek(sum(byte << 7 * place for place, byte in enumerate(start[:5:-1])), os.SEEK_CUR)
+    return bool(re.search(b"Xing|Info", mp3.read(64)))
 
 
 def _resampled(blocks: Iterable[np.ndarray], own_rate: int, rate: int) -> Iterator[np.ndarray]:

@@ -3,7 +3,7 @@
 import contextlib
 import datetime
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -37,6 +37,17 @@ class Cluster:
         if self.size > 1:
             distributed.broadcast_object_list(values)
         return values[0]
+
+    def on_first(self, function: Callable[[], Any]) -> Any:
+        """Runs it in the first process alone, and gives every process its result, or its ValueError."""
+        result = None
+        try:
+            result = function() if self.is_first else None
+        except ValueError as error:
+            result = error
+        if isinstance(result := self.agree(result), ValueError):
+            raise result
+        return result
 
 
 @contextlib.contextmanager
@@ -92,4 +103,4 @@ def data_parallel(network: torch.nn.Module) -> torch.nn.Module:
     for module in network.modules():
         if type(module) is torch.nn.BatchNorm2d:
             module.__class__ = JointBatchNorm
-    return torch.nn.parallel.DistributedDataParallel(network, broadcast_buffers=False)
+    return torch.nn.parallel.DistributedDataParallel(network)

@@ -110,8 +110,9 @@ class _Reader:
 
     def paired(self) -> Lines:
         if not self.has_split:
-            present = ", ".join(sorted(self.folders)[:20]) or "none"
-            raise ValueError(f"{self.path} has no folder named {self.split!r}; its folders are: {present}")
+            present = ", ".join(sorted(self.folders - {""})[:20]) or "none"
+            what = "split" if _is_manifest(self.path) else "folder"
+            raise ValueError(f"{self.path} has no {what} named {self.split!r}; its {what}s are: {present}")
         execute, pairs = self.store.execute, set()
         for number, name, kind_name, text in execute("SELECT id, name, kind, text FROM lines"):
             if text is not None or self._pair(number, PurePosixPath(restored(name))):

@@ -5,6 +5,7 @@ import itertools
 import json
 import math
 import re
+import warnings
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -20,6 +21,7 @@ PATH_COLUMNS = (
 TEXT_COLUMNS = ("text", "sentence", "transcript", "transcription", "ground_truth", "gt", "label")
 _SEPARATORS = "\t,;|"
 _MOST_TITLE_ROWS = 50
+_INPUT = re.compile(f'({"|".join(map(re.escape, images.SUFFIXES + audio.SUFFIXES))})[" ]*[\t,;|\r\n]', re.IGNORECASE)
 _QUOTED = re.compile(r'"((?:[^"]|"")*)"')
 
 
@@ -47,11 +49,12 @@ def rows(path: Path) -> Iterator[Row]:
                 return _table(path, number, separator, names, line.startswith('"'))
     # With a header that names only the files, the other column is not known to be the text.
     has_header = any(_among(map(_plain, _cells(line, mark)), PATH_COLUMNS) for _, line in top for mark in _SEPARATORS)
-    for number, line in [] if has_header else top:
+    for _, line in [] if has_header else top:
         for separator in _SEPARATORS:
             cells = _cells(line, separator)
-            if len(cells) == 2 and cells[0].strip().lower().endswith(images.SUFFIXES + audio.SUFFIXES):
-                return _table(path, number - 1, separator, ["path", "text"], line.startswith('"'))
+            if len(cells) == 2 and _INPUT.search(cells[0] + ","):
+                first = next(number for number, line in top if _INPUT.search(line))  # a row, if a faulty one
+                return _table(path, first - 1, separator, ["path", "text"], line.startswith('"'))
     raise ValueError(
         f"{path} has no header with a column of files ({', '.join(PATH_COLUMNS)}) "
         f"and one of texts ({', '.join(TEXT_COLUMNS)})"
@@ -101,21 +104,31 @@ def _objects(path: Path, first: int) -> Iterator[Row]:
 
 def _table(path: Path, header: int, separator: str, names: list[str], quotes_all: bool) -> Iterator[Row]:
     columns, lines = _columns(path, names), itertools.islice(text_lines(path), header, None)
+    if {"start", "end"} <= set(names) and "offset" not in names:
+        warnings.warn(
+            f"{path}: start and end are not used; for part of a recording, give offset and duration", stacklevel=2
+        )
     reader = csv.reader(lines, delimiter=separator, skipinitialspace=True, strict=True)
     # With these separators a quote is usually text, as in Common Voice. Only a cell that a spreadsheet would have
     # quoted loses its quotes.
-    needs_quotes = re.compile('""' if "clientid" in names else '""|[,;]')
+    needs_quotes = re.compile('""' if "clientid" in names else '""|[,;\r\n]')
     is_bare = separator in "\t|" and not quotes_all
 
     def unquoted(cell: str) -> str:
         match = _QUOTED.fullmatch(cell)
         return match[1].replace('""', '"') if match and needs_quotes.search(match[1]) else cell
 
-    table = (list(map(unquoted, line.rstrip("\r\n").split(separator))) for line in lines) if is_bare else reader
+    table = (
+        (list(map(unquoted, line.rstrip("\r\n").split(separator))) for line in _joined(lines)) if is_bare else reader
+    )
     number = header
     try:
         for cells in table:
-            number = number + 1 if is_bare else header + reader.line_num
+            number = number + 1 + "".join(cells).count("\n") if is_bare else header + reader.line_num
+            if any(_INPUT.search(cell.partition("\n")[2]) for cell in cells):
+                raise ValueError(
+                    f"{path}: a quote that closes on line {number} takes in other rows; double it, or remove it"
+                )
             if any(cell.strip() for cell in cells[len(names) :]):
                 yield Row(
                     number, fault=f"it has more cells than the header; put a text that holds {separator!r} in quotes"
@@ -126,12 +139,24 @@ def _table(path: Path, header: int, separator: str, names: list[str], quotes_all
         raise ValueError(f"{path}: the quotes of the row after line {number} do not match ({error})") from None
 
 
+def _joined(lines: Iterable[str]) -> Iterator[str]:
+    """Rows, of which one with an open quote goes on over any lines that name no file."""
+    held = ""
+    for line in lines:
+        is_open = held.count('"') % 2 and re.search(r'(^|[\t|])"', held) and len(held) < csv.field_size_limit()
+        if held and not (is_open and not _INPUT.search(line)):
+            yield held
+            held = ""
+        held += line
+    yield from [held] if held else []
+
+
 def _row(number: int, fields: dict[str, Any], columns: tuple[str, str]) -> Row:
     file, text, split = fields[columns[0]], fields[columns[1]], fields.get("split")
     if not (isinstance(file, str) and file.strip() and isinstance(text, str)):
         return Row(number, fault="it needs both a file and a text")
     times: list[float | None] = [None, None]
-    for index, name in enumerate(("offset", "duration") if fields.get("offset") else ()):
+    for index, name in enumerate(("offset", "duration") if "offset" in fields else ()):
         try:
             times[index] = seconds = float(str(fields[name]).replace(",", ".")) if fields.get(name) else None
         except ValueError:

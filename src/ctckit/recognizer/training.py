@@ -36,7 +36,8 @@ MOST_FRAMES = 5010  # of one line: the widest image that is read, or 160 s of so
 SECONDS_BETWEEN_CHECKPOINTS = 1, 300  # at least, when epochs are short; and at most, when they are long
 _REPORT_EVERY = 10  # steps; a report decodes a batch and waits for the GPU
 _WARM_UP = 0.05
-_MAY_CHANGE = "epochs", "minutes", "patience", "mixed_precision"  # on resuming
+_YOUNG_CER = 0.9  # a new model writes next to nothing for a while, which is no reason to stop
+_MAY_CHANGE = "epochs", "minutes", "patience", "mixed_precision", "fine_tunes"  # on resuming
 
 
 @dataclass(frozen=True)
@@ -50,6 +51,7 @@ class Settings:
     dropout: float = 0.2
     patience: int | None = None
     mixed_precision: bool = False
+    fine_tunes: bool = False
 
 
 @dataclass(frozen=True)
@@ -150,6 +152,8 @@ class Trainer:
             for name in (storage.WEIGHTS, storage.DESCRIPTION, checkpoints.NAME):
                 remove_leftovers(folder / name)
         self._checkpoint()  # from now on the folder can always be resumed
+        if self.settings.fine_tunes and self.validation and self.position.best_cer is None:
+            self._validate_and_save()  # so that the model kept is never worse than the one given
         while self.fraction < 1 and not self.has_stalled:
             self._epoch(report)
         self._checkpoint()
@@ -222,8 +226,7 @@ class Trainer:
         if self.validation:
             share = self.validation.only(slice(cluster.rank, None, cluster.size))
             rates = evaluate(Recognizer(self.model), share, cluster).rates
-            # A young model writes nothing for a while, which is no reason to stop.
-            position.stale_epochs = 0 if rates.cer < best or best >= 1 else position.stale_epochs + 1
+            position.stale_epochs = 0 if rates.cer < best or best > _YOUNG_CER else position.stale_epochs + 1
             position.best_cer = min(best, rates.cer)
         if cluster.is_first and (rates is None or rates.cer <= best):
             storage.save(self._folder, self.model)
@@ -241,7 +244,14 @@ class Trainer:
             raise ValueError("cannot resume: the data or the validation lines are not those of the earlier run")
         for name, value in dataclasses.asdict(settings).items():
             if name not in _MAY_CHANGE and run.get(name) != value:
-                raise ValueError(f"cannot resume: the {name.replace('_', ' ')} was {run.get(name)}, and is now {value}")
+                hint = (
+                    "; that is --batch-size times the processes"
+                    if name == "batch_size"
+                    else "; repeat the earlier options"
+                )
+                raise ValueError(
+                    f"cannot resume: the {name.replace('_', ' ')} was {run.get(name)}, and is now {value}{hint}"
+                )
         kept = ["patience"] * (settings.patience is None) + ["epochs", "minutes"] * (
             not (settings.epochs or settings.minutes)
         )
