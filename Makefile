@@ -6,7 +6,7 @@ BIN := .venv/bin
 
 .PHONY: demo test lint bench
 
-demo: .venv/.all
+demo: .venv/.cli
 	$(BIN)/ctckit demo
 
 test: .venv/.dev
@@ -24,6 +24,6 @@ bench: .venv/.dev
 $(BIN)/pip:
 	$(PYTHON) -m venv .venv
 
-.venv/.all .venv/.dev: .venv/.%: pyproject.toml | $(BIN)/pip
+.venv/.cli .venv/.dev: .venv/.%: pyproject.toml | $(BIN)/pip
 	$(BIN)/pip install -q "$(TORCH)" -e ".[$*]"
 	touch $@
