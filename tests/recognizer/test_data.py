@@ -178,6 +178,13 @@ def test_nothing_in_an_archive_is_written_out_and_links_are_followed(lines, tmp_
         read(tmp_path / "odd.tar")
 
 
+def test_images_are_preferred_to_recordings_beside_them(lines):
+    (lines / "book" / "0.wav").write_bytes(b"")
+    with pytest.warns(UserWarning, match="both images and recordings; the images are used"):
+        found, skipped = read(lines)
+    assert [line.text for line in found] == TEXTS and not skipped
+
+
 def test_workers_and_shares_give_the_same_lines(lines, monkeypatch):
     (lines / "book" / "4.png").write_bytes(b"")
     want, skipped = read(lines)

@@ -4,6 +4,7 @@ import os
 import re
 import sqlite3
 import unicodedata
+import warnings
 import zlib
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path, PurePosixPath
@@ -118,7 +119,10 @@ class _Reader:
             if text is not None or self._pair(number, PurePosixPath(restored(name))):
                 pairs.add(kind_name)
         if len(pairs) > 1:
-            raise ValueError(f"{self.path} has transcripts for both images and recordings; a model reads only one kind")
+            both = f"{self.path} has transcripts for both images and recordings"
+            if _is_manifest(self.path):
+                raise ValueError(f"{both}; a model reads only one kind")
+            warnings.warn(f"{both}; the images are used", stacklevel=3)
         if not pairs and _is_manifest(self.path):
             raise ValueError(f"{self.path} has no rows with both a file and a text")
         if not pairs:
