@@ -20,7 +20,7 @@ def _job(layer: Layer, arrays: Sequence[Array | None], **others: Array) -> dict[
 
 
 def forward(layer: Layer, arrays: Sequence[Array | None]) -> tuple[Array, Array, Array]:
-    """The output (T, B, H), the final c (B, H), and what `backward` and `cells` need."""
+    """The output (T, B, H), the final c (B, H), and what `backward` and `run` need."""
     steps, sequences, _, units, _ = layer.sizes
     empty, kernels, real = layer.device.empty, launcher(layer.device.gpu is not None), real_dtype(layer.dtype)
     results = {

@@ -11,8 +11,8 @@ from typing import IO, Any, NamedTuple
 
 import numpy as np
 
-from ctckit.recognizer.images import FRAME_COLUMNS, MARGIN_COLUMNS
-from ctckit.runtime.arrays import is_tensor, round_up
+from ctckit.recognizer.images import with_margins
+from ctckit.runtime.arrays import is_tensor
 from ctckit.runtime.extras import needs_extra
 
 SUFFIXES = (".wav", ".flac", ".ogg", ".oga", ".opus", ".mp3", ".aif", ".aiff", ".au")
@@ -162,10 +162,7 @@ def log_mel(samples: np.ndarray, bands: int) -> np.ndarray:
         spectrum = np.fft.rfft((part - part.mean(1, keepdims=True)) * taper, _MEL_TRANSFORM)
         powers.append((spectrum.real**2 + spectrum.imag**2) @ _mel_filters(bands))
     levels = 10 * np.log10(np.concatenate(powers) + 1e-20)
-    ink = 1 + (levels - max(levels.max(), -100)) / _DECIBELS
-    columns = np.zeros((round_up(len(ink) + 2 * MARGIN_COLUMNS, FRAME_COLUMNS), bands), np.uint8)
-    columns[MARGIN_COLUMNS : MARGIN_COLUMNS + len(ink)] = np.rint(255 * ink.clip(0, 1))
-    return columns
+    return with_margins(1 + (levels - max(levels.max(), -100)) / _DECIBELS)
 
 
 @functools.cache

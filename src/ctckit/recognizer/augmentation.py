@@ -25,9 +25,8 @@ def distort(ink: Tensor, frames: Tensor, generator: torch.Generator, share: slic
     """Scales, slants, shifts and warps each line, and thickens or thins its strokes."""
     uniform = _uniform(generator, len(frames), share)
     zoom, slant, shift, weight = uniform(4, 1, 1)
-    # One stretch for the batch, whose lines are of like width: that leaves little padding.
-    stretch = math.exp((_ZOOM / 2 + _STRETCH) * (2 * torch.rand((), generator=generator).item() - 1))
-    frames, new_width, height = _stretched(frames, stretch), _stretched_width(frames, stretch), ink.shape[2]
+    stretch, frames, new_width = _draw_stretch(frames, _ZOOM / 2 + _STRETCH, generator)
+    height = ink.shape[2]
     # The map is drawn on a coarse mesh, in pixels of the source.
     mesh = 2 + 3 * new_width // height, 4
     columns = torch.linspace(0, new_width - 1, mesh[0])[:, None]
@@ -44,8 +43,8 @@ def distort_sound(ink: Tensor, frames: Tensor, generator: torch.Generator, share
     """Changes each log-mel recording's speed, pitch and timbre, and masks some bands and moments (SpecAugment)."""
     uniform = _uniform(generator, len(frames), share)
     pitch, loudness, tilt, band, band_size = uniform(5, 1, 1)
-    stretch = math.exp(_SPEED * (2 * torch.rand((), generator=generator).item() - 1))
-    frames, new_width, height = _stretched(frames, stretch), _stretched_width(frames, stretch), ink.shape[2]
+    stretch, frames, new_width = _draw_stretch(frames, _SPEED, generator)
+    height = ink.shape[2]
     down = (torch.tensor([0, height - 1]) * torch.exp(_PITCH * pitch) - (height - 1) / 2).expand(-1, 2, 2)
     moved = _sampled(ink, torch.tensor([[0], [(new_width - 1) / stretch]]).expand_as(down), down, new_width)
     bands, (moments, sizes) = torch.linspace(-1, 1, height), uniform(2, 1, 1 + new_width // _COLUMNS_A_MASK)
@@ -62,12 +61,11 @@ def _uniform(generator: torch.Generator, lines: int, share: slice) -> Callable[.
     return lambda count, *shape: 2 * torch.rand(count, lines, *shape, generator=generator)[:, share] - 1
 
 
-def _stretched(frames: Tensor, stretch: float) -> Tensor:
-    return torch.ceil(frames * stretch).long()
-
-
-def _stretched_width(frames: Tensor, stretch: float) -> int:
-    return round_up(int(_stretched(frames, stretch).max()) * FRAME_COLUMNS, WIDTH_STEP)
+def _draw_stretch(frames: Tensor, most: float, generator: torch.Generator) -> tuple[float, Tensor, int]:
+    """A factor, the new lengths and the new width. One serves the batch, of like widths: that leaves little padding."""
+    stretch = math.exp(most * (2 * torch.rand((), generator=generator).item() - 1))
+    frames = torch.ceil(frames * stretch).long()
+    return stretch, frames, round_up(int(frames.max()) * FRAME_COLUMNS, WIDTH_STEP)
 
 
 def _sampled(ink: Tensor, across: Tensor, down: Tensor, new_width: int) -> Tensor:

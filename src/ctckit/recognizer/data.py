@@ -33,7 +33,7 @@ def read_lines(
     """
     reader = _Reader(path, split, kinds, skip, share)
     try:
-        for number, features in preparing.prepared(reader.listed() if _is_manifest(path) else reader.found(), workers):
+        for number, features in preparing.prepared(reader.listed() if reader.is_manifest else reader.found(), workers):
             reader.store.complete(number, features)
         return reader.paired()
     except sqlite3.OperationalError as error:
@@ -66,7 +66,7 @@ class _Reader:
         self.path, self.split, self.kinds, self.skip, self.share = path, split, kinds, skip, share
         self.store, self.folders = Store(), set[str]()
         self.has_split = split is None or (path.is_dir() and path.resolve().name == split)
-        self.takes_all = self.has_split
+        self.takes_all, self.is_manifest = self.has_split, _is_manifest(path)
 
     def found(self) -> Iterator[Task]:
         """The inputs of a folder or an archive. Transcripts go to the store on the way."""
@@ -74,10 +74,10 @@ class _Reader:
             if not self._is_in_split(entry.name.parts[:-1]):
                 continue
             name = entry.name.name.lower()
-            if suffix := next(
-                (suffix for suffix in (LIST_SUFFIX, *TRANSCRIPT_SUFFIXES) if name.endswith(suffix)), None
-            ):
-                self._add_transcripts(entry, suffix)
+            if name.endswith(LIST_SUFFIX):
+                self._add_list(entry)
+            elif suffix := next(filter(name.endswith, TRANSCRIPT_SUFFIXES), None):
+                self._add_transcript(entry, suffix)
             elif (kind := self._kind_of(name)) and not self._is_ours(entry.name):
                 self.store.add(str(entry.name), kind)
             elif kind:
@@ -112,7 +112,7 @@ class _Reader:
     def paired(self) -> Lines:
         if not self.has_split:
             present = ", ".join(sorted(self.folders - {""})[:20]) or "none"
-            what = "split" if _is_manifest(self.path) else "folder"
+            what = "split" if self.is_manifest else "folder"
             raise ValueError(f"{self.path} has no {what} named {self.split!r}; its {what}s are: {present}")
         execute, pairs = self.store.execute, set()
         for number, name, kind_name, text in execute("SELECT id, name, kind, text FROM lines"):
@@ -120,10 +120,10 @@ class _Reader:
                 pairs.add(kind_name)
         if len(pairs) > 1:
             both = f"{self.path} has transcripts for both images and recordings"
-            if _is_manifest(self.path):
+            if self.is_manifest:
                 raise ValueError(f"{both}; a model reads only one kind")
             warnings.warn(f"{both}; the images are used", stacklevel=3)
-        if not pairs and _is_manifest(self.path):
+        if not pairs and self.is_manifest:
             raise ValueError(f"{self.path} has no rows with both a file and a text")
         if not pairs:
             wanted = " or ".join("line images" if isinstance(kind, LineImages) else "recordings" for kind in self.kinds)
@@ -166,24 +166,26 @@ class _Reader:
                 return True
         return False
 
-    def _add_transcripts(self, entry: sources.Entry, suffix: str) -> None:
-        def add(key: str, name: object, text: str, fault: str | None = None) -> None:
-            values = _key(key), stored(str(name)), text, fault and stored(fault), suffix in TRANSCRIPT_SUFFIXES[1:]
-            self.store.execute("INSERT OR REPLACE INTO transcripts VALUES (?, ?, ?, ?, ?)", values)
-
+    def _add_transcript(self, entry: sources.Entry, suffix: str) -> None:
         try:
-            if suffix != LIST_SUFFIX:
-                text = read_transcript(entry.read(LARGEST_TRANSCRIPT_BYTES))
-                return add(str(entry.name)[: -len(suffix)] + suffix, entry.name, text)
+            text, fault = read_transcript(entry.read(LARGEST_TRANSCRIPT_BYTES)), None
+        except (ValueError, OSError) as error:
+            text, fault = "", reason(error)
+        self._keep_transcript(str(entry.name)[: -len(suffix)], suffix, str(entry.name), text, fault)
+
+    def _add_list(self, entry: sources.Entry) -> None:
+        try:
             for row in filter(None, map(normalize_text, decode_text(entry.read(LARGEST_LIST_BYTES)).splitlines())):
                 stem, _, text = row.partition(" ")
-                key = f"{entry.name.parent / stem}{TRANSCRIPT_SUFFIXES[0]}"
-                add(key, f"{stem} in {entry.name}", text, None if text else "the transcript is empty")
+                name, fault = f"{stem} in {entry.name}", None if text else "the transcript is empty"
+                self._keep_transcript(str(entry.name.parent / stem), TRANSCRIPT_SUFFIXES[0], name, text, fault)
         except (ValueError, OSError) as error:
-            if suffix != LIST_SUFFIX:
-                add(str(entry.name)[: -len(suffix)] + suffix, entry.name, "", reason(error))
-            elif self._is_ours(entry.name):
+            if self._is_ours(entry.name):
                 self.skip(str(entry.name), reason(error))
+
+    def _keep_transcript(self, stem: str, suffix: str, name: str, text: str, fault: str | None) -> None:
+        values = _key(stem + suffix), stored(name), text, fault and stored(fault), suffix in TRANSCRIPT_SUFFIXES[1:]
+        self.store.execute("INSERT OR REPLACE INTO transcripts VALUES (?, ?, ?, ?, ?)", values)
 
     def _source(self, file: PurePosixPath, kind: Input, row: manifests.Row) -> Path | audio.Clip:
         places = self.path.parent / file, self.path.parent / "clips" / file  # the second is Common Voice's

@@ -4,7 +4,7 @@ import functools
 import heapq
 import unicodedata
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -13,9 +13,10 @@ from rapidfuzz.distance import Levenshtein
 
 from ctckit.beam import BeamDecoder
 from ctckit.recognizer.cluster import Cluster
-from ctckit.recognizer.lines import Line, Lines
+from ctckit.recognizer.lines import Lines
+from ctckit.recognizer.preparing import batches_by_size
 from ctckit.recognizer.recognizer import Recognizer
-from ctckit.text.error_rates import ErrorRates, error_rates
+from ctckit.text.error_rates import ErrorRates, error_rates, rates_of
 from ctckit.text.unicode import normalize_text
 
 _BYTES_AT_ONCE = 2 << 20
@@ -40,8 +41,7 @@ class Tally:
 
     @property
     def rates(self) -> ErrorRates:
-        character_errors, characters, word_errors, words = counts = self.counts.tolist()
-        return ErrorRates(character_errors / max(characters, 1), word_errors / max(words, 1), *counts)
+        return rates_of(*self.counts.tolist())
 
     def commonest(self) -> list[tuple[str, str, int]]:
         ranked = sorted(self.confusions.items(), key=lambda item: (-item[1], item[0]))
@@ -77,22 +77,12 @@ def evaluate(
 ) -> Tally:
     """The tally of every process's `lines`. `loosely` passes over letter case and punctuation."""
     tally, compared = Tally(listed), _loose if loosely else normalize_text
-    for batch in _batches(lines):
+    by_width = lines.only(np.argsort(lines.index["width"], kind="stable"))
+    for batch in batches_by_size(by_width, lambda line: line.columns.nbytes, _BYTES_AT_ONCE):
         for line, found in zip(batch, recognizer._read([line.columns for line in batch], decoder), strict=True):
             tally.add(line.name, compared(line.text), compared(found.text))
         listener(tally.lines / len(lines))
     return functools.reduce(Tally.__add__, cluster.gather(tally))
-
-
-def _batches(lines: Lines) -> Iterator[list[Line]]:
-    batch, size = [], 0
-    for line in lines.only(np.argsort(lines.index["width"], kind="stable")):
-        batch.append(line)
-        size += line.columns.nbytes
-        if size >= _BYTES_AT_ONCE:
-            yield batch
-            batch, size = [], 0
-    yield from [batch] if batch else []
 
 
 def _loose(text: str) -> str:

@@ -37,6 +37,12 @@ def line_columns(source: Any, height: int) -> np.ndarray:
     else:
         paper = paper if paper >= (dark + light) / 2 else light
         ink = (paper - levels) / (paper - dark or 1)
+    return with_margins(ink)
+
+
+def with_margins(ink: np.ndarray) -> np.ndarray:
+    """`(width, height)` ink in 0..1 as uint8, with paper at each end and up to a whole number of frames."""
+    width, height = ink.shape
     columns = np.zeros((round_up(width + 2 * MARGIN_COLUMNS, FRAME_COLUMNS), height), np.uint8)
     columns[MARGIN_COLUMNS : MARGIN_COLUMNS + width] = np.rint(255 * ink.clip(0, 1))
     return columns

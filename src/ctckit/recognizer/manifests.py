@@ -1,6 +1,7 @@
 """Reads manifests: CSV, TSV and JSON Lines files with a row for each input and its text."""
 
 import csv
+import functools
 import itertools
 import json
 import math
@@ -65,8 +66,13 @@ def _plain(name: str) -> str:
     return re.sub(r"[\s_-]", "", name.lower())
 
 
-def _among(names: Iterable[str], columns: Iterable[str]) -> list[str]:
-    wanted = set(map(_plain, columns))
+@functools.cache  # asked for at every row of JSON Lines
+def _plain_columns(columns: tuple[str, ...]) -> frozenset[str]:
+    return frozenset(map(_plain, columns))
+
+
+def _among(names: Iterable[str], columns: tuple[str, ...]) -> list[str]:
+    wanted = _plain_columns(columns)
     return [name for name in names if name in wanted]
 
 

@@ -25,7 +25,7 @@ class Architecture:
 
 
 class Network(torch.nn.Module):
-    def __init__(self, architecture: Architecture, classes: int, dropout: float = 0.0) -> None:
+    def __init__(self, architecture: Architecture, classes: int) -> None:
         super().__init__()
         self.architecture = architecture
         first, second, third = architecture.channels
@@ -35,7 +35,7 @@ class Network(torch.nn.Module):
         self.shapes = torch.nn.Sequential(*_block(second, third, (1, 2)))
         features = third * -(-architecture.height // 8)
         self.lstm = LSTM(features, architecture.hidden_size, architecture.layers, bidirectional=True)
-        self.dropout = torch.nn.Dropout(dropout)
+        self.dropout = torch.nn.Dropout(0.0)  # training sets its rate
         self.classifier = torch.nn.Linear(2 * architecture.hidden_size, classes)
         self.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
 

@@ -8,10 +8,10 @@ import signal
 import threading
 import zlib
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
@@ -19,6 +19,7 @@ from ctckit.recognizer.inputs import Input
 
 WITHOUT_WORKERS = 500  # files, at the start
 _FILES_A_TASK, _BYTES_A_TASK = 32, 8 << 20
+Item = TypeVar("Item")
 
 
 class Task(NamedTuple):
@@ -58,7 +59,7 @@ def prepared(tasks: Iterable[Task], workers: int) -> Iterator[tuple[int, Feature
     running: deque[Future] = deque()
     with ProcessPoolExecutor(workers, multiprocessing.get_context("spawn"), _follow_parent) as pool:
         try:
-            for batch in _batches(tasks):
+            for batch in batches_by_size(tasks, _bytes_of, _BYTES_A_TASK, _FILES_A_TASK):
                 running.append(pool.submit(_prepare, batch))
                 if len(running) > 2 * workers:
                     yield from running.popleft().result()
@@ -68,16 +69,23 @@ def prepared(tasks: Iterable[Task], workers: int) -> Iterator[tuple[int, Feature
             raise ValueError("a worker process died, perhaps for lack of memory; try fewer --workers") from None
 
 
-def _batches(tasks: Iterable[Task]) -> Iterator[list[Task]]:
+def batches_by_size(
+    items: Iterable[Item], size_of: Callable[[Item], int], full_size: int, most_items: int | None = None
+) -> Iterator[list[Item]]:
+    """A batch ends with the item that brings it to `full_size` or to `most_items`."""
     batch, size = [], 0
-    for task in tasks:
-        batch.append(task)
-        size += len(task.source) if isinstance(task.source, bytes) else _BYTES_A_TASK // 8
-        if len(batch) == _FILES_A_TASK or size >= _BYTES_A_TASK:
+    for item in items:
+        batch.append(item)
+        size += size_of(item)
+        if len(batch) == most_items or size >= full_size:
             yield batch
             batch, size = [], 0
     if batch:
         yield batch
+
+
+def _bytes_of(task: Task) -> int:
+    return len(task.source) if isinstance(task.source, bytes) else _BYTES_A_TASK // 8
 
 
 def _prepare(batch: list[Task]) -> list[tuple[int, Features | str]]:

@@ -41,6 +41,10 @@ def error_rates(
     character_errors = sum(distance(reference, hypothesis) for reference, hypothesis in pairs)
     word_errors = sum(distance(reference.split(), hypothesis.split()) for reference, hypothesis in pairs)
     characters, words = sum(map(len, wanted)), sum(len(line.split()) for line in wanted)
+    return rates_of(character_errors, characters, word_errors, words)
+
+
+def rates_of(character_errors: int, characters: int, word_errors: int, words: int) -> ErrorRates:
     cer, wer = character_errors / max(characters, 1), word_errors / max(words, 1)
     return ErrorRates(cer, wer, character_errors, characters, word_errors, words)
 
