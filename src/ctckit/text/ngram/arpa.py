@@ -105,10 +105,12 @@ class _TablesFullError(Exception):
 
 class _Reader:
     def __init__(self, file: IO[bytes]) -> None:
-        from ctckit.text.ngram import parsing
+        from ctckit.text.ngram import filling, parsing
 
-        self.parsing, self.blocks, self.block = parsing, _blocks(file), b""
+        self.filling, self.parsing, self.blocks, self.block = filling, parsing, _blocks(file), b""
         self.progress = np.zeros((), parsing.PROGRESS)
+        kinds = {"group_lines": parsing.LINE, "group_words": parsing.WORD, "waiting": np.dtype(np.int64)}
+        self.scratch = {name: np.empty(parsing.GROUP_WORDS, kind) for name, kind in kinds.items()}
 
     def fail(self, message: str, ahead: int = 0) -> NoReturn:
         raise ValueError(f"line {max(int(self.progress['line']) + ahead, 1)}: {message}")
@@ -165,9 +167,10 @@ class _Reader:
         parsing, used = self.parsing, int(model.word_starts[self.progress["words"]])
         if length == 1 and used + len(self.block) > len(model.text):
             model = model._replace(text=np.concatenate([model.text[:used], np.empty(used + len(self.block), np.uint8)]))
-        job = model.job() | {"lines": np.frombuffer(self.block, np.uint8).ctypes.data, "size": len(self.block)}
+        job = model.job() | {"block": np.frombuffer(self.block, np.uint8).ctypes.data, "size": len(self.block)}
         job |= {"length": length, "expected": expected, "progress": self.progress.ctypes.data}
-        parsing.read_section.run("float32", 1, 1, job)
+        job |= {name: array.ctypes.data for name, array in self.scratch.items()}
+        self.filling.read_section.run("float32", 1, 1, job)
         if self.progress["fault"] == parsing.FULL:
             raise _TablesFullError
         if fault := int(self.progress["fault"]):
@@ -230,7 +233,7 @@ def _read(file: IO[bytes], name: str, roomy: bool) -> tuple[Tables, Marks]:
             reader.section(model, length, counts[length - 1])
     for _ in reader.blocks:  # gzip's checksum is at the very end
         pass
-    reader.parsing.link.run("float32", 1, 1, model.job())
+    reader.filling.link.run("float32", 1, 1, model.job())
     if count := int(reader.progress["positive"]):
         oddities.append(f"{count} of its log probabilities are above 0, and count as 0")
     if count := int(reader.progress["repeated"]):

@@ -1,27 +1,32 @@
-"""Kernels that turn the lines of an ARPA file into `tables.Tables`. `arpa.py` drives them."""
+"""Splits the lines of an ARPA file into numbers and words, a group of lines at a time, for `filling.py`."""
 
 import math
 from typing import Annotated, Any, NamedTuple
 
 import numpy as np
 
-from ctckit.runtime.cpu import Bytes, Kernel, inline, outline
-from ctckit.runtime.memory import Pointer, copy
-from ctckit.text.ngram.query import Model, advance, key_of, locate, word_id, word_slot
+from ctckit.runtime.cpu import Bytes, inline, outline
+from ctckit.runtime.memory import Pointer
+from ctckit.runtime.records import Record
 
 FINE, MALFORMED, NO_UNIGRAM, TOO_MANY, FULL = range(5)
 PROGRESS = np.dtype([(name, "i8") for name in ("position", "line", "read", "words", "fault", "positive", "repeated")])
+# `position` and `number` are where the line starts. `node` stands for as many of its words as have been entered.
+LINE = np.dtype([("position", "i8"), ("number", "i8"), ("probability", "f8"), ("backoff", "f8"), ("node", "i8")])
+WORD = np.dtype([(name, "i8") for name in ("start", "size", "slot", "id")])
+GROUP_WORDS = 512  # no fewer than the highest order, and few enough for what they fetch to stay in the cache
 _NEWLINE, _SPACE, _TAB, _RETURN, _BACKSLASH, _MINUS, _PLUS, _POINT, _ZERO = b"\n \t\r\\-+.0"
 _NEVER = -99.0  # what ARPA files write for the logarithm of 0
 
 
 class Section(NamedTuple):
-    model: Model
-    lines: Bytes  # ends with a newline
+    block: Bytes  # ends with a newline
     size: int
     length: int  # of this section's n-grams
     expected: int
     progress: Annotated[Any, PROGRESS]
+    group_lines: Annotated[Any, LINE]
+    group_words: Annotated[Any, WORD]  # `length` for each line
 
 
 @inline
@@ -30,133 +35,79 @@ def _is_gap(byte: int) -> bool:
 
 
 @outline
-def _field(lines: Pointer, position: int) -> tuple[int, int]:
+def _field(block: Pointer, position: int) -> tuple[int, int]:
     """The bounds of the line's next field, which are equal at its end."""
-    while _is_gap(lines[position]):
+    while _is_gap(block[position]):
         position += 1
     end = position
-    while lines[end] > _SPACE or not (_is_gap(lines[end]) or lines[end] == _NEWLINE):
+    while block[end] > _SPACE or not (_is_gap(block[end]) or block[end] == _NEWLINE):
         end += 1
     return position, end
 
 
 @outline
-def _number(lines: Pointer, position: int, end: int) -> float:
+def _number(block: Pointer, position: int, end: int) -> float:
     """NaN for what is not a number."""
-    sign = -1.0 if lines[position] == _MINUS else 1.0
-    position += (lines[position] == _MINUS) | (lines[position] == _PLUS)
+    sign = -1.0 if block[position] == _MINUS else 1.0
+    position += (block[position] == _MINUS) | (block[position] == _PLUS)
     if (
         sign < 0
         and end - position in (3, 8)
-        and lines[position] | 32 == ord("i")
-        and lines[position + 2] | 32 == ord("f")
+        and block[position] | 32 == ord("i")
+        and block[position + 2] | 32 == ord("f")
     ):
         return _NEVER
     value, scale, digits, past_point = 0.0, 1.0, 0, False
-    while 0 <= lines[position] - _ZERO <= 9 or (lines[position] == _POINT and not past_point):
-        if lines[position] == _POINT:
+    while 0 <= block[position] - _ZERO <= 9 or (block[position] == _POINT and not past_point):
+        if block[position] == _POINT:
             past_point = True
         else:
             value, scale, digits = (
-                10 * value + (lines[position] - _ZERO),
+                10 * value + (block[position] - _ZERO),
                 10 * scale if past_point else scale,
                 digits + 1,
             )
         position += 1
-    if digits and lines[position] | 32 == ord("e"):
-        factor, power, digits = 10.0 if lines[position + 1] == _MINUS else 0.1, 0, 0
-        position += 1 + ((lines[position + 1] == _MINUS) | (lines[position + 1] == _PLUS))
-        while 0 <= lines[position] - _ZERO <= 9:
-            power, digits, position = min(10 * power + (lines[position] - _ZERO), 300), digits + 1, position + 1
+    if digits and block[position] | 32 == ord("e"):
+        factor, power, digits = 10.0 if block[position + 1] == _MINUS else 0.1, 0, 0
+        position += 1 + ((block[position + 1] == _MINUS) | (block[position + 1] == _PLUS))
+        while 0 <= block[position] - _ZERO <= 9:
+            power, digits, position = min(10 * power + (block[position] - _ZERO), 300), digits + 1, position + 1
         for _ in range(power):
             scale *= factor
     return sign * min(value / scale, 1e30) if digits and position == end else math.nan
 
 
 @inline
-def _claim(model: Model, length: int, context: int, word: int) -> tuple[int, bool]:
-    """An n-gram's node, or -1 if its table is full, and whether it is new. A new one has probability NaN."""
-    node = locate(model, length, key_of(context, word))
-    if node >= -1:
-        return node, False
-    model.keys[-2 - node - model.starts[1]], model.probabilities[-2 - node] = key_of(context, word), math.nan
-    return -2 - node, True
+def _split_line(section: Section, start: int, end: int, line: Record, words: Pointer) -> int:
+    """From the bounds of its first field: where the line's newline is, or -1 if it is malformed."""
+    line.probability = _number(section.block, start, end)
+    for index in range(section.length):
+        start, end = _field(section.block, end)
+        if start == end:
+            return -1
+        words[index].start, words[index].size = start, end - start
+    start, end = _field(section.block, end)
+    line.backoff = 0.0 if start == end else _number(section.block, start, end)
+    start, end = _field(section.block, end)
+    return -1 if start != end or math.isnan(line.probability + line.backoff) else end
 
 
 @inline
-def _claim_word(job: Section, start: int, end: int) -> tuple[int, bool]:
-    model, progress = job.model, job.progress[0]
-    slot = word_slot(model, job.lines + start, end - start)
-    if model.word_slots[slot]:
-        return model.word_slots[slot] - 1, False
-    used = model.word_starts[progress.words]
-    copy(model.text + used, job.lines + start, end - start)
-    progress.words += 1
-    model.word_slots[slot], model.word_starts[progress.words] = progress.words, used + end - start
-    return progress.words - 1, True
-
-
-@inline
-def _read_line(job: Section, start: int, end: int) -> tuple[int, int]:
-    """From the bounds of its first field: a fault or FINE, and where the line's newline is."""
-    model, progress = job.model, job.progress[0]
-    probability, node, is_new = _number(job.lines, start, end), -1, False
-    for length in range(1, job.length + 1):
-        start, end = _field(job.lines, end)
-        if start == end or math.isnan(probability):
-            return MALFORMED, end
-        if job.length == 1:
-            node, is_new = _claim_word(job, start, end)
+def split_group(section: Section) -> int:
+    """How many lines it took. It stops early at the block's end, a backslash or a fault, and `position` is there."""
+    progress, count, most = section.progress[0], 0, GROUP_WORDS // section.length
+    while count < most and progress.position < section.size:
+        start, end = _field(section.block, progress.position)
+        if section.block[start] == _BACKSLASH:
             break
-        word = word_id(model, job.lines + start, end - start)
-        if word < 0:
-            return NO_UNIGRAM, end
-        node, is_new = (word, False) if length == 1 else _claim(model, length, node, word)
-        if node < 0:
-            return FULL, end
-    start, end = _field(job.lines, end)
-    backoff = 0.0 if start == end else _number(job.lines, start, end)
-    start, end = _field(job.lines, end)
-    if start != end or math.isnan(backoff):
-        return MALFORMED, end
-    progress.positive += probability > 0
-    progress.repeated += not is_new
-    if is_new:
-        model.probabilities[node] = min(probability, 0.0)
-        if job.length < model.order:
-            model.backoffs[node] = backoff
-    return FINE, end
-
-
-@Kernel
-def read_section(job: Section, task: int, worker: int) -> None:
-    """Reads until the text ends, a line starts with a backslash, or there is a fault. `position` is at that line."""
-    progress = job.progress[0]
-    while progress.position < job.size:
-        start, end = _field(job.lines, progress.position)
-        if job.lines[start] == _BACKSLASH:
-            return
         if start < end:
-            progress.fault, end = (TOO_MANY, end) if progress.read == job.expected else _read_line(job, start, end)
-            if progress.fault != FINE:
-                return
-            progress.read += 1
+            line = section.group_lines[count]
+            end = _split_line(section, start, end, line, section.group_words + count * section.length)
+            if progress.read == section.expected or end < 0:
+                progress.fault = TOO_MANY if progress.read == section.expected else MALFORMED
+                break
+            line.position, line.number = progress.position, progress.line
+            count, progress.read = count + 1, progress.read + 1
         progress.position, progress.line = end + 1, progress.line + 1
-
-
-class Linking(NamedTuple):
-    model: Model
-
-
-@Kernel
-def link(job: Linking, task: int, worker: int) -> None:
-    """Finds each context's suffix, and the probability of one that the file left out. Shorter n-grams come first."""
-    model = job.model
-    for node in range(model.starts[model.order - 1]):
-        key = 0 if node < model.starts[1] else model.keys[node - model.starts[1]]
-        model.suffixes[node] = -1
-        if key:
-            context = (key >> 32) - 1
-            shorter, model.suffixes[node] = advance(model, model.suffixes[context], key & 0xFFFFFFFF)
-            if math.isnan(model.probabilities[node]):
-                model.probabilities[node] = model.backoffs[context] + shorter
+    return count

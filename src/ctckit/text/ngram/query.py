@@ -26,31 +26,41 @@ class Model(NamedTuple):
     text_size: int
 
 
-@outline
-def word_slot(model: Model, letters: Pointer, size: int) -> int:
-    """The slot that holds a word, or else the free one where it belongs; -1 if there is neither."""
+@inline
+def word_home(model: Model, letters: Pointer, size: int) -> int:
+    """The slot where the search for a word starts."""
     digest = SEED
     for index in range(size):
         digest = mixed(digest, letters[index])
-    slot = home_slot(digest, model.word_slot_count)
+    return home_slot(digest, model.word_slot_count)
+
+
+@inline
+def is_word(model: Model, word: int, letters: Pointer, size: int) -> bool:
+    start, same = model.word_starts[word], 0
+    if not (0 <= start <= model.text_size - size and model.word_starts[word + 1] == start + size):
+        return False
+    while same < size and model.text[start + same] == letters[same]:
+        same += 1
+    return same == size
+
+
+@inline
+def word_slot(model: Model, letters: Pointer, size: int, slot: int) -> int:
+    """From `slot` on, the one that holds a word, or else the free one where it belongs; -1 if there is neither."""
     for _ in range(model.word_slot_count):
         word = model.word_slots[slot] - 1
         if not 0 <= word < model.words:
             return slot if word == -1 else -1
-        start = model.word_starts[word]
-        if 0 <= start <= model.text_size - size and model.word_starts[word + 1] == start + size:
-            same = 0
-            while same < size and model.text[start + same] == letters[same]:
-                same += 1
-            if same == size:
-                return slot
+        if is_word(model, word, letters, size):
+            return slot
         slot = next_slot(slot, model.word_slot_count)
     return -1
 
 
 @inline
 def word_id(model: Model, letters: Pointer, size: int) -> int:
-    slot = word_slot(model, letters, size)
+    slot = word_slot(model, letters, size, word_home(model, letters, size))
     return -1 if slot < 0 else model.word_slots[slot] - 1
 
 
@@ -60,10 +70,16 @@ def key_of(context: int, word: int) -> int:
 
 
 @inline
+def home_node(model: Model, length: int, key: int) -> int:
+    """Where the search for an n-gram of that length starts."""
+    return model.starts[length - 1] + home_slot(mixed(SEED, key), model.starts[length] - model.starts[length - 1])
+
+
+@inline
 def locate(model: Model, length: int, key: int) -> int:
     """The node of an n-gram of that length. If it is absent, -2 minus the free node where it belongs, or -1."""
     first, slots = model.starts[length - 1], model.starts[length] - model.starts[length - 1]
-    keys, slot = model.keys + (first - model.starts[1]), home_slot(mixed(SEED, key), slots)
+    keys, slot = model.keys + (first - model.starts[1]), home_node(model, length, key) - first
     for _ in range(slots):
         if keys[slot] == key:
             return first + slot
