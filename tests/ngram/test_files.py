@@ -116,6 +116,59 @@ def test_a_broken_file_names_the_cause_and_allocates_little(tmp_path, message):
         tracemalloc.stop()
 
 
+def many_lines():
+    """Enough for several blocks and many groups, and for words that share a tag."""
+    rng, words = random.Random(0), [f"w{index}" for index in range(5000)]
+    kept = [(word,) for word in (*words, "<s>", "</s>", "<unk>")]
+    pairs = [tuple(rng.choices(words, k=2)) for _ in range(3000)]
+    kept += pairs + [(rng.choice(words), *pair) for pair in pairs] + [(*pair, rng.choice(words)) for pair in pairs]
+    return {gram: (-3 * rng.random(), -rng.random() * (len(gram) < 3)) for gram in kept}
+
+
+@pytest.mark.filterwarnings("error")
+def test_every_line_of_a_long_file_is_scored(tmp_path):
+    grams = many_lines()
+    lm = load(tmp_path, as_arpa(grams))
+    assert lm.words == [gram[0] for gram in grams if len(gram) == 1]
+    for gram in list(grams)[5003::7]:
+        words = (*gram, gram[0])
+        want = sum(backed_off(grams, words[max(at - 2, 0) : at], words[at]) for at in range(len(words)))
+        assert lm.score(words, False, False) == pytest.approx(want, abs=1e-4)
+
+
+@pytest.mark.parametrize("gap", [1, 100, 700])
+@pytest.mark.parametrize("unknown_first", [False, True])
+def test_the_first_of_two_faults_is_named(tmp_path, gap, unknown_first):
+    lines = as_arpa(many_lines()).splitlines()
+    faults = [("-1 w1 w2", "expected a probability"), ("-1 w1 stranger w2", "a word here has no unigram")]
+    (first, message), (second, _) = faults[::-1] if unknown_first else faults
+    lines[12_000 : 12_000 + gap + 1 : gap] = "\n\n" + first, second
+    with pytest.raises(ValueError, match=f"line 12003: {message}.*{first}"):
+        load(tmp_path, "\n".join(lines))
+
+
+@pytest.mark.parametrize("gap", [1, 2000])
+def test_the_first_entry_counts_however_near_the_next_is(tmp_path, gap):
+    grams = many_lines()
+    lines, firsts = as_arpa(grams).splitlines(), []
+    for at in (10, 5100, 9000):
+        probability, *gram, _ = lines[at].split()
+        lines[at + gap] = f"-50 {' '.join(gram)} -50"
+        firsts.append((gram, float(probability)))
+    lost = f" {list(grams)[10 + gap - 5][0]} "  # this word's unigram was overwritten
+    with pytest.warns(UserWarning, match="3 of its n-grams are listed again"):
+        lm = load(tmp_path, "\n".join(line.replace(lost, " <unk> ") for line in lines))
+    for gram, probability in firsts:
+        assert lm.score(gram, False, False) - lm.score(gram[:-1], False, False) == pytest.approx(probability)
+
+
+def test_the_highest_order(tmp_path):
+    grams = {(word,): (-1, 0) for word in ("a", "b", "c", "<s>", "</s>", "<unk>")}
+    grams |= {("a",) * length + (last,): (-1 / length, 0) for length in range(1, 255) for last in "abc"}
+    want = -1 - sum(1 / length for length in range(1, 255))
+    assert load(tmp_path, as_arpa(grams)).score("a " * 254 + "c", False, False) == pytest.approx(want)
+
+
 def mutations(content, count):
     rng = random.Random(0)
     for _ in range(count):

@@ -109,7 +109,7 @@ class _Reader:
 
         self.filling, self.parsing, self.blocks, self.block = filling, parsing, _blocks(file), b""
         self.progress = np.zeros((), parsing.PROGRESS)
-        kinds = {"group_lines": parsing.LINE, "group_words": parsing.WORD, "waiting": np.dtype(np.int64)}
+        kinds = {"group_lines": parsing.LINE, "group_words": parsing.WORD}
         self.scratch = {name: np.empty(parsing.GROUP_WORDS, kind) for name, kind in kinds.items()}
 
     def fail(self, message: str, ahead: int = 0) -> NoReturn:
@@ -212,7 +212,9 @@ def _read(file: IO[bytes], name: str, roomy: bool) -> tuple[Tables, Marks]:
         raise ValueError(f"it has {sum(room):,} n-grams, over the limit of {int(0.8 * MOST_NODES):,}")
     reader = _Reader(file)
     reader.header()
-    model = reader.section(tables.allocate(room), 1, counts[0])
+    model = tables.allocate(room)
+    reader.scratch["tags"] = np.zeros(len(model.word_slots), np.uint8)
+    model = reader.section(model, 1, counts[0])
     marks = _marks(model)
     oddities = [
         f"it has no {mark}, so none is scored" for mark, id in zip(("<s>", "</s>"), marks[:2], strict=True) if id < 0
@@ -233,6 +235,7 @@ def _read(file: IO[bytes], name: str, roomy: bool) -> tuple[Tables, Marks]:
             reader.section(model, length, counts[length - 1])
     for _ in reader.blocks:  # gzip's checksum is at the very end
         pass
+    reader.scratch.clear()  # linking is when the most memory is in use
     reader.filling.link.run("float32", 1, 1, model.job())
     if count := int(reader.progress["positive"]):
         oddities.append(f"{count} of its log probabilities are above 0, and count as 0")

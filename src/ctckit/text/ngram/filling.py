@@ -8,59 +8,62 @@ Every table still receives its entries in the file's order.
 import math
 from typing import NamedTuple
 
-from ctckit.runtime.cpu import Int64s, Kernel, inline
-from ctckit.runtime.hashing import next_slot
+from ctckit.runtime.cpu import Bytes, Kernel, inline
+from ctckit.runtime.hashing import home_slot, next_slot
 from ctckit.runtime.memory import copy, prefetch
 from ctckit.text.ngram.parsing import FINE, FULL, NO_UNIGRAM, Section, split_group
-from ctckit.text.ngram.query import Model, advance, home_node, is_word, key_of, locate, word_home, word_slot
+from ctckit.text.ngram.query import Model, advance, home_node, key_of, locate, word_digest, word_slot
 
 _KEYS_A_CACHE_LINE = 8
-_NODES_AHEAD = 16
+_AHEAD = 16  # how many lookups pass between fetching something and reading it
 
 
 class Filling(NamedTuple):
     model: Model
     section: Section
-    waiting: Int64s  # room for an index of each word in a group
+    tags: Bytes  # for each word slot, part of its word's digest or 0, so that a search passes over other words unread
 
 
 @inline
 def _find_words(job: Filling, count: int) -> None:
-    """Sets each word's `slot` and its `id`, or -1. A round tries one more slot for every word that is still waiting."""
-    model, block, words, waiting = job.model, job.section.block, job.section.group_words, job.waiting
+    """Sets each word's `tag`, its `slot`, and its `id` or -1."""
+    model, block, words = job.model, job.section.block, job.section.group_words
     for index in range(count):
-        word, waiting[index] = words[index], index
-        word.slot = word_home(model, block + word.start, word.size)
+        word = words[index]
+        digest = word_digest(block + word.start, word.size)
+        word.slot, word.tag = home_slot(digest, model.word_slot_count), max(digest & 0xFF, 1)
+        prefetch(job.tags + word.slot)
         prefetch(model.word_slots + word.slot)
-    while count:
-        for index in range(count):
-            word = words[waiting[index]]
+    for index in range(count):
+        word = words[index]
+        while job.tags[word.slot] not in (word.tag, 0):
+            word.slot = next_slot(word.slot, model.word_slot_count)
+        word.id = model.word_slots[word.slot] - 1
+        prefetch(model.word_starts + word.id)
+    for index in range(-_AHEAD, count):
+        if index + _AHEAD < count:
+            prefetch(model.text + model.word_starts[max(words[index + _AHEAD].id, 0)])
+        if index >= 0:
+            word = words[index]
+            word.slot = word_slot(model, block + word.start, word.size, word.slot)
             word.id = model.word_slots[word.slot] - 1
-            prefetch(model.word_starts + word.id)
-        for index in range(count):
-            prefetch(model.text + model.word_starts[max(words[waiting[index]].id, 0)])
-        left = 0
-        for index in range(count):
-            word = words[waiting[index]]
-            if word.id >= 0 and not is_word(model, word.id, block + word.start, word.size):
-                word.slot, waiting[left], left = next_slot(word.slot, model.word_slot_count), waiting[index], left + 1
-        count = left
 
 
 @inline
 def _add_words(job: Filling, count: int) -> None:
     model, section, progress = job.model, job.section, job.section.progress[0]
     for index in range(count):
-        word = section.group_words[index]
+        line, word = section.group_lines[index], section.group_words[index]
         letters = section.block + word.start
         slot = word_slot(model, letters, word.size, word.slot)  # an earlier line of the group may have taken it
-        if model.word_slots[slot] == 0:
+        line.is_new = model.word_slots[slot] == 0
+        if line.is_new:
             used = model.word_starts[progress.words]
             copy(model.text + used, letters, word.size)
-            model.probabilities[progress.words] = math.nan
             progress.words += 1
             model.word_slots[slot], model.word_starts[progress.words] = progress.words, used + word.size
-        word.id = model.word_slots[slot] - 1
+            job.tags[slot] = word.tag
+        line.node = model.word_slots[slot] - 1
 
 
 @inline
@@ -74,49 +77,63 @@ def _prefetch_ngram(model: Model, length: int, context: int, word: int) -> int:
 
 
 @inline
-def _claim(model: Model, length: int, context: int, word: int) -> int:
-    """An n-gram's node, or -1 if its table is full. A new one has probability NaN."""
-    node = locate(model, length, key_of(context, word))
-    if node >= -1:
-        return node
-    model.keys[-2 - node - model.starts[1]], model.probabilities[-2 - node] = key_of(context, word), math.nan
-    return -2 - node
+def _extend_nodes(model: Model, section: Section, length: int, count: int) -> bool:
+    """Moves each line's node on to its first `length` words, and adds what is new. False if there is no room."""
+    lines, words = section.group_lines, section.group_words + (length - 1)
+    for index in range(-_AHEAD, count):
+        if index + _AHEAD < count:
+            _prefetch_ngram(model, length, lines[index + _AHEAD].node, words[(index + _AHEAD) * section.length].id)
+        if index >= 0:
+            line = lines[index]
+            key = key_of(line.node, words[index * section.length].id)
+            node = locate(model, length, key)
+            if node == -1:
+                return False
+            line.is_new, line.node = node < 0, max(node, -2 - node)
+            if line.is_new:
+                model.keys[line.node - model.starts[1]] = key
+                if length < section.length:
+                    model.probabilities[line.node] = math.nan  # the file left this context out; `link` scores it
+                else:
+                    prefetch(model.probabilities + line.node)
+                    prefetch(model.backoffs + (line.node if length < model.order else 0))
+    return True
+
+
+@inline
+def _add_ngrams(model: Model, section: Section, count: int) -> int:
+    """A fault or FINE. For an unknown word, `position` goes back to its line."""
+    lines, words, progress = section.group_lines, section.group_words, section.progress[0]
+    for index in range(count * section.length):
+        if words[index].id < 0:
+            line = lines[index // section.length]
+            progress.position, progress.line = line.position, line.number
+            return NO_UNIGRAM
+    for index in range(count):
+        lines[index].node = words[index * section.length].id
+    for length in range(2, section.length + 1):
+        if not _extend_nodes(model, section, length, count):
+            return FULL
+    return FINE
 
 
 @inline
 def _enter_group(job: Filling, count: int) -> None:
-    """A fault moves `position` back to its line, which comes before any that `split_group` refused."""
+    """A fault here replaces one of `split_group`, whose line comes later."""
     model, section, progress = job.model, job.section, job.section.progress[0]
-    lines, words = section.group_lines, section.group_words
     _find_words(job, count * section.length)
     if section.length == 1:
         _add_words(job, count)
-    for index in range(count * section.length):
-        if words[index].id < 0:
-            line = lines[index // section.length]
-            progress.fault, progress.position, progress.line = NO_UNIGRAM, line.position, line.number
+    else:
+        fault = _add_ngrams(model, section, count)
+        if fault != FINE:
+            progress.fault = fault
             return
     for index in range(count):
-        lines[index].node = words[index * section.length].id
-    for length in range(2, section.length + 1):
-        last_words = words + (length - 1)
-        for index in range(count):
-            node = _prefetch_ngram(model, length, lines[index].node, last_words[index * section.length].id)
-            if length == section.length:
-                prefetch(model.probabilities + node)
-                if length < model.order:
-                    prefetch(model.backoffs + node)
-        for index in range(count):
-            lines[index].node = _claim(model, length, lines[index].node, last_words[index * section.length].id)
-            if lines[index].node < 0:
-                progress.fault = FULL
-                return
-    for index in range(count):
-        line = lines[index]
-        is_new = math.isnan(model.probabilities[line.node])
+        line = section.group_lines[index]
         progress.positive += line.probability > 0
-        progress.repeated += not is_new
-        if is_new:
+        progress.repeated += not line.is_new
+        if line.is_new:
             model.probabilities[line.node] = min(line.probability, 0.0)
             if section.length < model.order:
                 model.backoffs[line.node] = line.backoff
@@ -139,7 +156,7 @@ class Linking(NamedTuple):
 def _prefetch_links(model: Model, length: int, node: int) -> None:
     """For a node far ahead, its context's suffix. For a nearer one, the n-gram that this suffix leads to."""
     keys = model.keys + (node - model.starts[1])
-    near, far = keys[_NODES_AHEAD], keys[2 * _NODES_AHEAD]
+    near, far = keys[_AHEAD], keys[2 * _AHEAD]
     prefetch(model.suffixes + ((far >> 32) - 1))
     if length > 2 and near:
         home = _prefetch_ngram(model, length - 1, model.suffixes[(near >> 32) - 1], near & 0xFFFFFFFF)
@@ -155,7 +172,7 @@ def link(job: Linking, task: int, worker: int) -> None:
     for length in range(2, model.order):
         for node in range(model.starts[length - 1], model.starts[length]):
             key = model.keys[node - model.starts[1]]
-            if node + 2 * _NODES_AHEAD < model.starts[length]:
+            if node + 2 * _AHEAD < model.starts[length]:
                 _prefetch_links(model, length, node)
             model.suffixes[node] = -1
             if key:

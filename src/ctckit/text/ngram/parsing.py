@@ -12,8 +12,10 @@ from ctckit.runtime.records import Record
 FINE, MALFORMED, NO_UNIGRAM, TOO_MANY, FULL = range(5)
 PROGRESS = np.dtype([(name, "i8") for name in ("position", "line", "read", "words", "fault", "positive", "repeated")])
 # `position` and `number` are where the line starts. `node` stands for as many of its words as have been entered.
-LINE = np.dtype([("position", "i8"), ("number", "i8"), ("probability", "f8"), ("backoff", "f8"), ("node", "i8")])
-WORD = np.dtype([(name, "i8") for name in ("start", "size", "slot", "id")])
+LINE = np.dtype(
+    [(name, "i8") for name in ("position", "number", "node", "is_new")] + [("probability", "f8"), ("backoff", "f8")]
+)
+WORD = np.dtype([(name, "i8") for name in ("start", "size", "tag", "slot", "id")])
 GROUP_WORDS = 512  # no fewer than the highest order, and few enough for what they fetch to stay in the cache
 _NEWLINE, _SPACE, _TAB, _RETURN, _BACKSLASH, _MINUS, _PLUS, _POINT, _ZERO = b"\n \t\r\\-+.0"
 _NEVER = -99.0  # what ARPA files write for the logarithm of 0

@@ -27,22 +27,11 @@ class Model(NamedTuple):
 
 
 @inline
-def word_home(model: Model, letters: Pointer, size: int) -> int:
-    """The slot where the search for a word starts."""
+def word_digest(letters: Pointer, size: int) -> int:
     digest = SEED
     for index in range(size):
         digest = mixed(digest, letters[index])
-    return home_slot(digest, model.word_slot_count)
-
-
-@inline
-def is_word(model: Model, word: int, letters: Pointer, size: int) -> bool:
-    start, same = model.word_starts[word], 0
-    if not (0 <= start <= model.text_size - size and model.word_starts[word + 1] == start + size):
-        return False
-    while same < size and model.text[start + same] == letters[same]:
-        same += 1
-    return same == size
+    return digest
 
 
 @inline
@@ -52,15 +41,20 @@ def word_slot(model: Model, letters: Pointer, size: int, slot: int) -> int:
         word = model.word_slots[slot] - 1
         if not 0 <= word < model.words:
             return slot if word == -1 else -1
-        if is_word(model, word, letters, size):
-            return slot
+        start = model.word_starts[word]
+        if 0 <= start <= model.text_size - size and model.word_starts[word + 1] == start + size:
+            same = 0
+            while same < size and model.text[start + same] == letters[same]:
+                same += 1
+            if same == size:
+                return slot
         slot = next_slot(slot, model.word_slot_count)
     return -1
 
 
 @inline
 def word_id(model: Model, letters: Pointer, size: int) -> int:
-    slot = word_slot(model, letters, size, word_home(model, letters, size))
+    slot = word_slot(model, letters, size, home_slot(word_digest(letters, size), model.word_slot_count))
     return -1 if slot < 0 else model.word_slots[slot] - 1
 
 
