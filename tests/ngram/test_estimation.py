@@ -65,7 +65,9 @@ def test_the_command_writes_what_kenlm_loads(command, tmp_path, options):
     command("lm", tmp_path / "text", "--out", tmp_path / "lm.arpa", *options)
     decoder = peer.BeamSearchDecoder(["", " ", "w", "1"], kenlm_model_path=tmp_path / "lm.arpa")
     assert decoder.decode(np.log(np.eye(4, dtype="f4")[[2, 3]] + 1e-9)) == "w1"
-    assert NgramLM.load(tmp_path / "lm.arpa").order == (6 if options else 4)
+    written = NgramLM.load(tmp_path / "lm.arpa")
+    estimated = NgramLM.estimate(sentences(50), 6 if options else 4, chars=bool(options))
+    assert all(map(np.array_equal, written._tables, estimated._tables))
     assert "pass --overwrite" in command("lm", tmp_path / "text", "--out", tmp_path / "lm.arpa", status=2).err
 
 

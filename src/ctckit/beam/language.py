@@ -9,7 +9,8 @@ import numpy as np
 
 from ctckit.beam import hotwords, records
 from ctckit.beam.records import LISTED, NO_MODEL, TOKEN_MODEL, UNLISTED, WORD_MODEL
-from ctckit.text.ngram import SPACE, NgramLM, tables
+from ctckit.text.ngram import NgramLM, tables
+from ctckit.text.ngram.estimation import SPACE
 from ctckit.text.vocabulary import Vocabulary
 
 UNITS = {"word": WORD_MODEL, "token": TOKEN_MODEL}

@@ -54,9 +54,9 @@ def lm(
     if out.resolve() == text.resolve():
         raise ValueError(f"{out} is the text itself; choose another --out")
     check_new_file(out, overwrite)
-    ctckit.NgramLM.estimate(text_lines(text), order or (6 if chars else 4), chars=chars, normalize=normalize).save_arpa(
-        out
-    )
+    from ctckit.text.ngram import arpa, estimation
+
+    arpa.save(out, *estimation.estimate(text_lines(text), order or (6 if chars else 4), chars, normalize))
     print(out)
 
 

@@ -1,6 +1,5 @@
 """Back-off n-gram language models: reading, estimating, saving and scoring."""
 
-import gzip
 import os
 import re
 import tempfile
@@ -12,10 +11,7 @@ import numpy as np
 
 from ctckit.runtime.files import replacing
 from ctckit.text.ngram import arpa, estimation, storage, tables
-from ctckit.text.ngram.tables import HIGHEST_ORDER, Marks, Tables
-from ctckit.text.unicode import normalize_text
-
-SPACE = "<space>"  # how a model of characters writes the gap between words
+from ctckit.text.ngram.tables import Marks, Tables
 
 
 class NgramLM:
@@ -57,19 +53,8 @@ class NgramLM:
             chars: Model characters, with `<space>` between words, and not words.
             normalize: Put the text in Unicode NFC, which is what ctckit's recognisers write.
         """
-        if isinstance(lines, str | bytes | os.PathLike):
-            raise TypeError("lines must be a list or a file of sentences, not one string or a path")
-        if not isinstance(order, int | np.integer) or not 1 <= order <= HIGHEST_ORDER:
-            raise ValueError(f"order must be a whole number from 1 to {HIGHEST_ORDER}, not {order!r}")
-
-        def symbols(line: str) -> list[str]:
-            if not isinstance(line, str):
-                raise TypeError(f"each line must be text, not {type(line).__name__}")
-            line = (normalize_text(line) if normalize else line).lstrip("\ufeff")
-            return _characters(line) if chars else line.split()
-
         with tempfile.TemporaryFile() as file:
-            arpa.write(file, *estimation.estimate(map(symbols, lines), order))
+            arpa.write(file, *estimation.estimate(lines, order, chars, normalize))
             return cls(*arpa.read(file, "the estimated model"))
 
     @property
@@ -94,7 +79,7 @@ class NgramLM:
         scores `</s>`. `chars` splits it as `estimate(chars=True)` does.
         """
         if isinstance(sentence, str):
-            sentence = _characters(sentence) if chars else re.findall(r"\S+", sentence, re.ASCII)
+            sentence = estimation.characters(sentence) if chars else re.findall(r"\S+", sentence, re.ASCII)
         begin, end, unknown = self._marks
         words = [*sentence, *(self._tables.spelled(np.array([end])) if eos and end >= 0 else [])]
         return float(tables.look_up(self._tables, words, begin if bos else -1, unknown)[1].sum())
@@ -106,11 +91,7 @@ class NgramLM:
 
     def save_arpa(self, path: str | os.PathLike[str]) -> None:
         """Writes ARPA text for other tools, gzipped if the name ends in `.gz`."""
-        with replacing(Path(path)) as file:
-            if Path(path).suffix.lower() != ".gz":
-                return arpa.write(file, self.words, arpa.orders_of(self._tables))
-            with gzip.GzipFile("", "wb", 6, file, mtime=0) as compressed:
-                arpa.write(compressed, self.words, arpa.orders_of(self._tables))  # type: ignore[arg-type]
+        arpa.save(Path(path), self.words, arpa.orders_of(self._tables))
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A mapped model travels as its path, so that worker processes share its memory."""
@@ -118,10 +99,6 @@ class NgramLM:
 
     def _ids(self, words: list[str]) -> np.ndarray:
         return tables.look_up(self._tables, words, -1, self._marks.unknown)[0]
-
-
-def _characters(text: str) -> list[str]:
-    return [SPACE if character == " " else character for character in " ".join(text.split())]
 
 
 def _reopen(path: Path, checksum: int) -> NgramLM:

@@ -6,10 +6,12 @@ import re
 import warnings
 import zlib
 from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
 from typing import IO, NamedTuple, NoReturn
 
 import numpy as np
 
+from ctckit.runtime.files import replacing
 from ctckit.text.ngram import tables
 from ctckit.text.ngram.tables import HIGHEST_ORDER, MOST_NODES, NO_PROBABILITY, Marks, Tables
 from ctckit.text.unicode import marked_encoding
@@ -54,6 +56,15 @@ def write(file: IO[bytes], words: Sequence[str], orders: Sequence[Order]) -> Non
             form = "%.9g\t%s\n" if order.backoffs is None else "%.9g\t%s\t%.9g\n"
             file.write("".join([form % row for row in zip(*fields, strict=True)]).encode("utf-8", "surrogateescape"))
     file.write(b"\n\\end\\\n")
+
+
+def save(path: Path, words: Sequence[str], orders: Sequence[Order]) -> None:
+    """Gzipped if the name ends in `.gz`."""
+    with replacing(path) as file:
+        if path.suffix.lower() != ".gz":
+            return write(file, words, orders)
+        with gzip.GzipFile("", "wb", 6, file, mtime=0) as compressed:
+            write(compressed, words, orders)  # type: ignore[arg-type]
 
 
 def orders_of(model: Tables) -> list[Order]:

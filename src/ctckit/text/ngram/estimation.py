@@ -7,13 +7,17 @@ distribution. Below the highest order, an n-gram's count is the number of differ
 """
 
 import array
+import os
 from collections.abc import Iterable
 from typing import NamedTuple
 
 import numpy as np
 
 from ctckit.text.ngram.arpa import Order
+from ctckit.text.ngram.tables import HIGHEST_ORDER
+from ctckit.text.unicode import normalize_text
 
+SPACE = "<space>"  # how a model of characters writes the gap between words
 MOST_SYMBOLS = 1_000_000_000
 _UNKNOWN, _BEGIN, _END = range(3)
 _FALLBACK_DISCOUNTS = 0.5, 1.0, 1.5  # for counts of 1, 2 and more, when the text is too small to give its own
@@ -28,7 +32,27 @@ class _Seen(NamedTuple):
     at_start: np.ndarray  # nothing can come before it, so it keeps its own count
 
 
-def estimate(sentences: Iterable[list[str]], order: int) -> tuple[list[str], list[Order]]:
+def characters(text: str) -> list[str]:
+    return [SPACE if character == " " else character for character in " ".join(text.split())]
+
+
+def estimate(lines: Iterable[str], order: int, chars: bool, normalize: bool) -> tuple[list[str], list[Order]]:
+    """What `arpa.write` takes. `NgramLM.estimate` describes the arguments."""
+    if isinstance(lines, str | bytes | os.PathLike):
+        raise TypeError("lines must be a list or a file of sentences, not one string or a path")
+    if not isinstance(order, int | np.integer) or not 1 <= order <= HIGHEST_ORDER:
+        raise ValueError(f"order must be a whole number from 1 to {HIGHEST_ORDER}, not {order!r}")
+
+    def symbols(line: str) -> list[str]:
+        if not isinstance(line, str):
+            raise TypeError(f"each line must be text, not {type(line).__name__}")
+        line = (normalize_text(line) if normalize else line).lstrip("\ufeff")
+        return characters(line) if chars else line.split()
+
+    return _smoothed(map(symbols, lines), order)
+
+
+def _smoothed(sentences: Iterable[list[str]], order: int) -> tuple[list[str], list[Order]]:
     words, text = _numbered(sentences)
     seen = _count(text, len(words), order)
     probabilities, backoffs = [np.full(1, 1 / (len(words) - 1))], []
