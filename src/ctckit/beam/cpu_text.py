@@ -13,11 +13,9 @@ from ctckit.beam.records import (
     HOT_EDGE,
     HOT_STATE,
     LISTED,
-    NO_MODEL,
     SETTINGS,
     SPELLING,
     TOKEN,
-    TOKEN_MODEL,
     UNFINISHED,
     UNLISTED,
     WORD_MODEL,
@@ -168,7 +166,7 @@ def add_token(language: Language, text: Record, token: int) -> bool:
             expected = _spell(language, text, token)
             if settings.closed and text.word == UNLISTED:
                 return False
-    for index in range(own.symbols, following.symbols if settings.unit == TOKEN_MODEL else 0):
+    for index in range(own.symbols, following.symbols):  # only a model of tokens has any
         _score_symbol(language, text, language.token_symbols[index])
     for index in range(own.hot_symbols, following.hot_symbols):
         _follow_hotwords(language, text, language.token_hot_symbols[index])
@@ -183,7 +181,7 @@ def end_text(language: Language, text: Record) -> int:
     if text.word != BETWEEN_WORDS:
         _end_word(language, text)
     state = text.lm_state
-    if settings.unit != NO_MODEL and settings.end >= 0:
+    if settings.end >= 0:
         _score_symbol(language, text, settings.end)
     return state
 
