@@ -15,7 +15,7 @@ from ctckit.lstm import cuda_single_step as single_step
 from ctckit.lstm.cuda_plan import THROUGH_L2, WITHIN_BLOCK, WITHIN_CLUSTER, Plan
 from ctckit.lstm.layer import Activations
 from ctckit.runtime.arrays import FLOAT_BYTES
-from ctckit.runtime.cuda import UPLOAD, row_reading
+from ctckit.runtime.cuda import UPLOAD, row_constants, row_reading
 from ctckit.sequence import cuda as sequence
 from tests.helpers import unavailable
 
@@ -35,7 +35,7 @@ def variants(capability):
         )
         yield loss.PROGRAM, loss.constants(dtype, reading, index % 2 == 0)
         yield align.PROGRAM, align.constants(dtype, reading)
-        yield greedy.PROGRAM, greedy.constants(dtype, reading)
+        yield greedy.PROGRAM, row_constants(dtype, reading)
         yield single_step.PROGRAM, single_step.constants(dtype, *activations[:3])
         layer = lstm.constants(dtype, 100, 1 + index % 2, index % 2 == 0, activations)
         yield from ((lstm.STEPWISE, layer), (lstm.TOTALS, layer))

@@ -1,4 +1,5 @@
-// Forced alignment. Constants: DTYPE, GROUP and UNROLL (how a row is read). Pair i is label i and the blank before it:
+// Forced alignment. Constants: DTYPE, GROUP and UNROLL (how a row is read), and SILENCE_SHARE (of reference.py).
+// Pair i is label i and the blank before it:
 //
 //   blank'[i] = max(blank[i], label[i-1]) + the blank's score
 //   label'[i] = max(label[i], blank[i], label[i-1] unless the two labels are equal) + its score
@@ -7,6 +8,7 @@
 // same ties. Two bits a pair record the choices. A long batch is swept once without them, keeping a checkpoint for each
 // segment. Then each segment is swept again, from the last to the first, but only over a window below the state at
 // which the path is known to leave it. Blocks never wait for one another: the order of launches is all that joins them.
+#include "extent.cuh"
 #include "softmax.cuh"
 
 constexpr int THREADS = 256, PAIRS = 4, STRETCH = 256, AHEAD = 8, TRACED = 28;
@@ -40,24 +42,13 @@ struct Job {
   Real* confidences;
 };
 
-// One with a length out of range has no frames and no labels, and is not valid.
-struct Sequence {
-  int frames, size;
-  i64 first_label;
-  bool valid;
-
-  DEVICE Sequence(const Job& job, int index) {
-    i64 given_frames = job.input_lengths.get(index, job.frames), given_size = job.target_lengths[index];
-    first_label = job.label_starts.get(index, index * job.label_stride);
-    valid = (u64)given_frames <= job.frames && (u64)given_size <= job.width && first_label >= 0 &&
-            first_label + given_size <= job.label_count;
-    frames = valid ? given_frames : 0, size = valid ? given_size : 0;
-  }
+struct Sequence : Extent {
+  using Extent::Extent;
 
   // -1 outside the target, and for what is no label.
   DEVICE int label(const Job& job, int position) const {
-    if ((unsigned)position >= size) return -1;
-    i64 given = job.labels[first_label + position];
+    if ((unsigned)position >= length) return -1;
+    i64 given = job.labels[start + position];
     return (u64)given < job.classes + job.wildcard && given != job.blank ? given : -1;
   }
 };
@@ -89,7 +80,7 @@ KERNEL(THREADS) read_rows(const GRID_CONSTANT Job job) {
   softmax.join_lanes();
   if (classes == 0 || threadIdx.x % GROUP != 0) return;
   double top = softmax.top, blank = widen(row[job.blank]) - top, anything = -job.penalty;
-  job.rows[at.sequence * job.frames + at.step] = {top, blank, greater(blank - job.penalty / 16, anything),
+  job.rows[at.sequence * job.frames + at.step] = {top, blank, greater(blank - job.penalty * SILENCE_SHARE, anything),
                                                   job.skip_ends ? greater(blank, anything) : blank,
                                                   log((double)softmax.sum)};
 }
@@ -107,7 +98,7 @@ KERNEL(THREADS) sweep(const GRID_CONSTANT Job job) {
   int index = blockIdx.x / job.tiles, tile = blockIdx.x % job.tiles, state = job.windowed ? job.states[index] : 0;
   Sequence sequence(job, index);
   int offset = tile * (PAIRS * THREADS - STRETCH), base = window_start(job, state);
-  int highest = job.windowed ? state / 2 : sequence.size;
+  int highest = job.windowed ? state / 2 : sequence.length;
   if (state < 0 || base + offset + (tile ? STRETCH : 0) > highest) return;
   int frames = min(sequence.frames - (int)job.first, STRETCH), pair = base + offset + threadIdx.x * PAIRS;
   bool is_read = pair <= highest, is_written = is_read && (tile == 0 || threadIdx.x * PAIRS >= STRETCH);
@@ -121,7 +112,7 @@ KERNEL(THREADS) sweep(const GRID_CONSTANT Job job) {
 #pragma unroll
   for (int i = 0; i < PAIRS; i++) {
     int label = sequence.label(job, pair + i);
-    is_wildcard[i] = label == job.classes, is_outer[i] = pair + i == 0 || pair + i == sequence.size;
+    is_wildcard[i] = label == job.classes, is_outer[i] = pair + i == 0 || pair + i == sequence.length;
     may_skip[i] = label != sequence.label(job, pair + i - 1);
     columns[i] = job.scores + job.first * job.frame_stride + index * job.sequence_stride;
     columns[i] += label < 0 || is_wildcard[i] ? 0 : label;
@@ -170,19 +161,19 @@ KERNEL(THREADS) choose_ends(const GRID_CONSTANT Job job) {
   Sequence sequence(job, index);
   for (int frame = threadIdx.x; frame < sequence.frames; frame += THREADS)
     normalizer += job.rows[index * job.frames + frame].normalizer;
-  for (int position = threadIdx.x; position < sequence.size; position += THREADS)
+  for (int position = threadIdx.x; position < sequence.length; position += THREADS)
     if (sequence.label(job, position) < 0) normalizer = not_a_number();
   normalizer = sum_over_lanes<32>(normalizer);
   parts[threadIdx.x] = normalizer;
   __syncthreads();
   if (threadIdx.x != 0) return;
   for (int warp = 1; warp < THREADS / 32; warp++) normalizer += parts[32 * warp];
-  const Pair* last = job.after + index * job.padded + sequence.size;
-  double blank = job.frames ? last->blank : 0, label = sequence.size ? last[-1].label : never();
+  const Pair* last = job.after + index * job.padded + sequence.length;
+  double blank = job.frames ? last->blank : 0, label = sequence.length ? last[-1].label : never();
   double total = greater(label, blank) - normalizer;
   bool found = sequence.valid && total > never() && total < infinity();
-  job.totals[index] = found ? total : never(), job.counts[index] = found ? sequence.size : -1;
-  job.states[index] = found ? 2 * sequence.size - (label > blank) : -1;
+  job.totals[index] = found ? total : never(), job.counts[index] = found ? sequence.length : -1;
+  job.states[index] = found ? 2 * sequence.length - (label > blank) : -1;
 }
 
 // Follows the choices back through a segment, and leaves each frame's state in `path`. A warp owns a sequence. The path

@@ -2,8 +2,9 @@
 
 from typing import Any
 
+from ctckit.align.reference import SILENCE_SHARE
 from ctckit.runtime.arrays import Device, ceil_div, round_up
-from ctckit.runtime.cuda import WARP, Constants, Launch, Program, row_reading
+from ctckit.runtime.cuda import WARP, Constants, Launch, Program, row_constants, row_reading
 
 PROGRAM = Program(__file__, "align.cu")
 CHOICE_BYTES = 256 << 20  # a batch whose choices take more is swept in segments
@@ -14,7 +15,7 @@ _SWEEP_SHARED_BYTES = _FRAME_BYTES * _STRETCH + 16 * (_THREADS + 1)
 
 
 def constants(dtype: str, reading: tuple[int, int]) -> Constants:
-    return ("DTYPE", dtype), ("GROUP", reading[0]), ("UNROLL", reading[1])
+    return *row_constants(dtype, reading), ("SILENCE_SHARE", SILENCE_SHARE)
 
 
 def align(device: Device, dtype: str, given: dict[str, int]) -> None:

@@ -3,14 +3,10 @@
 from typing import Any
 
 from ctckit.runtime.arrays import Device, ceil_div, round_up
-from ctckit.runtime.cuda import WARP, Constants, Launch, Program, row_reading
+from ctckit.runtime.cuda import WARP, Launch, Program, row_constants, row_reading
 
 PROGRAM = Program(__file__, "greedy.cu")
 _THREADS = 256
-
-
-def constants(dtype: str, reading: tuple[int, int]) -> Constants:
-    return ("DTYPE", dtype), ("GROUP", reading[0]), ("UNROLL", reading[1])
 
 
 def decode(device: Device, dtype: str, job: dict[str, int]) -> None:
@@ -21,4 +17,4 @@ def decode(device: Device, dtype: str, job: dict[str, int]) -> None:
     kernel = "pick_winners_with_options" if job["allowed"] or job["confidences"] else "pick_winners"
     launches = [Launch(kernel, ceil_div(rows * reading[0], _THREADS), _THREADS)] if rows else []
     launches.append(Launch("collapse", sequences, min(round_up(max(frames, 1), WARP), 1024), 2 * WARP * 4))
-    gpu.launch(PROGRAM, constants(dtype, reading), PROGRAM.pack(job | addresses), *launches)
+    gpu.launch(PROGRAM, row_constants(dtype, reading), PROGRAM.pack(job | addresses), *launches)

@@ -6,7 +6,7 @@ from typing import Any
 
 from ctckit.loss.arguments import Batch
 from ctckit.runtime.arrays import FLOAT_BYTES, View, carve, ceil_div, real_dtype, workspace_bytes
-from ctckit.runtime.cuda import WARP, Constants, Launch, Program, row_reading
+from ctckit.runtime.cuda import WARP, Constants, Launch, Program, row_constants, row_reading
 
 PROGRAM = Program(__file__, "loss.cu")
 # A larger lattice is not kept. The backward pass then works in windows of this size, from checkpoints.
@@ -19,8 +19,11 @@ _MARGIN_BYTES = 128  # for each column: the chunk of frames by which the sweep r
 
 
 def constants(dtype: str, reading: tuple[int, int], merge_repeated: bool) -> Constants:
-    names = "DTYPE", "GROUP", "UNROLL", "MERGE_REPEATED", "SWEEP_SHARED_BYTES"
-    return tuple(zip(names, (dtype, *reading, merge_repeated, _SWEEP_SHARED_BYTES), strict=True))
+    return (
+        *row_constants(dtype, reading),
+        ("MERGE_REPEATED", merge_repeated),
+        ("SWEEP_SHARED_BYTES", _SWEEP_SHARED_BYTES),
+    )
 
 
 def _saved_parts(frames: int, sequences: int, width: int, window: int, dtype: str) -> dict[str, int]:

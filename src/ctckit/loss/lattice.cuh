@@ -1,7 +1,7 @@
 // What the loss's kernels share: the job, guarded access to lengths and labels, and probabilities held as a
 // mantissa and an integer power of two, which cannot underflow and add without a logarithm.
 #pragma once
-#include "common.cuh"
+#include "extent.cuh"
 
 using Exponent = Either<DOUBLE, i64, int>::Type;
 constexpr int FRACTION_BITS = DOUBLE ? 52 : 23, EXPONENT_BIAS = DOUBLE ? 1023 : 127;
@@ -63,20 +63,9 @@ struct Job {
   i64 upstream_stride, posteriors;
 };
 
-// One sequence. Lengths out of range make it empty, and labels out of range read as the blank.
-struct Sequence {
-  int frames, length;
-  i64 start;
-  bool valid;
-
-  DEVICE Sequence(const Job& job, int index) {
-    i64 given_frames = job.input_lengths.get(index, job.frames), given_length = job.target_lengths[index];
-    start = job.label_starts.get(index, index * job.label_stride);
-    valid = (u64)given_frames <= job.frames && (u64)given_length <= job.width && (u64)start <= job.label_count &&
-            start + given_length <= job.label_count;
-    frames = valid ? given_frames : 0;
-    length = valid ? given_length : 0;
-  }
+// Labels out of range read as the blank.
+struct Sequence : Extent {
+  using Extent::Extent;
 
   DEVICE int label(const Job& job, int position) const {
     int given = job.labels.low_word(start + position);

@@ -97,3 +97,8 @@ class Gpu(abc.ABC):
 def row_reading(classes: int) -> tuple[int, int]:
     """softmax.cuh's GROUP and UNROLL for rows of that length."""
     return (8, 4) if classes <= 32 else (8, 16) if classes <= 128 else (32, 16) if classes <= 512 else (32, 32)
+
+
+def row_constants(dtype: str, reading: tuple[int, int]) -> Constants:
+    """What a program that includes softmax.cuh must define."""
+    return ("DTYPE", dtype), ("GROUP", reading[0]), ("UNROLL", reading[1])

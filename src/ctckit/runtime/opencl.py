@@ -106,7 +106,7 @@ class OpenClDevice(Device):
     def count_leading(self, mask: Array, unread: int) -> Array:
         """For each column of a (T, B) array, the index of the first 0 after the `unread` first rows, or else T."""
         (steps, columns), strides = mask.shape, self.view(mask).strides
-        job = {"mask": mask, "steps": steps, "columns": columns, "step_stride": strides[0], "column_stride": strides[1]}
+        job = {"mask": mask, "steps": steps, "step_stride": strides[0], "column_stride": strides[1]}
         job |= {"unread": unread, "result": self.empty((columns,), np.int64)}
         self.launch(_COPIES, score_constants(mask.dtype.name), "count_leading", columns, job)
         return job["result"]
