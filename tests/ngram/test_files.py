@@ -32,6 +32,7 @@ VARIATIONS = {
     "utf-16": SMALL.encode("utf-16"),
     "gzip": gzip.compress(SMALL.encode()),
     "upper": SMALL.upper().replace("A", "a").replace("B", "b"),
+    "infinity": SMALL.replace("-99", "-Infinity"),
     "numbers": SMALL.replace("-99", "-inf").replace("-0.5", "-5E-1").replace("-2\t", "-.02e+2\t"),
 }
 
@@ -249,8 +250,21 @@ def test_verify_reads_all_of_a_large_model(tmp_path, monkeypatch):
         NgramLM.load(tmp_path / "model.arpa", verify=True)
 
 
-def test_a_model_that_lacks_nearly_all_its_contexts(tmp_path):
-    words = [str(index) for index in range(300)]
-    grams = {(word,): (-2, 0) for word in (*words, "<s>", "</s>", "<unk>")} | {("0", "0"): (-1, 0)}
-    lm = load(tmp_path, as_arpa(grams | {(word, "1", "2"): (-0.5, 0) for word in words}))
+@pytest.mark.parametrize("listed, lacking", [(1, 300), *((2000, lacking) for lacking in range(100, 400, 40))])
+def test_contexts_that_a_model_lacks_never_crowd_its_tables(tmp_path, listed, lacking):
+    words = [str(index) for index in range(2000)]
+    grams = {(word,): (-2, 0) for word in (*words, "<s>", "</s>", "<unk>")}
+    grams |= {(word, "0"): (-1, 0) for word in words[:listed]} | {
+        (word, "1", "2"): (-0.5, 0) for word in words[:lacking]
+    }
+    lm = load(tmp_path, as_arpa(grams))
     assert lm.score("7 1 2", False, False) == pytest.approx(-4.5)
+    assert listed + lacking <= 0.92 * np.diff(lm._tables.starts)[1]
+
+
+@pytest.mark.parametrize(
+    "field", ["-ixf", "-in", "-infi", "-iffiness", "-infinityy", "inf", "nan", "-1e", "-", "-1.2.3"]
+)
+def test_what_only_resembles_a_number_is_refused(tmp_path, field):
+    with pytest.raises(ValueError, match="line 6: expected a probability"):
+        load(tmp_path, SMALL.replace("-99", field))

@@ -224,7 +224,7 @@ def _read(file: IO[bytes], name: str, roomy: bool) -> tuple[Tables, Marks]:
     reader = _Reader(file)
     reader.header()
     model = tables.allocate(room)
-    reader.scratch["tags"] = np.zeros(len(model.word_slots), np.uint8)
+    reader.scratch |= {"tags": np.zeros(len(model.word_slots), np.uint8), "spare": tables.spare_room(model, counts)}
     model = reader.section(model, 1, counts[0])
     marks = _marks(model)
     oddities = [

@@ -2,26 +2,28 @@
 
 One line is a chain of lookups, each of which misses the cache in a large model: a word's slot, its bounds, its letters,
 and then each longer context. So a group of lines takes each step together, and fetches what the next step will read.
-Every table still receives its entries in the file's order.
+Each table receives its entries in the file's order, so the first of two equal ones counts.
 """
 
 import math
 from typing import NamedTuple
 
-from ctckit.runtime.cpu import Bytes, Kernel, inline
+from ctckit.runtime.cpu import Bytes, Int64s, Kernel, inline
 from ctckit.runtime.hashing import home_slot, next_slot
 from ctckit.runtime.memory import copy, prefetch
 from ctckit.text.ngram.parsing import FINE, FULL, NO_UNIGRAM, Section, split_group
 from ctckit.text.ngram.query import Model, advance, home_node, key_of, locate, word_digest, word_slot
 
 _KEYS_A_CACHE_LINE = 8
-_AHEAD = 16  # how many lookups pass between fetching something and reading it
+_AHEAD = 16  # in a loop that both fetches and reads, how many turns lie between the two
 
 
 class Filling(NamedTuple):
     model: Model
     section: Section
-    tags: Bytes  # for each word slot, part of its word's digest or 0, so that a search passes over other words unread
+    # For each word slot, 0 if it is free or else a byte of its word's digest. A search passes over other words unread.
+    tags: Bytes
+    spare: Int64s  # for each order, how many more contexts that the file left out it has room for
 
 
 @inline
@@ -77,8 +79,9 @@ def _prefetch_ngram(model: Model, length: int, context: int, word: int) -> int:
 
 
 @inline
-def _extend_nodes(model: Model, section: Section, length: int, count: int) -> bool:
+def _extend_nodes(job: Filling, length: int, count: int) -> bool:
     """Moves each line's node on to its first `length` words, and adds what is new. False if there is no room."""
+    model, section = job.model, job.section
     lines, words = section.group_lines, section.group_words + (length - 1)
     for index in range(-_AHEAD, count):
         if index + _AHEAD < count:
@@ -87,13 +90,14 @@ def _extend_nodes(model: Model, section: Section, length: int, count: int) -> bo
             line = lines[index]
             key = key_of(line.node, words[index * section.length].id)
             node = locate(model, length, key)
-            if node == -1:
-                return False
-            line.is_new, line.node = node < 0, max(node, -2 - node)
+            line.is_new, line.node = node < 0, node if node >= 0 else -2 - node  # no table is ever full
             if line.is_new:
                 model.keys[line.node - model.starts[1]] = key
                 if length < section.length:
                     model.probabilities[line.node] = math.nan  # the file left this context out; `link` scores it
+                    job.spare[length - 1] -= 1
+                    if job.spare[length - 1] < 0:
+                        return False
                 else:
                     prefetch(model.probabilities + line.node)
                     prefetch(model.backoffs + (line.node if length < model.order else 0))
@@ -101,8 +105,9 @@ def _extend_nodes(model: Model, section: Section, length: int, count: int) -> bo
 
 
 @inline
-def _add_ngrams(model: Model, section: Section, count: int) -> int:
+def _add_ngrams(job: Filling, count: int) -> int:
     """A fault or FINE. For an unknown word, `position` goes back to its line."""
+    section = job.section
     lines, words, progress = section.group_lines, section.group_words, section.progress[0]
     for index in range(count * section.length):
         if words[index].id < 0:
@@ -112,7 +117,7 @@ def _add_ngrams(model: Model, section: Section, count: int) -> int:
     for index in range(count):
         lines[index].node = words[index * section.length].id
     for length in range(2, section.length + 1):
-        if not _extend_nodes(model, section, length, count):
+        if not _extend_nodes(job, length, count):
             return FULL
     return FINE
 
@@ -125,7 +130,7 @@ def _enter_group(job: Filling, count: int) -> None:
     if section.length == 1:
         _add_words(job, count)
     else:
-        fault = _add_ngrams(model, section, count)
+        fault = _add_ngrams(job, count)
         if fault != FINE:
             progress.fault = fault
             return
@@ -141,7 +146,10 @@ def _enter_group(job: Filling, count: int) -> None:
 
 @Kernel
 def read_section(job: Filling, task: int, worker: int) -> None:
-    """Reads until the block ends, a line starts with a backslash, or there is a fault. `position` is at that line."""
+    """Reads until the block ends, a line starts with a backslash, or there is a fault.
+
+    `position` is then at that line, but for FULL, after which the caller starts again with larger tables.
+    """
     count = 1
     while count and job.section.progress[0].fault == FINE:
         count = split_group(job.section)
@@ -154,7 +162,10 @@ class Linking(NamedTuple):
 
 @inline
 def _prefetch_links(model: Model, length: int, node: int) -> None:
-    """For a node far ahead, its context's suffix. For a nearer one, the n-gram that this suffix leads to."""
+    """Fetches the context's suffix for a node far ahead, and for a nearer one the n-gram that this suffix leads to.
+
+    It reads those nodes' keys, so `2 * _AHEAD` more must follow.
+    """
     keys = model.keys + (node - model.starts[1])
     near, far = keys[_AHEAD], keys[2 * _AHEAD]
     prefetch(model.suffixes + ((far >> 32) - 1))

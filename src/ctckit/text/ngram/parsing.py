@@ -11,13 +11,14 @@ from ctckit.runtime.records import Record
 
 FINE, MALFORMED, NO_UNIGRAM, TOO_MANY, FULL = range(5)
 PROGRESS = np.dtype([(name, "i8") for name in ("position", "line", "read", "words", "fault", "positive", "repeated")])
-# `position` and `number` are where the line starts. `node` stands for as many of its words as have been entered.
+# `position` is in the block, and `number` counts from 0. `node` stands for as many words as have been entered.
 LINE = np.dtype(
     [(name, "i8") for name in ("position", "number", "node", "is_new")] + [("probability", "f8"), ("backoff", "f8")]
 )
 WORD = np.dtype([(name, "i8") for name in ("start", "size", "tag", "slot", "id")])
 GROUP_WORDS = 512  # no fewer than the highest order, and few enough for what they fetch to stay in the cache
 _NEWLINE, _SPACE, _TAB, _RETURN, _BACKSLASH, _MINUS, _PLUS, _POINT, _ZERO = b"\n \t\r\\-+.0"
+_INFINITY = int.from_bytes(b"infinity", "little")
 _NEVER = -99.0  # what ARPA files write for the logarithm of 0
 
 
@@ -25,7 +26,7 @@ class Section(NamedTuple):
     block: Bytes  # ends with a newline
     size: int
     length: int  # of this section's n-grams
-    expected: int
+    expected: int  # lines in all, or -1 for any number
     progress: Annotated[Any, PROGRESS]
     group_lines: Annotated[Any, LINE]
     group_words: Annotated[Any, WORD]  # `length` for each line
@@ -47,17 +48,21 @@ def _field(block: Pointer, position: int) -> tuple[int, int]:
     return position, end
 
 
+@inline
+def _is_infinity(letters: Pointer, size: int) -> bool:
+    """`inf` or `infinity`, in any case."""
+    same = 0
+    while same < min(size, 8) and letters[same] | 32 == (_INFINITY >> 8 * same) & 0xFF:
+        same += 1
+    return same == size and size in (3, 8)
+
+
 @outline
 def _number(block: Pointer, position: int, end: int) -> float:
     """NaN for what is not a number."""
     sign = -1.0 if block[position] == _MINUS else 1.0
     position += (block[position] == _MINUS) | (block[position] == _PLUS)
-    if (
-        sign < 0
-        and end - position in (3, 8)
-        and block[position] | 32 == ord("i")
-        and block[position + 2] | 32 == ord("f")
-    ):
+    if sign < 0 and _is_infinity(block + position, end - position):
         return _NEVER
     value, scale, digits, past_point = 0.0, 1.0, 0, False
     while 0 <= block[position] - _ZERO <= 9 or (block[position] == _POINT and not past_point):

@@ -14,6 +14,7 @@ HIGHEST_ORDER = 255
 NO_PROBABILITY = -100.0  # log10, of <unk> in a model that lacks it, as in KenLM
 # KenLM's tables take 24 bytes for each n-gram and 18 in the highest order. Ours take 20 and 12 over this.
 _FULLNESS = 0.88
+_GREATEST_FULLNESS = 0.92  # with the contexts that a file left out; past it, searches soon run through a whole table
 _SPARE_SLOTS = 64
 
 
@@ -56,6 +57,11 @@ def allocate(counts: list[int]) -> Tables:
     starts = np.cumsum([0, *slots], dtype=np.int64)
     sizes = starts[-1] - starts[1], starts[-1], starts[-2], starts[-2], 3 * slots[0] // 2 + 1, slots[0] + 1, 0
     return Tables(starts, *[np.zeros(size, dtype) for size, dtype in zip(sizes, DTYPES[1:], strict=True)])
+
+
+def spare_room(model: Tables, counts: list[int]) -> np.ndarray:
+    """How many n-grams each order can take beyond those counts."""
+    return (_GREATEST_FULLNESS * np.diff(model.starts)).astype(np.int64) - counts
 
 
 def packed(words: list[str]) -> tuple[np.ndarray, np.ndarray]:
