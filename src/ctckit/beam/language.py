@@ -9,6 +9,7 @@ import numpy as np
 
 from ctckit.beam import hotwords, records
 from ctckit.beam.records import LISTED, NO_MODEL, TOKEN_MODEL, UNLISTED, WORD_MODEL
+from ctckit.runtime.arrays import addresses_of
 from ctckit.text.ngram import NgramLM, tables
 from ctckit.text.ngram.estimation import SPACE
 from ctckit.text.vocabulary import Vocabulary
@@ -64,7 +65,7 @@ class Language:
 
     def job(self) -> dict[str, int]:
         model = _NO_MODEL if self._lm is None else self._lm._tables
-        return model.job() | {name: array.ctypes.data for name, array in self.arrays.items()}
+        return model.job() | addresses_of(self.arrays)
 
     def _read_model(self, lm: NgramLM, unit: str | None) -> None:
         model, unknown = lm._tables, lm._marks.unknown
@@ -135,9 +136,7 @@ class Language:
         for arrays in lists:
             job = {"spellings": spellings.ctypes.data, "slots": len(spellings), "words": len(arrays[2])}
             names = "text", "word_starts", "ids", "unigrams"
-            list_words.run(
-                "float32", 1, 1, job | {name: array.ctypes.data for name, array in zip(names, arrays, strict=True)}
-            )
+            list_words.run("float32", 1, 1, job | addresses_of(dict(zip(names, arrays, strict=True))))
         return spellings
 
     def _warn_if_unspelled(

@@ -2,27 +2,21 @@
 
 import numpy as np
 
-
-def _record(floats: str = "", longs: str = "", integers: str = "", **nested: np.dtype) -> np.dtype:
-    kinds = (floats, "f8"), (longs, "i8"), (integers, "i4")
-    dtype = np.dtype([*nested.items(), *[(name, kind) for names, kind in kinds for name in names.split()]], align=True)
-    assert dtype.itemsize % 8 == 0
-    return dtype
-
+from ctckit.runtime.arrays import record
 
 # A prefix's paths that end in one way: in a blank, or within its last label.
 #   total, best       the log probabilities of all of them, and of the likeliest
 #   start, end, mass  on that one, the last label's frames and the sum of its probabilities there
 #   previous          the history entry of the label before that
 #   entry             the history entry made for the last label in this frame, or -1
-TRACK = _record("total best mass", "", "start end previous entry")
+TRACK = record("total best mass", "", "start end previous entry")
 
 # What the language model, the lexicon and the hotwords know of a prefix.
 #   lm_score, bonus   what is certain so far: the first unweighted, the second for words and hotwords
 #   outlook           what the unfinished word and hotword are expected to add to the score
 #   spelling, letters the digest and the length of the unfinished word
 #   word              what it would be if it ended now: an id in the model, or one of the kinds below
-TEXT = _record("lm_score bonus outlook", "spelling", "lm_state hot_state word letters after_unknown started")
+TEXT = record("lm_score bonus outlook", "spelling", "lm_state hot_state word letters after_unknown started")
 BETWEEN_WORDS, UNFINISHED, UNLISTED, LISTED = (
     -1,
     -2,
@@ -32,7 +26,7 @@ BETWEEN_WORDS, UNFINISHED, UNLISTED, LISTED = (
 
 # `digest` and `parent` identify the labels, with and without the last, and `recent` holds the last four. `entering` and
 # `future` are scratch. The `final_` fields are for an input that ends now.
-PREFIX = _record(
+PREFIX = record(
     "score acoustic final_score final_lm_score",
     "digest parent recent future",
     "token final_entry final_lm_state unused",
@@ -44,24 +38,24 @@ PREFIX = _record(
 
 # One label of a best path. With `token` FORK it is instead the place where another prefix was merged in: `start` is
 # then that prefix's own history, and the scores say how it compared.
-ENTRY = _record("confidence score acoustic lm_score", "", "token start end previous")
+ENTRY = record("confidence score acoustic lm_score", "", "token start end previous")
 FORK = -1
 
 # One sequence's search. Entries below `settled` have been through a collection and stay where they are.
-SEARCH = _record("", "frame position prefixes entries settled bad_frame")
+SEARCH = record("", "frame position prefixes entries settled bad_frame")
 
 # `letters`, `symbols` and `hot_symbols` are where the token's UTF-8, model ids and hotword characters begin, and the
 # next token's say where they end.
-TOKEN = _record("", "", "ends_word characters letters symbols hot_symbols unused")
+TOKEN = record("", "", "ends_word characters letters symbols hot_symbols unused")
 
 # A beginning of a word that the model or the lexicon lists. `outlook` is the best unigram that it leads to.
 SPELLING = np.dtype([("digest", "i8"), ("outlook", "f4"), ("word", "i4")], align=True)
 
 # A state of the hotwords' automaton, whose edges are a sorted range of HOT_EDGE.
-HOT_STATE = _record("earned credit", "", "fallback first_edge edges at_gap")
-HOT_EDGE = _record("", "", "symbol target")
+HOT_STATE = record("earned credit", "", "fallback first_edge edges at_gap")
+HOT_EDGE = record("", "", "symbol target")
 
-SETTINGS = _record(
+SETTINGS = record(
     "lm_weight word_bonus token_threshold beam_threshold greatest_gain spelling_cost unknown_shift unknown_outlook",
     "",
     "beam_size most_tokens prune blank unit closed spelling_slots first_hot_state space end unknown unused",

@@ -3,7 +3,7 @@
 import functools
 import sys
 import warnings
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
@@ -46,6 +46,19 @@ def ceil_div(count: int, size: int) -> int:
 
 def round_up(count: int, size: int) -> int:
     return (count + size - 1) // size * size
+
+
+def record(floats: str = "", longs: str = "", integers: str = "", **nested: np.dtype) -> np.dtype:
+    """A kernel's record, from the names of its float64, int64 and int32 fields."""
+    kinds = (floats, "f8"), (longs, "i8"), (integers, "i4")
+    dtype = np.dtype([*nested.items(), *[(name, kind) for names, kind in kinds for name in names.split()]], align=True)
+    assert dtype.itemsize % 8 == 0
+    return dtype
+
+
+def addresses_of(arrays: Mapping[str, np.ndarray]) -> dict[str, int]:
+    """As fields of a job. The caller keeps the arrays alive."""
+    return {name: array.ctypes.data for name, array in arrays.items()}
 
 
 def workspace_bytes(parts: dict[str, int]) -> int:

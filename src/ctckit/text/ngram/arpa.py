@@ -11,6 +11,7 @@ from typing import IO, NamedTuple, NoReturn
 
 import numpy as np
 
+from ctckit.runtime.arrays import addresses_of
 from ctckit.runtime.files import replacing
 from ctckit.text.ngram import tables
 from ctckit.text.ngram.tables import HIGHEST_ORDER, MOST_NODES, NO_PROBABILITY, Marks, Tables
@@ -180,7 +181,7 @@ class _Reader:
             model = model._replace(text=np.concatenate([model.text[:used], np.empty(used + len(self.block), np.uint8)]))
         job = model.job() | {"block": np.frombuffer(self.block, np.uint8).ctypes.data, "size": len(self.block)}
         job |= {"length": length, "expected": expected, "progress": self.progress.ctypes.data}
-        job |= {name: array.ctypes.data for name, array in self.scratch.items()}
+        job |= addresses_of(self.scratch)
         self.filling.read_section.run("float32", 1, 1, job)
         if self.progress["fault"] == parsing.FULL:
             raise _TablesFullError

@@ -3,19 +3,16 @@
 import math
 from typing import Annotated, Any, NamedTuple
 
-import numpy as np
-
+from ctckit.runtime.arrays import record
 from ctckit.runtime.cpu import Bytes, inline, outline
 from ctckit.runtime.memory import Pointer
 from ctckit.runtime.records import Record
 
 FINE, MALFORMED, NO_UNIGRAM, TOO_MANY, FULL = range(5)
-PROGRESS = np.dtype([(name, "i8") for name in ("position", "line", "read", "words", "fault", "positive", "repeated")])
+PROGRESS = record(longs="position line read words fault positive repeated")
 # `position` is in the block, and `number` counts from 0. `node` stands for as many words as have been entered.
-LINE = np.dtype(
-    [(name, "i8") for name in ("position", "number", "node", "is_new")] + [("probability", "f8"), ("backoff", "f8")]
-)
-WORD = np.dtype([(name, "i8") for name in ("start", "size", "tag", "slot", "id")])
+LINE = record("probability backoff", "position number node is_new")
+WORD = record(longs="start size tag slot id")
 GROUP_WORDS = 512  # no fewer than the highest order, and few enough for what they fetch to stay in the cache
 _NEWLINE, _SPACE, _TAB, _RETURN, _BACKSLASH, _MINUS, _PLUS, _POINT, _ZERO = b"\n \t\r\\-+.0"
 _INFINITY = int.from_bytes(b"infinity", "little")

@@ -9,6 +9,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ctckit.runtime.arrays import addresses_of
+
 MOST_NODES = 2**31 - 1
 HIGHEST_ORDER = 255
 NO_PROBABILITY = -100.0  # log10, of <unk> in a model that lacks it, as in KenLM
@@ -32,7 +34,7 @@ class Tables(NamedTuple):
         """The fields of `query.Model`."""
         sizes = {"order": len(self.starts) - 1, "words": len(self.word_starts) - 1}
         sizes |= {"word_slot_count": len(self.word_slots), "text_size": len(self.text)}
-        return sizes | {name: array.ctypes.data for name, array in self._asdict().items()}
+        return sizes | addresses_of(self._asdict())
 
     def spelled(self, ids: np.ndarray) -> list[str]:
         text = self.text.data
@@ -77,5 +79,5 @@ def look_up(model: Tables, words: list[str], state: int, unknown: int) -> tuple[
     arrays = dict(zip(("letters", "letter_starts"), packed(words), strict=True))
     arrays |= {"ids": np.empty(len(words), np.int64), "scores": np.empty(len(words))}
     job = model.job() | {"size": len(words), "state": state, "unknown": unknown}
-    score_words.run("float32", 1, 1, job | {name: array.ctypes.data for name, array in arrays.items()})
+    score_words.run("float32", 1, 1, job | addresses_of(arrays))
     return arrays["ids"], arrays["scores"]
