@@ -12,7 +12,7 @@ from pathlib import Path
 
 from PIL import Image
 
-from ctckit.recognizer.rendering import demo_lines
+from ctckit.recognizer.data.rendering import demo_lines
 
 SIZES = 4000, 40_000
 MEASURED = """

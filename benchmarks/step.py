@@ -7,9 +7,9 @@ from torch.nn import functional
 from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 
 from benchmarks import timing
-from ctckit.recognizer.images import FRAME_COLUMNS
-from ctckit.recognizer.network import Architecture, Network
-from ctckit.recognizer.step import TrainingStep
+from ctckit.recognizer.features.images import FRAME_COLUMNS
+from ctckit.recognizer.models.network import Architecture, Network
+from ctckit.recognizer.training.step import TrainingStep
 
 CLASSES, RATE, DECAY = 120, 1e-3, 0.05
 SHAPES = {"8 lines of 128 frames": (8, 128), "32 lines of 256 frames": (32, 256)}

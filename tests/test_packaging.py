@@ -94,7 +94,7 @@ def test_the_help_imports_nothing_heavy():
         "import sys, ctckit.cli.commands; print({'numpy', 'torch', 'numba', 'PIL', 'transformers'} & set(sys.modules))"
     )
     assert run_python(code) == "set()"
-    assert run_python("import sys, ctckit.recognizer.preparing; print('torch' in sys.modules)") == "False"
+    assert run_python("import sys, ctckit.recognizer.data.preparing; print('torch' in sys.modules)") == "False"
 
 
 def test_a_name_can_be_first_used_under_torch_compile():

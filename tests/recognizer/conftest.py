@@ -3,9 +3,9 @@ import random
 import numpy as np
 import pytest
 
-from ctckit.recognizer.data import read_lines
-from ctckit.recognizer.inputs import LineImages, LogMel
-from ctckit.recognizer.rendering import render
+from ctckit.recognizer.data.finding import read_lines
+from ctckit.recognizer.data.rendering import render
+from ctckit.recognizer.features.inputs import LineImages, LogMel
 from tests.helpers import ctckit_output
 
 TEXTS = ["007", "NA", "ab ba", "café", "a|b [red]"]

@@ -11,9 +11,11 @@ import numpy as np
 import pytest
 from PIL import Image, ImageOps
 
-from ctckit.recognizer import images, preparing, sources, training
-from ctckit.recognizer.data import read_transcript
-from ctckit.recognizer.rendering import render
+from ctckit.recognizer.data import preparing, sources
+from ctckit.recognizer.data.finding import read_transcript
+from ctckit.recognizer.data.rendering import render
+from ctckit.recognizer.features import images
+from ctckit.recognizer.training import loop
 from tests.recognizer.conftest import TEXTS, contents, read
 
 CLEAN = render("Quick fox 12", random.Random(0)).point(lambda level: 255 * (level > 140))
@@ -117,7 +119,7 @@ def test_unusable_lines_are_named_and_skipped(lines):
     (book / "1.png").unlink()
     (book / "2.gt.txt").unlink()
     found, skipped = read(lines)
-    assert [line.text for line in training.trainable(found, skipped.__setitem__)] == TEXTS[3:]
+    assert [line.text for line in loop.trainable(found, skipped.__setitem__)] == TEXTS[3:]
     causes = {
         "0.png": "not a PNG",
         "1.gt.txt": "no image",

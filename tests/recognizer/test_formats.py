@@ -5,8 +5,8 @@ import random
 
 import pytest
 
-from ctckit.recognizer import formats
-from ctckit.recognizer.formats import TimedWord, Transcript
+from ctckit.recognizer.output import formats
+from ctckit.recognizer.output.formats import TimedWord, Transcript
 from tests.helpers import optional
 
 AWKWARD = '— "Quoted" a<b &amp; & --> <b>bold</b> <unk> {\\an8} 7 00:00:01,000 --> 00:00:02,000 NOTE x""y 中文 $x$ ;;'

@@ -12,7 +12,7 @@ import torch
 from PIL import Image
 
 from ctckit import Recognizer
-from ctckit.recognizer import storage
+from ctckit.recognizer.models import storage
 from tests.recognizer.conftest import tones
 
 # A small model of each format version, with an input that it must read. The first was trained on rendered digits.

@@ -11,8 +11,8 @@ import safetensors.torch
 import torch
 
 from ctckit import Recognizer
-from ctckit.recognizer import checkpoints, training
-from ctckit.recognizer.step import TrainingStep
+from ctckit.recognizer.training import checkpoints, loop
+from ctckit.recognizer.training.step import TrainingStep
 from tests.helpers import optional, output_of, relative_error, start_python
 from tests.recognizer.conftest import read
 from tests.recognizer.test_model import LINE, MODEL, STORED, TEXT
@@ -33,7 +33,7 @@ def run(lines):
 
 def test_resuming_after_any_step_ends_where_an_unbroken_run_does(command, run, tmp_path, monkeypatch):
     command(*run, tmp_path / "whole", "--epochs", 3)
-    monkeypatch.setattr(training, "SECONDS_BETWEEN_CHECKPOINTS", (0, 0))
+    monkeypatch.setattr(loop, "SECONDS_BETWEEN_CHECKPOINTS", (0, 0))
     step = TrainingStep.__call__
     for attempt, allowed in enumerate([0, 1, 2, 1, 9]):
         steps = iter(range(allowed))
@@ -93,7 +93,7 @@ def test_every_version_of_a_checkpoint_resumes(command, tmp_path, version):
 
 def test_fine_tuning_adds_characters_and_starts_where_the_model_was(command, lines, tmp_path):
     base = Recognizer.load(MODEL)
-    assert Recognizer(training.new_model(read(lines)[0], 0, base._model)).recognize(LINE)[0].text == TEXT
+    assert Recognizer(loop.new_model(read(lines)[0], 0, base._model)).recognize(LINE)[0].text == TEXT
     command("train", lines, "--from", MODEL, "--out", tmp_path, "--epochs", 2)
     tuned = Recognizer.load(tmp_path)
     assert tuned.vocabulary.tokens[: len(base.vocabulary)] == base.vocabulary.tokens and "é" in tuned.vocabulary.tokens

@@ -13,7 +13,8 @@ import torch
 from PIL import Image
 
 from ctckit import Recognizer
-from ctckit.recognizer import audio, recognizer
+from ctckit.recognizer import recognizer
+from ctckit.recognizer.features import audio
 from tests.beam.cases import emissions
 from tests.helpers import optional
 from tests.recognizer.conftest import tones

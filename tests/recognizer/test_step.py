@@ -5,8 +5,8 @@ import copy
 import pytest
 import torch
 
-from ctckit.recognizer.network import Architecture, Network
-from ctckit.recognizer.step import TrainingStep
+from ctckit.recognizer.models.network import Architecture, Network
+from ctckit.recognizer.training.step import TrainingStep
 from tests.helpers import relative_error
 
 

@@ -5,9 +5,8 @@ import os
 import sys
 import warnings
 
+from ctckit.cli.status import BROKEN_PIPE, INTERRUPTED, USER_ERROR
 from ctckit.runtime.extras import MissingExtraError, needs_extra
-
-USER_ERROR = 2
 
 
 def main() -> None:
@@ -21,10 +20,10 @@ def main() -> None:
 
             status = run()
     except KeyboardInterrupt:
-        status = 130
+        status = INTERRUPTED
     except BrokenPipeError:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or the flush at exit fails too
-        status = 1
+        status = BROKEN_PIPE
     except (ValueError, OSError, MissingExtraError) as error:
         path = getattr(error, "filename", None)
         message = f"{path}: {error.strerror}" if isinstance(error, OSError) and path else str(error)

@@ -10,6 +10,7 @@ from typer import Argument, Option
 import ctckit
 from ctckit.cli import reading, training
 from ctckit.cli.options import Overwrite, check_new_file
+from ctckit.cli.status import INTERRUPTED
 from ctckit.runtime import cache
 from ctckit.runtime.extras import needs_extra
 from ctckit.runtime.files import unwritable
@@ -22,7 +23,7 @@ def run() -> int:
     try:
         return app(sys.argv[1:] or ["--help"], prog_name="ctckit", standalone_mode=False) or 0
     except typer.Abort:
-        return 130
+        return INTERRUPTED
     except Exception as error:
         if not hasattr(error, "format_message"):  # a usage error, whose class differs between Typer's versions
             raise
@@ -68,10 +69,10 @@ def export(
 ) -> None:
     """Write a trained recogniser as ONNX, for any batch and width, with its vocabulary."""
     check_new_file(out, overwrite)
-    from ctckit.recognizer import storage
+    from ctckit.recognizer.models import storage
 
     with needs_extra("onnx", "ctckit export"):
-        from ctckit.recognizer.export import export
+        from ctckit.recognizer.models.export import export
 
         export(storage.load(model), out)
     print(out)

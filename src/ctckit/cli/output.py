@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 
 from ctckit.cli import progress
 from ctckit.cli.options import Format, check_new_file
-from ctckit.recognizer import formats
-from ctckit.recognizer.evaluation import Tally
+from ctckit.recognizer.output import formats
 from ctckit.recognizer.recognizer import Recognizer
+from ctckit.recognizer.training.evaluation import Tally
 from ctckit.runtime.extras import needs_extra
 from ctckit.runtime.files import replacing, unwritable
 from ctckit.text.results import Hypothesis, Word
@@ -39,7 +39,7 @@ class Writer:
             raise ValueError(f"--format {form} holds one recording; pass only one, or pass --out-dir")
         if plot:
             with needs_extra("plot", "--plot"):
-                from ctckit.recognizer import plotting
+                from ctckit.recognizer.output import plotting
             if plot.suffix.lower() not in plotting.SUFFIXES:
                 raise ValueError(f"--plot must end in {', '.join(plotting.SUFFIXES)}")
             self._plotting = plotting

@@ -10,12 +10,13 @@ from typing import Any
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn, TimeRemainingColumn
 
-from ctckit.recognizer import data, training
-from ctckit.recognizer.checkpoints import Checkpoint
-from ctckit.recognizer.cluster import Cluster, joined
-from ctckit.recognizer.inputs import Input
-from ctckit.recognizer.lines import Lines
+from ctckit.recognizer.data import finding
+from ctckit.recognizer.data.lines import Lines
+from ctckit.recognizer.features.inputs import Input
 from ctckit.recognizer.recognizer import pick_device
+from ctckit.recognizer.training import loop
+from ctckit.recognizer.training.checkpoints import Checkpoint
+from ctckit.recognizer.training.cluster import Cluster, joined
 from ctckit.runtime import threads
 from ctckit.runtime.extras import needs_extra
 from ctckit.text.error_rates import ErrorRates
@@ -81,7 +82,7 @@ def read(
     if workers is None:
         workers = min(threads.cores() // int(os.environ.get("LOCAL_WORLD_SIZE", 1)), _MOST_WORKERS)
     with _console.status("Preparing the data") if _shows_bars() else contextlib.nullcontext():
-        return data.read_lines(path, split, kinds, skipped, workers, share)
+        return finding.read_lines(path, split, kinds, skipped, workers, share)
 
 
 def tensorboard(folder: Path | None, checkpoint: Checkpoint | None, cluster: Cluster) -> Any:
@@ -93,7 +94,7 @@ def tensorboard(folder: Path | None, checkpoint: Checkpoint | None, cluster: Clu
     return SummaryWriter(str(folder), purge_step=checkpoint.position.steps + 1 if checkpoint else None)
 
 
-def train(trainer: training.Trainer, folder: Path, log: Any = None) -> None:
+def train(trainer: loop.Trainer, folder: Path, log: Any = None) -> None:
     """Trains under a progress bar, with a line for each epoch that also serves where there is no terminal."""
     cluster, start = trainer.cluster, time.monotonic()
     tell = say if cluster.is_first else lambda message: None
@@ -105,7 +106,7 @@ def train(trainer: training.Trainer, folder: Path, log: Any = None) -> None:
         tell(f"Resuming after step {trainer.position.steps}, {trainer.fraction:.0%} of the way")
     with bar("preparing kernels") as update, log or contextlib.nullcontext():
 
-        def report(progress: training.Progress) -> None:
+        def report(progress: loop.Progress) -> None:
             summary = f"epoch {progress.epoch}  loss {progress.loss:.3f}  character errors {progress.cer:.1%}"
             update(progress.fraction, summary)
             figures = {

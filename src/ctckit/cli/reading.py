@@ -11,7 +11,6 @@ import typer
 from typer import Argument, Option
 
 import ctckit
-from ctckit.cli import USER_ERROR
 from ctckit.cli.options import (
     Beam,
     Data,
@@ -28,6 +27,7 @@ from ctckit.cli.options import (
     Strict,
     Workers,
 )
+from ctckit.cli.status import USER_ERROR
 from ctckit.text.unicode import text_lines
 
 if TYPE_CHECKING:
@@ -57,7 +57,8 @@ def evaluate(
 ) -> None:
     """Print a model's error rates, its commonest confusions and its worst lines."""
     from ctckit.cli import output, progress
-    from ctckit.recognizer import Recognizer, evaluation
+    from ctckit.recognizer import Recognizer
+    from ctckit.recognizer.training import evaluation
 
     with progress.processes(device) as cluster:
         recognizer, skipped = Recognizer.load(model, cluster.device), progress.Skipped()
@@ -118,7 +119,7 @@ def recognize(
 def _read(recognizer: "Recognizer", paths: list[Path], decoder: "ctckit.BeamDecoder | None") -> "list[Reading | str]":
     """A string says why a file cannot be read."""
     from ctckit.cli import output, progress
-    from ctckit.recognizer.preparing import reason
+    from ctckit.recognizer.data.preparing import reason
 
     results: dict[int, Reading | str] = {}
     lines = {}

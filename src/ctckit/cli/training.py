@@ -8,13 +8,13 @@ import typer
 from typer import Option
 
 import ctckit
-from ctckit.cli import USER_ERROR
 from ctckit.cli.options import Data, Device, Overwrite, Split, Strict, Workers
+from ctckit.cli.status import USER_ERROR
 from ctckit.runtime.files import unwritable
 
 if TYPE_CHECKING:
-    from ctckit.recognizer.checkpoints import Checkpoint
-    from ctckit.recognizer.cluster import Cluster
+    from ctckit.recognizer.training.checkpoints import Checkpoint
+    from ctckit.recognizer.training.cluster import Cluster
 
 _RATE, _FINE_TUNING_RATE = 0.004, 0.001
 
@@ -25,19 +25,20 @@ def demo(
 ) -> None:
     """Train on lines that it renders itself, then read unseen ones."""
     from ctckit.cli import progress
-    from ctckit.recognizer import rendering, training
-    from ctckit.recognizer.cluster import Cluster
-    from ctckit.recognizer.inputs import LineImages
-    from ctckit.recognizer.lines import Lines
-    from ctckit.recognizer.network import Architecture
+    from ctckit.recognizer.data import rendering
+    from ctckit.recognizer.data.lines import Lines
+    from ctckit.recognizer.features.inputs import LineImages
+    from ctckit.recognizer.models.network import Architecture
     from ctckit.recognizer.recognizer import Recognizer, pick_device
+    from ctckit.recognizer.training import loop
+    from ctckit.recognizer.training.cluster import Cluster
 
     place, model, picture = pick_device(device), out / "model", out / "readings.png"
     _check_destination(model, overwrite=picture.exists(), advice="choose another --out")
     progress.say("Rendering lines")
     seen, unseen = rendering.demo_lines(2000, 300, Architecture.height)
-    lines, settings = Lines.of(seen, LineImages(Architecture.height)), training.Settings(epochs=5)
-    progress.train(training.Trainer(training.new_model(lines, 0), lines, None, settings, Cluster(place)), model)
+    lines, settings = Lines.of(seen, LineImages(Architecture.height)), loop.Settings(epochs=5)
+    progress.train(loop.Trainer(loop.new_model(lines, 0), lines, None, settings, Cluster(place)), model)
     readings = Recognizer.load(model, place)._read([line.columns for line in unseen])
     rendering.draw_readings(unseen[:12], readings[:12]).save(picture)
     print(f"{len(unseen)} unseen lines: {progress.rates(ctckit.error_rates([line.text for line in unseen], readings))}")
@@ -83,10 +84,11 @@ def train(
     if resume and overwrite:
         raise ValueError("--resume goes on with the earlier run and --overwrite replaces it; pass only one")
     from ctckit.cli import progress
-    from ctckit.recognizer import storage, training
-    from ctckit.recognizer.inputs import TRAINABLE
-    from ctckit.recognizer.network import Architecture
-    from ctckit.recognizer.step import has_bfloat16
+    from ctckit.recognizer.features.inputs import TRAINABLE
+    from ctckit.recognizer.models import storage
+    from ctckit.recognizer.models.network import Architecture
+    from ctckit.recognizer.training import loop
+    from ctckit.recognizer.training.step import has_bfloat16
 
     with progress.processes(device) as cluster:
         checkpoint = _destination(out, resume, overwrite, cluster)
@@ -96,9 +98,9 @@ def train(
         lines, validation = progress.read(data, split, kinds, skipped, workers), None
         if valid or valid_split:
             validation = progress.read(valid or data, valid_split, [lines.kind], skipped, workers)
-            lines = training.without(lines, validation)
-        lines = training.trainable(lines, skipped)
-        settings = training.Settings(
+            lines = loop.without(lines, validation)
+        lines = loop.trainable(lines, skipped)
+        settings = loop.Settings(
             epochs,
             minutes,
             seed,
@@ -109,9 +111,7 @@ def train(
             fine_tunes=base is not None,
             mixed_precision=mixed_precision and has_bfloat16(cluster.device),
         )
-        trainer = training.Trainer(
-            checkpoint or training.new_model(lines, seed, start), lines, validation, settings, cluster
-        )
+        trainer = loop.Trainer(checkpoint or loop.new_model(lines, seed, start), lines, validation, settings, cluster)
         progress.train(trainer, out, log)
         if cluster.is_first:
             print(out)
@@ -120,7 +120,7 @@ def train(
 
 def _check_destination(folder: Path, overwrite: bool, advice: str) -> None:
     """Before training, so that no run is lost at its end."""
-    from ctckit.recognizer import storage
+    from ctckit.recognizer.models import storage
 
     if nearest := unwritable(folder):
         raise ValueError(f"cannot write the model to {folder}: {nearest} is not a writable folder")
@@ -130,7 +130,7 @@ def _check_destination(folder: Path, overwrite: bool, advice: str) -> None:
 
 def _destination(folder: Path, resume: bool, overwrite: bool, cluster: "Cluster") -> "Checkpoint | None":
     """Checks the folder, and gives what to resume from. Only the first process needs to see it."""
-    from ctckit.recognizer import checkpoints
+    from ctckit.recognizer.training import checkpoints
 
     def look() -> bytes | None:
         goes_on = resume and path.exists()

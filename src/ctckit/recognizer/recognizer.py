@@ -15,10 +15,11 @@ from ctckit.align.text import align_text
 from ctckit.beam import BeamDecoder
 from ctckit.greedy import greedy_decode
 from ctckit.loss import ctc_loss
-from ctckit.recognizer import audio, images, pretrained, storage
-from ctckit.recognizer.inputs import LineImages, Waveform
-from ctckit.recognizer.model import Model
-from ctckit.recognizer.network import stack_lines
+from ctckit.recognizer.features import audio, images
+from ctckit.recognizer.features.inputs import LineImages, Waveform
+from ctckit.recognizer.models import pretrained, storage
+from ctckit.recognizer.models.model import Model
+from ctckit.recognizer.models.network import stack_lines
 from ctckit.text.results import Hypothesis, Word
 from ctckit.text.unicode import normalize_text
 from ctckit.text.vocabulary import Vocabulary

@@ -12,9 +12,9 @@ from torch import Tensor
 
 import ctckit
 from ctckit.nn import LSTM
-from ctckit.recognizer.images import FRAME_COLUMNS
-from ctckit.recognizer.model import Model
-from ctckit.recognizer.network import Network
+from ctckit.recognizer.features.images import FRAME_COLUMNS
+from ctckit.recognizer.models.model import Model
+from ctckit.recognizer.models.network import Network
 from ctckit.runtime.files import replacing
 from ctckit.sequence import sequence_reverse
 

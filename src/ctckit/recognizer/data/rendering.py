@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 from PIL import Image, ImageDraw, ImageFilter, ImageFont
 
-from ctckit.recognizer.images import line_columns
-from ctckit.recognizer.lines import Line
+from ctckit.recognizer.data.lines import Line
+from ctckit.recognizer.features.images import line_columns
 from ctckit.text.results import Hypothesis
 
 _WORDS = """

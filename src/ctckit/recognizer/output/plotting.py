@@ -8,8 +8,8 @@ from pathlib import Path
 import numpy as np
 from matplotlib.figure import Figure
 
-from ctckit.recognizer import audio, images
-from ctckit.recognizer.formats import TimedWord
+from ctckit.recognizer.features import audio, images
+from ctckit.recognizer.output.formats import TimedWord
 from ctckit.runtime.files import replacing
 from ctckit.text.results import Word
 

@@ -11,7 +11,7 @@ from typing import IO, Any, NamedTuple
 
 import numpy as np
 
-from ctckit.recognizer.images import with_margins
+from ctckit.recognizer.features.images import with_margins
 from ctckit.runtime.arrays import is_tensor
 from ctckit.runtime.extras import needs_extra
 

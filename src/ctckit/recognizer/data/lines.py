@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ctckit.recognizer import preparing
-from ctckit.recognizer.inputs import Input
+from ctckit.recognizer.data import preparing
+from ctckit.recognizer.features.inputs import Input
 
 _SCHEMA = """
     PRAGMA journal_mode = OFF;

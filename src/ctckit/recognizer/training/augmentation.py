@@ -11,8 +11,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from ctckit.recognizer.images import FRAME_COLUMNS
-from ctckit.recognizer.network import WIDTH_STEP
+from ctckit.recognizer.features.images import FRAME_COLUMNS
+from ctckit.recognizer.models.network import WIDTH_STEP
 from ctckit.runtime.arrays import round_up
 
 # Each is the most that is drawn either way; shifts are fractions of the height.

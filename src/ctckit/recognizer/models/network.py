@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ctckit.nn import LSTM
-from ctckit.recognizer.images import FRAME_COLUMNS
+from ctckit.recognizer.features.images import FRAME_COLUMNS
 from ctckit.runtime.arrays import round_up
 from ctckit.sequence import sequence_mask
 

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
-from ctckit.recognizer.inputs import Input
+from ctckit.recognizer.features.inputs import Input
 
 WITHOUT_WORKERS = 500  # files, at the start
 _FILES_A_TASK, _BYTES_A_TASK = 32, 8 << 20

@@ -12,10 +12,10 @@ import numpy as np
 from rapidfuzz.distance import Levenshtein
 
 from ctckit.beam import BeamDecoder
-from ctckit.recognizer.cluster import Cluster
-from ctckit.recognizer.lines import Lines
-from ctckit.recognizer.preparing import batches_by_size
+from ctckit.recognizer.data.lines import Lines
+from ctckit.recognizer.data.preparing import batches_by_size
 from ctckit.recognizer.recognizer import Recognizer
+from ctckit.recognizer.training.cluster import Cluster
 from ctckit.text.error_rates import ErrorRates, error_rates, rates_of
 from ctckit.text.unicode import normalize_text
 

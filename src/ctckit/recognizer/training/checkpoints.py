@@ -9,8 +9,8 @@ from typing import Any
 import safetensors.torch
 from torch import Tensor
 
-from ctckit.recognizer import storage
-from ctckit.recognizer.model import Model
+from ctckit.recognizer.models import storage
+from ctckit.recognizer.models.model import Model
 from ctckit.runtime.files import replacing
 
 NAME, FORMAT, VERSION = "checkpoint.safetensors", "ctckit-checkpoint", 1

@@ -7,8 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ctckit.recognizer.inputs import LineImages, LogMel
-from ctckit.recognizer.network import Network, stack_lines
+from ctckit.recognizer.features.inputs import LineImages, LogMel
+from ctckit.recognizer.models.network import Network, stack_lines
 from ctckit.text.vocabulary import Vocabulary
 
 _BATCH_COLUMNS = 1 << 14

@@ -11,7 +11,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from ctckit.recognizer import audio, images
+from ctckit.recognizer.features import audio, images
 from ctckit.text.unicode import text_lines
 
 SUFFIXES = (".csv", ".tsv", ".txt", ".jsonl", ".json", ".ndjson")

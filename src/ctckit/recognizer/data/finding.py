@@ -11,10 +11,11 @@ from pathlib import Path, PurePosixPath
 
 import numpy as np
 
-from ctckit.recognizer import audio, manifests, preparing, sources
-from ctckit.recognizer.inputs import Input, LineImages
-from ctckit.recognizer.lines import INDEX, Lines, Store, restored, stored
-from ctckit.recognizer.preparing import Task, reason
+from ctckit.recognizer.data import manifests, preparing, sources
+from ctckit.recognizer.data.lines import INDEX, Lines, Store, restored, stored
+from ctckit.recognizer.data.preparing import Task, reason
+from ctckit.recognizer.features import audio
+from ctckit.recognizer.features.inputs import Input, LineImages
 from ctckit.text.unicode import decode_text, normalize_text
 
 # The first is ours. The others count only beside an input, as any folder may hold a README.txt.

@@ -14,18 +14,19 @@ import torch
 
 from ctckit.greedy import greedy_decode
 from ctckit.loss.diagnosis import frames_needed
-from ctckit.recognizer import augmentation, checkpoints, storage
-from ctckit.recognizer.checkpoints import Checkpoint, Position
-from ctckit.recognizer.cluster import Cluster
-from ctckit.recognizer.data import Skip
-from ctckit.recognizer.evaluation import evaluate
-from ctckit.recognizer.images import FRAME_COLUMNS
-from ctckit.recognizer.inputs import LineImages
-from ctckit.recognizer.lines import Lines
-from ctckit.recognizer.model import Model
-from ctckit.recognizer.network import Architecture, Network, stack_lines
+from ctckit.recognizer.data.finding import Skip
+from ctckit.recognizer.data.lines import Lines
+from ctckit.recognizer.features.images import FRAME_COLUMNS
+from ctckit.recognizer.features.inputs import LineImages
+from ctckit.recognizer.models import storage
+from ctckit.recognizer.models.model import Model
+from ctckit.recognizer.models.network import Architecture, Network, stack_lines
 from ctckit.recognizer.recognizer import Recognizer
-from ctckit.recognizer.step import TrainingStep
+from ctckit.recognizer.training import augmentation, checkpoints
+from ctckit.recognizer.training.checkpoints import Checkpoint, Position
+from ctckit.recognizer.training.cluster import Cluster
+from ctckit.recognizer.training.evaluation import evaluate
+from ctckit.recognizer.training.step import TrainingStep
 from ctckit.runtime.files import remove_leftovers
 from ctckit.text.error_rates import ErrorRates, error_rates
 from ctckit.text.vocabulary import Vocabulary

@@ -5,7 +5,7 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from ctckit.recognizer import audio, images
+from ctckit.recognizer.features import audio, images
 
 LONGEST_UTTERANCE_SECONDS = 3600  # in a data set, whose recordings are each read whole
 

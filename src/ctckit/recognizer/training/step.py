@@ -13,8 +13,8 @@ import torch
 from torch import Tensor
 
 from ctckit.loss import ctc_loss
-from ctckit.recognizer.cluster import data_parallel
-from ctckit.recognizer.network import Network
+from ctckit.recognizer.models.network import Network
+from ctckit.recognizer.training.cluster import data_parallel
 from ctckit.runtime.arrays import round_up
 
 _LABELS_STEP = 64  # targets are padded to a multiple of this, so that they come in few shapes

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ctckit.recognizer.inputs import Waveform
+from ctckit.recognizer.features.inputs import Waveform
 from ctckit.runtime.extras import needs_extra
 from ctckit.text.vocabulary import Vocabulary
 

@@ -10,9 +10,9 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
-from ctckit.recognizer.inputs import TRAINABLE, LineImages, LogMel
-from ctckit.recognizer.model import Model
-from ctckit.recognizer.network import Architecture, Network
+from ctckit.recognizer.features.inputs import TRAINABLE, LineImages, LogMel
+from ctckit.recognizer.models.model import Model
+from ctckit.recognizer.models.network import Architecture, Network
 from ctckit.runtime.files import replacing
 from ctckit.text.unicode import decode_text
 from ctckit.text.vocabulary import Vocabulary

@@ -1,0 +1,1 @@
+"""Data sets: finding their lines, preparing them and keeping them on disk."""

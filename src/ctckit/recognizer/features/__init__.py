@@ -1,0 +1,1 @@
+"""From images and sound to the rows of features that a model reads."""

@@ -1,0 +1,1 @@
+"""Results as subtitles, label files and plots."""

@@ -1,0 +1,1 @@
+"""Training and evaluating a recogniser, on one process or on several."""
