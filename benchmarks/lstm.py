@@ -9,7 +9,7 @@ from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 
 import ctckit
 from benchmarks import timing
-from ctckit.lstm.cuda_plan import CARDS
+from ctckit.rnn.cuda.division import CARDS
 
 SHAPES = {  # T, B, H, directions
     "bi-128": (256, 32, 128, 2),

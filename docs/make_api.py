@@ -13,7 +13,8 @@ PAGE = Path(__file__).with_name("api.md")
 SECTIONS = {
     "Loss": "ctc_loss ctc_loss_and_grad ctc_posteriors explain Problem nn.CTCLoss",
     "Greedy decoding and sequences": "greedy_decode Tokens sequence_mask sequence_last sequence_reverse",
-    "LSTM": "nn.LSTM nn.LSTMCell accelerate",
+    "LSTM": "nn.LSTM nn.LSTMCell",
+    "Switching a model over": "accelerate restore patch_torch",
     "Beam search": "BeamDecoder beam.BeamStream Hypothesis NgramLM",
     "Alignment": "forced_align Alignment align_text",
     "Text": "Vocabulary Word error_rates ErrorRates",

@@ -10,9 +10,10 @@ import pytest
 import torch
 
 from ctckit import cli
-from ctckit.runtime import arrays, tensors
+from ctckit.frontends.torch import devices, gate
+from ctckit.runtime import plan
+from ctckit.runtime.devices import Device
 from tests.helpers import Target, optional, unavailable
-from tests.shim import HostGpu
 
 DATA = Path(os.environ.get("CTCKIT_TEST_DATA", Path(__file__).parents[2] / "shared" / "data"))
 # The CUDA kernels run on the GPU where there is one, and through the host shim elsewhere.
@@ -32,14 +33,12 @@ def pytest_collection_modifyitems(items):
 def open_target(name, monkeypatch):
     if name != "shim":
         device = torch.device("cuda", 0) if name == "cuda" else torch.device("cpu")
-        return Target(name, device, tensors.device_for(device).gpu)
+        return Target(name, device, devices.device_of(torch.empty(0, device=device)).gpu)
     if sys.platform != "linux" or shutil.which("g++") is None:
         unavailable("the host shim needs Linux and g++")
-    # torch's CPU tensors now count as the GPU's memory; lists and NumPy arrays are still the host's.
-    device, gpu = torch.device("cpu"), HostGpu()
-    monkeypatch.setitem(tensors._devices, device, tensors.CudaDevice(device, gpu))
-    monkeypatch.setattr(tensors, "_GPU_TYPES", {"cpu"})
-    return Target(name, device, gpu)
+    shim = optional("tests.shim")
+    driver = shim.Driver(monkeypatch)
+    return Target(name, torch.device("cpu"), shim.open_device(monkeypatch).gpu, driver)
 
 
 @pytest.fixture(params=["cpu", GPU])
@@ -89,7 +88,7 @@ def queue():
 def seeded_and_poisoned(monkeypatch):
     """Every result and workspace starts as 0xFF bytes: NaN, or -1, wherever a kernel forgot to write."""
     torch.manual_seed(0)
-    numpy_empty, torch_empty = arrays.Device.empty, tensors.TorchDevice.empty
+    numpy_empty, torch_empty = Device.empty, devices.TorchDevice.empty
 
     def poisoned_array(self, shape, dtype):
         array = numpy_empty(self, shape, dtype)
@@ -101,8 +100,35 @@ def seeded_and_poisoned(monkeypatch):
         tensor.view(-1).view(torch.uint8).fill_(0xFF if tensor.dtype != torch.int64 else 0xEE)
         return tensor
 
-    monkeypatch.setattr(arrays.Device, "empty", poisoned_array)
-    monkeypatch.setattr(tensors.TorchDevice, "empty", poisoned_tensor)
+    monkeypatch.setattr(Device, "empty", poisoned_array)
+    monkeypatch.setattr(devices.TorchDevice, "empty", poisoned_tensor)
+
+
+@pytest.fixture(autouse=True)
+def gated(monkeypatch):
+    """No tensor's address is taken unless it is plain memory."""
+
+    def checked(method):
+        def take(self, tensor):
+            assert tensor is None or gate.is_plain(tensor)
+            return method(self, tensor)
+
+        return take
+
+    for name in ("address", "view"):
+        monkeypatch.setattr(devices.TorchDevice, name, checked(getattr(devices.TorchDevice, name)))
+
+
+@pytest.fixture
+def tune(monkeypatch):
+    """Sets something that plans are built from, until the test ends."""
+
+    def change(owner, name, value):
+        monkeypatch.setattr(owner, name, value)
+        plan.cached_plan.cache_clear()
+
+    yield change
+    plan.cached_plan.cache_clear()
 
 
 @pytest.fixture

@@ -20,6 +20,7 @@ class Target(NamedTuple):
     name: str
     device: torch.device
     gpu: object
+    driver: object = None  # the shim's
 
     def put(self, values, dtype=None, grad=False):
         """A fresh copy on the device."""

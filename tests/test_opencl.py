@@ -15,7 +15,7 @@ from tests.helpers import each_vector
 def put(queue, monkeypatch):
     from pyopencl import array
 
-    from ctckit.runtime.opencl import OpenClDevice
+    from ctckit.runtime.opencl.device import OpenClDevice
 
     def poisoned(self, shape, dtype):
         return array.to_device(self.queue, np.full(shape, 77, dtype))

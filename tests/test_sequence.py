@@ -58,8 +58,8 @@ def test_in_place(on):
     assert (whole[..., 5] == 1).all()
 
 
-def test_in_place_on_many_long_rows(on, monkeypatch):
-    monkeypatch.setattr(cuda, "_ROWS_TO_FILL_A_GPU", 1)
+def test_in_place_on_many_long_rows(on, tune):
+    tune(cuda, "_ROWS_TO_FILL_A_GPU", 1)
     x, lengths = torch.randn(5, 3, 4099), [5, 0, 2]
     assert_array_equal(array(sequence_mask(on.put(x), lengths, 7, inplace=True)), reference.mask(array(x), lengths, 7))
 

@@ -21,6 +21,8 @@ if TYPE_CHECKING:
     from ctckit.loss import ctc_posteriors as ctc_posteriors
     from ctckit.loss import explain as explain
     from ctckit.nn import accelerate as accelerate
+    from ctckit.nn import patch_torch as patch_torch
+    from ctckit.nn import restore as restore
     from ctckit.recognizer import Recognizer as Recognizer
     from ctckit.sequence import sequence_last as sequence_last
     from ctckit.sequence import sequence_mask as sequence_mask
@@ -42,7 +44,7 @@ _MODULES = {
     "beam": ["BeamDecoder"],
     "greedy": ["greedy_decode"],
     "loss": ["Problem", "ctc_loss", "ctc_loss_and_grad", "ctc_posteriors", "explain"],
-    "nn": ["accelerate"],
+    "nn": ["accelerate", "patch_torch", "restore"],
     "recognizer": ["Recognizer"],
     "sequence": ["sequence_last", "sequence_mask", "sequence_reverse"],
     "text.error_rates": ["ErrorRates", "error_rates"],

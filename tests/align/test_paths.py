@@ -68,11 +68,11 @@ def test_ragged_batches_with_ties(on, dtype, classes):
 
 @pytest.mark.parametrize("in_segments", [False, True])
 @pytest.mark.parametrize("skip_ends", [False, True])
-def test_several_tiles_stretches_and_segments_with_wildcards(on, monkeypatch, in_segments, skip_ends):
+def test_several_tiles_stretches_and_segments_with_wildcards(on, tune, in_segments, skip_ends):
     for launcher in (cpu, cuda) if in_segments else ():
-        monkeypatch.setattr(launcher, "CHOICE_BYTES", 0)
-        monkeypatch.setattr(launcher, "CHECKPOINT_BYTES", 1 if skip_ends else 2**40)  # segments of one stretch, or more
-    monkeypatch.setattr(cpu, "SHORTEST_SEGMENT", 37)
+        tune(launcher, "CHOICE_BYTES", 0)
+        tune(launcher, "CHECKPOINT_BYTES", 1 if skip_ends else 2**40)  # segments of one stretch, or more
+    tune(cpu, "SHORTEST_SEGMENT", 37)
     scores, targets = tied_problem(1700, [1030, 3, 0], 9)
     targets[0][::50] = [9] * 21
     tight = [1 + index % 2 for index in range(1025)]  # a pair every frame, the fastest that a path can move

@@ -201,3 +201,14 @@ def test_a_stream_can_be_copied_midway():
 
 def test_a_mapping_of_tokens_and_huge_logits():
     assert BeamDecoder({"a": 1, "_": 0}).decode(np.float32([[0, 2e8]]))[0].text == "a"
+
+
+def test_a_stream_can_be_read_and_copied_while_another_thread_feeds_it():
+    decoder, scores = BeamDecoder(LETTERS, beam_size=64), noisy(4000, len(LETTERS))
+    chunks, stream, alone = np.split(scores, 8), decoder.stream(), decoder.stream()
+    possible = [alone.best(), *[alone.feed(chunk) or alone.best() for chunk in chunks]]
+    with concurrent.futures.ThreadPoolExecutor(1) as pool:
+        feeding = [pool.submit(stream.feed, chunk) for chunk in chunks]
+        while not feeding[-1].done():
+            assert stream.best() in possible and pickle.loads(pickle.dumps(stream)).best() in possible
+    assert stream.finish() == possible[-1:]

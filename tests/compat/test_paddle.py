@@ -8,7 +8,7 @@ import torch
 from ctckit.compat.paddle import LstmCompute, LstmGrad, LstmValue, lstm_layer, to_lstm
 from tests.compat.replay import replay
 from tests.helpers import array, assert_recorded, each_vector, relative_error, same_bits
-from tests.lstm.cases import float32_precision
+from tests.rnn.cases import float32_precision
 
 
 @each_vector("paddle_lstm", quirks="paddle")

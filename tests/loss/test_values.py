@@ -118,18 +118,18 @@ def test_random_problems(on, seed):
     assert_exact(on, case, blank=blank, normalize=bool(seed % 3))
 
 
-def test_many_sequences_share_multiprocessors(on_gpu, monkeypatch):
-    monkeypatch.setattr(on_gpu.gpu, "multiprocessors", 1)  # blocks of eight warps
+def test_many_sequences_share_multiprocessors(on_gpu, tune):
+    tune(on_gpu.gpu, "multiprocessors", 1)  # blocks of eight warps
     assert_exact(on_gpu, ragged(640, 2, 20, 500))
 
 
 @pytest.mark.parametrize("frames, labels", [(3, 1), (57, 20), (260, 150)])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
-def test_checkpoints_past_the_memory_budget(on, monkeypatch, frames, labels, dtype):
+def test_checkpoints_past_the_memory_budget(on, tune, frames, labels, dtype):
     case = ragged(frames, 4, 12, labels, dtype)
     whole = ctc_loss_and_grad(*case.on(on))
     for module, name in ((cuda, "LATTICE_BYTES"), (cpu, "WHOLE_LATTICE_BYTES"), (cpu, "SEGMENT_BYTES")):
-        monkeypatch.setattr(module, name, 1)
+        tune(module, name, 1)
     assert_exact(on, case)
     assert all(map(same_bits, ctc_loss_and_grad(*case.on(on)), whole))
 

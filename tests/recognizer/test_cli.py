@@ -10,7 +10,7 @@ import torch
 from PIL import Image
 
 import ctckit
-from ctckit.runtime.cpu import Kernel
+from ctckit.runtime.cpu.kernel import Kernel
 from tests.helpers import ctckit_output
 from tests.recognizer.conftest import TEXTS
 from tests.recognizer.test_model import LINE, MODEL, TEXT

@@ -1,7 +1,11 @@
 """The compile cache: shared between processes, damaged, or not writable."""
 
+import shutil
+from pathlib import Path
+
 import pytest
 
+import ctckit
 from ctckit.runtime import cache
 from tests.helpers import output_of, run_python, start_python
 
@@ -37,21 +41,17 @@ def test_kernels_run_with_no_writable_cache(folder):
 
 def test_processes_compile_into_one_cache(folder):
     assert {output_of(process) for process in [start_python("-c", REVERSE) for _ in range(3)]} == {"[[2], [1]]"}
-    (entry,) = folder.iterdir()
-    written = entry.stat().st_mtime_ns
-    assert run_python(REVERSE) == "[[2], [1]]" and entry.stat().st_mtime_ns == written
+    written = {entry: entry.stat().st_mtime_ns for entry in folder.iterdir()}
+    assert len(written) == 3  # the kernel, the loop and what starts threads
+    assert run_python(REVERSE) == "[[2], [1]]"
+    assert {entry: entry.stat().st_mtime_ns for entry in folder.iterdir()} == written
 
 
-def test_new_lengths_compile_nothing(on, monkeypatch):
-    import ctckit
-    from tests.loss.cases import ragged
-
-    def use(frames, sequences, labels):
-        logits, targets, lengths, target_lengths = ragged(frames, sequences, 9, labels).on(on)
-        ctckit.ctc_loss_and_grad(logits, targets, lengths, target_lengths)
-        ctckit.greedy_decode(logits, lengths)
-        ctckit.sequence_mask(logits, lengths)
-
-    use(5, 2, 1)
-    monkeypatch.setattr(cache, "fetch", lambda name, *_: pytest.fail(f"{name} was asked for"))
-    use(310, 3, 150)
+def test_a_constant_changed_in_another_folder_is_compiled_in(folder, tmp_path):
+    package = shutil.copytree(Path(ctckit.__file__).parent, tmp_path / "ctckit")
+    code = "import ctckit; print(ctckit.ctc_loss([[0.0, 0.0]] * 2, [1], reduction='sum').round(3))"
+    assert run_python(code, PYTHONPATH=str(tmp_path)) == "0.288"
+    options = package / "loss" / "options.py"  # holds no compiled function, and lies above the kernel's folder
+    options.write_text(options.read_text().replace("NONE, SUM, MEAN =", "SUM, MEAN, NONE ="))
+    code = code.replace("[[0.0, 0.0]] * 2, [1]", "[[[0.0, 0.0]] * 2] * 2, [[1], [1]]")
+    assert run_python(code, PYTHONPATH=str(tmp_path)) == "0.575"

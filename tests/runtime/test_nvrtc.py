@@ -10,12 +10,13 @@ import ctckit
 from ctckit.align import cuda as align
 from ctckit.greedy import cuda as greedy
 from ctckit.loss import cuda as loss
-from ctckit.lstm import cuda as lstm
-from ctckit.lstm import cuda_single_step as single_step
-from ctckit.lstm.cuda_plan import THROUGH_L2, WITHIN_BLOCK, WITHIN_CLUSTER, Plan
-from ctckit.lstm.layer import Activations
+from ctckit.rnn import cuda as lstm
+from ctckit.rnn.cuda import single_step
+from ctckit.rnn.cuda.division import THROUGH_L2, WITHIN_BLOCK, WITHIN_CLUSTER, Division
+from ctckit.rnn.layer import Activations
 from ctckit.runtime.arrays import FLOAT_BYTES
-from ctckit.runtime.cuda import UPLOAD, row_constants, row_reading
+from ctckit.runtime.cuda.gpu import UPLOAD, UPLOAD_CONSTANTS
+from ctckit.runtime.cuda.program import row_constants, row_reading
 from ctckit.sequence import cuda as sequence
 from tests.helpers import unavailable
 
@@ -26,8 +27,7 @@ READINGS = sorted({row_reading(classes) for classes in range(1, 2000)})
 def variants(capability):
     """Every value of every constant. Each architecture pairs them differently."""
     turn = CAPABILITIES.index(capability)
-    yield from ((UPLOAD, (("CAPACITY", capacity),)) for capacity in (128, 1000))
-    yield from ((sequence.PROGRAM, (("UNIT", unit),)) for unit in sequence.UNITS.values())
+    yield from ((UPLOAD, UPLOAD_CONSTANTS), (sequence.PROGRAM, ()))
     for index, dtype in enumerate(FLOAT_BYTES, turn):
         reading, activations = (
             READINGS[index % len(READINGS)],
@@ -36,7 +36,7 @@ def variants(capability):
         yield loss.PROGRAM, loss.constants(dtype, reading, index % 2 == 0)
         yield align.PROGRAM, align.constants(dtype, reading)
         yield greedy.PROGRAM, row_constants(dtype, reading)
-        yield single_step.PROGRAM, single_step.constants(dtype, *activations[:3])
+        yield single_step.PROGRAM, single_step.constants(dtype, activations)
         layer = lstm.constants(dtype, 100, 1 + index % 2, index % 2 == 0, activations)
         yield from ((lstm.STEPWISE, layer), (lstm.TOTALS, layer))
     tiers = [(WITHIN_BLOCK, 1, 64, 8), (THROUGH_L2, 7, 16, 16)] + [(WITHIN_CLUSTER, 4, 32, 8)] * (capability >= 90)
@@ -44,7 +44,7 @@ def variants(capability):
         for tier in tiers:
             layer = lstm.constants(dtype, tier[1] * tier[2] - 12, 2, True, Activations())
             yield from (
-                (lstm.PERSISTENT, layer + Plan(back, FLOAT_BYTES[dtype], *tier, capability < 80).constants)
+                (lstm.PERSISTENT, layer + Division(back, FLOAT_BYTES[dtype], *tier, capability < 80).constants)
                 for back in (False, True)
             )
 
@@ -52,7 +52,7 @@ def variants(capability):
 @pytest.fixture
 def nvrtc():
     try:
-        from ctckit.runtime import nvrtc
+        from ctckit.runtime.cuda import nvrtc
     except ImportError:
         unavailable("needs cuda-bindings and NVRTC")
     return nvrtc

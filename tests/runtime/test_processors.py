@@ -19,7 +19,7 @@ TESTS = {
     "tests/loss/test_values.py": "cpu and threshold",
     "tests/test_greedy.py": "cpu and test_sizes",
     "tests/test_sequence.py": "cpu and test_dtypes_and_layouts and float32",
-    "tests/lstm/test_values.py": "cpu and test_sizes",
+    "tests/rnn/test_values.py": "cpu and test_sizes",
     "tests/compat/test_paddle.py": "cpu and batch_step and dtype1",
     "tests/align/test_paths.py": "cpu and several_tiles",
     "tests/beam/test_search.py": "any_split and True",
@@ -54,7 +54,7 @@ def run_tests(cache, *options, **variables):
     arguments = "-m", "pytest", "-q", "-k", chosen, *options, *TESTS
     assert " passed" in output_of(start_python(*arguments, CTCKIT_CACHE=os.fspath(cache), **variables))
     sources = "".join(path.read_text("utf-8") for path in Path(ctckit.__file__).parent.rglob("*.py"))
-    assert {path.name.split("-")[1] for path in cache.iterdir()} >= set(re.findall(r"@Kernel\ndef (\w+)", sources))
+    assert {path.name.split("-")[1] for path in cache.glob("cpu-*")} >= set(re.findall(r"@Kernel\ndef (\w+)", sources))
 
 
 @pytest.mark.slow

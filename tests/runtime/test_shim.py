@@ -5,11 +5,12 @@ import torch
 
 from ctckit import ctc_loss_and_grad, greedy_decode
 from ctckit.greedy import reference
-from ctckit.lstm.cuda_plan import WITHIN_CLUSTER
+from ctckit.rnn.cuda.division import WITHIN_CLUSTER
+from tests import shim
 from tests.helpers import relative_error
 from tests.loss.cases import ragged
-from tests.lstm.cases import assert_exact, make
-from tests.lstm.test_tiers import force
+from tests.rnn.cases import assert_exact, make
+from tests.rnn.test_tiers import force
 
 
 def check_loss(on):
@@ -42,9 +43,10 @@ def check_lstm(on):
 )
 def test_fails_without_a_barrier(on_shim, monkeypatch, check, file, barrier, without):
     force(monkeypatch, WITHIN_CLUSTER, 16, 8)
-    on_shim.gpu.orders = (False,)
+    on_shim.driver.orders = (False,)
     check(on_shim)
-    on_shim.gpu.edit = file, barrier, without
+    on_shim.driver.edit = file, barrier, without
+    shim.open_device(monkeypatch)  # which loads the kernels anew
     with pytest.raises((AssertionError, RuntimeError)) as failure:
         check(on_shim)
     assert failure.traceback[-1].name != "build"

@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 import torch
 
-from ctckit.runtime.cpu import Kernel, Reals, Scores
-from ctckit.runtime.exponential import clamped_expm1, exp_negative
-from ctckit.runtime.memory import load_first, store_first
+from ctckit.runtime.cpu.exponential import clamped_expm1, exp_negative
+from ctckit.runtime.cpu.kernel import Kernel, Reals, Scores
+from ctckit.runtime.cpu.memory import load_first, store_first
 from ctckit.runtime.target import LANES
 from tests.helpers import HALVES
 
@@ -37,7 +37,7 @@ def convert(job: Job, task: int, worker: int) -> None:
 
 def run(mode, stored, real):
     job = {"mode": mode, "count": len(real), "stored": stored.data_ptr(), "real": real.data_ptr()}
-    convert.run(str(stored.dtype).removeprefix("torch."), 1, 1, job)
+    convert.run(job, str(stored.dtype).removeprefix("torch."))
     return real if mode else stored
 
 

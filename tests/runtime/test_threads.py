@@ -1,14 +1,20 @@
 """Python threads, forked workers, torch's thread count, and life without torch."""
 
 import os
+import sys
 import warnings
 from concurrent.futures import ThreadPoolExecutor
+from typing import NamedTuple
 
+import numpy as np
 import pytest
 import torch
 
 import ctckit
-from ctckit.runtime import arrays, threads
+from ctckit.frontends.torch import gate
+from ctckit.runtime import threads
+from ctckit.runtime.cpu.kernel import Int64s, Kernel
+from ctckit.runtime.cpu.memory import count_up
 from tests.helpers import run_python, same_bits
 from tests.loss.cases import ragged
 
@@ -42,14 +48,54 @@ print(list(loader) == [want] * 4, os.wait()[1], torch.get_num_threads())
     assert run_python(code) == "True 0 2"
 
 
-def test_honours_torchs_thread_count(monkeypatch, request):
-    asked, run = [], threads.run
-    monkeypatch.setattr(threads, "run", lambda *job: (asked.append(job[2]), run(*job)))
+class Who(NamedTuple):
+    workers: Int64s
+
+
+@Kernel
+def note_worker(job: Who, task: int, worker: int) -> None:
+    for _ in range(20_000):  # long enough for the others to start
+        count_up(job.workers + 400)
+    job.workers[task] = worker
+
+
+@pytest.mark.parametrize("has_team", [True, False])
+def test_no_more_workers_than_torch_has_threads_or_the_job_is_worth(monkeypatch, request, has_team):
+    def workers(most=8, nanoseconds=10**9):
+        found = np.zeros(401, np.int64)
+        note_worker.run({"workers": found.ctypes.data}, tasks=400, workers=most, nanoseconds=nanoseconds)
+        assert found[400] == 400 * 20_000  # each task ran once, and had ended
+        return set(found[:400].tolist())
+
+    monkeypatch.setattr(threads, "_forked", not has_team)
+    monkeypatch.delenv("CTCKIT_THREADS", raising=False)
     for count in (1, 3):
         request.getfixturevalue("threads")(count)
-        ctckit.ctc_loss(*ragged(200, 16, 50, 20))
-    ctckit.ctc_loss(*ragged(4, 16, 5, 1))  # too small to be worth waking anyone
-    assert asked == [1, 3, 1] and torch.get_num_threads() == 3
+        assert workers() == set(range(count)) and torch.get_num_threads() == count
+    assert workers(most=2) == {0, 1} and workers(nanoseconds=1000) == {0}
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_torchs_team_keeps_its_threads():
+    code = """
+import os, torch, ctckit
+torch.set_num_threads(6)
+large, scores, lstm = torch.ones(1 << 20), torch.randn(300, 3, 200, requires_grad=True), ctckit.nn.LSTM(200, 8)
+calls = [
+    lambda: ctckit.ctc_loss(scores, [[1]] * 3).backward(),
+    lambda: ctckit.greedy_decode(scores),
+    lambda: ctckit.forced_align(scores, [[1]] * 3),
+    lambda: ctckit.sequence_reverse(large.view(-1, 2, 64)),
+    lambda: lstm(scores)[0].sum().backward(),
+    lambda: ctckit.ctc_loss(scores.detach().numpy(), [[1]] * 3),
+]
+large.sin()
+before = set(os.listdir("/proc/self/task"))
+for call in calls:
+    call(), large.sin()
+print(set(os.listdir("/proc/self/task")) - before)
+"""
+    assert run_python(code) == "set()"
 
 
 def test_numpy_functions_need_no_torch():
@@ -73,7 +119,7 @@ except ImportError as error:
 
 def test_other_devices_go_through_the_cpu_and_warn_once(on_cuda, monkeypatch):
     monkeypatch.setattr(torch.version, "hip", "7.0")  # ROCm calls its devices cuda too
-    arrays._warn_of_detour.cache_clear()
+    gate._warn_of_detour.cache_clear()
     case, lstm = ragged(9, 3, 5, 2), ctckit.nn.LSTM(5, 5)
 
     def results(logits, targets, lengths, target_lengths):

@@ -1,49 +1,57 @@
-"""A GPU made of host code: the real launchers drive the real CUDA kernels, built by g++ against ptx.cuh here."""
+"""A CUDA driver and a cuBLAS made of host code, so that the real plans drive the real kernels with no GPU.
+
+The kernels are built by g++ against ptx.cuh here. "Device memory" is torch's CPU memory.
+"""
 
 import ctypes
 import functools
+import re
+import struct
 import subprocess
 import tempfile
+import threading
+import types
+from ctypes import c_char_p, c_int, c_int64, c_void_p
 from pathlib import Path
 
 import torch
 
+from ctckit.frontends.torch import devices
 from ctckit.runtime import cache
-from ctckit.runtime.cuda import Gpu
-from ctckit.runtime.tensors import DTYPES
+from ctckit.runtime.cuda import gpu, nvrtc
 
 _ENTRY = """
-extern "C" int launch(void (*kernel)(Job), const char* bytes, unsigned blocks, unsigned threads,
+extern "C" int launch(void (*kernel)(JOB), const char* bytes, unsigned blocks, unsigned threads,
                       unsigned shared, unsigned cluster, unsigned resident, int reversed) {
-  static Job job;
-  static void (*chosen)(Job);
+  static JOB job;
+  static void (*chosen)(JOB);
   memcpy(&job, bytes, sizeof job), chosen = kernel;
   shim::entry = [] { chosen(job); };
   return shim::launch(blocks, threads, shared, cluster, resident, reversed);
 }
 """
-_FLAGS = "-std=c++20 -O1 -w -shared -fPIC -fno-strict-aliasing -fwrapv -ffp-contract=off -U_FORTIFY_SOURCE"
+_FLAGS = "-std=c++20 -O1 -w -shared -fPIC -fno-strict-aliasing -fwrapv -ffp-contract=off -U_FORTIFY_SOURCE -I."
 _RESIDENT_BLOCKS = 3  # of a launch that promises nothing: few, so that a wait for a later block deadlocks
+_DATA_TYPES = {0: torch.float32, 1: torch.float64, 2: torch.float16, 14: torch.bfloat16}
+CONTEXT, STREAM, HANDLE = 0x1000, 0x2000, 0x3000  # a device's own is this plus its index
 
 
 @functools.cache
 def _library(program, constants, edit):
-    files = program.headers | {"ptx.cuh": Path(__file__).with_name("ptx.cuh").read_text()}
-    files["main.cpp"] = program.source + _ENTRY
-    if edit is not None:
-        name, old, new = edit
-        name = "main.cpp" if name == program.path.name else name
-        if name in files:
-            assert old in files[name]
-            files[name] = files[name].replace(old, new)
+    files = program.headers | {"runtime/cuda/ptx.cuh": Path(__file__).with_name("ptx.cuh").read_text()}
+    files[program.path.name] = program.source + _ENTRY.replace("JOB", "Job" if program.fields else "Upload")
+    for name in [name for name in files if edit and Path(name).name == edit[0]]:
+        assert edit[1] in files[name]
+        files[name] = files[name].replace(*edit[1:])
     defines = [f"-D{name}={int(value) if isinstance(value, bool) else value}" for name, value in constants]
     with tempfile.TemporaryDirectory() as folder:
         output = Path(folder, "kernels.so")
 
         def build():
             for name, text in files.items():
+                Path(folder, name).parent.mkdir(parents=True, exist_ok=True)
                 Path(folder, name).write_text(text)
-            command = ["g++", *_FLAGS.split(), *defines, "main.cpp", "-o", "built.so"]
+            command = ["g++", *_FLAGS.split(), *defines, "-x", "c++", program.path.name, "-o", "built.so"]
             result = subprocess.run(command, cwd=folder, capture_output=True, text=True)
             assert result.returncode == 0, result.stderr
             return Path(folder, "built.so").read_bytes()
@@ -52,49 +60,175 @@ def _library(program, constants, edit):
         return ctypes.CDLL(str(output))
 
 
-def _matrix(matrix, rows, columns, dtype):
-    address, row_stride, transposed = matrix
+def _read(layout, address):
+    return struct.unpack(layout, ctypes.string_at(address, struct.calcsize(layout)))
+
+
+def _matrix(address, dtype, stride, rows, columns, transposed=False):
+    """Column-major, as cuBLAS takes it."""
     stored = (columns, rows) if transposed else (rows, columns)
-    size = ((stored[0] - 1) * row_stride + stored[1]) * dtype.itemsize
-    flat = torch.frombuffer((ctypes.c_char * size).from_address(address), dtype=dtype)
-    tensor = flat.as_strided(stored, (row_stride, 1))
+    assert stride >= stored[0]
+    size = ((stored[1] - 1) * stride + stored[0]) * dtype.itemsize
+    tensor = torch.frombuffer((ctypes.c_char * size).from_address(address), dtype=dtype).as_strided(stored, (1, stride))
     return tensor.T if transposed else tensor
 
 
-class HostGpu(Gpu):
-    """Looks like an H100. Launches take turns between the two orders of warps, unless `orders` says otherwise."""
+class Driver:
+    """Two H100s. Launches take turns between the two orders of warps, unless `orders` says otherwise.
 
-    capability, multiprocessors, shared_bytes = 90, 132, 227 << 10
+    Each `cu` method is exported as a C function. Its signature spells the types: i is an int, and any other a word.
+    """
 
-    def __init__(self):
+    def __init__(self, monkeypatch, capability=90):
+        self.properties = {16: 132, 75: capability // 10, 76: capability % 10, 97: 227 << 10}
         self.orders = (False, True, True)  # three, so that a repeated call swaps its launches' orders
         self.edit = None  # (file, old text, new text), to try a broken kernel
-        self.launches = []
+        self.launches, self.images, self._handles, self._error, self._thread = [], [], [None], b"", threading.local()
+        library = types.SimpleNamespace(**{name: self._exported(name) for name in dir(self) if name.startswith("cu")})
+        monkeypatch.setattr(gpu, "open_library", lambda *names: library)
+        monkeypatch.setattr(nvrtc, "image", self._image)
 
-    def launch(self, program, constants, job, *launches):
-        library = _library(program, constants, self.edit)
-        for launch in launches:
-            assert launch.blocks > 0 and launch.threads % 32 == 0 and launch.shared_bytes <= self.shared_bytes
-            assert not launch.cooperative or launch.blocks <= self.multiprocessors
-            resident = launch.blocks if launch.cooperative else _RESIDENT_BLOCKS
-            order = self.orders[len(self.launches) % len(self.orders)]
-            self.launches.append(launch.kernel)
-            if library.launch(getattr(library, launch.kernel), job, *launch[1:5], resident, order):
-                raise RuntimeError(f"{launch.kernel} deadlocked")
+    @property
+    def contexts(self):
+        """This thread's stack of them."""
+        return vars(self._thread).setdefault("contexts", [])
 
-    def clear(self, address, size):
-        ctypes.memset(address, 0, size)
+    def _exported(self, name):
+        method = getattr(self, name)
 
-    def resident_clusters(self, size):
-        return self.multiprocessors // size if self.capability >= 90 else 0
+        def guarded(*arguments):
+            try:
+                method(*arguments)
+            except Exception as error:
+                self._error = f"{type(error).__name__}: {error}".encode()
+                return 999
+            return 0
 
-    def multiplier(self, dtype, allow_tf32):
-        kind = DTYPES[dtype]
+        kinds = [c_int if letter == "i" else c_void_p for letter in re.match(r"\w*", method.__doc__)[0]]
+        return ctypes.CFUNCTYPE(c_int, *kinds)(guarded)
 
-        def multiply(c, a, b, sizes, add=False, wide=False):
-            rows, columns, depth = sizes
-            result = _matrix(c, rows, columns, torch.promote_types(kind, torch.float32) if wide else kind)
-            product = _matrix(a, rows, depth, kind).double() @ _matrix(b, depth, columns, kind).double()
-            result.copy_(product + result if add else product)
+    def _image(self, program, constants, capability):
+        self.images.append(program.path.name)
+        return b"%d" % self._handle(_library(program, constants, self.edit))
 
-        return multiply
+    def _handle(self, thing):
+        self._handles.append(thing)
+        return len(self._handles) - 1
+
+    def _check_owner(self, value, first):
+        assert value - first == self.contexts[-1] - CONTEXT, "it belongs to another device than the current context"
+
+    def cuInit(self, flags):
+        """i"""
+
+    def cuGetErrorString(self, status, result):
+        """ip"""
+        c_char_p.from_address(result).value = self._error
+
+    def cuDeviceGet(self, result, index):
+        """pi"""
+        c_int.from_address(result).value = [0, 1][index]
+
+    def cuDeviceGetAttribute(self, result, number, device):
+        """pii"""
+        c_int.from_address(result).value = self.properties[number]
+
+    def cuDevicePrimaryCtxRetain(self, result, device):
+        """pi"""
+        c_int64.from_address(result).value = CONTEXT + device
+
+    def cuCtxPushCurrent_v2(self, context):
+        """p"""
+        self.contexts.append(context)
+
+    def cuCtxPopCurrent_v2(self, result):
+        """p"""
+        c_int64.from_address(result).value = self.contexts.pop()
+
+    def cuCtxGetCurrent(self, result):
+        """p"""
+        c_int64.from_address(result).value = [0, *self.contexts][-1]
+
+    def cuCtxSetCurrent(self, context):
+        """p"""
+        self.contexts[-1:] = [context]
+
+    def cuModuleLoadData(self, result, image):
+        """pp"""
+        c_int64.from_address(result).value = self._handle(
+            (self._handles[int(c_char_p(image).value)], self.contexts[-1])
+        )
+
+    def cuModuleGetFunction(self, result, module, name):
+        """ppp"""
+        c_int64.from_address(result).value = self._handle((*self._handles[module], c_char_p(name).value.decode()))
+
+    def cuFuncSetAttribute(self, function, number, value):
+        """pii"""
+
+    def cuMemsetD8Async(self, address, value, size, stream):
+        """pipp"""
+        self._check_owner(stream, STREAM)
+        ctypes.memset(address, value, size)
+
+    def _configuration(self, address):
+        blocks, *grid, threads, y, z, shared, stream, attributes, count = _read("7I2PI", address)
+        assert blocks > 0 and threads % 32 == 0 and [*grid, y, z] == [1] * 4 and shared <= self.properties[97]
+        kind, _, value, *rest = _read("5I", attributes) if count else (0, 0, 0)
+        assert (count, kind, rest) in ((0, 0, []), (1, 2, [0, 0]), (1, 4, [1, 1]))
+        return blocks, threads, shared, value if kind == 4 else 1, kind == 2, stream
+
+    def cuOccupancyMaxActiveClusters(self, result, function, configuration):
+        """ppp"""
+        c_int.from_address(result).value = self.properties[16] // self._configuration(configuration)[3]
+
+    def cuLaunchKernelEx(self, configuration, function, arguments, extra):
+        """pppp"""
+        (library, context, kernel), (job,) = self._handles[function], _read("P", arguments)
+        *shape, cooperative, stream = self._configuration(configuration)
+        self._check_owner(context, CONTEXT)
+        self._check_owner(stream, STREAM)
+        assert not extra and (not cooperative or shape[0] <= self.properties[16])
+        order, resident = (
+            self.orders[len(self.launches) % len(self.orders)],
+            shape[0] if cooperative else _RESIDENT_BLOCKS,
+        )
+        self.launches.append(kernel)
+        assert not library.launch(getattr(library, kernel), c_void_p(job), *shape, resident, order), (
+            f"{kernel} deadlocked"
+        )
+
+    def cublasGemmEx(self, handle, flip_a, flip_b, m, n, k, alpha, a, a_type, a_stride, b, b_type, b_stride, *rest):
+        """piiiiippiipiippiiii"""
+        beta, c, c_type, c_stride, compute, _ = rest
+        self._check_owner(handle, HANDLE)
+        (alpha,), (beta,) = (_read("d" if compute == 70 else "f", factor) for factor in (alpha, beta))
+        left = _matrix(a, _DATA_TYPES[a_type], a_stride, m, k, flip_a)
+        right = _matrix(b, _DATA_TYPES[b_type], b_stride, k, n, flip_b)
+        result, product = _matrix(c, _DATA_TYPES[c_type], c_stride, m, n), alpha * (left.double() @ right.double())
+        result.copy_(product + beta * result if beta else product)
+
+
+def open_device(monkeypatch, index=0):
+    """torch's CPU tensors now count as that GPU's memory; lists and NumPy arrays are still the host's."""
+    current = [0]
+
+    class Switch:
+        def __init__(self, chosen):
+            self.chosen = chosen
+
+        def __enter__(self):
+            current.append(self.chosen)
+
+        def __exit__(self, *error):
+            current.pop()
+
+    device = devices.CudaDevice(torch.device("cpu"), gpu.Gpu(index, 13))
+    device._index = index
+    monkeypatch.setitem(devices._devices, torch.device("cpu"), device)
+    monkeypatch.setattr(devices, "_GPU_TYPES", {"cpu"})
+    monkeypatch.setattr(torch._C, "_cuda_getCurrentRawStream", lambda chosen: STREAM + chosen, raising=False)
+    stand_ins = {"current_device": lambda: current[-1], "current_blas_handle": lambda: HANDLE + current[-1]}
+    cuda = types.SimpleNamespace(**vars(torch.cuda) | stand_ins | {"device": Switch})
+    monkeypatch.setattr(devices, "cuda", cuda)
+    return device

@@ -1,19 +1,20 @@
 """Forced alignment: the likeliest path that spells a given target."""
 
-from typing import Any
-
 import numpy as np
 
-from ctckit.align import dispatch
-from ctckit.runtime.arrays import Array, as_array, lacks_kernels
+from ctckit.align import plan
+from ctckit.lattice.targets import Labelling
+from ctckit.runtime.arrays import Array, Integers
+from ctckit.runtime.devices import NUMPY
+from ctckit.runtime.frontends import as_array, frontend_of
 from ctckit.text.results import Alignment, Tokens
 
 
 def forced_align(
     scores: Array,
-    targets: Any,
-    input_lengths: Any = None,
-    target_lengths: Any = None,
+    targets: Integers,
+    input_lengths: Integers = None,
+    target_lengths: Integers = None,
     blank: int = 0,
     *,
     batch_first: bool = False,
@@ -40,13 +41,12 @@ def forced_align(
     scores = as_array("scores", scores)
     if not (isinstance(wildcard_penalty, int | float | np.number) and 0 < wildcard_penalty <= 1e6):
         raise ValueError(f"wildcard_penalty must be above 0 and at most a million, not {wildcard_penalty!r}")
-    settings = blank, batch_first, bool(wildcard), bool(skip_ends), float(wildcard_penalty), max_target_length
-    arguments = targets, input_lengths, target_lengths, *settings
+    labelling = Labelling(targets, input_lengths, target_lengths)
+    options = plan.Options(
+        blank, batch_first, bool(wildcard), bool(skip_ends), float(wildcard_penalty), max_target_length
+    )
     if isinstance(scores, np.ndarray):
-        path, totals, *tokens = dispatch.align(scores, *arguments)
+        path, totals, *tokens = plan.align(NUMPY, scores, labelling, options)
         return Alignment(path, totals[()], Tokens(*tokens))
-    import ctckit.align.autograd as autograd
-
-    results = autograd.align(scores.cpu() if lacks_kernels(scores) else scores, *arguments)
-    path, totals, *tokens = [result.to(scores.device) for result in results]
+    path, totals, *tokens = frontend_of(scores).forced_align(scores, labelling, options)
     return Alignment(path, totals, Tokens(*tokens))

@@ -8,8 +8,8 @@
 // same ties. Two bits a pair record the choices. A long batch is swept once without them, keeping a checkpoint for each
 // segment. Then each segment is swept again, from the last to the first, but only over a window below the state at
 // which the path is known to leave it. Blocks never wait for one another: the order of launches is all that joins them.
-#include "extent.cuh"
-#include "softmax.cuh"
+#include "lattice/extent.cuh"
+#include "runtime/cuda/softmax.cuh"
 
 constexpr int THREADS = 256, PAIRS = 4, STRETCH = 256, AHEAD = 8, TRACED = 28;
 
@@ -29,7 +29,7 @@ struct Job {
   double penalty;
   Frame* rows;             // (B, T)
   const Pair* before;      // (B, padded); null at frame 0
-  Pair* after;             // null only if there are no frames
+  Pair* after;
   unsigned char* choices;  // (B, segment, choice_stride): a byte for every PAIRS pairs of the window
   int* states;             // (B,): where the trace has got to, with label i as 2i + 1; -1 if there is no path
   i64 padded, segment, choice_stride, segment_start, first, tiles, records, windowed;

@@ -12,22 +12,21 @@ from the last to the first, but only over the pairs that can reach the state at 
 import math
 from typing import NamedTuple
 
-import numpy as np
-
 from ctckit.align.reference import SILENCE_SHARE
-from ctckit.runtime import threads
-from ctckit.runtime.arrays import Device, ceil_div, round_up
-from ctckit.runtime.cpu import Float64s, Int32s, Int64s, Kernel, Reals, Scores, inline, outline
-from ctckit.runtime.exponential import row_exp_sum, row_maximum
-from ctckit.runtime.memory import Pointer, copy, gather, is_null, load, store
-from ctckit.runtime.simd import lane_bits, maximum, shift_up
+from ctckit.runtime.compiler import Pointer
+from ctckit.runtime.cpu.exponential import row_exp_sum, row_maximum
+from ctckit.runtime.cpu.kernel import Float64s, Int32s, Int64s, Kernel, Reals, Scores, inline, noinline, workers_for
+from ctckit.runtime.cpu.memory import copy, gather, is_null, load, store
+from ctckit.runtime.cpu.simd import lane_bits, maximum, shift_up
+from ctckit.runtime.sizes import Job, ceil_div, larger, root, round_up, smaller, where
+from ctckit.runtime.steps import Steps
 from ctckit.runtime.target import LANES
 
 CHOICE_BYTES = 1 << 20  # a sequence whose choices take more is swept in segments
 CHECKPOINT_BYTES = 64 << 20
 SHORTEST_SEGMENT = 512
 _ALL_WORKERS_BYTES = 768 << 20
-_NANOSECONDS_A_PAIR = 0.5
+_PAIRS_A_NANOSECOND = 2
 _NEVER = -math.inf
 
 
@@ -44,7 +43,7 @@ class Aligning(NamedTuple):
     label_starts: Int64s
     label_stride: int
     skip_ends: int
-    penalties: Float64s  # the wildcard's, for any frame and for a blank one
+    penalty: float
     segment: int  # frames
     padded: int  # room for the pairs, with one vector before them
     choice_stride: int  # vectors a frame
@@ -78,10 +77,10 @@ class Lattice(NamedTuple):
 
 @inline
 def _wildcard_score(job: Aligning, blank: float) -> float:
-    return max(blank - job.penalties[1], -job.penalties[0])
+    return max(blank - job.penalty * SILENCE_SHARE, -job.penalty)
 
 
-@outline
+@noinline
 def _sweep(
     job: Aligning, own: Lattice, first: int, end: int, lowest: int, highest: int, horizon: int, base: int
 ) -> None:
@@ -107,7 +106,7 @@ def _sweep(
             store(own.blanks + pair, maximum(previous, blanks) + blank)
             store(own.labels + pair, maximum(entering, labels) + gather(own.emissions, own.target + pair))
         if job.skip_ends:
-            passed = max(blank, -job.penalties[0])
+            passed = max(blank, -job.penalty)
             own.blanks[0], own.blanks[own.size] = before_first + passed, before_last + passed
 
 
@@ -217,23 +216,18 @@ def align_sequence(job: Aligning, sequence: int, worker: int) -> None:
         job.confidences[slot] = 0
 
 
-def align(device: Device, dtype: str, job: dict[str, int], penalty: float) -> None:
-    frames, sequences = job["frames"], job["sequences"]
-    padded = round_up(job["width"] + 1, LANES) + LANES
-    segment, window, checkpoints = max(frames, 1), padded, 0
-    if 4 * frames * padded // LANES > CHOICE_BYTES:
-        # Past the budget for checkpoints, they and one segment's choices take equal room.
-        spacing = min(16 * frames * padded // CHECKPOINT_BYTES, round((4 * LANES * frames * padded) ** (1 / 3)))
-        segment = max(SHORTEST_SEGMENT, spacing)
-        window, checkpoints = min(padded, segment + 2 * LANES), ceil_div(frames, segment)
-    plan = {"segment": segment, "padded": padded, "choice_stride": ceil_div(window, LANES)}
-    plan["real_stride"] = round_up(LANES + (3 + 2 * checkpoints) * padded + 2 * frames + job["classes"] + 1, 16)
-    plan["integer_stride"] = round_up(2 * padded + segment * plan["choice_stride"], 32)
-    sizes = {"reals": 8 * plan["real_stride"], "integers": 4 * plan["integer_stride"]}
-    nanoseconds = sequences * frames * (padded * _NANOSECONDS_A_PAIR + job["classes"])
-    workers = threads.worth_waking(
-        device.threads(), min(sequences, _ALL_WORKERS_BYTES // sum(sizes.values())), nanoseconds
-    )
-    addresses, _memory = device.workspace({name: workers * size for name, size in sizes.items()})
-    penalties = np.array([penalty, penalty * SILENCE_SHARE])
-    align_sequence.run(dtype, sequences, workers, job | plan | addresses | {"penalties": penalties.ctypes.data})
+def align(steps: Steps, job: Job, dtype: str) -> None:
+    frames, sequences, padded = job["frames"], job["sequences"], round_up(job["width"] + 1, LANES) + LANES
+    in_segments = 4 * frames * padded // LANES > CHOICE_BYTES
+    # Past the budget for checkpoints, they and one segment's choices take equal room.
+    spacing = smaller(16 * frames * padded // CHECKPOINT_BYTES, root(4 * LANES * frames * padded, 3))
+    segment = where(in_segments, larger(SHORTEST_SEGMENT, spacing), larger(frames, 1))
+    choice_stride = ceil_div(where(in_segments, smaller(padded, segment + 2 * LANES), padded), LANES)
+    checkpoints = in_segments * ceil_div(frames, segment)
+    reals = round_up(LANES + (3 + 2 * checkpoints) * padded + 2 * frames + job["classes"] + 1, 16)
+    integers = round_up(2 * padded + segment * choice_stride, 32)
+    most_workers = smaller(sequences, _ALL_WORKERS_BYTES // (8 * reals + 4 * integers))
+    workers = workers_for(steps, most_workers, sequences * frames * (padded // _PAIRS_A_NANOSECOND + job["classes"]))
+    job = {**job, **steps.scratch({"reals": 8 * workers * reals, "integers": 4 * workers * integers})}
+    job |= {"segment": segment, "padded": padded, "choice_stride": choice_stride}
+    align_sequence.launch(steps, dtype, sequences, workers, job | {"real_stride": reals, "integer_stride": integers})

@@ -1,10 +1,10 @@
 """Launches forced alignment's CUDA kernels. `align.cu` says how the work is divided."""
 
-from typing import Any
-
 from ctckit.align.reference import SILENCE_SHARE
-from ctckit.runtime.arrays import Device, ceil_div, round_up
-from ctckit.runtime.cuda import WARP, Constants, Launch, Program, row_constants, row_reading
+from ctckit.runtime.cuda.gpu import Gpu
+from ctckit.runtime.cuda.program import WARP, Constants, Launch, Program, row_constants, row_reading
+from ctckit.runtime.sizes import Int, Job, ceil_div, larger, root, round_up, smaller, where
+from ctckit.runtime.steps import Steps
 
 PROGRAM = Program(__file__, "align.cu")
 CHOICE_BYTES = 256 << 20  # a batch whose choices take more is swept in segments
@@ -18,58 +18,52 @@ def constants(dtype: str, reading: tuple[int, int]) -> Constants:
     return *row_constants(dtype, reading), ("SILENCE_SHARE", SILENCE_SHARE)
 
 
-def align(device: Device, dtype: str, given: dict[str, int]) -> None:
-    gpu: Any = device.gpu
-    frames, sequences, reading = given["frames"], given["sequences"], row_reading(given["classes"])
-    padded = round_up(given["width"] + 1, _PAIRS)
+def align(steps: Steps, gpu: Gpu, job: Job, dtype: str, classes: int) -> None:
+    frames, sequences, reading = job["frames"], job["sequences"], row_reading(classes)
+    padded, rows = round_up(job["width"] + 1, _PAIRS), frames * sequences
     lattice_bytes = 16 * sequences * padded
-    segment = round_up(max(frames, 1), _STRETCH)
-    if sequences * frames * padded // _PAIRS > CHOICE_BYTES:
-        # Past the budget for checkpoints, they and one segment's choices take equal room.
-        spacing = min(frames * lattice_bytes // CHECKPOINT_BYTES, round((64 * frames * padded) ** (1 / 3)))
-        segment = round_up(max(spacing, 1), _STRETCH)
-    firsts = range(0, frames, segment)
-    in_segments = len(firsts) > 1
-    window = min(padded, segment + 2 * _PAIRS) if in_segments else padded
-    parts = {
-        "rows": _FRAME_BYTES * sequences * frames,
-        "states": 4 * sequences,
-        "choices": sequences * segment * window // _PAIRS,
-    }
-    addresses, _memory = device.workspace(parts | {"lattices": (2 + len(firsts[1:])) * lattice_bytes})
-    job = (
-        PROGRAM.blank_job
-        | given
-        | addresses
-        | {"padded": padded, "segment": segment, "choice_stride": window // _PAIRS}
-    )
-    spare, other_spare, *checkpoints = [job["lattices"] + index * lattice_bytes for index in range(2 + len(firsts[1:]))]
+    # Past the budget for checkpoints, they and one segment's choices take equal room.
+    spacing = smaller(frames * lattice_bytes // CHECKPOINT_BYTES, root(64 * frames * padded, 3))
+    segment = round_up(larger(where(rows * padded // _PAIRS > CHOICE_BYTES, spacing, frames), 1), _STRETCH)
+    segments = ceil_div(frames, segment)
+    in_segments, last = segments > 1, segments - 1
+    window = where(in_segments, smaller(padded, segment + 2 * _PAIRS), padded)
+    parts = {"rows": _FRAME_BYTES * rows, "states": 4 * sequences, "choices": sequences * segment * window // _PAIRS}
+    parts |= {"spares": 2 * lattice_bytes, "checkpoints": larger(last, 0) * lattice_bytes}
+    job = {**job, **steps.scratch(parts), "padded": padded, "segment": segment, "choice_stride": window // _PAIRS}
 
-    def launch(kernel: str, blocks: int, threads: int, shared: int = 0) -> None:
-        gpu.launch(PROGRAM, constants(dtype, reading), PROGRAM.pack(job), Launch(kernel, blocks, threads, shared))
+    def launch(*launches: Launch, **fields: Int) -> None:
+        gpu.launch(steps, PROGRAM, constants(dtype, reading), {**job, **fields}, *launches)
 
-    def sweep(index: int, pairs: int, result: int | None) -> None:
-        """One segment, from its checkpoint, into `result` or else a spare lattice."""
-        threads = min(round_up(ceil_div(pairs, _PAIRS), WARP), _THREADS)
-        job["tiles"] = max(ceil_div(pairs - _STRETCH, _PAIRS * _THREADS - _STRETCH), 1)
-        job["after"], job["segment_start"] = checkpoints[index - 1] if index else 0, firsts[index]
-        stretches = range(firsts[index], min(firsts[index] + segment, frames), _STRETCH)
-        for job["first"] in stretches:
-            job["before"], job["after"] = job["after"], other_spare if job["after"] == spare else spare
-            job["after"] = result if result and job["first"] == stretches[-1] else job["after"]
-            launch("sweep", sequences * job["tiles"], threads, _SWEEP_SHARED_BYTES)
+    def spare(stretch: Int) -> Int:
+        """The lattice that a stretch leaves."""
+        return job["spares"] + (stretch & 1) * lattice_bytes
 
-    if frames:
-        launch("read_rows", ceil_div(sequences * frames * reading[0], _THREADS), _THREADS)
-    job["records"] = not in_segments
-    for index, checkpoint in zip(range(len(firsts)), [*checkpoints, None], strict=False):
-        sweep(index, padded, checkpoint)
-    launch("choose_ends", sequences, _THREADS, 8 * _THREADS)
-    job["records"], job["windowed"] = True, in_segments
-    for index in reversed(range(len(firsts))):
-        if in_segments:
-            sweep(index, window, None)
-        launch("trace", sequences, WARP)
-    if frames:
-        launch("write_tokens", ceil_div(sequences * frames, _THREADS), _THREADS)
-        launch("write_path", ceil_div(sequences * frames, _THREADS), _THREADS)
+    def checkpoint(index: Int) -> Int:
+        """The lattice at a segment's start; null for the first."""
+        return (index > 0) * (job["checkpoints"] + (index - 1) * lattice_bytes)
+
+    def last_stretch(index: Int) -> Int:
+        return (smaller(segment, frames - index * segment) - 1) // _STRETCH
+
+    def sweep(index: Int, pairs: Int, keeps: Int, **fields: Int) -> None:
+        """One segment, from its checkpoint, and if it `keeps` then into the next."""
+        threads = smaller(round_up(ceil_div(pairs, _PAIRS), WARP), _THREADS)
+        tiles = larger(ceil_div(pairs - _STRETCH, _PAIRS * _THREADS - _STRETCH), 1)
+        with steps.repeat(last_stretch(index) + 1) as stretch:
+            before = where(stretch > 0, spare(stretch - 1), checkpoint(index))
+            after = where(keeps * (1 - (stretch < last_stretch(index))), checkpoint(index + 1), spare(stretch))
+            fields |= {"segment_start": index * segment, "first": index * segment + stretch * _STRETCH, "tiles": tiles}
+            launch(
+                Launch("sweep", sequences * tiles, threads, _SWEEP_SHARED_BYTES), before=before, after=after, **fields
+            )
+
+    launch(Launch("read_rows", ceil_div(rows * reading[0], _THREADS), _THREADS))
+    with steps.repeat(segments) as index:
+        sweep(index, padded, index < last, records=1 - in_segments)
+    launch(Launch("choose_ends", sequences, _THREADS, 8 * _THREADS), after=spare(last_stretch(last)))
+    with steps.repeat(segments) as turn:
+        with steps.when(in_segments):
+            sweep(last - turn, window, 0, records=1, windowed=1)
+        launch(Launch("trace", sequences, WARP), segment_start=(last - turn) * segment, windowed=in_segments)
+    launch(*[Launch(kernel, ceil_div(rows, _THREADS), _THREADS) for kernel in ("write_tokens", "write_path")])

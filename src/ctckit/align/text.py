@@ -8,8 +8,10 @@ import unicodedata
 from statistics import fmean
 
 from ctckit.align import forced_align
-from ctckit.loss.diagnosis import explain, frames_needed
-from ctckit.runtime.arrays import Array, as_array
+from ctckit.lattice.targets import frames_needed
+from ctckit.loss import explain
+from ctckit.runtime.arrays import Array
+from ctckit.runtime.frontends import as_array
 from ctckit.text.results import Word
 from ctckit.text.vocabulary import Vocabulary
 

@@ -1,23 +1,27 @@
 """CTC prefix beam search, with n-gram language models, lexicons and hotwords."""
 
+import copy
 import math
 import os
+import threading
 import warnings
 from collections.abc import Iterable, Mapping
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from ctckit.beam.hotwords import weighted
 from ctckit.beam.language import UNITS, Language
 from ctckit.runtime import checks
-from ctckit.runtime.arrays import NUMPY, Array, View, as_array, is_tensor
+from ctckit.runtime.arrays import Array, Integers, View
+from ctckit.runtime.devices import NUMPY
+from ctckit.runtime.frontends import as_array
 from ctckit.text.ngram import NgramLM
 from ctckit.text.results import Hypothesis
 from ctckit.text.vocabulary import Vocabulary
 
 if TYPE_CHECKING:
-    from ctckit.beam.search import Plan, Searches
+    from ctckit.beam.search import Searches, Setup
 
 WIDEST_BEAM = 1_000_000
 _FEWEST_TOKENS = 32  # that pruning leaves in a frame, if they are within the threshold
@@ -113,7 +117,7 @@ class BeamDecoder:
             "end": end,
         }
         self._first_lm_state = begin
-        self._plan: Plan | None = None
+        self._plan: Setup | None = None
 
     @property
     def vocabulary(self) -> Vocabulary:
@@ -135,7 +139,7 @@ class BeamDecoder:
     def word_bonus(self) -> float:
         return self._word_bonus
 
-    def decode(self, scores: Array, lengths: Any = None, *, batch_first: bool = False, nbest: int = 1) -> list:
+    def decode(self, scores: Array, lengths: Integers = None, *, batch_first: bool = False, nbest: int = 1) -> list:
         """For each sequence, up to `nbest` `Hypothesis`, best first; for one sequence, its list.
 
         `scores` are logits or log-probabilities: `(T, B, C)`, `(B, T, C)` with `batch_first`, or `(T, C)`. Those on a
@@ -149,12 +153,12 @@ class BeamDecoder:
         return BeamStream(self)
 
     def _decode(
-        self, scores: Array, lengths: Any, batch_first: bool, nbest: int, number: int = 0
+        self, scores: Array, lengths: Integers, batch_first: bool, nbest: int, number: int = 0
     ) -> list[list[tuple[Hypothesis, int]]]:
         """Also gives the model's last states. `number` is that of the first sequence, for errors."""
         nbest, view = _count("nbest", nbest, math.inf), self._view("scores", scores, batch_first)
         frames, sequences, _ = view.shape
-        lengths = checks.sequence_lengths("lengths", lengths, sequences, frames, NUMPY)
+        lengths = checks.sequence_lengths("lengths", lengths, sequences, frames)
         lengths = np.full(sequences, frames, np.int64) if lengths is None else lengths
         _warn_of_probabilities(view, lengths)
         at_once, results = max(_BATCH_BYTES // (2000 * self._beam_size + 400 * frames), 16), []
@@ -170,67 +174,73 @@ class BeamDecoder:
         import ctckit.beam.search as search
 
         if self._plan is None:
-            self._plan = search.Plan(self._vocabulary, self._language, self._settings, self._first_lm_state)
+            self._plan = search.Setup(self._vocabulary, self._language, self._settings, self._first_lm_state)
         return search.Searches(self._plan, sequences, frames)
 
     def _view(self, name: str, scores: Array, batch_first: bool) -> View:
         """On the host, and with halves widened, so that the kernel has only two forms to compile."""
-        scores = as_array(name, scores)
-        if is_tensor(scores):
-            is_half = scores.itemsize == 2 and scores.is_floating_point()
-            scores = (scores.cpu().float() if is_half else scores).numpy(force=True)
-        elif scores.dtype == np.float16:
-            scores = scores.astype(np.float32)
+        scores = checks.on_host(name, as_array(name, scores))
+        scores = scores.astype(np.float32) if scores.dtype == np.float16 else scores
         view = checks.scores_view(name, scores, NUMPY, batch_first)
         self._vocabulary._check_classes(name, view.shape[2])
         return view
 
 
 class BeamStream:
-    """However the frames are split into chunks, the result is that of one `decode`."""
+    """However the frames are split into chunks, the result is that of one `decode`. Threads may share one."""
 
     def __init__(self, decoder: BeamDecoder) -> None:
         self._decoder, self._searches = decoder, decoder._searches(1, 1024)
         self._dtype: str | None = None
         self._is_open = True
+        self._turn = threading.Lock()  # the kernel rewrites the beam and may move the history, without the GIL
+
+    def __getstate__(self) -> dict[str, object]:
+        with self._turn:
+            searches = copy.deepcopy(self._searches, {id(self._searches.plan): self._searches.plan})
+            return {name: value for name, value in vars(self).items() if name != "_turn"} | {"_searches": searches}
+
+    def __setstate__(self, state: dict[str, object]) -> None:
+        vars(self).update(state, _turn=threading.Lock())
 
     def feed(self, chunk: Array) -> None:
         """Takes the next `(T, C)` scores. Its time does not depend on how many came before."""
-        if not self._is_open:
-            raise ValueError("this stream is finished, or was fed a bad frame; make another with decoder.stream()")
         view = self._decoder._view("chunk", chunk, False)
         if np.ndim(chunk) != 2:
             raise ValueError(f"chunk must be shaped (T, C), not {tuple(np.shape(chunk))}")
         lengths = np.array([view.shape[0]], np.int64)
-        if self._dtype is None and lengths[0]:
-            _warn_of_probabilities(view, lengths)
-            self._dtype = view.dtype
-        self._is_open = False
-        self._searches.advance(view, lengths, False)
-        self._is_open = True
+        with self._turn:
+            if not self._is_open:
+                raise ValueError("this stream is finished, or was fed a bad frame; make another with decoder.stream()")
+            if self._dtype is None and lengths[0]:
+                _warn_of_probabilities(view, lengths)
+                self._dtype = view.dtype
+            self._is_open = False
+            self._searches.advance(view, lengths, False)
+            self._is_open = True
 
     def best(self) -> Hypothesis | None:
         """What `finish` would put first now. The stream goes on. None only if `decode` would give an empty list."""
         return next(iter(self._hypotheses(1)), None)
 
     def finish(self, nbest: int = 1) -> list[Hypothesis]:
-        hypotheses = self._hypotheses(_count("nbest", nbest, math.inf))
-        self._is_open = False
-        return hypotheses
+        return self._hypotheses(_count("nbest", nbest, math.inf), closes=True)
 
-    def _hypotheses(self, count: int) -> list[Hypothesis]:
-        nothing = View(0, (0, 1, 1), (0, 0, 1), self._dtype or "float32", None)
-        self._searches.advance(nothing, np.zeros(1, np.int64), True)
-        return [found for found, _ in self._searches.hypotheses(0, count)]
+    def _hypotheses(self, count: int, closes: bool = False) -> list[Hypothesis]:
+        with self._turn:
+            nothing = View(0, (0, 1, 1), (0, 0, 1), self._dtype or "float32", None)
+            self._searches.advance(nothing, np.zeros(1, np.int64), True)
+            self._is_open &= not closes
+            return [found for found, _ in self._searches.hypotheses(0, count)]
 
 
-def _number(name: str, value: Any, least: float = -1e6, most: float = 1e6) -> float:
+def _number(name: str, value: object, least: float = -1e6, most: float = 1e6) -> float:
     if not isinstance(value, int | float | np.number) or not least <= value <= most:
         raise ValueError(f"{name} must be a number from {least:g} to {most:g}, not {value!r}")
     return float(value)
 
 
-def _count(name: str, value: Any, most: float) -> int:
+def _count(name: str, value: object, most: float) -> int:
     if not isinstance(value, int | np.integer) or not 1 <= value <= most:
         raise ValueError(f"{name} must be a whole number from 1{f' to {most:,}' * (most < math.inf)}, not {value!r}")
     return int(value)

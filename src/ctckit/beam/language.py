@@ -1,9 +1,8 @@
-"""Joins a vocabulary to a language model, a lexicon and hotwords, as the tables that `cpu_text.py` reads."""
+"""Joins a vocabulary to a language model, a lexicon and hotwords, as the tables that `cpu/text.py` reads."""
 
 import math
 import warnings
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
 
 import numpy as np
 
@@ -38,7 +37,7 @@ class Language:
         self._texts = [text for _, text in vocabulary._pieces]
         self._letters = set("".join(self._texts))
         self._has_gaps = any(ends_word for ends_word, _ in vocabulary._pieces)
-        self.settings: dict[str, Any] = {"unit": NO_MODEL, "space": -1, "unknown": -1, "closed": lexicon is not None}
+        self.settings: dict[str, float] = {"unit": NO_MODEL, "space": -1, "unknown": -1, "closed": lexicon is not None}
         symbols: list[list[int]] = [[] for _ in self._texts]
         if lm is not None:
             self._read_model(lm, unit)
@@ -111,7 +110,7 @@ class Language:
         lm = self._lm if self.settings["unit"] == WORD_MODEL else None
         if lm is None and lexicon is None:
             return np.zeros(0, records.SPELLING)
-        from ctckit.beam.cpu_text import list_words
+        from ctckit.beam.cpu.text import list_words
 
         listed = [*(lexicon or []), *hot_words]
         ids, unigrams = np.full(len(listed), LISTED, np.int32), np.zeros(len(listed), np.float32)
@@ -136,7 +135,7 @@ class Language:
         for arrays in lists:
             job = {"spellings": spellings.ctypes.data, "slots": len(spellings), "words": len(arrays[2])}
             names = "text", "word_starts", "ids", "unigrams"
-            list_words.run("float32", 1, 1, job | addresses_of(dict(zip(names, arrays, strict=True))))
+            list_words.run(job | addresses_of(dict(zip(names, arrays, strict=True))))
         return spellings
 
     def _warn_if_unspelled(

@@ -4,17 +4,17 @@ import heapq
 import itertools
 import math
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
-from ctckit.beam import cpu
-from ctckit.beam.cpu_history import trace
+from ctckit.beam.cpu.advance import advance_search
+from ctckit.beam.cpu.history import trace
 from ctckit.beam.language import Language
 from ctckit.beam.records import BETWEEN_WORDS, ENTRY, FORK, PREFIX, SEARCH, SETTINGS
 from ctckit.runtime import threads
 from ctckit.runtime.arrays import View
-from ctckit.runtime.hashing import SEED
+from ctckit.runtime.cpu.hashing import SEED
 from ctckit.text.results import Hypothesis
 from ctckit.text.vocabulary import Vocabulary
 
@@ -23,7 +23,7 @@ _NANOSECONDS_A_FRAME = 300
 _NO_ENTRIES = np.zeros(0, np.int64)
 
 
-class Plan:
+class Setup:
     """What all of one decoder's searches share. It is never changed, so threads may share it."""
 
     def __init__(self, vocabulary: Vocabulary, language: Language, settings: dict[str, float], lm_state: int) -> None:
@@ -52,8 +52,11 @@ class Plan:
             "scratch_stride": self.scratch_stride,
         }
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return Plan, self._recipe  # the job holds addresses, so a copy makes its own
+    def __reduce__(self) -> tuple[type, tuple]:
+        return Setup, self._recipe  # the job holds addresses, so a copy makes its own
+
+
+Plan = Setup  # its name in released pickles, as `plan` is that of the attributes that hold it
 
 
 class _Reading(NamedTuple):
@@ -69,7 +72,7 @@ class _Reading(NamedTuple):
 
 
 class Searches:
-    def __init__(self, plan: Plan, sequences: int, frames: int) -> None:
+    def __init__(self, plan: Setup, sequences: int, frames: int) -> None:
         self.plan, self.searches = plan, np.zeros(sequences, SEARCH)
         self.searches["prefixes"], self.searches["bad_frame"] = 1, -1
         self.beams = np.empty((sequences, plan.pool_size), PREFIX)
@@ -82,7 +85,7 @@ class Searches:
         """`first` is the number of the first sequence, for errors."""
         sequences, searches = len(lengths), self.searches
         nanoseconds = scores.shape[0] * sequences * (_NANOSECONDS_A_FRAME + scores.shape[2])
-        workers = threads.worth_waking(threads.available() if sequences > 1 else 1, sequences, nanoseconds)
+        workers = min(threads.available(), sequences) if sequences > 1 else 1
         size = workers * self.plan.scratch_stride
         scratch = np.empty(2 * size)
         address = scratch.ctypes.data
@@ -101,7 +104,7 @@ class Searches:
         searches["position"] = 0
         while True:
             job["histories"], job["history_size"] = self.histories.ctypes.data, self.histories.shape[1]
-            cpu.advance_search.run(scores.dtype, sequences, workers, job)
+            advance_search.run(job, scores.dtype, sequences, workers, nanoseconds)
             if searches["position"].tolist() == lengths.tolist():
                 return
             for sequence in np.flatnonzero(searches["bad_frame"] >= 0)[:1]:
@@ -148,9 +151,7 @@ class Searches:
 
     def _trace(self, sequence: int, last: int) -> np.ndarray:
         path = np.empty(last + 2, np.int64)
-        trace.run(
-            "float32", 1, 1, {"history": self.histories[sequence].ctypes.data, "last": last, "path": path.ctypes.data}
-        )
+        trace.run({"history": self.histories[sequence].ctypes.data, "last": last, "path": path.ctypes.data})
         return path[path[0] : 0 : -1]
 
 

@@ -49,11 +49,11 @@ def _gpus() -> Iterator[tuple[str, str]]:
 def _cuda_kernels(index: int) -> str:
     import torch
 
-    from ctckit.runtime.tensors import device_for
+    from ctckit.frontends.torch import device_of
 
     try:
-        gpu = device_for(torch.device("cuda", index)).gpu
-        from ctckit.runtime import nvrtc
+        gpu = device_of(torch.empty(0, device=f"cuda:{index}")).gpu
+        from ctckit.runtime.cuda import nvrtc
 
         compiler = ".".join(map(str, nvrtc.version()))
     except (MissingExtraError, RuntimeError) as error:

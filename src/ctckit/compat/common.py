@@ -6,8 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from ctckit.loss.diagnosis import frames_needed
-from ctckit.runtime.arrays import Array, as_array, is_tensor
+from ctckit.lattice.targets import frames_needed
+from ctckit.runtime.arrays import Array, Integers, is_tensor
+from ctckit.runtime.frontends import as_array
 
 
 def one_of(name: str, value: Any, choices: Sequence[Any]) -> Any:
@@ -16,12 +17,12 @@ def one_of(name: str, value: Any, choices: Sequence[Any]) -> Any:
     return value
 
 
-def flag(name: str, value: Any) -> bool:
+def flag(name: str, value: object) -> bool:
     """The text "false" is true in Python, and is what a model file holds."""
     return bool(one_of(name, value, (True, False)))
 
 
-def shaped(name: str, value: Any, axes: str, or_opencl: bool = False) -> Array:
+def shaped(name: str, value: object, axes: str, or_opencl: bool = False) -> Array:
     """An array with one axis for each letter."""
     array = as_array(name, value, or_opencl)
     if array.ndim != len(axes):
@@ -29,7 +30,7 @@ def shaped(name: str, value: Any, axes: str, or_opencl: bool = False) -> Array:
     return array
 
 
-def beside(array: Array, values: Any) -> Array:
+def beside(array: Array, values: Integers) -> Array:
     """`values` as the same kind of array as `array`, on its device."""
     if not is_tensor(array):
         return np.asarray(values)
@@ -42,16 +43,16 @@ def cast(array: Array, dtype: Any) -> Array:
     """`dtype` is a name, or a dtype of the array's own kind."""
     if not is_tensor(array):
         return array.astype(dtype, copy=False)
-    from ctckit.runtime.tensors import DTYPES
+    import torch
 
-    return array.to(DTYPES.get(dtype, dtype))
+    return array.to(getattr(torch, dtype) if isinstance(dtype, str) else dtype)
 
 
 def zero_unless(kept: np.ndarray, values: Array) -> Array:
     return values.where(beside(values, kept), 0) if is_tensor(values) else np.where(kept, values, 0)
 
 
-def feasible(targets: Sequence[np.ndarray], frames: Any) -> np.ndarray:
+def feasible(targets: Sequence[np.ndarray], frames: np.ndarray) -> np.ndarray:
     """Whether each target has as many frames as it needs."""
     return np.array([frames_needed(target) for target in targets], np.int64) <= frames
 

@@ -1,23 +1,23 @@
 """MXNet's CTC loss and sequence operators. docs/from-mxnet.md lists what differs."""
 
 import types
-from typing import Any
 
 import numpy as np
 
 from ctckit import loss, sequence
 from ctckit.compat.common import beside, cast, feasible, flag, known_as, one_of, shaped, zero_unless
 from ctckit.runtime import checks
-from ctckit.runtime.arrays import NUMPY, Array, as_array, is_tensor
+from ctckit.runtime.arrays import Array, Integers, is_tensor
+from ctckit.runtime.frontends import as_array
 
 __all__ = ["CTCLoss", "GluonCTCLoss", "SequenceLast", "SequenceMask", "SequenceReverse", "contrib", "ctc_loss"]
 
 
 def CTCLoss(
     data: Array,
-    label: Any,
-    data_lengths: Any = None,
-    label_lengths: Any = None,
+    label: Integers,
+    data_lengths: Integers = None,
+    label_lengths: Integers = None,
     use_data_lengths: bool = False,
     use_label_lengths: bool = False,
     blank_label: str = "first",
@@ -52,7 +52,12 @@ class GluonCTCLoss:
         self.weight = weight
 
     def __call__(
-        self, pred: Array, label: Any, pred_lengths: Any = None, label_lengths: Any = None, sample_weight: Any = None
+        self,
+        pred: Array,
+        label: Integers,
+        pred_lengths: Integers = None,
+        label_lengths: Integers = None,
+        sample_weight: Array = None,
     ) -> Array:
         """Each item's loss, `[N]`, times `sample_weight`, which broadcasts against it."""
         pred, label = shaped("pred", pred, self.layout), shaped("label", label, self.label_layout)
@@ -68,7 +73,7 @@ class GluonCTCLoss:
 
 
 def SequenceMask(
-    data: Array, sequence_length: Any = None, use_sequence_length: bool = False, value: float = 0, axis: int = 0
+    data: Array, sequence_length: Integers = None, use_sequence_length: bool = False, value: float = 0, axis: int = 0
 ) -> Array:
     """`data` with each item's steps from its length on replaced by `value`, which is first rounded to float32.
 
@@ -84,7 +89,9 @@ def SequenceMask(
         return sequence.sequence_mask(data, lengths, float(stored.astype(np.float32)), batch_first=axis == 1)
 
 
-def SequenceLast(data: Array, sequence_length: Any = None, use_sequence_length: bool = False, axis: int = 0) -> Array:
+def SequenceLast(
+    data: Array, sequence_length: Integers = None, use_sequence_length: bool = False, axis: int = 0
+) -> Array:
     """Each item's last step in use; zeros for length 0."""
     data, lengths = _sequences(data, sequence_length, use_sequence_length, axis)
     with known_as(x="data", lengths="sequence_length"):
@@ -92,7 +99,7 @@ def SequenceLast(data: Array, sequence_length: Any = None, use_sequence_length: 
 
 
 def SequenceReverse(
-    data: Array, sequence_length: Any = None, use_sequence_length: bool = False, axis: int = 0
+    data: Array, sequence_length: Integers = None, use_sequence_length: bool = False, axis: int = 0
 ) -> Array:
     """Each item's steps in use, in reverse order. As in MXNet, time must be axis 0."""
     data, lengths = _sequences(data, sequence_length, use_sequence_length, one_of("axis", axis, (0,)))
@@ -100,13 +107,15 @@ def SequenceReverse(
         return sequence.sequence_reverse(data, lengths)
 
 
-def _check_flag(name: str, lengths: Any, flag_name: str, value: Any) -> None:
+def _check_flag(name: str, lengths: Integers, flag_name: str, value: object) -> None:
     if flag(flag_name, value) != (lengths is not None):
         given = "is missing" if lengths is None else "is given"
         raise ValueError(f"{name} {given}, but {flag_name} is {bool(value)}; pass the lengths exactly when it is True")
 
 
-def _sequences(data: Array, lengths: Any, use_lengths: bool, axis: int, clamp: bool = False) -> tuple[Array, Any]:
+def _sequences(
+    data: Array, lengths: Integers, use_lengths: bool, axis: int, clamp: bool = False
+) -> tuple[Array, Integers]:
     """The data, and its lengths with their fractions cut off. Lengths on a GPU stay there."""
     _check_flag("sequence_length", lengths, "use_sequence_length", use_lengths)
     one_of("axis", axis, (0, 1))
@@ -122,21 +131,23 @@ def _sequences(data: Array, lengths: Any, use_lengths: bool, axis: int, clamp: b
     return data, lengths.clip(max=data.shape[axis]) if clamp else lengths
 
 
-def _numbers(name: str, values: Any) -> np.ndarray:
+def _numbers(name: str, values: Integers) -> np.ndarray:
     array = checks.on_host(name, values)
     if array.dtype.kind not in "iuf":
         raise TypeError(f"{name} must hold numbers, not {array.dtype}")
     return array.astype(np.float64)
 
 
-def _rounded(name: str, values: Any) -> Any:
+def _rounded(name: str, values: Integers) -> Array:
     if values is None:
         return None
     array = _numbers(name, values)
     return np.trunc(array + np.copysign(0.5, array))
 
 
-def _losses(names: tuple[str, str], data: Array, label: Any, lengths: Any, label_lengths: Any, is_first: bool) -> Array:
+def _losses(
+    names: tuple[str, str], data: Array, label: Integers, lengths: Integers, label_lengths: Integers, is_first: bool
+) -> Array:
     """Labels and lengths are read on the host, as MXNet reads them."""
     frames, items, _ = data.shape
     labels = _rounded("label", shaped("label", label, "NL"))
@@ -144,10 +155,10 @@ def _losses(names: tuple[str, str], data: Array, label: Any, lengths: Any, label
         raise ValueError(f"label must be shaped [{items}, L] with L at most T = {frames}, not {list(labels.shape)}")
     if label_lengths is None:
         label_lengths = (labels != (0 if is_first else -1)).cumprod(1).sum(1)
-    widths: Any = _rounded("label_lengths", label_lengths)
-    widths = checks.sequence_lengths("label_lengths", widths, items, labels.shape[1], NUMPY, "labels")
+    widths = _rounded("label_lengths", label_lengths)
+    widths = checks.sequence_lengths("label_lengths", widths, items, labels.shape[1], unit="labels")
     lengths = np.full(items, frames) if lengths is None else _rounded(names[1], lengths)
-    lengths = checks.sequence_lengths(names[1], lengths, items, frames, NUMPY)
+    lengths = checks.sequence_lengths(names[1], lengths, items, frames)
     with known_as(logits=names[0], targets="label"):
         losses = loss.ctc_loss(data, labels, lengths, widths, 0 if is_first else -1, "none")
     losses = zero_unless(feasible([row[:width] for row, width in zip(labels, widths, strict=True)], lengths), losses)

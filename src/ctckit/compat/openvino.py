@@ -8,7 +8,8 @@ from ctckit import loss
 from ctckit.compat.common import cast, flag, known_as, one_of, shaped
 from ctckit.greedy import greedy_decode
 from ctckit.runtime import checks
-from ctckit.runtime.arrays import NUMPY, Array, device_of, is_opencl, is_tensor
+from ctckit.runtime.arrays import Array, Integers, is_opencl, is_tensor
+from ctckit.runtime.frontends import device_of
 
 __all__ = ["ctc_greedy_decoder", "ctc_greedy_decoder_seq_len", "ctc_loss"]
 
@@ -51,8 +52,8 @@ def ctc_greedy_decoder(
 
 def ctc_greedy_decoder_seq_len(
     data: Array,
-    sequence_length: Any,
-    blank_index: Any = None,
+    sequence_length: Integers,
+    blank_index: Integers = None,
     merge_repeated: bool = True,
     classes_index_type: str = "i32",
     sequence_length_type: str = "i32",
@@ -73,10 +74,10 @@ def ctc_greedy_decoder_seq_len(
 
 def ctc_loss(
     logits: Array,
-    logit_length: Any,
-    labels: Any,
-    label_length: Any,
-    blank_index: Any = None,
+    logit_length: Integers,
+    labels: Integers,
+    label_length: Integers,
+    blank_index: Integers = None,
     preprocess_collapse_repeated: bool = False,
     ctc_merge_repeated: bool = True,
     unique: bool = False,
@@ -94,7 +95,7 @@ def ctc_loss(
         raise ValueError(f"blank_index is {blank}, outside 0..{classes - 1}")
     if label_length is None:
         raise TypeError("label_length is missing")
-    widths: Any = checks.sequence_lengths("label_length", label_length, items, frames, NUMPY, "labels")
+    widths = checks.sequence_lengths("label_length", label_length, items, frames, unit="labels")
     collapses, merges = flag("preprocess_collapse_repeated", preprocess_collapse_repeated), ctc_merge_repeated
     if flag("unique", unique) or collapses:
         labels = labels.copy()
@@ -111,10 +112,10 @@ def _run_starts(label: np.ndarray) -> np.ndarray:
     return np.r_[True, label[1:] != label[:-1]][: len(label)]
 
 
-def _blank(blank_index: Any, classes: int) -> int:
+def _blank(blank_index: Integers, classes: int) -> int:
     if blank_index is None:
         return classes - 1
-    values = checks.whole_numbers("blank_index", checks.on_host("blank_index", blank_index))
+    values = checks.whole_numbers("blank_index", blank_index)
     if values.size != 1:
         raise ValueError(f"blank_index must have one element, but is shaped {list(values.shape)}")
     return int(values.item())

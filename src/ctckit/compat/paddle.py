@@ -3,18 +3,20 @@
 Gates come as candidate, input, forget, output. The sigmoid's argument is held to -40..13.
 """
 
+import functools
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from ctckit.compat.common import beside, cast, flag, one_of, shaped
-from ctckit.lstm import projected, single_step
-from ctckit.lstm.layer import CLAMPED_SIGMOID, LINEAR, RELU, TANH, Activations, Layer
+from ctckit.rnn import plan, single_step
+from ctckit.rnn.layer import CLAMPED_SIGMOID, LINEAR, RELU, TANH, Activations, Inputs, Settings
 from ctckit.runtime import checks
-from ctckit.runtime.arrays import FLOAT_BYTES, Array, device_of, is_tensor, lacks_kernels, real_dtype
+from ctckit.runtime.arrays import Array, Integers, is_tensor, real_dtype
 from ctckit.runtime.extras import needs_extra
+from ctckit.runtime.frontends import device_of, frontend_of, has_frontend
 
 if TYPE_CHECKING:
     from ctckit.nn import LSTM
@@ -75,7 +77,7 @@ class LstmCompute:
         self.active_node, self.active_gate, self.active_state = active_node, active_gate, active_state
 
     @classmethod
-    def from_config(cls, mapping: Mapping[str, Any]) -> "LstmCompute":
+    def from_config(cls, mapping: Mapping[str, object]) -> "LstmCompute":
         """From a layer's `active_type`, `active_gate_type` and `active_state_type`. Other fields are passed over."""
         if not isinstance(mapping, Mapping):
             raise TypeError(f"the configuration must be a mapping, not {type(mapping).__name__}")
@@ -107,7 +109,7 @@ class LstmCompute:
 
 def lstm_layer(
     input: Array,
-    seq_starts: Any,
+    seq_starts: Integers,
     weight: Array,
     bias: Array,
     h0: Array | None = None,
@@ -138,8 +140,7 @@ def lstm_layer(
     lengths = np.diff(starts)
     states = [None if state is None else shaped(name, state, "NH") for name, state in (("h0", h0), ("c0", c0))]
     home, dtype = device_of(x), device_of(x).dtype(x)
-    if dtype not in FLOAT_BYTES:
-        raise TypeError(f"input must be float16, bfloat16, float32 or float64, not {dtype}")
+    checks.check_floats("input", dtype)
     for name, array in zip(("weight", "bias", "h0", "c0"), (weight, bias, *states), strict=True):
         if array is not None and device_of(array) is not home:
             raise TypeError(f"{name} must be the same kind of array as input, and on its device")
@@ -149,23 +150,45 @@ def lstm_layer(
     if len(x) == 0:
         return x[:, :units] * 1, x[:, :units] * 1
 
-    detour, order = lacks_kernels(x), _torch_order(units)
-    device = device_of(x.cpu()) if detour else home
-    working = dtype if device.gpu is not None else real_dtype(dtype)
+    run = functools.partial(_run_layer, starts, Settings(activations, reverse, bool(allow_tf32)))
+    given = x, weight, bias, *states
+    hidden, cell = frontend_of(x).directly("lstm_layer", run, *given) if has_frontend(x) else run(*given)
+    return beside(x, cast(hidden, dtype)), beside(x, cast(cell, dtype))
+
+
+def _run_layer(
+    starts: np.ndarray, settings: Settings, x: Array, weight: Array, bias: Array, h0: Array, c0: Array
+) -> tuple[Array, Array]:
+    """Pads the sequences, runs them as a layer that has no input weights, and picks the rows in use."""
+    device, lengths, units, order = device_of(x), np.diff(starts), len(weight), _torch_order(len(weight))
+    working = device.dtype(x) if device.gpu is not None else real_dtype(device.dtype(x))
 
     def prepared(array: Array | None, kind: str = working) -> Array | None:
-        return None if array is None else device.contiguous(cast(array.cpu() if detour else array, kind))
+        return None if array is None else device.contiguous(cast(array, kind))
 
     sequences = np.repeat(np.arange(len(lengths)), lengths)
-    steps, sizes = np.arange(len(x)) - starts[sequences], (int(lengths.max()), len(lengths), 0, units, 1)
-    padded = device.empty((*sizes[:2], 4 * units), working)
+    steps, padded = (
+        np.arange(len(x)) - starts[sequences],
+        device.empty((max(lengths), len(lengths), 4 * units), working),
+    )
     padded[steps, sequences] = prepared(x[:, order])
+    h0, c0 = (None if state is None else state[None] for state in (h0, c0))
     peepholes = bias[4 * units :].reshape(3, units) if len(bias) > 4 * units else None
-    arrays = [padded, prepared(states[0]), prepared(states[1], real_dtype(dtype))]
-    arrays += map(prepared, (weight.T[order], bias[order], peepholes))
-    layer = Layer(device, working, sizes, lengths, activations, reverse, allow_tf32 and working == "float32")
-    hidden, cell = (beside(x, cast(result, dtype)) for result in projected.run(layer, arrays, steps, sequences))
-    return hidden, cell
+    no_weights, no_bias = device.empty((4 * units, 0), working), beside(x, np.zeros(4 * units))
+    weights = map(prepared, (no_weights, weight.T[order], bias[order], no_bias, peepholes))
+    inputs = Inputs(padded, prepared(h0), prepared(c0, real_dtype(working)), *weights)
+    if has_frontend(x):
+        call, (output, _, final_cell, saved) = frontend_of(x).projected_layer(inputs, lengths, settings)
+    else:
+        call = plan.Call(device, inputs, lengths, settings)
+        output, _, final_cell, saved = call.forward(inputs, saves=True)
+        saved = saved.view(working)
+    # A step's c is the one that the next began with.
+    following = steps + (-1 if settings.reverse else 1)
+    is_last = (following < 0) | (following >= lengths[sequences])
+    cells = cast(call.starting_cells(saved, np.where(is_last, steps, following), sequences), working)
+    cells[np.flatnonzero(is_last)] = final_cell[0, sequences[is_last]]
+    return output[steps, sequences], cells
 
 
 def to_lstm(
@@ -239,8 +262,8 @@ def _parameters(weight: Array, bias: Array) -> tuple[Array, Array]:
     return weight, bias
 
 
-def _starts(seq_starts: Any, rows: int) -> np.ndarray:
-    starts = checks.whole_numbers("seq_starts", checks.on_host("seq_starts", seq_starts))
+def _starts(seq_starts: Integers, rows: int) -> np.ndarray:
+    starts = checks.whole_numbers("seq_starts", seq_starts)
     if starts.ndim != 1 or len(starts) == 0 or starts[0] != 0 or starts[-1] != rows or (np.diff(starts) < 0).any():
         raise ValueError(f"seq_starts must rise from 0 to the input's {rows} rows, but is {np.array2string(starts)}")
     return starts

@@ -3,14 +3,13 @@
 import itertools
 from dataclasses import dataclass
 from statistics import fmean
-from typing import Any
 
 import numpy as np
 
 from ctckit import align
 from ctckit.compat.common import beside, cast, known_as, shaped
 from ctckit.loss import explain
-from ctckit.runtime.arrays import Array, is_tensor
+from ctckit.runtime.arrays import Array, Integers, is_tensor
 
 __all__ = ["TokenSpan", "forced_align", "merge_tokens"]
 
@@ -29,7 +28,7 @@ class TokenSpan:
 
 
 def forced_align(
-    log_probs: Array, targets: Any, input_lengths: Any = None, target_lengths: Any = None, blank: int = 0
+    log_probs: Array, targets: Integers, input_lengths: Integers = None, target_lengths: Integers = None, blank: int = 0
 ) -> tuple[Array, Array]:
     """Each frame's class and its entry of `log_probs` `[B, T, C]`, both `[B, T]`. Padding is blank, with score 0.
 

@@ -8,7 +8,7 @@ import numpy as np
 from ctckit import loss
 from ctckit.compat.common import feasible, flag, known_as, shaped, zero_unless
 from ctckit.runtime import checks
-from ctckit.runtime.arrays import NUMPY, Array, is_tensor
+from ctckit.runtime.arrays import Array, Integers, is_tensor
 
 __all__ = ["CTCLoss"]
 
@@ -44,14 +44,14 @@ class CTCLoss(_Module):
         self.size_average = flag("size_average", size_average)
         self.length_average = flag("length_average", length_average)
 
-    def forward(self, acts: Array, labels: Any, act_lens: Any, label_lens: Any) -> Array:
+    def forward(self, acts: Array, labels: Integers, act_lens: Integers, label_lens: Integers) -> Array:
         """`acts` are logits `[T, N, C]`, and `labels` holds every item's label end to end."""
         acts, labels = shaped("acts", acts, "TNC"), checks.on_host("labels", labels)
         frames, items, _ = acts.shape
         if labels.ndim != 1 or act_lens is None or label_lens is None:
             raise ValueError("labels must have one axis, with every item's label end to end, and both lengths be given")
-        lengths: Any = checks.sequence_lengths("act_lens", act_lens, items, frames, NUMPY)
-        widths: Any = checks.sequence_lengths("label_lens", label_lens, items, len(labels), NUMPY, "labels")
+        lengths = checks.sequence_lengths("act_lens", act_lens, items, frames)
+        widths = checks.sequence_lengths("label_lens", label_lens, items, len(labels), unit="labels")
         if widths.sum() != len(labels):
             raise ValueError(f"label_lens add up to {widths.sum()}, but labels holds {len(labels)}")
         with known_as(logits="acts", targets="labels"):

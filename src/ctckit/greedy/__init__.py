@@ -1,22 +1,19 @@
 """Greedy CTC decoding: each frame's best class, with repeats merged and blanks dropped."""
 
-from typing import Any
-
-import numpy as np
-
-from ctckit.greedy import dispatch
-from ctckit.runtime.arrays import Array, as_array, is_opencl, lacks_kernels
+from ctckit.greedy import plan
+from ctckit.runtime.arrays import Array, Integers
+from ctckit.runtime.frontends import as_array, device_of, frontend_of, has_frontend
 from ctckit.text.results import Tokens
 
 
 def greedy_decode(
     scores: Array,
-    lengths: Any = None,
+    lengths: Integers = None,
     *,
     blank: int | None = 0,
     merge_repeated: bool = True,
     batch_first: bool = False,
-    allowed: Any = None,
+    allowed: Integers | set[int] = None,
     confidence: bool = False,
 ) -> Tokens:
     """The labels along each sequence's best path, with their frames.
@@ -33,6 +30,7 @@ def greedy_decode(
         confidence: Also give each token's mean softmax probability, which needs logits or logarithms.
 
     Example:
+        >>> import numpy as np
         >>> tokens = greedy_decode(np.eye(3)[[1, 1, 0, 1, 2, 2]])
         >>> tokens.tolist(), tokens.unpadded(tokens.starts), tokens.unpadded(tokens.ends)
         ([1, 1, 2], [0, 3, 4], [2, 4, 6])
@@ -40,11 +38,7 @@ def greedy_decode(
     scores = as_array("scores", scores, or_opencl=True)
     if isinstance(allowed, set | frozenset | range):
         allowed = list(allowed)
-    arguments = lengths, allowed, blank, merge_repeated, batch_first, confidence
-    if isinstance(scores, np.ndarray) or is_opencl(scores):
-        return Tokens(*dispatch.decode(scores, *arguments))
-    import ctckit.greedy.autograd as autograd
-
-    if lacks_kernels(scores):
-        return Tokens(*[field.to(scores.device) for field in autograd.decode(scores.cpu(), *arguments)])
-    return Tokens(*autograd.decode(scores, *arguments))
+    options = plan.Options(blank, merge_repeated, batch_first, confidence)
+    if has_frontend(scores):
+        return Tokens(*frontend_of(scores).greedy_decode(scores, lengths, allowed, options))
+    return Tokens(*plan.decode(device_of(scores), scores, lengths, allowed, options))

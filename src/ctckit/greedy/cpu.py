@@ -3,12 +3,13 @@
 import math
 from typing import NamedTuple
 
-from ctckit.runtime import threads
-from ctckit.runtime.arrays import Device
-from ctckit.runtime.cpu import Int32s, Int64s, Kernel, Reals, Scores, inline
-from ctckit.runtime.exponential import row_exp_sum, row_maximum
-from ctckit.runtime.memory import Pointer, is_null, load, load_first, prefetch, splat
-from ctckit.runtime.simd import Vector, lane_numbers, max_of_lanes, maximum, min_of_lanes, where
+from ctckit.runtime.compiler import Pointer
+from ctckit.runtime.cpu.exponential import row_exp_sum, row_maximum
+from ctckit.runtime.cpu.kernel import Int32s, Int64s, Kernel, Reals, Scores, inline, workers_for
+from ctckit.runtime.cpu.memory import is_null, load, load_first, prefetch, splat
+from ctckit.runtime.cpu.simd import Vector, lane_numbers, max_of_lanes, maximum, min_of_lanes, where
+from ctckit.runtime.sizes import Job
+from ctckit.runtime.steps import Steps
 from ctckit.runtime.target import LANES
 
 _STRETCH = 16 * LANES  # classes between two looks at whether the maximum has moved
@@ -108,7 +109,6 @@ def collapse(job: Decoding, sequence: int, worker: int) -> None:
             confidences[slot] = 0
 
 
-def decode(device: Device, dtype: str, job: dict[str, int]) -> None:
-    sequences = job["sequences"]
-    nanoseconds = job["frames"] * sequences * (job["classes"] / 4 + 10)
-    collapse.run(dtype, sequences, threads.worth_waking(device.threads(), sequences, nanoseconds), job)
+def decode(steps: Steps, job: Job, dtype: str) -> None:
+    nanoseconds = job["frames"] * job["sequences"] * (job["classes"] // 4 + 10)
+    collapse.launch(steps, dtype, job["sequences"], workers_for(steps, job["sequences"], nanoseconds), job)

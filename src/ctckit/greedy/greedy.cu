@@ -1,5 +1,5 @@
 // Greedy decoding in two kernels. Constants: DTYPE, GROUP and UNROLL (how a row is read).
-#include "softmax.cuh"
+#include "runtime/cuda/softmax.cuh"
 
 constexpr int THREADS = 256;
 

@@ -1,22 +1,23 @@
 """Connectionist temporal classification: the loss, its gradient and its posteriors."""
 
-from typing import Any
-
 import numpy as np
 
-from ctckit.loss import dispatch
-from ctckit.loss.arguments import Options, prepare
+from ctckit.lattice.targets import Labelling
+from ctckit.loss import plan
 from ctckit.loss.diagnosis import Problem, explain
-from ctckit.runtime.arrays import Array, as_array, lacks_kernels
+from ctckit.loss.options import Options
+from ctckit.runtime.arrays import Array, Integers
+from ctckit.runtime.devices import NUMPY
+from ctckit.runtime.frontends import as_array, frontend_of
 
 __all__ = ["Problem", "ctc_loss", "ctc_loss_and_grad", "ctc_posteriors", "explain"]
 
 
 def ctc_loss(
     logits: Array = None,
-    targets: Any = None,
-    input_lengths: Any = None,
-    target_lengths: Any = None,
+    targets: Integers = None,
+    input_lengths: Integers = None,
+    target_lengths: Integers = None,
     blank: int = 0,
     reduction: str = "mean",
     zero_infinity: bool = False,
@@ -59,20 +60,17 @@ def ctc_loss(
         raise TypeError("ctc_loss takes its scores as exactly one of logits and log_probs")
     logits = as_array("logits", log_probs if logits is None else logits)
     options = Options(blank, reduction, zero_infinity, batch_first, normalize, merge_repeated, max_target_length)
+    labelling = Labelling(targets, input_lengths, target_lengths)
     if isinstance(logits, np.ndarray):
-        return dispatch.loss(*prepare(logits, targets, input_lengths, target_lengths, options))[()]
-    import ctckit.loss.autograd as autograd
-
-    if lacks_kernels(logits):
-        return autograd.loss(logits.cpu(), targets, input_lengths, target_lengths, options).to(logits.device)
-    return autograd.loss(logits, targets, input_lengths, target_lengths, options)
+        return plan.Call(NUMPY, logits, labelling, options).loss()[0][()]
+    return frontend_of(logits).ctc_loss(logits, labelling, options)
 
 
 def ctc_loss_and_grad(
     logits: Array,
-    targets: Any,
-    input_lengths: Any = None,
-    target_lengths: Any = None,
+    targets: Integers,
+    input_lengths: Integers = None,
+    target_lengths: Integers = None,
     blank: int = 0,
     *,
     batch_first: bool = False,
@@ -88,14 +86,14 @@ def ctc_loss_and_grad(
         [0, -1, 1]
     """
     options = Options(blank, "none", False, batch_first, normalize, merge_repeated, max_target_length)
-    return _without_autograd(logits, targets, input_lengths, target_lengths, options, posteriors=False)
+    return _without_autograd(logits, Labelling(targets, input_lengths, target_lengths), options, posteriors=False)
 
 
 def ctc_posteriors(
     logits: Array,
-    targets: Any,
-    input_lengths: Any = None,
-    target_lengths: Any = None,
+    targets: Integers,
+    input_lengths: Integers = None,
+    target_lengths: Integers = None,
     blank: int = 0,
     *,
     batch_first: bool = False,
@@ -112,19 +110,12 @@ def ctc_posteriors(
         [0.333, 0.667, 0.0]
     """
     options = Options(blank, "none", False, batch_first, normalize, merge_repeated, max_target_length)
-    return _without_autograd(logits, targets, input_lengths, target_lengths, options, posteriors=True)[1]
+    return _without_autograd(logits, Labelling(targets, input_lengths, target_lengths), options, posteriors=True)[1]
 
 
-def _without_autograd(
-    logits: Array, targets: Any, input_lengths: Any, target_lengths: Any, options: Options, posteriors: bool
-) -> tuple[Array, Array]:
+def _without_autograd(logits: Array, labelling: Labelling, options: Options, posteriors: bool) -> tuple[Array, Array]:
     logits = as_array("logits", logits)
-    detour = lacks_kernels(logits)
-    scores = logits.cpu() if detour else logits
-    view, batch = prepare(scores, targets, input_lengths, target_lengths, options)
-    saved = dispatch.allocate_saved(view, batch)
-    losses = dispatch.loss(view, batch, saved)
-    gradient = dispatch.gradient(view, batch, saved, scores.dtype, posteriors=posteriors)
-    if detour:
-        return losses.to(logits.device), gradient.to(logits.device)
-    return losses[()], gradient
+    if isinstance(logits, np.ndarray):
+        losses, gradient = plan.Call(NUMPY, logits, labelling, options).loss_and_gradient(posteriors)
+        return losses[()], gradient
+    return frontend_of(logits).ctc_loss_and_grad(logits, labelling, options, posteriors)

@@ -1,14 +1,16 @@
 """Says why a sequence's loss is infinite or NaN."""
 
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
-from ctckit.loss import dispatch
-from ctckit.loss.arguments import Options, label_fault, prepare, read_labels
+from ctckit.lattice.targets import Labelling, frames_needed, label_fault, read_labels
+from ctckit.loss import plan
+from ctckit.loss.options import Options
 from ctckit.runtime import checks
-from ctckit.runtime.arrays import NUMPY, Array, as_array, device_of, is_tensor
+from ctckit.runtime.arrays import Array, Integers
+from ctckit.runtime.devices import NUMPY
+from ctckit.runtime.frontends import as_array
 
 
 @dataclass(frozen=True)
@@ -21,9 +23,9 @@ class Problem:
 
 def explain(
     logits: Array,
-    targets: Any,
-    input_lengths: Any = None,
-    target_lengths: Any = None,
+    targets: Integers,
+    input_lengths: Integers = None,
+    target_lengths: Integers = None,
     blank: int = 0,
     *,
     batch_first: bool = False,
@@ -37,14 +39,12 @@ def explain(
         >>> explain(np.zeros((2, 1, 3)), [[1, 1]])
         [Problem(index=0, message='the target needs 3 frames (2 labels, 1 repeated), but has 2')]
     """
-    logits = as_array("logits", logits)
-    if is_tensor(logits):
-        logits = logits.detach().cpu()
-    frames, sequences, classes = checks.scores_view("logits", logits, device_of(logits), batch_first).shape
+    logits = checks.on_host("logits", as_array("logits", logits))
+    frames, sequences, classes = checks.scores_view("logits", logits, NUMPY, batch_first).shape
     blank = checks.blank_index(blank, classes)
     by_sequence = logits[None] if logits.ndim == 2 else logits if batch_first else logits.swapaxes(0, 1)
-    lengths = checks.sequence_lengths("input_lengths", input_lengths, sequences, None, NUMPY)
-    options = Options(blank, "none", False, False, True, merge_repeated, None)
+    lengths = checks.sequence_lengths("input_lengths", input_lengths, sequences, None)
+    options = Options(blank, merge_repeated=merge_repeated)
     problems = []
     for index, (target, fault) in enumerate(_split_targets(targets, target_lengths, sequences)):
         length = frames if lengths is None else int(lengths[index])
@@ -55,15 +55,9 @@ def explain(
     return problems
 
 
-def frames_needed(target: Any, merge_repeated: bool = True) -> int:
-    """One frame for each label, and one for the blank between each two equal neighbours."""
-    labels = np.asarray(target)
-    return len(labels) + (int(np.count_nonzero(labels[1:] == labels[:-1])) if merge_repeated else 0)
-
-
-def _split_targets(targets: Any, lengths: Any, sequences: int) -> list[tuple[np.ndarray, str | None]]:
+def _split_targets(targets: Integers, lengths: Integers, sequences: int) -> list[tuple[np.ndarray, str | None]]:
     labels = read_labels(targets, NUMPY)
-    lengths = checks.sequence_lengths("target_lengths", lengths, sequences, None, NUMPY)
+    lengths = checks.sequence_lengths("target_lengths", lengths, sequences, None)
     if labels.ndim == 1 and sequences == 1:
         rows = [labels]
     elif labels.ndim == 1 and lengths is not None:
@@ -85,7 +79,7 @@ def _split_targets(targets: Any, lengths: Any, sequences: int) -> list[tuple[np.
     ]
 
 
-def _fault(logits: Array, target: np.ndarray, options: Options) -> str | None:
+def _fault(logits: np.ndarray, target: np.ndarray, options: Options) -> str | None:
     frames, classes = logits.shape
     for position, label in enumerate(target.tolist()):
         if fault := label_fault(label, position, classes, options.blank):
@@ -94,9 +88,8 @@ def _fault(logits: Array, target: np.ndarray, options: Options) -> str | None:
     if needed > frames:
         parts = f"{len(target)} labels, {needed - len(target)} repeated"
         return f"the target needs {needed} frames ({parts}), but has {frames}"
-    if np.isfinite(float(dispatch.loss(*prepare(logits, target, None, None, options)))):
+    if np.isfinite(plan.Call(NUMPY, logits, Labelling(target, None, None), options).loss()[0]):
         return None
-    scores = checks.on_host("logits", logits)
-    for frame, index in np.argwhere(~(scores < np.inf))[:1]:
-        return f"the score of class {index} at frame {frame} is {scores[frame, index]}"
+    for frame, index in np.argwhere(~(logits < np.inf))[:1]:
+        return f"the score of class {index} at frame {frame} is {logits[frame, index]}"
     return "every alignment of the target passes through a class whose score is -inf or vanishingly low"

@@ -2,6 +2,6 @@
 
 from ctckit.nn.loss import CTCLoss
 from ctckit.nn.lstm import LSTM, LSTMCell
-from ctckit.nn.swap import accelerate
+from ctckit.nn.swap import accelerate, patch_torch, restore
 
-__all__ = ["LSTM", "CTCLoss", "LSTMCell", "accelerate"]
+__all__ = ["LSTM", "CTCLoss", "LSTMCell", "accelerate", "patch_torch", "restore"]

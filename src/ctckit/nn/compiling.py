@@ -1,35 +1,43 @@
-"""Lets torch.compile trace our LSTM.
+"""Lets torch.compile trace our recurrent layers, and leaves torch's own as they were.
 
-Dynamo turns away every instance of `torch.nn.LSTM`, subclasses too, unless its `allow_rnn` setting is on. It takes
-over a second to import, so the setting is made whenever that happens, if it ever does.
+Dynamo turns away every instance of `torch.nn.LSTM`, subclasses too, unless its `allow_rnn` setting is on. So the
+method that asks is wrapped, and sees the setting on only while it looks at one of ours. Dynamo takes over a second to
+import, so that is done whenever it is imported, if it ever is.
 """
 
-import functools
 import importlib.machinery
 import sys
-from typing import Any
+from collections.abc import Sequence
+from types import ModuleType
 
-_SETTINGS = "torch._dynamo.config"
-
-
-class _SetOnImport:
-    def find_spec(self, name: str, path: Any, target: Any = None) -> Any:
-        spec: Any = importlib.machinery.PathFinder.find_spec(name, path) if name == _SETTINGS else None
-        if spec is not None:
-            execute = spec.loader.exec_module
-
-            def execute_and_set(module: Any) -> None:
-                execute(module)
-                module.allow_rnn = True
-
-            spec.loader.exec_module = execute_and_set
-        return spec
+_BUILDER = "torch._dynamo.variables.builder"
 
 
-@functools.cache
-def allow_tracing() -> None:
-    settings: Any = sys.modules.get(_SETTINGS)
-    if settings is None:
-        sys.meta_path.insert(0, _SetOnImport())
+def allow_tracing(ours: type) -> None:
+    def wrap(builder: ModuleType) -> None:
+        stock = builder.VariableBuilder.wrap_module
+
+        def wrap_module(self: object, value: object) -> object:
+            with builder.config.patch(allow_rnn=builder.config.allow_rnn or isinstance(value, ours)):
+                return stock(self, value)
+
+        builder.VariableBuilder.wrap_module = wrap_module
+
+    class Loader(importlib.machinery.SourceFileLoader):
+        def exec_module(self, module: ModuleType) -> None:
+            super().exec_module(module)
+            sys.meta_path.remove(Finder)
+            wrap(module)
+
+    class Finder:
+        @staticmethod
+        def find_spec(name: str, path: Sequence[str] | None, _: object = None) -> importlib.machinery.ModuleSpec | None:
+            spec = importlib.machinery.PathFinder.find_spec(name, path) if name == _BUILDER else None
+            if spec is not None and spec.origin is not None:
+                spec.loader = Loader(name, spec.origin)
+            return spec
+
+    if _BUILDER in sys.modules:
+        wrap(sys.modules[_BUILDER])
     else:
-        settings.allow_rnn = True
+        sys.meta_path.insert(0, Finder)

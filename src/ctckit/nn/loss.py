@@ -1,11 +1,12 @@
 """The CTC loss as a module."""
 
-from typing import Any
-
 import torch
 from torch import Tensor
 
 from ctckit.loss import ctc_loss
+from ctckit.runtime.arrays import Integers
+
+_EXTRAS = "batch_first", "normalize", "merge_repeated", "max_target_length"
 
 
 class CTCLoss(torch.nn.CTCLoss):
@@ -37,23 +38,15 @@ class CTCLoss(torch.nn.CTCLoss):
     def forward(  # type: ignore[override]
         self,
         logits: Tensor | None = None,
-        targets: Any = None,
-        input_lengths: Any = None,
-        target_lengths: Any = None,
+        targets: Integers = None,
+        input_lengths: Integers = None,
+        target_lengths: Integers = None,
         *,
         log_probs: Tensor | None = None,
     ) -> Tensor:
-        return ctc_loss(
-            logits,
-            targets,
-            input_lengths,
-            target_lengths,
-            self.blank,
-            self.reduction,
-            self.zero_infinity,
-            batch_first=self.batch_first,
-            normalize=self.normalize,
-            merge_repeated=self.merge_repeated,
-            max_target_length=self.max_target_length,
-            log_probs=log_probs,
-        )
+        options = {name: getattr(self, name) for name in ("blank", "reduction", "zero_infinity", *_EXTRAS)}
+        return ctc_loss(logits, targets, input_lengths, target_lengths, log_probs=log_probs, **options)
+
+    def _extras(self) -> list[str]:
+        """The settings that torch's module lacks."""
+        return [f"{name}={getattr(self, name)!r}" for name in _EXTRAS if getattr(self, name) != getattr(CTCLoss, name)]

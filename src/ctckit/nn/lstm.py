@@ -1,16 +1,22 @@
 """LSTM modules with torch's parameters and calling conventions, plus peepholes, activations and lengths."""
 
+import itertools
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 from torch.nn.utils.rnn import PackedSequence, pack_padded_sequence, pad_packed_sequence
+from torch.types import Device
 
-from ctckit.lstm.autograd import run_layer
-from ctckit.lstm.layer import ACTIVATIONS, Activations, Weights
+from ctckit.frontends.torch.gate import dense
+from ctckit.frontends.torch.operators import as_tensor
+from ctckit.frontends.torch.rnn import run_layer
 from ctckit.nn.compiling import allow_tracing
-from ctckit.runtime.tensors import as_tensor
+from ctckit.rnn.layer import ACTIVATIONS, Activations, Inputs, Settings, Weights
+from ctckit.runtime.arrays import Integers
+from ctckit.runtime.frontends import refuse_packed
 
 State = tuple[Tensor, Tensor]
 
@@ -20,8 +26,9 @@ class _Options(torch.nn.Module):
 
     hidden_size: int
     input_size: int
-    bias: Any
+    bias: bool
     peepholes = False
+    reverse = False
     gate_activation = "sigmoid"
     candidate_activation = "tanh"
     state_activation = "tanh"
@@ -43,21 +50,23 @@ class _Options(torch.nn.Module):
             if name.startswith("weight_peephole"):
                 torch.nn.init.zeros_(parameter)
 
-    def extra_repr(self) -> str:
-        names = (
-            "peepholes",
-            "gate_activation",
-            "candidate_activation",
-            "state_activation",
-            "output_gate_activation",
-        )
+    def _extras(self) -> list[str]:
+        """The settings that torch's module lacks."""
+        names = "peepholes", "gate_activation", "candidate_activation", "state_activation", "reverse"
         changed = [name for name in names if getattr(self, name) != getattr(_Options, name)]
-        return ", ".join([super().extra_repr(), *(f"{name}={getattr(self, name)!r}" for name in changed)])
+        changed += ["output_gate_activation"] if self.output_gate_activation not in (None, self.gate_activation) else []
+        return [f"{name}={getattr(self, name)!r}" for name in changed]
 
-    def _activations(self) -> Activations:
+    def extra_repr(self) -> str:
+        return ", ".join([super().extra_repr(), *self._extras()])
+
+    def _layer(
+        self, x: Tensor, lengths: Integers, state: State | None, weights: list[Weights[Tensor]]
+    ) -> Sequence[Tensor]:
         output_gate = self.output_gate_activation or self.gate_activation
         names = self.gate_activation, self.candidate_activation, self.state_activation, output_gate
-        return Activations(*[ACTIVATIONS.index(name) for name in names])
+        settings = Settings(Activations(*[ACTIVATIONS.index(name) for name in names]), self.reverse)
+        return run_layer(Inputs(x, *(state or (None, None)), *itertools.chain(*weights)), lengths, settings)
 
     def _weights(self, suffix: str) -> Weights[Tensor]:
         return Weights(
@@ -71,8 +80,10 @@ class _Options(torch.nn.Module):
     def _checked_input(self, x: Tensor, weight: Tensor, ranks: tuple[int, int]) -> Tensor:
         """`x` in the dtype that the layer will compute in."""
         if not isinstance(x, Tensor):
+            refuse_packed("input", x)
             raise TypeError(f"input must be a torch tensor, not {type(x).__name__}")
-        if x.dim() not in ranks or x.shape[-1] != self.input_size:
+        # In a trace sizes are tensors, and the operator checks them at every call.
+        if dense("input", x).dim() not in ranks or (not torch.jit.is_tracing() and x.shape[-1] != self.input_size):
             raise ValueError(
                 f"input must have {ranks[0]} or {ranks[1]} axes, the last of size {self.input_size}, "
                 f"but is shaped {tuple(x.shape)}"
@@ -87,11 +98,14 @@ class _Options(torch.nn.Module):
         return x
 
 
-def _check_state(hx: Any, hidden_shape: tuple[int, ...], cell_shape: tuple[int, ...]) -> None:
+allow_tracing(_Options)
+
+
+def _check_state(hx: object, hidden_shape: tuple[int, ...], cell_shape: tuple[int, ...]) -> None:
     if not (isinstance(hx, tuple | list) and len(hx) == 2 and all(isinstance(state, Tensor) for state in hx)):
         raise TypeError("hx must be a pair of tensors, (h_0, c_0); pass lengths as lengths=")
     for name, state, shape in (("h_0", hx[0], hidden_shape), ("c_0", hx[1], cell_shape)):
-        if tuple(state.shape) != shape:
+        if not torch.jit.is_tracing() and tuple(dense(name, state).shape) != shape:
             raise ValueError(f"{name} must be shaped {shape}, not {tuple(state.shape)}")
 
 
@@ -114,8 +128,6 @@ class LSTM(_Options, torch.nn.LSTM):
         (torch.Size([5, 2, 16]), False)
     """
 
-    reverse = False
-
     def __init__(
         self,
         input_size: int,
@@ -126,8 +138,8 @@ class LSTM(_Options, torch.nn.LSTM):
         dropout: float = 0.0,
         bidirectional: bool = False,
         proj_size: int = 0,
-        device: Any = None,
-        dtype: Any = None,
+        device: Device = None,
+        dtype: torch.dtype | None = None,
         *,
         peepholes: bool = False,
         reverse: bool = False,
@@ -139,18 +151,8 @@ class LSTM(_Options, torch.nn.LSTM):
         if reverse and bidirectional:
             raise ValueError("reverse and bidirectional cannot both be set")
         super().__init__(
-            input_size,
-            hidden_size,
-            num_layers,
-            bias,
-            batch_first,
-            dropout,
-            bidirectional,
-            proj_size,
-            device,
-            dtype,
+            input_size, hidden_size, num_layers, bias, batch_first, dropout, bidirectional, proj_size, device, dtype
         )
-        allow_tracing()
         self.reverse = bool(reverse)
         self._configure(
             peepholes,
@@ -161,17 +163,12 @@ class LSTM(_Options, torch.nn.LSTM):
             output_gate_activation=output_gate_activation,
         )
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        allow_tracing()
-        super().__setstate__(state)
-
     def flatten_parameters(self) -> None:
         """Does nothing: the kernels read each parameter where it is."""
 
-    def extra_repr(self) -> str:
-        return super().extra_repr() + (", reverse=True" if self.reverse else "")
-
-    def forward(self, input: Any, hx: State | None = None, lengths: Any = None) -> tuple[Any, State]:
+    def forward(
+        self, input: Tensor | PackedSequence, hx: State | None = None, lengths: Integers = None
+    ) -> tuple[Any, State]:
         """Returns `output, (h_n, c_n)`, as torch does.
 
         `lengths` gives each sequence's steps in use, in any order, on any device. Past its length a sequence's
@@ -208,7 +205,7 @@ class LSTM(_Options, torch.nn.LSTM):
     def _suffixes(self, layer: int) -> list[str]:
         return [f"_l{layer}", f"_l{layer}_reverse"] if self.bidirectional else [f"_l{layer}"]
 
-    def _run(self, x: Tensor, hx: State | None, lengths: Any) -> tuple[Tensor, State]:
+    def _run(self, x: Tensor, hx: State | None, lengths: Integers) -> tuple[Tensor, State]:
         hiddens, cells = [], []
         for layer in range(self.num_layers):
             suffixes = self._suffixes(layer)
@@ -220,7 +217,7 @@ class LSTM(_Options, torch.nn.LSTM):
             if self.proj_size:
                 x, h, c = self._run_projected(x, lengths, state, weights, suffixes)
             else:
-                x, h, c = run_layer(x, lengths, state, weights, self._activations(), self.reverse)
+                x, h, c = self._layer(x, lengths, state, weights)
             hiddens.append(h)
             cells.append(c)
         if self.num_layers == 1:
@@ -228,12 +225,7 @@ class LSTM(_Options, torch.nn.LSTM):
         return x, (torch.cat(hiddens), torch.cat(cells))
 
     def _run_projected(
-        self,
-        x: Tensor,
-        lengths: Any,
-        state: State | None,
-        weights: list[Weights[Tensor]],
-        suffixes: list[str],
+        self, x: Tensor, lengths: Integers, state: State | None, weights: list[Weights[Tensor]], suffixes: list[str]
     ) -> tuple[Tensor, Tensor, Tensor]:
         """Folds the projection into the recurrent weights, which leaves a plain layer and one large product."""
         projections = [getattr(self, f"weight_hr{suffix}") for suffix in suffixes]
@@ -242,7 +234,7 @@ class LSTM(_Options, torch.nn.LSTM):
         if state is not None:
             # No unprojected state gives h_0, so it enters as extra inputs at each direction's first step.
             steps, sequences, _ = x.shape
-            given = as_tensor(lengths)
+            given = as_tensor("lengths", lengths)
             counts = torch.full((sequences,), steps, device=x.device) if given is None else given.to(x.device)
             counts, times = counts.reshape(-1, 1), torch.arange(steps, device=x.device)[:, None, None]
             for direction, (own, h) in enumerate(zip(weights, state[0], strict=True)):
@@ -251,7 +243,7 @@ class LSTM(_Options, torch.nn.LSTM):
                 extra = [own.hidden if other is own else torch.zeros_like(own.hidden) for other in weights]
                 folded[direction] = folded[direction]._replace(input=torch.cat([own.input, *extra], 1))
             inner_state = torch.zeros_like(state[1]), state[1]
-        output, h, c = run_layer(x, lengths, inner_state, folded, self._activations(), self.reverse)
+        output, h, c = self._layer(x, lengths, inner_state, folded)
         halves = output.chunk(len(weights), 2)
         output = torch.cat([functional.linear(half, p) for half, p in zip(halves, projections, strict=True)], 2)
         h = h @ torch.stack(projections).transpose(1, 2)
@@ -269,8 +261,8 @@ class LSTMCell(_Options, torch.nn.LSTMCell):
         input_size: int,
         hidden_size: int,
         bias: bool = True,
-        device: Any = None,
-        dtype: Any = None,
+        device: Device = None,
+        dtype: torch.dtype | None = None,
         *,
         peepholes: bool = False,
         gate_activation: str = "sigmoid",
@@ -295,5 +287,5 @@ class LSTMCell(_Options, torch.nn.LSTMCell):
             _check_state(hx, shape, shape)
             hx = hx[0].reshape(1, -1, self.hidden_size), hx[1].reshape(1, -1, self.hidden_size)
         x = x.reshape(1, -1, self.input_size)
-        _, h, c = run_layer(x, None, hx, [self._weights("")], self._activations(), False)
+        _, h, c = self._layer(x, None, hx, [self._weights("")])
         return h.reshape(shape), c.reshape(shape)

@@ -1,30 +1,92 @@
-"""Moves an existing model onto ctckit's kernels."""
+"""Moves an existing model onto ctckit's kernels, and back."""
 
+import contextlib
+import warnings
 from typing import TypeVar
 
 import torch
+from torch import Tensor
 
-from ctckit.nn.compiling import allow_tracing
+from ctckit.frontends.torch import ctc_loss, gate
+from ctckit.lattice.targets import Labelling
+from ctckit.loss.options import Options
 from ctckit.nn.loss import CTCLoss
-from ctckit.nn.lstm import LSTM
+from ctckit.nn.lstm import LSTM, LSTMCell
+from ctckit.runtime.cuda.gpu import OLDEST_CAPABILITY
 
 Model = TypeVar("Model", bound=torch.nn.Module)
+_OURS: dict[type, type] = {torch.nn.LSTM: LSTM, torch.nn.LSTMCell: LSTMCell, torch.nn.CTCLoss: CTCLoss}
+_STOCK = {ours: stock for stock, ours in _OURS.items()}
 
 
 def accelerate(model: Model) -> Model:
-    """Turns every `torch.nn.LSTM` and `torch.nn.CTCLoss` in `model` into ours, in place, and returns `model`.
+    """Turns every `torch.nn.LSTM`, `LSTMCell` and `CTCLoss` in `model` into ours, in place, and returns `model`.
 
     Each module stays the same object, so its parameters, its hooks and any optimiser carry on. Subclasses are
-    left alone, since they may compute something else, and a call of `F.ctc_loss` cannot be reached.
+    left alone, since they may compute something else. It warns if it finds nothing.
 
     Example:
         >>> type(accelerate(torch.nn.Sequential(torch.nn.LSTM(4, 8)))[0])
         <class 'ctckit.nn.lstm.LSTM'>
     """
     for module in model.modules():
-        if type(module) is torch.nn.LSTM:
-            allow_tracing()
-            module.__class__ = LSTM
-        elif type(module) is torch.nn.CTCLoss:
-            module.__class__ = CTCLoss
+        if type(module) in _OURS:
+            module.__class__ = _OURS[type(module)]
+    if not any(isinstance(module, tuple(_STOCK)) for module in model.modules()):
+        names = ", ".join(kind.__name__ for kind in _OURS)
+        advice = "if it calls F.ctc_loss, as Hugging Face's models do, use ctckit.patch_torch()"
+        warnings.warn(f"accelerate found none of torch's {names} in this model; {advice}", stacklevel=2)
     return model
+
+
+def restore(model: Model) -> Model:
+    """The inverse of `accelerate`, in place, as TorchScript and `quantize_dynamic` need.
+
+    torch's LSTM takes no `lengths`, and its loss takes only log-probabilities.
+
+    Raises:
+        ValueError: If a module has a setting that torch's lacks, such as peepholes. Nothing is changed then.
+    """
+    ours = {name: module for name, module in model.named_modules() if type(module) in _STOCK}
+    for name, module in ours.items():
+        if extras := module._extras():
+            raise ValueError(f"{name or 'the model'} has {', '.join(extras)}, which torch's own module lacks")
+    for module in ours.values():
+        module.__class__ = _STOCK[type(module)]
+        if isinstance(module, torch.nn.LSTM):
+            module._init_flat_weights()  # cuDNN wants them side by side
+    return model
+
+
+def patch_torch() -> contextlib.AbstractContextManager[object]:
+    """Makes `torch.nn.functional.ctc_loss` run on our kernels, and with it every model that calls it.
+
+    It takes effect at once. Used in a `with` statement, it is undone at the end. Loss and gradient are torch's, so
+    scores are not normalised; only an impossible target's gradient is 0 and not NaN, and a bad label raises.
+    Devices that we have no kernels for stay with torch.
+    """
+    stock = torch.nn.functional.ctc_loss
+
+    def patched(
+        log_probs: Tensor,
+        targets: Tensor,
+        input_lengths: Tensor,
+        target_lengths: Tensor,
+        blank: int = 0,
+        reduction: str = "mean",
+        zero_infinity: bool = False,
+    ) -> Tensor:
+        labelling = Labelling(targets, input_lengths, target_lengths)
+        if gate.lacks_kernels(log_probs) or _is_too_old(log_probs):
+            return stock(log_probs, targets, input_lengths, target_lengths, blank, reduction, zero_infinity)
+        options = Options(blank, reduction, zero_infinity, normalize=False, as_torch=True)
+        return ctc_loss(gate.dense("log_probs", log_probs), labelling, options)
+
+    undoing = contextlib.ExitStack()
+    undoing.callback(setattr, torch.nn.functional, "ctc_loss", stock)
+    torch.nn.functional.ctc_loss = patched
+    return undoing
+
+
+def _is_too_old(tensor: Tensor) -> bool:
+    return tensor.is_cuda and torch.cuda.get_device_capability(tensor.device) < divmod(OLDEST_CAPABILITY, 10)

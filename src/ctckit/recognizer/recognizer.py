@@ -13,6 +13,7 @@ from torch import Tensor
 
 from ctckit.align.text import align_text
 from ctckit.beam import BeamDecoder
+from ctckit.frontends.torch import device_of
 from ctckit.greedy import greedy_decode
 from ctckit.loss import ctc_loss
 from ctckit.recognizer.features import audio, images
@@ -20,6 +21,8 @@ from ctckit.recognizer.features.inputs import LineImages, Waveform
 from ctckit.recognizer.models import pretrained, storage
 from ctckit.recognizer.models.model import Model
 from ctckit.recognizer.models.network import stack_lines
+from ctckit.runtime.cuda.gpu import UnsupportedGpuError
+from ctckit.runtime.extras import MissingExtraError
 from ctckit.text.results import Hypothesis, Word
 from ctckit.text.unicode import normalize_text
 from ctckit.text.vocabulary import Vocabulary
@@ -32,13 +35,18 @@ Listener = Callable[[float], None]  # told what share of a recording has been re
 def pick_device(name: str | torch.device | None) -> torch.device:
     """The named device, checked; by default the GPU if there is one."""
     if name is None:
-        return torch.device("cuda" if torch.cuda.is_available() else "cpu")
+        name = "cuda" if torch.cuda.is_available() else "cpu"
     try:
         device = torch.device(name)
     except RuntimeError:
         raise ValueError(f"{name!r} is not a device; try cpu or cuda") from None
     try:
+        device_of(torch.empty(0, device=device))
         torch.zeros(1, device=device).cpu()
+    except UnsupportedGpuError as error:
+        raise ValueError(f"{error}; choose the device cpu") from None
+    except MissingExtraError:
+        raise
     except (RuntimeError, AssertionError, ImportError):
         raise ValueError(f"the device {name!r} is not available here; `ctckit info` lists those that are") from None
     return device

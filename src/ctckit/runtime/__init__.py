@@ -1,1 +1,1 @@
-"""What every operation stands on: arrays, argument checks, SIMD, threads, compilation and launching."""
+"""What every operation stands on: arrays, checks, plans, and the compilers and launchers of each device."""

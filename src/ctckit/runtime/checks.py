@@ -2,38 +2,53 @@
 
 import operator
 import os
-from typing import Any
+from collections.abc import Sequence
+from typing import SupportsIndex
 
 import numpy as np
 
-from ctckit.runtime.arrays import FLOAT_BYTES, Array, Device, View, device_of, is_opencl, is_tensor
+from ctckit.runtime.arrays import FLOAT_BYTES, Array, Integers, View, is_opencl
+from ctckit.runtime.devices import NUMPY, Device
+from ctckit.runtime.frontends import device_of, frontend_of, has_frontend, refuse_packed
 
 LARGEST_AXIS = 2**30  # kernels count frames, classes and labels in 32 bits; offsets are 64-bit
 
 
-def checking_gpu_values() -> bool:
-    return os.environ.get("CTCKIT_CHECK", "0") not in ("", "0")
+def trusted(device: Device) -> Device:
+    """The device whose lengths and labels stay unread by the host. With CTCKIT_CHECK that is none."""
+    return device if device is NUMPY or os.environ.get("CTCKIT_CHECK", "0") in ("", "0") else NUMPY
+
+
+def check_floats(name: str, dtype: str) -> None:
+    if dtype not in FLOAT_BYTES:
+        raise TypeError(f"{name} must be float16, bfloat16, float32 or float64, not {dtype}")
+
+
+def score_sizes(name: str, shape: Sequence[int], dtype: str, batch_first: bool) -> tuple[int, int, int]:
+    """T, B and C."""
+    check_floats(name, dtype)
+    if len(shape) not in (2, 3) or shape[-1] == 0:
+        layout = "(B, T, C)" if batch_first else "(T, B, C)"
+        raise ValueError(f"{name} must be shaped {layout} or (T, C) with C > 0, not {tuple(shape)}")
+    if len(shape) == 2:
+        return shape[0], 1, shape[1]
+    return (shape[1], shape[0], shape[2]) if batch_first else (shape[0], shape[1], shape[2])
 
 
 def scores_view(name: str, scores: Array, device: Device, batch_first: bool) -> View:
     """Scores as (T, B, C) with a dense last axis; copied only if that axis is not dense."""
     view = device.view(scores)
-    if view.dtype not in FLOAT_BYTES:
-        raise TypeError(f"{name} must be float16, bfloat16, float32 or float64, not {view.dtype}")
-    shape = view.shape
-    if len(shape) not in (2, 3) or shape[-1] == 0:
-        layout = "(B, T, C)" if batch_first else "(T, B, C)"
-        raise ValueError(f"{name} must be shaped {layout} or (T, C) with C > 0, not {tuple(shape)}")
-    if max(*shape, shape[0] * shape[-2] if len(shape) == 3 else 0) > LARGEST_AXIS:
-        raise ValueError(f"{name} is shaped {tuple(shape)}; neither C nor T * B may be over {LARGEST_AXIS}")
-    if view.strides[-1] != 1 and shape[-1] > 1:
+    frames, sequences, classes = score_sizes(name, view.shape, view.dtype, batch_first)
+    if max(frames, sequences, classes, frames * sequences) > LARGEST_AXIS:
+        raise ValueError(f"{name} is shaped {tuple(view.shape)}; neither C nor T * B may be over {LARGEST_AXIS}")
+    if view.strides[-1] != 1 and classes > 1:
         view = device.view(device.contiguous(scores))
-    if len(shape) == 2:
-        return view._replace(shape=(shape[0], 1, shape[1]), strides=(view.strides[0], 0, 1))
-    return view.time_major(batch_first)
+    if len(view.shape) == 2:
+        return view._replace(shape=(frames, 1, classes), strides=(view.strides[0], 0, 1))
+    return view.swapped() if batch_first else view
 
 
-def blank_index(blank: Any, classes: int) -> int:
+def blank_index(blank: SupportsIndex, classes: int) -> int:
     try:
         index = operator.index(blank)
     except TypeError:
@@ -43,24 +58,24 @@ def blank_index(blank: Any, classes: int) -> int:
     return index % classes
 
 
-def on_host(name: str, values: Any) -> np.ndarray:
-    """Numbers as a NumPy array, in whatever type they came."""
-    if is_tensor(values):
-        if values.is_floating_point():
-            values = values.double()
-        return values.numpy(force=True)
+def on_host(name: str, values: Integers) -> np.ndarray:
+    """Numbers as a NumPy array, in whatever type they came, except that bfloat16 is widened."""
+    if has_frontend(values):
+        return frontend_of(values).to_numpy(name, values)
     if is_opencl(values):
         return device_of(values).contiguous(values).get()
-    if isinstance(values, list | tuple) and values and is_tensor(values[0]):
-        values = [item.tolist() if is_tensor(item) else item for item in values]
+    refuse_packed(name, values)
+    if isinstance(values, list | tuple) and values and has_frontend(values[0]):
+        values = [on_host(name, item) for item in values]
     try:
         return np.asarray(values)
     except ValueError:
         raise ValueError(f"{name} has rows of unequal length") from None
 
 
-def whole_numbers(name: str, array: np.ndarray) -> np.ndarray:
-    """An int64 copy, so that the caller cannot change checked values before the backward pass."""
+def whole_numbers(name: str, values: Integers) -> np.ndarray:
+    """An int64 copy on the host, so that the caller cannot change checked values before the backward pass."""
+    array = on_host(name, values)
     if array.dtype.kind == "f":
         whole = (array == np.trunc(array)) & (np.abs(array, dtype=np.float64) < 2.0**62)
         if not whole.all():
@@ -68,7 +83,7 @@ def whole_numbers(name: str, array: np.ndarray) -> np.ndarray:
             raise ValueError(f"{name}{where} is {array[~whole][0]}, which is not a whole number")
     elif array.dtype.kind not in "iu":
         raise TypeError(f"{name} must hold integers, not {array.dtype}")
-    return array.astype(np.int64, order="C")
+    return array.astype(np.int64, "C")
 
 
 def on_gpu(name: str, values: Array, device: Device) -> Array:
@@ -76,19 +91,16 @@ def on_gpu(name: str, values: Array, device: Device) -> Array:
     dtype = device.dtype(values)
     if dtype not in FLOAT_BYTES and "int" not in dtype:
         raise TypeError(f"{name} must hold integers, not {dtype}")
-    return device.dense_integers(values)
+    return device.dense_integers(name, values)
 
 
 def sequence_lengths(
-    name: str, values: Any, sequences: int, limit: int | None, device: Device, unit: str = "frames"
-) -> Array | None:
-    """One length a sequence: an int64 NumPy array checked against `limit`, or a tensor on the GPU."""
+    name: str, values: Integers, sequences: int, limit: int | None, device: Device = NUMPY, unit: str = "frames"
+) -> Array:
+    """One length a sequence: an int64 NumPy array checked against `limit`, or an array that `device` holds."""
     if values is None:
         return None
-    if device.holds(values) and not checking_gpu_values():
-        lengths = on_gpu(name, values, device)
-    else:
-        lengths = whole_numbers(name, on_host(name, values))
+    lengths = on_gpu(name, values, device) if device.holds(values) else whole_numbers(name, values)
     if lengths.shape != (sequences,):
         if lengths.shape != (sequences, 1) and (lengths.ndim or sequences != 1):
             raise ValueError(
@@ -96,9 +108,9 @@ def sequence_lengths(
                 f"but is shaped {tuple(lengths.shape)}"
             )
         lengths = lengths.reshape(sequences)
-    if limit is not None and isinstance(lengths, np.ndarray) and sequences:
-        beyond = lengths.view(np.uint64) > limit  # a negative length is huge when unsigned
-        if np.count_nonzero(beyond):
-            index = int(beyond.argmax())
-            raise ValueError(f"{name} of sequence {index} is {lengths[index]}, outside 0..{limit}, the {unit} present")
+    if limit is None or not isinstance(lengths, np.ndarray) or not sequences:
+        return lengths
+    if lengths.item(lengths.argmin()) < 0 or lengths.item(lengths.argmax()) > limit:  # far quicker than min and max
+        index = ((lengths < 0) | (lengths > limit)).argmax()
+        raise ValueError(f"{name} of sequence {index} is {lengths[index]}, outside 0..{limit}, the {unit} present")
     return lengths

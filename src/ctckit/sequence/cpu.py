@@ -2,17 +2,18 @@
 
 from typing import NamedTuple
 
-from ctckit.runtime import threads
-from ctckit.runtime.arrays import Device, ceil_div
-from ctckit.runtime.cpu import Bytes, Int64s, Kernel, inline
-from ctckit.runtime.memory import Pointer, as_words, copy, is_null, splat, store
+from ctckit.runtime.compiler import Pointer
+from ctckit.runtime.cpu.kernel import Bytes, Int64s, Kernel, inline, workers_for
+from ctckit.runtime.cpu.memory import as_words, copy, is_null, splat, store
+from ctckit.runtime.sizes import Job, ceil_div
+from ctckit.runtime.steps import Steps
 from ctckit.runtime.target import LANES
-from ctckit.sequence.dispatch import LAST, MASK, REVERSE
+from ctckit.sequence.modes import LAST, MASK, REVERSE
 
 _BYTES_A_TASK = 1 << 21  # a huge page, so that two threads seldom fault on the same one
 
 
-class Move(NamedTuple):
+class Rows(NamedTuple):
     source: Bytes
     source_step_stride: int
     source_sequence_stride: int
@@ -53,7 +54,7 @@ def _fill(row: Pointer, size: int, pattern: int) -> None:
 
 
 @Kernel
-def move_rows(job: Move, task: int, worker: int) -> None:
+def move_rows(job: Rows, task: int, worker: int) -> None:
     batch_major = job.result_step_stride < job.result_sequence_stride
     inner_count = job.result_steps if batch_major else job.sequences
     first = task * job.task_rows
@@ -70,9 +71,9 @@ def move_rows(job: Move, task: int, worker: int) -> None:
         outer, inner = (outer, inner + 1) if inner + 1 < inner_count else (outer + 1, 0)
 
 
-def move(device: Device, job: dict[str, int]) -> None:
+def move(steps: Steps, job: Job) -> None:
     rows, size = job["result_steps"] * job["sequences"], job["row_size"]
     task_rows = ceil_div(_BYTES_A_TASK, size + 64)
     tasks = ceil_div(rows, task_rows)
-    workers = threads.worth_waking(device.threads(), tasks, rows * (size / 10 + 5))
-    move_rows.run("uint8", tasks, workers, job | {"task_rows": task_rows})
+    workers = workers_for(steps, tasks, rows * (size // 10 + 5))
+    move_rows.launch(steps, "uint8", tasks, workers, {**job, "task_rows": task_rows})

@@ -1,10 +1,10 @@
-// Each row of the result is a row of the source, or the fill pattern. Constant: UNIT, the widest type to which
+// Each row of the result is a row of the source, or the fill pattern. `unit` is the size of the widest type to which
 // every row is aligned.
 //
 // Bound by:  memory traffic. A filled row is never read, and in place a kept row is not touched.
 // Owners:    `row_lanes` threads in each of `row_tiles` blocks share a row. Nothing is exchanged.
 // Guards:    lengths are clamped to 0..T.
-#include "common.cuh"
+#include "runtime/cuda/common.cuh"
 
 constexpr int THREADS = 256, UNROLL = 8;
 enum Mode { MASK, REVERSE, LAST, SPREAD };
@@ -17,7 +17,7 @@ struct Job {
   i64 steps, result_steps, sequences, row_size;
   Integers lengths;
   i64 mode, in_place, pattern;
-  i64 row_lanes, row_tiles;
+  i64 unit, row_lanes, row_tiles;
 };
 
 // The step that a row comes from; -1 for the fill pattern.
@@ -28,7 +28,8 @@ DEVICE int source_step(int mode, int step, int length) {
   return step == length - 1 ? 0 : -1;
 }
 
-KERNEL(THREADS) move_rows(const GRID_CONSTANT Job job) {
+template <class Unit>
+DEVICE void move(const Job& job) {
   unsigned lanes = job.row_lanes, tiles = job.row_tiles;
   i64 row_index = (i64)(blockIdx.x / tiles) * (THREADS / lanes) + threadIdx.x / lanes;
   if (row_index >= job.result_steps * job.sequences) return;
@@ -36,13 +37,13 @@ KERNEL(THREADS) move_rows(const GRID_CONSTANT Job job) {
   int origin = source_step(job.mode, at.step, max(min(job.lengths.get(at.sequence, job.steps), job.steps), 0LL));
   if (origin >= 0 && job.in_place) return;
 
-  const UNIT* from =
-      (const UNIT*)(job.source + origin * job.source_step_stride + at.sequence * job.source_sequence_stride);
-  UNIT* to = (UNIT*)(job.result + at.step * job.result_step_stride + at.sequence * job.result_sequence_stride);
+  const Unit* from =
+      (const Unit*)(job.source + origin * job.source_step_stride + at.sequence * job.source_sequence_stride);
+  Unit* to = (Unit*)(job.result + at.step * job.result_step_stride + at.sequence * job.result_sequence_stride);
   i64 pattern[2] = {job.pattern, job.pattern};
-  UNIT fill, values[UNROLL];
+  Unit fill, values[UNROLL];
   memcpy(&fill, pattern, sizeof fill);
-  i64 units = job.row_size / sizeof(UNIT), tile = UNROLL * lanes;
+  i64 units = job.row_size / sizeof(Unit), tile = UNROLL * lanes;
   for (i64 first = blockIdx.x % tiles * tile + threadIdx.x % lanes; first < units; first += tiles * tile) {
     unsigned count = min(units - first, tile);
 #pragma unroll
@@ -51,4 +52,12 @@ KERNEL(THREADS) move_rows(const GRID_CONSTANT Job job) {
     for (int i = 0; i < UNROLL; i++)
       if (i * lanes < count) to[first + i * lanes] = values[i];
   }
+}
+
+KERNEL(THREADS) move_rows(const GRID_CONSTANT Job job) {
+  if (job.unit == 16) move<uint4>(job);
+  else if (job.unit == 8) move<uint2>(job);
+  else if (job.unit == 4) move<int>(job);
+  else if (job.unit == 2) move<short>(job);
+  else move<char>(job);
 }

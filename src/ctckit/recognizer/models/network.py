@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ctckit.nn import LSTM
 from ctckit.recognizer.features.images import FRAME_COLUMNS
-from ctckit.runtime.arrays import round_up
+from ctckit.runtime.sizes import round_up
 from ctckit.sequence import sequence_mask
 
 # Convolution libraries plan anew for every shape, so batches come in few widths.

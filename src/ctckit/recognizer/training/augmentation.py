@@ -13,7 +13,7 @@ from torch.nn import functional
 
 from ctckit.recognizer.features.images import FRAME_COLUMNS
 from ctckit.recognizer.models.network import WIDTH_STEP
-from ctckit.runtime.arrays import round_up
+from ctckit.runtime.sizes import round_up
 
 # Each is the most that is drawn either way; shifts are fractions of the height.
 _ZOOM, _STRETCH, _SLANT, _SHIFT, _WOBBLE, _WEIGHT = 0.18, 0.12, 0.15, 0.07, 0.025, 0.8

@@ -13,7 +13,7 @@ import numpy as np
 import torch
 
 from ctckit.greedy import greedy_decode
-from ctckit.loss.diagnosis import frames_needed
+from ctckit.lattice.targets import frames_needed
 from ctckit.recognizer.data.finding import Skip
 from ctckit.recognizer.data.lines import Lines
 from ctckit.recognizer.features.images import FRAME_COLUMNS

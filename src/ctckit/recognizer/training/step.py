@@ -15,7 +15,7 @@ from torch import Tensor
 from ctckit.loss import ctc_loss
 from ctckit.recognizer.models.network import Network
 from ctckit.recognizer.training.cluster import data_parallel
-from ctckit.runtime.arrays import round_up
+from ctckit.runtime.sizes import round_up
 
 _LABELS_STEP = 64  # targets are padded to a multiple of this, so that they come in few shapes
 _MOST_GRAPHS = 256
@@ -42,6 +42,7 @@ class TrainingStep:
         )
         self._seen: set[tuple[int, ...]] = set()
         self._graphs: dict[tuple[int, ...], tuple[torch.cuda.CUDAGraph, list[Tensor], tuple[Tensor, Tensor]]] = {}
+        self._stream: torch.cuda.Stream | None = None
         self._memory = torch.cuda.graph_pool_handle() if self._graphed else None
 
     def __call__(
@@ -56,7 +57,9 @@ class TrainingStep:
         shape = *ink.shape, labels.shape[1]
         if shape in self._seen and shape not in self._graphs and len(self._graphs) < _MOST_GRAPHS:
             graph, inputs = torch.cuda.CUDAGraph(), [tensor.to(ink.device, copy=True) for tensor in batch]
-            with torch.cuda.graph(graph, self._memory):
+            self._stream = self._stream or torch.cuda.Stream(ink.device)
+            # A graph is captured on the current device, and by default on a stream of whichever one came first.
+            with torch.cuda.device(ink.device), torch.cuda.graph(graph, self._memory, self._stream):
                 self._graphs[shape] = graph, inputs, self._run(inputs)
         if shape not in self._graphs:
             if self._graphed:

@@ -182,7 +182,7 @@ class _Reader:
         job = model.job() | {"block": np.frombuffer(self.block, np.uint8).ctypes.data, "size": len(self.block)}
         job |= {"length": length, "expected": expected, "progress": self.progress.ctypes.data}
         job |= addresses_of(self.scratch)
-        self.filling.read_section.run("float32", 1, 1, job)
+        self.filling.read_section.run(job)
         if self.progress["fault"] == parsing.FULL:
             raise _TablesFullError
         if fault := int(self.progress["fault"]):
@@ -248,7 +248,7 @@ def _read(file: IO[bytes], name: str, roomy: bool) -> tuple[Tables, Marks]:
     for _ in reader.blocks:  # gzip's checksum is at the very end
         pass
     reader.scratch.clear()  # linking is when the most memory is in use
-    reader.filling.link.run("float32", 1, 1, model.job())
+    reader.filling.link.run(model.job())
     if count := int(reader.progress["positive"]):
         oddities.append(f"{count} of its log probabilities are above 0, and count as 0")
     if count := int(reader.progress["repeated"]):

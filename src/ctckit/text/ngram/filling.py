@@ -8,9 +8,9 @@ Each table receives its entries in the file's order, so the first of two equal o
 import math
 from typing import NamedTuple
 
-from ctckit.runtime.cpu import Bytes, Int64s, Kernel, inline
-from ctckit.runtime.hashing import home_slot, next_slot
-from ctckit.runtime.memory import copy, prefetch
+from ctckit.runtime.cpu.hashing import home_slot, next_slot
+from ctckit.runtime.cpu.kernel import Bytes, Int64s, Kernel, inline
+from ctckit.runtime.cpu.memory import copy, prefetch
 from ctckit.text.ngram.parsing import FINE, FULL, NO_UNIGRAM, Section, split_group
 from ctckit.text.ngram.query import Model, advance, home_node, key_of, locate, word_digest, word_slot
 

@@ -1,12 +1,12 @@
 """Splits the lines of an ARPA file into numbers and words, a group of lines at a time, for `filling.py`."""
 
 import math
-from typing import Annotated, Any, NamedTuple
+from typing import Annotated, NamedTuple
 
 from ctckit.runtime.arrays import record
-from ctckit.runtime.cpu import Bytes, inline, outline
-from ctckit.runtime.memory import Pointer
-from ctckit.runtime.records import Record
+from ctckit.runtime.compiler import Pointer
+from ctckit.runtime.cpu.kernel import Bytes, inline, noinline
+from ctckit.runtime.cpu.records import Record
 
 FINE, MALFORMED, NO_UNIGRAM, TOO_MANY, FULL = range(5)
 PROGRESS = record(longs="position line read words fault positive repeated")
@@ -24,9 +24,9 @@ class Section(NamedTuple):
     size: int
     length: int  # of this section's n-grams
     expected: int  # lines in all, or -1 for any number
-    progress: Annotated[Any, PROGRESS]
-    group_lines: Annotated[Any, LINE]
-    group_words: Annotated[Any, WORD]  # `length` for each line
+    progress: Annotated[Pointer, PROGRESS]
+    group_lines: Annotated[Pointer, LINE]
+    group_words: Annotated[Pointer, WORD]  # `length` for each line
 
 
 @inline
@@ -34,7 +34,7 @@ def _is_gap(byte: int) -> bool:
     return (byte == _SPACE) | (byte == _TAB) | (byte == _RETURN)
 
 
-@outline
+@noinline
 def _field(block: Pointer, position: int) -> tuple[int, int]:
     """The bounds of the line's next field, which are equal at its end."""
     while _is_gap(block[position]):
@@ -54,7 +54,7 @@ def _is_infinity(letters: Pointer, size: int) -> bool:
     return same == size and size in (3, 8)
 
 
-@outline
+@noinline
 def _number(block: Pointer, position: int, end: int) -> float:
     """NaN for what is not a number."""
     sign = -1.0 if block[position] == _MINUS else 1.0

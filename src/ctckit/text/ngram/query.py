@@ -6,9 +6,9 @@ checked, and every loop ends.
 
 from typing import NamedTuple
 
-from ctckit.runtime.cpu import Bytes, Float32s, Float64s, Int32s, Int64s, Kernel, inline, outline
-from ctckit.runtime.hashing import SEED, home_slot, mixed, next_slot
-from ctckit.runtime.memory import Pointer
+from ctckit.runtime.compiler import Pointer
+from ctckit.runtime.cpu.hashing import SEED, home_slot, mixed, next_slot
+from ctckit.runtime.cpu.kernel import Bytes, Float32s, Float64s, Int32s, Int64s, Kernel, inline, noinline
 
 
 class Model(NamedTuple):
@@ -83,7 +83,7 @@ def locate(model: Model, length: int, key: int) -> int:
     return -1
 
 
-@outline
+@noinline
 def advance(model: Model, state: int, word: int) -> tuple[float, int]:
     """log10 P(word | state), and the state after it."""
     total, found, length = 0.0, False, model.order - 1

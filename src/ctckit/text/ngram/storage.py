@@ -8,7 +8,7 @@ from typing import IO, Any
 
 import numpy as np
 
-from ctckit.runtime.arrays import ceil_div, round_up
+from ctckit.runtime.sizes import ceil_div, round_up
 from ctckit.text.ngram.tables import DTYPES, HIGHEST_ORDER, MOST_NODES, Marks, Tables
 
 MAGIC, VERSION = b"ctckit n-gram LM", 1

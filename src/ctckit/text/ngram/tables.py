@@ -79,5 +79,5 @@ def look_up(model: Tables, words: list[str], state: int, unknown: int) -> tuple[
     arrays = dict(zip(("letters", "letter_starts"), packed(words), strict=True))
     arrays |= {"ids": np.empty(len(words), np.int64), "scores": np.empty(len(words))}
     job = model.job() | {"size": len(words), "state": state, "unknown": unknown}
-    score_words.run("float32", 1, 1, job | addresses_of(arrays))
+    score_words.run(job | addresses_of(arrays))
     return arrays["ids"], arrays["scores"]

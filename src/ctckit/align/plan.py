@@ -1,0 +1,48 @@
+"""Forced alignment's plan, and the checks before it."""
+
+import struct
+from typing import NamedTuple
+
+from ctckit.align import cpu, cuda
+from ctckit.lattice.targets import Labelling, read_batch
+from ctckit.runtime import checks, plan
+from ctckit.runtime.arrays import Array, real_dtype
+from ctckit.runtime.cuda.gpu import Gpu
+from ctckit.runtime.devices import Device
+from ctckit.runtime.sizes import Job
+from ctckit.runtime.steps import Output, Steps
+
+
+class Options(NamedTuple):
+    blank: int
+    batch_first: bool
+    wildcard: bool
+    skip_ends: bool
+    penalty: float
+    max_target_length: int | None
+
+
+def outputs(job: Job, dtype: str, batched: bool) -> dict[str, Output]:
+    batch, real = (job["sequences"],) if batched else (), real_dtype(dtype)
+    frames = Output((*batch, job["frames"]), "int64")
+    tokens = {"ids": frames, "counts": Output(batch, "int64"), "starts": frames, "ends": frames}
+    return {"path": frames, "totals": Output(batch, real), **tokens, "confidences": Output(frames.shape, real)}
+
+
+def _build(steps: Steps, job: Job, gpu: Gpu | None, dtype: str, classes: int, batched: bool) -> None:
+    job = {**job, "classes": classes, **steps.allocate(outputs(job, dtype, batched))}
+    if gpu is None:
+        cpu.align(steps, job, dtype)
+    else:
+        cuda.align(steps, gpu, job, dtype, classes)
+
+
+def align(device: Device, scores: Array, labelling: Labelling, options: Options) -> list[Array]:
+    """The paths, their scores, and the fields of `Tokens`."""
+    view = checks.scores_view("scores", scores, device, options.batch_first)
+    job, _, placed = read_batch(device, view, labelling, options.blank, options.max_target_length, options.wildcard)
+    job |= {"scores": view.address, "frame_stride": view.strides[0], "sequence_stride": view.strides[1]}
+    job |= {"wildcard": options.wildcard, "skip_ends": options.skip_ends}
+    job["width"] = min(job["width"], job["frames"])  # no longer target fits
+    (job["penalty"],) = struct.unpack("q", struct.pack("d", options.penalty))
+    return list(plan.run(device, _build, (view.dtype, view.shape[2], scores.ndim == 3), job, placed.uploads).values())

@@ -1,0 +1,1 @@
+"""Beam search's kernels."""

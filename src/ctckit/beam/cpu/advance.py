@@ -1,0 +1,319 @@
+"""CTC prefix beam search. A task owns one sequence, and can stop after any frame and go on later.
+
+For a prefix y whose last label is c, and the frame's probabilities p:
+
+    after_blank'(y) = p[blank] * (after_blank(y) + in_label(y))
+    in_label'(y)    = p[c] * (in_label(y) + after_blank(x) + in_label(x))      where x is y without c
+
+The last term is left out if x also ends in c. The same recurrence with max for sum gives each prefix's best path.
+A frame first extends the beam while its values are still the old ones, then updates it in place, then prunes.
+Prefixes are told apart by a 64-bit digest of their labels.
+
+Two prefixes that agree in their last four labels and in all that the language can still see have the same future. With
+pruning, or once the beam overflows, only the better stays, and the other is kept in its history as a fork. Otherwise
+the beam of a long input fills up with variants of its distant past.
+"""
+
+import math
+from typing import Annotated, Any, NamedTuple
+
+from ctckit.beam.cpu.history import add_fork, collect, entry_for, likelier_track
+from ctckit.beam.cpu.text import Language, add_token, end_text, future_of, may_end
+from ctckit.beam.records import ENTRY, PREFIX, SEARCH
+from ctckit.runtime.compiler import Pointer
+from ctckit.runtime.cpu.exponential import row_exp_sum, row_maximum
+from ctckit.runtime.cpu.hashing import home_slot, mixed, next_slot
+from ctckit.runtime.cpu.kernel import Float64s, Int32s, Int64s, Kernel, Scores, inline, noinline
+from ctckit.runtime.cpu.memory import clear, load_first
+from ctckit.runtime.cpu.records import Record
+from ctckit.runtime.cpu.simd import any_lane
+from ctckit.runtime.target import LANES
+
+_NEVER = -math.inf
+_LOWEST = -1e300  # the cutoff before there is any, which still turns away probability 0
+
+
+class Advance(NamedTuple):
+    language: Language
+    scores: Scores
+    frame_stride: int
+    sequence_stride: int
+    classes: int
+    lengths: Int64s
+    finish: int
+    searches: Annotated[Pointer, SEARCH]
+    beams: Annotated[Pointer, PREFIX]  # for each sequence: the beam, room for its extensions, and one spare
+    pool_size: int
+    histories: Annotated[Pointer, ENTRY]
+    history_size: int
+    entries_a_frame: int  # at most
+    unsettled_limit: int
+    numbers: Float64s  # each worker's scratch, as are the next two
+    candidates: Int32s
+    places: Int32s
+    scratch_stride: int
+
+
+class Frame(NamedTuple):
+    row: Pointer
+    floor: float  # scores below it are pruned
+    normalizer: float
+    number: int
+    blank: float  # its log probability, which a lexicon cannot do without
+
+
+@inline
+def _log_probability(frame: Frame, token: int) -> float:
+    return frame.row[token] - frame.normalizer if token >= 0 and frame.row[token] >= frame.floor else _NEVER
+
+
+@inline
+def _log_add(a: float, b: float) -> float:
+    high, low = max(a, b), min(a, b)
+    return high if low == _NEVER else high + math.log1p(math.exp(low - high))
+
+
+@noinline
+def _threshold(numbers: Pointer, count: int, keep: int) -> tuple[float, int]:
+    """The least of the `keep` greatest, and how many of those are equal to it. Reorders the numbers."""
+    low, high = 0, count - 1
+    while low < high:
+        pivot, left, right = numbers[keep - 1], low, high
+        while left <= right:
+            while numbers[left] > pivot:
+                left += 1
+            while numbers[right] < pivot:
+                right -= 1
+            if left <= right:
+                numbers[left], numbers[right] = numbers[right], numbers[left]
+                left, right = left + 1, right - 1
+        low, high = left if right < keep - 1 else low, right if keep - 1 < left else high
+    ties = 0
+    for index in range(keep):
+        ties += numbers[index] == numbers[keep - 1]
+    return numbers[keep - 1], ties
+
+
+@noinline
+def _keep_best(pool: Any, count: int, keep: int, cutoff: float, numbers: Pointer) -> tuple[int, float]:
+    """Packs at most `keep` prefixes that reach the cutoff, the earlier of equals first. Gives count and cutoff."""
+    passing, ties = 0, count
+    for index in range(count):
+        numbers[passing] = pool[index].score
+        passing += pool[index].score >= cutoff
+    if passing > keep:
+        cutoff, ties = _threshold(numbers, passing, keep)
+    kept = 0
+    for index in range(count):
+        score = pool[index].score
+        if score > cutoff or (score == cutoff and ties > 0):
+            if kept != index:
+                pool[kept] = pool[index]
+            kept, ties = kept + 1, ties - (score == cutoff)
+    return kept, cutoff
+
+
+@inline
+def _candidates(job: Advance, frame: Frame, tokens: Pointer, numbers: Pointer) -> int:
+    """Lists the labels that may extend a prefix, in order."""
+    settings, count = job.language.settings[0], 0
+    for start in range(0, job.classes, LANES):
+        scores = load_first(frame.row + start, job.classes - start, _NEVER)
+        if any_lane(scores > frame.floor - 1 - 1e-6 * abs(frame.floor)):
+            for token in range(start, min(start + LANES, job.classes)):
+                tokens[count], numbers[count] = token, frame.row[token]
+                count += (frame.row[token] >= frame.floor) & (token != settings.blank)
+    if count <= settings.most_tokens:
+        return count
+    least, ties = _threshold(numbers, count, settings.most_tokens)
+    kept = 0
+    for index in range(count):
+        tokens[kept], score = tokens[index], frame.row[tokens[index]]
+        kept, ties = kept + (score > least or (score == least and ties > 0)), ties - (score == least)
+    return kept
+
+
+@inline
+def _slot_of(places: Pointer, slots: int, beam: Any, digest: int) -> int:
+    """In a table of index + 1: where the prefix with that digest is, or belongs."""
+    slot = home_slot(digest, slots)
+    while places[slot] and beam[places[slot] - 1].digest != digest:
+        slot = next_slot(slot, slots)
+    return slot
+
+
+@inline
+def _total_before(parent: Record, token: int) -> float:
+    return parent.after_blank.total if token == parent.token else parent.acoustic
+
+
+@inline
+def _enter(track: Record, parent: Record, token: int, frame: Frame, history: Any, search: Record) -> None:
+    """Makes `track` the paths that go from `parent` into a new label in this frame."""
+    source, emitted = (
+        parent.after_blank if token == parent.token else likelier_track(parent),
+        _log_probability(frame, token),
+    )
+    track.total, track.best = _total_before(parent, token) + emitted, source.best + emitted
+    track.previous, track.entry = entry_for(history, search, parent.token, source), -1
+    track.start, track.end, track.mass = frame.number, frame.number + 1, math.exp(emitted)
+
+
+@inline
+def _copy_path(track: Record, source: Record) -> None:
+    track.best, track.mass, track.previous = source.best, source.mass, source.previous
+    track.start, track.end = source.start, source.end
+
+
+@inline
+def _rescore(settings: Record, prefix: Record) -> float:
+    prefix.score = prefix.acoustic + settings.lm_weight * prefix.text.lm_score + prefix.text.bonus + prefix.text.outlook
+    return prefix.score
+
+
+@inline
+def _stay(settings: Record, prefix: Record, frame: Frame) -> None:
+    """Takes a prefix through the frame unchanged, and adds the paths that are entering it."""
+    after_blank, in_label, entering = prefix.after_blank, prefix.in_label, prefix.entering
+    blank, repeat = frame.blank, _log_probability(frame, prefix.token)
+    if in_label.best > after_blank.best:
+        _copy_path(after_blank, in_label)
+    after_blank.total, after_blank.best = prefix.acoustic + blank, after_blank.best + blank
+    in_label.total, in_label.best = _log_add(in_label.total + repeat, entering.total), in_label.best + repeat
+    if entering.best > in_label.best:
+        _copy_path(in_label, entering)
+    elif in_label.best > _NEVER:
+        in_label.end, in_label.mass = frame.number + 1, in_label.mass + math.exp(repeat)
+    entering.total = entering.best = _NEVER
+    after_blank.entry = in_label.entry = -1
+    prefix.acoustic = _log_add(after_blank.total, in_label.total)
+    _rescore(settings, prefix)
+
+
+@inline
+def _extend(job: Advance, frame: Frame, beam: Any, history: Any, search: Record, worker: int) -> int:
+    """Writes the promising new prefixes after the beam, and returns their number."""
+    settings, count, offset = job.language.settings[0], search.prefixes, worker * job.scratch_stride
+    tokens, numbers, places = job.candidates + offset, job.numbers + offset, job.places + offset
+    candidates = _candidates(job, frame, tokens, numbers)
+    if candidates == 0:
+        return 0
+    slots, cutoff = 4 * count, _LOWEST
+    clear(places, slots)
+    for index in range(count):
+        places[_slot_of(places, slots, beam, beam[index].digest)] = index + 1
+        cutoff = max(cutoff, beam[index].score + frame.blank - settings.beam_threshold)
+    for index in range(count):
+        if _log_probability(frame, beam[index].token) > _NEVER:
+            parent = places[_slot_of(places, slots, beam, beam[index].parent)] - 1
+            if parent >= 0:
+                _enter(beam[index].entering, beam[parent], beam[index].token, frame, history, search)
+    new, made = beam + count, 0
+    for index in range(count):
+        parent = beam[index]
+        ceiling = parent.score - parent.acoustic - min(parent.text.outlook, 0.0) + settings.greatest_gain
+        for candidate in range(candidates):
+            token = tokens[candidate]
+            acoustic = _total_before(parent, token) + _log_probability(frame, token)
+            digest = mixed(parent.digest, token)
+            if acoustic + ceiling < cutoff or places[_slot_of(places, slots, beam, digest)]:
+                continue
+            new[made] = parent
+            child = new[made]
+            child.acoustic = acoustic
+            if not add_token(job.language, child.text, token) or not _rescore(settings, child) >= cutoff:
+                continue
+            child.token, child.digest, child.parent = token, digest, parent.digest
+            child.recent = parent.recent << 16 ^ (token + 1)
+            _enter(child.in_label, parent, token, frame, history, search)
+            child.after_blank.total = child.after_blank.best = child.entering.total = child.entering.best = _NEVER
+            child.after_blank.previous = child.after_blank.entry = -1
+            cutoff, made = max(cutoff, child.score - settings.beam_threshold), made + 1
+            if count + made == job.pool_size - 1:
+                made, cutoff = _keep_best(new, made, settings.beam_size, cutoff, numbers)
+    return made
+
+
+@inline
+def _recombine(beam: Any, count: int, cutoff: float, history: Any, search: Record, places: Pointer) -> None:
+    """Gives each prefix that has a better one's future the score -inf."""
+    slots = 2 * count
+    clear(places, slots)
+    for index in range(count):
+        if beam[index].score < cutoff:
+            continue
+        future = mixed(future_of(beam[index].text), beam[index].recent)
+        beam[index].future, slot = future, home_slot(future, slots)
+        while places[slot] and beam[places[slot] - 1].future != future:
+            slot = next_slot(slot, slots)
+        other = places[slot] - 1
+        if other < 0 or beam[index].score > beam[other].score:
+            places[slot] = index + 1
+        if other >= 0:
+            winner, loser = beam[places[slot] - 1], beam[index + other - (places[slot] - 1)]
+            for track in (winner.after_blank, winner.in_label):
+                if track.total > _NEVER:
+                    add_fork(history, search, track, winner, loser)
+            loser.score = _NEVER
+
+
+@inline
+def _step(job: Advance, frame: Frame, beam: Any, history: Any, search: Record, worker: int) -> None:
+    settings, offset, spare = job.language.settings[0], worker * job.scratch_stride, job.pool_size - 1
+    made = _extend(job, frame, beam, history, search, worker)
+    count, best, reserve = search.prefixes + made, _LOWEST, -1
+    for index in range(count):
+        if index < search.prefixes:
+            _stay(settings, beam[index], frame)
+        best = max(best, beam[index].score)
+        if settings.closed and may_end(settings, beam[index].text) and beam[index].score > _NEVER:
+            reserve = index if reserve < 0 or beam[index].score > beam[reserve].score else reserve
+    cutoff = max(best - settings.beam_threshold, _LOWEST)
+    if made and count > (1 if settings.prune else settings.beam_size):
+        _recombine(beam, count, cutoff, history, search, job.places + offset)
+    if reserve >= 0:  # the best prefix that is whole words is never pruned, so a lexicon always leaves an answer
+        beam[spare] = beam[reserve]
+        beam[reserve].score = _NEVER
+    search.prefixes = _keep_best(beam, count, settings.beam_size, cutoff, job.numbers + offset)[0]
+    if reserve >= 0:
+        beam[search.prefixes] = beam[spare]
+        search.prefixes += 1
+
+
+@inline
+def _finish(job: Advance, beam: Any, history: Any, search: Record) -> None:
+    """Fills in the `final_` fields, and leaves the search able to go on."""
+    settings, entries, spare = job.language.settings[0], search.entries, job.pool_size - 1
+    for index in range(search.prefixes):
+        prefix = beam[index]
+        beam[spare] = prefix
+        text, is_whole = beam[spare].text, may_end(settings, prefix.text)
+        prefix.final_lm_state = end_text(job.language, text)
+        prefix.final_lm_score = text.lm_score
+        prefix.final_score = prefix.acoustic + settings.lm_weight * text.lm_score + text.bonus if is_whole else _NEVER
+        prefix.final_entry = entry_for(history, search, prefix.token, likelier_track(beam[spare]))
+    search.entries = entries
+
+
+@Kernel
+def advance_search(job: Advance, sequence: int, worker: int) -> None:
+    """Stops early at a frame that is no distribution, or when the history needs more room."""
+    settings, search = job.language.settings[0], job.searches[sequence]
+    beam, history = job.beams + sequence * job.pool_size, job.histories + sequence * job.history_size
+    while search.position < job.lengths[sequence]:
+        if search.entries - search.settled > job.unsettled_limit:
+            collect(history, search, beam, job.places + worker * job.scratch_stride)
+        if search.entries + job.entries_a_frame > job.history_size:
+            return
+        row = job.scores + (search.position * job.frame_stride + sequence * job.sequence_stride)
+        top = row_maximum(row, job.classes)
+        normalizer = top + math.log(1.0 * row_exp_sum(row, job.classes, top, row + job.frame_stride))
+        if not _NEVER < normalizer < math.inf:
+            search.bad_frame = search.frame
+            return
+        floor = max(top - settings.token_threshold, _LOWEST)
+        blank = row[settings.blank] - normalizer if settings.closed or row[settings.blank] >= floor else _NEVER
+        _step(job, Frame(row, floor, normalizer, search.frame, blank), beam, history, search, worker)
+        search.frame, search.position = search.frame + 1, search.position + 1
+    if job.finish:
+        _finish(job, beam, history, search)

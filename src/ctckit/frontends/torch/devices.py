@@ -1,0 +1,135 @@
+"""torch's devices: its allocator, thread count, streams and cuBLAS handle."""
+
+import ctypes
+import functools
+import mmap
+import sys
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from torch import Tensor, cuda
+
+from ctckit.frontends.torch import gate
+from ctckit.runtime import threads
+from ctckit.runtime.arrays import NOT_WHOLE, Array, View
+from ctckit.runtime.cuda.gpu import Gpu, uploads_of
+from ctckit.runtime.devices import Device, Placed
+from ctckit.runtime.extras import needs_extra
+from ctckit.runtime.sizes import round_up
+
+DTYPES = {str(t).removeprefix("torch."): t for t in vars(torch).values() if isinstance(t, torch.dtype)}
+NAMES = {dtype: name for name, dtype in DTYPES.items()}
+_HUGE_PAGE = 2 << 20
+_libc = ctypes.CDLL(None) if sys.platform == "linux" else None
+# Up to this many host integers ride in kernel arguments, which is quicker than pinning a copy.
+_MOST_INLINE_INTEGERS = 4096
+
+
+class TorchDevice(Device):
+    def __init__(self, device: torch.device) -> None:
+        self.device = device
+        # `new_empty` has no keywords to parse, which makes it about twice as quick as `torch.empty`.
+        self._template = functools.cache(lambda dtype: torch.empty(0, dtype=DTYPES[dtype], device=device))
+
+    def context(self) -> tuple[int, int, int, int]:
+        count = torch.get_num_threads()
+        return 0, count, *threads.team(count)
+
+    def empty(self, shape: Sequence[int], dtype: str) -> Tensor:
+        tensor = self._template(dtype).new_empty(shape)
+        if self.gpu is None and _libc is not None and tensor.nbytes >= 2 * _HUGE_PAGE:
+            # Faulting in small pages takes longer than any of our kernels takes to fill them.
+            start = round_up(tensor.data_ptr(), mmap.PAGESIZE)
+            size = ctypes.c_size_t(tensor.nbytes - mmap.PAGESIZE)
+            _libc.madvise(ctypes.c_void_p(start), size, mmap.MADV_HUGEPAGE)
+        return tensor
+
+    def dtype(self, array: Tensor) -> str:
+        return NAMES[array.dtype]
+
+    def address(self, array: Tensor | None) -> int:
+        return 0 if array is None else array.data_ptr()
+
+    def view(self, array: Tensor) -> View:
+        return View(array.data_ptr(), array.shape, array.stride(), NAMES[array.dtype], array)
+
+    def contiguous(self, array: Tensor) -> Tensor:
+        return array.contiguous()
+
+
+class CudaDevice(TorchDevice):
+    gpu: Gpu
+
+    def __init__(self, device: torch.device, gpu: Gpu) -> None:
+        super().__init__(device)
+        self.gpu, self._index = gpu, device.index
+
+    def context(self) -> tuple[int, int, int, int]:
+        # The public spelling, torch.cuda.current_stream, costs more than a launch.
+        return torch._C._cuda_getCurrentRawStream(self._index), 1, 0, 0
+
+    def blas_handle(self) -> int:
+        if cuda.current_device() != self._index:
+            with cuda.device(self._index):
+                return self.blas_handle()
+        self.gpu.ensure_context()
+        return cuda.current_blas_handle()
+
+    def holds(self, values: object) -> bool:
+        return isinstance(values, Tensor) and values.device == self.device
+
+    def dense_integers(self, name: str, values: Tensor) -> Tensor:
+        values = gate.admit(name, values)
+        if values.is_floating_point():
+            values = values.clamp(min=-1)  # -inf is padding too
+            return values.long().where(values.frac() == 0, NOT_WHOLE).contiguous()
+        return (values if values.dtype in (torch.int64, torch.int32) else values.long()).contiguous()
+
+    def place(self, **integers: Array | None) -> Placed:
+        """As `Integers` in common.cuh reads them: bit 0 of the address is set for 32-bit values."""
+        owners, uploads, uploaded = [], b"", 0
+        if from_host := [array for array in integers.values() if isinstance(array, np.ndarray)]:
+            values = np.concatenate(from_host, axis=None, dtype=np.int32)
+            large = values.size > _MOST_INLINE_INTEGERS and self.device.type == "cuda"
+            if large and not self._is_capturing():
+                owners.append(torch.from_numpy(values).pin_memory().to(self.device, non_blocking=True))
+            else:
+                owners.append(self.empty((values.size,), "int32"))
+                uploads = uploads_of(owners[0].data_ptr(), values)
+            uploaded = owners[0].data_ptr()
+        addresses = dict.fromkeys(integers, 0)
+        for name, array in integers.items():
+            if isinstance(array, np.ndarray):
+                addresses[name], uploaded = uploaded | 1, uploaded + 4 * array.size
+            elif array is not None:
+                addresses[name] = array.data_ptr() | (array.dtype == torch.int32)
+                owners.append(array)
+        return Placed(addresses, uploads, owners)
+
+    def _is_capturing(self) -> bool:
+        with cuda.device(self._index):
+            return cuda.is_current_stream_capturing()
+
+
+_devices: dict[torch.device, TorchDevice] = {}
+_GPU_TYPES = {"cuda"}
+
+
+def runs_on_gpu(tensor: Tensor) -> bool:
+    """Unlike `device_of`, this opens nothing, so a compiler can trace it."""
+    return tensor.device.type in _GPU_TYPES and not gate.lacks_kernels(tensor)
+
+
+def device_of(tensor: Tensor) -> TorchDevice:
+    return _devices.get(tensor.device) or _devices.setdefault(tensor.device, _open(tensor))
+
+
+def _open(tensor: Tensor) -> TorchDevice:
+    if not runs_on_gpu(tensor):
+        return TorchDevice(tensor.device)
+    major = int(str(torch.version.cuda).split(".")[0])
+    gpu = Gpu(tensor.device.index, major)
+    with needs_extra(f"cu{major}", "Running on a GPU"):
+        import ctckit.runtime.cuda.nvrtc  # noqa: F401
+    return CudaDevice(tensor.device, gpu)

@@ -1,0 +1,167 @@
+"""The gate that every tensor passes before a kernel is given its address.
+
+A call is *direct* if its tensors are plain memory and nothing is watching. Any other goes through a registered
+operator, where torch's dispatcher records it, or turns each tensor into plain memory, and `admit` checks that it did.
+Both tests list what is allowed, so a kind of tensor or of tracing that torch adds later is never taken for plain.
+"""
+
+import functools
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NoReturn, TypeAlias, TypeVar
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch._C import _dispatch_keys, _dispatch_tls_local_include_set
+from torch.autograd import forward_ad
+
+Context: TypeAlias = Any  # autograd's `ctx`, which takes any attribute
+T = TypeVar("T")
+
+
+def _all_but(names: str) -> int:
+    keys = [key for name in names.split() if (key := torch._C._parse_dispatch_key(name)) is not None]
+    return ~functools.reduce(int.__or__, [torch.DispatchKeySet(key).raw_repr() for key in keys])
+
+
+_ODD = _all_but("CPU CUDA ADInplaceOrView AutogradCPU AutogradCUDA AutocastCPU AutocastCUDA Named")
+_WATCHING = _all_but("BackendSelect ADInplaceOrView")
+_PLAIN_TYPES = Tensor, torch.nn.Parameter
+
+
+def is_watched() -> bool:
+    """By a compiler, a tracer, a torch.func transform or a dispatch mode."""
+    return torch.compiler.is_compiling() or bool(_dispatch_tls_local_include_set().raw_repr() & _WATCHING)
+
+
+def in_forward_mode() -> bool:
+    return forward_ad._current_level >= 0
+
+
+def is_exported() -> bool:
+    """Whether torch.onnx.export is running, in either of its two ways, and needs standard operators."""
+    return (torch.compiler.is_exporting() or torch.jit.is_tracing()) and torch.onnx.is_in_onnx_export()
+
+
+def is_plain(tensor: Tensor) -> bool:
+    """Whether its values are what its memory holds. FSDP, for one, takes a tensor's memory away between uses."""
+    if _dispatch_keys(tensor).raw_repr() & _ODD:
+        return False
+    return tensor.untyped_storage().data_ptr() != 0 or tensor.numel() == 0
+
+
+def is_direct(*tensors: Tensor | None) -> bool:
+    if is_watched() or in_forward_mode():
+        return False
+    for tensor in tensors:
+        if tensor is not None and not (type(tensor) in _PLAIN_TYPES and is_plain(tensor)):
+            return False
+    return torch.version.hip is None or not any(tensor is not None and tensor.is_cuda for tensor in tensors)
+
+
+def dense(name: str, tensor: Tensor) -> Tensor:
+    if tensor.is_nested or tensor.layout != torch.strided:
+        kind = "nested" if tensor.is_nested else tensor.layout
+        raise TypeError(f"{name} is a {kind} tensor; make it an ordinary one with to_dense() or to_padded_tensor()")
+    return tensor
+
+
+def admit(name: str, tensor: Tensor) -> Tensor:
+    """The same values as plain memory."""
+    if is_plain(tensor):
+        return tensor
+    if dense(name, tensor)._is_zerotensor():
+        return torch.zeros(tensor.shape, dtype=tensor.dtype, device=tensor.device)
+    if is_plain(resolved := tensor.resolve_conj().resolve_neg()):
+        return resolved
+    raise NotImplementedError(
+        f"{name} has no values in memory to read: it is a meta, fake, quantised or wrapped tensor, or has been freed"
+    )
+
+
+def lacks_kernels(tensor: Tensor) -> bool:
+    """ROCm calls its devices cuda too."""
+    return not (tensor.is_cpu or tensor.is_meta or (tensor.is_cuda and torch.version.hip is None))
+
+
+@functools.cache
+def _warn_of_detour(kind: str) -> None:
+    warnings.warn(f"ctckit has no kernels for {kind} devices and computes on the CPU instead", stacklevel=4)
+
+
+def via_cpu(tensor: Tensor) -> Tensor:
+    """On a device that has kernels. Warns, once for each kind that has none."""
+    if not lacks_kernels(tensor):
+        return tensor
+    if not torch.compiler.is_compiling():
+        _warn_of_detour("ROCm" if tensor.is_cuda else tensor.device.type)
+    return tensor.cpu()
+
+
+def _is_recorded() -> bool:
+    """By a tracer that would take what the host reads for a constant. Dynamo breaks the graph instead."""
+    if torch.compiler.is_dynamo_compiling() or not is_watched():
+        return False
+    from torch.fx.experimental.proxy_tensor import get_proxy_mode
+
+    return torch.jit.is_tracing() or get_proxy_mode() is not None
+
+
+def to_numpy(name: str, tensor: Tensor) -> np.ndarray:
+    if _is_recorded():
+        raise NotImplementedError(f"{name} is read on the host here, which a trace cannot record")
+    if not torch.compiler.is_compiling() and not is_plain(tensor):
+        tensor = admit(name, dense(name, tensor).cpu() if lacks_kernels(tensor) else tensor)
+    return (tensor.float() if tensor.dtype == torch.bfloat16 else tensor).numpy(force=True)
+
+
+class _Tangentless(torch.autograd.Function):
+    """torch asks for `jvp` just when the argument has a tangent, under however many transforms."""
+
+    generate_vmap_rule = True
+
+    @staticmethod
+    def forward(tensor: Tensor, operation: str) -> Tensor:
+        return tensor.new_empty(0)
+
+    @staticmethod
+    def setup_context(ctx: Context, inputs: tuple[Tensor, str], output: Tensor) -> None:
+        ctx.operation = inputs[1]
+
+    @staticmethod
+    def jvp(ctx: Context, *tangents: Tensor) -> NoReturn:
+        raise NotImplementedError(f"forward-mode derivatives of {ctx.operation} are not implemented")
+
+
+def refuse_tangents(operation: str, values: Sequence[object]) -> None:
+    for value in values if in_forward_mode() else ():
+        if isinstance(value, Tensor) and value.is_floating_point():
+            _Tangentless.apply(value, operation)
+
+
+def directly(operation: str, function: Callable[..., T], *tensors: Tensor | None) -> T:
+    """For an operation with no operator: calls it on the same values as plain memory, on a device with kernels."""
+    if torch.compiler.is_dynamo_compiling():
+        return torch.compiler.disable(directly)(operation, function, *tensors)
+    if is_watched() or any(tensor is not None and tensor.is_meta for tensor in tensors):
+        raise NotImplementedError(f"{operation} cannot be traced or transformed, or run on the meta device")
+    refuse_tangents(operation, tensors)
+    return function(
+        *[each if each is None else admit(f"an argument of {operation}", via_cpu(each)) for each in tensors]
+    )
+
+
+def in_place(
+    operation: str, buffers: Mapping[str, Tensor], written: Sequence[str], run: Callable[[Mapping[str, Tensor]], None]
+) -> None:
+    """Has `run` write to some of the caller's buffers: to themselves if it can, and else by way of copies."""
+
+    def on_plain(*tensors: Tensor) -> None:
+        run(plain := dict(zip(buffers, tensors, strict=True)))
+        for name in written:
+            if plain[name] is not buffers[name]:
+                buffers[name].copy_(plain[name])
+            torch.autograd.graph.increment_version(buffers[name])
+
+    directly(operation, on_plain, *buffers.values())

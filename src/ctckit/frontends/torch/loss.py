@@ -1,0 +1,135 @@
+"""The loss on tensors. Direct calls take the cheapest route there is, a plain Function: the host is their bound."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ctckit.frontends.torch import gate, operators
+from ctckit.frontends.torch.devices import NAMES, device_of, runs_on_gpu
+from ctckit.frontends.torch.gate import Context
+from ctckit.lattice.targets import Labelling
+from ctckit.loss import plan
+from ctckit.loss.options import NONE, Options, reduction_number
+from ctckit.runtime import checks
+from ctckit.runtime.arrays import Array
+from ctckit.runtime.steps import Output
+
+
+def ctc_loss(logits: Tensor, labelling: Labelling, options: Options) -> Tensor:
+    if not gate.is_direct(logits):
+        *released, as_torch = options
+        return _loss(logits, *operators.as_tensors(labelling), *released, operators.saves(logits), as_torch)[0]
+    call = plan.Call(device_of(logits), logits, labelling, options)
+    return _direct_loss(logits, call) if logits.requires_grad and torch.is_grad_enabled() else call.loss()[0]
+
+
+def ctc_loss_and_grad(logits: Tensor, labelling: Labelling, options: Options, posteriors: bool) -> Sequence[Tensor]:
+    if gate.is_direct(logits):
+        return plan.Call(device_of(logits), logits, labelling, options).loss_and_gradient(posteriors)
+    return _loss_and_grad(logits, *operators.as_tensors(labelling), *options, posteriors)
+
+
+class _Direct(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Context, logits: Tensor, call: plan.Call) -> Tensor:
+        result, saved = call.loss(saves=True)
+        call.forget_logits()
+        ctx.call = call
+        # The GPU reads the caller's labels and lengths again, so autograd must watch them for changes.
+        ctx.save_for_backward(logits, saved, *operators.watched(call.labelling))
+        return result
+
+    @staticmethod
+    def backward(ctx: Context, upstream: Tensor) -> tuple[Tensor, None]:
+        (logits, saved, *_), call = ctx.saved_tensors, ctx.call
+        if torch.is_grad_enabled() or not gate.is_direct(upstream, logits, saved):
+            (nothing,) = operators.or_empty(logits, [None])
+            return _gradient(upstream, nothing, logits, *operators.as_tensors(call.labelling), *call.options), None
+        view = checks.scores_view("logits", logits, call.device, call.options.batch_first)
+        return call.gradient(view, saved, upstream), None
+
+
+_direct_loss = operators.plain_apply(_Direct)
+
+
+def _outputs(logits: Tensor, targets: Array, options: Options, save: bool) -> tuple[dict[str, Output], int | None]:
+    """From shapes alone. Also the room for labels that they are sized for, or None if nothing is saved."""
+    dtype, on_gpu, bound = NAMES[logits.dtype], runs_on_gpu(logits), options.max_target_length
+    frames, sequences, classes = checks.score_sizes("logits", logits.shape, dtype, options.batch_first)
+    width = targets.shape[-1] if bound is None else torch.sym_min(targets.shape[-1], bound)
+    job = {"frames": frames, "sequences": sequences, "classes": classes, "width": width}
+    save = save and (bound is not None or targets.dim() == 2 or sequences == 1) and plan.can_save(job, dtype, on_gpu)
+    one_each = reduction_number(options.reduction) == NONE and logits.dim() == 3
+    return plan.outputs(job, dtype, one_each, save, on_gpu), width if save else None
+
+
+def _parsed(arguments: Sequence[Any], has_save: bool) -> tuple[Labelling, Options, bool]:
+    """What follows the logits in a schema. `has_save` says that `save` stands before `as_torch`."""
+    labelling, settings = Labelling(*arguments[:3]), list(arguments[3:])
+    save = has_save and settings.pop(Options._fields.index("as_torch"))
+    return labelling, Options(*settings), save
+
+
+def _begin(logits: Tensor, labelling: Labelling, options: Options, save: bool) -> tuple[plan.Call, dict[str, Output]]:
+    call = plan.Call(device_of(logits), logits, labelling, options)
+    outputs, width = _outputs(logits, labelling.targets, options, save)
+    call.job["width"] = call.job["width"] if width is None else width
+    return call, outputs
+
+
+def _forward(logits: Tensor, *arguments: object) -> tuple[Tensor, ...]:
+    call, outputs = _begin(logits, *_parsed(arguments, True))
+    return operators.or_empty(logits, call.loss("saved" in outputs))
+
+
+def _forward_shapes(logits: Tensor, *arguments: object) -> tuple[Tensor, ...]:
+    labelling, options, save = _parsed(arguments, True)
+    results = operators.fakes(logits, _outputs(logits, labelling.targets, options, save)[0])
+    return operators.or_empty(logits, (results["result"], results.get("saved")))
+
+
+def _backward(upstream: Tensor, saved: Tensor, logits: Tensor, *arguments: object) -> Tensor:
+    call, outputs = _begin(logits, *_parsed(arguments, False)[:2], saved.numel() > 0)
+    kept = operators.fitting("saved", saved, outputs["saved"], logits) if "saved" in outputs else None
+    return call.gradient(
+        call.logits, kept, operators.fitting("upstream", upstream, outputs["result"], logits), dense=True
+    )
+
+
+def _setup_context(ctx: Context, inputs: Sequence[Any], output: tuple[Tensor, Tensor]) -> None:
+    labelling, ctx.options, _ = _parsed(inputs[1:], True)
+    ctx.save_for_backward(output[1], inputs[0], *labelling)
+
+
+def _gradients(ctx: Context, upstream: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
+    return _gradient(upstream, *ctx.saved_tensors, *ctx.options), *[None] * (len(ctx.needs_input_grad) - 1)
+
+
+def _both(logits: Tensor, *arguments: Any) -> tuple[Tensor, Tensor]:
+    return _begin(logits, *_parsed(arguments[:-1], False))[0].loss_and_gradient(arguments[-1], dense=True)
+
+
+_ARGUMENTS = (
+    "Tensor logits, Tensor targets, Tensor? input_lengths, Tensor? target_lengths, SymInt blank, "
+    "str reduction, bool zero_infinity, bool batch_first, bool normalize, bool merge_repeated, "
+    "SymInt? max_target_length"
+)
+_loss = operators.define(
+    f"ctc_loss({_ARGUMENTS}, bool save, bool as_torch=False) -> (Tensor, Tensor)",
+    _forward,
+    _forward_shapes,
+    operators.Gradient(_setup_context, _gradients),
+)
+_gradient = operators.define(
+    f"ctc_loss_backward(Tensor upstream, Tensor saved, {_ARGUMENTS}, bool as_torch=False) -> Tensor",
+    _backward,
+    lambda upstream, saved, logits, *_: logits.new_empty(logits.shape),
+    operators.no_second_derivative("ctc_loss"),
+)
+_loss_and_grad = operators.define(
+    f"ctc_loss_and_grad({_ARGUMENTS}, bool as_torch, bool posteriors) -> (Tensor, Tensor)",
+    _both,
+    lambda logits, *rest: (_forward_shapes(logits, *rest[:-2], False)[0], logits.new_empty(logits.shape)),
+)

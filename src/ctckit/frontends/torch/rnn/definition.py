@@ -1,0 +1,55 @@
+"""A layer in torch's own operations, a step at a time. It is slow, and can be differentiated in every way."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from ctckit.rnn.layer import CLAMPED_SIGMOID, HARD_SIGMOID, LINEAR, RELU, SIGMOID, TANH, Inputs, Settings, Weights
+
+_ACTIVATIONS: dict[int, Callable[[Tensor], Tensor]] = {
+    SIGMOID: torch.sigmoid,
+    TANH: torch.tanh,
+    RELU: torch.relu,
+    LINEAR: lambda x: x,
+    HARD_SIGMOID: lambda x: (0.2 * x + 0.5).clamp(0, 1),
+    CLAMPED_SIGMOID: lambda x: torch.sigmoid(x + (x.clamp(-40, 13) - x).detach()),  # Paddle's slope ignores the clamp
+}
+
+
+def _lstm_cell(z: Tensor, c: Tensor, peepholes: Tensor | None, settings: Settings) -> tuple[Tensor, Tensor]:
+    gate, candidate, state, output_gate = (_ACTIVATIONS[kind] for kind in settings.activations)
+    z_input, z_forget, z_candidate, z_output = z.chunk(4, -1)
+    if peepholes is not None:
+        z_input, z_forget = z_input + peepholes[0] * c, z_forget + peepholes[1] * c
+    c = gate(z_forget) * c + gate(z_input) * candidate(z_candidate)
+    return output_gate(z_output if peepholes is None else z_output + peepholes[2] * c) * state(c), c
+
+
+def run_layer(inputs: Inputs, lengths: Tensor | None, settings: Settings) -> tuple[Tensor, ...]:
+    """A length out of range makes its sequence NaN, as on the GPU."""
+    dtype, (steps, sequences, _) = inputs.x.dtype, inputs.x.shape
+    inputs = Inputs(*[None if each is None else each.to(torch.promote_types(dtype, torch.float32)) for each in inputs])
+    counts = (torch.tensor(steps) if lengths is None else lengths).to(inputs.x.device).reshape(-1, 1)
+    in_use = torch.arange(steps, device=counts.device)[:, None, None] < counts
+    x, zeros = inputs.x.where(in_use, 0), inputs.x.new_zeros(sequences, inputs.hidden_weights.shape[1])
+
+    def one_direction(direction: int, weights: Weights[Tensor]) -> tuple[Tensor, ...]:
+        h, c = (zeros if state is None else state[direction] for state in (inputs.initial_hidden, inputs.initial_cell))
+        gates = x @ weights.input.T if x.shape[2] == weights.input.shape[1] else x
+        if weights.input_bias is not None and weights.hidden_bias is not None:
+            gates = gates + (weights.input_bias + weights.hidden_bias)
+        outputs, by_step = [zeros] * steps, gates.unbind()
+        for step in reversed(range(steps)) if direction or settings.reverse else range(steps):
+            new_h, new_c = _lstm_cell(by_step[step] + h @ weights.hidden.T, c, weights.peepholes, settings)
+            h, c, outputs[step] = (
+                new_h.where(in_use[step], h),
+                new_c.where(in_use[step], c),
+                new_h.where(in_use[step], 0),
+            )
+        return torch.stack([zeros, *outputs])[1:], h, c
+
+    with torch.autocast(x.device.type if not x.is_meta else "cpu", enabled=False):
+        outputs, hiddens, cells = zip(*[one_direction(*each) for each in enumerate(inputs.directions())], strict=True)
+    results = torch.cat(outputs, 2), torch.stack(hiddens), torch.stack(cells)
+    return tuple(result.where((counts >= 0) & (counts <= steps), torch.nan).to(dtype) for result in results)

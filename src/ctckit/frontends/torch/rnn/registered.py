@@ -1,0 +1,177 @@
+"""A layer's two operators and their derivatives, and what the direct route shares with them."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ctckit.frontends.torch import operators
+from ctckit.frontends.torch.devices import NAMES, device_of, runs_on_gpu
+from ctckit.frontends.torch.gate import Context
+from ctckit.frontends.torch.rnn import definition
+from ctckit.rnn import plan
+from ctckit.rnn.layer import Activations, Inputs, Layer, Settings, Wanted
+from ctckit.rnn.plan import Gradients, Results
+from ctckit.runtime.arrays import Integers, real_dtype
+from ctckit.runtime.steps import Output
+
+INPUTS = len(Inputs._fields)
+
+
+def begin(inputs: Inputs, lengths: Integers, settings: Settings) -> plan.Call:
+    if settings.allow_tf32 is None and inputs.x.dtype == torch.float32 and runs_on_gpu(inputs.x):
+        # As for cuDNN. Read from `fp32_precision`, because the older `allow_tf32` raises once the two kinds are mixed.
+        scopes: Sequence[Any] = torch.backends.cudnn.rnn, torch.backends.cudnn, torch.backends
+        precision = next((each for scope in scopes if (each := scope.fp32_precision) != "none"), "ieee")
+        settings = Settings(settings.activations, settings.reverse, precision == "tf32")
+    return plan.Call(device_of(inputs.x), inputs, lengths, settings)
+
+
+def wanted_of(needs: Inputs) -> Wanted:
+    return Wanted(needs.x, any(map(any, needs.directions())), needs.initial_hidden or needs.initial_cell)
+
+
+def by_input(layer: Layer, needs: Inputs, found: Gradients) -> Inputs:
+    """A gradient for each input that needs one."""
+    named = {"x": found.dx, "initial_hidden": found.d_initial_hidden, "initial_cell": found.d_initial_cell}
+    if wanted_of(needs).parameters:
+        shapes = layer.parameters()
+        sizes = [math.prod(shape) for shape in shapes.values()]
+        for (name, shape), part in zip(shapes.items(), found.d_parameters.split_with_sizes(sizes), strict=True):
+            named[name] = part.view(shape) if len(shape) > 1 and getattr(needs, name) else part
+    return Inputs(*[named[name] if needed else None for name, needed in zip(Inputs._fields, needs, strict=True)])
+
+
+def forward(inputs: Inputs, lengths: Tensor | None, settings: Settings, save: bool) -> Results:
+    return Results(*_layer(*inputs, lengths, *settings.activations, settings.reverse, save, settings.allow_tf32))
+
+
+def backward(
+    inputs: Inputs, lengths: Tensor | None, settings: Settings, results: Results, upstream: Results, wanted: Wanted
+) -> Gradients:
+    common = *inputs, lengths, *settings.activations, settings.reverse
+    return Gradients(*_gradients(*upstream[:3], results.output, results.saved, *common, *wanted, settings.allow_tf32))
+
+
+def _parsed(arguments: Sequence[Any], flags: int) -> tuple[Inputs, Tensor | None, Settings, Sequence[bool]]:
+    """_ARGUMENTS, then so many flags, and then `allow_tf32` unless it is the default."""
+    lengths, gate, candidate, state, output_gate, reverse, *rest = arguments[INPUTS:]
+    settings = Settings(Activations(gate, candidate, state, output_gate), reverse, *rest[flags:])
+    return Inputs(*arguments[:INPUTS]), lengths, settings, rest[:flags]
+
+
+def _described(inputs: Inputs, settings: Settings) -> tuple[dict[str, int], Layer]:
+    layer = Layer.of(inputs, NAMES[inputs.x.dtype], settings)
+    return {"steps": inputs.x.shape[0], "sequences": inputs.x.shape[1]}, layer
+
+
+def _fitting(inputs: Inputs) -> Inputs:
+    dtype = NAMES[inputs.x.dtype] if runs_on_gpu(inputs.x) else real_dtype(NAMES[inputs.x.dtype])
+    dtypes = dict.fromkeys(Inputs._fields, dtype) | {"initial_cell": real_dtype(dtype)}
+    return Inputs(
+        *[
+            t if t is None else operators.fitting(name, t, Output(t.shape, dtypes[name]), inputs.x)
+            for name, t in inputs._asdict().items()
+        ]
+    )
+
+
+def _forward(*arguments: object) -> tuple[Tensor, ...]:
+    inputs, lengths, settings, (save,) = _parsed(arguments, 1)
+    inputs = _fitting(inputs)
+    return operators.or_empty(inputs.x, begin(inputs, lengths, settings).forward(inputs, save))
+
+
+def _forward_shapes(*arguments: object) -> tuple[Tensor, ...]:
+    inputs, _, settings, (save,) = _parsed(arguments, 1)
+    outputs = plan.outputs(*_described(inputs, settings), save, runs_on_gpu(inputs.x))
+    return operators.or_empty(inputs.x, Results(**operators.fakes(inputs.x, outputs)))
+
+
+def _backward(d_output: Tensor, dh: Tensor, dc: Tensor, output: Tensor, saved: Tensor, *rest: object) -> tuple:
+    inputs, lengths, settings, wanted = _parsed(rest, len(Wanted._fields))
+    inputs = _fitting(inputs)
+    outputs = plan.outputs(*_described(inputs, settings), True, runs_on_gpu(inputs.x))
+    results, upstream = (
+        Results(*[operators.fitting(name, t, outputs[name], inputs.x) for name, t in each._asdict().items()])
+        for each in (Results(output, None, None, saved), Results(d_output, dh, dc))
+    )
+    found = begin(inputs, lengths, settings).backward(inputs, results, upstream, Wanted(*wanted))
+    return operators.or_empty(inputs.x, found)
+
+
+def _backward_shapes(d_output: Tensor, dh: Tensor, dc: Tensor, output: Tensor, saved: Tensor, *rest: object) -> tuple:
+    inputs, _, settings, wanted = _parsed(rest, len(Wanted._fields))
+    found = operators.fakes(inputs.x, plan.gradients(*_described(inputs, settings), Wanted(*wanted)))
+    return operators.or_empty(inputs.x, Gradients(**found))
+
+
+def _setup_first(ctx: Context, inputs: Sequence[Any], output: Sequence[Tensor]) -> None:
+    tensors, lengths, ctx.settings, (ctx.has_saved,) = _parsed(inputs, 1)
+    ctx.save_for_backward(Results(*output).output, Results(*output).saved, lengths, *tensors)
+    ctx.set_materialize_grads(False)
+
+
+def _first_derivative(ctx: Context, d_output: Tensor | None, *others: Tensor | None) -> tuple[Tensor | None, ...]:
+    output, saved, lengths, *tensors = ctx.saved_tensors
+    inputs, needs = Inputs(*tensors), Inputs(*ctx.needs_input_grad[:INPUTS])
+    if not ctx.has_saved:  # under vmap or in a trace, the forward pass cannot see that gradients are wanted
+        saved = forward(inputs, lengths, ctx.settings, True).saved
+    upstream = Results(torch.zeros_like(output) if d_output is None else d_output, *others)
+    results = Results(output, None, None, saved)
+    found = backward(inputs, lengths, ctx.settings, results, upstream, wanted_of(needs))
+    return *by_input(_described(inputs, ctx.settings)[1], needs, found), *[None] * (len(ctx.needs_input_grad) - INPUTS)
+
+
+def _setup_second(ctx: Context, inputs: Sequence[Any], output: Sequence[Tensor]) -> None:
+    d_output, dh, dc, _, _, *rest = inputs
+    tensors, lengths, ctx.settings, ctx.wanted = _parsed(rest, len(Wanted._fields))
+    ctx.save_for_backward(lengths, d_output, dh, dc, *tensors)
+
+
+def _second_derivative(ctx: Context, *given: Tensor) -> tuple[Tensor | None, ...]:
+    """From the definition, in which the output and the saved bytes are not arguments but follow from the inputs."""
+    lengths, d_output, dh, dc, *tensors = ctx.saved_tensors
+    inputs, wanted = Inputs(*tensors), Wanted(*ctx.wanted)
+    present = {name: tensor for name, tensor in inputs._asdict().items() if tensor is not None}
+    needs = {
+        name: wanted.x if name == "x" else wanted.state if "initial" in name else wanted.parameters for name in present
+    }
+    needed = Inputs(**dict.fromkeys(Inputs._fields, False) | needs)
+    weights = by_input(_described(inputs, ctx.settings)[1], needed, Gradients(*given))._asdict()
+
+    def weighted_gradients(upstream: dict[int, Tensor], named: dict[str, Tensor]) -> Tensor:
+        def results(named: dict[str, Tensor]) -> dict[int, Tensor]:
+            every = definition.run_layer(inputs._replace(**named), lengths, ctx.settings)
+            return {index: every[index] for index in upstream}
+
+        (first,) = torch.func.vjp(results, named)[1](upstream)
+        return torch.stack([(first[name] * weights[name]).sum().double() for name in named if needs[name]]).sum()
+
+    upstream = {index: each for index, each in enumerate((d_output, dh, dc)) if each is not None}
+    of_upstream, of_inputs = torch.func.grad(weighted_gradients, (0, 1))(upstream, present)
+    found = *map(of_upstream.get, range(3)), None, None, *map(of_inputs.get, Inputs._fields)
+    return *found, *[None] * (len(ctx.needs_input_grad) - len(found))
+
+
+_REQUIRED = "x", "input_weights", "hidden_weights"
+_ARGUMENTS = (
+    ", ".join(f"Tensor{'' if name in _REQUIRED else '?'} {name}" for name in (*Inputs._fields, "lengths"))
+    + ", int gate, int candidate, int state, int output_gate, bool reverse"
+)
+_ENDING = "bool? allow_tf32=None) -> (Tensor, Tensor, Tensor, Tensor)"
+_layer = operators.define(
+    f"lstm({_ARGUMENTS}, bool save, {_ENDING}",
+    _forward,
+    _forward_shapes,
+    operators.Gradient(_setup_first, _first_derivative),
+)
+_gradients = operators.define(
+    f"lstm_backward(Tensor d_output, Tensor? dh, Tensor? dc, Tensor output, Tensor saved, {_ARGUMENTS}, "
+    f"bool wants_x, bool wants_weights, bool wants_state, {_ENDING}",
+    _backward,
+    _backward_shapes,
+    operators.Gradient(_setup_second, _second_derivative),
+)

@@ -1,0 +1,75 @@
+"""Greedy decoding's plan, and the checks before it."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from ctckit.greedy import cpu, cuda
+from ctckit.runtime import checks, plan
+from ctckit.runtime.arrays import Array, Integers, is_opencl, real_dtype
+from ctckit.runtime.cuda.gpu import Gpu
+from ctckit.runtime.devices import Device
+from ctckit.runtime.sizes import Job
+from ctckit.runtime.steps import Output, Steps
+
+
+class Options(NamedTuple):
+    blank: int | None
+    merge_repeated: bool
+    batch_first: bool
+    confidence: bool
+
+
+def outputs(job: Job, dtype: str, batched: bool, confidence: bool) -> dict[str, Output]:
+    batch = (job["sequences"],) if batched else ()
+    frames = Output((*batch, job["frames"]), "int64")
+    tokens = {"ids": frames, "counts": Output(batch, "int64"), "starts": frames, "ends": frames}
+    return tokens | {"confidences": Output(frames.shape, real_dtype(dtype))} if confidence else tokens
+
+
+def _build(
+    steps: Steps, job: Job, gpu: Gpu | None, dtype: str, batched: bool, confidence: bool, classes: int, restricted: bool
+) -> None:
+    job = {**job, "confidences": 0, **steps.allocate(outputs(job, dtype, batched, confidence))}
+    if gpu is None:
+        cpu.decode(steps, job, dtype)
+    else:
+        cuda.decode(steps, gpu, job, dtype, classes, confidence, restricted)
+
+
+def decode(device: Device, scores: Array, lengths: Integers, allowed: Integers, options: Options) -> list[Array]:
+    """The fields of `Tokens`."""
+    view, trusted = checks.scores_view("scores", scores, device, options.batch_first), checks.trusted(device)
+    frames, sequences, classes = view.shape
+    if options.blank is None and allowed is not None:
+        raise ValueError("allowed needs a blank, but blank is None")
+    blank = -1 if options.blank is None else checks.blank_index(options.blank, classes)
+    lengths = checks.sequence_lengths("lengths", lengths, sequences, frames, trusted)
+    placed = device.place(lengths=lengths, allowed=_allowed_mask(allowed, classes, blank, trusted))
+    job = {"scores": view.address, "frame_stride": view.strides[0], "sequence_stride": view.strides[1]}
+    job |= {"frames": frames, "sequences": sequences, "classes": classes, "blank": blank, **placed.addresses}
+    job["merge_repeated"] = bool(options.merge_repeated)
+    kind = view.dtype, scores.ndim == 3, bool(options.confidence)
+    if is_opencl(scores):
+        from ctckit.greedy import opencl
+
+        return opencl.decode(device, job, view.dtype, outputs(job, *kind))
+    return list(plan.run(device, _build, (*kind, classes, allowed is not None), job, placed.uploads).values())
+
+
+def _allowed_mask(allowed: Integers, classes: int, blank: int, device: Device) -> Array | None:
+    """For each class, whether it may be chosen. On the GPU an index out of range allows nothing."""
+    if allowed is None:
+        return None
+    if device.gpu is not None and device.holds(allowed):
+        indices = checks.on_gpu("allowed", allowed, device).long().flatten()
+        indices = indices.where((indices >= 0) & (indices < classes), blank)
+        mask = indices.new_zeros(classes).index_fill_(0, indices, 1)
+        mask[blank : blank + 1].fill_(1)
+        return mask
+    indices = checks.whole_numbers("allowed", allowed).ravel()
+    for index in indices[(indices < 0) | (indices >= classes)][:1]:
+        raise ValueError(f"allowed holds {index}, outside 0..{classes - 1}")
+    mask = np.zeros(classes, np.int32)
+    mask[indices] = mask[blank] = 1
+    return mask

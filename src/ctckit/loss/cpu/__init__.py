@@ -1,0 +1,65 @@
+"""Launches the loss's CPU kernels."""
+
+from ctckit.loss.cpu.gradient import write_gradient
+from ctckit.loss.cpu.sweep import sweep
+from ctckit.runtime.arrays import FLOAT_BYTES, real_dtype
+from ctckit.runtime.cpu.kernel import workers_for
+from ctckit.runtime.sizes import Int, Job, block, carve, ceil_div, larger, root, round_up, smaller, where
+from ctckit.runtime.steps import Steps
+from ctckit.runtime.target import LANES
+
+# A lattice up to this size is kept whole. A larger one costs more in page faults and cache misses than
+# recomputing it in segments does.
+WHOLE_LATTICE_BYTES = 4 << 20
+SEGMENT_BYTES = 256 << 10
+_ELEMENTS_A_TASK = 1 << 15
+
+
+def _column_stride(job: Job) -> Int:
+    return round_up(smaller(job["classes"], job["width"] + 1), LANES)
+
+
+def saved_parts(job: Job, dtype: str) -> dict[str, Int]:
+    sequences, columns, real = job["sequences"], _column_stride(job), FLOAT_BYTES[real_dtype(dtype)]
+    return {
+        "weights": 8 * sequences,
+        "column_counts": 4 * sequences,
+        "column_classes": 4 * sequences * columns,
+        "softmax": 2 * real * sequences * job["frames"],
+        "occupancy": real * sequences * job["frames"] * columns,
+    }
+
+
+def forward(steps: Steps, job: Job, dtype: str, saves: bool) -> None:
+    parts = saved_parts(job, dtype)
+    kept = carve(job["saved"], parts) if saves else steps.scratch(parts | {"occupancy": 0}) | {"occupancy": 0}
+    _sweep(steps, {**job, **kept}, dtype, saves)
+
+
+def _sweep(steps: Steps, job: Job, dtype: str, for_gradient: bool) -> None:
+    frames, sequences, classes, real = job["frames"], job["sequences"], job["classes"], FLOAT_BYTES[real_dtype(dtype)]
+    pairs, columns = round_up(job["width"] + 1, LANES), _column_stride(job)
+    frame_bytes = 2 * (pairs + columns) * real
+    part = larger(SEGMENT_BYTES // frame_bytes, root(frames, 2))
+    segment = where(frames * frame_bytes > WHOLE_LATTICE_BYTES, part, larger(frames, 1)) if for_gradient else 1
+    checkpoints = frames // segment if for_gradient else 0
+    workers = workers_for(steps, sequences, frames * sequences * (classes // 2 + 2 * pairs + 20))
+    integers = round_up(2 * pairs + classes, 32)
+    reals = round_up(2 * pairs * (4 + segment + 2 * checkpoints) + 2 * columns * segment, 32)
+    parts = {"losses": 8 * sequences, "worker_integers": 4 * workers * integers, "worker_reals": real * workers * reals}
+    job = {**job, **steps.scratch(parts), "worker_integers_stride": integers, "worker_reals_stride": reals}
+    job |= {"column_stride": columns, "pair_stride": pairs, "segment_frames": segment, "finished": block(0)}
+    sweep.launch(steps, dtype, sequences, workers, job)
+
+
+def backward(steps: Steps, job: Job, dtype: str, saved: bool) -> None:
+    parts, rows, classes = saved_parts(job, dtype), job["frames"] * job["sequences"], job["classes"]
+    job = {**job, **(carve(job["saved"], parts) if saved else steps.scratch(parts))}
+    if not saved:
+        _sweep(steps, job | {"result": 0}, dtype, True)
+    task_frames, stride = ceil_div(_ELEMENTS_A_TASK, classes), round_up(classes, 32) + 32
+    tasks = ceil_div(rows, task_frames)
+    workers = workers_for(steps, tasks, rows * (classes + 20))
+    job |= steps.scratch({"worker_reals": workers * stride * FLOAT_BYTES[real_dtype(dtype)]})
+    job |= {"column_stride": _column_stride(job), "task_frames": task_frames, "worker_reals_stride": stride}
+    write_gradient.launch(steps, dtype, tasks, workers, job)

@@ -1,0 +1,152 @@
+"""One frame of the CTC recurrences on SIMD vectors.
+
+Lane j owns the pair (blank before label j, label j); pair L has only its blank. With q and p the emissions:
+
+    forward:   blank[j] = q * (blank[j] + label[j-1])
+               label[j] = p * (label[j] + blank[j] + label[j-1] if it differs from label j)
+    backward:  the mirror image, from the last pair down.
+"""
+
+from typing import NamedTuple
+
+from ctckit.lattice.value import LOWEST_SCORE, ZERO, Value, add, choose, load_value, shrunk, slot_of, store_value, zero
+from ctckit.runtime.compiler import Pointer
+from ctckit.runtime.cpu.exponential import split_exp
+from ctckit.runtime.cpu.kernel import inline, noinline
+from ctckit.runtime.cpu.memory import as_integers, gather, load, splat, store
+from ctckit.runtime.cpu.simd import (
+    any_lane,
+    exponent_of,
+    full_like,
+    is_double,
+    maximum,
+    shift_down,
+    shift_up,
+    times_power_of_two,
+    where,
+)
+from ctckit.runtime.target import LANES
+
+_RENORMALISE_MASK = 7  # over 8 frames a mantissa stays within 2^-4 and 2^17
+
+
+class Lattice(NamedTuple):
+    """One sequence's labels and a worker's scratch for them."""
+
+    frames: int
+    length: int
+    merge_repeated: bool
+    columns: Pointer  # for each pair, its label's column in a row of emissions; the blank's is 0
+    may_skip: Pointer  # for each pair, whether its label may follow the one before with no blank
+    column_stride: int  # a row of emissions holds this many mantissas, then as many exponents
+
+
+@noinline
+def start_at(blanks: Pointer, labels: Pointer, length: int, pair: int) -> None:
+    """Puts all probability on one pair's blank."""
+    for first in range(0, length + 1, LANES):
+        store_value(blanks, first, zero(blanks))
+        store_value(labels, first, zero(blanks))
+    as_integers(blanks)[slot_of(pair) + LANES] = 0
+
+
+@inline
+def _emit(value: Value, emission: Value, frame: int) -> Value:
+    mantissa, exponent = value[0] * emission[0], value[1] + emission[1]
+    if frame & _RENORMALISE_MASK == 0:
+        excess = exponent_of(mantissa)
+        mantissa, exponent = times_power_of_two(mantissa, 0 - excess), exponent + excess
+    return mantissa, maximum(exponent, ZERO)
+
+
+@inline
+def _label_emission(lattice: Lattice, emissions: Pointer, pair: int) -> Value:
+    columns = lattice.columns + pair
+    return gather(emissions, columns), gather(as_integers(emissions) + lattice.column_stride, columns)
+
+
+@inline
+def _blank_emission(lattice: Lattice, emissions: Pointer) -> Value:
+    exponents = as_integers(emissions)
+    return splat(emissions, emissions[0]), splat(exponents, exponents[lattice.column_stride])
+
+
+@inline
+def _band(lattice: Lattice, frame: int) -> tuple[int, int]:
+    """The first and last vector of pairs that a complete path can be in, with one pair to spare each side."""
+    return max(0, lattice.length - lattice.frames + frame - 1) & -LANES, min(lattice.length, frame + 1) & -LANES
+
+
+@noinline
+def write_emissions(
+    emissions: Pointer, column_stride: int, row: Pointer, shift: float, classes: Pointer, count: int
+) -> None:
+    """exp(row[class] - shift) for each column's class."""
+    for column in range(0, count, LANES):
+        score = gather(row, classes + column) - shift
+        possible = score > LOWEST_SCORE
+        mantissa, exponent = split_exp(where(possible & (score < 1), score, 0))
+        store(emissions + column, mantissa)
+        store(as_integers(emissions) + (column_stride + column), where(possible, exponent, ZERO))
+
+
+@noinline
+def step_forward(
+    lattice: Lattice, frame: int, emissions: Pointer, blanks: Pointer, labels: Pointer, kept: Pointer
+) -> None:
+    """Advances `blanks` and `labels` over one frame, and copies the new labels to `kept`."""
+    blank_emission = _blank_emission(lattice, emissions)
+    below = zero(labels)
+    first, last = _band(lattice, frame)
+    for pair in range(first, last + 1, LANES):
+        blank, label = load_value(blanks, pair), load_value(labels, pair)
+        into_blank = add(blank, (shift_up(below[0], label[0]), shift_up(below[1], label[1])))
+        into_label = choose(load(lattice.may_skip + pair) != 0, into_blank, blank)
+        if lattice.merge_repeated:
+            into_label = add(into_label, label)
+        below = label
+        label = _emit(into_label, _label_emission(lattice, emissions, pair), frame)
+        store_value(blanks, pair, _emit(into_blank, blank_emission, frame))
+        store_value(labels, pair, label)
+        store_value(kept, pair, label)
+
+
+@noinline
+def step_backward(
+    lattice: Lattice,
+    frame: int,
+    emissions: Pointer,
+    blanks: Pointer,
+    labels: Pointer,
+    kept: Pointer,
+    total: tuple[float, int],
+    occupancy: Pointer,
+) -> None:
+    """Takes `blanks` and `labels` back over one frame, and adds each label's share to its column.
+
+    `kept` holds the frame's forward values and is used up. `total` is the probability of the target.
+    """
+    blank_emission = _blank_emission(lattice, emissions)
+    reciprocal = splat(labels, 1 / total[0])
+    negligible = full_like(reciprocal, 2.0**-70 if is_double(reciprocal) else 2.0**-32)
+    above = zero(labels)
+    first, last = _band(lattice, frame)
+    for pair in range(last, first - 1, -LANES):
+        blank, label = load_value(blanks, pair), load_value(labels, pair)
+        into_blank = add(blank, label)
+        offered = choose(load(lattice.may_skip + pair) != 0, into_blank, blank)
+        into_label = shift_down(offered[0], above[0]), shift_down(offered[1], above[1])
+        if lattice.merge_repeated:
+            into_label = add(into_label, label)
+        above = offered
+        store_value(blanks, pair, _emit(into_blank, blank_emission, frame))
+        store_value(labels, pair, _emit(into_label, _label_emission(lattice, emissions, pair), frame))
+
+        forward = load_value(kept, pair)
+        share = shrunk(forward[0] * into_label[0] * reciprocal, forward[1] + into_label[1] - total[1])
+        matters = share > negligible
+        if any_lane(matters):  # few do: the paths keep to a narrow band
+            shares = kept + 2 * pair
+            store(shares, where(matters, share, 0))
+            for lane in range(LANES):
+                occupancy[lattice.columns[pair + lane]] += shares[lane]

@@ -1,0 +1,121 @@
+"""Launches the loss's CUDA kernels. Every launch shape comes from array shapes alone."""
+
+from ctckit.runtime.arrays import FLOAT_BYTES, real_dtype
+from ctckit.runtime.cuda.gpu import Gpu
+from ctckit.runtime.cuda.program import WARP, Constants, Launch, Program, row_constants, row_reading
+from ctckit.runtime.sizes import Int, Job, carve, ceil_div, larger, root, smaller, where
+from ctckit.runtime.steps import Steps
+
+PROGRAM = Program(__file__, "loss.cu")
+# A larger lattice is not kept. The backward pass then works in windows of this size, from checkpoints.
+LATTICE_BYTES = 1 << 30
+_ROW_THREADS = 256
+_SWEEP_SHARED_BYTES = 4624
+_MOST_WARPS = 8
+_SCHEDULERS = 4  # of a multiprocessor: up to so many warps step without waiting for one another
+_MARGIN_BYTES = 128  # for each column: the chunk of frames by which the sweep reads ahead
+_VALUE_BYTES = {dtype: 2 * FLOAT_BYTES[real_dtype(dtype)] for dtype in FLOAT_BYTES}
+
+
+def constants(dtype: str, reading: tuple[int, int], merge_repeated: bool) -> Constants:
+    own = ("MERGE_REPEATED", merge_repeated), ("SWEEP_SHARED_BYTES", _SWEEP_SHARED_BYTES)
+    return row_constants(dtype, reading) + own
+
+
+def lattice_bytes(job: Job, window: Int, dtype: str) -> Int:
+    return _VALUE_BYTES[dtype] * job["sequences"] * window * job["width"]
+
+
+def saved_parts(job: Job, dtype: str) -> dict[str, Int]:
+    return {
+        "softmax": _VALUE_BYTES[dtype] * job["sequences"] * job["frames"],
+        "outcomes": 2 * _VALUE_BYTES[dtype] * job["sequences"],
+        "before_lattice": _MARGIN_BYTES * job["width"],
+        "lattice": lattice_bytes(job, job["frames"], dtype),
+        "after_lattice": _MARGIN_BYTES * job["width"],
+    }
+
+
+class Launcher:
+    def __init__(self, steps: Steps, gpu: Gpu, job: Job, dtype: str, classes: int, merge_repeated: bool) -> None:
+        frames, sequences, value = job["frames"], job["sequences"], _VALUE_BYTES[dtype]
+        group, unroll = reading = row_reading(classes)
+        self.steps, self.gpu, self.dtype, self.constants = steps, gpu, dtype, constants(dtype, reading, merge_repeated)
+        warps = job["width"] // WARP + 1
+        # Short strips while there are multiprocessors to spare; a hop between blocks is not free.
+        crowded = 2 * sequences * ceil_div(warps, _SCHEDULERS) > gpu.multiprocessors
+        strips = ceil_div(warps, where(crowded, _MOST_WARPS, _SCHEDULERS))
+        columns, edge_stride = smaller(classes, job["width"] + 1), frames // 2 + 1
+        self.state_bytes, self.saved = 2 * value * sequences * (job["width"] + 1), saved_parts(job, dtype)
+        self.scratch = {
+            "before_emissions": _MARGIN_BYTES * columns,
+            "emissions": value * sequences * frames * columns,
+            "after_emissions": _MARGIN_BYTES * columns,
+            "alpha_out": self.state_bytes,
+            "beta_out": self.state_bytes,
+            "edges": 2 * value * sequences * (strips - 1) * edge_stride,
+            "counters": 8,
+            "losses": 8 * sequences,
+        }
+        sweeps, threads = 2 * sequences * strips, WARP * ceil_div(warps, strips)
+        self.job = {**job, "window": frames, "halves": 1, "sweep_blocks": sweeps}
+        self.job |= {"columns": columns, "strips": strips, "edge_stride": edge_stride}
+        self.rows = Launch("read_rows", larger(ceil_div(frames * sequences * group, _ROW_THREADS), 1), _ROW_THREADS)
+        self.outer = Launch("sweep_outer", sweeps, threads, _SWEEP_SHARED_BYTES)
+        self.inner = Launch("sweep_inner", sweeps, threads, _SWEEP_SHARED_BYTES)
+        self._frame_threads = sequences * ceil_div(classes, group * unroll) * group
+        self._totals_bytes = _ROW_THREADS * unroll * value // 2
+
+    def forward(self, saves: bool) -> None:
+        if saves:
+            self.job |= self.steps.scratch(self.scratch) | carve(self.job["saved"], self.saved)
+            self._launch(self.rows, self.outer, self.inner._replace(blocks=self.inner.blocks + self.job["sequences"]))
+        else:
+            self.job |= self.steps.scratch(self.scratch | self.saved | {"lattice": 0})
+            self._score()
+
+    def backward(self, saved: bool) -> None:
+        if saved:
+            self._launch(self._gradient(self.job["frames"]), **carve(self.job["saved"], self.saved))
+        else:
+            self._recompute_in_windows()
+
+    def _launch(self, *launches: Launch, **fields: Int) -> None:
+        self.gpu.launch(self.steps, PROGRAM, self.constants, self.job | fields, *launches)
+
+    def _score(self) -> None:
+        self._launch(
+            self.rows, self.outer, self.inner._replace(blocks=self.job["sequences"]), lattice=0, sweep_blocks=0
+        )
+
+    def _gradient(self, frames: Int) -> Launch:
+        blocks = ceil_div(frames * self._frame_threads, _ROW_THREADS)
+        return Launch("write_gradient", blocks, _ROW_THREADS, self._totals_bytes)
+
+    def _recompute_in_windows(self) -> None:
+        """Given alpha at its start and beta at its end, a window of frames is a small problem of the same kind."""
+        job, frames, state = self.job, larger(self.job["frames"], 1), self.state_bytes
+        # Below twice the square root of the frames, checkpoints would take more room than shorter windows save.
+        windows = ceil_div(frames, larger(2 * LATTICE_BYTES // larger(state, 1), 2 * root(frames, 2)))
+        window, last = ceil_div(frames, windows), windows - 1
+        parts = {"lattice": lattice_bytes(job, window, self.dtype), "alphas": last * state, "betas": last * state}
+        job |= self.steps.scratch(self.scratch | self.saved | parts)
+
+        def alpha(index: Int) -> Int:
+            """Where a window starts from; null for the first."""
+            return (index > 0) * (job["alphas"] + (index - 1) * state)
+
+        def beta(index: Int) -> Int:
+            return (index < last) * (job["betas"] + index * state)
+
+        self._score()
+        job["window"] = window
+        with self.steps.repeat(last) as index:
+            mirror = last - index
+            forwards = {"alpha_start": index * window, "alpha_in": alpha(index), "alpha_out": alpha(index + 1)}
+            backwards = {"beta_start": mirror * window, "beta_in": beta(mirror), "beta_out": beta(mirror - 1)}
+            self._launch(self.outer, halves=0, lattice=0, **forwards, **backwards)
+        with self.steps.repeat(ceil_div(frames, window)) as index:
+            start = index * window
+            ends = {"alpha_start": start, "beta_start": start, "alpha_in": alpha(index), "beta_in": beta(index)}
+            self._launch(self.outer, self.inner, self._gradient(smaller(window, frames - start)), **ends)

@@ -1,0 +1,1 @@
+"""Each cell's arithmetic, for the CPU (`.py`) and the GPU (`.cuh`). The recurrence around it is elsewhere."""

@@ -1,0 +1,138 @@
+"""A register-blocked matrix product for the LSTM's CPU kernels.
+
+The right operand is packed in panels of PANEL columns, `[panel][k][column]`, padded with zeros. Each slice of
+DEPTH values of k is summed on its own and then added to the result. That keeps the rounding error of a long sum
+small, and an element's bits do not depend on how rows are grouped.
+"""
+
+from collections.abc import Callable
+
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numba.core.base import BaseContext
+from numba.core.types import Type
+from numba.core.typing import Context, Signature
+from numba.extending import intrinsic
+
+from ctckit.runtime.compiler import I64, Intrinsic, Pointer, Values
+from ctckit.runtime.cpu.kernel import inline, noinline
+from ctckit.runtime.cpu.memory import emit_prefetch, load_first, store
+from ctckit.runtime.cpu.simd import broadcast, emit_fma
+from ctckit.runtime.target import LANES, REGISTERS
+
+_VECTORS = REGISTERS // 8  # with six rows, the sums take three quarters of the registers
+_ROWS = 6
+PANEL = _VECTORS * LANES
+DEPTH = 256 if PANEL <= 16 else 128  # of a slice of a panel, which stays in the first-level cache
+# One or two rows take several panels at once, to have eight sums in flight.
+_PANELS_FOR_ONE_ROW, _PANELS_FOR_TWO_ROWS = 8 // _VECTORS, 4 // _VECTORS
+_PREFETCH_ELEMENTS = 256
+
+
+def _tile(rows: int, panels: int) -> Callable[..., None]:
+    """An intrinsic that adds `a[rows, depth] @ b[depth, panels * PANEL]` to `c`, with the sums in registers."""
+
+    def lower(context: BaseContext, builder: ir.IRBuilder, signature: Signature, values: Values) -> ir.Value:
+        c, c_stride, a, a_row_stride, a_depth_stride, b, panel_stride, depth = values
+        vector = ir.VectorType(c.type.pointee, LANES)
+
+        def advance(pointer: ir.Value, count: ir.Value, stride: ir.Value) -> ir.Value:
+            return builder.gep(pointer, [builder.mul(count, stride)])
+
+        def vector_at(pointer: ir.Value, index: int) -> ir.Value:
+            return builder.bitcast(builder.gep(pointer, [I64(index * LANES)]), vector.as_pointer())
+
+        columns = range(panels * _VECTORS)
+        places = [[vector_at(advance(c, I64(row), c_stride), j) for j in columns] for row in range(rows)]
+        sums = [[cgutils.alloca_once_value(builder, vector(None)) for _ in row] for row in places]
+        with cgutils.for_range(builder, depth) as loop:
+            right = []
+            for panel in range(panels):
+                line = advance(advance(b, I64(panel), panel_stride), loop.index, I64(PANEL))
+                right += [builder.load(vector_at(line, j), align=1) for j in range(_VECTORS)]
+                for offset in range(0, PANEL if rows > 2 else 0, 16):
+                    emit_prefetch(builder, builder.gep(line, [I64(_PREFETCH_ELEMENTS + offset)]))
+            column = advance(a, loop.index, a_depth_stride)
+            for row in range(rows):
+                left = broadcast(builder, builder.load(advance(column, I64(row), a_row_stride)))
+                for total, factor in zip(sums[row], right, strict=True):
+                    builder.store(emit_fma(builder, left, factor, builder.load(total)), total)
+        for row in range(rows):
+            for total, place in zip(sums[row], places[row], strict=True):
+                builder.store(builder.fadd(builder.load(place, align=1), builder.load(total)), place, align=1)
+
+    def typer(
+        _: Context, c: Type, c_row: Type, a: Type, a_row: Type, a_k: Type, b: Type, b_panel: Type, k: Type
+    ) -> Intrinsic:
+        index = types.int64
+        return types.none(c, index, a, index, index, b, index, index), lower
+
+    return intrinsic(typer)
+
+
+_one, _two, _three, _four, _five, _six = (_tile(rows, 1) for rows in range(1, _ROWS + 1))
+_one_wide, _two_wide = _tile(1, _PANELS_FOR_ONE_ROW), _tile(2, _PANELS_FOR_TWO_ROWS)
+
+
+@inline
+def panels_for(columns: int) -> int:
+    return (columns + PANEL - 1) // PANEL
+
+
+@noinline
+def multiply(
+    c: Pointer,
+    c_stride: int,
+    a: Pointer,
+    a_row_stride: int,
+    a_depth_stride: int,
+    b: Pointer,
+    panel_stride: int,
+    rows: int,
+    panels: int,
+    depth: int,
+) -> None:
+    """c[rows, panels * PANEL] += a[rows, depth] @ b."""
+    wide = _PANELS_FOR_ONE_ROW if rows == 1 else _PANELS_FOR_TWO_ROWS
+    for start in range(0, depth, DEPTH):
+        size, panel = min(DEPTH, depth - start), 0
+        while 0 < rows <= 2 and panel + wide <= panels:
+            to, left, right = c + panel * PANEL, a + start * a_depth_stride, b + (panel * panel_stride + start * PANEL)
+            if rows == 1:
+                _one_wide(to, c_stride, left, a_row_stride, a_depth_stride, right, panel_stride, size)
+            else:
+                _two_wide(to, c_stride, left, a_row_stride, a_depth_stride, right, panel_stride, size)
+            panel += wide
+        for column in range(panel, panels):
+            right = b + (column * panel_stride + start * PANEL)
+            row = 0
+            while row < rows:
+                left_over = rows - row
+                count = 4 if left_over in (7, 8) else min(left_over, _ROWS)  # never end on one or two rows
+                to, left = (
+                    c + (row * c_stride + column * PANEL),
+                    a + (row * a_row_stride + start * a_depth_stride),
+                )
+                if count == 6:
+                    _six(to, c_stride, left, a_row_stride, a_depth_stride, right, 0, size)
+                elif count == 5:
+                    _five(to, c_stride, left, a_row_stride, a_depth_stride, right, 0, size)
+                elif count == 4:
+                    _four(to, c_stride, left, a_row_stride, a_depth_stride, right, 0, size)
+                elif count == 3:
+                    _three(to, c_stride, left, a_row_stride, a_depth_stride, right, 0, size)
+                elif count == 2:
+                    _two(to, c_stride, left, a_row_stride, a_depth_stride, right, 0, size)
+                else:
+                    _one(to, c_stride, left, a_row_stride, a_depth_stride, right, 0, size)
+                row += count
+
+
+@noinline
+def pack_row(packed: Pointer, panel_stride: int, row: Pointer, count: int, columns: int) -> None:
+    """Writes one k of a right operand with `columns` columns: `count` values, then zeros."""
+    for panel in range(panels_for(columns)):
+        for offset in range(0, PANEL, LANES):
+            start = panel * PANEL + offset
+            store(packed + (panel * panel_stride + offset), load_first(row + start, count - start, 0))

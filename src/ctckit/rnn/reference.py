@@ -1,0 +1,65 @@
+"""The definition of one direction of an LSTM layer, and of its gradient: slow, obvious, float64."""
+
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from ctckit.rnn.layer import Weights
+
+# Each function, and its derivative in terms of its own output.
+_ACTIVATIONS: dict[str, tuple[Callable, Callable]] = {
+    "sigmoid": (lambda x: 0.5 + 0.5 * np.tanh(0.5 * x), lambda y: y * (1 - y)),
+    "clamped_sigmoid": (lambda x: 1 / (1 + np.exp(-np.clip(x, -40, 13))), lambda y: y * (1 - y)),
+    "tanh": (np.tanh, lambda y: 1 - y * y),
+    "relu": (lambda x: np.maximum(x, 0), lambda y: 1.0 * (y > 0)),
+    "linear": (lambda x: x, np.ones_like),
+    "hard_sigmoid": (lambda x: np.clip(0.2 * x + 0.5, 0, 1), lambda y: 0.2 * ((y > 0) & (y < 1))),
+}
+
+
+def run(
+    x: np.ndarray,
+    weights: Weights[np.ndarray],
+    h: np.ndarray,
+    c: np.ndarray,
+    activations: Sequence[str] = ("sigmoid", "tanh", "tanh", "sigmoid"),
+) -> tuple[np.ndarray, np.ndarray, np.ndarray, Callable]:
+    """Runs one sequence `(T, I)` forwards; reverse its steps to run it backwards.
+
+    `activations` names those of the gates, the candidate, the state and the output gate. Returns the outputs,
+    the final h and c, and a function from those three's gradients to the gradients of x, weights, h and c.
+    """
+    (gate, d_gate), (candidate, d_candidate), (state, d_state), (output_gate, d_output_gate) = (
+        _ACTIVATIONS[name] for name in activations
+    )
+    bias = sum(part for part in (weights.input_bias, weights.hidden_bias) if part is not None)
+    peep_i, peep_f, peep_o = np.zeros((3, len(c))) if weights.peepholes is None else weights.peepholes
+    outputs, history = np.empty((len(x), len(c))), []
+    for step, row in enumerate(x):
+        z_i, z_f, z_g, z_o = np.split(weights.input @ row + weights.hidden @ h + bias, 4)
+        i, f, g = gate(z_i + peep_i * c), gate(z_f + peep_f * c), candidate(z_g)
+        new_c = f * c + i * g
+        o = output_gate(z_o + peep_o * new_c)
+        history.append((h, c, i, f, g, o, new_c))
+        h, c = o * state(new_c), new_c
+        outputs[step] = h
+
+    def gradients(d_outputs: np.ndarray, dh: np.ndarray, dc: np.ndarray) -> tuple:
+        dx, d_input, d_hidden = np.zeros_like(x), np.zeros_like(weights.input), np.zeros_like(weights.hidden)
+        d_bias, d_peepholes = np.zeros(4 * len(dc)), np.zeros((3, len(dc)))
+        for step in reversed(range(len(x))):
+            old_h, old_c, i, f, g, o, new_c = history[step]
+            dh = dh + d_outputs[step]
+            dz_o = dh * state(new_c) * d_output_gate(o)
+            dc = dc + dh * o * d_state(state(new_c)) + dz_o * peep_o
+            dz_i, dz_f, dz_g = dc * g * d_gate(i), dc * old_c * d_gate(f), dc * i * d_candidate(g)
+            dz = np.concatenate([dz_i, dz_f, dz_g, dz_o])
+            dx[step] = dz @ weights.input
+            d_input += np.outer(dz, x[step])
+            d_hidden += np.outer(dz, old_h)
+            d_bias += dz
+            d_peepholes += [dz_i * old_c, dz_f * old_c, dz_o * new_c]
+            dh, dc = dz @ weights.hidden, dc * f + dz_i * peep_i + dz_f * peep_f
+        return dx, Weights(d_input, d_hidden, d_bias, d_bias, d_peepholes), dh, dc
+
+    return outputs, h, c, gradients

@@ -1,0 +1,104 @@
+"""Compiles Python functions to machine code with Numba, keeps the code on disk, and loads it for good.
+
+Numba's own disk cache is not used: it misses edits to a callee in another file, can mix up entries when two
+processes compile at once, and raises on import when no folder is writable.
+"""
+
+import functools
+import gc
+import hashlib
+import os
+import re
+import threading
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any, TypeAlias
+
+import llvmlite.binding as llvm
+import numba
+from llvmlite import ir
+from numba import types
+from numba.core.base import BaseContext
+from numba.core.typing import Context, Signature
+from numba.extending import intrinsic
+
+from ctckit.runtime import cache, target
+
+Pointer: TypeAlias = Any  # a compiled function's pointer, which has no Python type
+Values = Sequence[ir.Value]
+Intrinsic = tuple[Signature, Callable[[BaseContext, ir.IRBuilder, Signature, Values], ir.Value]]
+I64 = ir.IntType(64)
+OPTIONS = {"error_model": "numpy", "_nrt": False, "no_rewrites": True}
+_PACKAGE, _ENTRY = Path(__file__).parents[1], "ctckit_entry"
+_compiling = threading.RLock()
+
+if hasattr(os, "register_at_fork"):
+    # A child forked halfway through a compilation would inherit LLVM's locks, held for ever.
+    os.register_at_fork(
+        before=_compiling.acquire, after_in_parent=_compiling.release, after_in_child=_compiling.release
+    )
+
+
+@intrinsic
+def address_of(_: Context, pointer: types.Type) -> Intrinsic:
+    return types.int64(pointer), lambda context, builder, _, values: builder.ptrtoint(values[0], I64)
+
+
+@intrinsic(prefer_literal=True)
+def call_function(_: Context, function: types.Type, arguments: types.Type, count: types.IntegerLiteral) -> Intrinsic:
+    """Calls the C function at one address with the `count` words at another."""
+
+    def lower(context: BaseContext, builder: ir.IRBuilder, _: Signature, values: Values) -> ir.Value:
+        words = builder.inttoptr(values[1], I64.as_pointer())
+        given = [builder.load(builder.gep(words, [I64(index)])) for index in range(count.literal_value)]
+        return builder.call(builder.inttoptr(values[0], ir.FunctionType(I64, [I64] * len(given)).as_pointer()), given)
+
+    return types.int64(types.int64, types.int64, count), lower
+
+
+@functools.cache
+def _read(file: Path) -> tuple[str, list[Path]]:
+    """A source's digest, and the sources of this package that it imports."""
+    text, modules = file.read_text(encoding="utf-8"), []
+    for package, names in re.findall(r"(?:from|import) ctckit\.([\w.]+)(?: import (\([^)]*\)|.*))?", text):
+        for name in re.findall(r"\w+", names) or [""]:
+            folder = _PACKAGE.joinpath(*package.split("."))
+            candidates = folder / f"{name}.py", folder / name / "__init__.py", folder / "__init__.py"
+            modules.append(next((path for path in candidates if path.is_file()), folder.with_suffix(".py")))
+    return hashlib.sha256(text.encode()).hexdigest(), [module for module in modules if module.is_file()]
+
+
+def digests_of(files: Sequence[str]) -> list[str]:
+    """Of these sources and all that they import, since a constant from anywhere may end up in the code."""
+    found, waiting = set(), list(map(Path, files))
+    while waiting:
+        if (file := waiting.pop()) not in found:
+            found.add(file)
+            waiting += _read(file)[1]
+    return sorted(_read(file)[0] for file in found)
+
+
+def load(name: str, files: Sequence[str], make: Callable[[], Callable[..., object]], signature: Signature) -> int:
+    """The address of the function that `make` returns, which is called only if the cache lacks it."""
+    with _compiling:
+        machine = llvm.get_process_triple(), target.CPU_NAME, target.FEATURES
+        code = cache.fetch(name, [digests_of(files), machine, numba.__version__], lambda: _compile(make(), signature))
+        engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), target.machine())
+        engine.add_object_file(llvm.ObjectFileRef.from_data(code))
+        engine.finalize_object()
+        address = engine.get_function_address(_ENTRY)
+        engine.detach()  # never freed: another thread may be inside the code when the interpreter ends
+        return address
+
+
+def _compile(function: Callable[..., object], signature: Signature) -> bytes:
+    was_collecting = gc.isenabled()
+    gc.disable()  # Numba makes objects by the million, and each full collection also walks all of torch's
+    try:
+        compiled = numba.cfunc(signature, **OPTIONS)(function)
+    finally:
+        if was_collecting:
+            gc.enable()
+    module = llvm.parse_assembly(compiled.inspect_llvm())
+    module.get_function(compiled.native_name).name = _ENTRY
+    return target.machine().emit_object(module)

@@ -1,0 +1,141 @@
+"""CPU kernels, and their launches as steps of a plan.
+
+A kernel is a function `(job, task, worker)`. `job` is a NamedTuple of integers, floats, typed pointers and
+other such tuples. Threads draw task numbers from a shared counter, and `worker` numbers the thread, for its
+scratch memory. A task's result must not depend on who runs it, and tasks never wait for one another.
+"""
+
+import functools
+import inspect
+import itertools
+import typing
+from collections.abc import Callable, Mapping
+from typing import Annotated, Any, TypeAlias
+
+import numba
+from llvmlite import ir
+from numba import types
+from numba.core.base import BaseContext
+from numba.core.typing import Signature
+from numba.extending import intrinsic
+
+from ctckit.runtime import compiler, plan
+from ctckit.runtime.arrays import real_dtype
+from ctckit.runtime.compiler import I64, Pointer, Values
+from ctckit.runtime.cpu.memory import PointerType, count_up
+from ctckit.runtime.cpu.records import RecordsType
+from ctckit.runtime.cpu.spawning import spawner
+from ctckit.runtime.devices import NUMPY
+from ctckit.runtime.sizes import Int, Job, block, larger, smaller, where
+from ctckit.runtime.steps import Steps
+
+# The pointer fields of a job. The first two follow the dtype that the kernel is run with.
+Scores = Annotated[Pointer, "score"]
+Reals = Annotated[Pointer, "real"]
+Float32s = Annotated[Pointer, "float32"]
+Float64s = Annotated[Pointer, "float64"]
+Int32s = Annotated[Pointer, "int32"]
+Int64s = Annotated[Pointer, "int64"]
+Bytes = Annotated[Pointer, "uint8"]
+Hint: TypeAlias = Any  # one of those, int, float, or a NamedTuple of them
+
+_OPTIONS = compiler.OPTIONS | {"no_cpython_wrapper": True, "no_cfunc_wrapper": True}
+inline = numba.njit(forceinline=True, **_OPTIONS)
+noinline = numba.njit(**_OPTIONS)
+
+_NEXT_WORKER, _NEXT_TASK, _WORKERS, _TASKS, _HEADER_WORDS = range(5)
+# The least work that pays for a thread: torch's are usually spinning, and our own have to be started.
+_NANOSECONDS_A_TEAM_THREAD, _NANOSECONDS_A_NEW_THREAD = 15_000, 60_000
+
+
+def workers_for(steps: Steps, tasks: Int, nanoseconds: Int) -> Int:
+    """How many threads to give a job of about that duration."""
+    worth = nanoseconds // where(steps.openmp > 0, _NANOSECONDS_A_TEAM_THREAD, _NANOSECONDS_A_NEW_THREAD)
+    return larger(smaller(smaller(steps.threads, tasks), worth), 1)
+
+
+def _hints(job_type: Hint) -> dict[str, Hint]:
+    return typing.get_type_hints(job_type, include_extras=True)
+
+
+def _field_names(job_type: Hint) -> list[str]:
+    """In order, with those of nested tuples in their place."""
+    hints = _hints(job_type).items()
+    return [name for field, hint in hints for name in (_field_names(hint) if hasattr(hint, "_fields") else [field])]
+
+
+def _numba_type(hint: Hint, dtype: str) -> types.Type:
+    if hint in (int, float):
+        return types.int64 if hint is int else types.float64
+    if hasattr(hint, "_fields"):
+        return types.BaseTuple.from_types([_numba_type(field, dtype) for field in _hints(hint).values()], hint)
+    element = hint.__metadata__[0]
+    if not isinstance(element, str):
+        return RecordsType(element)
+    return PointerType({"score": dtype, "real": real_dtype(dtype)}.get(element, element))
+
+
+def _job_reader(job: types.BaseTuple) -> Callable[[Pointer], object]:
+    def lower(context: BaseContext, builder: ir.IRBuilder, _: Signature, values: Values) -> ir.Value:
+        indices = itertools.count(_HEADER_WORDS)
+
+        def read(field: types.Type) -> ir.Value:
+            if isinstance(field, types.BaseTuple):
+                return context.make_tuple(builder, field, [read(item) for item in field])
+            word = builder.load(builder.gep(values[0], [I64(next(indices))]))
+            cast = builder.bitcast if isinstance(field, types.Number) else builder.inttoptr
+            return cast(word, context.get_value_type(field))
+
+        return read(job)
+
+    return intrinsic(lambda _, words: (job(words), lower))
+
+
+class Kernel:
+    """Decorates a kernel function."""
+
+    def __init__(self, function: Callable[[Hint, int, int], None]) -> None:
+        self._function, self._address = function, functools.cache(self._load)
+
+    @functools.cached_property
+    def _job_type(self) -> Hint:
+        return next(iter(typing.get_type_hints(self._function).values()))
+
+    def launch(self, steps: Steps, dtype: str, tasks: Int, workers: Int, job: Job) -> None:
+        names = _field_names(self._job_type)
+        assert len(set(names)) == len(names), "a job's fields are given by name, nested ones too"
+        workers = smaller(workers, tasks)
+        on_team = (workers > 1) * (steps.openmp > 0)
+        with steps.when(tasks):
+            words = block(0, 0, workers, tasks, *[job[name] for name in names])
+            threads = where(on_team, steps.team, workers)
+            steps.call(where(on_team, steps.openmp, spawner()), self._address(dtype), words, threads, 0)
+
+    def run(
+        self, job: Mapping[str, int], dtype: str = "float32", tasks: int = 1, workers: int = 1, nanoseconds: int = 0
+    ) -> None:
+        """A plan of this launch alone, on NumPy's memory. `workers` is the most that there is scratch memory for."""
+        counts = {"#tasks": tasks, "#workers": workers, "#nanoseconds": nanoseconds}  # no field can have these names
+        plan.run(NUMPY, self._alone, (dtype,), {**job, **counts})
+
+    def _alone(self, steps: Steps, job: Job, gpu: None, dtype: str) -> None:
+        self.launch(steps, dtype, job["#tasks"], workers_for(steps, job["#workers"], job["#nanoseconds"]), job)
+
+    def _load(self, dtype: str) -> int:
+        name, files = f"cpu-{self._function.__name__}-{dtype}", [inspect.getfile(self._function), __file__]
+        return compiler.load(name, files, lambda: self._worker(dtype), types.void(PointerType("int64")))
+
+    def _worker(self, dtype: str) -> Callable[[Pointer], None]:
+        # Inlined by Numba, since LLVM would optimise the whole kernel once on its own and then again in place.
+        run_task = numba.njit(inline="always", **_OPTIONS)(self._function)
+        read_job = _job_reader(_numba_type(self._job_type, dtype))
+
+        def work(words: Pointer) -> None:
+            job, worker = read_job(words), count_up(words + _NEXT_WORKER)
+            while worker < words[_WORKERS]:  # the rest of a team has no scratch memory, and leaves at once
+                task = count_up(words + _NEXT_TASK)
+                if task >= words[_TASKS]:
+                    break
+                run_task(job, task, worker)
+
+        return work

@@ -1,0 +1,52 @@
+"""Threads for where there is no OpenMP team. They last for one call, so no fork or exit can find one idle."""
+
+import functools
+import sys
+
+from numba import types
+from numba.core import cgutils
+from numba.core.typing import Context
+from numba.extending import intrinsic
+
+from ctckit.runtime import compiler
+from ctckit.runtime.compiler import I64, Intrinsic, address_of, call_function
+
+_MOST_THREADS = 256
+_ON_WINDOWS = sys.platform == "win32"
+
+
+def _system(name: str, arguments: int) -> types.ExternalFunction:
+    return types.ExternalFunction(name, types.int64(*[types.int64] * arguments))
+
+
+_pthread_create, _pthread_join = _system("pthread_create", 4), _system("pthread_join", 2)
+_create_thread, _wait, _close = _system("CreateThread", 6), _system("WaitForSingleObject", 2), _system("CloseHandle", 1)
+
+
+@intrinsic
+def _stack_words(_: Context) -> Intrinsic:
+    return types.CPointer(types.int64)(), lambda _, builder, *__: cgutils.alloca_once(builder, I64, _MOST_THREADS)
+
+
+def _spawn(worker: int, argument: int, threads: int) -> None:
+    """As GOMP_parallel. Any one call of `worker` can finish the job, so a thread that cannot start is no loss."""
+    words, started = _stack_words(), 1  # the argument, and then the other threads' handles
+    words[0] = argument
+    for _ in range(min(threads, _MOST_THREADS) - 1):
+        if _ON_WINDOWS:
+            words[started] = _create_thread(0, 0, worker, argument, 0, 0)
+            started += words[started] != 0
+        else:
+            started += _pthread_create(address_of(words) + 8 * started, 0, worker, argument) & 0xFFFFFFFF == 0
+    call_function(worker, address_of(words), 1)
+    for index in range(1, started):
+        if _ON_WINDOWS:
+            _wait(words[index], -1)
+            _close(words[index])
+        else:
+            _pthread_join(words[index], 0)
+
+
+@functools.cache
+def spawner() -> int:
+    return compiler.load("spawn", [__file__], lambda: _spawn, types.void(types.int64, types.int64, types.int64))

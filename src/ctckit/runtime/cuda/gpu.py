@@ -1,0 +1,164 @@
+"""One GPU, through the CUDA driver and in its primary context: loads kernels, and writes launches into plans."""
+
+import contextlib
+import ctypes
+import functools
+import struct
+import sys
+import threading
+from collections.abc import Iterator
+from ctypes import byref, c_char_p, c_int, c_void_p
+
+import numpy as np
+
+from ctckit.runtime.cuda.program import WARP, Constants, Launch, Program
+from ctckit.runtime.sizes import Int, Job, block
+from ctckit.runtime.steps import Steps
+
+OLDEST_CAPABILITY = 75
+UPLOAD, UPLOAD_CAPACITY = Program(__file__, "upload.cu"), 512
+UPLOAD_CONSTANTS = (("CAPACITY", UPLOAD_CAPACITY),)
+_UPLOAD_JOB = struct.Struct(f"2q{4 * UPLOAD_CAPACITY}s")
+# cuda.h's numbers for the attributes of a device, a function and a launch.
+_MULTIPROCESSORS, _MAJOR, _MINOR, _SHARED_BYTES_OPT_IN = 16, 75, 76, 97
+_MOST_DYNAMIC_SHARED_BYTES, _LARGE_CLUSTERS_ALLOWED = 8, 14
+_COOPERATIVE, _CLUSTER_SIZE = 2, 4
+_HIGH = 1 << 32  # two 32-bit fields share a word
+
+
+class UnsupportedGpuError(RuntimeError):
+    """The card is older than any that the kernels compile for."""
+
+
+def open_library(on_linux: str, on_windows: str) -> ctypes.CDLL:
+    return ctypes.CDLL(on_windows if sys.platform == "win32" else on_linux)
+
+
+def function_address(library: ctypes.CDLL, name: str) -> int:
+    return ctypes.cast(getattr(library, name), c_void_p).value or 0
+
+
+def uploads_of(address: int, values: np.ndarray) -> bytes:
+    """What a run must bring, for these int32 values to be written there before its other steps."""
+    content, size = values.tobytes(), 4 * UPLOAD_CAPACITY
+    parts = [(address + start, content[start : start + size]) for start in range(0, len(content), size)]
+    return b"".join([_UPLOAD_JOB.pack(start, len(part) // 4, part) for start, part in parts])
+
+
+def _configuration(launch: Launch, stream: Int, attribute: Int) -> list[Int]:
+    """The words of a CUlaunchConfig, with one attribute or none."""
+    sizes = launch.blocks + _HIGH, 1 + launch.threads * _HIGH, 1 + _HIGH, launch.shared_bytes
+    return [*sizes, stream, attribute, launch.cooperative or launch.cluster > 1]
+
+
+def _attribute(launch: Launch) -> list[int]:
+    """The words of a CUlaunchAttribute."""
+    return [_COOPERATIVE, 1, *[0] * 7] if launch.cooperative else [_CLUSTER_SIZE, launch.cluster + _HIGH, 1, *[0] * 6]
+
+
+class Gpu:
+    def __init__(self, index: int, cuda_major: int) -> None:
+        """`cuda_major` is the version of CUDA that the framework was built for."""
+        self._cuda_major, self._device, self._context = cuda_major, c_int(), c_void_p()
+        self._driver = open_library("libcuda.so.1", "nvcuda.dll")
+        self._call("cuInit", 0)
+        self._call("cuDeviceGet", byref(self._device), index)
+        self.capability = 10 * self._property(_MAJOR) + self._property(_MINOR)  # 90 for sm_90
+        if self.capability < OLDEST_CAPABILITY:
+            raise UnsupportedGpuError(
+                f"ctckit's kernels need a GPU of sm_{OLDEST_CAPABILITY} (Turing) or later, "
+                f"and cuda:{index} is sm_{self.capability}"
+            )
+        self.multiprocessors = self._property(_MULTIPROCESSORS)
+        self.shared_bytes = self._property(_SHARED_BYTES_OPT_IN)  # the most that a block may ask for
+        self._call("cuDevicePrimaryCtxRetain", byref(self._context), self._device)
+        self._module, self._loading = functools.cache(self._load), threading.Lock()
+        self.resident_clusters = functools.cache(self._resident_clusters)
+
+    @functools.cached_property
+    def cublas(self) -> ctypes.CDLL:
+        """By the name that the framework was linked against: another version may be loaded too."""
+        return open_library(f"libcublas.so.{self._cuda_major}", f"cublas64_{self._cuda_major}.dll")
+
+    @contextlib.contextmanager
+    def issuing(self, steps: Steps) -> Iterator[None]:
+        """Around a plan's steps. The caller's context may be another GPU's, and autograd's threads may have none."""
+        self._step(steps, "cuCtxPushCurrent_v2", self._context.value or 0)
+        with steps.repeat(steps.upload_bytes // _UPLOAD_JOB.size) as index:
+            launch = Launch("upload", UPLOAD_CAPACITY // WARP, WARP)
+            self._launch(steps, UPLOAD, UPLOAD_CONSTANTS, steps.uploads + index * _UPLOAD_JOB.size, launch)
+        yield
+        steps.call(function_address(self._driver, "cuCtxPopCurrent_v2"), block(0))
+
+    def launch(self, steps: Steps, program: Program, constants: Constants, job: Job, *launches: Launch) -> None:
+        """Kernels of one program, in order, on the same job. Fields that `job` lacks are 0."""
+        words = block(*[job.get(name, 0) for name in program.fields])
+        for launch in launches:
+            with steps.when(launch.blocks):
+                self._launch(steps, program, constants, words, launch)
+
+    def clear(self, steps: Steps, address: Int, size: Int) -> None:
+        with steps.when(size):
+            self._step(steps, "cuMemsetD8Async", address, 0, size, steps.stream)
+
+    def ensure_context(self) -> None:
+        """Gives this thread a context if it has none, as torch would with a warning."""
+        self._driver.cuCtxGetCurrent(byref(current := c_void_p()))
+        if not current:
+            self._call("cuCtxSetCurrent", self._context)
+
+    def _launch(self, steps: Steps, program: Program, constants: Constants, job: Int, launch: Launch) -> None:
+        attribute = block(*_attribute(launch)) if launch.cooperative or launch.cluster > 1 else 0
+        configuration = block(*_configuration(launch, steps.stream, attribute))
+        function = self._function(program, constants, launch.kernel)
+        self._step(steps, "cuLaunchKernelEx", configuration, function.value or 0, block(job), 0)
+
+    def _step(self, steps: Steps, name: str, *arguments: Int) -> None:
+        steps.call(function_address(self._driver, name), *arguments, explain=functools.partial(self._explain, name))
+
+    def _explain(self, name: str, status: int) -> str:
+        self._driver.cuGetErrorString(status, byref(text := c_char_p()))
+        return f"CUDA driver error {status} in {name}: {(text.value or b'unknown').decode()}"
+
+    def _call(self, name: str, *arguments: object) -> None:
+        if status := getattr(self._driver, name)(*arguments):
+            raise RuntimeError(self._explain(name, status))
+
+    def _property(self, number: int) -> int:
+        self._call("cuDeviceGetAttribute", byref(value := c_int()), number, self._device)
+        return value.value
+
+    @contextlib.contextmanager
+    def _current(self) -> Iterator[None]:
+        self._call("cuCtxPushCurrent_v2", self._context)
+        try:
+            yield
+        finally:
+            self._driver.cuCtxPopCurrent_v2(byref(c_void_p()))
+
+    def _load(self, program: Program, constants: Constants) -> c_void_p:
+        from ctckit.runtime.cuda import nvrtc
+
+        self._call("cuModuleLoadData", byref(module := c_void_p()), nvrtc.image(program, constants, self.capability))
+        return module
+
+    def _function(self, program: Program, constants: Constants, kernel: str) -> c_void_p:
+        """Allowed all the shared memory and the largest clusters."""
+        with self._loading, self._current():
+            module = self._module(program, constants)
+            self._call("cuModuleGetFunction", byref(function := c_void_p()), module, kernel.encode())
+            self._call("cuFuncSetAttribute", function, _MOST_DYNAMIC_SHARED_BYTES, self.shared_bytes)
+            if self.capability >= 90:
+                self._call("cuFuncSetAttribute", function, _LARGE_CLUSTERS_ALLOWED, 1)
+        return function
+
+    def _resident_clusters(self, size: int) -> int:
+        """How many clusters of `size` blocks run at once, at one block a multiprocessor; 0 if none can."""
+        if self.capability < 90:
+            return 0
+        launch = Launch("placeholder", size, 256, self.shared_bytes, size)
+        function, attribute = self._function(UPLOAD, UPLOAD_CONSTANTS, launch.kernel), np.array(_attribute(launch))
+        configuration = struct.pack("7q", *_configuration(launch, 0, attribute.ctypes.data))
+        with self._current():
+            refused = self._driver.cuOccupancyMaxActiveClusters(byref(count := c_int()), function, configuration)
+        return 0 if refused else count.value

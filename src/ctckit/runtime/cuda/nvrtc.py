@@ -1,0 +1,59 @@
+"""Compiles CUDA programs with NVRTC. No GPU, driver or toolkit is needed."""
+
+from typing import Any
+
+from cuda.bindings import nvrtc
+
+from ctckit.runtime import cache
+from ctckit.runtime.cuda.program import Constants, Program
+
+
+def _checked(result: tuple[Any, ...]) -> tuple[Any, ...]:
+    if result[0]:
+        raise RuntimeError(f"NVRTC failed: {nvrtc.nvrtcGetErrorString(result[0])[1].decode()}")
+    return result[1:]
+
+
+def version() -> tuple[int, int]:
+    return _checked(nvrtc.nvrtcVersion())
+
+
+def architecture(capability: int) -> str:
+    """A card that NVRTC does not know runs the cubin of an earlier one of its generation, or else PTX."""
+    nearest = max(known for known in _checked(nvrtc.nvrtcGetSupportedArchs())[0] if known <= capability)
+    return f"sm_{nearest}" if nearest // 10 == capability // 10 else f"compute_{nearest}"
+
+
+def _options(constants: Constants, capability: int) -> list[str]:
+    # Multiply-adds are written out, so that a value's bits do not depend on how its loop was unrolled.
+    fixed = ["--std=c++17", "--fmad=false", f"--gpu-architecture={architecture(capability)}", "--ptxas-options=-v"]
+    return fixed + [f"-D{name}={int(value) if isinstance(value, bool) else value}" for name, value in constants]
+
+
+def compile_program(program: Program, constants: Constants, capability: int) -> tuple[bytes, str]:
+    """What the driver loads, and the log, which gives each kernel's registers and spills."""
+    names, texts = ([item.encode() for item in items] for items in (program.headers, program.headers.values()))
+    source = program.source.encode()
+    (handle,) = _checked(nvrtc.nvrtcCreateProgram(source, program.path.name.encode(), len(names), texts, names))
+
+    def fetch(part: str) -> bytes:
+        # Not `b" " * size`: for an empty log that is the one shared b" ", which NVRTC would overwrite.
+        content = bytearray(*_checked(getattr(nvrtc, f"nvrtcGet{part}Size")(handle)))
+        _checked(getattr(nvrtc, f"nvrtcGet{part}")(handle, content))
+        return bytes(content)
+
+    try:
+        options = [option.encode() for option in _options(constants, capability)]
+        (failed,) = nvrtc.nvrtcCompileProgram(handle, len(options), options)
+        log = fetch("ProgramLog").decode().rstrip("\0")
+        if failed:
+            raise RuntimeError(f"NVRTC could not compile {program.path.name} for sm_{capability}:\n{log}")
+        return fetch("CUBIN" if architecture(capability).startswith("sm") else "PTX"), log
+    finally:
+        nvrtc.nvrtcDestroyProgram(handle)
+
+
+def image(program: Program, constants: Constants, capability: int) -> bytes:
+    ingredients = program.source, program.headers, _options(constants, capability), version()
+    name = f"cuda-{program.path.stem}-sm{capability}"
+    return cache.fetch(name, ingredients, lambda: compile_program(program, constants, capability)[0])

@@ -1,0 +1,69 @@
+"""CUDA kernels as launchers see them: a source file, its compile-time constants and one job struct.
+
+Every kernel takes a single `Job` by value, whose fields are all 8 bytes wide. Its declaration is read from the
+source, and launchers give the fields by name, so the two sides cannot drift apart.
+"""
+
+import functools
+import re
+from pathlib import Path
+from typing import NamedTuple
+
+from ctckit.runtime.sizes import Int
+
+Constants = tuple[tuple[str, object], ...]  # become #defines; never a size that changes with the batch
+WARP = 32
+_PACKAGE = Path(__file__).parents[2]
+
+
+class Program:
+    """A `.cu` file. It names its headers by their paths in the package."""
+
+    def __init__(self, module_file: str, name: str) -> None:
+        self.path = Path(module_file).with_name(name)
+
+    @functools.cached_property
+    def _text(self) -> str:
+        return self.path.read_text(encoding="utf-8")
+
+    @functools.cached_property
+    def headers(self) -> dict[str, str]:
+        """Those that it includes, directly or not."""
+        found, waiting = {}, [self._text]
+        while waiting:
+            for name in re.findall(r'^#include "(.+)"', waiting.pop(), re.M):
+                if name not in found:
+                    found[name] = (_PACKAGE / name).read_text(encoding="utf-8")
+                    waiting.append(found[name])
+        return found
+
+    @functools.cached_property
+    def fields(self) -> list[str]:
+        code = re.sub(r"//.*", "", "\n".join([self._text, *self.headers.values()]))
+        (declaration,) = re.findall(r"struct Job \{(.*?)\};", code, re.S) or [""]
+        return re.findall(r"(\w+)\s*[,;]", declaration)
+
+    @property
+    def source(self) -> str:
+        """With the compiler's own check that `fields` is the whole job, and each of them a word."""
+        sizes = [f"sizeof(Job) == {8 * len(self.fields)}", *(f"sizeof(Job::{name}) == 8" for name in self.fields)]
+        return self._text + (f"static_assert({' && '.join(sizes)});\n" if self.fields else "")
+
+
+class Launch(NamedTuple):
+    kernel: str
+    blocks: Int  # none is launched if this is 0
+    threads: Int
+    shared_bytes: int = 0
+    cluster: int = 1
+    cooperative: bool = False  # every block is resident at once, or the launch is refused
+
+
+def row_reading(classes: int) -> tuple[int, int]:
+    """softmax.cuh's GROUP and UNROLL for rows of that length."""
+    return (8, 4) if classes <= 32 else (8, 16) if classes <= 128 else (32, 16) if classes <= 512 else (32, 32)
+
+
+def row_constants(dtype: str, reading: tuple[int, int]) -> Constants:
+    """What a program that includes softmax.cuh must define."""
+    return ("DTYPE", dtype), ("GROUP", reading[0]), ("UNROLL", reading[1])

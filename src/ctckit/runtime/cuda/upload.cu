@@ -1,0 +1,18 @@
+// Writes integers that arrived as the kernel's own arguments. Unlike a copy from host memory, this never waits
+// for the stream, and a CUDA graph records the values, not an address that will be gone at replay.
+// Constant: CAPACITY. A thread owns a value.
+#include "runtime/cuda/common.cuh"
+
+struct Upload {
+  int* destination;
+  i64 count;
+  int values[CAPACITY];
+};
+
+KERNEL(32) upload(const GRID_CONSTANT Upload job) {
+  int index = blockIdx.x * 32 + threadIdx.x;
+  if (index < job.count) job.destination[index] = job.values[index];
+}
+
+// Never launched: the driver is asked how many clusters of it would fit.
+KERNEL(256) placeholder(const GRID_CONSTANT Upload job) {}

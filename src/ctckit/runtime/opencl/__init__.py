@@ -1,0 +1,1 @@
+"""pyopencl arrays as a device."""

@@ -1,0 +1,127 @@
+"""Integers that are known only when a plan runs, such as the number of frames or an array's address.
+
+Arithmetic on a `Size` gives another, which remembers how to compute it. So one plan serves every length. The helpers
+here also take plain integers, and those that a compiler traces.
+"""
+
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from typing import NoReturn, overload
+
+ALIGNMENT = 128  # of each part of a buffer: a cache line on every device
+ADD, SUBTRACT, MULTIPLY, DIVIDE, AND, OR, LESS, SMALLER, LARGER, ROOT, GIVEN, BLOCK = range(12)
+_PYTHON = [f"{{0}} {sign} {{1}}" for sign in ("+", "-", "*", "//", "&", "|", "<")]
+_PYTHON += ["{0} if {0} < {1} else {1}", "{1} if {0} < {1} else {0}", "round({0} ** (1 / {1}))"]
+
+
+def _operator(operation: int, swapped: bool = False) -> Callable[["Size", "Int"], "Int"]:
+    def combine(self: "Size", other: "Int") -> "Int":
+        if isinstance(other, int) and (operation, other) in ((ADD, 0), (MULTIPLY, 1), (MULTIPLY, 0)):
+            return 0 if (operation, other) == (MULTIPLY, 0) else self
+        return Size(operation, other, self) if swapped else Size(operation, self, other)
+
+    return combine
+
+
+class Size:
+    """With no arguments, one that is given from outside. A comparison gives 0 or 1."""
+
+    def __init__(self, operation: int = GIVEN, *operands: "Int") -> None:
+        self.operation, self.operands = operation, operands
+
+    __add__ = __radd__ = _operator(ADD)
+    __mul__ = __rmul__ = _operator(MULTIPLY)
+    __and__ = __rand__ = _operator(AND)
+    __or__ = __ror__ = _operator(OR)
+    __sub__, __rsub__ = _operator(SUBTRACT), _operator(SUBTRACT, swapped=True)
+    __floordiv__, __rfloordiv__ = _operator(DIVIDE), _operator(DIVIDE, swapped=True)
+    __lt__, __gt__ = _operator(LESS), _operator(LESS, swapped=True)
+    __hash__ = object.__hash__
+
+    def __bool__(self) -> NoReturn:
+        raise TypeError("a Size has no value while its plan is built; use where(), or Steps.when()")
+
+    def __eq__(self, other: object) -> NoReturn:
+        raise TypeError("a Size has no value while its plan is built; compare it with < or >")
+
+
+Int = int | Size
+Job = Mapping[str, Int]  # a kernel's integers and addresses, by name
+
+
+def block(*words: Int) -> Size:
+    """The address of these 64-bit words, side by side in the host's memory."""
+    return Size(BLOCK, *words)
+
+
+def where(condition: Int, chosen: Int, otherwise: Int) -> Int:
+    """`condition` is 0 or 1."""
+    if isinstance(condition, Size):
+        return otherwise + condition * (chosen - otherwise)
+    return chosen if condition else otherwise
+
+
+def smaller(first: Int, second: Int) -> Int:
+    if isinstance(first, Size) or isinstance(second, Size):
+        return Size(SMALLER, first, second)
+    return (first + second - abs(first - second)) // 2  # torch.compile would specialise on a comparison
+
+
+def larger(first: Int, second: Int) -> Int:
+    if isinstance(first, Size) or isinstance(second, Size):
+        return Size(LARGER, first, second)
+    return first + second - smaller(first, second)
+
+
+def root(value: Int, degree: int) -> Size:
+    """To the nearest integer."""
+    return Size(ROOT, value, degree)
+
+
+@overload
+def ceil_div(count: int, size: int) -> int: ...
+@overload
+def ceil_div(count: Int, size: Int) -> Int: ...
+def ceil_div(count: Int, size: Int) -> Int:
+    return (count + (size - 1)) // size
+
+
+@overload
+def round_up(count: int, size: int) -> int: ...
+@overload
+def round_up(count: Int, size: Int) -> Int: ...
+def round_up(count: Int, size: Int) -> Int:
+    return ceil_div(count, size) * size
+
+
+def room_for(parts: Job) -> Int:
+    """The bytes of a buffer that holds parts of these sizes, each aligned."""
+    return sum(parts.values(), ALIGNMENT * len(parts))
+
+
+def carve(address: Int, parts: Job) -> dict[str, Int]:
+    """The address of each part of such a buffer."""
+    addresses = {}
+    for name, size in parts.items():
+        addresses[name], address = address, address + round_up(size, ALIGNMENT)
+    return addresses
+
+
+def as_function(given: Sequence[Size], shapes: Sequence[Sequence[Int]]) -> Callable[..., list[tuple[int, ...]]]:
+    """A function from the values of `given` to those of `shapes`. It runs at every call, so it is compiled."""
+    names, lines = {size: f"given{index}" for index, size in enumerate(given)}, list[str]()
+    header = f"def measure({', '.join(names.values())}):"
+
+    @functools.cache
+    def assigned(expression: str) -> str:
+        lines.append(f" value{len(lines)} = {expression}")
+        return f"value{len(lines) - 1}"
+
+    def name(size: Int) -> str:
+        if isinstance(size, Size) and size not in names:
+            names[size] = assigned(_PYTHON[size.operation].format(*map(name, size.operands)))
+        return names[size] if isinstance(size, Size) else str(size)
+
+    results = ", ".join(f"({''.join(f'{name(size)},' for size in shape)})" for shape in shapes)
+    exec("\n".join([header, *lines, f" return [{results}]"]), scope := dict[str, Callable[..., list]]())
+    return scope["measure"]

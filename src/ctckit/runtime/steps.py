@@ -1,0 +1,62 @@
+"""What a launcher writes down when a plan is built: results, scratch memory, and calls of native functions."""
+
+import contextlib
+from collections.abc import Callable, Iterator, Mapping
+from typing import NamedTuple
+
+from ctckit.runtime.sizes import ALIGNMENT, Int, Job, Size, carve, room_for, round_up
+
+
+class Output(NamedTuple):
+    shape: tuple[Int, ...]
+    dtype: str
+
+
+class Call(NamedTuple):
+    function: Int
+    arguments: tuple[Int, ...]
+    explain: Callable[[int], str] | None  # says what a status other than 0 means; None if there is no status
+
+
+class Repeat(NamedTuple):
+    turns: Int
+    turn: Size
+    body: "list[Call | Repeat]"
+
+
+class Steps:
+    def __init__(self) -> None:
+        # What each run is told, in the order of `Device.context`, and the uploads that it brings.
+        self.context = self.stream, self.threads, self.team, self.openmp = Size(), Size(), Size(), Size()
+        self.upload_bytes, self.uploads = Size(), Size()
+        self.outputs: dict[str, Output] = {}
+        self.addresses: dict[str, Size] = {}
+        self.body: list[Call | Repeat] = []
+
+    def allocate(self, outputs: Mapping[str, Output]) -> dict[str, Int]:
+        """The addresses of results that each run allocates."""
+        self.outputs |= outputs
+        return {name: self.addresses.setdefault(name, Size()) for name in outputs}
+
+    def scratch(self, parts: Job) -> dict[str, Int]:
+        """The addresses of parts of the workspace, from their sizes in bytes."""
+        (used,), _ = self.outputs.get("workspace", ((0,), ""))
+        start = self.allocate({"workspace": Output((used + room_for(parts),), "uint8")})["workspace"]
+        return carve(round_up(start + used, ALIGNMENT), parts)
+
+    def call(self, function: Int, *arguments: Int, explain: Callable[[int], str] | None = None) -> None:
+        """After a call has failed, only those with no status are still made."""
+        self.body.append(Call(function, arguments, explain))
+
+    @contextlib.contextmanager
+    def repeat(self, count: Int) -> Iterator[Size]:
+        """What is written down inside runs `count` times, with the turn's number from 0."""
+        outer, loop = self.body, Repeat(count, Size(), [])
+        self.body = loop.body
+        yield loop.turn
+        self.body = outer
+        outer.append(loop)
+
+    def when(self, condition: Int) -> contextlib.AbstractContextManager[Size]:
+        """What is written down inside runs if `condition` is above 0."""
+        return self.repeat(condition > 0)

@@ -1,0 +1,100 @@
+"""The sequence functions' plan, and the checks before it. The result is the caller's, as it may be the input."""
+
+import functools
+import math
+
+import numpy as np
+
+from ctckit.runtime import checks, plan
+from ctckit.runtime.arrays import Array, Integers, View, is_opencl
+from ctckit.runtime.cuda.gpu import Gpu
+from ctckit.runtime.devices import Device
+from ctckit.runtime.frontends import as_array
+from ctckit.runtime.sizes import Job
+from ctckit.runtime.steps import Steps
+from ctckit.sequence import cpu, cuda
+from ctckit.sequence.modes import LAST, SPREAD, Move
+
+
+def move(device: Device, x: Array, lengths: Integers, how: Move) -> Array:
+    dtype = device.dtype(x)
+    _fill_pattern(dtype, how.value, 0)  # refuses the dtype before anything is allocated
+    source = _rows(device.view(x), how.mode != SPREAD, how.batch_first)
+    source = source or _rows(device.view(device.contiguous(x)), how.mode != SPREAD, how.batch_first)
+    result = device.empty(how.result_shape(x.shape), dtype)
+    rows = _rows(device.view(result), how.mode != LAST, how.batch_first)
+    assert source and rows
+    _run(device, source, rows, lengths, how, how.steps_of(x.shape))
+    return result
+
+
+def mask_in_place(device: Device, x: Array, lengths: Integers, how: Move) -> Array:
+    if isinstance(x, np.ndarray) and not x.flags.writeable:
+        raise ValueError("x is read-only, so it cannot be masked in place")
+    addressable = as_array("x", x, or_opencl=True)
+    view = device.view(addressable)
+    if any(size > 1 and stride == 0 for size, stride in zip(view.shape, view.strides, strict=True)) and all(x.shape):
+        raise ValueError("x is broadcast, so its steps share memory and cannot be masked in place")
+    if addressable is x and (rows := _rows(view, True, how.batch_first)):
+        _run(device, rows, rows, lengths, how, how.steps_of(x.shape))
+    elif is_opencl(x):
+        raise ValueError("a pyopencl array can be masked in place only if the axes after its first two are dense")
+    else:
+        x[...] = move(device, addressable, lengths, how)
+    return x
+
+
+def _rows(view: View, has_time: bool, batch_first: bool) -> View | None:
+    """The view as (T, B, row); None if the trailing axes are not dense."""
+    if not has_time:
+        view = view._replace(shape=(1, *view.shape), strides=(0, *view.strides))
+    address, shape, strides, dtype, owner = view.swapped() if has_time and batch_first else view
+    row = 1
+    for size, stride in zip(shape[:1:-1], strides[:1:-1], strict=True):
+        if size > 1 and stride != row and all(shape):
+            return None
+        row *= size
+    return View(address, (shape[0], shape[1], row), (strides[0], strides[1], 1), dtype, owner)
+
+
+def _build(steps: Steps, job: Job, gpu: Gpu | None) -> None:
+    if gpu is None:
+        cpu.move(steps, job)
+    else:
+        cuda.move(steps, gpu, job)
+
+
+def _run(device: Device, source: View, result: View, lengths: Integers, how: Move, steps: int) -> None:
+    result_steps, sequences, row = result.shape
+    if max(steps, sequences) > checks.LARGEST_AXIS:
+        raise ValueError(f"x may have at most {checks.LARGEST_AXIS} steps and as many sequences")
+    size, pattern = _fill_pattern(source.dtype, how.value, math.copysign(1, how.value))
+    lengths = checks.sequence_lengths("lengths", lengths, sequences, steps, checks.trusted(device), "steps")
+    if not all(result.shape):
+        return
+    placed = device.place(lengths=lengths)
+    job = {"steps": steps, "result_steps": result_steps, "sequences": sequences, "row_size": size * row}
+    job |= {"mode": how.mode, "in_place": source is result, "pattern": pattern, **placed.addresses}
+    for side, (address, _, strides, *_) in (("source", source), ("result", result)):
+        job |= {side: address, f"{side}_step_stride": size * strides[0], f"{side}_sequence_stride": size * strides[1]}
+    if is_opencl(source.owner):
+        from ctckit.sequence import opencl
+
+        opencl.move(device, job)
+    else:
+        plan.run(device, _build, (), job, placed.uploads)
+
+
+@functools.lru_cache(maxsize=256)
+def _fill_pattern(dtype: str, value: float, _sign_of_zero: float) -> tuple[int, int]:
+    """An element's size, and eight bytes of `value` repeated. A fraction is cut off for integers."""
+    if not dtype.startswith(("float16", "float32", "float64", "bfloat16", "int", "uint", "bool")):
+        raise TypeError(f"x must hold real numbers of at most 64 bits, not {dtype}")
+    if "int" in dtype and not (math.isfinite(value) and np.iinfo(dtype).min <= int(value) <= np.iinfo(dtype).max):
+        raise ValueError(f"value is {value}, which {dtype} cannot hold")
+    with np.errstate(over="ignore"):
+        element = np.array(int(value) if "int" in dtype else value, "float32" if dtype == "bfloat16" else dtype)
+    if dtype == "bfloat16":
+        bits = int(element.view(np.uint32))
+        element = np.array(0x7FC0 if math.isnan(value) else (bits + 0x7FFF + (bits >> 16 & 1)) >> 16, np.uint16)
+    return element.itemsize, int(np.full(8 // element.itemsize, element).view(np.int64)[0])

@@ -1,0 +1,299 @@
+"""The LSTM as a torch module: torch's options, state dicts, mixed precision, compilation and graphs."""
+
+import copy
+import pickle
+
+import pytest
+import torch
+from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
+from torch.testing import assert_close
+
+import ctckit
+from ctckit.nn import LSTM, CTCLoss, LSTMCell
+from tests.helpers import HALVES, output_of, relative_error, same_bits, start_python
+from tests.rnn.cases import make
+
+
+def with_gradients(module, results, leaves):
+    total = sum(result.sin().sum() for result in results)
+    return [tensor.cpu() for tensor in (*results, *torch.autograd.grad(total, [*leaves, *module.parameters()]))]
+
+
+@pytest.mark.parametrize("form", ["padded", "unbatched", "packed"])
+@pytest.mark.parametrize("given_state", [False, True])
+@pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        {"num_layers": 3, "bidirectional": True, "batch_first": True},
+        {"bias": False, "proj_size": 2},
+        {"num_layers": 2, "bidirectional": True, "proj_size": 3},
+    ],
+    ids=str,
+)
+def test_same_as_torch(on, options, given_state, form):
+    theirs = torch.nn.LSTM(3, 5, **options, dtype=torch.float64)
+    ours = LSTM(3, 5, **options, dtype=torch.float64, device=on.device)
+    ours.load_state_dict(theirs.state_dict())
+    theirs.load_state_dict(ours.state_dict())
+    batch, rows = () if form == "unbatched" else (4,), theirs.num_layers * (1 + theirs.bidirectional)
+    shapes = [(4, *batch, 3), (rows, *batch, theirs.proj_size or 5), (rows, *batch, 5)][: 3 if given_state else 1]
+    values = [torch.randn(shape, dtype=torch.float64) for shape in shapes]
+
+    def results(module, device):
+        x, *state = leaves = [value.to(device).requires_grad_() for value in values]
+        if form == "packed":
+            x = pack_padded_sequence(x, [2, 4, 1, 3], theirs.batch_first, enforce_sorted=False)
+        output, (h, c) = module(x, tuple(state) or None)
+        return with_gradients(module, (pad_packed_sequence(output)[0] if form == "packed" else output, h, c), leaves)
+
+    assert_close(results(ours, on.device), results(theirs, "cpu"), rtol=1e-10, atol=1e-11)
+
+
+@pytest.mark.parametrize("proj_size", [0, 2])
+def test_empty_sequence_keeps_its_initial_state(on, proj_size):
+    module = LSTM(3, 5, bidirectional=True, proj_size=proj_size, device=on.device, dtype=torch.float64)
+    x, *state = [on.put(torch.randn(shape), torch.float64) for shape in ((6, 3, 3), (2, 3, proj_size or 5), (2, 3, 5))]
+    output, final = module(x, state, [3, 0, 5])
+    assert output.shape[0] == 6 and not output[:, 1].any()
+    assert all(torch.equal(got[:, 1], want[:, 1]) for got, want in zip(final, state, strict=True))
+
+
+def test_empty_batch(on):
+    module = make(on, 3, 5, torch.float64)
+    output, _ = module(on.put(torch.zeros(4, 0, 3), torch.float64))
+    output.sum().backward()
+    assert output.shape == (4, 0, 5) and not any(parameter.grad.any() for parameter in module.parameters())
+
+
+def test_initialised_as_torch_is_with_peepholes_at_zero():
+    torch.manual_seed(1)
+    theirs = torch.nn.LSTM(3, 5, 2, bidirectional=True).state_dict()
+    torch.manual_seed(1)
+    ours = LSTM(3, 5, 2, bidirectional=True, peepholes=True)
+    assert all(torch.equal(ours.state_dict()[name], value) for name, value in theirs.items())
+    ours.reset_parameters()
+    ours.flatten_parameters()
+    extra = {name: value for name, value in ours.state_dict().items() if name not in theirs}
+    assert list(extra) == [f"weight_peephole_l{layer}{suffix}" for layer in (0, 1) for suffix in ("", "_reverse")]
+    assert all(torch.equal(value, torch.zeros(3, 5)) for value in extra.values())
+    assert isinstance(ours, torch.nn.LSTM) and repr(ours).endswith("bidirectional=True, peepholes=True)")
+
+
+@pytest.mark.parametrize("batch", [(), (4,)])
+def test_cell(on, batch):
+    theirs, ours = torch.nn.LSTMCell(3, 5).double(), LSTMCell(3, 5, device=on.device, dtype=torch.float64)
+    ours.load_state_dict(theirs.state_dict())
+    x = torch.randn(*batch, 3, dtype=torch.float64)
+
+    def two_steps(cell, x):
+        return with_gradients(cell, cell(x, cell(x)), [x])
+
+    assert_close(two_steps(ours, on.put(x, grad=True)), two_steps(theirs, x.requires_grad_()))
+    assert LSTMCell(3, 5, peepholes=True).weight_peephole.shape == (3, 5)
+
+
+def test_dropout_acts_between_layers_and_repeats_with_the_seed(on_hardware):
+    module, x = (
+        make(on_hardware, 4, 16, num_layers=2, dropout=0.5),
+        on_hardware.put(torch.randn(5, 3, 4), grad=True),
+    )
+    runs = []
+    for seed in (1, 1, 2):
+        torch.manual_seed(seed)
+        runs.append(with_gradients(module, module(x)[:1], [x]))
+    assert all(map(same_bits, runs[0], runs[1])) and not torch.equal(runs[0][0], runs[2][0]) and runs[0][0].all()
+    assert torch.equal(module.eval()(x)[0], module(x)[0])
+
+
+def test_gradients_are_separate_and_only_where_wanted(on):
+    module = make(on, 3, 5, torch.float64, bidirectional=True)
+    x = on.put(torch.randn(4, 2, 3), torch.float64, grad=True)
+    loss = module(x)[1][1].sum()
+    loss.backward(retain_graph=True)
+    want = [tensor.grad.clone() for tensor in (x, *module.parameters())]
+    loss.backward()
+    assert_close([tensor.grad for tensor in (x, *module.parameters())], [2 * gradient for gradient in want])
+    assert_close(torch.autograd.grad(module.requires_grad_(False)(x)[1][1].sum(), x)[0], want[0])
+
+
+@pytest.mark.parametrize("dtype", HALVES, ids=str)
+def test_autocast_keeps_the_cell_state_in_float32(on_hardware, dtype):
+    # The cell gains 2^-12 a step from 1, which neither kind of half could add.
+    module = LSTM(1, 1, gate_activation="hard_sigmoid", candidate_activation="linear", device=on_hardware.device)
+    zeros = {name: torch.zeros_like(value) for name, value in module.state_dict().items()}
+    module.load_state_dict(zeros | {"bias_ih_l0": torch.tensor([3, 3, 2.0**-12, 3])})
+    x, one = on_hardware.put(torch.zeros(1024, 1, 1)), on_hardware.put(torch.ones(1, 1, 1))
+    with torch.autocast(on_hardware.device.type, dtype):
+        output, (_, c) = module(x, (one, one))
+    output.sum().backward()
+    assert output.dtype == dtype and c.item() == 1.25 and module.bias_ih_l0.grad.dtype == torch.float32
+
+
+def test_copies_and_pickles(on_hardware):
+    module = make(on_hardware, 3, 5, peepholes=True, reverse=True, state_activation="relu")
+    x = on_hardware.put(torch.randn(4, 2, 3))
+    want = module(x)[0]
+    for twin in (copy.deepcopy(module), pickle.loads(pickle.dumps(module))):
+        assert torch.equal(twin(x)[0], want)
+
+
+def test_accelerate_keeps_parameters_and_optimisers(on_hardware):
+    class Custom(torch.nn.LSTM):
+        pass
+
+    model = torch.nn.ModuleList([torch.nn.LSTM(3, 5, 2), torch.nn.CTCLoss(4, "sum"), Custom(1, 1)])
+    model.to(on_hardware.device, torch.float64)
+    optimizer, x = (
+        torch.optim.SGD(model.parameters(), 0.01),
+        on_hardware.put(torch.randn(6, 1, 3), torch.float64),
+    )
+
+    def loss():
+        return model[1](model[0](x)[0].log_softmax(-1), on_hardware.put([[1, 2]]), [6], [2])
+
+    before = loss()
+    assert ctckit.accelerate(model) is model and list(map(type, model)) == [LSTM, CTCLoss, Custom]
+    assert_close(loss(), before)
+    loss().backward()
+    optimizer.step()
+    assert loss() < before
+
+
+def test_compiles_as_one_graph_for_any_length(on_hardware):
+    class Model(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.linear, self.lstm = torch.nn.Linear(3, 4), LSTM(4, 6, 2, bidirectional=True, peepholes=True)
+
+        def forward(self, x, lengths):
+            output, (h, _) = self.lstm(self.linear(x), lengths=lengths)
+            return output, h
+
+    torch.compiler.reset()
+    model = Model().to(on_hardware.device)
+    compiled = torch.compile(model, fullgraph=True, dynamic=True, backend="aot_eager")
+    for steps in (7, 300):
+        x, lengths = on_hardware.put(torch.randn(steps, 2, 3), grad=True), on_hardware.put([steps, 3])
+        with torch.compiler.set_stance("default" if steps == 7 else "fail_on_recompile"):
+            got = with_gradients(model, compiled(x, lengths), [x])
+        assert_close(got, with_gradients(model, model(x, lengths), [x]))
+
+
+def test_per_sample_gradients(on_hardware):
+    module, x = make(on_hardware, 3, 5, torch.float64), on_hardware.put(torch.randn(2, 4, 3), torch.float64)
+    gradient = torch.func.grad(lambda weights, x: torch.func.functional_call(module, weights, x)[0].sum())
+    got = torch.vmap(gradient, (None, 0))(dict(module.named_parameters()), x)
+    module(x[1])[0].sum().backward()
+    assert all(relative_error(got[name][1], weight.grad) < 1e-12 for name, weight in module.named_parameters())
+
+
+@pytest.mark.parametrize("units", [256, 1024])
+def test_cuda_graph_replays_with_new_lengths(on_cuda, units):
+    module = make(on_cuda, 24, units, torch.float16, bidirectional=True)
+    x, lengths = on_cuda.put(torch.randn(9, 11, 24), torch.float16, grad=True), on_cuda.put([9] * 11)
+
+    def step():
+        output = module(x, lengths=lengths)[0]
+        return output.detach(), *torch.autograd.grad(output.sum(), [x, *module.parameters()])
+
+    step()
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        captured = step()
+    for _ in range(2):
+        lengths.random_(10)
+        graph.replay()
+        assert all(map(same_bits, captured, step()))
+
+
+def test_never_calls_torchs_own_operators(on_hardware):
+    module, x = make(on_hardware, 3, 5), on_hardware.put(torch.randn(4, 2, 3))
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        CTCLoss()(module(x)[0], [[1], [2]]).backward()
+    names = {event.key for event in profile.key_averages() if event.key.startswith("aten::")}
+    assert names and not [name for name in names if any(word in name for word in ("lstm", "rnn", "ctc"))]
+
+
+@pytest.mark.parametrize(
+    "options, arguments, error, message",
+    [
+        ({"reverse": True, "bidirectional": True}, {}, ValueError, "cannot both"),
+        ({"gate_activation": "gelu"}, {}, ValueError, "gate_activation must be one of 'sigmoid'"),
+        ({}, {"lengths": [6, 7]}, ValueError, "lengths of sequence 1 is 7, outside 0..6"),
+        ({}, {"input": torch.zeros(6, 2, 4)}, ValueError, "the last of size 3"),
+        ({}, {"input": torch.zeros(6, 2, 3).double()}, ValueError, "input is torch.float64"),
+        (
+            {},
+            {"hx": (torch.zeros(1, 2, 5), torch.zeros(2, 5))},
+            ValueError,
+            r"c_0 must be shaped \(1, 2, 5\)",
+        ),
+        ({}, {"hx": torch.zeros(2, 1, 2, 5)}, TypeError, "pair of tensors"),
+        ({}, {"hx": [6, 5]}, TypeError, "pass lengths as lengths="),
+        ({}, {"input": [[0.0] * 3]}, TypeError, "input must be a torch tensor"),
+        (
+            {},
+            {"input": pack_padded_sequence(torch.zeros(2, 1, 3), [2]), "lengths": [2]},
+            ValueError,
+            "its own",
+        ),
+    ],
+)
+def test_bad_arguments(options, arguments, error, message):
+    with pytest.raises(error, match=message):
+        LSTM(3, 5, **options)(**{"input": torch.zeros(6, 2, 3), **arguments})
+
+
+def test_replaced_weights_of_the_wrong_shape_are_refused():
+    module = LSTM(3, 5, bidirectional=True)
+    module.weight_hh_l0_reverse = torch.nn.Parameter(torch.zeros(20, 4))
+    with pytest.raises(ValueError, match=r"hidden weights must be shaped \(20, 5\)"):
+        module(torch.zeros(2, 1, 3))
+
+
+@pytest.mark.parametrize("name", ["bias_ih_l0", "bias_hh_l0", "bias_hh_l0_reverse", "weight_peephole_l0_reverse"])
+def test_parameters_removed_singly_are_refused(name):
+    module = LSTM(3, 5, bidirectional=True, peepholes=True)
+    setattr(module, name, None)
+    with pytest.raises(ValueError, match="both biases or neither"):
+        module(torch.zeros(2, 1, 3))
+
+
+DISTRIBUTED = """
+import sys, torch, ctckit
+rank, meeting, device = int(sys.argv[1]), sys.argv[2], sys.argv[3]
+torch.distributed.init_process_group("gloo", init_method=meeting, rank=rank, world_size=2)
+torch.manual_seed(0)
+lstm = ctckit.nn.LSTM(3, 5, bidirectional=True, peepholes=True, device=device, dtype=torch.float64)
+x, lengths = torch.randn(6, 2, 3, dtype=torch.float64).to(device), [6, 4]
+want = torch.autograd.grad(lstm(x, lengths=lengths)[0].sum() / 2, list(lstm.parameters()))
+shared = torch.nn.parallel.DistributedDataParallel(lstm)
+shared(x[:, rank : rank + 1], lengths=[lengths[rank]])[0].sum().backward()
+torch.testing.assert_close([parameter.grad for parameter in lstm.parameters()], list(want))
+torch.distributed.destroy_process_group()
+print("equal")
+"""
+
+
+def test_two_processes_get_the_joint_batchs_gradient(on_hardware, tmp_path):
+    arguments = (tmp_path / "meeting").as_uri(), on_hardware.name
+    processes = [start_python("-c", DISTRIBUTED, rank, *arguments, GLOO_SOCKET_IFNAME="lo") for rank in (0, 1)]
+    assert list(map(output_of, processes)) == ["equal"] * 2
+
+
+@pytest.mark.parametrize("dtype", [*HALVES, torch.float32], ids=str)
+@pytest.mark.parametrize("units, steps, scale", [(128, 2000, 1), (384, 2000, 1), (100, 50, 1e-8), (384, 50, 1e4)])
+def test_error_is_at_most_twice_cudnns(on_cuda, dtype, units, steps, scale):
+    theirs = torch.nn.LSTM(32, units, bidirectional=True, device=on_cuda.device, dtype=dtype)
+    ours, exact = ctckit.accelerate(copy.deepcopy(theirs)), copy.deepcopy(theirs).double()
+    x = on_cuda.put(torch.randn(steps, 4, 32), dtype)
+    upstream = on_cuda.put(torch.randn(steps, 4, 2 * units) * (scale if dtype == torch.float32 else 1), dtype)
+
+    def results(module):
+        leaf = x.to(module.weight_ih_l0.dtype, copy=True).requires_grad_()
+        output = module(leaf)[0]
+        return output, *torch.autograd.grad(output, [leaf, *module.parameters()], upstream.to(leaf.dtype))
+
+    for own, peer, want in zip(*map(results, (ours, theirs, exact)), strict=True):
+        assert relative_error(own, want) <= 2 * relative_error(peer, want)
