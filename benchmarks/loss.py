@@ -1,12 +1,17 @@
 """The CTC loss and its gradient, from logits and through autograd, against log_softmax + F.ctc_loss."""
 
-import time
+import itertools
+import statistics
 
 import torch
 from torch.nn import functional
 
 import ctckit
 from benchmarks import timing
+from ctckit.frontends.torch import device_of
+from ctckit.runtime.cuda.gpu import UPLOAD, UPLOAD_CONSTANTS
+from ctckit.runtime.cuda.program import Launch
+from ctckit.runtime.plan import Plan
 
 SHAPES = {  # T, B, C, L
     "warpctc-28": (150, 64, 28, 40),
@@ -17,12 +22,18 @@ SHAPES = {  # T, B, C, L
     "asr-bpe": (400, 32, 1024, 80),
     "long": (4000, 8, 32, 1000),
 }
+SMALL_SHAPES = {"lines": (170, 12, 40, 35), "words": (100, 50, 110, 20), "few-words": (100, 16, 80, 20)}
 
 
 def tables(device):
     yield "CTC loss, wall time", (wall_time(name, device) for name in SHAPES)
-    if device.type == "cuda":
+    yield "CTC loss, lengths that change at every step", (changing(name, device) for name in ("warpctc-28", "asr-bpe"))
+    if device.type == "cpu":
+        yield "CTC loss on small batches, wall time", (wall_time(name, device) for name in SMALL_SHAPES)
+        yield "CTC loss inside a training step", (in_a_step(name, device) for name in SHAPES | SMALL_SHAPES)
+    else:
         # The profiler slows every later launch a little, so what it measures comes last.
+        yield "CTC loss on a tiny input, host µs", map(host_time, [device])
         yield "CTC loss, what the host costs, wall µs", map(host_costs, [device])
         yield "CTC loss past the memory budget", map(very_long, [device])
         yield "CTC loss, device time and memory", (device_time(name, device) for name in SHAPES)
@@ -51,7 +62,7 @@ def theirs(logits, *rest):
 
 def checked_routes(name, device):
     """Ours and then torch's, and the first two's errors against float64."""
-    logits, targets, *lengths = problem(SHAPES[name], device)
+    logits, targets, *lengths = problem((SHAPES | SMALL_SHAPES)[name], device)
     exact = theirs(logits.detach().double().requires_grad_(), targets, *lengths)
     routes = [lambda: ours(logits, targets, *lengths), lambda: theirs(logits, targets, *lengths)]
     errors = [timing.relative_error(route(), exact) for route in routes]
@@ -97,33 +108,80 @@ def other_forms(name, shape, device):
     }
 
 
-def spin(microseconds):
-    end = time.perf_counter() + microseconds / 1e6
-    while time.perf_counter() < end:
-        pass
-    return microseconds
+def changing(name, device):
+    """Shapes of which none comes twice, against each of them again at once."""
+    frames, sequences, classes, labels = SHAPES[name]
+    shapes = list(itertools.product(range(frames - 15, frames + 1), [sequences], [classes], range(labels - 15, labels)))
+    ours(*problem(SHAPES[name], device))
+    times = []
+    for index in torch.randperm(len(shapes)).tolist():
+        warm, new = problem(SHAPES[name], device), problem(shapes[index], device)
+        times.append([timing.once(lambda each=each: ours(*each), device) for each in (warm, new, new)])
+    _, first, again = map(statistics.median, zip(*times, strict=True))
+    return {"shape": name, "a new shape µs": first, "the same again µs": again}
 
 
-class Nothing(torch.autograd.Function):
-    """Allocates a loss and a gradient, and computes neither. Each pass can be made to take some time."""
+def in_a_step(name, device):
+    """The loss's own time between a layer and its optimiser, whose operations use all of torch's threads."""
+    routes, _ = checked_routes(name, device)
+    layer, x = torch.nn.Linear(256, 256), torch.randn(2048, 256)
+    optimizer = torch.optim.AdamW(layer.parameters())
+
+    def rest_of_the_step():
+        layer(x).relu().sum().backward()
+        optimizer.step()
+
+    own, peer = timing.wall_times(routes, device, seconds=0.5, before=rest_of_the_step)
+    return {"shape": name, "µs": own, "torch µs": peer, "speed ×": peer / own}
+
+
+def empty_launches(count, device):
+    """One native call that launches so many kernels which do nothing."""
+
+    def build(steps, job, gpu):
+        gpu.launch(steps, UPLOAD, UPLOAD_CONSTANTS, job, *[Launch("placeholder", 1, 32)] * count)
+
+    own = device_of(torch.empty(0, device=device))
+    instructions, values = Plan(own, build, (), "").instructions, [*own.context(), 0, 0]
+    return lambda: instructions.run(values, b"")
+
+
+class Floor(torch.autograd.Function):
+    """The least that an operation can do: two allocations and five launches, and then one of each."""
 
     @staticmethod
-    def forward(ctx, logits, microseconds):
-        ctx.save_for_backward(logits)
-        ctx.microseconds = spin(microseconds)
-        return logits.new_empty(())
+    def forward(ctx, logits, launches):
+        result, saved, ctx.launch = logits.new_empty(()), logits.new_empty(1024), launches[1]
+        launches[0]()
+        ctx.save_for_backward(logits, saved)
+        return result
 
     @staticmethod
     def backward(ctx, upstream):
-        spin(ctx.microseconds)
-        return torch.empty_like(ctx.saved_tensors[0]), None
+        gradient = torch.empty_like(ctx.saved_tensors[0])
+        ctx.launch()
+        return gradient, None
+
+
+def host_time(device):
+    """Calls follow one another, and the GPU is not waited for between them."""
+    (logits, *rest), one = problem((8, 2, 5, 2), device), torch.ones((), device=device)
+    launches = [empty_launches(count, device) for count in (5, 1)]
+    losses = {
+        "floor": lambda: Floor.apply(logits, launches),
+        "ctc_loss": lambda: ctckit.ctc_loss(logits, *rest),
+        "torch": lambda: functional.ctc_loss(logits.log_softmax(-1), *rest),
+    }
+    routes = [lambda f=f: [torch.autograd.grad(f(), logits, one) for _ in range(20)] for f in losses.values()]
+    row = {name: total / 20 for name, total in zip(losses, timing.wall_times(routes, device, 0.6, 12), strict=True)}
+    return row | {"ctc_loss over the floor": row["ctc_loss"] / row["floor"]}
 
 
 def host_costs(device):
     logits, *rest = problem(SHAPES["warpctc-28"], device)
+    launches = [empty_launches(count, device) for count in (5, 1)]
     routes = {
-        "an empty autograd.Function": lambda: torch.autograd.grad(Nothing.apply(logits, 0), logits),
-        "the same, busy for 100 µs a pass": lambda: torch.autograd.grad(Nothing.apply(logits, 100), logits),
+        "floor": lambda: torch.autograd.grad(Floor.apply(logits, launches), logits),
         "ctc_loss": lambda: ours(logits, *rest),
         "ctc_loss_and_grad": lambda: ctckit.ctc_loss_and_grad(logits, *rest),
         "torch": lambda: theirs(logits, *rest),

@@ -14,7 +14,15 @@ def synchronize(device):
         torch.cuda.synchronize()
 
 
-def wall_times(functions, device, seconds=0.15, rounds=3):
+def once(function, device):
+    synchronize(device)
+    start = time.perf_counter()
+    function()
+    synchronize(device)
+    return 1e6 * (time.perf_counter() - start)
+
+
+def wall_times(functions, device, seconds=0.15, rounds=3, before=lambda: None):
     """Each function's median time for one call that is waited for. They take turns, so noise hits all alike."""
     times = [[] for _ in functions]
     for _ in range(rounds):
@@ -22,11 +30,8 @@ def wall_times(functions, device, seconds=0.15, rounds=3):
             function()
             deadline = time.perf_counter() + seconds / rounds
             while True:
-                synchronize(device)
-                start = time.perf_counter()
-                function()
-                synchronize(device)
-                samples.append(1e6 * (time.perf_counter() - start))
+                before()
+                samples.append(once(function, device))
                 if time.perf_counter() > deadline:
                     break
     return [statistics.median(samples) for samples in times]

@@ -84,39 +84,42 @@ def queue():
     return pyopencl.CommandQueue(pyopencl.Context([device]))
 
 
-@pytest.fixture(autouse=True)
-def seeded_and_poisoned(monkeypatch):
+def poisoned(allocator):
     """Every result and workspace starts as 0xFF bytes: NaN, or -1, wherever a kernel forgot to write."""
-    torch.manual_seed(0)
-    numpy_empty, torch_empty = Device.empty, devices.TorchDevice.empty
 
-    def poisoned_array(self, shape, dtype):
-        array = numpy_empty(self, shape, dtype)
-        array.reshape(-1).view(np.uint8).fill(0xFF if array.dtype != np.int64 else 0xEE)
-        return array
+    def for_dtype(device, dtype):
+        allocate = allocator(device, dtype)
 
-    def poisoned_tensor(self, shape, dtype):
-        tensor = torch_empty(self, shape, dtype)
-        tensor.view(-1).view(torch.uint8).fill_(0xFF if tensor.dtype != torch.int64 else 0xEE)
-        return tensor
+        def poison(shape):
+            array = allocate(shape)
+            array.reshape(-1).view(torch.uint8 if torch.is_tensor(array) else np.uint8)[:] = 0xFF - 17 * (
+                dtype == "int64"
+            )
+            return array
 
-    monkeypatch.setattr(Device, "empty", poisoned_array)
-    monkeypatch.setattr(devices.TorchDevice, "empty", poisoned_tensor)
+        return poison
+
+    return for_dtype
 
 
-@pytest.fixture(autouse=True)
-def gated(monkeypatch):
+def gated(method):
     """No tensor's address is taken unless it is plain memory."""
 
-    def checked(method):
-        def take(self, tensor):
-            assert tensor is None or gate.is_plain(tensor)
-            return method(self, tensor)
+    def take(*arguments):
+        assert gate.is_plain(arguments[-1])
+        return method(*arguments)
 
-        return take
+    return take
 
-    for name in ("address", "view"):
-        monkeypatch.setattr(devices.TorchDevice, name, checked(getattr(devices.TorchDevice, name)))
+
+Device.allocator, devices.TorchDevice.allocator = map(poisoned, (Device.allocator, devices.TorchDevice.allocator))
+devices.TorchDevice.view = gated(devices.TorchDevice.view)
+devices.TorchDevice.address_of = staticmethod(gated(devices.TorchDevice.address_of))
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
 
 
 @pytest.fixture

@@ -122,29 +122,9 @@ def test_launches_are_laid_out_as_nvidias_bindings_read_them(launch):
     attribute = (ctypes.c_int64 * 9)(*gpu._attribute(launch))
     words = (ctypes.c_int64 * 7)(*gpu._configuration(launch, 77, ctypes.addressof(attribute)))
     config = driver.CUlaunchConfig(_ptr=ctypes.addressof(words))
-    names = [
-        "gridDimX",
-        "gridDimY",
-        "gridDimZ",
-        "blockDimX",
-        "blockDimY",
-        "blockDimZ",
-        "sharedMemBytes",
-        "hStream",
-        "numAttrs",
-    ]
-    want = [
-        launch.blocks,
-        1,
-        1,
-        launch.threads,
-        1,
-        1,
-        launch.shared_bytes,
-        77,
-        launch.cooperative or launch.cluster > 1,
-    ]
-    assert [int(getattr(config, name)) for name in names] == want
+    shape = [getattr(config, f"{part}Dim{axis}") for part in ("grid", "block") for axis in "XYZ"]
+    assert shape == [launch.blocks, 1, 1, launch.threads, 1, 1] and config.sharedMemBytes == launch.shared_bytes
+    assert int(config.hStream) == 77 and config.numAttrs == (launch.cooperative or launch.cluster > 1)
     found = driver.CUlaunchAttribute(_ptr=ctypes.addressof(attribute))
     if launch.cooperative:
         assert found.id.name.endswith("_COOPERATIVE") and found.value.cooperative == 1

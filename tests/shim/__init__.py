@@ -21,12 +21,17 @@ from ctckit.runtime import cache
 from ctckit.runtime.cuda import gpu, nvrtc
 
 _ENTRY = """
-extern "C" int launch(void (*kernel)(JOB), const char* bytes, unsigned blocks, unsigned threads,
-                      unsigned shared, unsigned cluster, unsigned resident, int reversed) {
-  static JOB job;
-  static void (*chosen)(JOB);
-  memcpy(&job, bytes, sizeof job), chosen = kernel;
-  shim::entry = [] { chosen(job); };
+#ifndef CAPACITY
+struct Values {};  // only the upload has this second argument
+#endif
+extern "C" int launch(void* kernel, void** given, unsigned blocks, unsigned threads, unsigned shared,
+                      unsigned cluster, unsigned resident, int reversed) {
+  static void *chosen, **arguments;
+  chosen = kernel, arguments = given;
+  shim::entry = [] {
+    if constexpr (sizeof(Values) == 1) ((void (*)(Job))chosen)(*(Job*)arguments[0]);
+    else ((void (*)(Job, Values))chosen)(*(Job*)arguments[0], *(Values*)arguments[1]);
+  };
   return shim::launch(blocks, threads, shared, cluster, resident, reversed);
 }
 """
@@ -39,7 +44,7 @@ CONTEXT, STREAM, HANDLE = 0x1000, 0x2000, 0x3000  # a device's own is this plus 
 @functools.cache
 def _library(program, constants, edit):
     files = program.headers | {"runtime/cuda/ptx.cuh": Path(__file__).with_name("ptx.cuh").read_text()}
-    files[program.path.name] = program.source + _ENTRY.replace("JOB", "Job" if program.fields else "Upload")
+    files[program.path.name] = program.source + _ENTRY
     for name in [name for name in files if edit and Path(name).name == edit[0]]:
         assert edit[1] in files[name]
         files[name] = files[name].replace(*edit[1:])
@@ -184,7 +189,7 @@ class Driver:
 
     def cuLaunchKernelEx(self, configuration, function, arguments, extra):
         """pppp"""
-        (library, context, kernel), (job,) = self._handles[function], _read("P", arguments)
+        library, context, kernel = self._handles[function]
         *shape, cooperative, stream = self._configuration(configuration)
         self._check_owner(context, CONTEXT)
         self._check_owner(stream, STREAM)
@@ -194,7 +199,7 @@ class Driver:
             shape[0] if cooperative else _RESIDENT_BLOCKS,
         )
         self.launches.append(kernel)
-        assert not library.launch(getattr(library, kernel), c_void_p(job), *shape, resident, order), (
+        assert not library.launch(getattr(library, kernel), c_void_p(arguments), *shape, resident, order), (
             f"{kernel} deadlocked"
         )
 

@@ -40,9 +40,8 @@ def _build(steps: Steps, job: Job, gpu: Gpu | None, dtype: str, classes: int, ba
 def align(device: Device, scores: Array, labelling: Labelling, options: Options) -> list[Array]:
     """The paths, their scores, and the fields of `Tokens`."""
     view = checks.scores_view("scores", scores, device, options.batch_first)
-    job, _, placed = read_batch(device, view, labelling, options.blank, options.max_target_length, options.wildcard)
-    job |= {"scores": view.address, "frame_stride": view.strides[0], "sequence_stride": view.strides[1]}
-    job |= {"wildcard": options.wildcard, "skip_ends": options.skip_ends}
+    job, placed = read_batch(device, view, labelling, options.blank, options.max_target_length, options.wildcard)
+    job |= {"scores": view.address, "wildcard": options.wildcard, "skip_ends": options.skip_ends}
     job["width"] = min(job["width"], job["frames"])  # no longer target fits
     (job["penalty"],) = struct.unpack("q", struct.pack("d", options.penalty))
-    return list(plan.run(device, _build, (view.dtype, view.shape[2], scores.ndim == 3), job, placed.uploads).values())
+    return list(plan.run(device, _build, (view.dtype, view.shape[2], scores.ndim == 3), job, placed).values())

@@ -16,7 +16,7 @@ from ctckit.rnn.layer import CLAMPED_SIGMOID, LINEAR, RELU, TANH, Activations, I
 from ctckit.runtime import checks
 from ctckit.runtime.arrays import Array, Integers, is_tensor, real_dtype
 from ctckit.runtime.extras import needs_extra
-from ctckit.runtime.frontends import device_of, frontend_of, has_frontend
+from ctckit.runtime.frontends import device_of, frontend_of
 
 if TYPE_CHECKING:
     from ctckit.nn import LSTM
@@ -152,7 +152,7 @@ def lstm_layer(
 
     run = functools.partial(_run_layer, starts, Settings(activations, reverse, bool(allow_tf32)))
     given = x, weight, bias, *states
-    hidden, cell = frontend_of(x).directly("lstm_layer", run, *given) if has_frontend(x) else run(*given)
+    hidden, cell = frontend.directly("lstm_layer", run, *given) if (frontend := frontend_of(x)) else run(*given)
     return beside(x, cast(hidden, dtype)), beside(x, cast(cell, dtype))
 
 
@@ -177,8 +177,8 @@ def _run_layer(
     no_weights, no_bias = device.empty((4 * units, 0), working), beside(x, np.zeros(4 * units))
     weights = map(prepared, (no_weights, weight.T[order], bias[order], no_bias, peepholes))
     inputs = Inputs(padded, prepared(h0), prepared(c0, real_dtype(working)), *weights)
-    if has_frontend(x):
-        call, (output, _, final_cell, saved) = frontend_of(x).projected_layer(inputs, lengths, settings)
+    if (frontend := frontend_of(x)) is not None:
+        call, (output, _, final_cell, saved) = frontend.projected_layer(inputs, lengths, settings)
     else:
         call = plan.Call(device, inputs, lengths, settings)
         output, _, final_cell, saved = call.forward(inputs, saves=True)

@@ -2,7 +2,7 @@
 
 from ctckit.greedy import plan
 from ctckit.runtime.arrays import Array, Integers
-from ctckit.runtime.frontends import as_array, device_of, frontend_of, has_frontend
+from ctckit.runtime.frontends import as_array, device_of, frontend_of
 from ctckit.text.results import Tokens
 
 
@@ -39,6 +39,6 @@ def greedy_decode(
     if isinstance(allowed, set | frozenset | range):
         allowed = list(allowed)
     options = plan.Options(blank, merge_repeated, batch_first, confidence)
-    if has_frontend(scores):
-        return Tokens(*frontend_of(scores).greedy_decode(scores, lengths, allowed, options))
+    if (frontend := frontend_of(scores)) is not None:
+        return Tokens(*frontend.greedy_decode(scores, lengths, allowed, options))
     return Tokens(*plan.decode(device_of(scores), scores, lengths, allowed, options))

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from ctckit.runtime.compiler import Pointer
 from ctckit.runtime.cpu.exponential import row_exp_sum, row_maximum
-from ctckit.runtime.cpu.kernel import Int32s, Int64s, Kernel, Reals, Scores, inline, workers_for
+from ctckit.runtime.cpu.kernel import Int64s, Kernel, Reals, Scores, inline, workers_for
 from ctckit.runtime.cpu.memory import is_null, load, load_first, prefetch, splat
 from ctckit.runtime.cpu.simd import Vector, lane_numbers, max_of_lanes, maximum, min_of_lanes, where
 from ctckit.runtime.sizes import Job
@@ -25,7 +25,7 @@ class Decoding(NamedTuple):
     blank: int
     merge_repeated: int
     lengths: Int64s
-    allowed: Int32s
+    allowed: Int64s
     ids: Int64s
     counts: Int64s
     starts: Int64s

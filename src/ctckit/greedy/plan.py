@@ -47,14 +47,14 @@ def decode(device: Device, scores: Array, lengths: Integers, allowed: Integers, 
     lengths = checks.sequence_lengths("lengths", lengths, sequences, frames, trusted)
     placed = device.place(lengths=lengths, allowed=_allowed_mask(allowed, classes, blank, trusted))
     job = {"scores": view.address, "frame_stride": view.strides[0], "sequence_stride": view.strides[1]}
-    job |= {"frames": frames, "sequences": sequences, "classes": classes, "blank": blank, **placed.addresses}
+    job |= {"frames": frames, "sequences": sequences, "classes": classes, "blank": blank}
     job["merge_repeated"] = bool(options.merge_repeated)
     kind = view.dtype, scores.ndim == 3, bool(options.confidence)
     if is_opencl(scores):
         from ctckit.greedy import opencl
 
-        return opencl.decode(device, job, view.dtype, outputs(job, *kind))
-    return list(plan.run(device, _build, (*kind, classes, allowed is not None), job, placed.uploads).values())
+        return opencl.decode(device, job | placed.addresses, view.dtype, outputs(job, *kind))
+    return list(plan.run(device, _build, (*kind, classes, allowed is not None), job, placed).values())
 
 
 def _allowed_mask(allowed: Integers, classes: int, blank: int, device: Device) -> Array | None:
@@ -70,6 +70,6 @@ def _allowed_mask(allowed: Integers, classes: int, blank: int, device: Device) -
     indices = checks.whole_numbers("allowed", allowed).ravel()
     for index in indices[(indices < 0) | (indices >= classes)][:1]:
         raise ValueError(f"allowed holds {index}, outside 0..{classes - 1}")
-    mask = np.zeros(classes, np.int32)
+    mask = np.zeros(classes, np.int64)
     mask[indices] = mask[blank] = 1
     return mask

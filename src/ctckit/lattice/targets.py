@@ -18,28 +18,18 @@ class Labelling(NamedTuple):
     target_lengths: Integers
 
 
-class Targets(NamedTuple):
-    """Label j of sequence b is `labels.flat[start + j]`, where start is `starts[b]`, or else `b * stride`."""
-
-    labels: Array
-    lengths: Array
-    starts: Array | None
-    stride: int
-    width: int  # no valid length is greater
-
-
-class Batch(NamedTuple):
-    """A checked call, less the scores, which autograd may drop and recompute between the two passes."""
-
-    job: dict[str, int]  # the fields that every kernel's job shares
-    labelling: Labelling
-    placed: Placed
+# (labels, lengths, starts, stride, width): label j of sequence b is `labels.flat[start + j]`, where start is
+# `starts[b]`, or else `b * stride`. No valid length is greater than `width`.
+Targets = tuple[Array, Array, Array, int, int]
 
 
 def read_batch(
     device: Device, scores: View, given: Labelling, blank: int, bound: int | None, wildcard: bool = False
-) -> Batch:
-    """`bound` is `max_target_length`, and `wildcard` allows one label past the last class."""
+) -> tuple[dict[str, int], Placed]:
+    """The sizes that every kernel's job shares, and the lengths and labels.
+
+    `bound` is `max_target_length`, and `wildcard` allows one label past the last class.
+    """
     frames, sequences, classes = scores.shape
     blank, trusted = checks.blank_index(blank, classes), checks.trusted(device)
     input_lengths = checks.sequence_lengths("input_lengths", given.input_lengths, sequences, frames, trusted)
@@ -51,9 +41,9 @@ def read_batch(
     elif isinstance(labels, np.ndarray):
         labels = labels.clip(-NOT_WHOLE, NOT_WHOLE)  # a bad one must still be bad in 32 bits
     placed = device.place(input_lengths=input_lengths, target_lengths=lengths, labels=labels, label_starts=starts)
-    job = {"frames": frames, "sequences": sequences, "blank": blank, "width": width, **placed.addresses}
-    job["label_stride"], job["label_count"] = stride, labels.shape[0] * (stride if starts is None else 1)
-    return Batch(job, Labelling(labels, input_lengths, lengths), placed)
+    count = labels.shape[0] * (stride if starts is None else 1)
+    sizes = {"frames": frames, "sequences": sequences, "width": width, "label_stride": stride, "label_count": count}
+    return {**sizes, "blank": blank, "frame_stride": scores.strides[0], "sequence_stride": scores.strides[1]}, placed
 
 
 def read_targets(given: Labelling, sequences: int, bound: int | None, device: Device) -> Targets:
@@ -75,12 +65,14 @@ def read_targets(given: Labelling, sequences: int, bound: int | None, device: De
     lengths = checks.sequence_lengths("target_lengths", lengths, sequences, width, device, "labels")
     if isinstance(lengths, np.ndarray):
         width = lengths.item(lengths.argmax()) if sequences else 0
-    return Targets(labels, lengths, None, stride, width)
+    return labels, lengths, None, stride, width
 
 
 def read_labels(targets: Integers, device: Device) -> Array:
     if targets is None:
         raise TypeError("targets is missing")
+    if (labels := device.ready_integers(targets)) is not None:
+        return labels
     if device.holds(targets):
         return checks.on_gpu("targets", targets, device)
     array = checks.on_host("targets", padded_rows(targets))
@@ -118,25 +110,26 @@ def _end_to_end(labels: Array, lengths: Integers, sequences: int, bound: int | N
     if not isinstance(lengths, np.ndarray):
         # After a length out of range no start can be trusted, and this one puts them all past the end.
         counted = lengths.where((lengths >= 0) & (lengths <= total), total + 1)
-        return Targets(labels, lengths, counted.cumsum(0) - counted, 0, width)
+        return labels, lengths, counted.cumsum(0) - counted, 0, width
     if lengths.sum() != total:
         raise ValueError(f"target_lengths add up to {lengths.sum()}, but targets holds {total} labels end to end")
-    return Targets(labels, lengths, lengths.cumsum() - lengths, 0, int(lengths.max(initial=0)))
+    return labels, lengths, lengths.cumsum() - lengths, 0, int(lengths.max(initial=0))
 
 
 def _check_labels(targets: Targets, classes: int, blank: int) -> None:
-    bad = (targets.labels.view(np.uint64) >= classes) | (targets.labels == blank)
-    if targets.starts is None:
-        bad &= np.arange(targets.stride) < targets.lengths[:, None]
+    labels, lengths, starts, stride, _ = targets
+    bad = (labels.view(np.uint64) >= classes) | (labels == blank)
+    if starts is None:
+        bad &= np.arange(stride) < lengths[:, None]
     if not np.count_nonzero(bad):
         return
     first = int(bad.argmax())
-    if targets.starts is None:
-        sequence, position = divmod(first, targets.stride)
+    if starts is None:
+        sequence, position = divmod(first, stride)
     else:
-        sequence = int(np.searchsorted(targets.starts, first, side="right")) - 1
-        position = first - targets.starts[sequence]
-    fault = label_fault(int(targets.labels.flat[first]), position, classes, blank)
+        sequence = int(np.searchsorted(starts, first, side="right")) - 1
+        position = first - starts[sequence]
+    fault = label_fault(int(labels.flat[first]), position, classes, blank)
     raise ValueError(f"targets of sequence {sequence}: {fault}")
 
 

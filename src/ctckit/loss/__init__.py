@@ -1,7 +1,5 @@
 """Connectionist temporal classification: the loss, its gradient and its posteriors."""
 
-import numpy as np
-
 from ctckit.lattice.targets import Labelling
 from ctckit.loss import plan
 from ctckit.loss.diagnosis import Problem, explain
@@ -53,17 +51,18 @@ def ctc_loss(
     Example:
         Six of the eight paths through three frames spell `[1]`, and -log(6/8) = 0.2877:
 
+        >>> import numpy as np
         >>> float(ctc_loss(np.zeros((3, 1, 2)), [[1]]).round(4))
         0.2877
     """
     if (logits is None) == (log_probs is None):
         raise TypeError("ctc_loss takes its scores as exactly one of logits and log_probs")
-    logits = as_array("logits", log_probs if logits is None else logits)
+    logits = log_probs if logits is None else logits
     options = Options(blank, reduction, zero_infinity, batch_first, normalize, merge_repeated, max_target_length)
     labelling = Labelling(targets, input_lengths, target_lengths)
-    if isinstance(logits, np.ndarray):
-        return plan.Call(NUMPY, logits, labelling, options).loss()[0][()]
-    return frontend_of(logits).ctc_loss(logits, labelling, options)
+    if (frontend := frontend_of(logits)) is not None:
+        return frontend.ctc_loss(logits, labelling, options)
+    return plan.Call(NUMPY, as_array("logits", logits), labelling, options).loss()[0][()]
 
 
 def ctc_loss_and_grad(
@@ -81,6 +80,7 @@ def ctc_loss_and_grad(
     """Each sequence's loss, and the gradient of their sum, without autograd. Arguments are `ctc_loss`'s.
 
     Example:
+        >>> import numpy as np
         >>> losses, gradient = ctc_loss_and_grad(np.zeros((2, 1, 3)), [[1]])
         >>> (3 * gradient[0, 0]).round().astype(int).tolist()
         [0, -1, 1]
@@ -106,6 +106,7 @@ def ctc_posteriors(
     A frame in use sums to 1. Padding and impossible sequences are 0. Arguments are `ctc_loss`'s.
 
     Example:
+        >>> import numpy as np
         >>> ctc_posteriors(np.zeros((2, 3)), [1])[0].round(3).tolist()
         [0.333, 0.667, 0.0]
     """
@@ -114,8 +115,7 @@ def ctc_posteriors(
 
 
 def _without_autograd(logits: Array, labelling: Labelling, options: Options, posteriors: bool) -> tuple[Array, Array]:
-    logits = as_array("logits", logits)
-    if isinstance(logits, np.ndarray):
-        losses, gradient = plan.Call(NUMPY, logits, labelling, options).loss_and_gradient(posteriors)
-        return losses[()], gradient
-    return frontend_of(logits).ctc_loss_and_grad(logits, labelling, options, posteriors)
+    if (frontend := frontend_of(logits)) is not None:
+        return frontend.ctc_loss_and_grad(logits, labelling, options, posteriors)
+    losses, gradient = plan.Call(NUMPY, as_array("logits", logits), labelling, options).loss_and_gradient(posteriors)
+    return losses[()], gradient

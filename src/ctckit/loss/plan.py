@@ -6,7 +6,7 @@ from ctckit.loss.options import NONE, Options, reduction_number
 from ctckit.runtime import checks, plan
 from ctckit.runtime.arrays import Array, View, real_dtype
 from ctckit.runtime.cuda.gpu import Gpu
-from ctckit.runtime.devices import Device
+from ctckit.runtime.devices import Device, Placed
 from ctckit.runtime.sizes import Job, room_for
 from ctckit.runtime.steps import Output, Steps
 
@@ -52,23 +52,22 @@ def _backward(
 
 
 class Call:
+    """A checked call. It serves both passes, but holds no logits between them, as autograd may drop those."""
+
     def __init__(self, device: Device, logits: Array, labelling: Labelling, options: Options) -> None:
         reduction = reduction_number(options.reduction)
-        view = checks.scores_view("logits", logits, device, options.batch_first)
-        self.job, self.labelling, self.placed = read_batch(
-            device, view, labelling, options.blank, options.max_target_length
-        )
-        self.job["normalize"], self.job["zero_infinity"] = bool(options.normalize), bool(options.zero_infinity)
-        self.job["reduction"], self.job["as_torch"] = reduction, options.as_torch
-        self.device, self.options, self.logits, self._uploads = device, options, view, self.placed.uploads
+        self.logits = view = checks.scores_view("logits", logits, device, options.batch_first)
+        job, self.placed = read_batch(device, view, labelling, options.blank, options.max_target_length)
+        job["logits"], job["reduction"], job["as_torch"] = view.address, reduction, options.as_torch
+        job["normalize"], job["zero_infinity"] = bool(options.normalize), bool(options.zero_infinity)
+        self.device, self.options, self.job, self._batched = device, options, job, logits.ndim == 3
         self._kernels = view.dtype, view.shape[2], bool(options.merge_repeated)
-        self._batched = logits.ndim == 3
-        self.one_each = reduction == NONE and self._batched
+        self._one_each = reduction == NONE and self._batched
 
     def loss(self, saves: bool = False) -> tuple[Array, Array | None]:
         """The loss, and what `gradient` takes."""
         saves = saves and can_save(self.job, self.logits.dtype, self.device.gpu is not None)
-        results = self._run(_forward, (self.one_each, saves), self.logits)
+        results = plan.run(self.device, _forward, (*self._kernels, self._one_each, saves), self.job, self.placed)
         if self.job["sequences"] == 0:
             results["result"][...] = 0
         return results["result"], results.get("saved")
@@ -77,23 +76,22 @@ class Call:
         self, logits: View, saved: Array | None, upstream: Array = None, posteriors: bool = False, dense: bool = False
     ) -> Array:
         """Unless `dense`, its axes lie in memory as the logits' do, which saves autograd a copy."""
-        address, batch_first = self.device.address, bool(self.options.batch_first)
+        device, placed, batch_first, job = self.device, self.placed, bool(self.options.batch_first), self.job.copy()
+        job["logits"], (job["frame_stride"], job["sequence_stride"], _) = logits.address, logits.strides
+        job["saved"], job["upstream"], job["posteriors"] = device.address(saved), device.address(upstream), posteriors
+        job["upstream_stride"] = device.view(upstream).strides[0] if self._one_each and upstream is not None else 0
+        if saved is not None and placed.addresses["labels"] > 0:  # on a GPU, whose saved bytes hold the lengths
+            placed = Placed(placed.addresses, b"", placed.arrays)
         batch_major = batch_first if dense else logits.strides[0] < logits.strides[1]
-        stride = self.device.view(upstream).strides[0] if upstream is not None and self.one_each else 0
-        job = {"saved": address(saved), "upstream": address(upstream), "upstream_stride": stride}
         axes = "TC" if not self._batched else "BTC" if batch_major else "TBC"
-        result = self._run(_backward, (axes, saved is not None), logits, posteriors=posteriors, **job)["gradient"]
+        result = plan.run(device, _backward, (*self._kernels, axes, saved is not None), job, placed)["gradient"]
         return result.swapaxes(0, 1) if self._batched and batch_major != batch_first else result
 
     def loss_and_gradient(self, posteriors: bool, dense: bool = False) -> tuple[Array, Array]:
         losses, saved = self.loss(saves=True)
         return losses, self.gradient(self.logits, saved, None, posteriors, dense)
 
-    def forget_logits(self) -> None:
-        """Between the two passes they are autograd's to keep, or to drop and recompute."""
-        del self.logits
-
-    def _run(self, build: plan.Builder, options: tuple, logits: View, **fields: int) -> dict[str, Array]:
-        job = {"logits": logits.address, "frame_stride": logits.strides[0], "sequence_stride": logits.strides[1]}
-        uploads, self._uploads = self._uploads, b""
-        return plan.run(self.device, build, self._kernels + options, {**job, **self.job, **fields}, uploads)
+    def labelling(self) -> Labelling:
+        """As it was checked."""
+        arrays = self.placed.arrays
+        return Labelling(arrays["labels"], arrays["input_lengths"], arrays["target_lengths"])

@@ -237,7 +237,7 @@ class LSTM(_Options, torch.nn.LSTM):
             given = as_tensor("lengths", lengths)
             counts = torch.full((sequences,), steps, device=x.device) if given is None else given.to(x.device)
             counts, times = counts.reshape(-1, 1), torch.arange(steps, device=x.device)[:, None, None]
-            for direction, (own, h) in enumerate(zip(weights, state[0], strict=True)):
+            for direction, (own, h) in enumerate(zip(weights, state[0].unbind(), strict=True)):
                 first = counts - 1 if direction or self.reverse else 0
                 x = torch.cat([x, torch.where(times == first, h.to(x.dtype), 0)], 2)
                 extra = [own.hidden if other is own else torch.zeros_like(own.hidden) for other in weights]

@@ -80,7 +80,7 @@ def patch_torch() -> contextlib.AbstractContextManager[object]:
         if gate.lacks_kernels(log_probs) or _is_too_old(log_probs):
             return stock(log_probs, targets, input_lengths, target_lengths, blank, reduction, zero_infinity)
         options = Options(blank, reduction, zero_infinity, normalize=False, as_torch=True)
-        return ctc_loss(gate.dense("log_probs", log_probs), labelling, options)
+        return ctc_loss(log_probs, labelling, options)
 
     undoing = contextlib.ExitStack()
     undoing.callback(setattr, torch.nn.functional, "ctc_loss", stock)

@@ -78,10 +78,9 @@ class Call:
         self.steps, self.sequences, _ = inputs.x.shape
         if self.steps * self.sequences >= checks.LARGEST_AXIS:  # kernels and cuBLAS number rows in 32 bits
             raise ValueError(f"a batch must have fewer than {checks.LARGEST_AXIS} steps in all")
-        trusted = device if lengths is None else checks.trusted(device)
+        trusted = checks.trusted(device)
         self.lengths = checks.sequence_lengths("lengths", lengths, self.sequences, self.steps, trusted, "steps")
         self.placed = device.place(lengths=self.lengths)
-        self._uploads = self.placed.uploads
 
     def forward(self, inputs: Inputs, saves: bool) -> Results:
         return Results(**self._run(_forward, saves, inputs._asdict()))
@@ -103,10 +102,9 @@ class Call:
 
     def _run(self, build: plan.Builder, kind: Hashable, arrays: Mapping[str, Array]) -> dict[str, Array]:
         device, tier = self.device, cuda.STEPWISE_TIER
-        job = dict(zip(arrays, map(device.address, arrays.values()), strict=True), **self.placed.addresses)
+        job = dict(zip(arrays, map(device.address, arrays.values()), strict=True))
         job["steps"], job["sequences"] = self.steps, self.sequences
         if device.gpu is not None:
             job["blas"] = device.blas_handle()
             tier = cuda.choose_tier(device.gpu, self.layer, self.sequences, build is _backward)
-        uploads, self._uploads = self._uploads, b""
-        return plan.run(device, build, (self.layer, kind, tier), job, uploads)
+        return plan.run(device, build, (self.layer, kind, tier), job, self.placed)

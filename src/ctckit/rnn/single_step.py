@@ -13,7 +13,7 @@ from ctckit.rnn.layer import Activations
 from ctckit.runtime import checks, plan
 from ctckit.runtime.arrays import Array
 from ctckit.runtime.cuda.gpu import Gpu
-from ctckit.runtime.frontends import as_array, device_of, frontend_of, has_frontend
+from ctckit.runtime.frontends import as_array, device_of, frontend_of
 from ctckit.runtime.sizes import Job
 from ctckit.runtime.steps import Steps
 
@@ -31,9 +31,9 @@ def run(buffers: Mapping[str, Array], activations: Activations, one_row: bool, b
     present = {name: buffer for name, buffer in buffers.items() if buffer is not None or name not in _OPTIONAL}
     written = [name for name in ((*_GRADIENTS, *_PEEPHOLE_GRADIENTS) if backward else _VALUES) if name in present]
     for name, buffer in present.items():
-        if not (isinstance(buffer, np.ndarray) or has_frontend(buffer)):
+        if not (isinstance(buffer, np.ndarray) or frontend_of(buffer)):
             raise TypeError(f"{name} must be a NumPy array or a torch tensor, not {type(buffer).__name__}")
-        if has_frontend(as_array(name, buffer)) != has_frontend(present["gate_value"]):
+        if frontend_of(as_array(name, buffer)) is not frontend_of(present["gate_value"]):
             raise TypeError(f"{name} must be the same kind of array as gate_value")
 
     def launch(arrays: Mapping[str, Array]) -> None:
@@ -46,8 +46,8 @@ def run(buffers: Mapping[str, Array], activations: Activations, one_row: bool, b
                 job[f"{name}_stride"] = device.view(array).strides[0]
         plan.run(device, _build, (device.dtype(arrays["gate_value"]), activations, backward), job)
 
-    if has_frontend(present["gate_value"]):
-        frontend_of(present["gate_value"]).in_place("LstmCompute", present, written, launch)
+    if (frontend := frontend_of(present["gate_value"])) is not None:
+        frontend.in_place("LstmCompute", present, written, launch)
     else:
         launch(present)
 

@@ -1,7 +1,6 @@
 """Argument checks that the operations share. What is on the GPU is left for the kernels to guard."""
 
 import operator
-import os
 from collections.abc import Sequence
 from typing import SupportsIndex
 
@@ -9,14 +8,15 @@ import numpy as np
 
 from ctckit.runtime.arrays import FLOAT_BYTES, Array, Integers, View, is_opencl
 from ctckit.runtime.devices import NUMPY, Device
-from ctckit.runtime.frontends import device_of, frontend_of, has_frontend, refuse_packed
+from ctckit.runtime.environment import setting
+from ctckit.runtime.frontends import device_of, frontend_of, refuse_packed
 
 LARGEST_AXIS = 2**30  # kernels count frames, classes and labels in 32 bits; offsets are 64-bit
 
 
 def trusted(device: Device) -> Device:
     """The device whose lengths and labels stay unread by the host. With CTCKIT_CHECK that is none."""
-    return device if device is NUMPY or os.environ.get("CTCKIT_CHECK", "0") in ("", "0") else NUMPY
+    return NUMPY if setting("CTCKIT_CHECK") not in (None, "", "0") else device
 
 
 def check_floats(name: str, dtype: str) -> None:
@@ -38,13 +38,15 @@ def score_sizes(name: str, shape: Sequence[int], dtype: str, batch_first: bool) 
 def scores_view(name: str, scores: Array, device: Device, batch_first: bool) -> View:
     """Scores as (T, B, C) with a dense last axis; copied only if that axis is not dense."""
     view = device.view(scores)
-    frames, sequences, classes = score_sizes(name, view.shape, view.dtype, batch_first)
-    if max(frames, sequences, classes, frames * sequences) > LARGEST_AXIS:
-        raise ValueError(f"{name} is shaped {tuple(view.shape)}; neither C nor T * B may be over {LARGEST_AXIS}")
-    if view.strides[-1] != 1 and classes > 1:
-        view = device.view(device.contiguous(scores))
-    if len(view.shape) == 2:
-        return view._replace(shape=(frames, 1, classes), strides=(view.strides[0], 0, 1))
+    shape, strides = view.shape, view.strides
+    if len(shape) != 3 or view.dtype not in FLOAT_BYTES or shape[2] == 0:
+        frames, _, classes = score_sizes(name, shape, view.dtype, batch_first)
+        view, batch_first = view._replace(shape=(frames, 1, classes), strides=(strides[0], 0, strides[1])), False
+    first, second, classes = view.shape
+    if max(first, second, classes, first * second) > LARGEST_AXIS:
+        raise ValueError(f"{name} is shaped {tuple(shape)}; neither C nor T * B may be over {LARGEST_AXIS}")
+    if strides[-1] != 1 and classes > 1 and first * second:
+        return scores_view(name, device.contiguous(scores), device, batch_first)
     return view.swapped() if batch_first else view
 
 
@@ -60,12 +62,12 @@ def blank_index(blank: SupportsIndex, classes: int) -> int:
 
 def on_host(name: str, values: Integers) -> np.ndarray:
     """Numbers as a NumPy array, in whatever type they came, except that bfloat16 is widened."""
-    if has_frontend(values):
-        return frontend_of(values).to_numpy(name, values)
+    if (frontend := frontend_of(values)) is not None:
+        return frontend.to_numpy(name, values)
     if is_opencl(values):
         return device_of(values).contiguous(values).get()
     refuse_packed(name, values)
-    if isinstance(values, list | tuple) and values and has_frontend(values[0]):
+    if isinstance(values, list | tuple) and values and frontend_of(values[0]) is not None:
         values = [on_host(name, item) for item in values]
     try:
         return np.asarray(values)
@@ -100,7 +102,8 @@ def sequence_lengths(
     """One length a sequence: an int64 NumPy array checked against `limit`, or an array that `device` holds."""
     if values is None:
         return None
-    lengths = on_gpu(name, values, device) if device.holds(values) else whole_numbers(name, values)
+    if (lengths := device.ready_integers(values)) is None:
+        lengths = on_gpu(name, values, device) if device.holds(values) else whole_numbers(name, values)
     if lengths.shape != (sequences,):
         if lengths.shape != (sequences, 1) and (lengths.ndim or sequences != 1):
             raise ValueError(

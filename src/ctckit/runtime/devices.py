@@ -1,7 +1,8 @@
 """A device allocates and describes one framework's arrays in one place."""
 
 import functools
-from collections.abc import Sequence
+import operator
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -14,17 +15,21 @@ _name_of = functools.cache(lambda dtype: dtype.name)  # NumPy works it out anew 
 
 
 class Placed(NamedTuple):
-    """Lengths and labels where kernels can read them, once a plan has been run with `uploads`."""
+    """Lengths and labels as a plan takes them. Those from the host travel with each run, so they cannot change."""
 
-    addresses: dict[str, int]
+    addresses: dict[str, int]  # 0 for none, and `~offset` for a place in `uploads`
     uploads: bytes
-    owners: list[Array]
+    arrays: dict[str, Array]  # which keeps those on a GPU alive
+
+
+NOTHING_PLACED = Placed({}, b"", {})
 
 
 class Device:
     """This base class is NumPy's."""
 
     gpu: Gpu | None = None
+    address_of: Callable[[Array], int] = staticmethod(operator.attrgetter("ctypes.data"))
 
     def context(self) -> tuple[int, int, int, int]:
         """The stream, the most threads, and `threads.team`."""
@@ -35,14 +40,18 @@ class Device:
         """cuBLAS's, on a GPU."""
         raise NotImplementedError
 
+    def allocator(self, dtype: str) -> Callable[[Sequence[int]], Array]:
+        """A function from a shape to a new array."""
+        return functools.partial(np.empty, dtype=dtype)
+
     def empty(self, shape: Sequence[int], dtype: str) -> Array:
-        return np.empty(shape, dtype)
+        return self.allocator(dtype)(shape)
 
     def dtype(self, array: Array) -> str:
         return _name_of(array.dtype)
 
     def address(self, array: Array | None) -> int:
-        return 0 if array is None else array.ctypes.data
+        return 0 if array is None else self.address_of(array)
 
     def view(self, array: Array) -> View:
         strides = tuple([stride // array.dtype.itemsize for stride in array.strides])
@@ -55,13 +64,21 @@ class Device:
         """Whether `values` is in this GPU's memory, where the host must not look at it."""
         return False
 
+    def ready_integers(self, values: object) -> Array | None:
+        """The short cut for the usual forms: as `dense_integers` if it `holds` them, or an int64 copy. Else None."""
+        return None
+
     def dense_integers(self, name: str, values: Array) -> Array:
         """Numbers that this device `holds`, as dense int32 or int64. A fraction becomes NOT_WHOLE."""
         raise NotImplementedError
 
     def place(self, **integers: Array | None) -> Placed:
-        """Takes NumPy arrays, and what `dense_integers` returned. None has the address 0."""
-        return Placed({name: NUMPY.address(array) for name, array in integers.items()}, b"", [*integers.values()])
+        """Takes int64 NumPy arrays, and what `dense_integers` returned."""
+        addresses, uploads = dict.fromkeys(integers, 0), b""
+        for name, array in integers.items():
+            if array is not None:
+                addresses[name], uploads = ~len(uploads), uploads + array.tobytes()
+        return Placed(addresses, uploads, integers)
 
 
 NUMPY = Device()

@@ -20,13 +20,9 @@ def __getattr__(framework: str) -> ModuleType:
     return globals()[framework]
 
 
-def has_frontend(array: object) -> bool:
+def frontend_of(array: object) -> ModuleType | None:
     """NumPy's and pyopencl's arrays need none, as they have no gradients and are never traced."""
-    return is_tensor(array)
-
-
-def frontend_of(array: Array) -> ModuleType:
-    return _this.torch
+    return _this.torch if is_tensor(array) else None
 
 
 def refuse_packed(name: str, value: object) -> None:
@@ -36,8 +32,8 @@ def refuse_packed(name: str, value: object) -> None:
 
 def as_array(name: str, value: object, or_opencl: bool = False) -> Array:
     """A framework's array as it is; anything else as a NumPy array that kernels can address."""
-    if has_frontend(value):
-        return frontend_of(value).dense(name, value)
+    if (frontend := frontend_of(value)) is not None:
+        return frontend.dense(name, value)
     if is_opencl(value):
         if not or_opencl:
             raise TypeError(f"{name} is a pyopencl array, which only greedy_decode and the sequence functions take")
@@ -52,8 +48,8 @@ def as_array(name: str, value: object, or_opencl: bool = False) -> Array:
 
 
 def device_of(array: Array) -> Device:
-    if has_frontend(array):
-        return frontend_of(array).device_of(array)
+    if (frontend := frontend_of(array)) is not None:
+        return frontend.device_of(array)
     if is_opencl(array):
         from ctckit.runtime.opencl.device import OpenClDevice
 

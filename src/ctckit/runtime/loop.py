@@ -14,10 +14,11 @@ from numba import types
 from ctckit.runtime import compiler, sizes
 from ctckit.runtime.compiler import Pointer, address_of, call_function
 from ctckit.runtime.sizes import BLOCK, Int, Size
-from ctckit.runtime.steps import Call, Repeat, Steps
+from ctckit.runtime.steps import UPLOAD_BYTES, Call, Repeat, Steps
 
 _CALL, _CHECKED_CALL, _JUMP_UNLESS_LESS, _END = range(BLOCK + 1, BLOCK + 5)
-_MOST_ARGUMENTS = 24  # every call is given as many, and a C function ignores those that it does not take
+_SLACK = bytes(UPLOAD_BYTES)
+_MOST_ARGUMENTS = 24  # every call is given as many, if need be from the slack, and ignores those it does not take
 
 
 def _execute(code: Pointer, frame: Pointer) -> int:
@@ -68,7 +69,6 @@ class Instructions:
         self._explanations: dict[int, Callable[[int], str]] = {}
         self._places[steps.uploads] = self._emit(BLOCK, self._new_word(), 0)
         self._translate(steps.body)
-        self._frame += [0] * _MOST_ARGUMENTS
         self._code[2] = len(self._frame)  # only now is it known where the uploads start
         self._pack, self._execute = struct.Struct(f"{len(given)}q").pack, _entry()
         self._packed_code = struct.pack(f"{len(self._code) + 1}q", *self._code, _END)
@@ -77,7 +77,9 @@ class Instructions:
 
     def run(self, values: Sequence[int], uploads: bytes) -> None:
         # The joined bytes are this run's alone, so the loop may write to them.
-        failure = self._execute(self._packed_code, self._pack(*values) + self._rest_of_frame + uploads)
+        failure = self._execute(
+            self._packed_code, b"".join((self._pack(*values), self._rest_of_frame, uploads, _SLACK))
+        )
         if failure:
             raise RuntimeError(self._explanations[failure >> 32](failure & 0xFFFFFFFF))
 

@@ -1,13 +1,14 @@
 """A plan is all that an operation does on a device, worked out once from types and options, and run in one call."""
 
+import contextlib
 import functools
+import operator
 from collections.abc import Callable, Hashable, Mapping
 
 from ctckit.runtime.arrays import Array
-from ctckit.runtime.cuda.gpu import Gpu
-from ctckit.runtime.devices import Device
+from ctckit.runtime.devices import NOTHING_PLACED, Device, Placed
 from ctckit.runtime.loop import Instructions
-from ctckit.runtime.sizes import Size, as_function
+from ctckit.runtime.sizes import Int, Size, as_function, where
 from ctckit.runtime.steps import Steps
 
 MOST_PLANS = 1024
@@ -15,29 +16,38 @@ Builder = Callable[..., None]  # takes (steps, job, gpu, *options), where each v
 
 
 class Plan:
-    def __init__(self, build: Builder, gpu: Gpu | None, options: tuple[Hashable, ...], names: tuple[str, ...]) -> None:
-        steps, job = Steps(), {name: Size() for name in names}
-        given = [*job.values(), *steps.context]
-        if gpu is None:
-            build(steps, job, None, *options)
-        else:
-            with gpu.issuing(steps):
-                build(steps, job, gpu, *options)
-        self.dtypes = {name: output.dtype for name, output in steps.outputs.items()}
-        self.shapes = as_function(given, [output.shape for output in steps.outputs.values()])
-        self.instructions = Instructions([*given, *steps.addresses.values(), steps.upload_bytes], steps)
+    def __init__(self, device: Device, build: Builder, options: tuple[Hashable, ...], *names: str) -> None:
+        """`names` are the job's fields, then an empty one, then those of the placed integers."""
+        steps, gpu, split = Steps(), device.gpu, names.index("")
+        given = {name: Size() for name in names if name}
+        with gpu.issuing(steps) if gpu else contextlib.nullcontext(steps.uploads) as uploaded:
+            job: dict[str, Int] = dict(given)
+            for name in names[split + 1 :]:
+                job[name] = where(job[name] < 0, uploaded - 1 - job[name], job[name])
+            build(steps, job, gpu, *options)
+        known = [*given.values(), *steps.context, steps.upload_bytes]
+        outputs = sorted(steps.outputs, key="workspace".__eq__)
+        self.results = [name for name in outputs if name != "workspace"]
+        self.allocators = [device.allocator(steps.outputs[name].dtype) for name in outputs]
+        self.shapes = as_function(known, [steps.outputs[name].shape for name in outputs])
+        self.instructions = Instructions([*known, *map(steps.addresses.__getitem__, outputs)], steps)
 
 
 cached_plan = functools.lru_cache(maxsize=MOST_PLANS)(Plan)
 
 
 def run(
-    device: Device, build: Builder, options: tuple[Hashable, ...], job: Mapping[str, int], uploads: bytes = b""
+    device: Device,
+    build: Builder,
+    options: tuple[Hashable, ...],
+    job: Mapping[str, int],
+    placed: Placed = NOTHING_PLACED,
 ) -> dict[str, Array]:
     """The outputs by name. `options` choose the plan, so whatever changes from batch to batch belongs in `job`."""
-    plan, values = cached_plan(build, device.gpu, options, tuple(job)), [*job.values(), *device.context()]
-    outputs = list(map(device.empty, plan.shapes(*values), plan.dtypes.values()))
-    plan.instructions.run([*values, *map(device.address, outputs), len(uploads)], uploads)
-    results = dict(zip(plan.dtypes, outputs))  # noqa: B905 (a keyword doubles its time)
-    results.pop("workspace", None)
-    return results
+    addresses, uploads, _ = placed
+    plan = cached_plan(device, build, options, *job, "", *addresses)
+    values = [*job.values(), *addresses.values(), *device.context(), len(uploads)]
+    outputs = [*map(operator.call, plan.allocators, plan.shapes(*values))]
+    values += map(device.address_of, outputs)
+    plan.instructions.run(values, uploads)
+    return dict(zip(plan.results, outputs))  # noqa: B905 (the workspace comes last, and is dropped)

@@ -6,6 +6,8 @@ from typing import NamedTuple
 
 from ctckit.runtime.sizes import ALIGNMENT, Int, Job, Size, carve, room_for, round_up
 
+UPLOAD_BYTES = 2048  # uploads are read in parts of this size, the last one whole too
+
 
 class Output(NamedTuple):
     shape: tuple[Int, ...]

@@ -11,6 +11,8 @@ import functools
 import os
 import sys
 
+from ctckit.runtime.environment import setting
+
 _forked = False
 
 
@@ -20,7 +22,7 @@ def cores() -> int:
 
 def available() -> int:
     """The thread count for NumPy inputs: CTCKIT_THREADS, else torch's if it is imported, else every core."""
-    if chosen := os.environ.get("CTCKIT_THREADS"):
+    if chosen := setting("CTCKIT_THREADS"):
         if not chosen.isdecimal() or int(chosen) < 1:
             raise ValueError(f"CTCKIT_THREADS must be a positive integer, not {chosen!r}")
         return int(chosen)

@@ -7,7 +7,7 @@ They select and never multiply, so NaN in the padding does not spread. They also
 import numpy as np
 
 from ctckit.runtime.arrays import Array, Integers
-from ctckit.runtime.frontends import as_array, device_of, frontend_of, has_frontend
+from ctckit.runtime.frontends import as_array, device_of, frontend_of
 from ctckit.sequence import plan
 from ctckit.sequence.modes import LAST, MASK, REVERSE, Move
 
@@ -56,8 +56,8 @@ def _move(given: Array, lengths: Integers, how: Move, inplace: bool = False) -> 
     x = as_array("x", given, or_opencl=True)
     if x.ndim < 2:
         raise ValueError(f"x must have a time axis and a batch axis, but is shaped {tuple(x.shape)}")
-    if has_frontend(x):
-        return frontend_of(x).move(x, lengths, how, inplace)
+    if (frontend := frontend_of(x)) is not None:
+        return frontend.move(x, lengths, how, inplace)
     return (
         plan.mask_in_place(device_of(x), given, lengths, how) if inplace else plan.move(device_of(x), x, lengths, how)
     )

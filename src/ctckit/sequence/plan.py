@@ -74,15 +74,15 @@ def _run(device: Device, source: View, result: View, lengths: Integers, how: Mov
         return
     placed = device.place(lengths=lengths)
     job = {"steps": steps, "result_steps": result_steps, "sequences": sequences, "row_size": size * row}
-    job |= {"mode": how.mode, "in_place": source is result, "pattern": pattern, **placed.addresses}
+    job |= {"mode": how.mode, "in_place": source is result, "pattern": pattern}
     for side, (address, _, strides, *_) in (("source", source), ("result", result)):
         job |= {side: address, f"{side}_step_stride": size * strides[0], f"{side}_sequence_stride": size * strides[1]}
     if is_opencl(source.owner):
         from ctckit.sequence import opencl
 
-        opencl.move(device, job)
+        opencl.move(device, job | placed.addresses)
     else:
-        plan.run(device, _build, (), job, placed.uploads)
+        plan.run(device, _build, (), job, placed)
 
 
 @functools.lru_cache(maxsize=256)

@@ -4,7 +4,7 @@ import ctypes
 import functools
 import mmap
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 import torch
@@ -13,7 +13,7 @@ from torch import Tensor, cuda
 from ctckit.frontends.torch import gate
 from ctckit.runtime import threads
 from ctckit.runtime.arrays import NOT_WHOLE, Array, View
-from ctckit.runtime.cuda.gpu import Gpu, uploads_of
+from ctckit.runtime.cuda.gpu import Gpu
 from ctckit.runtime.devices import Device, Placed
 from ctckit.runtime.extras import needs_extra
 from ctckit.runtime.sizes import round_up
@@ -26,36 +26,45 @@ _libc = ctypes.CDLL(None) if sys.platform == "linux" else None
 _MOST_INLINE_INTEGERS = 4096
 
 
+def _in_huge_pages(tensor: Tensor) -> Tensor:
+    """Faulting in small pages takes longer than any of our kernels takes to fill them."""
+    if _libc is not None and tensor.nbytes >= 2 * _HUGE_PAGE:
+        start, size = round_up(tensor.data_ptr(), mmap.PAGESIZE), tensor.nbytes - mmap.PAGESIZE
+        _libc.madvise(ctypes.c_void_p(start), ctypes.c_size_t(size), mmap.MADV_HUGEPAGE)
+    return tensor
+
+
 class TorchDevice(Device):
+    address_of = staticmethod(Tensor.data_ptr)
+
     def __init__(self, device: torch.device) -> None:
         self.device = device
-        # `new_empty` has no keywords to parse, which makes it about twice as quick as `torch.empty`.
-        self._template = functools.cache(lambda dtype: torch.empty(0, dtype=DTYPES[dtype], device=device))
+        self.allocator = functools.cache(self.allocator)  # type: ignore[method-assign]
 
     def context(self) -> tuple[int, int, int, int]:
         count = torch.get_num_threads()
         return 0, count, *threads.team(count)
 
-    def empty(self, shape: Sequence[int], dtype: str) -> Tensor:
-        tensor = self._template(dtype).new_empty(shape)
-        if self.gpu is None and _libc is not None and tensor.nbytes >= 2 * _HUGE_PAGE:
-            # Faulting in small pages takes longer than any of our kernels takes to fill them.
-            start = round_up(tensor.data_ptr(), mmap.PAGESIZE)
-            size = ctypes.c_size_t(tensor.nbytes - mmap.PAGESIZE)
-            _libc.madvise(ctypes.c_void_p(start), size, mmap.MADV_HUGEPAGE)
-        return tensor
+    def allocator(self, dtype: str) -> Callable[[Sequence[int]], Tensor]:
+        # `new_empty` has no keywords to parse, which makes it about twice as quick as `torch.empty`.
+        new_empty = torch.empty(0, dtype=DTYPES[dtype], device=self.device).new_empty
+        return new_empty if self.gpu or _libc is None else lambda shape: _in_huge_pages(new_empty(shape))
 
     def dtype(self, array: Tensor) -> str:
         return NAMES[array.dtype]
-
-    def address(self, array: Tensor | None) -> int:
-        return 0 if array is None else array.data_ptr()
 
     def view(self, array: Tensor) -> View:
         return View(array.data_ptr(), array.shape, array.stride(), NAMES[array.dtype], array)
 
     def contiguous(self, array: Tensor) -> Tensor:
         return array.contiguous()
+
+    def ready_integers(self, values: object) -> Array | None:
+        if type(values) is not Tensor or values.dtype is not torch.int64 or not gate.is_plain(values):
+            return None
+        if self.holds(values):
+            return values.contiguous()
+        return values.numpy().copy() if values.is_cpu else None
 
 
 class CudaDevice(TorchDevice):
@@ -88,24 +97,17 @@ class CudaDevice(TorchDevice):
 
     def place(self, **integers: Array | None) -> Placed:
         """As `Integers` in common.cuh reads them: bit 0 of the address is set for 32-bit values."""
-        owners, uploads, uploaded = [], b"", 0
-        if from_host := [array for array in integers.values() if isinstance(array, np.ndarray)]:
-            values = np.concatenate(from_host, axis=None, dtype=np.int32)
-            large = values.size > _MOST_INLINE_INTEGERS and self.device.type == "cuda"
-            if large and not self._is_capturing():
-                owners.append(torch.from_numpy(values).pin_memory().to(self.device, non_blocking=True))
-            else:
-                owners.append(self.empty((values.size,), "int32"))
-                uploads = uploads_of(owners[0].data_ptr(), values)
-            uploaded = owners[0].data_ptr()
-        addresses = dict.fromkeys(integers, 0)
+        addresses, uploads = dict.fromkeys(integers, 0), b""
         for name, array in integers.items():
-            if isinstance(array, np.ndarray):
-                addresses[name], uploaded = uploaded | 1, uploaded + 4 * array.size
-            elif array is not None:
-                addresses[name] = array.data_ptr() | (array.dtype == torch.int32)
-                owners.append(array)
-        return Placed(addresses, uploads, owners)
+            if type(array) is np.ndarray:
+                array = array.astype(np.int32)
+                if array.size <= _MOST_INLINE_INTEGERS or self.device.type != "cuda" or self._is_capturing():
+                    addresses[name], uploads = ~(len(uploads) | 1), uploads + array.tobytes()
+                    continue
+                array = integers[name] = torch.from_numpy(array).pin_memory().to(self.device, non_blocking=True)
+            if array is not None:
+                addresses[name] = array.data_ptr() | (array.dtype is torch.int32)
+        return Placed(addresses, uploads, integers)
 
     def _is_capturing(self) -> bool:
         with cuda.device(self._index):

@@ -32,7 +32,7 @@ _PLAIN_TYPES = Tensor, torch.nn.Parameter
 
 def is_watched() -> bool:
     """By a compiler, a tracer, a torch.func transform or a dispatch mode."""
-    return torch.compiler.is_compiling() or bool(_dispatch_tls_local_include_set().raw_repr() & _WATCHING)
+    return torch.compiler.is_dynamo_compiling() or bool(_dispatch_tls_local_include_set().raw_repr() & _WATCHING)
 
 
 def in_forward_mode() -> bool:
@@ -52,7 +52,7 @@ def is_plain(tensor: Tensor) -> bool:
 
 
 def is_direct(*tensors: Tensor | None) -> bool:
-    if is_watched() or in_forward_mode():
+    if is_watched() or forward_ad._current_level >= 0:
         return False
     for tensor in tensors:
         if tensor is not None and not (type(tensor) in _PLAIN_TYPES and is_plain(tensor)):

@@ -35,10 +35,10 @@ class _Direct(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Context, logits: Tensor, call: plan.Call) -> Tensor:
         result, saved = call.loss(saves=True)
-        call.forget_logits()
         ctx.call = call
+        del call.logits
         # The GPU reads the caller's labels and lengths again, so autograd must watch them for changes.
-        ctx.save_for_backward(logits, saved, *operators.watched(call.labelling))
+        ctx.save_for_backward(logits, saved, *operators.watched(call.placed.arrays.values()))
         return result
 
     @staticmethod
@@ -46,7 +46,7 @@ class _Direct(torch.autograd.Function):
         (logits, saved, *_), call = ctx.saved_tensors, ctx.call
         if torch.is_grad_enabled() or not gate.is_direct(upstream, logits, saved):
             (nothing,) = operators.or_empty(logits, [None])
-            return _gradient(upstream, nothing, logits, *operators.as_tensors(call.labelling), *call.options), None
+            return _gradient(upstream, nothing, logits, *operators.as_tensors(call.labelling()), *call.options), None
         view = checks.scores_view("logits", logits, call.device, call.options.batch_first)
         return call.gradient(view, saved, upstream), None
 

@@ -12,6 +12,7 @@ LATTICE_BYTES = 1 << 30
 _ROW_THREADS = 256
 _SWEEP_SHARED_BYTES = 4624
 _MOST_WARPS = 8
+_OUTCOME_BYTES = 48
 _SCHEDULERS = 4  # of a multiprocessor: up to so many warps step without waiting for one another
 _MARGIN_BYTES = 128  # for each column: the chunk of frames by which the sweep reads ahead
 _VALUE_BYTES = {dtype: 2 * FLOAT_BYTES[real_dtype(dtype)] for dtype in FLOAT_BYTES}
@@ -29,7 +30,7 @@ def lattice_bytes(job: Job, window: Int, dtype: str) -> Int:
 def saved_parts(job: Job, dtype: str) -> dict[str, Int]:
     return {
         "softmax": _VALUE_BYTES[dtype] * job["sequences"] * job["frames"],
-        "outcomes": 2 * _VALUE_BYTES[dtype] * job["sequences"],
+        "outcomes": _OUTCOME_BYTES * job["sequences"],
         "before_lattice": _MARGIN_BYTES * job["width"],
         "lattice": lattice_bytes(job, job["frames"], dtype),
         "after_lattice": _MARGIN_BYTES * job["width"],

@@ -21,10 +21,9 @@ KERNEL(ROW_THREADS) write_gradient(const GRID_CONSTANT Job job) {
   int first = ((unsigned)max(task, 0LL) - row_index * tiles) * TILE, classes = task < 0 ? 0 : job.classes;
   Row at(row_index, frames, job.sequences, job.gradient_frame_stride < job.gradient_sequence_stride);
   int frame = job.alpha_start + at.step;
-  Sequence sequence(job, at.sequence);
   Outcome outcome = job.outcomes[at.sequence];
   Real weight = outcome.weight;
-  bool in_use = task >= 0 && frame < sequence.frames && weight != 0;
+  bool in_use = task >= 0 && frame < outcome.frames && weight != 0;
 
   Real scores[UNROLL];
   load_tile(scores, job.logits + frame * job.frame_stride + at.sequence * job.sequence_stride, first + lane,
@@ -41,10 +40,10 @@ KERNEL(ROW_THREADS) write_gradient(const GRID_CONSTANT Job job) {
   __syncwarp();
   // A label can only be reached once each before it has had a frame, and must leave one for each after it.
   const Value* products = job.lattice + (at.sequence * job.window + at.step) * job.width;
-  int end = in_use ? min(sequence.length, frame + 1) : 0;
+  int end = in_use ? min(outcome.length, frame + 1) : 0;
   Real scale = FIXED_ONE / outcome.total.mantissa;
   Fixed taken = 0;
-  for (int start = max(sequence.length - sequence.frames + frame, 0) + lane; start < end;
+  for (int start = max(outcome.length - outcome.frames + frame, 0) + lane; start < end;
        start += SCANNED_AT_ONCE * GROUP) {
     Value found[SCANNED_AT_ONCE];
     Fixed shares[SCANNED_AT_ONCE];
@@ -56,7 +55,7 @@ KERNEL(ROW_THREADS) write_gradient(const GRID_CONSTANT Job job) {
       Real share = shrunk(found[i].mantissa * scale, found[i].exponent - outcome.total.exponent);
       shares[i] = start + i * GROUP < end ? (Fixed)rint(share) : 0;
       // Most shares are 0, as the paths keep to a narrow band.
-      labels[i] = shares[i] != 0 ? job.labels.low_word(sequence.start + start + i * GROUP) : -1;
+      labels[i] = shares[i] != 0 ? job.labels.low_word(outcome.start + start + i * GROUP) : -1;
     }
 #pragma unroll
     for (int i = 0; i < SCANNED_AT_ONCE; i++) {

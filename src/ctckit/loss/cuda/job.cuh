@@ -15,7 +15,11 @@ struct alignas(2 * sizeof(Real)) Frame {
 struct Outcome {
   Value total;  // the probability of the target, under the shifted scores
   Real weight;  // the loss's part in the result; 0 if its gradient is 0, NaN if its scores are bad
+  int frames, length;  // as in Extent, so that the gradient needs no lengths from the host
+  i64 start;
 };
+
+static_assert(sizeof(Outcome) <= 48);
 
 enum Reduction { NONE, SUM, MEAN };
 

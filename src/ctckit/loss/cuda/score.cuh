@@ -77,7 +77,7 @@ DEVICE void score(const Job& job, int index) {
   } else if (is_zero(total)) {
     loss = job.zero_infinity ? 0 : infinity(), weight = 0;
   }
-  if (lane == 0) job.outcomes[index] = {total, weight};
+  if (lane == 0) job.outcomes[index] = {total, weight, sequence.frames, sequence.length, sequence.start};
   if (job.result == nullptr) return;
   if (job.reduction != NONE) reduce(job, index, loss * share);
   else if (lane == 0) job.result[index] = loss;

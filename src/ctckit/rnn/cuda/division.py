@@ -2,7 +2,6 @@
 
 import functools
 import itertools
-import os
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -10,6 +9,7 @@ from typing import NamedTuple
 from ctckit.runtime.arrays import FLOAT_BYTES
 from ctckit.runtime.cuda.gpu import Gpu
 from ctckit.runtime.cuda.program import Constants
+from ctckit.runtime.environment import setting
 from ctckit.runtime.sizes import ceil_div
 
 WITHIN_BLOCK, WITHIN_CLUSTER, THROUGH_L2 = range(3)
@@ -179,7 +179,7 @@ def choose(gpu: Gpu, *layer: int | str) -> tuple[Division | None, int]:
 
     There is none if the weights do not fit on the chip, or if tensor cores cannot give the precision.
     """
-    return _choose(gpu, os.environ.get("CTCKIT_PLAN_FOR"), *layer)
+    return _choose(gpu, setting("CTCKIT_PLAN_FOR"), *layer)
 
 
 @functools.lru_cache(maxsize=1024)

@@ -12,13 +12,11 @@ from ctypes import byref, c_char_p, c_int, c_void_p
 import numpy as np
 
 from ctckit.runtime.cuda.program import WARP, Constants, Launch, Program
-from ctckit.runtime.sizes import Int, Job, block
-from ctckit.runtime.steps import Steps
+from ctckit.runtime.sizes import Int, Job, block, ceil_div
+from ctckit.runtime.steps import UPLOAD_BYTES, Steps
 
 OLDEST_CAPABILITY = 75
-UPLOAD, UPLOAD_CAPACITY = Program(__file__, "upload.cu"), 512
-UPLOAD_CONSTANTS = (("CAPACITY", UPLOAD_CAPACITY),)
-_UPLOAD_JOB = struct.Struct(f"2q{4 * UPLOAD_CAPACITY}s")
+UPLOAD, UPLOAD_CONSTANTS = Program(__file__, "upload.cu"), (("CAPACITY", UPLOAD_BYTES // 4),)
 # cuda.h's numbers for the attributes of a device, a function and a launch.
 _MULTIPROCESSORS, _MAJOR, _MINOR, _SHARED_BYTES_OPT_IN = 16, 75, 76, 97
 _MOST_DYNAMIC_SHARED_BYTES, _LARGE_CLUSTERS_ALLOWED = 8, 14
@@ -36,13 +34,6 @@ def open_library(on_linux: str, on_windows: str) -> ctypes.CDLL:
 
 def function_address(library: ctypes.CDLL, name: str) -> int:
     return ctypes.cast(getattr(library, name), c_void_p).value or 0
-
-
-def uploads_of(address: int, values: np.ndarray) -> bytes:
-    """What a run must bring, for these int32 values to be written there before its other steps."""
-    content, size = values.tobytes(), 4 * UPLOAD_CAPACITY
-    parts = [(address + start, content[start : start + size]) for start in range(0, len(content), size)]
-    return b"".join([_UPLOAD_JOB.pack(start, len(part) // 4, part) for start, part in parts])
 
 
 def _configuration(launch: Launch, stream: Int, attribute: Int) -> list[Int]:
@@ -81,13 +72,17 @@ class Gpu:
         return open_library(f"libcublas.so.{self._cuda_major}", f"cublas64_{self._cuda_major}.dll")
 
     @contextlib.contextmanager
-    def issuing(self, steps: Steps) -> Iterator[None]:
-        """Around a plan's steps. The caller's context may be another GPU's, and autograd's threads may have none."""
+    def issuing(self, steps: Steps) -> Iterator[Int]:
+        """Around a plan's steps. Gives the address on the device of what the run brought."""
+        # The caller's context may be another GPU's, and autograd's threads may have none.
         self._step(steps, "cuCtxPushCurrent_v2", self._context.value or 0)
-        with steps.repeat(steps.upload_bytes // _UPLOAD_JOB.size) as index:
-            launch = Launch("upload", UPLOAD_CAPACITY // WARP, WARP)
-            self._launch(steps, UPLOAD, UPLOAD_CONSTANTS, steps.uploads + index * _UPLOAD_JOB.size, launch)
-        yield
+        uploaded = steps.scratch({"uploads": steps.upload_bytes})["uploads"]
+        with steps.repeat(ceil_div(steps.upload_bytes, UPLOAD_BYTES)) as index:
+            start = index * UPLOAD_BYTES
+            job = block(uploaded + start, (steps.upload_bytes - start) // 4)
+            launch = Launch("upload", UPLOAD_BYTES // 4 // WARP, WARP)
+            self._launch(steps, UPLOAD, UPLOAD_CONSTANTS, block(job, steps.uploads + start), launch)
+        yield uploaded
         steps.call(function_address(self._driver, "cuCtxPopCurrent_v2"), block(0))
 
     def launch(self, steps: Steps, program: Program, constants: Constants, job: Job, *launches: Launch) -> None:
@@ -95,7 +90,7 @@ class Gpu:
         words = block(*[job.get(name, 0) for name in program.fields])
         for launch in launches:
             with steps.when(launch.blocks):
-                self._launch(steps, program, constants, words, launch)
+                self._launch(steps, program, constants, block(words), launch)
 
     def clear(self, steps: Steps, address: Int, size: Int) -> None:
         with steps.when(size):
@@ -107,11 +102,11 @@ class Gpu:
         if not current:
             self._call("cuCtxSetCurrent", self._context)
 
-    def _launch(self, steps: Steps, program: Program, constants: Constants, job: Int, launch: Launch) -> None:
+    def _launch(self, steps: Steps, program: Program, constants: Constants, arguments: Int, launch: Launch) -> None:
         attribute = block(*_attribute(launch)) if launch.cooperative or launch.cluster > 1 else 0
         configuration = block(*_configuration(launch, steps.stream, attribute))
         function = self._function(program, constants, launch.kernel)
-        self._step(steps, "cuLaunchKernelEx", configuration, function.value or 0, block(job), 0)
+        self._step(steps, "cuLaunchKernelEx", configuration, function.value or 0, arguments, 0)
 
     def _step(self, steps: Steps, name: str, *arguments: Int) -> None:
         steps.call(function_address(self._driver, name), *arguments, explain=functools.partial(self._explain, name))

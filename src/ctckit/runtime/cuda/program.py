@@ -1,6 +1,6 @@
 """CUDA kernels as launchers see them: a source file, its compile-time constants and one job struct.
 
-Every kernel takes a single `Job` by value, whose fields are all 8 bytes wide. Its declaration is read from the
+Every kernel takes a `Job` by value, whose fields are all 8 bytes wide. Its declaration is read from the
 source, and launchers give the fields by name, so the two sides cannot drift apart.
 """
 
@@ -40,14 +40,14 @@ class Program:
     @functools.cached_property
     def fields(self) -> list[str]:
         code = re.sub(r"//.*", "", "\n".join([self._text, *self.headers.values()]))
-        (declaration,) = re.findall(r"struct Job \{(.*?)\};", code, re.S) or [""]
+        (declaration,) = re.findall(r"struct Job \{(.*?)\};", code, re.S)
         return re.findall(r"(\w+)\s*[,;]", declaration)
 
     @property
     def source(self) -> str:
         """With the compiler's own check that `fields` is the whole job, and each of them a word."""
         sizes = [f"sizeof(Job) == {8 * len(self.fields)}", *(f"sizeof(Job::{name}) == 8" for name in self.fields)]
-        return self._text + (f"static_assert({' && '.join(sizes)});\n" if self.fields else "")
+        return f"{self._text}static_assert({' && '.join(sizes)});\n"
 
 
 class Launch(NamedTuple):

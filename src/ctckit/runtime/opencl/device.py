@@ -69,6 +69,8 @@ def score_constants(dtype: str) -> Constants:
 class OpenClDevice(Device):
     """The queue of one array. Results are allocated as that array was."""
 
+    address_of = staticmethod(lambda array: array)
+
     def __init__(self, array: Array) -> None:
         if array.queue is None:
             raise ValueError("the pyopencl array has no queue; give it one with with_queue()")
@@ -79,9 +81,6 @@ class OpenClDevice(Device):
 
     def empty(self, shape: Sequence[Int], dtype: DTypeLike) -> Array:
         return cl_array.empty(self.queue, tuple(shape), dtype, allocator=self._allocator)
-
-    def address(self, array: Array | None) -> Array:
-        return 0 if array is None else array
 
     def holds(self, values: Array) -> bool:
         return is_opencl(values) and values.context == self.queue.context
@@ -113,7 +112,7 @@ class OpenClDevice(Device):
 
     def place(self, **integers: Array | None) -> Placed:
         held = {name: self._upload(each) if isinstance(each, np.ndarray) else each for name, each in integers.items()}
-        return Placed({name: self.address(each) for name, each in held.items()}, b"", [])
+        return Placed({name: self.address(each) for name, each in held.items()}, b"", held)
 
     def launch(self, program: Program, constants: Constants, name: str, groups: int, job: Fields) -> None:
         """Queues a kernel after whatever is pending on its arrays, so an out-of-order queue is fine too."""
