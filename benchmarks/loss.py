@@ -1,5 +1,6 @@
 """The CTC loss and its gradient, from logits and through autograd, against log_softmax + F.ctc_loss."""
 
+import functools
 import itertools
 import statistics
 
@@ -11,7 +12,8 @@ from benchmarks import timing
 from ctckit.frontends.torch import device_of
 from ctckit.runtime.cuda.gpu import UPLOAD, UPLOAD_CONSTANTS
 from ctckit.runtime.cuda.program import Launch
-from ctckit.runtime.plan import Plan
+from ctckit.runtime.loop import Instructions
+from ctckit.runtime.steps import Steps
 
 SHAPES = {  # T, B, C, L
     "warpctc-28": (150, 64, 28, 40),
@@ -137,13 +139,11 @@ def in_a_step(name, device):
 
 def empty_launches(count, device):
     """One native call that launches so many kernels which do nothing."""
-
-    def build(steps, job, gpu):
-        gpu.launch(steps, UPLOAD, UPLOAD_CONSTANTS, job, *[Launch("placeholder", 1, 32)] * count)
-
-    own = device_of(torch.empty(0, device=device))
-    instructions, values = Plan(own, build, (), "").instructions, [*own.context(), 0, 0]
-    return lambda: instructions.run(values, b"")
+    own, steps = device_of(torch.empty(0, device=device)), Steps()
+    with own.gpu.issuing(steps):
+        own.gpu.launch(steps, UPLOAD, UPLOAD_CONSTANTS, {}, *[Launch("placeholder", 1, 32)] * count)
+    instructions = Instructions([*steps.context, steps.upload_bytes, *steps.addresses.values()], steps)
+    return functools.partial(instructions.run, instructions.pack(*own.context(), 0, 0), b"")
 
 
 class Floor(torch.autograd.Function):

@@ -92,9 +92,8 @@ def poisoned(allocator):
 
         def poison(shape):
             array = allocate(shape)
-            array.reshape(-1).view(torch.uint8 if torch.is_tensor(array) else np.uint8)[:] = 0xFF - 17 * (
-                dtype == "int64"
-            )
+            byte, flat = 0xEE if dtype == "int64" else 0xFF, array.reshape(-1)
+            flat.view(torch.uint8).fill_(byte) if torch.is_tensor(flat) else flat.view(np.uint8).fill(byte)
             return array
 
         return poison
@@ -128,10 +127,10 @@ def tune(monkeypatch):
 
     def change(owner, name, value):
         monkeypatch.setattr(owner, name, value)
-        plan.cached_plan.cache_clear()
+        plan.plan_for.cache_clear()
 
     yield change
-    plan.cached_plan.cache_clear()
+    plan.plan_for.cache_clear()
 
 
 @pytest.fixture

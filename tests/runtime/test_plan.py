@@ -45,7 +45,7 @@ def test_python_the_native_loop_and_plain_integers_agree(seed):
 
     for a, b in np.random.default_rng(seed).integers(-50, 5000, (10, 2)).tolist():
         want = formula(seed, a, b, lambda value, degree: round(value ** (1 / degree)), min, max)
-        assert len(plan.run(NUMPY, build, (), {"a": a, "b": b})["result"]) == notes[-1] == want
+        assert len(plan.plan_for(NUMPY, build).run({"a": a, "b": b})["result"]) == notes[-1] == want
 
 
 @pytest.mark.parametrize("turns", [-1, 0, 1, 3])
@@ -58,7 +58,7 @@ def test_loops_nest_and_may_take_no_turn(turns):
             steps.call(address, shared + 10 * outer + inner)
         steps.call(address, shared)
 
-    plan.run(NUMPY, build, (), {"turns": turns})
+    plan.plan_for(NUMPY, build).run({"turns": turns})
     assert notes == [*[turns + 100 + 10 * i + j for i in range(turns) for j in range(i + 1)], turns + 100]
 
 
@@ -71,7 +71,7 @@ def test_a_failure_skips_all_but_the_tidying_up():
         steps.call(address, 4)
 
     with pytest.raises(RuntimeError, match="step 2 gave fffffffe"):
-        plan.run(NUMPY, build, (), {})
+        plan.plan_for(NUMPY, build).run({})
     assert notes == [1, 2, 4]
 
 
@@ -91,7 +91,7 @@ def test_scratch_parts_are_aligned_apart_and_inside_the_workspace():
                 steps.call(address, start)
         steps.call(address, steps.addresses["workspace"] + steps.outputs["workspace"].shape[0])
 
-    plan.run(NUMPY, build, (), {})
+    plan.plan_for(NUMPY, build).run({})
     assert all(
         start % 128 == 0 and start + size <= end for start, size, end in zip(notes, parts, notes[1:], strict=False)
     )
@@ -102,8 +102,8 @@ def test_the_cache_is_bounded():
         pass
 
     for option in range(plan.MOST_PLANS + 5):
-        plan.run(NUMPY, build, (option,), {})
-    assert plan.cached_plan.cache_info().currsize == plan.MOST_PLANS
+        plan.plan_for(NUMPY, build, option).run({})
+    assert plan.plan_for.cache_info().currsize == plan.MOST_PLANS
 
 
 def test_new_lengths_build_and_compile_nothing(on, monkeypatch):
@@ -118,10 +118,10 @@ def test_new_lengths_build_and_compile_nothing(on, monkeypatch):
         ctckit.sequence_mask(logits[..., offset:], case.input_lengths)
 
     use(5, 2, 1, 0)
-    built = plan.cached_plan.cache_info().misses
+    built = plan.plan_for.cache_info().misses
     monkeypatch.setattr(cache, "fetch", lambda name, *_: pytest.fail(f"{name} was asked for"))
     use(310, 4, 150, 1)
-    assert plan.cached_plan.cache_info().misses == built
+    assert plan.plan_for.cache_info().misses == built
 
 
 @pytest.mark.parametrize("count", [1, 511, 512, 513, 1025, 4097])

@@ -4,11 +4,12 @@ import struct
 from typing import NamedTuple
 
 from ctckit.align import cpu, cuda
-from ctckit.lattice.targets import Labelling, read_batch
-from ctckit.runtime import checks, plan
+from ctckit.lattice.targets import PLACED, Labelling, read_batch
+from ctckit.runtime import checks
 from ctckit.runtime.arrays import Array, real_dtype
 from ctckit.runtime.cuda.gpu import Gpu
 from ctckit.runtime.devices import Device
+from ctckit.runtime.plan import plan_for
 from ctckit.runtime.sizes import Job
 from ctckit.runtime.steps import Output, Steps
 
@@ -30,7 +31,7 @@ def outputs(job: Job, dtype: str, batched: bool) -> dict[str, Output]:
 
 
 def _build(steps: Steps, job: Job, gpu: Gpu | None, dtype: str, classes: int, batched: bool) -> None:
-    job = {**job, "classes": classes, **steps.allocate(outputs(job, dtype, batched))}
+    job = {**steps.placed(job, *PLACED), "classes": classes, **steps.allocate(outputs(job, dtype, batched))}
     if gpu is None:
         cpu.align(steps, job, dtype)
     else:
@@ -40,8 +41,10 @@ def _build(steps: Steps, job: Job, gpu: Gpu | None, dtype: str, classes: int, ba
 def align(device: Device, scores: Array, labelling: Labelling, options: Options) -> list[Array]:
     """The paths, their scores, and the fields of `Tokens`."""
     view = checks.scores_view("scores", scores, device, options.batch_first)
-    job, placed = read_batch(device, view, labelling, options.blank, options.max_target_length, options.wildcard)
-    job |= {"scores": view.address, "wildcard": options.wildcard, "skip_ends": options.skip_ends}
+    job, uploads, _integers = read_batch(
+        device, view, labelling, options.blank, options.max_target_length, options.wildcard
+    )
+    job |= {"wildcard": options.wildcard, "skip_ends": options.skip_ends}
     job["width"] = min(job["width"], job["frames"])  # no longer target fits
     (job["penalty"],) = struct.unpack("q", struct.pack("d", options.penalty))
-    return list(plan.run(device, _build, (view.dtype, view.shape[2], scores.ndim == 3), job, placed).values())
+    return list(plan_for(device, _build, view.dtype, view.shape[2], scores.ndim == 3).run(job, uploads).values())

@@ -5,10 +5,11 @@ from typing import NamedTuple
 import numpy as np
 
 from ctckit.greedy import cpu, cuda
-from ctckit.runtime import checks, plan
+from ctckit.runtime import checks
 from ctckit.runtime.arrays import Array, Integers, is_opencl, real_dtype
 from ctckit.runtime.cuda.gpu import Gpu
 from ctckit.runtime.devices import Device
+from ctckit.runtime.plan import plan_for
 from ctckit.runtime.sizes import Job
 from ctckit.runtime.steps import Output, Steps
 
@@ -30,7 +31,11 @@ def outputs(job: Job, dtype: str, batched: bool, confidence: bool) -> dict[str, 
 def _build(
     steps: Steps, job: Job, gpu: Gpu | None, dtype: str, batched: bool, confidence: bool, classes: int, restricted: bool
 ) -> None:
-    job = {**job, "confidences": 0, **steps.allocate(outputs(job, dtype, batched, confidence))}
+    job = {
+        **steps.placed(job, "lengths", "allowed"),
+        "confidences": 0,
+        **steps.allocate(outputs(job, dtype, batched, confidence)),
+    }
     if gpu is None:
         cpu.decode(steps, job, dtype)
     else:
@@ -45,16 +50,17 @@ def decode(device: Device, scores: Array, lengths: Integers, allowed: Integers, 
         raise ValueError("allowed needs a blank, but blank is None")
     blank = -1 if options.blank is None else checks.blank_index(options.blank, classes)
     lengths = checks.sequence_lengths("lengths", lengths, sequences, frames, trusted)
-    placed = device.place(lengths=lengths, allowed=_allowed_mask(allowed, classes, blank, trusted))
+    integers = {"lengths": lengths, "allowed": _allowed_mask(allowed, classes, blank, trusted)}
     job = {"scores": view.address, "frame_stride": view.strides[0], "sequence_stride": view.strides[1]}
     job |= {"frames": frames, "sequences": sequences, "classes": classes, "blank": blank}
     job["merge_repeated"] = bool(options.merge_repeated)
+    uploads = device.place(job, integers)
     kind = view.dtype, scores.ndim == 3, bool(options.confidence)
     if is_opencl(scores):
         from ctckit.greedy import opencl
 
-        return opencl.decode(device, job | placed.addresses, view.dtype, outputs(job, *kind))
-    return list(plan.run(device, _build, (*kind, classes, allowed is not None), job, placed).values())
+        return opencl.decode(device, job, view.dtype, outputs(job, *kind))
+    return list(plan_for(device, _build, *kind, classes, allowed is not None).run(job, uploads).values())
 
 
 def _allowed_mask(allowed: Integers, classes: int, blank: int, device: Device) -> Array | None:

@@ -6,7 +6,7 @@ import numpy as np
 
 from ctckit.runtime import checks
 from ctckit.runtime.arrays import NOT_WHOLE, Array, Integers, View, is_tensor
-from ctckit.runtime.devices import Device, Placed
+from ctckit.runtime.devices import Device
 from ctckit.runtime.frontends import refuse_packed
 
 
@@ -18,6 +18,9 @@ class Labelling(NamedTuple):
     target_lengths: Integers
 
 
+PLACED = "input_lengths", "target_lengths", "labels", "label_starts"
+# The fields that every kernel's job shares, the uploads, and the arrays behind those of PLACED.
+Batch = tuple[dict[str, int], bytes, dict[str, Array]]
 # (labels, lengths, starts, stride, width): label j of sequence b is `labels.flat[start + j]`, where start is
 # `starts[b]`, or else `b * stride`. No valid length is greater than `width`.
 Targets = tuple[Array, Array, Array, int, int]
@@ -25,11 +28,8 @@ Targets = tuple[Array, Array, Array, int, int]
 
 def read_batch(
     device: Device, scores: View, given: Labelling, blank: int, bound: int | None, wildcard: bool = False
-) -> tuple[dict[str, int], Placed]:
-    """The sizes that every kernel's job shares, and the lengths and labels.
-
-    `bound` is `max_target_length`, and `wildcard` allows one label past the last class.
-    """
+) -> Batch:
+    """`bound` is `max_target_length`, and `wildcard` allows one label past the last class."""
     frames, sequences, classes = scores.shape
     blank, trusted = checks.blank_index(blank, classes), checks.trusted(device)
     input_lengths = checks.sequence_lengths("input_lengths", given.input_lengths, sequences, frames, trusted)
@@ -40,10 +40,11 @@ def read_batch(
         _check_labels(found, classes + wildcard, blank)
     elif isinstance(labels, np.ndarray):
         labels = labels.clip(-NOT_WHOLE, NOT_WHOLE)  # a bad one must still be bad in 32 bits
-    placed = device.place(input_lengths=input_lengths, target_lengths=lengths, labels=labels, label_starts=starts)
-    count = labels.shape[0] * (stride if starts is None else 1)
-    sizes = {"frames": frames, "sequences": sequences, "width": width, "label_stride": stride, "label_count": count}
-    return {**sizes, "blank": blank, "frame_stride": scores.strides[0], "sequence_stride": scores.strides[1]}, placed
+    job = {"frames": frames, "sequences": sequences, "width": width, "blank": blank, "label_stride": stride}
+    job["label_count"] = labels.shape[0] * (stride if starts is None else 1)
+    job["scores"], (job["frame_stride"], job["sequence_stride"], _) = scores.address, scores.strides
+    integers = dict(zip(PLACED, (input_lengths, lengths, labels, starts), strict=True))
+    return job, device.place(job, integers), integers
 
 
 def read_targets(given: Labelling, sequences: int, bound: int | None, device: Device) -> Targets:
@@ -71,8 +72,6 @@ def read_targets(given: Labelling, sequences: int, bound: int | None, device: De
 def read_labels(targets: Integers, device: Device) -> Array:
     if targets is None:
         raise TypeError("targets is missing")
-    if (labels := device.ready_integers(targets)) is not None:
-        return labels
     if device.holds(targets):
         return checks.on_gpu("targets", targets, device)
     array = checks.on_host("targets", padded_rows(targets))

@@ -58,11 +58,13 @@ def ctc_loss(
     if (logits is None) == (log_probs is None):
         raise TypeError("ctc_loss takes its scores as exactly one of logits and log_probs")
     logits = log_probs if logits is None else logits
-    options = Options(blank, reduction, zero_infinity, batch_first, normalize, merge_repeated, max_target_length)
+    flags = bool(zero_infinity), bool(batch_first), bool(normalize), bool(merge_repeated)
+    options = Options(blank, reduction, *flags, max_target_length)
     labelling = Labelling(targets, input_lengths, target_lengths)
     if (frontend := frontend_of(logits)) is not None:
         return frontend.ctc_loss(logits, labelling, options)
-    return plan.Call(NUMPY, as_array("logits", logits), labelling, options).loss()[0][()]
+    call, _logits = plan.checked(NUMPY, as_array("logits", logits), labelling, options)
+    return call.loss()[0][()]
 
 
 def ctc_loss_and_grad(
@@ -85,7 +87,7 @@ def ctc_loss_and_grad(
         >>> (3 * gradient[0, 0]).round().astype(int).tolist()
         [0, -1, 1]
     """
-    options = Options(blank, "none", False, batch_first, normalize, merge_repeated, max_target_length)
+    options = Options(blank, "none", False, bool(batch_first), bool(normalize), bool(merge_repeated), max_target_length)
     return _without_autograd(logits, Labelling(targets, input_lengths, target_lengths), options, posteriors=False)
 
 
@@ -110,12 +112,13 @@ def ctc_posteriors(
         >>> ctc_posteriors(np.zeros((2, 3)), [1])[0].round(3).tolist()
         [0.333, 0.667, 0.0]
     """
-    options = Options(blank, "none", False, batch_first, normalize, merge_repeated, max_target_length)
+    options = Options(blank, "none", False, bool(batch_first), bool(normalize), bool(merge_repeated), max_target_length)
     return _without_autograd(logits, Labelling(targets, input_lengths, target_lengths), options, posteriors=True)[1]
 
 
 def _without_autograd(logits: Array, labelling: Labelling, options: Options, posteriors: bool) -> tuple[Array, Array]:
     if (frontend := frontend_of(logits)) is not None:
         return frontend.ctc_loss_and_grad(logits, labelling, options, posteriors)
-    losses, gradient = plan.Call(NUMPY, as_array("logits", logits), labelling, options).loss_and_gradient(posteriors)
+    call, _logits = plan.checked(NUMPY, as_array("logits", logits), labelling, options)
+    losses, gradient = call.loss_and_gradient(posteriors)
     return losses[()], gradient

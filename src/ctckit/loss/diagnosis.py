@@ -44,7 +44,7 @@ def explain(
     blank = checks.blank_index(blank, classes)
     by_sequence = logits[None] if logits.ndim == 2 else logits if batch_first else logits.swapaxes(0, 1)
     lengths = checks.sequence_lengths("input_lengths", input_lengths, sequences, None)
-    options = Options(blank, merge_repeated=merge_repeated)
+    options = Options(blank, merge_repeated=bool(merge_repeated))
     problems = []
     for index, (target, fault) in enumerate(_split_targets(targets, target_lengths, sequences)):
         length = frames if lengths is None else int(lengths[index])
@@ -88,7 +88,8 @@ def _fault(logits: np.ndarray, target: np.ndarray, options: Options) -> str | No
     if needed > frames:
         parts = f"{len(target)} labels, {needed - len(target)} repeated"
         return f"the target needs {needed} frames ({parts}), but has {frames}"
-    if np.isfinite(plan.Call(NUMPY, logits, Labelling(target, None, None), options).loss()[0]):
+    call, _logits = plan.checked(NUMPY, logits, Labelling(target, None, None), options)
+    if np.isfinite(call.loss()[0]):
         return None
     for frame, index in np.argwhere(~(logits < np.inf))[:1]:
         return f"the score of class {index} at frame {frame} is {logits[frame, index]}"

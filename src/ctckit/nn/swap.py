@@ -79,7 +79,7 @@ def patch_torch() -> contextlib.AbstractContextManager[object]:
         labelling = Labelling(targets, input_lengths, target_lengths)
         if gate.lacks_kernels(log_probs) or _is_too_old(log_probs):
             return stock(log_probs, targets, input_lengths, target_lengths, blank, reduction, zero_infinity)
-        options = Options(blank, reduction, zero_infinity, normalize=False, as_torch=True)
+        options = Options(blank, reduction, bool(zero_infinity), normalize=False, as_torch=True)
         return ctc_loss(log_probs, labelling, options)
 
     undoing = contextlib.ExitStack()

@@ -7,10 +7,11 @@ import numpy as np
 
 from ctckit.rnn import cpu, cuda
 from ctckit.rnn.layer import Inputs, Layer, Settings, Wanted
-from ctckit.runtime import checks, plan
+from ctckit.runtime import checks
 from ctckit.runtime.arrays import FLOAT_BYTES, Array, Integers, real_dtype
 from ctckit.runtime.cuda.gpu import Gpu
 from ctckit.runtime.devices import Device
+from ctckit.runtime.plan import Builder, plan_for
 from ctckit.runtime.sizes import Int, Job
 from ctckit.runtime.steps import Output, Steps
 
@@ -49,7 +50,7 @@ def gradients(job: Job, layer: Layer, wanted: Wanted) -> dict[str, Output]:
 
 
 def _forward(steps: Steps, job: Job, gpu: Gpu | None, layer: Layer, saves: bool, tier: cuda.Tier) -> None:
-    job = {**job, "saved": 0, **steps.allocate(outputs(job, layer, saves, gpu is not None))}
+    job = {**steps.placed(job, "lengths"), "saved": 0, **steps.allocate(outputs(job, layer, saves, gpu is not None))}
     with steps.when(job["sequences"]):
         if gpu is None:
             cpu.forward(steps, job, layer)
@@ -58,7 +59,11 @@ def _forward(steps: Steps, job: Job, gpu: Gpu | None, layer: Layer, saves: bool,
 
 
 def _backward(steps: Steps, job: Job, gpu: Gpu | None, layer: Layer, wanted: Wanted, tier: cuda.Tier) -> None:
-    job = {**job, **dict.fromkeys(Gradients._fields, 0), **steps.allocate(gradients(job, layer, wanted))}
+    job = {
+        **steps.placed(job, "lengths"),
+        **dict.fromkeys(Gradients._fields, 0),
+        **steps.allocate(gradients(job, layer, wanted)),
+    }
     address: Int = job["d_parameters"]
     for name, size in layer.parameter_sizes().items():
         job[f"d_{name}"], address = address, address + size * FLOAT_BYTES[layer.dtype]
@@ -80,7 +85,9 @@ class Call:
             raise ValueError(f"a batch must have fewer than {checks.LARGEST_AXIS} steps in all")
         trusted = checks.trusted(device)
         self.lengths = checks.sequence_lengths("lengths", lengths, self.sequences, self.steps, trusted, "steps")
-        self.placed = device.place(lengths=self.lengths)
+        self._job = {"steps": self.steps, "sequences": self.sequences, "ragged": lengths is not None}
+        self._integers = {"lengths": self.lengths}
+        self._uploads = device.place(self._job, self._integers)
 
     def forward(self, inputs: Inputs, saves: bool) -> Results:
         return Results(**self._run(_forward, saves, inputs._asdict()))
@@ -100,11 +107,10 @@ class Call:
             return cpu.starting_cells(self.layer, saved, (self.lengths.cumsum() - self.lengths)[sequences] + steps)
         return cuda.starting_cells(self.layer, saved, self.steps, self.sequences)[steps, sequences]
 
-    def _run(self, build: plan.Builder, kind: Hashable, arrays: Mapping[str, Array]) -> dict[str, Array]:
+    def _run(self, build: Builder, kind: Hashable, arrays: Mapping[str, Array]) -> dict[str, Array]:
         device, tier = self.device, cuda.STEPWISE_TIER
-        job = dict(zip(arrays, map(device.address, arrays.values()), strict=True))
-        job["steps"], job["sequences"] = self.steps, self.sequences
+        job = dict(zip(arrays, map(device.address, arrays.values()), strict=True), **self._job)
         if device.gpu is not None:
             job["blas"] = device.blas_handle()
             tier = cuda.choose_tier(device.gpu, self.layer, self.sequences, build is _backward)
-        return plan.run(device, build, (self.layer, kind, tier), job, self.placed)
+        return plan_for(device, build, self.layer, kind, tier).run(job, self._uploads)

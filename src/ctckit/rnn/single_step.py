@@ -10,10 +10,11 @@ import numpy as np
 from ctckit.rnn.cpu import single_step as cpu
 from ctckit.rnn.cuda import single_step as cuda
 from ctckit.rnn.layer import Activations
-from ctckit.runtime import checks, plan
+from ctckit.runtime import checks
 from ctckit.runtime.arrays import Array
 from ctckit.runtime.cuda.gpu import Gpu
 from ctckit.runtime.frontends import as_array, device_of, frontend_of
+from ctckit.runtime.plan import plan_for
 from ctckit.runtime.sizes import Job
 from ctckit.runtime.steps import Steps
 
@@ -44,7 +45,7 @@ def run(buffers: Mapping[str, Array], activations: Activations, one_row: bool, b
             job[name] = device.address(array)
             if name in _ROWS and array.ndim == 2:
                 job[f"{name}_stride"] = device.view(array).strides[0]
-        plan.run(device, _build, (device.dtype(arrays["gate_value"]), activations, backward), job)
+        plan_for(device, _build, device.dtype(arrays["gate_value"]), activations, backward).run(job)
 
     if (frontend := frontend_of(present["gate_value"])) is not None:
         frontend.in_place("LstmCompute", present, written, launch)

@@ -102,8 +102,7 @@ def sequence_lengths(
     """One length a sequence: an int64 NumPy array checked against `limit`, or an array that `device` holds."""
     if values is None:
         return None
-    if (lengths := device.ready_integers(values)) is None:
-        lengths = on_gpu(name, values, device) if device.holds(values) else whole_numbers(name, values)
+    lengths = on_gpu(name, values, device) if device.holds(values) else whole_numbers(name, values)
     if lengths.shape != (sequences,):
         if lengths.shape != (sequences, 1) and (lengths.ndim or sequences != 1):
             raise ValueError(

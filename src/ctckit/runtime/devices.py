@@ -3,7 +3,6 @@
 import functools
 import operator
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
 
 import numpy as np
 
@@ -12,17 +11,6 @@ from ctckit.runtime.arrays import Array, View
 from ctckit.runtime.cuda.gpu import Gpu
 
 _name_of = functools.cache(lambda dtype: dtype.name)  # NumPy works it out anew each time
-
-
-class Placed(NamedTuple):
-    """Lengths and labels as a plan takes them. Those from the host travel with each run, so they cannot change."""
-
-    addresses: dict[str, int]  # 0 for none, and `~offset` for a place in `uploads`
-    uploads: bytes
-    arrays: dict[str, Array]  # which keeps those on a GPU alive
-
-
-NOTHING_PLACED = Placed({}, b"", {})
 
 
 class Device:
@@ -64,21 +52,20 @@ class Device:
         """Whether `values` is in this GPU's memory, where the host must not look at it."""
         return False
 
-    def ready_integers(self, values: object) -> Array | None:
-        """The short cut for the usual forms: as `dense_integers` if it `holds` them, or an int64 copy. Else None."""
-        return None
-
     def dense_integers(self, name: str, values: Array) -> Array:
         """Numbers that this device `holds`, as dense int32 or int64. A fraction becomes NOT_WHOLE."""
         raise NotImplementedError
 
-    def place(self, **integers: Array | None) -> Placed:
-        """Takes int64 NumPy arrays, and what `dense_integers` returned."""
-        addresses, uploads = dict.fromkeys(integers, 0), b""
+    def place(self, job: dict[str, int], integers: dict[str, Array | None]) -> bytes:
+        """Adds the addresses of int64 NumPy arrays, or of what `dense_integers` returned; the caller keeps `integers`.
+
+        Returns the uploads for each run. Values from the host travel in those, so they cannot change once checked.
+        Their address is `~offset`, which `Steps.placed` resolves.
+        """
+        uploads = b""
         for name, array in integers.items():
-            if array is not None:
-                addresses[name], uploads = ~len(uploads), uploads + array.tobytes()
-        return Placed(addresses, uploads, integers)
+            job[name], uploads = (0, uploads) if array is None else (~len(uploads), uploads + array.tobytes())
+        return uploads
 
 
 NUMPY = Device()

@@ -70,16 +70,14 @@ class Instructions:
         self._places[steps.uploads] = self._emit(BLOCK, self._new_word(), 0)
         self._translate(steps.body)
         self._code[2] = len(self._frame)  # only now is it known where the uploads start
-        self._pack, self._execute = struct.Struct(f"{len(given)}q").pack, _entry()
+        self.pack, self._execute = struct.Struct(f"{len(given)}q").pack, _entry()
         self._packed_code = struct.pack(f"{len(self._code) + 1}q", *self._code, _END)
         self._rest_of_frame = struct.pack(f"{len(self._frame) - len(given)}q", *self._frame[len(given) :])
         del self._places, self._code, self._frame, self._constant
 
-    def run(self, values: Sequence[int], uploads: bytes) -> None:
+    def run(self, given: bytes, uploads: bytes) -> None:
         # The joined bytes are this run's alone, so the loop may write to them.
-        failure = self._execute(
-            self._packed_code, b"".join((self._pack(*values), self._rest_of_frame, uploads, _SLACK))
-        )
+        failure = self._execute(self._packed_code, b"".join((given, self._rest_of_frame, uploads, _SLACK)))
         if failure:
             raise RuntimeError(self._explanations[failure >> 32](failure & 0xFFFFFFFF))
 

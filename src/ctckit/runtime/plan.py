@@ -2,52 +2,57 @@
 
 import contextlib
 import functools
-import operator
 from collections.abc import Callable, Hashable, Mapping
 
 from ctckit.runtime.arrays import Array
-from ctckit.runtime.devices import NOTHING_PLACED, Device, Placed
+from ctckit.runtime.devices import Device
 from ctckit.runtime.loop import Instructions
-from ctckit.runtime.sizes import Int, Size, as_function, where
+from ctckit.runtime.sizes import Size, as_python
 from ctckit.runtime.steps import Steps
 
 MOST_PLANS = 1024
 Builder = Callable[..., None]  # takes (steps, job, gpu, *options), where each value of the job is a Size
 
+# Small calls are bound by the host, and this takes a third of the time of loops over the same names.
+_RUN = """
+def run(job, uploads=b""):
+    {given} = {fields}*context(), len(uploads)
+    {sizes}
+    {outputs} = {allocations}
+    execute(pack({given} {addresses}), uploads)
+    return {{{results}}}
+"""
+
 
 class Plan:
-    def __init__(self, device: Device, build: Builder, options: tuple[Hashable, ...], *names: str) -> None:
-        """`names` are the job's fields, then an empty one, then those of the placed integers."""
-        steps, gpu, split = Steps(), device.gpu, names.index("")
-        given = {name: Size() for name in names if name}
-        with gpu.issuing(steps) if gpu else contextlib.nullcontext(steps.uploads) as uploaded:
-            job: dict[str, Int] = dict(given)
-            for name in names[split + 1 :]:
-                job[name] = where(job[name] < 0, uploaded - 1 - job[name], job[name])
-            build(steps, job, gpu, *options)
-        known = [*given.values(), *steps.context, steps.upload_bytes]
-        outputs = sorted(steps.outputs, key="workspace".__eq__)
-        self.results = [name for name in outputs if name != "workspace"]
-        self.allocators = [device.allocator(steps.outputs[name].dtype) for name in outputs]
-        self.shapes = as_function(known, [steps.outputs[name].shape for name in outputs])
-        self.instructions = Instructions([*known, *map(steps.addresses.__getitem__, outputs)], steps)
+    """`options` choose the plan, so whatever changes from batch to batch belongs in the job."""
+
+    def __init__(self, device: Device, build: Builder, *options: Hashable) -> None:
+        self.device, self.build, self.options = device, build, options
+        self.run: Callable[..., dict[str, Array]] = self._first_run
+
+    def _first_run(self, job: Mapping[str, int], uploads: bytes = b"") -> dict[str, Array]:
+        """Allocates the outputs, runs the steps, and returns the outputs by name. Later jobs have the same fields."""
+        steps, device, fields = Steps(), self.device, {name: Size() for name in job}
+        with device.gpu.issuing(steps) if device.gpu else contextlib.nullcontext():
+            self.build(steps, dict(fields), device.gpu, *self.options)
+        given = [*fields.values(), *steps.context, steps.upload_bytes]
+        instructions = Instructions([*given, *steps.addresses.values()], steps)
+        names, lines, shapes = as_python(given, [output.shape for output in steps.outputs.values()])
+        source = _RUN.format(
+            given="".join(f"{name}, " for name in names),
+            fields="".join(f"job[{name!r}], " for name in fields),
+            sizes="; ".join(lines),
+            outputs=f"[{', '.join(steps.outputs)}]",
+            allocations=f"[{', '.join(map('new_{}({})'.format, steps.outputs, shapes))}]",
+            addresses=", ".join(f"address_of({name})" for name in steps.outputs),
+            results=", ".join(f"{name!r}: {name}" for name in steps.outputs if name != "workspace"),
+        )
+        scope: dict = {f"new_{name}": device.allocator(output.dtype) for name, output in steps.outputs.items()}
+        scope |= {"context": device.context, "address_of": device.address_of}
+        exec(source, scope := scope | {"pack": instructions.pack, "execute": instructions.run})
+        self.run = scope["run"]
+        return self.run(job, uploads)
 
 
-cached_plan = functools.lru_cache(maxsize=MOST_PLANS)(Plan)
-
-
-def run(
-    device: Device,
-    build: Builder,
-    options: tuple[Hashable, ...],
-    job: Mapping[str, int],
-    placed: Placed = NOTHING_PLACED,
-) -> dict[str, Array]:
-    """The outputs by name. `options` choose the plan, so whatever changes from batch to batch belongs in `job`."""
-    addresses, uploads, _ = placed
-    plan = cached_plan(device, build, options, *job, "", *addresses)
-    values = [*job.values(), *addresses.values(), *device.context(), len(uploads)]
-    outputs = [*map(operator.call, plan.allocators, plan.shapes(*values))]
-    values += map(device.address_of, outputs)
-    plan.instructions.run(values, uploads)
-    return dict(zip(plan.results, outputs))  # noqa: B905 (the workspace comes last, and is dropped)
+plan_for = functools.lru_cache(maxsize=MOST_PLANS)(Plan)

@@ -107,14 +107,13 @@ def carve(address: Int, parts: Job) -> dict[str, Int]:
     return addresses
 
 
-def as_function(given: Sequence[Size], shapes: Sequence[Sequence[Int]]) -> Callable[..., list[tuple[int, ...]]]:
-    """A function from the values of `given` to those of `shapes`. It runs at every call, so it is compiled."""
+def as_python(given: Sequence[Size], shapes: Sequence[Sequence[Int]]) -> tuple[list[str], list[str], list[str]]:
+    """Names for `given`, statements that work from those, and then an expression for each shape."""
     names, lines = {size: f"given{index}" for index, size in enumerate(given)}, list[str]()
-    header = f"def measure({', '.join(names.values())}):"
 
     @functools.cache
     def assigned(expression: str) -> str:
-        lines.append(f" value{len(lines)} = {expression}")
+        lines.append(f"value{len(lines)} = {expression}")
         return f"value{len(lines) - 1}"
 
     def name(size: Int) -> str:
@@ -122,6 +121,4 @@ def as_function(given: Sequence[Size], shapes: Sequence[Sequence[Int]]) -> Calla
             names[size] = assigned(_PYTHON[size.operation].format(*map(name, size.operands)))
         return names[size] if isinstance(size, Size) else str(size)
 
-    results = ", ".join(f"({''.join(f'{name(size)},' for size in shape)})" for shape in shapes)
-    exec("\n".join([header, *lines, f" return [{results}]"]), scope := dict[str, Callable[..., list]]())
-    return scope["measure"]
+    return [*map(name, given)], lines, [f"({''.join(f'{name(size)}, ' for size in shape)})" for shape in shapes]

@@ -4,7 +4,7 @@ import contextlib
 from collections.abc import Callable, Iterator, Mapping
 from typing import NamedTuple
 
-from ctckit.runtime.sizes import ALIGNMENT, Int, Job, Size, carve, room_for, round_up
+from ctckit.runtime.sizes import ALIGNMENT, Int, Job, Size, carve, room_for, round_up, where
 
 UPLOAD_BYTES = 2048  # uploads are read in parts of this size, the last one whole too
 
@@ -31,6 +31,7 @@ class Steps:
         # What each run is told, in the order of `Device.context`, and the uploads that it brings.
         self.context = self.stream, self.threads, self.team, self.openmp = Size(), Size(), Size(), Size()
         self.upload_bytes, self.uploads = Size(), Size()
+        self.uploaded: Int = self.uploads  # where kernels find them
         self.outputs: dict[str, Output] = {}
         self.addresses: dict[str, Size] = {}
         self.body: list[Call | Repeat] = []
@@ -45,6 +46,10 @@ class Steps:
         (used,), _ = self.outputs.get("workspace", ((0,), ""))
         start = self.allocate({"workspace": Output((used + room_for(parts),), "uint8")})["workspace"]
         return carve(round_up(start + used, ALIGNMENT), parts)
+
+    def placed(self, job: Job, *names: str) -> dict[str, Int]:
+        """The job, with real addresses for those fields, which `Device.place` gave."""
+        return {**job, **{name: where(job[name] < 0, self.uploaded - 1 - job[name], job[name]) for name in names}}
 
     def call(self, function: Int, *arguments: Int, explain: Callable[[int], str] | None = None) -> None:
         """After a call has failed, only those with no status are still made."""

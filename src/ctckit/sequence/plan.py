@@ -5,11 +5,12 @@ import math
 
 import numpy as np
 
-from ctckit.runtime import checks, plan
+from ctckit.runtime import checks
 from ctckit.runtime.arrays import Array, Integers, View, is_opencl
 from ctckit.runtime.cuda.gpu import Gpu
 from ctckit.runtime.devices import Device
 from ctckit.runtime.frontends import as_array
+from ctckit.runtime.plan import plan_for
 from ctckit.runtime.sizes import Job
 from ctckit.runtime.steps import Steps
 from ctckit.sequence import cpu, cuda
@@ -58,6 +59,7 @@ def _rows(view: View, has_time: bool, batch_first: bool) -> View | None:
 
 
 def _build(steps: Steps, job: Job, gpu: Gpu | None) -> None:
+    job = steps.placed(job, "lengths")
     if gpu is None:
         cpu.move(steps, job)
     else:
@@ -72,17 +74,17 @@ def _run(device: Device, source: View, result: View, lengths: Integers, how: Mov
     lengths = checks.sequence_lengths("lengths", lengths, sequences, steps, checks.trusted(device), "steps")
     if not all(result.shape):
         return
-    placed = device.place(lengths=lengths)
     job = {"steps": steps, "result_steps": result_steps, "sequences": sequences, "row_size": size * row}
     job |= {"mode": how.mode, "in_place": source is result, "pattern": pattern}
     for side, (address, _, strides, *_) in (("source", source), ("result", result)):
         job |= {side: address, f"{side}_step_stride": size * strides[0], f"{side}_sequence_stride": size * strides[1]}
+    uploads = device.place(job, _integers := {"lengths": lengths})
     if is_opencl(source.owner):
         from ctckit.sequence import opencl
 
-        opencl.move(device, job | placed.addresses)
+        opencl.move(device, job)
     else:
-        plan.run(device, _build, (), job, placed)
+        plan_for(device, _build).run(job, uploads)
 
 
 @functools.lru_cache(maxsize=256)

@@ -14,7 +14,7 @@ from ctckit.frontends.torch import gate
 from ctckit.runtime import threads
 from ctckit.runtime.arrays import NOT_WHOLE, Array, View
 from ctckit.runtime.cuda.gpu import Gpu
-from ctckit.runtime.devices import Device, Placed
+from ctckit.runtime.devices import Device
 from ctckit.runtime.extras import needs_extra
 from ctckit.runtime.sizes import round_up
 
@@ -59,13 +59,6 @@ class TorchDevice(Device):
     def contiguous(self, array: Tensor) -> Tensor:
         return array.contiguous()
 
-    def ready_integers(self, values: object) -> Array | None:
-        if type(values) is not Tensor or values.dtype is not torch.int64 or not gate.is_plain(values):
-            return None
-        if self.holds(values):
-            return values.contiguous()
-        return values.numpy().copy() if values.is_cpu else None
-
 
 class CudaDevice(TorchDevice):
     gpu: Gpu
@@ -95,19 +88,18 @@ class CudaDevice(TorchDevice):
             return values.long().where(values.frac() == 0, NOT_WHOLE).contiguous()
         return (values if values.dtype in (torch.int64, torch.int32) else values.long()).contiguous()
 
-    def place(self, **integers: Array | None) -> Placed:
+    def place(self, job: dict[str, int], integers: dict[str, Array | None]) -> bytes:
         """As `Integers` in common.cuh reads them: bit 0 of the address is set for 32-bit values."""
-        addresses, uploads = dict.fromkeys(integers, 0), b""
+        uploads = b""
         for name, array in integers.items():
-            if type(array) is np.ndarray:
+            if isinstance(array, np.ndarray):
                 array = array.astype(np.int32)
                 if array.size <= _MOST_INLINE_INTEGERS or self.device.type != "cuda" or self._is_capturing():
-                    addresses[name], uploads = ~(len(uploads) | 1), uploads + array.tobytes()
+                    job[name], uploads = ~(len(uploads) | 1), uploads + array.tobytes()
                     continue
                 array = integers[name] = torch.from_numpy(array).pin_memory().to(self.device, non_blocking=True)
-            if array is not None:
-                addresses[name] = array.data_ptr() | (array.dtype is torch.int32)
-        return Placed(addresses, uploads, integers)
+            job[name] = 0 if array is None else array.data_ptr() | (array.dtype is torch.int32)
+        return uploads
 
     def _is_capturing(self) -> bool:
         with cuda.device(self._index):

@@ -2,7 +2,6 @@
 
 A call is *direct* if its tensors are plain memory and nothing is watching. Any other goes through a registered
 operator, where torch's dispatcher records it, or turns each tensor into plain memory, and `admit` checks that it did.
-Both tests list what is allowed, so a kind of tensor or of tracing that torch adds later is never taken for plain.
 """
 
 import functools
@@ -12,27 +11,24 @@ from typing import Any, NoReturn, TypeAlias, TypeVar
 
 import numpy as np
 import torch
-from torch import Tensor
-from torch._C import _dispatch_keys, _dispatch_tls_local_include_set
+from torch import _C, Tensor
 from torch.autograd import forward_ad
 
 Context: TypeAlias = Any  # autograd's `ctx`, which takes any attribute
 T = TypeVar("T")
-
-
-def _all_but(names: str) -> int:
-    keys = [key for name in names.split() if (key := torch._C._parse_dispatch_key(name)) is not None]
-    return ~functools.reduce(int.__or__, [torch.DispatchKeySet(key).raw_repr() for key in keys])
-
-
-_ODD = _all_but("CPU CUDA ADInplaceOrView AutogradCPU AutogradCUDA AutocastCPU AutocastCUDA Named")
-_WATCHING = _all_but("BackendSelect ADInplaceOrView")
 _PLAIN_TYPES = Tensor, torch.nn.Parameter
+_PRE_DISPATCH = torch.DispatchKey.PreDispatch
 
 
 def is_watched() -> bool:
     """By a compiler, a tracer, a torch.func transform or a dispatch mode."""
-    return torch.compiler.is_dynamo_compiling() or bool(_dispatch_tls_local_include_set().raw_repr() & _WATCHING)
+    return bool(
+        torch.compiler.is_dynamo_compiling()
+        or _C._len_torch_dispatch_stack()
+        or _C._are_functorch_transforms_active()
+        or _C._is_tracing()
+        or _C._dispatch_tls_is_dispatch_key_included(_PRE_DISPATCH)
+    )
 
 
 def in_forward_mode() -> bool:
@@ -45,19 +41,27 @@ def is_exported() -> bool:
 
 
 def is_plain(tensor: Tensor) -> bool:
-    """Whether its values are what its memory holds. FSDP, for one, takes a tensor's memory away between uses."""
-    if _dispatch_keys(tensor).raw_repr() & _ODD:
+    """Whether its values are what its memory holds.
+
+    Sparse and wrapped tensors have no address. That of a meta, zero or freed one, as FSDP leaves, counts from null.
+    """
+    try:
+        has_memory = tensor.data_ptr() > tensor.itemsize * tensor.storage_offset() or not (
+            tensor.numel() or tensor.is_meta
+        )
+    except RuntimeError:
         return False
-    return tensor.untyped_storage().data_ptr() != 0 or tensor.numel() == 0
+    return has_memory and not (tensor.is_neg() or tensor.is_nested)
 
 
-def is_direct(*tensors: Tensor | None) -> bool:
+def is_direct(first: Tensor, *others: Tensor | None) -> bool:
+    """The others are on the device of the first."""
     if is_watched() or forward_ad._current_level >= 0:
         return False
-    for tensor in tensors:
+    for tensor in (first, *others):
         if tensor is not None and not (type(tensor) in _PLAIN_TYPES and is_plain(tensor)):
             return False
-    return torch.version.hip is None or not any(tensor is not None and tensor.is_cuda for tensor in tensors)
+    return not lacks_kernels(first)
 
 
 def dense(name: str, tensor: Tensor) -> Tensor:
@@ -73,16 +77,16 @@ def admit(name: str, tensor: Tensor) -> Tensor:
         return tensor
     if dense(name, tensor)._is_zerotensor():
         return torch.zeros(tensor.shape, dtype=tensor.dtype, device=tensor.device)
-    if is_plain(resolved := tensor.resolve_conj().resolve_neg()):
+    if is_plain(resolved := tensor.resolve_neg()):
         return resolved
     raise NotImplementedError(
-        f"{name} has no values in memory to read: it is a meta, fake, quantised or wrapped tensor, or has been freed"
+        f"{name} has no values in memory to read: it is a meta, fake or wrapped tensor, or has been freed"
     )
 
 
 def lacks_kernels(tensor: Tensor) -> bool:
     """ROCm calls its devices cuda too."""
-    return not (tensor.is_cpu or tensor.is_meta or (tensor.is_cuda and torch.version.hip is None))
+    return not ((tensor.is_cuda and torch.version.hip is None) or tensor.is_cpu or tensor.is_meta)
 
 
 @functools.cache

@@ -9,11 +9,12 @@ from torch import Tensor
 from ctckit.frontends.torch import gate, operators
 from ctckit.frontends.torch.devices import NAMES, device_of, runs_on_gpu
 from ctckit.frontends.torch.gate import Context
+from ctckit.frontends.torch.usual import labelling_of, read_usual
 from ctckit.lattice.targets import Labelling
 from ctckit.loss import plan
 from ctckit.loss.options import NONE, Options, reduction_number
 from ctckit.runtime import checks
-from ctckit.runtime.arrays import Array
+from ctckit.runtime.arrays import FLOAT_BYTES, Array
 from ctckit.runtime.steps import Output
 
 
@@ -21,34 +22,47 @@ def ctc_loss(logits: Tensor, labelling: Labelling, options: Options) -> Tensor:
     if not gate.is_direct(logits):
         *released, as_torch = options
         return _loss(logits, *operators.as_tensors(labelling), *released, operators.saves(logits), as_torch)[0]
-    call = plan.Call(device_of(logits), logits, labelling, options)
-    return _direct_loss(logits, call) if logits.requires_grad and torch.is_grad_enabled() else call.loss()[0]
+    call, read = _checked(logits, labelling, options)
+    if logits.requires_grad and torch.is_grad_enabled():
+        return _direct_loss(logits, call, read is logits)
+    return call.loss()[0]
 
 
 def ctc_loss_and_grad(logits: Tensor, labelling: Labelling, options: Options, posteriors: bool) -> Sequence[Tensor]:
-    if gate.is_direct(logits):
-        return plan.Call(device_of(logits), logits, labelling, options).loss_and_gradient(posteriors)
-    return _loss_and_grad(logits, *operators.as_tensors(labelling), *options, posteriors)
+    if not gate.is_direct(logits):
+        return _loss_and_grad(logits, *operators.as_tensors(labelling), *options, posteriors)
+    call, _read = _checked(logits, labelling, options)
+    return call.loss_and_gradient(posteriors)
+
+
+def _checked(logits: Tensor, labelling: Labelling, options: Options) -> tuple[plan.Call, Tensor]:
+    """Also the logits that the call reads, which are a copy if the last axis was not dense."""
+    device, dtype = device_of(logits), NAMES[logits.dtype]
+    if dtype in FLOAT_BYTES and (batch := read_usual(device, logits, labelling, options)):
+        return plan.Call(device, dtype, logits.shape[2], True, options, batch), logits
+    call, view = plan.checked(device, logits, labelling, options)
+    return call, view.owner
 
 
 class _Direct(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Context, logits: Tensor, call: plan.Call) -> Tensor:
-        result, saved = call.loss(saves=True)
-        ctx.call = call
-        del call.logits
+    def forward(ctx: Context, logits: Tensor, call: plan.Call, reads_them: bool) -> Tensor:
+        result, saved = call.loss(True)
+        ctx.call, ctx.layout = call, (logits.data_ptr(), logits.stride()) if reads_them else None
         # The GPU reads the caller's labels and lengths again, so autograd must watch them for changes.
-        ctx.save_for_backward(logits, saved, *operators.watched(call.placed.arrays.values()))
+        ctx.save_for_backward(logits, saved, *operators.watched(call.batch[2].values()))
         return result
 
     @staticmethod
-    def backward(ctx: Context, upstream: Tensor) -> tuple[Tensor, None]:
-        (logits, saved, *_), call = ctx.saved_tensors, ctx.call
+    def backward(ctx: Context, upstream: Tensor) -> tuple[Tensor, None, None]:
+        (logits, saved, *_), call, moved = ctx.saved_tensors, ctx.call, None
         if torch.is_grad_enabled() or not gate.is_direct(upstream, logits, saved):
-            (nothing,) = operators.or_empty(logits, [None])
-            return _gradient(upstream, nothing, logits, *operators.as_tensors(call.labelling()), *call.options), None
-        view = checks.scores_view("logits", logits, call.device, call.options.batch_first)
-        return call.gradient(view, saved, upstream), None
+            tensors = operators.as_tensors(labelling_of(call.batch, call.device.gpu is not None))
+            options = call.options._replace(max_target_length=call.job["width"])
+            return _gradient(upstream, *operators.or_empty(logits, [None]), logits, *tensors, *options), None, None
+        if (logits.data_ptr(), logits.stride()) != ctx.layout:
+            moved = checks.scores_view("logits", logits, call.device, call.options.batch_first)
+        return call.gradient(saved, upstream, False, False, moved), None, None
 
 
 _direct_loss = operators.plain_apply(_Direct)
@@ -72,15 +86,17 @@ def _parsed(arguments: Sequence[Any], has_save: bool) -> tuple[Labelling, Option
     return labelling, Options(*settings), save
 
 
-def _begin(logits: Tensor, labelling: Labelling, options: Options, save: bool) -> tuple[plan.Call, dict[str, Output]]:
-    call = plan.Call(device_of(logits), logits, labelling, options)
+def _begin(
+    logits: Tensor, labelling: Labelling, options: Options, save: bool
+) -> tuple[plan.Call, dict[str, Output], Tensor]:
+    call, read = _checked(logits, labelling, options)
     outputs, width = _outputs(logits, labelling.targets, options, save)
     call.job["width"] = call.job["width"] if width is None else width
-    return call, outputs
+    return call, outputs, read
 
 
 def _forward(logits: Tensor, *arguments: object) -> tuple[Tensor, ...]:
-    call, outputs = _begin(logits, *_parsed(arguments, True))
+    call, outputs, _read = _begin(logits, *_parsed(arguments, True))
     return operators.or_empty(logits, call.loss("saved" in outputs))
 
 
@@ -91,11 +107,9 @@ def _forward_shapes(logits: Tensor, *arguments: object) -> tuple[Tensor, ...]:
 
 
 def _backward(upstream: Tensor, saved: Tensor, logits: Tensor, *arguments: object) -> Tensor:
-    call, outputs = _begin(logits, *_parsed(arguments, False)[:2], saved.numel() > 0)
+    call, outputs, _read = _begin(logits, *_parsed(arguments, False)[:2], saved.numel() > 0)
     kept = operators.fitting("saved", saved, outputs["saved"], logits) if "saved" in outputs else None
-    return call.gradient(
-        call.logits, kept, operators.fitting("upstream", upstream, outputs["result"], logits), dense=True
-    )
+    return call.gradient(kept, operators.fitting("upstream", upstream, outputs["result"], logits), dense=True)
 
 
 def _setup_context(ctx: Context, inputs: Sequence[Any], output: tuple[Tensor, Tensor]) -> None:
@@ -108,7 +122,8 @@ def _gradients(ctx: Context, upstream: Tensor, _: Tensor) -> tuple[Tensor | None
 
 
 def _both(logits: Tensor, *arguments: Any) -> tuple[Tensor, Tensor]:
-    return _begin(logits, *_parsed(arguments[:-1], False))[0].loss_and_gradient(arguments[-1], dense=True)
+    call, _read = _checked(logits, *_parsed(arguments[:-1], False)[:2])
+    return call.loss_and_gradient(arguments[-1], dense=True)
 
 
 _ARGUMENTS = (

@@ -11,7 +11,7 @@ from ctckit.runtime.target import LANES
 
 
 class Gradient(NamedTuple):
-    logits: Scores
+    scores: Scores
     frame_stride: int
     sequence_stride: int
     frames: int
@@ -39,7 +39,7 @@ class Gradient(NamedTuple):
 
 @inline
 def _write_row(job: Gradient, sequence: int, frame: int, weight: float, by_class: Pointer) -> None:
-    row = job.logits + (frame * job.frame_stride + sequence * job.sequence_stride)
+    row = job.scores + (frame * job.frame_stride + sequence * job.sequence_stride)
     result = job.gradient + (frame * job.gradient_frame_stride + sequence * job.gradient_sequence_stride)
     index = sequence * job.frames + frame
     classes, occupancy = (

@@ -38,7 +38,7 @@ _LN2 = math.log(2)
 
 
 class Sweep(NamedTuple):
-    logits: Scores
+    scores: Scores
     frame_stride: int
     sequence_stride: int
     frames: int
@@ -147,7 +147,7 @@ def sweep(job: Sweep, sequence: int, worker: int) -> None:
     if length < 0:
         _report(job, sequence, math.inf)
         return
-    logits = job.logits + sequence * job.sequence_stride
+    logits = job.scores + sequence * job.sequence_stride
     classes, count = job.column_classes + sequence * job.column_stride, job.column_counts[sequence] + 0
     softmax = job.softmax + 2 * sequence * job.frames
     row_size, emissions_size, segment = 2 * job.pair_stride, 2 * job.column_stride, job.segment_frames

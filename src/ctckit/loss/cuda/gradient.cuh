@@ -26,7 +26,7 @@ KERNEL(ROW_THREADS) write_gradient(const GRID_CONSTANT Job job) {
   bool in_use = task >= 0 && frame < outcome.frames && weight != 0;
 
   Real scores[UNROLL];
-  load_tile(scores, job.logits + frame * job.frame_stride + at.sequence * job.sequence_stride, first + lane,
+  load_tile(scores, job.scores + frame * job.frame_stride + at.sequence * job.sequence_stride, first + lane,
             in_use ? classes : 0);
   Frame softmax = in_use ? job.softmax[at.sequence * job.frames + frame] : Frame{0, 0};
   if (job.upstream != nullptr) weight *= job.upstream[at.sequence * job.upstream_stride];

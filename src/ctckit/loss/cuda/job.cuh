@@ -24,7 +24,7 @@ static_assert(sizeof(Outcome) <= 48);
 enum Reduction { NONE, SUM, MEAN };
 
 struct Job {
-  const Score* logits;
+  const Score* scores;
   i64 frame_stride, sequence_stride;
   i64 frames, sequences, classes, blank, width;
   Integers input_lengths, target_lengths, labels, label_starts;

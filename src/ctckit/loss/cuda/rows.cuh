@@ -34,7 +34,7 @@ KERNEL(ROW_THREADS) read_rows(const GRID_CONSTANT Job job) {
   Sequence sequence(job, at.sequence);
   // An idle group reads nothing, but takes part in its warp's shuffles.
   int classes = thread / GROUP < rows && at.step < sequence.frames ? job.classes : 0;
-  const Score* row = job.logits + at.step * job.frame_stride + at.sequence * job.sequence_stride;
+  const Score* row = job.scores + at.step * job.frame_stride + at.sequence * job.sequence_stride;
 
   // The first labels are fetched now, so that their latency passes under the row's.
   constexpr int EARLY_LABELS = 32 / GROUP;

@@ -151,7 +151,7 @@ class Backward(_Pass):
 
     def _weight_gradients(self, has_dx: bool) -> None:
         job, inputs, units, directions = self.job, self.layer.inputs, self.layer.units, self.layer.directions
-        gates, is_ragged = 4 * units, job["lengths"] > 0
+        gates, is_ragged = 4 * units, job["ragged"]
         with self.steps.when(job["steps"] < 2):  # some of the sums below then have no terms
             self.gpu.clear(self.steps, job["d_parameters"], job["d_vectors"] - job["d_parameters"])
         if inputs:

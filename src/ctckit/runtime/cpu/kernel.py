@@ -19,13 +19,14 @@ from numba.core.base import BaseContext
 from numba.core.typing import Signature
 from numba.extending import intrinsic
 
-from ctckit.runtime import compiler, plan
+from ctckit.runtime import compiler
 from ctckit.runtime.arrays import real_dtype
 from ctckit.runtime.compiler import I64, Pointer, Values
 from ctckit.runtime.cpu.memory import PointerType, count_up
 from ctckit.runtime.cpu.records import RecordsType
 from ctckit.runtime.cpu.spawning import spawner
 from ctckit.runtime.devices import NUMPY
+from ctckit.runtime.plan import plan_for
 from ctckit.runtime.sizes import Int, Job, block, larger, smaller, where
 from ctckit.runtime.steps import Steps
 
@@ -116,7 +117,7 @@ class Kernel:
     ) -> None:
         """A plan of this launch alone, on NumPy's memory. `workers` is the most that there is scratch memory for."""
         counts = {"#tasks": tasks, "#workers": workers, "#nanoseconds": nanoseconds}  # no field can have these names
-        plan.run(NUMPY, self._alone, (dtype,), {**job, **counts})
+        plan_for(NUMPY, self._alone, dtype).run({**job, **counts})
 
     def _alone(self, steps: Steps, job: Job, gpu: None, dtype: str) -> None:
         self.launch(steps, dtype, job["#tasks"], workers_for(steps, job["#workers"], job["#nanoseconds"]), job)

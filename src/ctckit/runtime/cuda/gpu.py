@@ -72,17 +72,17 @@ class Gpu:
         return open_library(f"libcublas.so.{self._cuda_major}", f"cublas64_{self._cuda_major}.dll")
 
     @contextlib.contextmanager
-    def issuing(self, steps: Steps) -> Iterator[Int]:
-        """Around a plan's steps. Gives the address on the device of what the run brought."""
+    def issuing(self, steps: Steps) -> Iterator[None]:
+        """Around a plan's steps: enters the context, and first copies the run's uploads to the device."""
         # The caller's context may be another GPU's, and autograd's threads may have none.
         self._step(steps, "cuCtxPushCurrent_v2", self._context.value or 0)
-        uploaded = steps.scratch({"uploads": steps.upload_bytes})["uploads"]
+        steps.uploaded = steps.scratch({"uploads": steps.upload_bytes})["uploads"]
         with steps.repeat(ceil_div(steps.upload_bytes, UPLOAD_BYTES)) as index:
             start = index * UPLOAD_BYTES
-            job = block(uploaded + start, (steps.upload_bytes - start) // 4)
+            job = block(steps.uploaded + start, (steps.upload_bytes - start) // 4)
             launch = Launch("upload", UPLOAD_BYTES // 4 // WARP, WARP)
             self._launch(steps, UPLOAD, UPLOAD_CONSTANTS, block(job, steps.uploads + start), launch)
-        yield uploaded
+        yield
         steps.call(function_address(self._driver, "cuCtxPopCurrent_v2"), block(0))
 
     def launch(self, steps: Steps, program: Program, constants: Constants, job: Job, *launches: Launch) -> None:

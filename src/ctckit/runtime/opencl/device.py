@@ -20,7 +20,7 @@ from numpy.typing import DTypeLike
 
 from ctckit.runtime.arrays import NOT_WHOLE, Array, is_opencl
 from ctckit.runtime.cuda.program import Constants
-from ctckit.runtime.devices import Device, Placed
+from ctckit.runtime.devices import Device
 from ctckit.runtime.sizes import Int, ceil_div
 
 Fields = Mapping[str, Array]  # or integers
@@ -110,9 +110,10 @@ class OpenClDevice(Device):
         self.launch(_COPIES, score_constants(mask.dtype.name), "count_leading", columns, job)
         return job["result"]
 
-    def place(self, **integers: Array | None) -> Placed:
-        held = {name: self._upload(each) if isinstance(each, np.ndarray) else each for name, each in integers.items()}
-        return Placed({name: self.address(each) for name, each in held.items()}, b"", held)
+    def place(self, job: dict[str, int], integers: dict[str, Array | None]) -> bytes:
+        for name, array in integers.items():
+            job[name] = self.address(self._upload(array) if isinstance(array, np.ndarray) else array)
+        return b""
 
     def launch(self, program: Program, constants: Constants, name: str, groups: int, job: Fields) -> None:
         """Queues a kernel after whatever is pending on its arrays, so an out-of-order queue is fine too."""
