@@ -62,7 +62,7 @@ class Call:
 
     def __init__(self, device: Device, dtype: str, classes: int, batched: bool, options: Options, batch: Batch) -> None:
         """`options` are part of the plans' key, so they are plain values, with no bound."""
-        self.job, self.uploads, _ = self.batch = batch
+        self.job, self.uploads, self.held = batch
         self.device, self.dtype, self.classes, self.batched, self.options = device, dtype, classes, batched, options
 
     def loss(self, saves: bool = False) -> tuple[Array, Array | None]:

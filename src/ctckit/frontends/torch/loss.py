@@ -22,10 +22,8 @@ def ctc_loss(logits: Tensor, labelling: Labelling, options: Options) -> Tensor:
     if not gate.is_direct(logits):
         *released, as_torch = options
         return _loss(logits, *operators.as_tensors(labelling), *released, operators.saves(logits), as_torch)[0]
-    call, read = _checked(logits, labelling, options)
-    if logits.requires_grad and torch.is_grad_enabled():
-        return _direct_loss(logits, call, read is logits)
-    return call.loss()[0]
+    call, _read = _checked(logits, labelling, options)
+    return _direct_loss(logits, call) if logits.requires_grad and torch.is_grad_enabled() else call.loss()[0]
 
 
 def ctc_loss_and_grad(logits: Tensor, labelling: Labelling, options: Options, posteriors: bool) -> Sequence[Tensor]:
@@ -46,23 +44,27 @@ def _checked(logits: Tensor, labelling: Labelling, options: Options) -> tuple[pl
 
 class _Direct(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Context, logits: Tensor, call: plan.Call, reads_them: bool) -> Tensor:
+    def forward(ctx: Context, logits: Tensor, call: plan.Call) -> Tensor:
         result, saved = call.loss(True)
-        ctx.call, ctx.layout = call, (logits.data_ptr(), logits.stride()) if reads_them else None
+        ctx.call, ctx.memory = call, None
+        if (address := logits.data_ptr()) == call.job["scores"]:  # and not a copy's
+            ctx.memory = address, logits.stride(), saved is None or saved.data_ptr()
         # The GPU reads the caller's labels and lengths again, so autograd must watch them for changes.
-        ctx.save_for_backward(logits, saved, *operators.watched(call.batch[2].values()))
+        ctx.save_for_backward(logits, saved, *operators.watched(call.held.values()))
         return result
 
     @staticmethod
-    def backward(ctx: Context, upstream: Tensor) -> tuple[Tensor, None, None]:
-        (logits, saved, *_), call, moved = ctx.saved_tensors, ctx.call, None
-        if torch.is_grad_enabled() or not gate.is_direct(upstream, logits, saved):
-            tensors = operators.as_tensors(labelling_of(call.batch, call.device.gpu is not None))
-            options = call.options._replace(max_target_length=call.job["width"])
-            return _gradient(upstream, *operators.or_empty(logits, [None]), logits, *tensors, *options), None, None
-        if (logits.data_ptr(), logits.stride()) != ctx.layout:
-            moved = checks.scores_view("logits", logits, call.device, call.options.batch_first)
-        return call.gradient(saved, upstream, False, False, moved), None, None
+    def backward(ctx: Context, upstream: Tensor) -> tuple[Tensor, None]:
+        (logits, saved, *_), call = ctx.saved_tensors, ctx.call
+        if not torch.is_grad_enabled() and gate.is_direct(upstream):
+            if (logits.data_ptr(), logits.stride(), saved is None or saved.data_ptr()) == ctx.memory:
+                return call.gradient(saved, upstream), None
+            if gate.is_direct(logits, saved):  # they were recomputed or offloaded, or the call read a copy
+                moved = checks.scores_view("logits", logits, call.device, call.options.batch_first)
+                return call.gradient(saved, upstream, moved=moved), None
+        options = call.options._replace(max_target_length=call.job["width"])
+        tensors = operators.as_tensors(labelling_of(call))
+        return _gradient(upstream, *operators.or_empty(logits, [None]), logits, *tensors, *options), None
 
 
 _direct_loss = operators.plain_apply(_Direct)

@@ -20,6 +20,7 @@ from ctckit.frontends.torch.devices import TorchDevice
 from ctckit.frontends.torch.gate import is_plain
 from ctckit.lattice.targets import Batch, Labelling
 from ctckit.loss.options import Options
+from ctckit.loss.plan import Call
 from ctckit.runtime import compiler
 from ctckit.runtime.arrays import Array
 from ctckit.runtime.checks import LARGEST_AXIS, trusted
@@ -100,9 +101,9 @@ def read_usual(device: TorchDevice, logits: Tensor, labelling: Labelling, option
     return None if width < 0 else (job, uploads, held)
 
 
-def labelling_of(batch: Batch, on_gpu: bool) -> Labelling:
+def labelling_of(call: Call) -> Labelling:
     """As it was checked. What the short cut copied is read back from the uploads."""
-    job, uploads, held = batch
+    job, uploads, held, on_gpu = call.job, call.uploads, call.held, call.device.gpu is not None
 
     def values(name: str, *shape: int) -> Array:
         if name in held:
