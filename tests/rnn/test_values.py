@@ -9,7 +9,7 @@ import torch
 from ctckit.nn import LSTM
 from ctckit.rnn.layer import ACTIVATIONS
 from tests.helpers import FLOATS, Target, assert_recorded, each_vector, relative_error, same_bits
-from tests.rnn.cases import assert_exact, float32_precision, make, problem, run
+from tests.rnn.cases import assert_exact, exact, float32_precision, make, problem, run
 
 
 @each_vector("torch_lstm")
@@ -152,6 +152,15 @@ def test_output_gate_looks_at_the_new_cell(on, output_gate, want):
     zero = on.put([[0]], torch.float64)
     _, (h, c) = module(zero, (zero, zero + 1))
     assert (h.item(), c.item()) == pytest.approx((want, 1.287829), abs=1e-6)
+
+
+def test_padding_spoils_no_weights_gradient_when_x_wants_none(on):
+    module = make(on, 3, 5, torch.float64, bidirectional=True)
+    x, state, lengths, upstream = problem(on, module, 4, 3)
+    output, final = module(x.detach(), state, lengths)
+    torch.autograd.backward((output, *final), upstream)
+    want = exact(module, x, state, lengths, upstream)
+    assert all(relative_error(parameter.grad, want[name]) < 1e-12 for name, parameter in module.named_parameters())
 
 
 def test_chunks_equal_one_call(on):

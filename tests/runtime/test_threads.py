@@ -134,3 +134,15 @@ def test_other_devices_go_through_the_cpu_and_warn_once(on_cuda, monkeypatch):
         got = results(*case.on(on_cuda, grad=True))
     assert all(result.is_cuda for result in got) and all(map(same_bits, got, want))
     assert sum("no kernels for ROCm" in str(warning.message) for warning in caught) == 1
+
+
+def test_threads_that_outlive_the_main_one():
+    code = """
+import atexit, threading, numpy as np, ctckit
+loss = lambda: float(ctckit.ctc_loss(np.zeros((300, 16, 40), np.float32), [[1, 2]] * 16))
+want = loss()
+threading.Thread(target=lambda: [*iter(loss, None)], daemon=True).start()  # still inside a kernel at the very end
+threading.Thread(target=lambda: (threading.main_thread().join(), print(loss() == want))).start()
+atexit.register(lambda: print(loss() == want))
+"""
+    assert run_python(code, CTCKIT_THREADS="3").split() == ["True", "True"]

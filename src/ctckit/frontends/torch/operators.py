@@ -105,14 +105,12 @@ def or_empty(like: Tensor, results: Iterable[Tensor | None]) -> tuple[Tensor, ..
 
 def fitting(name: str, tensor: Tensor | None, output: Output, like: Tensor) -> Tensor | None:
     """Dense. An operator may be called with anything, and its kernels would read past the end."""
-    if tensor is not None and (tensor.shape, tensor.dtype, tensor.device) != (
-        output.shape,
-        DTYPES[output.dtype],
-        like.device,
-    ):
+    if tensor is None:
+        return None
+    if (tensor.shape, tensor.dtype, tensor.device) != (output.shape, DTYPES[output.dtype], like.device):
         found = f"{tuple(tensor.shape)}, {tensor.dtype} and on {tensor.device}"
         raise ValueError(f"{name} must be {tuple(output.shape)}, {output.dtype} and on {like.device}, not {found}")
-    return None if tensor is None else tensor.contiguous()
+    return tensor.contiguous()
 
 
 def saves(*tensors: Tensor | None) -> bool:

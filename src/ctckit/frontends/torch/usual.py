@@ -1,8 +1,8 @@
 """A short cut through `read_batch` for the call that training loops make: 3-D logits, and int64 tensors for the rest.
 
-On a GPU that call is bound by the host, and each microsecond counts twice or more: autograd's thread takes far longer
-to wake once it has slept for a while. So values on the host are checked and copied in one native call. Any other form,
-and any mistake, is left to the general path, which also words the error.
+On a GPU that call is bound by the host, and Python runs 2.6 times slower than usual around autograd's hand-over between
+threads. So values on the host are checked and copied in one native call. Any other form, and any mistake, is left to
+the general path, which also words the error.
 """
 
 import ctypes
