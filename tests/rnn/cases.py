@@ -65,7 +65,7 @@ def exact(module, x, state, lengths, upstream):
     return results
 
 
-def problem(on, module, steps, sequences, scale=1.0):
+def problem(on, module, steps, sequences, scale=1.0, h_scale=1.0):
     """Ragged, with one sequence full, one empty, and NaN in the padding of x and of the upstream gradient."""
     dtype, directions = module.weight_ih_l0.dtype, 1 + module.bidirectional
     lengths = [steps, 0, *torch.randint(steps + 1, (sequences,)).tolist()][:sequences]
@@ -76,7 +76,7 @@ def problem(on, module, steps, sequences, scale=1.0):
     for sequence, length in enumerate(lengths):
         x[length:, sequence] = d_output[length:, sequence] = torch.nan
     h, c, d_h, d_c = torch.randn(4, directions, sequences, module.hidden_size)
-    state = on.put(h / 2, dtype, grad=True), on.put(c, dtype, grad=True)
+    state = on.put(h_scale * h / 2, dtype, grad=True), on.put(c, dtype, grad=True)
     return (
         on.put(x, dtype, grad=True),
         state,
@@ -85,8 +85,8 @@ def problem(on, module, steps, sequences, scale=1.0):
     )
 
 
-def assert_exact(on, module, steps, sequences, tf32=False, scale=1.0):
-    arguments = problem(on, module, steps, sequences, scale)
+def assert_exact(on, module, steps, sequences, tf32=False, scale=1.0, h_scale=1.0):
+    arguments = problem(on, module, steps, sequences, scale, h_scale)
     dtype = module.weight_ih_l0.dtype
     with float32_precision("tf32" if tf32 else "ieee"):
         got = run(module, *arguments)

@@ -12,7 +12,17 @@ from ctckit.greedy import cuda as greedy
 from ctckit.loss import cuda as loss
 from ctckit.rnn import cuda as lstm
 from ctckit.rnn.cuda import single_step
-from ctckit.rnn.cuda.division import THROUGH_L2, WITHIN_BLOCK, WITHIN_CLUSTER, Division
+from ctckit.rnn.cuda.division import (
+    HALVES,
+    SCALED,
+    SPLIT,
+    TF32,
+    THROUGH_L2,
+    WITHIN_BLOCK,
+    WITHIN_CLUSTER,
+    Card,
+    Division,
+)
 from ctckit.rnn.layer import Activations
 from ctckit.runtime.arrays import FLOAT_BYTES
 from ctckit.runtime.cuda.gpu import UPLOAD, UPLOAD_CONSTANTS
@@ -40,12 +50,15 @@ def variants(capability):
         layer = lstm.constants(dtype, 100, 1 + index % 2, index % 2 == 0, activations)
         yield from ((lstm.STEPWISE, layer), (lstm.TOTALS, layer))
     tiers = [(WITHIN_BLOCK, 1, 64, 8), (THROUGH_L2, 7, 16, 16)] + [(WITHIN_CLUSTER, 4, 32, 8)] * (capability >= 90)
-    for dtype in ["float16", "bfloat16", "float32"][: 3 if capability >= 80 else 1]:
-        for tier in tiers:
+    formats = [("float16", HALVES), ("float32", SPLIT), ("bfloat16", SCALED)]
+    formats += [("bfloat16", HALVES), ("float32", TF32), ("float32", SCALED)] * (capability >= 80)
+    card = Card(capability, 40, 48 << 10, 8, 4 << 20)
+    for index, (dtype, operands) in enumerate(formats, turn):
+        streamed = [(THROUGH_L2, 10, 32, 8)] * (operands == SPLIT)
+        for tier in [tiers[index % len(tiers)], *streamed]:
             layer = lstm.constants(dtype, tier[1] * tier[2] - 12, 2, True, Activations())
             yield from (
-                (lstm.PERSISTENT, layer + Division(back, FLOAT_BYTES[dtype], *tier, capability < 80).constants)
-                for back in (False, True)
+                (lstm.PERSISTENT, layer + Division(back, operands, *tier, card).constants) for back in (False, True)
             )
 
 

@@ -85,7 +85,7 @@ class Driver:
     """
 
     def __init__(self, monkeypatch, capability=90):
-        self.properties = {16: 132, 75: capability // 10, 76: capability % 10, 97: 227 << 10}
+        self.properties = {16: 132, 38: 50 << 20, 75: capability // 10, 76: capability % 10, 97: 227 << 10}
         self.orders = (False, True, True)  # three, so that a repeated call swaps its launches' orders
         self.edit = None  # (file, old text, new text), to try a broken kernel
         self.launches, self.images, self._handles, self._error, self._thread = [], [], [None], b"", threading.local()
@@ -212,6 +212,16 @@ class Driver:
         right = _matrix(b, _DATA_TYPES[b_type], b_stride, k, n, flip_b)
         result, product = _matrix(c, _DATA_TYPES[c_type], c_stride, m, n), alpha * (left.double() @ right.double())
         result.copy_(product + beta * result if beta else product)
+
+    def cublasGemmStridedBatchedEx(self, *arguments):
+        """piiiiippiippiipppiipiii"""
+        head, beta, (count, *tail) = arguments[:7], arguments[15], arguments[20:]
+        for index in range(count):
+            a, b, c = (
+                (address + index * stride * _DATA_TYPES[kind].itemsize, kind, row_stride)
+                for address, kind, row_stride, stride in (arguments[first : first + 4] for first in (7, 11, 16))
+            )
+            self.cublasGemmEx(*head, *a, *b, beta, *c, *tail)
 
 
 def open_device(monkeypatch, index=0):

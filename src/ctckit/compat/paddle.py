@@ -176,12 +176,12 @@ def _run_layer(
     peepholes = bias[4 * units :].reshape(3, units) if len(bias) > 4 * units else None
     no_weights, no_bias = device.empty((4 * units, 0), working), beside(x, np.zeros(4 * units))
     weights = map(prepared, (no_weights, weight.T[order], bias[order], no_bias, peepholes))
-    inputs = Inputs(padded, prepared(h0), prepared(c0, real_dtype(working)), *weights)
+    arrays, form = Inputs(padded, prepared(h0), prepared(c0, real_dtype(working)), *weights).as_stack(settings)
     if (frontend := frontend_of(x)) is not None:
-        call, (output, _, final_cell, saved) = frontend.projected_layer(inputs, lengths, settings)
+        call, (output, _, final_cell, saved) = frontend.layer_on_gates(arrays, lengths, form)
     else:
-        call = plan.Call(device, inputs, lengths, settings)
-        output, _, final_cell, saved = call.forward(inputs, saves=True)
+        call = plan.Call(device, arrays, lengths, form)
+        output, _, final_cell, saved = call.forward(arrays, saves=True)
         saved = saved.view(working)
     # A step's c is the one that the next began with.
     following = steps + (-1 if settings.reverse else 1)

@@ -1,7 +1,6 @@
 """LSTM modules with torch's parameters and calling conventions, plus peepholes, activations and lengths."""
 
-import itertools
-from collections.abc import Sequence
+import functools
 from typing import Any
 
 import torch
@@ -11,14 +10,34 @@ from torch.nn.utils.rnn import PackedSequence, pack_padded_sequence, pad_packed_
 from torch.types import Device
 
 from ctckit.frontends.torch.gate import dense
-from ctckit.frontends.torch.operators import as_tensor
-from ctckit.frontends.torch.rnn import run_layer
+from ctckit.frontends.torch.rnn import run_stack
 from ctckit.nn.compiling import allow_tracing
-from ctckit.rnn.layer import ACTIVATIONS, Activations, Inputs, Settings, Weights
+from ctckit.rnn.layer import ACTIVATIONS, Activations, Form, Settings
 from ctckit.runtime.arrays import Integers
 from ctckit.runtime.frontends import refuse_packed
 
 State = tuple[Tensor, Tensor]
+
+
+def _layout(
+    layers: int, bidirectional: bool, bias: bool, peepholes: bool, projects: bool, reverse: bool, *activations: str
+) -> tuple[Form, list[str]]:
+    """With the parameters' names, in the form's order. A cell has 0 layers."""
+    stems = {"input_weights": "weight_ih", "hidden_weights": "weight_hh"}
+    stems |= {"input_bias": "bias_ih", "hidden_bias": "bias_hh"} if bias else {}
+    stems |= {"peepholes": "weight_peephole"} if peepholes else {}
+    stems |= {"projection": "weight_hr"} if projects else {}
+    settings = Settings(Activations(*[ACTIVATIONS.index(name) for name in activations]), reverse)
+    names = [stem + suffix for suffix in _suffixes(layers, bidirectional) for stem in stems.values()]
+    return Form(tuple(stems), 2 if bidirectional else 1, settings, layers == 0), names
+
+
+_known_layout = functools.cache(_layout)
+
+
+def _suffixes(layers: int, bidirectional: bool) -> list[str]:
+    ends = ["", "_reverse"] if bidirectional else [""]
+    return [f"_l{layer}{end}" for layer in range(layers) for end in ends] or [""]
 
 
 class _Options(torch.nn.Module):
@@ -60,22 +79,12 @@ class _Options(torch.nn.Module):
     def extra_repr(self) -> str:
         return ", ".join([super().extra_repr(), *self._extras()])
 
-    def _layer(
-        self, x: Tensor, lengths: Integers, state: State | None, weights: list[Weights[Tensor]]
-    ) -> Sequence[Tensor]:
-        output_gate = self.output_gate_activation or self.gate_activation
-        names = self.gate_activation, self.candidate_activation, self.state_activation, output_gate
-        settings = Settings(Activations(*[ACTIVATIONS.index(name) for name in names]), self.reverse)
-        return run_layer(Inputs(x, *(state or (None, None)), *itertools.chain(*weights)), lengths, settings)
-
-    def _weights(self, suffix: str) -> Weights[Tensor]:
-        return Weights(
-            getattr(self, f"weight_ih{suffix}"),
-            getattr(self, f"weight_hh{suffix}"),
-            getattr(self, f"bias_ih{suffix}") if self.bias else None,
-            getattr(self, f"bias_hh{suffix}") if self.bias else None,
-            getattr(self, f"weight_peephole{suffix}") if self.peepholes else None,
-        )
+    def _stack(self, layers: int, bidirectional: bool, projects: bool) -> tuple[Form, list[Tensor]]:
+        gate = self.gate_activation
+        activations = gate, self.candidate_activation, self.state_activation, self.output_gate_activation or gate
+        layout = _layout if torch.compiler.is_dynamo_compiling() else _known_layout
+        form, names = layout(layers, bidirectional, self.bias, self.peepholes, projects, self.reverse, *activations)
+        return form, [getattr(self, name) for name in names]
 
     def _checked_input(self, x: Tensor, weight: Tensor, ranks: tuple[int, int]) -> Tensor:
         """`x` in the dtype that the layer will compute in."""
@@ -156,7 +165,7 @@ class LSTM(_Options, torch.nn.LSTM):
         self.reverse = bool(reverse)
         self._configure(
             peepholes,
-            [suffix for layer in range(num_layers) for suffix in self._suffixes(layer)],
+            _suffixes(num_layers, bidirectional),
             gate_activation=gate_activation,
             candidate_activation=candidate_activation,
             state_activation=state_activation,
@@ -202,52 +211,20 @@ class LSTM(_Options, torch.nn.LSTM):
             leading = self.num_layers * (2 if self.bidirectional else 1), *batch
             _check_state(hx, (*leading, self.proj_size or self.hidden_size), (*leading, self.hidden_size))
 
-    def _suffixes(self, layer: int) -> list[str]:
-        return [f"_l{layer}", f"_l{layer}_reverse"] if self.bidirectional else [f"_l{layer}"]
-
     def _run(self, x: Tensor, hx: State | None, lengths: Integers) -> tuple[Tensor, State]:
-        hiddens, cells = [], []
+        form, parameters = self._stack(self.num_layers, self.bidirectional, self.proj_size > 0)
+        if not (self.training and self.dropout and self.num_layers > 1):
+            output, h, c = run_stack([x, *(hx or (None, None)), *parameters], lengths, form)
+            return output, (h, c)
+        hiddens, cells, count = [], [], len(form.names)
         for layer in range(self.num_layers):
-            suffixes = self._suffixes(layer)
-            rows = slice(layer * len(suffixes), (layer + 1) * len(suffixes))
-            state = None if hx is None else (hx[0][rows], hx[1][rows])
-            if layer > 0 and self.dropout:
-                x = functional.dropout(x, self.dropout, self.training)
-            weights = [self._weights(suffix) for suffix in suffixes]
-            if self.proj_size:
-                x, h, c = self._run_projected(x, lengths, state, weights, suffixes)
-            else:
-                x, h, c = self._layer(x, lengths, state, weights)
+            rows = slice(layer * form.directions, (layer + 1) * form.directions)
+            state = (None, None) if hx is None else (hx[0][rows], hx[1][rows])
+            x = functional.dropout(x, self.dropout) if layer else x
+            x, h, c = run_stack([x, *state, *parameters[layer * count : (layer + 1) * count]], lengths, form)
             hiddens.append(h)
             cells.append(c)
-        if self.num_layers == 1:
-            return x, (hiddens[0], cells[0])
         return x, (torch.cat(hiddens), torch.cat(cells))
-
-    def _run_projected(
-        self, x: Tensor, lengths: Integers, state: State | None, weights: list[Weights[Tensor]], suffixes: list[str]
-    ) -> tuple[Tensor, Tensor, Tensor]:
-        """Folds the projection into the recurrent weights, which leaves a plain layer and one large product."""
-        projections = [getattr(self, f"weight_hr{suffix}") for suffix in suffixes]
-        folded = [w._replace(hidden=w.hidden @ p) for w, p in zip(weights, projections, strict=True)]
-        inner_state = None
-        if state is not None:
-            # No unprojected state gives h_0, so it enters as extra inputs at each direction's first step.
-            steps, sequences, _ = x.shape
-            given = as_tensor("lengths", lengths)
-            counts = torch.full((sequences,), steps, device=x.device) if given is None else given.to(x.device)
-            counts, times = counts.reshape(-1, 1), torch.arange(steps, device=x.device)[:, None, None]
-            for direction, (own, h) in enumerate(zip(weights, state[0].unbind(), strict=True)):
-                first = counts - 1 if direction or self.reverse else 0
-                x = torch.cat([x, torch.where(times == first, h.to(x.dtype), 0)], 2)
-                extra = [own.hidden if other is own else torch.zeros_like(own.hidden) for other in weights]
-                folded[direction] = folded[direction]._replace(input=torch.cat([own.input, *extra], 1))
-            inner_state = torch.zeros_like(state[1]), state[1]
-        output, h, c = self._layer(x, lengths, inner_state, folded)
-        halves = output.chunk(len(weights), 2)
-        output = torch.cat([functional.linear(half, p) for half, p in zip(halves, projections, strict=True)], 2)
-        h = h @ torch.stack(projections).transpose(1, 2)
-        return output, h if state is None else torch.where(counts == 0, state[0].to(h.dtype), h), c
 
 
 class LSTMCell(_Options, torch.nn.LSTMCell):
@@ -282,10 +259,12 @@ class LSTMCell(_Options, torch.nn.LSTMCell):
 
     def forward(self, input: Tensor, hx: State | None = None) -> State:
         x = self._checked_input(input, self.weight_ih, (1, 2))
-        shape = *x.shape[:-1], self.hidden_size
         if hx is not None:
+            shape = *x.shape[:-1], self.hidden_size
             _check_state(hx, shape, shape)
-            hx = hx[0].reshape(1, -1, self.hidden_size), hx[1].reshape(1, -1, self.hidden_size)
-        x = x.reshape(1, -1, self.input_size)
-        _, h, c = self._layer(x, None, hx, [self._weights("")])
-        return h.reshape(shape), c.reshape(shape)
+        (form, parameters), tensors = self._stack(0, False, False), [x, *(hx or (None, None))]
+        if x.dim() == 2:
+            h, _, c = run_stack(tensors + parameters, None, form)
+            return h, c
+        h, _, c = run_stack([*[None if each is None else each[None] for each in tensors], *parameters], None, form)
+        return h[0], c[0]

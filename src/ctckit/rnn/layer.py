@@ -1,15 +1,20 @@
-"""How a layer and its arrays are described, to its launchers and by the front ends."""
+"""How a stack of layers and its arrays are described, to its launchers and by the front ends."""
 
+import functools
 import math
+from collections.abc import Sequence
 from typing import Generic, NamedTuple, TypeVar
 
 from ctckit.runtime.arrays import Array
 from ctckit.runtime.checks import check_floats
+from ctckit.runtime.sizes import round_up
 
 ACTIVATIONS = ("sigmoid", "tanh", "relu", "linear", "hard_sigmoid")  # activation.cuh numbers them alike
 SIGMOID, TANH, RELU, LINEAR, HARD_SIGMOID, CLAMPED_SIGMOID = range(6)  # the last is Paddle's: x is held to -40..13
 SUMMED_ROWS = 7  # of H, that the backward pass adds up for each sequence: the four biases, then the three peepholes
 DIRECTION_PREFIXES = "", "second_"
+KINDS = "input_weights", "hidden_weights", "input_bias", "hidden_bias", "peepholes", "projection"  # of parameters
+_GRADIENT_ALIGNMENT = 64  # elements; cuBLAS is slow on matrices that start just anywhere
 
 T = TypeVar("T")
 
@@ -32,7 +37,7 @@ class Weights(NamedTuple, Generic[T]):
 
 
 class Inputs(NamedTuple):
-    """x is (T, B, I), and the states (D, B, H). Each direction's `Weights` follow."""
+    """One layer with no projection. x is (T, B, I), the states (D, B, H). Each direction's `Weights` follow."""
 
     x: Array
     initial_hidden: Array
@@ -53,6 +58,14 @@ class Inputs(NamedTuple):
             [Weights(*self[3:8])] if self.second_hidden_weights is None else [Weights(*self[3:8]), Weights(*self[8:])]
         )
 
+    def as_stack(self, settings: "Settings") -> "tuple[list[Array], Form]":
+        present = [[array is not None for array in weights] for weights in self.directions()]
+        if (self.input_bias is None) != (self.hidden_bias is None) or present[0] != present[-1]:
+            raise ValueError("the LSTM must have both biases or neither, and the same parameters in both directions")
+        kinds = tuple(kind for kind, is_there in zip(KINDS, present[0], strict=False) if is_there)
+        parameters = [array for weights in self.directions() for array in weights if array is not None]
+        return [*self[:3], *parameters], Form(kinds, len(present), settings)
+
 
 class Settings(NamedTuple):
     activations: Activations
@@ -68,50 +81,92 @@ class Wanted(NamedTuple):
     state: bool
 
 
-class Layer(NamedTuple):
-    """All that a plan depends on."""
+class Form(NamedTuple):
+    """How to read a stack's arrays: x, the initial h and c or None, then the parameters by layer, direction and kind.
 
+    x is (T, B, I), and the states (L * D, B, H). With `one_step`, as for a cell, they lack their first axis.
+    """
+
+    kinds: tuple[str, ...]
+    directions: int
+    settings: Settings
+    one_step: bool = False
+
+    @property
+    def names(self) -> list[str]:
+        """Of one layer's parameters."""
+        return [prefix + kind for prefix in DIRECTION_PREFIXES[: self.directions] for kind in self.kinds]
+
+
+class Layer(NamedTuple):
     dtype: str
     inputs: int
     width: int  # of x. One direction with no inputs may take x as (T, B, 4H), its own share of the gates.
     units: int
+    projection: int  # the size of h, if it is projected, and else 0
     directions: int
     peepholes: bool
     settings: Settings
 
-    @staticmethod
-    def of(inputs: Inputs, dtype: str, settings: Settings) -> "Layer":
-        """Checks every shape: a parameter can be replaced by any other, and a traced layer be given any input."""
-        check_floats("input", dtype)
-        first, *second = directions = inputs.directions()
-        if inputs.x.ndim != 3:
-            raise ValueError(f"the LSTM's input must have 3 axes, but is shaped {tuple(inputs.x.shape)}")
-        (_, sequences, width), units = inputs.x.shape, first.hidden.shape[-1]
-        size = 0 if not second and first.input.shape[-1] == 0 and width == 4 * units else width
-        shapes = (4 * units, size), (4 * units, units), (4 * units,), (4 * units,), (3, units)
-        for weights in directions:
-            for name, array, shape in zip(Weights._fields, weights, shapes, strict=True):
-                if array is not None and array.shape != shape:
-                    raise ValueError(f"the LSTM's {name} weights must be shaped {shape}, not {tuple(array.shape)}")
-        present = [[array is not None for array in weights] for weights in directions]
-        if (first.input_bias is None) != (first.hidden_bias is None) or present[0] != present[-1]:
-            raise ValueError("the LSTM must have both biases or neither, and the same parameters in both directions")
-        for name, state in (("h_0", inputs.initial_hidden), ("c_0", inputs.initial_cell)):
-            if state is not None and state.shape != (len(directions), sequences, units):
-                raise ValueError(f"{name} must be shaped {len(directions), sequences, units}, not {tuple(state.shape)}")
-        return Layer(dtype, size, width, units, len(directions), first.peepholes is not None, settings)
+    @property
+    def takes_gates(self) -> bool:
+        return self.width != self.inputs
 
     @property
-    def is_projected(self) -> bool:
-        return self.width != self.inputs
+    def hidden(self) -> int:
+        return self.projection or self.units
 
     def parameters(self) -> dict[str, tuple[int, ...]]:
         """Their shapes, in the order of their gradients in memory, which lets one product serve both directions."""
         gates, prefixes = 4 * self.units, DIRECTION_PREFIXES[: self.directions]
-        matrices = {"input_weights": (gates, self.inputs), "hidden_weights": (gates, self.units)}
+        matrices = {"input_weights": (gates, self.inputs), "hidden_weights": (gates, self.hidden)}
+        matrices["projection"] = self.projection, self.units
         vectors = {"input_bias": (gates,), "hidden_bias": (gates,), "peepholes": (3, self.units)}
         shapes: dict[str, tuple[int, ...]] = {each + name: matrices[name] for name in matrices for each in prefixes}
         return shapes | {each + name: vectors[name] for each in prefixes for name in vectors}
 
-    def parameter_sizes(self) -> dict[str, int]:
-        return {name: math.prod(shape) for name, shape in self.parameters().items()}
+
+class Stack:
+    """Layers that each feed the next: all that a plan depends on. It is known by its identity."""
+
+    def __init__(self, dtype: str, form: Form, width: int, *shapes: Sequence[int]) -> None:
+        """Checks every shape: a parameter can be replaced by any other, and a traced layer be given any input."""
+        check_floats("input", dtype)
+        self.dtype, self.form, names = dtype, form, form.names
+        projection, units = shapes[len(form.kinds) - 1] if "projection" in form.kinds else (0, shapes[1][-1])
+        self.layers: list[Layer] = []
+        self.gradient_size, self.gradient_offsets = 0, list[dict[str, int]]()
+        self.gradient_views = []  # for each parameter its shape, strides and offset
+        for first in range(0, len(shapes), len(names)):
+            takes_gates = form.directions == 1 and shapes[first][-1] == 0 and width == 4 * units
+            inputs, peepholes = 0 if takes_gates else width, "peepholes" in form.kinds
+            layer = Layer(dtype, inputs, width, units, projection, form.directions, peepholes, form.settings)
+            wanted, offsets, end = layer.parameters(), {}, round_up(self.gradient_size, _GRADIENT_ALIGNMENT)
+            for name, shape in wanted.items():
+                offsets[name], end = end, end + math.prod(shape)
+            for name, given in zip(names, shapes[first:], strict=False):
+                if tuple(given) != (shape := wanted[name]):
+                    kind = name.removeprefix(DIRECTION_PREFIXES[1]).removesuffix("_weights")
+                    raise ValueError(f"the LSTM's {kind} weights must be shaped {shape}, not {tuple(given)}")
+                self.gradient_views.append((shape, (*shape[1:], 1), offsets[name]))
+            self.layers.append(layer)
+            self.gradient_offsets.append(offsets)
+            self.gradient_size, width = end, form.directions * layer.hidden
+        self.fields = ["x", "initial_hidden", "initial_cell"]
+        self.fields += [f"{index}.{name}" for index in range(len(self.layers)) for name in names]
+
+    @staticmethod
+    def of(arrays: Sequence[Array], dtype: str, form: Form, cached: bool = True) -> "Stack":
+        """A compiler's symbolic sizes cannot be cached."""
+        x, initial_hidden, initial_cell, *parameters = arrays
+        if len(shape := x.shape) != 3 - form.one_step:
+            raise ValueError(f"the LSTM's input must have 3 axes, but is shaped {tuple(shape)}")
+        stack = (_known_stack if cached else Stack)(dtype, form, shape[-1], *[each.shape for each in parameters])
+        leading, layer = () if form.one_step else (len(stack.layers) * form.directions,), stack.layers[0]
+        for name, state, size in (("h_0", initial_hidden, layer.hidden), ("c_0", initial_cell, layer.units)):
+            if state is not None and state.shape != (*leading, shape[-2], size):
+                raise ValueError(f"{name} must be shaped {(*leading, shape[-2], size)}, not {tuple(state.shape)}")
+        return stack
+
+
+_known_stack = functools.lru_cache(maxsize=1024)(Stack)

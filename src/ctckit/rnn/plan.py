@@ -1,116 +1,180 @@
-"""A layer's two plans, and the checked call that runs them."""
+"""A stack's two plans, and the checked call that runs them."""
 
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from ctckit.rnn import cpu, cuda
-from ctckit.rnn.layer import Inputs, Layer, Settings, Wanted
+from ctckit.rnn.cuda import tiers
+from ctckit.rnn.cuda.tiers import Tier
+from ctckit.rnn.layer import DIRECTION_PREFIXES, KINDS, Form, Stack, Wanted
 from ctckit.runtime import checks
 from ctckit.runtime.arrays import FLOAT_BYTES, Array, Integers, real_dtype
 from ctckit.runtime.cuda.gpu import Gpu
 from ctckit.runtime.devices import Device
 from ctckit.runtime.plan import Builder, plan_for
-from ctckit.runtime.sizes import Int, Job
+from ctckit.runtime.sizes import Int, Job, carve, room_for
 from ctckit.runtime.steps import Output, Steps
 
 
 class Results(NamedTuple):
     output: Array  # (T, B, D * H)
-    final_hidden: Array  # (D, B, H)
-    final_cell: Array
-    saved: Array = None  # the launcher's own bytes, for the backward pass
+    final_hidden: Array = None  # (L * D, B, H); None for one step, where it is the output
+    final_cell: Array = None
+    saved: Array = None  # the launchers' own bytes, for the backward pass
 
 
 class Gradients(NamedTuple):
     dx: Array = None
-    d_parameters: Array = None  # end to end, as `Layer.parameters` lists them
+    d_parameters: Array = None  # all in one, as `Stack.gradient_views` says
     d_initial_hidden: Array = None
     d_initial_cell: Array = None
 
 
-def outputs(job: Job, layer: Layer, saves: bool, on_gpu: bool) -> dict[str, Output]:
-    state = Output((layer.directions, job["sequences"], layer.units), layer.dtype)
-    output = Output((job["steps"], job["sequences"], layer.directions * layer.units), layer.dtype)
-    saved = {"saved": Output(((cuda if on_gpu else cpu).saved_bytes(job, layer),), "uint8")} if saves else {}
-    return {"output": output, "final_hidden": state, "final_cell": state} | saved
+_STATES = "initial_hidden", "final_hidden", "initial_cell", "final_cell"
+_ABSENT = {prefix + kind: 0 for prefix in DIRECTION_PREFIXES for kind in KINDS}
 
 
-def gradients(job: Job, layer: Layer, wanted: Wanted) -> dict[str, Output]:
-    found, state = {}, (layer.directions, job["sequences"], layer.units)
+def _shapes(job: Job, stack: Stack) -> list[tuple[Int, ...]]:
+    """Of x, the output, h and c."""
+    first, sequences = stack.layers[0], job["sequences"]
+    counts = job["steps"], job["steps"], len(stack.layers) * first.directions, len(stack.layers) * first.directions
+    widths = first.width, first.directions * first.hidden, first.hidden, first.units
+    return [(count, sequences, width)[stack.form.one_step :] for count, width in zip(counts, widths, strict=True)]
+
+
+def _output_bytes(job: Job, stack: Stack) -> Int:
+    layer = stack.layers[0]
+    return job["steps"] * job["sequences"] * (layer.directions * layer.hidden * FLOAT_BYTES[stack.dtype])
+
+
+def _saved_parts(job: Job, stack: Stack, on_gpu: bool) -> dict[str, Int]:
+    each, count = (cuda if on_gpu else cpu).saved_bytes(job, stack.layers[0]), len(stack.layers)
+    parts = {f"{index}.saved": each for index in range(count)}
+    return parts | dict.fromkeys([f"{index}.x" for index in range(1, count)], _output_bytes(job, stack))
+
+
+def outputs(job: Job, stack: Stack, saves: bool, on_gpu: bool) -> dict[str, Output]:
+    _, output, hidden, cell = (Output(shape, stack.dtype) for shape in _shapes(job, stack))
+    found = {"output": output, "final_cell": cell} | ({} if stack.form.one_step else {"final_hidden": hidden})
+    return found | ({"saved": Output((room_for(_saved_parts(job, stack, on_gpu)),), "uint8")} if saves else {})
+
+
+def gradients(job: Job, stack: Stack, wanted: Wanted) -> dict[str, Output]:
+    found, (x, _, hidden, cell) = {}, _shapes(job, stack)
     if wanted.x:
-        found["dx"] = Output((job["steps"], job["sequences"], layer.width), layer.dtype)
+        found["dx"] = Output(x, stack.dtype)
     if wanted.parameters:
-        found["d_parameters"] = Output((sum(layer.parameter_sizes().values()),), layer.dtype)
+        found["d_parameters"] = Output((stack.gradient_size,), stack.dtype)
     if wanted.state:
-        found["d_initial_hidden"] = Output(state, layer.dtype)
-        found["d_initial_cell"] = Output(state, real_dtype(layer.dtype))
+        found["d_initial_hidden"] = Output(hidden, stack.dtype)
+        found["d_initial_cell"] = Output(cell, real_dtype(stack.dtype))
     return found
 
 
-def _forward(steps: Steps, job: Job, gpu: Gpu | None, layer: Layer, saves: bool, tier: cuda.Tier) -> None:
-    job = {**steps.placed(job, "lengths"), "saved": 0, **steps.allocate(outputs(job, layer, saves, gpu is not None))}
-    with steps.when(job["sequences"]):
-        if gpu is None:
-            cpu.forward(steps, job, layer)
-        else:
-            cuda.Forward(steps, gpu, job, layer, tier).write(saves)
+def _between_layers(steps: Steps, job: Job, stack: Stack, name: str) -> dict[str, Int]:
+    """Scratch memory for the inputs of all layers but the first, or for their gradients. Two buffers take turns."""
+    buffers = steps.scratch(dict.fromkeys("01"[: len(stack.layers) - 1], _output_bytes(job, stack)))
+    return {f"{index}.{name}": buffers[str((index - 1) % 2)] for index in range(1, len(stack.layers))}
 
 
-def _backward(steps: Steps, job: Job, gpu: Gpu | None, layer: Layer, wanted: Wanted, tier: cuda.Tier) -> None:
-    job = {
-        **steps.placed(job, "lengths"),
-        **dict.fromkeys(Gradients._fields, 0),
-        **steps.allocate(gradients(job, layer, wanted)),
-    }
-    address: Int = job["d_parameters"]
-    for name, size in layer.parameter_sizes().items():
-        job[f"d_{name}"], address = address, address + size * FLOAT_BYTES[layer.dtype]
-    job["d_vectors"] = job["d_input_bias"]
-    with steps.when(job["sequences"]):
-        if gpu is None:
-            cpu.backward(steps, job, layer, wanted)
-        else:
-            cuda.Backward(steps, gpu, job, layer, tier).write(wanted)
+def _layer_job(job: Job, stack: Stack, index: int) -> dict[str, Int]:
+    """A field named `2.x` is the x of layer 2."""
+    own, layer = {**_ABSENT, **job}, stack.layers[index]
+    own |= {name.split(".")[1]: value for name, value in job.items() if name.startswith(f"{index}.")}
+    own["output"], own["d_output"] = (
+        job.get(f"{index + 1}.x", job["output"]),
+        job.get(f"{index + 1}.dx", job.get("d_output", 0)),
+    )
+    for state in _STATES:
+        size = FLOAT_BYTES[real_dtype(stack.dtype) if state == "initial_cell" else stack.dtype]
+        offset = job["sequences"] * (
+            index * layer.directions * size * (layer.units if "cell" in state else layer.hidden)
+        )
+        own |= {name: job[name] + offset * (job[name] > 0) for name in (state, f"d_{state}") if name in job}
+    return own | {"ragged": 0 if index else job["ragged"]}  # a layer's output has zeros for padding
+
+
+def _forward(steps: Steps, job: Job, gpu: Gpu | None, stack: Stack, saves: bool, tier: Tier) -> None:
+    job = {**steps.placed(job, "lengths"), "saved": 0, **steps.allocate(outputs(job, stack, saves, gpu is not None))}
+    job.setdefault("final_hidden", job["output"])
+    if saves:
+        job |= carve(job["saved"], _saved_parts(job, stack, gpu is not None))
+    else:
+        job |= _between_layers(steps, job, stack, "x")
+    for index, layer in enumerate(stack.layers):
+        with steps.when(job["sequences"]), steps.temporarily():
+            if gpu is None:
+                cpu.forward(steps, _layer_job(job, stack, index), layer)
+            else:
+                cuda.Forward(steps, gpu, _layer_job(job, stack, index), layer, tier).write(saves)
+
+
+def _backward(steps: Steps, job: Job, gpu: Gpu | None, stack: Stack, wanted: Wanted, tier: Tier) -> None:
+    job = steps.placed(job, "lengths") | dict.fromkeys(Gradients._fields, 0)
+    job |= steps.allocate(gradients(job, stack, wanted)) | _between_layers(steps, job, stack, "dx")
+    job |= carve(job["saved"], _saved_parts(job, stack, gpu is not None))
+    for index, layer in reversed(list(enumerate(stack.layers))):
+        own, its_wanted = _layer_job(job, stack, index), wanted._replace(x=wanted.x or index > 0)
+        for name, offset in stack.gradient_offsets[index].items():
+            own[f"d_{name}"] = job["d_parameters"] + offset * FLOAT_BYTES[stack.dtype]
+        own["d_vectors"] = own["d_input_bias"]
+        with steps.when(job["sequences"]), steps.temporarily():
+            if gpu is None:
+                cpu.backward(steps, own, layer, its_wanted)
+            else:
+                cuda.Backward(steps, gpu, own, layer, tier).write(its_wanted)
 
 
 class Call:
-    """Arrays are dense and of the layer's dtype, except that the initial cell state is never a half."""
+    """Arrays are as `Form` lists them, dense and of one dtype, except that the initial cell state is never a half.
 
-    def __init__(self, device: Device, inputs: Inputs, lengths: Integers, settings: Settings) -> None:
-        self.device, self.layer = device, Layer.of(inputs, device.dtype(inputs.x), settings)
-        self.steps, self.sequences, _ = inputs.x.shape
+    With a projection, an empty sequence's final h is 0 and its initial h gets no gradient; the caller mends both.
+    """
+
+    def __init__(self, device: Device, arrays: Sequence[Array], lengths: Integers, form: Form) -> None:
+        self.device, self.stack = device, Stack.of(arrays, device.dtype(arrays[0]), form)
+        self.steps, self.sequences = (1, *arrays[0].shape)[-3:-1]
         if self.steps * self.sequences >= checks.LARGEST_AXIS:  # kernels and cuBLAS number rows in 32 bits
             raise ValueError(f"a batch must have fewer than {checks.LARGEST_AXIS} steps in all")
-        trusted = checks.trusted(device)
-        self.lengths = checks.sequence_lengths("lengths", lengths, self.sequences, self.steps, trusted, "steps")
-        self._job = {"steps": self.steps, "sequences": self.sequences, "ragged": lengths is not None}
-        self._integers = {"lengths": self.lengths}
-        self._uploads = device.place(self._job, self._integers)
+        self._job = {"steps": self.steps, "sequences": self.sequences, "ragged": lengths is not None, "lengths": 0}
+        self.lengths, self._uploads = lengths, b""
+        if lengths is not None:
+            trusted = checks.trusted(device)
+            self.lengths = checks.sequence_lengths("lengths", lengths, self.sequences, self.steps, trusted, "steps")
+            self._integers = {"lengths": self.lengths}
+            self._uploads = device.place(self._job, self._integers)
 
-    def forward(self, inputs: Inputs, saves: bool) -> Results:
-        return Results(**self._run(_forward, saves, inputs._asdict()))
+    def forward(self, arrays: Sequence[Array], saves: bool) -> Results:
+        return Results(**self._run(_forward, saves, self.stack.fields, arrays))
 
-    def backward(self, inputs: Inputs, results: Results, upstream: Results, wanted: Wanted) -> Gradients:
+    def backward(self, arrays: Sequence[Array], results: Results, upstream: Results, wanted: Wanted) -> Gradients:
         """Of `results` it reads the output and the saved bytes. The final states' gradients may be None."""
-        arrays = {"d_output": upstream.output, "d_final_hidden": upstream.final_hidden}
-        arrays |= {"d_final_cell": upstream.final_cell, "output": results.output, "saved": results.saved}
-        found = Gradients(**self._run(_backward, wanted, inputs._asdict() | arrays))
+        fields = *self.stack.fields, "output", "saved", "d_output", "d_final_hidden", "d_final_cell"
+        found = Gradients(
+            **self._run(_backward, wanted, fields, (*arrays, results.output, results.saved, *upstream[:3]))
+        )
         if wanted.parameters and self.sequences == 0:
             found.d_parameters[...] = 0
         return found
 
     def starting_cells(self, saved: Array, steps: np.ndarray, sequences: np.ndarray) -> Array:
         """The cell state that each of those steps began with, in a layer of one direction with lengths on the host."""
+        (layer,), lengths = self.stack.layers, np.asarray(self.lengths)
         if self.device.gpu is None:
-            return cpu.starting_cells(self.layer, saved, (self.lengths.cumsum() - self.lengths)[sequences] + steps)
-        return cuda.starting_cells(self.layer, saved, self.steps, self.sequences)[steps, sequences]
+            return cpu.starting_cells(layer, saved, (lengths.cumsum() - lengths)[sequences] + steps)
+        return cuda.starting_cells(layer, saved, self.steps, self.sequences)[steps, sequences]
 
-    def _run(self, build: Builder, kind: Hashable, arrays: Mapping[str, Array]) -> dict[str, Array]:
-        device, tier = self.device, cuda.STEPWISE_TIER
-        job = dict(zip(arrays, map(device.address, arrays.values()), strict=True), **self._job)
+    def folding_pays(self) -> bool:
+        """Whether a plain layer, with the projection multiplied into its recurrent weights, would be quicker."""
+        gpu = self.device.gpu
+        return gpu is None or tiers.folding_pays(gpu, self.stack.layers[0], self.steps, self.sequences)
+
+    def _run(self, build: Builder, kind: Hashable, fields: Sequence[str], arrays: Sequence[Array]) -> dict[str, Array]:
+        device, address_of, tier = self.device, self.device.address_of, None
+        job = dict(zip(fields, [0 if each is None else address_of(each) for each in arrays], strict=True), **self._job)
         if device.gpu is not None:
             job["blas"] = device.blas_handle()
-            tier = cuda.choose_tier(device.gpu, self.layer, self.sequences, build is _backward)
-        return plan_for(device, build, self.layer, kind, tier).run(job, self._uploads)
+            tier = tiers.choose(device.gpu, self.stack, self.sequences, build is _backward)
+        return plan_for(device, build, self.stack, kind, tier).run(job, self._uploads)

@@ -4,7 +4,7 @@ import contextlib
 from collections.abc import Callable, Iterator, Mapping
 from typing import NamedTuple
 
-from ctckit.runtime.sizes import ALIGNMENT, Int, Job, Size, carve, room_for, round_up, where
+from ctckit.runtime.sizes import ALIGNMENT, Int, Job, Size, carve, larger, room_for, round_up, where
 
 UPLOAD_BYTES = 2048  # uploads are read in parts of this size, the last one whole too
 
@@ -35,6 +35,7 @@ class Steps:
         self.outputs: dict[str, Output] = {}
         self.addresses: dict[str, Size] = {}
         self.body: list[Call | Repeat] = []
+        self._scratch_in_use: Int = 0
 
     def allocate(self, outputs: Mapping[str, Output]) -> dict[str, Int]:
         """The addresses of results that each run allocates."""
@@ -43,9 +44,18 @@ class Steps:
 
     def scratch(self, parts: Job) -> dict[str, Int]:
         """The addresses of parts of the workspace, from their sizes in bytes."""
-        (used,), _ = self.outputs.get("workspace", ((0,), ""))
-        start = self.allocate({"workspace": Output((used + room_for(parts),), "uint8")})["workspace"]
+        (most,), _ = self.outputs.get("workspace", ((0,), ""))
+        used, self._scratch_in_use = self._scratch_in_use, self._scratch_in_use + room_for(parts)
+        size = self._scratch_in_use if most is used else larger(most, self._scratch_in_use)
+        start = self.allocate({"workspace": Output((size,), "uint8")})["workspace"]
         return carve(round_up(start + used, ALIGNMENT), parts)
+
+    @contextlib.contextmanager
+    def temporarily(self) -> Iterator[None]:
+        """Scratch memory taken inside is free again for later steps."""
+        before = self._scratch_in_use
+        yield
+        self._scratch_in_use = before
 
     def placed(self, job: Job, *names: str) -> dict[str, Int]:
         """The job, with real addresses for those fields, which `Device.place` gave."""

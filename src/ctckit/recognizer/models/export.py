@@ -30,7 +30,7 @@ class _ForwardsOnly(torch.nn.Module):
     def __init__(self, lstm: LSTM) -> None:
         super().__init__()
         self.directions, weights = torch.nn.ModuleList(), lstm.state_dict()
-        for suffix in (suffix for layer in range(lstm.num_layers) for suffix in lstm._suffixes(layer)):
+        for suffix in (f"_l{layer}{end}" for layer in range(lstm.num_layers) for end in ("", "_reverse")):
             self.directions.append(own := LSTM(weights[f"weight_ih{suffix}"].shape[1], lstm.hidden_size))
             own.load_state_dict({name: weights[name.replace("_l0", suffix)] for name in own.state_dict()})
 

@@ -12,7 +12,8 @@ DEVICE Real activate(Real x) {
   if (KIND == HARD_SIGMOID) return x<(Real)-2.5 ? 0 : x>(Real) 2.5 ? 1 : fma(x, (Real)0.2, (Real)0.5);
   if (KIND == CLAMPED_SIGMOID) x = x < -40 ? -40 : (13 < x ? 13 : x);
   if constexpr (TENSOR_CORE_GRADE) return KIND == TANH ? fast_tanh(x) : fma(fast_tanh(0.5f * x), 0.5f, 0.5f);
-  else return KIND == TANH ? tanh(x) : 1 / (1 + exp(-x));
+  else if constexpr (DOUBLE) return KIND == TANH ? tanh(x) : 1 / (1 + exp(-x));
+  else return KIND == TANH ? tanh(x) : fast_reciprocal(1 + exp(-x));
 }
 
 // The derivative, from the activation's output.

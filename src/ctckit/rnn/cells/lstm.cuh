@@ -25,14 +25,14 @@ struct Job {
 
   const Score *d_output, *d_final_hidden, *d_final_cell;
   Score* dz;       // shaped like gates
-  Score* step_dz;  // (D, B, 4, H): the latest step's, so in the end each sequence's first; may be null
+  Score* step_dz;  // (D, B, 4, H): the latest step's, so in the end each sequence's first
   Real* sums;      // (B, D, SUMMED_ROWS, H): for the biases, then the peepholes
   Score* d_initial_hidden;
   Real* d_initial_cell;
   Score* d_vectors;  // for totals.cu
 
   i64 first_group;  // for persistent.cu
-  uint4* mailboxes;
+  uint4 *mailboxes, *streams;
   i64 step;                 // for stepwise.cu
   Real *product, *carried;  // the recurrent product, and c or its gradient
 };
@@ -157,9 +157,8 @@ struct ForwardCell : Place {
     for (int gate = 0; !SAVES_VECTORS && gate < 4; gate++) saved[gate * UNITS] = all.gate[gate];
   }
 
-  DEVICE void fill_padding(const Job& job, const Columns& columns) const {
-    for (int frame = length; exists && frame < job.steps; frame++)
-      *in_row(columns.output, row_of_frame(job, frame)) = narrow(bad_length ? not_a_number() : 0);
+  DEVICE void pad(const Job& job, const Columns& columns, int frame) const {
+    *in_row(columns.output, row_of_frame(job, frame)) = narrow(bad_length ? not_a_number() : 0);
   }
 
   DEVICE void store_state(const Job& job) const {
@@ -207,10 +206,9 @@ struct BackwardCell : Place {
       if (wanted) to[gate * UNITS] = narrow(dz[gate]);
   }
 
-  // For the time before the first step, when dz is still 0.
-  DEVICE void fill_padding(const Job& job, const Columns& columns) const {
-    for (int frame = length; exists && frame < job.steps; frame++)
-      store_dz(in_row<4>(columns.dz, row_of_frame(job, frame)), true);
+  // For when dz is 0.
+  DEVICE void pad(const Job& job, const Columns& columns, int frame) const {
+    store_dz(in_row<4>(columns.dz, row_of_frame(job, frame)), true);
   }
 
   DEVICE Real* own_sums(const Job& job) const {
@@ -218,8 +216,7 @@ struct BackwardCell : Place {
   }
 
   DEVICE void store_state(const Job& job) const {
-    if (!exists || job.d_initial_hidden == nullptr) return;
-    job.d_initial_hidden[state_index(job)] = narrow(dh);
-    job.d_initial_cell[state_index(job)] = dc;
+    if (exists && job.d_initial_hidden != nullptr) job.d_initial_hidden[state_index(job)] = narrow(dh);
+    if (exists && job.d_initial_cell != nullptr) job.d_initial_cell[state_index(job)] = dc;
   }
 };

@@ -24,7 +24,8 @@ def saved_bytes(job: Job, layer: Layer) -> Int:
 
 def starting_cells(layer: Layer, saved: Array, rows: np.ndarray) -> Array:
     """`saved` is viewed as reals. Its rows are the steps in use, with the sequences end to end."""
-    return saved.reshape(-1, SAVED_BLOCKS, round_up(layer.units, LANES))[rows, -1, : layer.units]
+    row = SAVED_BLOCKS * round_up(layer.units, LANES)
+    return saved[: len(saved) // row * row].reshape(-1, SAVED_BLOCKS, row // SAVED_BLOCKS)[rows, -1, : layer.units]
 
 
 def _begin(steps: Steps, job: Job, layer: Layer) -> tuple[dict[str, Int], Int]:
@@ -55,7 +56,7 @@ def forward(steps: Steps, job: Job, layer: Layer) -> None:
     scratch = 2 * tile_size * (padded + LANES) + chunk_rows * (4 * padded + layer.inputs + 2 * LANES)
     packed = directions * 4 * padded * (layer.inputs + layer.units + 1)
     job |= _workspace(steps, layer, workers, scratch, {"packed": packed})
-    job |= {"chunk_rows": chunk_rows, "projected": job["x"] if layer.is_projected else 0}
+    job |= {"chunk_rows": chunk_rows, "projected": job["x"] if layer.takes_gates else 0}
     pack_transposed.launch(steps, layer.dtype, directions * 4 * padded // PANEL, workers, job)
     run_forward.launch(steps, layer.dtype, directions * job["tiles"], workers, job)
 
@@ -64,7 +65,7 @@ def backward(steps: Steps, job: Job, layer: Layer, wanted: Wanted) -> None:
     job, workers = _begin(steps, job, layer)
     rows, gates, directions = job["steps"] * job["sequences"], 4 * job["padded"], layer.directions
     input_columns, hidden_columns = round_up(layer.inputs, PANEL), round_up(layer.units, PANEL)
-    multiplies_x, dz_stride = wanted.x and not layer.is_projected, directions * gates + LANES
+    multiplies_x, dz_stride = wanted.x and not layer.takes_gates, directions * gates + LANES
     scratch = larger(
         job["tile_size"] * (2 * hidden_columns + gates + 3 * LANES + SUMMED_ROWS * job["padded"]),
         BLOCK_ROWS * (DEPTH + input_columns + hidden_columns + LANES),
@@ -79,7 +80,7 @@ def backward(steps: Steps, job: Job, layer: Layer, wanted: Wanted) -> None:
     }
     weight_tasks = directions * ceil_div(gates, BLOCK_ROWS) if wanted.parameters else 0
     job |= _workspace(steps, layer, workers, scratch, parts) | {"dz_stride": dz_stride, "weight_tasks": weight_tasks}
-    job |= {"d_projected": job["dx"], "dx": 0} if layer.is_projected else {"d_projected": 0}
+    job |= {"d_projected": job["dx"], "dx": 0} if layer.takes_gates else {"d_projected": 0}
     pack_weights.launch(steps, layer.dtype, 4 * directions, workers, job)
     run_backward.launch(steps, layer.dtype, directions * job["tiles"], workers, job)
     input_tasks = ceil_div(rows, BLOCK_ROWS) if multiplies_x else 0

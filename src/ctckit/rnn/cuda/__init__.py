@@ -1,13 +1,15 @@
 """Launches a layer on a GPU: cuBLAS for the large products, and our kernels for the recurrence."""
 
-from ctckit.rnn.cuda import division
+import functools
+
 from ctckit.rnn.cuda.division import THREADS, THROUGH_L2, WITHIN_CLUSTER, Division
+from ctckit.rnn.cuda.tiers import Tier
 from ctckit.rnn.layer import DIRECTION_PREFIXES, SUMMED_ROWS, Activations, Layer, Wanted
 from ctckit.runtime.arrays import FLOAT_BYTES, Array, real_dtype
 from ctckit.runtime.cuda.cublas import Matrix, Products
 from ctckit.runtime.cuda.gpu import Gpu
 from ctckit.runtime.cuda.program import WARP, Constants, Launch, Program
-from ctckit.runtime.sizes import Int, Job, carve, ceil_div, room_for, smaller, where
+from ctckit.runtime.sizes import Int, Job, carve, ceil_div, larger, room_for, smaller, where
 from ctckit.runtime.steps import Steps
 from ctckit.sequence import cuda as sequence
 from ctckit.sequence.modes import MASK
@@ -16,8 +18,6 @@ PERSISTENT = Program(__file__, "persistent.cu")
 STEPWISE = Program(__file__, "stepwise.cu")
 TOTALS = Program(__file__, "totals.cu")
 _STEP_THREADS, _TOTALS_THREADS = 128, 256
-Tier = tuple[Division | None, int]  # how the layer is divided, and how many of its groups fit at once
-STEPWISE_TIER: Tier = None, 0
 
 
 def constants(dtype: str, units: int, directions: int, peepholes: bool, activations: Activations) -> Constants:
@@ -25,14 +25,11 @@ def constants(dtype: str, units: int, directions: int, peepholes: bool, activati
     return tuple(zip(names, (dtype, units, directions, peepholes, *activations), strict=True))
 
 
-def choose_tier(gpu: Gpu, layer: Layer, sequences: int, backward: bool) -> Tier:
-    tf32 = layer.dtype == "float32" and bool(layer.settings.allow_tf32)
-    return division.choose(gpu, sequences, layer.units, layer.directions, layer.dtype, tf32, backward)
-
-
 def _saved_parts(job: Job, layer: Layer) -> dict[str, Int]:
-    cells = job["steps"] * job["sequences"] * (layer.directions * layer.units)
-    return {"cells": cells * FLOAT_BYTES[real_dtype(layer.dtype)], "gates": cells * (4 * FLOAT_BYTES[layer.dtype])}
+    states, size = job["sequences"] * (layer.directions * layer.units), FLOAT_BYTES[layer.dtype]
+    cells = job["steps"] * states
+    parts = {"cells": cells * FLOAT_BYTES[real_dtype(layer.dtype)], "gates": cells * (4 * size)}
+    return parts | ({"unprojected": cells * size, "final_unprojected": states * size} if layer.projection else {})
 
 
 def saved_bytes(job: Job, layer: Layer) -> Int:
@@ -45,134 +42,213 @@ def starting_cells(layer: Layer, saved: Array, steps: int, sequences: int) -> Ar
 
 
 class _Pass:
+    """The kernels know nothing of a projection. They see h before it, and cuBLAS does the rest."""
+
     def __init__(self, steps: Steps, gpu: Gpu, job: Job, layer: Layer, tier: Tier) -> None:
-        self.steps, self.gpu, self.layer, (self.division, self.resident_groups) = steps, gpu, layer, tier
+        self.steps, self.gpu, self.layer, self.tier = steps, gpu, layer, tier
         self.job = {**job, "reverse": layer.settings.reverse}
-        self.multiply = Products(steps, gpu, job["blas"], layer.dtype, bool(layer.settings.allow_tf32)).multiply
+        self.multiply = Products(steps, gpu, job["blas"], layer.dtype, tier.tf32).multiply
+        self.multiply_each = functools.partial(self.multiply, batch=layer.directions)
         self.size, self.real = FLOAT_BYTES[layer.dtype], FLOAT_BYTES[real_dtype(layer.dtype)]
         self.rows, self.states = job["steps"] * job["sequences"], layer.directions * layer.units * job["sequences"]
         self.saved = _saved_parts(job, layer)
         self.constants = constants(
             layer.dtype, layer.units, layer.directions, layer.peepholes, layer.settings.activations
         )
-        if self.division is None:
-            self.job |= steps.scratch({"product": 4 * self.states * self.real, "carried": self.states * self.real})
 
-    def by_step(self, name: str, direction: int, blocks: int, first_step: int = 0, transposed: bool = False) -> Matrix:
-        """One direction's rows of a (T, B, D, blocks * H) buffer."""
-        width, directions = blocks * self.layer.units, self.layer.directions
-        offset = (first_step * self.job["sequences"] * directions + direction) * width
-        return Matrix(self.job[name] + offset * self.size, directions * width, transposed)
+    def scratch(self, size: Int) -> Int:
+        return self.steps.scratch({"": size})[""]
 
-    def by_state(self, name: str, direction: int, blocks: int, size: int, transposed: bool = False) -> Matrix:
-        """One direction's rows of a (D, B, blocks * H) buffer whose elements have `size` bytes."""
-        width = blocks * self.layer.units
-        return Matrix(self.job[name] + direction * self.job["sequences"] * width * size, width, transposed)
+    def by_step(self, address: Int, width: int, direction: int = 0, first_step: int = 0) -> Matrix:
+        """One direction's rows of a (T, B, D, width) buffer; in a batched product, each direction's."""
+        offset = (first_step * self.job["sequences"] * self.layer.directions + direction) * width
+        return Matrix(address + offset * self.size, self.layer.directions * width, batch_stride=width)
 
-    def weights(self, name: str, direction: int, columns: int, transposed: bool) -> Matrix:
-        return Matrix(self.job[DIRECTION_PREFIXES[direction] + name], columns, transposed)
+    def by_state(self, address: Int, width: int) -> Matrix:
+        """Each direction's rows of a (D, B, width) buffer."""
+        return Matrix(address, width, batch_stride=self.job["sequences"] * width)
 
-    def in_one_launch(self, divided: Division) -> None:
+    def weights(self, kind: str) -> Matrix:
+        """Two directions' are copied end to end, so that one product serves both."""
+        (rows, columns), address = self.layer.parameters()[kind], self.job[kind]
+        if self.layer.directions == 2 and rows * columns:
+            size, apart = rows * columns * self.size, self.job[DIRECTION_PREFIXES[1] + kind] - address
+            job = {"steps": 2, "sequences": 1, "source": address, "source_step_stride": apart}
+            self._copy(job, address := self.scratch(2 * size), size)
+        return Matrix(address, columns, batch_stride=rows * columns)
+
+    def copy_masked(self, name: str, width: int, destination: Int) -> None:
+        """A (T, B, width) buffer, with zeros for the padding."""
+        row, job = width * self.size, self.job
+        self._copy(job | {"source": job[name], "source_step_stride": row * job["sequences"]}, destination, row)
+
+    def _copy(self, source: Job, destination: Int, row: int) -> None:
+        job = {**source, "result": destination, "result_steps": source["steps"], "row_size": row}
+        job |= {"result_step_stride": row * job["sequences"], "result_sequence_stride": row}
+        sequence.move(self.steps, self.gpu, job | {"source_sequence_stride": row, "mode": MASK, "in_place": 0})
+
+    def recur(self) -> None:
+        """A few steps do not repay loading the weights onto the chip."""
+        division, few = self.tier.division, self.job["steps"] < self.tier.least_steps
+        if division is None or self.tier.least_steps:
+            with self.steps.when(1 if division is None else few), self.steps.temporarily():
+                self.stepwise(larger(self.job["steps"], 1))  # with no steps, a launch still passes the states on
+        if division is not None:
+            with self.steps.when(1 - few), self.steps.temporarily():
+                self._in_one_launch(division)
+
+    def stepwise(self, count: Int) -> None:
+        raise NotImplementedError
+
+    def launch_step(self, kernel: str, job: Job) -> None:
+        launch = Launch(kernel, ceil_div(self.states, _STEP_THREADS), _STEP_THREADS)
+        self.gpu.launch(self.steps, STEPWISE, self.constants, job, launch)
+
+    def _in_one_launch(self, divided: Division) -> None:
         """Or in a few, when blocks that poll one another would not all be resident."""
         groups = self.layer.directions * ceil_div(self.job["sequences"], divided.sequences)
         polled, cluster = divided.exchange == THROUGH_L2, divided.blocks if divided.exchange == WITHIN_CLUSTER else 1
-        if polled:
-            self.job |= self.steps.scratch({"mailboxes": groups * divided.mailbox_bytes})
-            self.gpu.clear(self.steps, self.job["mailboxes"], groups * divided.mailbox_bytes)
-        at_once = self.resident_groups if polled else groups
+        parts = {"mailboxes": groups * divided.mailbox_bytes, "streams": self.layer.directions * divided.stream_bytes}
+        job = self.job | self.steps.scratch(parts)
+        self.gpu.clear(self.steps, job["mailboxes"], parts["mailboxes"])
+        at_once = divided.resident_groups(self.gpu) if polled else groups
         with self.steps.repeat(ceil_div(groups, at_once)) as wave:
             blocks = smaller(at_once, groups - wave * at_once) * divided.blocks
             launch = Launch("recurrence", blocks, THREADS, divided.shared_bytes, cluster, polled)
-            job = self.job | {"first_group": wave * at_once}
+            job["first_group"] = wave * at_once
             self.gpu.launch(self.steps, PERSISTENT, self.constants + divided.constants, job, launch)
-
-    def launch_step(self, kernel: str, step: Int) -> None:
-        launch = Launch(kernel, ceil_div(self.states, _STEP_THREADS), _STEP_THREADS)
-        self.gpu.launch(self.steps, STEPWISE, self.constants, self.job | {"step": step}, launch)
-
-    def recurrent_product(self, operand: str, operand_blocks: int, result_blocks: int) -> None:
-        units = self.layer.units
-        for direction in range(self.layer.directions):
-            result = self.by_state("product", direction, result_blocks, self.real)
-            left = self.by_state(operand, direction, operand_blocks, self.size)
-            right = self.weights("hidden_weights", direction, units, transposed=result_blocks > operand_blocks)
-            sizes = self.job["sequences"], result_blocks * units, operand_blocks * units
-            self.multiply(result, left, right, sizes, wide=True)
-
-    def copy_x_masked(self, destination: Int) -> None:
-        """With zeros for the padding."""
-        row = self.layer.width * self.size
-        job = self.job | {"source": self.job["x"], "result": destination, "result_steps": self.job["steps"]}
-        for side in ("source", "result"):
-            job |= {f"{side}_step_stride": row * job["sequences"], f"{side}_sequence_stride": row}
-        sequence.move(self.steps, self.gpu, job | {"row_size": row, "mode": MASK, "in_place": 0})
 
 
 class Forward(_Pass):
     def write(self, saves: bool) -> None:
-        job, inputs = self.job, self.layer.inputs
-        job |= carve(job["saved"], self.saved) if saves else self.steps.scratch({"gates": self.saved["gates"]})
-        if self.layer.is_projected:
-            self.copy_x_masked(job["gates"])
-        for direction in range(self.layer.directions):
-            gates, weights = self.by_step("gates", direction, 4), self.weights("input_weights", direction, inputs, True)
-            self.multiply(gates, Matrix(job["x"], inputs), weights, (self.rows, 4 * self.layer.units, inputs))
-        if self.division is not None:
-            return self.in_one_launch(self.division)
-        self.launch_step("step_forward", -1)
-        with self.steps.repeat(job["steps"]) as step:
-            self.recurrent_product("final_hidden", 1, 4)
-            self.launch_step("step_forward", step)
+        job, layer, gates = self.job, self.layer, self.layer.directions * 4 * self.layer.units
+        job |= (
+            carve(job["saved"], self.saved) if saves else self.steps.scratch(self.saved | {"cells": 0}) | {"cells": 0}
+        )
+        if layer.takes_gates:
+            self.copy_masked("x", layer.width, job["gates"])
+        with self.steps.temporarily():
+            x, weights = Matrix(job["x"], layer.inputs), self.weights("input_weights")
+            self.multiply(Matrix(job["gates"], gates), x, weights.T, (self.rows, gates, layer.inputs))
+        self.recur()
+
+    def stepwise(self, count: Int) -> None:
+        job, units, hidden, sequences = self.job, self.layer.units, self.layer.hidden, self.job["sequences"]
+        weights, projection = self.weights("hidden_weights"), self.weights("projection")
+        product = self.by_state(self.scratch(4 * self.states * self.real), 4 * units)
+        cells = job | {"carried": self.scratch(self.states * self.real)}
+        if self.layer.projection:
+            cells |= {"initial_hidden": 0, "final_hidden": job["final_unprojected"], "output": job["unprojected"]}
+        with self.steps.repeat(count) as step:
+            h = where(step > 0, job["final_hidden"], job["initial_hidden"])
+            with self.steps.when(h):
+                self.multiply_each(
+                    product, self.by_state(h, hidden), weights.T, (sequences, 4 * units, hidden), wide=True
+                )
+            self.launch_step("step_forward", cells | {"step": step, "product": product.address * (h > 0)})
+            if self.layer.projection:
+                result, left = self.by_state(job["final_hidden"], hidden), self.by_state(cells["final_hidden"], units)
+                self.multiply_each(result, left, projection.T, (sequences, hidden, units))
+        if self.layer.projection:
+            result, left = self.by_step(job["output"], hidden), self.by_step(cells["output"], units)
+            self.multiply_each(result, left, projection.T, (self.rows, hidden, units))
 
 
 class Backward(_Pass):
     def write(self, wanted: Wanted) -> None:
-        job, layer, dz_is_dx = self.job, self.layer, wanted.x and self.layer.is_projected
+        job, layer, gates = self.job, self.layer, self.layer.directions * 4 * self.layer.units
         job |= carve(job["saved"], self.saved) | self.steps.scratch({"sums": SUMMED_ROWS * self.states * self.real})
-        job |= {"dz": job["dx"]} if dz_is_dx else self.steps.scratch({"dz": self.saved["gates"]})
-        job |= self.steps.scratch({"step_dz": 4 * self.states * self.size})
-        if self.division is not None:
-            job["step_dz"] *= job["initial_hidden"] > 0
-            self.in_one_launch(self.division)
-        else:
-            with self.steps.repeat(job["steps"]) as turn:
-                self.launch_step("step_backward", job["steps"] - 1 - turn)
-                self.recurrent_product("step_dz", 4, 1)
-            self.launch_step("step_backward", -1)
+        job["dz"] = job["dx"] if wanted.x and layer.takes_gates else self.scratch(self.saved["gates"])
+        job["step_dz"] = self.scratch(4 * self.states * self.size)
+        self.recur()
         if wanted.parameters:
-            self._weight_gradients(wanted.x)
-        for direction in range(layer.directions if wanted.x else 0):
-            dz, weights = (
-                self.by_step("dz", direction, 4),
-                self.weights("input_weights", direction, layer.inputs, False),
+            with self.steps.temporarily():
+                self._weight_gradients(wanted.x)
+        if wanted.x:
+            dx, dz = Matrix(job["dx"], layer.inputs), Matrix(job["dz"], gates)
+            self.multiply(dx, dz, self.weights("input_weights"), (self.rows, layer.inputs, gates))
+
+    def stepwise(self, count: Int) -> None:
+        job, units, hidden, sequences = self.job, self.layer.units, self.layer.hidden, self.job["sequences"]
+        weights, projection = self.weights("hidden_weights"), self.weights("projection")
+        cells = job | self.steps.scratch(dict.fromkeys(("product", "carried"), self.states * self.real))
+        dz, dh, sizes = (
+            self.by_state(job["step_dz"], 4 * units),
+            self.by_state(cells["product"], units),
+            (sequences, hidden, 4 * units),
+        )
+        if self.layer.projection:
+            cells |= self._unprojected_upstream(projection)
+            d_projected = self.by_state(self.scratch(self.layer.directions * sequences * hidden * self.size), hidden)
+        with self.steps.repeat(count) as turn:
+            self.launch_step("step_backward", cells | {"step": count - 1 - turn})
+            with self.steps.when(count - 1 - turn):
+                if self.layer.projection:
+                    self.multiply_each(d_projected, dz, weights, sizes)
+                    self.multiply_each(dh, d_projected, projection, (sequences, units, hidden), add=1, wide=True)
+                else:
+                    self.multiply_each(dh, dz, weights, sizes, add=1, wide=True)
+        with self.steps.when(job["d_initial_hidden"]):
+            self.multiply_each(
+                self.by_state(job["d_initial_hidden"], hidden), dz, weights, sizes, add=not self.layer.projection
             )
-            sizes = self.rows, layer.inputs, 4 * layer.units
-            self.multiply(Matrix(job["dx"], layer.inputs), dz, weights, sizes, add=direction > 0)
+
+    def _unprojected_upstream(self, projection: Matrix) -> dict[str, Int]:
+        job, units, hidden = self.job, self.layer.units, self.layer.hidden
+        d_output, d_final = self.scratch(self.saved["unprojected"]), self.scratch(self.saved["final_unprojected"])
+        result, left = self.by_step(d_output, units), self.by_step(job["d_output"], hidden)
+        self.multiply_each(result, left, projection, (self.rows, units, hidden))
+        with self.steps.when(job["d_final_hidden"]):
+            result, left = self.by_state(d_final, units), self.by_state(job["d_final_hidden"], hidden)
+            self.multiply_each(result, left, projection, (job["sequences"], units, hidden))
+        return {"d_output": d_output, "d_final_hidden": d_final * (job["d_final_hidden"] > 0), "d_initial_hidden": 0}
+
+    def _neighbours(self, direction: int, earlier: Int, width: int) -> tuple[Matrix, Matrix]:
+        """Rows of dz, and those of `earlier` that came a step before. At the edge of the padding one of them is 0."""
+        backwards = int(direction == 1 or self.layer.settings.reverse)
+        dz = self.by_step(self.job["dz"], 4 * self.layer.units, direction, 1 - backwards)
+        return dz, self.by_step(earlier, width, direction, backwards)
 
     def _weight_gradients(self, has_dx: bool) -> None:
-        job, inputs, units, directions = self.job, self.layer.inputs, self.layer.units, self.layer.directions
-        gates, is_ragged = 4 * units, job["ragged"]
-        with self.steps.when(job["steps"] < 2):  # some of the sums below then have no terms
-            self.gpu.clear(self.steps, job["d_parameters"], job["d_vectors"] - job["d_parameters"])
+        job, layer, is_ragged = self.job, self.layer, self.job["ragged"]
+        inputs, hidden, gates, from_state = layer.inputs, layer.hidden, 4 * layer.units, job["initial_hidden"] > 0
+        with self.steps.when(job["steps"] + from_state < 2):  # some of the sums below then have no terms
+            self.gpu.clear(self.steps, job["d_input_weights"], job["d_vectors"] - job["d_input_weights"])
         if inputs:
             # cuBLAS reads the padding, where 0 times NaN would spoil the sum. dx is not written yet, so it has room.
-            masked = job["dx"] if has_dx else self.steps.scratch({"x": is_ragged * self.rows * inputs * self.size})["x"]
+            masked = job["dx"] if has_dx else self.scratch(is_ragged * self.rows * inputs * self.size)
             with self.steps.when(is_ragged):
-                self.copy_x_masked(masked)
-            dz, x = self.by_step("dz", 0, 4, transposed=True), Matrix(where(is_ragged, masked, job["x"]), inputs)
-            self.multiply(Matrix(job["d_input_weights"], inputs), dz, x, (directions * gates, inputs, self.rows))
-        for direction in range(directions):
-            result = Matrix(job[f"d_{DIRECTION_PREFIXES[direction]}hidden_weights"], units)
-            # A step starts from its neighbour's output. At the edge of the padding one of the two factors is 0.
-            backwards = int(direction == 1 or self.layer.settings.reverse)
-            dz = self.by_step("dz", direction, 4, 1 - backwards, True)
-            previous = self.by_step("output", direction, 1, backwards)
-            self.multiply(result, dz, previous, (gates, units, self.rows - job["sequences"]))
-            with self.steps.when((job["steps"] > 0) * (job["initial_hidden"] > 0)):
-                dz = self.by_state("step_dz", direction, 4, self.size, True)
-                initial = self.by_state("initial_hidden", direction, 1, self.size)
-                self.multiply(result, dz, initial, (gates, units, job["sequences"]), add=True)
-        blocks = ceil_div(directions * SUMMED_ROWS * units, WARP)
+                self.copy_masked("x", inputs, masked)
+            dz, x = self.by_step(job["dz"], gates).T, Matrix(where(is_ragged, masked, job["x"]), inputs)
+            self.multiply(Matrix(job["d_input_weights"], inputs), dz, x, (layer.directions * gates, inputs, self.rows))
+        with self.steps.when(job["steps"] * from_state):
+            dz, initial = self.by_state(job["step_dz"], gates).T, self.by_state(job["initial_hidden"], hidden)
+            result = Matrix(job["d_hidden_weights"], hidden, batch_stride=gates * hidden)
+            self.multiply_each(result, dz, initial, (gates, hidden, job["sequences"]))
+        for direction, prefix in enumerate(DIRECTION_PREFIXES[: layer.directions]):
+            dz, previous = self._neighbours(direction, job["output"], hidden)
+            result = Matrix(job[f"d_{prefix}hidden_weights"], hidden)
+            self.multiply(result, dz.T, previous, (gates, hidden, self.rows - job["sequences"]), add=from_state)
+        if layer.projection:
+            self._projection_gradient()
+        blocks = ceil_div(layer.directions * SUMMED_ROWS * layer.units, WARP)
         self.gpu.launch(
             self.steps, TOTALS, self.constants, job, Launch("add_up", blocks, _TOTALS_THREADS, 8 * _TOTALS_THREADS)
         )
+
+    def _projection_gradient(self) -> None:
+        """h's whole gradient is worked out again, in large products, since the steps did not keep it."""
+        job, units, hidden, directions = self.job, self.layer.units, self.layer.hidden, self.layer.directions
+        dh = self.scratch(self.rows * directions * hidden * self.size)
+        result = Matrix(job["d_projection"], units, batch_stride=hidden * units)
+        self.copy_masked("d_output", directions * hidden, dh)
+        for direction, prefix in enumerate(DIRECTION_PREFIXES[:directions]):
+            dz, earlier = self._neighbours(direction, dh, hidden)
+            weights = Matrix(job[f"{prefix}hidden_weights"], hidden)
+            self.multiply(earlier, dz, weights, (self.rows - job["sequences"], hidden, 4 * units), add=1)
+        self.multiply_each(
+            result, self.by_step(dh, hidden).T, self.by_step(job["unprojected"], units), (hidden, units, self.rows)
+        )
+        with self.steps.when(job["d_final_hidden"]):
+            left, right = self.by_state(job["d_final_hidden"], hidden).T, self.by_state(job["final_unprojected"], units)
+            self.multiply_each(result, left, right, (hidden, units, job["sequences"]), add=1)

@@ -1,4 +1,4 @@
-"""Chooses how persistent.cu divides a layer over the GPU. The sizes here mirror that file's, which checks them."""
+"""The ways in which persistent.cu can divide a layer over a GPU. The sizes mirror that file's, which checks them."""
 
 import functools
 import itertools
@@ -6,24 +6,16 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from ctckit.runtime.arrays import FLOAT_BYTES
 from ctckit.runtime.cuda.gpu import Gpu
 from ctckit.runtime.cuda.program import Constants
-from ctckit.runtime.environment import setting
-from ctckit.runtime.sizes import ceil_div
+from ctckit.runtime.sizes import ceil_div, round_up
 
 WITHIN_BLOCK, WITHIN_CLUSTER, THROUGH_L2 = range(3)
+HALVES, TF32, SCALED, SPLIT = range(4)  # see operands.cuh
 THREADS, _WARPS = 256, 8
+_FRAGMENT_BYTES, _AHEAD = 16 * THREADS, 8
 _MOST_CELLS = 4  # of a thread; more would crowd the weights out of its registers
-# Nanoseconds for a round, and for each kilobyte received, by exchange and by whether the pass is the backward one.
-_EXCHANGE_COSTS = {
-    (WITHIN_BLOCK, False): (200, 0),
-    (WITHIN_BLOCK, True): (250, 0),
-    (WITHIN_CLUSTER, False): (160, 76),
-    (WITHIN_CLUSTER, True): (320, 37),
-    (THROUGH_L2, False): (790, 12),
-    (THROUGH_L2, True): (690, 37),
-}
+_MOST_FRAGMENTS = 256  # of a thread; the product is unrolled, so more take long to compile
 
 
 class Card(NamedTuple):
@@ -33,20 +25,21 @@ class Card(NamedTuple):
     multiprocessors: int
     shared_bytes: int
     largest_cluster: int
+    l2_bytes: int
 
 
 # CTCKIT_PLAN_FOR names one of these, to try its divisions on a larger card: a T4, an A100, an RTX 3090, 4090 or 5090.
 CARDS = {
-    "sm_75": Card(75, 40, 64 << 10, 0),
-    "sm_80": Card(80, 108, 163 << 10, 0),
-    "sm_86": Card(86, 82, 99 << 10, 0),
-    "sm_89": Card(89, 128, 99 << 10, 0),
-    "sm_120": Card(120, 170, 99 << 10, 8),
+    "sm_75": Card(75, 40, 64 << 10, 0, 4 << 20),
+    "sm_80": Card(80, 108, 163 << 10, 0, 40 << 20),
+    "sm_86": Card(86, 82, 99 << 10, 0, 6 << 20),
+    "sm_89": Card(89, 128, 99 << 10, 0, 72 << 20),
+    "sm_120": Card(120, 170, 99 << 10, 8, 96 << 20),
 }
 
 
 def card_of(gpu: Gpu, name: str | None = None) -> Card:
-    own = Card(gpu.capability, gpu.multiprocessors, gpu.shared_bytes, 16)
+    own = Card(gpu.capability, gpu.multiprocessors, gpu.shared_bytes, 16, gpu.l2_bytes)
     if name and name not in CARDS:
         raise ValueError(f"CTCKIT_PLAN_FOR must be one of {', '.join(CARDS)}, not {name!r}")
     return Card(*map(min, own, CARDS[name])) if name else own
@@ -57,12 +50,16 @@ class Division:
     """One pass's division. A group of `blocks` blocks takes one direction of `sequences` sequences."""
 
     backward: bool
-    element_bytes: int
+    operands: int
     exchange: int
     blocks: int
     block_units: int
     sequences: int
-    short_mma: bool = False  # sm_75's tensor cores take half the depth at a time
+    card: Card
+
+    @property
+    def element_bytes(self) -> int:
+        return 2 if self.operands in (HALVES, SCALED) else 4
 
     @property
     def cells(self) -> int:
@@ -93,22 +90,42 @@ class Division:
     @property
     def register_fragments(self) -> int:
         room = {1: 36, 2: 32, 4: 24}[self.cells] - 4 * (self.exchange == THROUGH_L2)
-        return min(self.fragments, room - 8 * (self._crowded and self.element_bytes == 2))
+        room -= 8 * self._crowded + 4 * (self.operands == SPLIT and self.sequences > 16)
+        fits = self._working_bytes + _FRAGMENT_BYTES * (self.fragments - room) <= self.card.shared_bytes
+        return min(self.fragments, room) if fits else room - _AHEAD
+
+    @property
+    def streamed_fragments(self) -> int:
+        shared = (self.card.shared_bytes - self._working_bytes) // _FRAGMENT_BYTES
+        return round_up(max(0, self.fragments - self.register_fragments - shared), _AHEAD)
+
+    @property
+    def shared_fragments(self) -> int:
+        return max(0, self.fragments - self.register_fragments - self.streamed_fragments)
+
+    @property
+    def stream_bytes(self) -> int:
+        """For each direction."""
+        return self.blocks * self.streamed_fragments * _FRAGMENT_BYTES
 
     @property
     def _crowded(self) -> bool:
         """Whether the weights leave too few registers for the shares in flight.
 
-        Halves do better with fewer weights in registers (4.0 µs a step for 4.8, at 1,024 units on an H200).
-        float32 has no shared memory to move them to, and takes 40% longer than the fit below says.
+        Fewer weights in registers then do better (4.0 µs a step for 4.8, at 1,024 units of float16 on an H200).
         """
         return self.backward and self.exchange == THROUGH_L2 and self.cells == 2 and self.fragments >= 64
 
     @property
     def received_bytes(self) -> int:
         """By each block, at each step."""
-        size = 4 if self.backward and self.exchange != THROUGH_L2 else self.element_bytes
-        return self.blocks * self.block_units * self.sequences * size
+        return self.blocks * self.block_units * self.sequences * self._sent_bytes
+
+    @property
+    def _sent_bytes(self) -> int:
+        if not self.backward:
+            return self.element_bytes
+        return 2 if self.exchange == THROUGH_L2 and self.operands == HALVES else 4
 
     @property
     def mailbox_bytes(self) -> int:
@@ -118,83 +135,54 @@ class Division:
         return 2 * self.received_bytes * (self.blocks if self.backward else 1)
 
     @functools.cached_property
-    def shared_bytes(self) -> int:
+    def _working_bytes(self) -> int:
+        """Of shared memory, besides weights."""
         depth_warps, copies = _WARPS // self._row_warps, 1 if self.exchange == THROUGH_L2 else 2
         operand = self.sequences * 64 * (self._own_chunks * depth_warps | 1)
         share = 4 * self.block_units * self.sequences
-        spilled = 16 * THREADS * (self.fragments - self.register_fragments)
-        if self.backward:
-            inbox = (
-                max(share, 64 * THREADS // self.element_bytes) if self.exchange == THROUGH_L2 else self.received_bytes
-            )
-            return 16 + copies * inbox + 2 * operand + spilled
-        staging = THREADS * self.cells * self.element_bytes
-        return 16 + copies * operand + depth_warps * 4 * share + staging + spilled
+        if not self.backward:
+            return 16 + copies * operand + depth_warps * 4 * share + THREADS * self.cells * self.element_bytes
+        inbox = max(share, 64 * THREADS // self._sent_bytes) if self.exchange == THROUGH_L2 else self.received_bytes
+        scales = 4 * self.sequences * (2 + self.block_units // 16) * (self.operands in (SCALED, SPLIT))
+        return 16 + copies * inbox + 2 * operand + scales
+
+    @property
+    def shared_bytes(self) -> int:
+        return self._working_bytes + _FRAGMENT_BYTES * self.shared_fragments
 
     @functools.cached_property
     def constants(self) -> Constants:
         return (
             ("BACKWARD", self.backward),
+            ("OPERANDS", self.operands),
             ("EXCHANGE", self.exchange),
             ("BLOCKS", self.blocks),
             ("BLOCK_UNITS", self.block_units),
             ("SEQUENCES", self.sequences),
             ("FORWARD_ROW_WARPS", self._row_warps),
             ("REGISTER_FRAGMENTS", self.register_fragments),
-            ("SHORT_MMA", self.short_mma),
+            ("STREAMED_FRAGMENTS", self.streamed_fragments),
+            ("SHORT_MMA", self.card.capability < 80),  # sm_75's tensor cores take half the depth at a time
             ("SHARED_BYTES", self.shared_bytes),
         )
 
-    def resident_groups(self, gpu: Gpu, card: Card) -> int:
-        groups = card.multiprocessors // self.blocks
+    def resident_groups(self, gpu: Gpu) -> int:
+        """0 if the division does not fit the card."""
+        if self._working_bytes > self.card.shared_bytes or self.fragments > _MOST_FRAGMENTS:
+            return 0
+        groups = self.card.multiprocessors // self.blocks
         if self.exchange != WITHIN_CLUSTER:
             return groups
-        return min(groups, gpu.resident_clusters(self.blocks)) if self.blocks <= card.largest_cluster else 0
-
-    def step_nanoseconds(self) -> float:
-        """A least-squares fit to 168 divisions timed on an H200, from 128 to 1,024 units. It only has to rank them."""
-        latency, per_kilobyte = _EXCHANGE_COSTS[self.exchange, self.backward]
-        spilled = self.fragments - self.register_fragments
-        work = 1.0 * self.fragments * self.sequences + 10 * spilled + 220 * self.block_units * self.sequences / THREADS
-        slowdown = 1.4 if self._crowded and self.element_bytes == 4 else 1
-        return slowdown * (latency + per_kilobyte * self.received_bytes / 1024 + work)
+        return min(groups, gpu.resident_clusters(self.blocks)) if self.blocks <= self.card.largest_cluster else 0
 
 
-def candidates(gpu: Gpu, card: Card, units: int, dtype: str, backward: bool) -> Iterator[Division]:
-    """Every division that fits the GPU."""
+def candidates(gpu: Gpu, card: Card, units: int, operands: int, backward: bool) -> Iterator[Division]:
+    """Every division that fits the card."""
     for block_units, sequences in itertools.product((16, 32, 64, 128), (8, 16, 32)):
         blocks = ceil_div(units, block_units)
         if block_units * sequences > _MOST_CELLS * THREADS or block_units >= max(2 * units, 32):
             continue
         for exchange in [WITHIN_BLOCK] if blocks == 1 else [WITHIN_CLUSTER, THROUGH_L2]:
-            division = Division(
-                backward, FLOAT_BYTES[dtype], exchange, blocks, block_units, sequences, card.capability < 80
-            )
-            if division.shared_bytes <= card.shared_bytes and division.resident_groups(gpu, card):
+            division = Division(backward, operands, exchange, blocks, block_units, sequences, card)
+            if division.resident_groups(gpu):
                 yield division
-
-
-def choose(gpu: Gpu, *layer: int | str) -> tuple[Division | None, int]:
-    """The quickest for `(sequences, units, directions, dtype, tf32, backward)`, and its groups that fit at once.
-
-    There is none if the weights do not fit on the chip, or if tensor cores cannot give the precision.
-    """
-    return _choose(gpu, setting("CTCKIT_PLAN_FOR"), *layer)
-
-
-@functools.lru_cache(maxsize=1024)
-def _choose(
-    gpu: Gpu, name: str | None, sequences: int, units: int, directions: int, dtype: str, tf32: bool, backward: bool
-) -> tuple[Division | None, int]:
-    card = card_of(gpu, name)
-    if not (dtype == "float16" or (card.capability >= 80 and (dtype == "bfloat16" or tf32))):
-        return None, 0
-
-    def nanoseconds(option: tuple[Division, int]) -> float:
-        division, at_once = option
-        return ceil_div(directions * ceil_div(sequences, division.sequences), at_once) * division.step_nanoseconds()
-
-    options = [
-        (division, division.resident_groups(gpu, card)) for division in candidates(gpu, card, units, dtype, backward)
-    ]
-    return min(options, key=nanoseconds) if options else (None, 0)

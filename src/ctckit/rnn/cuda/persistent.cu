@@ -10,11 +10,15 @@
 // Barriers:  the exchange (see exchange.cuh) and one block barrier a step, between product and cells. Forwards,
 //            the next product cannot start until every warp has read its sums, as it needs their h. Backwards,
 //            dz alternates between two buffers, as a warp may still be multiplying when another has its dh.
-// Constants: those of lstm.cuh, BLOCKS, BLOCK_UNITS, SEQUENCES, EXCHANGE, FORWARD_ROW_WARPS, REGISTER_FRAGMENTS,
-//            SHORT_MMA, BACKWARD (which kernel), SHARED_BYTES.
-#define TENSOR_CORE_GRADE true
-#include "rnn/cells/lstm.cuh"
+//            So does dz's scale. The maxima it comes from are read between a barrier of their own and the step's.
+// Scales:    if operands are scaled, a block's weights share one power of two. h is at most 1 after the first step;
+//            dz has one for each block, sequence and step, since gradients may be of any size.
+// Constants: those of lstm.cuh, OPERANDS, BLOCKS, BLOCK_UNITS, SEQUENCES, EXCHANGE, FORWARD_ROW_WARPS,
+//            REGISTER_FRAGMENTS, STREAMED_FRAGMENTS, SHORT_MMA, BACKWARD (which kernel), SHARED_BYTES.
 #include "rnn/cuda/exchange.cuh"
+
+#define TENSOR_CORE_GRADE (OPERANDS != SPLIT)
+#include "rnn/cells/lstm.cuh"
 
 constexpr int UNIT_TILES = BLOCK_UNITS / 16, PAIR_WARPS = WARPS / UNIT_TILES;
 constexpr int CELLS = ceil_div(SEQUENCES / 2, PAIR_WARPS);  // of a thread, all of one unit
@@ -62,7 +66,34 @@ struct Member {
     int own_unit = rank * BLOCK_UNITS + block_unit;
     return UNITS % BLOCK_UNITS != 0 && own_unit >= UNITS ? -1 : (gate * UNITS + own_unit) * UNITS;
   }
+  DEVICE uint4* stream(const Job& job) const { return job.streams + (direction * BLOCKS + rank) * STREAMED * THREADS; }
+
+  // It borrows the start of shared memory, before anything else is there.
+  DEVICE Scale weight_scale(const Job& job) const {
+    if (!IS_SCALED) return {};
+    const Score* first = weights(job) + rank * BLOCK_UNITS * UNITS;
+    int count = min(BLOCK_UNITS, UNITS - rank * BLOCK_UNITS) * UNITS;
+    unsigned largest = 0, *of_warps = (unsigned*)shared_memory();
+#pragma unroll 16
+    for (int i = 0; i < ceil_div(BLOCK_UNITS * UNITS, THREADS); i++)
+#pragma unroll
+      for (int gate = 0; gate < 4; gate++) {
+        unsigned size = magnitude(widen(first[gate * UNITS * UNITS + min(i * THREADS + (int)threadIdx.x, count - 1)]));
+        largest = max(largest, size < magnitude(infinity()) ? size : 0);
+      }
+    largest = max_over_lanes<32>(largest);
+    if (threadIdx.x % 32 == 0) of_warps[threadIdx.x / 32] = largest;
+    __syncthreads();
+    largest = max_over_lanes<WARPS>(of_warps[threadIdx.x % WARPS]);
+    __syncthreads();
+    return Scale::of(largest);
+  }
 };
+
+template <class Cell>
+DEVICE void fill_padding(const Cell& cell, const Job& job, const Columns& columns) {
+  for (int frame = cell.length; cell.exists && frame < job.steps; frame++) cell.pad(job, columns, frame);
+}
 
 #if !BACKWARD
 
@@ -80,15 +111,27 @@ DEVICE unsigned marked_operand(Real h, int round) {
   unsigned bits = operand_bits(h);
   if (EXCHANGE != THROUGH_L2 || threadIdx.x % (4 * PER_WORD) != 0 || (bits & 1) == mark_of(round)) return bits;
   if (PER_WORD == 1 || h != h || (bits & 0x7FFF) == 0) return bits ^ 1;
-  return fabs(widen(narrow(h))) < fabs(h) ? bits + 1 : bits - 1;
+  return fabs(widen(narrow<Half>(h))) < fabs(h) ? bits + 1 : bits - 1;
+}
+
+// For a sequence's initial h, which may be of any size.
+DEVICE Scale initial_scale(const Job& job, const Place& place) {
+  unsigned largest = magnitude(1);
+  if (IS_SCALED && job.initial_hidden != nullptr && place.sequence < job.sequences) {
+    const Score* state = job.initial_hidden + place.state_index(job) - place.unit;
+#pragma unroll 16
+    for (int unit = threadIdx.x % 16; unit < UNITS; unit += 16) largest = max(largest, magnitude(widen(state[unit])));
+  }
+  return Scale::of(max_over_lanes<16>(largest));
 }
 
 RESIDENT_KERNEL(THREADS) recurrence(const GRID_CONSTANT Job job) {
   Member self(job);
   uint4* partials = (uint4*)shared_memory() + HiddenInbox::SHARED_VECTORS;
   uint4* staging = partials + Gates::DEPTH_WARPS * PARTIAL_VECTORS;
+  Scale weight_scale = self.weight_scale(job), h_scale = Scale::of(magnitude(1));
   Gates product(
-      staging + STAGING_VECTORS, self.weights(job),
+      staging + STAGING_VECTORS, self.stream(job), self.weights(job), weight_scale.up,
       [&](unsigned row) { return self.weight_row(row / 16 % 4, row / 64 * 16 + row % 16); },
       [](int k) { return k < UNITS ? k : -1; });
   HiddenInbox inbox((uint4*)shared_memory());
@@ -97,12 +140,14 @@ RESIDENT_KERNEL(THREADS) recurrence(const GRID_CONSTANT Job job) {
   Columns columns = self.columns(job);
   ForwardCell cells[CELLS] = {};
   int lane = threadIdx.x % 32, sums_at[CELLS];
+  Scale scales[CELLS];
 #pragma unroll
   for (int i = 0; i < CELLS; i++) {
     self.locate(cells[i], job, i);
     cells[i].h = cells[i].state(job, job.initial_hidden);
     cells[i].c = cells[i].state(job, job.initial_cell);
     cells[i].load(columns, 0);
+    scales[i] = initial_scale(job, cells[i]);
     sums_at[i] = pinned(16 * self.unit_tile * TILE_VECTORS + result_index(self.row, self.column(i)));
   }
   bool has_cells = self.has_cells(), for_backward = job.cells != nullptr;
@@ -113,13 +158,16 @@ RESIDENT_KERNEL(THREADS) recurrence(const GRID_CONSTANT Job job) {
   // A warp's h goes through shared memory to be cut into messages; each lane then sends one of them to some blocks.
   constexpr int DESTINATION_STRIDE = EXCHANGE == THROUGH_L2 ? ROW_MESSAGES : Gates::STRIDE, HALF = WARP_MESSAGES / 2;
   int part = lane % WARP_MESSAGES, first_rank = pinned(lane / WARP_MESSAGES);
-  int staged_at = pinned(threadIdx.x / 32 * CELLS * 32 + lane),
+  int staged_at = pinned(operand_offset(threadIdx.x / 32 * CELLS * 32 + lane)),
       message_at = pinned(threadIdx.x / 32 * CELLS * WARP_MESSAGES + part);
   int destination = pinned((self.column(0) / 2 * 2 + part / HALF) * DESTINATION_STRIDE +
                            (self.rank * UNIT_TILES + self.unit_tile) * HALF + part % HALF);
   auto send_h = [&](int round) {
 #pragma unroll
-    for (int i = 0; i < CELLS; i++) store_operand(staging, staged_at + 32 * i, marked_operand(cells[i].h, round));
+    for (int i = 0; i < CELLS; i++) {
+      Real h = cells[i].h * (round == 0 ? scales[i].up : h_scale.up);
+      store_operand(staging, staged_at + operand_offset(32 * i), marked_operand(h, round));
+    }
     __syncwarp();
 #pragma unroll
     for (int i = 0; i < CELLS; i++) {
@@ -144,8 +192,8 @@ RESIDENT_KERNEL(THREADS) recurrence(const GRID_CONSTANT Job job) {
         inbox.of(step)[index / ROW_MESSAGES * Gates::STRIDE + index % ROW_MESSAGES] = message;
       });
     inbox.wait(step);
-    product.multiply(inbox.of(step), [&](int tile, int octet, uint4 sums) {
-      partials[partials_at + tile * TILE_VECTORS + 32 * octet] = sums;
+    product.multiply(inbox.of(step), [&](int tile, int octet, const float* sums) {
+      partials[partials_at + tile * TILE_VECTORS + 32 * octet] = as_vector(sums);
     });
     __syncthreads();
     if (!has_cells) continue;
@@ -157,6 +205,9 @@ RESIDENT_KERNEL(THREADS) recurrence(const GRID_CONSTANT Job job) {
         float part = ((const float*)partials)[sums_at[i] + 4 * (j / 4 * PARTIAL_VECTORS + j % 4 * TILE_VECTORS)];
         recurrent[j % 4] = j < 4 ? part : recurrent[j % 4] + part;
       }
+#pragma unroll
+      for (int gate = 0; IS_SCALED && gate < 4; gate++) recurrent[gate] *= scales[i].down * weight_scale.down;
+      scales[i].down = h_scale.down;
       cells[i].advance(step, own, recurrent);
     }
     if (step + 1 < self.steps) send_h(step + 1);
@@ -170,7 +221,7 @@ RESIDENT_KERNEL(THREADS) recurrence(const GRID_CONSTANT Job job) {
   }
 #pragma unroll
   for (int i = 0; i < CELLS; i++) {
-    cells[i].fill_padding(job, columns);
+    fill_padding(cells[i], job, columns);
     cells[i].store_state(job);
   }
   inbox.close();
@@ -181,14 +232,20 @@ RESIDENT_KERNEL(THREADS) recurrence(const GRID_CONSTANT Job job) {
 using Hidden = Product<BLOCKS * UNIT_TILES, 4 * UNIT_TILES / PER_WORD, WARPS>;
 constexpr int SHARE_VECTORS = UNIT_TILES * TILE_VECTORS, MESSAGES = BLOCKS * SHARE_VECTORS;
 // Through the L2 the bytes count, so a layer of halves rounds its shares to halves, and two fill a message.
-constexpr int PER_MESSAGE = EXCHANGE == THROUGH_L2 ? PER_WORD : 1;
+constexpr int PER_MESSAGE = EXCHANGE == THROUGH_L2 && OPERANDS == HALVES ? 2 : 1;
 using Share = Either<PER_MESSAGE == 2, uint2, uint4>::Type;
 // Polling threads add shares up as they come, and leave fewer parts than there are blocks.
 constexpr int SHARE_MESSAGES = SHARE_VECTORS / PER_MESSAGE, POLLERS = smaller(SHARE_MESSAGES, THREADS);
 constexpr int PARTS = EXCHANGE == THROUGH_L2 ? THREADS / POLLERS : BLOCKS;
 using ShareInbox = Inbox<PARTS * SHARE_VECTORS, MESSAGES>;
 constexpr int DZ_VECTORS = SEQUENCES * Hidden::STRIDE;
-static_assert(16 * (ShareInbox::SHARED_VECTORS + 2 * DZ_VECTORS + Hidden::SHARED_VECTORS) == SHARED_BYTES);
+struct DzScales {
+  float undoing[2][SEQUENCES];  // what a round's products are multiplied by
+  unsigned largest[SEQUENCES][UNIT_TILES];
+};
+static_assert(16 * (ShareInbox::SHARED_VECTORS + 2 * DZ_VECTORS + Hidden::SHARED_VECTORS) +
+                  IS_SCALED * sizeof(DzScales) ==
+              SHARED_BYTES);
 
 struct Addends {
   Either<PER_MESSAGE == 2, Score, float>::Type value[4 * PER_MESSAGE];
@@ -219,18 +276,18 @@ DEVICE void collect_shares(const Share* mailbox, uint4* parts, int round) {
     };
     poll<BLOCKS * SHARE_MESSAGES, PARTS * SHARE_MESSAGES, PER_MESSAGE>((const uint4*)mailbox, index, round, add);
 #pragma unroll
-    for (int j = 0; j < PER_MESSAGE; j++) {
-      auto word = [&](int k) { return bit_cast<unsigned>(sums[4 * j + k]); };
-      parts[PER_MESSAGE * index + j] = {word(0), word(1), word(2), word(3)};
-    }
+    for (int j = 0; j < PER_MESSAGE; j++) parts[PER_MESSAGE * index + j] = as_vector(sums + 4 * j);
   }
 }
 
 RESIDENT_KERNEL(THREADS) recurrence(const GRID_CONSTANT Job job) {
   Member self(job);
   uint4* dz_operands = (uint4*)shared_memory() + ShareInbox::SHARED_VECTORS;
+  DzScales& scales = *(DzScales*)(dz_operands + 2 * DZ_VECTORS + Hidden::SHARED_VECTORS);
+  Scale weight_scale = self.weight_scale(job);
   Hidden product(
-      dz_operands + 2 * DZ_VECTORS, self.weights(job), [](int row) { return row < UNITS ? row : -1; },
+      dz_operands + 2 * DZ_VECTORS, self.stream(job), self.weights(job), weight_scale.up,
+      [](int row) { return row < UNITS ? row : -1; },
       [&](unsigned k) { return self.weight_row(k / BLOCK_UNITS, k % BLOCK_UNITS); });
   ShareInbox inbox((uint4*)shared_memory());
   Share* mailboxes = (Share*)job.mailboxes + (i64)self.group * 2 * BLOCKS * MESSAGES;
@@ -246,12 +303,12 @@ RESIDENT_KERNEL(THREADS) recurrence(const GRID_CONSTANT Job job) {
     cells[i].dh = cells[i].state(job, job.d_final_hidden);
     cells[i].dc = cells[i].state(job, job.d_final_cell);
     cells[i].load(columns, self.steps - 1);
-    cells[i].fill_padding(job, columns);
+    fill_padding(cells[i], job, columns);
     parts_at[i] = pinned(4 * self.unit_tile * TILE_VECTORS + result_index(self.row, self.column(i)));
   }
   bool has_cells = self.has_cells();
   constexpr int DZ_STRIDE = 4 * PER_WORD * Hidden::STRIDE;
-  int dz_at = pinned(self.column(0) * DZ_STRIDE + 16 * self.unit_tile + self.row);
+  int dz_at = pinned(operand_offset(self.column(0) * DZ_STRIDE + 16 * self.unit_tile + self.row));
   int first_tile = uniform(Hidden::first_tile()), share_at = pinned(self.rank * SHARE_VECTORS + Hidden::own_slot());
   // Of each eight lanes, four ask for a gate, two for the output's gradient and two for the cell state.
   int array = self.row % 8;
@@ -265,18 +322,42 @@ RESIDENT_KERNEL(THREADS) recurrence(const GRID_CONSTANT Job job) {
   for (int round = 0; round < self.steps; round++) {
     int step = self.steps - 1 - round;
     uint4* operand = dz_operands + (round & 1) * DZ_VECTORS;
+    unsigned largest[CELLS] = {};
 #pragma unroll
     for (int i = 0; i < CELLS; i++) {
       if (!has_cells) continue;
       cells[i].retreat(step, own, sums);
-#pragma unroll
-      for (int gate = 0; gate < 4; gate++)
-        store_operand(operand, dz_at + 2 * i * PAIR_WARPS * DZ_STRIDE + gate * BLOCK_UNITS,
-                      operand_bits(cells[i].dz[gate]));
+      if constexpr (IS_SCALED) {
+        const Real* dz = cells[i].dz;
+        largest[i] = max_over_lanes<16>(magnitude(fmax(fmax(fabs(dz[0]), fabs(dz[1])), fmax(fabs(dz[2]), fabs(dz[3])))));
+        if (UNIT_TILES > 1 && self.row == 0) scales.largest[self.column(i)][self.unit_tile] = largest[i];
+      }
       cells[i].load(columns, step - 1);
     }
+    if (IS_SCALED && UNIT_TILES > 1) __syncthreads();
+#pragma unroll
+    for (int i = 0; i < CELLS; i++) {
+      if (!has_cells) continue;
+#pragma unroll
+      for (int tile = 0; IS_SCALED && UNIT_TILES > 1 && tile < UNIT_TILES; tile++)
+        largest[i] = max(largest[i], scales.largest[self.column(i)][tile]);
+      Scale scale = Scale::of(largest[i]);
+      if (IS_SCALED && self.unit_tile + self.row == 0)
+        scales.undoing[round & 1][self.column(i)] = scale.down * weight_scale.down;
+#pragma unroll
+      for (int gate = 0; gate < 4; gate++)
+        store_operand(operand, dz_at + operand_offset(2 * i * PAIR_WARPS * DZ_STRIDE + gate * BLOCK_UNITS),
+                      operand_bits(cells[i].dz[gate] * scale.up));
+    }
     __syncthreads();
-    product.multiply(operand, [&](int own_tile, int octet, uint4 share) {
+    float undoing[OCTETS][2];
+#pragma unroll
+    for (int j = 0; j < 2 * OCTETS; j++)
+      undoing[j / 2][j % 2] = IS_SCALED ? scales.undoing[round & 1][j / 2 * 8 + threadIdx.x % 4 * 2 + j % 2] : 1;
+    product.multiply(operand, [&](int own_tile, int octet, float* sums) {
+#pragma unroll
+      for (int j = 0; IS_SCALED && j < 4; j++) sums[j] *= undoing[octet][j % 2];
+      uint4 share = as_vector(sums);
       unsigned tile = first_tile + own_tile;
       int index = share_at + tile % UNIT_TILES * TILE_VECTORS + 32 * octet;
       if constexpr (EXCHANGE == THROUGH_L2) {
@@ -306,7 +387,7 @@ RESIDENT_KERNEL(THREADS) recurrence(const GRID_CONSTANT Job job) {
 #pragma unroll
   for (int i = 0; i < CELLS; i++) {
     cells[i].store_state(job);
-    cells[i].store_dz(job.step_dz + cells[i].state_index(job, 4), cells[i].exists && job.step_dz != nullptr);
+    cells[i].store_dz(job.step_dz + cells[i].state_index(job, 4), cells[i].exists && job.initial_hidden != nullptr);
     // The first cell's sequence gets all of the thread's sums; they are added over the batch anyway.
 #pragma unroll
     for (int part = 0; part < SUMMED_ROWS; part++)

@@ -2,24 +2,19 @@
 //
 //   result[16 * TILES, SEQUENCES] = weights[16 * TILES, depth] * operand[SEQUENCES, depth]^T
 //
-// Depth is counted in chunks of 16 words, a word being two halves or one TF32. A lane takes four adjacent words
-// of a chunk in one 16-byte load, and the weights are loaded in the same order, so no ldmatrix is needed.
-// The first REGISTER_FRAGMENTS fragments of each thread live in registers, the rest in shared memory.
+// Depth is counted in chunks of 16 words (see operands.cuh). A lane takes four adjacent words of a chunk in one
+// 16-byte load, and the weights are loaded in the same order, so no ldmatrix is needed. A tile's chunk is two
+// fragments: its two halves in depth, or if SPLIT its high and its low parts.
+//
+// Of each thread's fragments, REGISTER_FRAGMENTS live in registers and the next in shared memory. If that is not all,
+// STREAMED_FRAGMENTS, spread evenly among the others, come from the L2 at every step, some turns before their use.
 #pragma once
-#include "runtime/cuda/common.cuh"
+#include "rnn/cuda/operands.cuh"
 
 constexpr int WARPS = 8, THREADS = 32 * WARPS;
-constexpr int PER_WORD = 4 / sizeof(Score);
 constexpr int OCTETS = SEQUENCES / 8;
-using Bits = Either<PER_WORD == 2, unsigned short, unsigned>::Type;
-
-// A value as the tensor cores take it. They cut TF32's spare bits off, so it is rounded first.
-DEVICE unsigned operand_bits(Real value) {
-  if constexpr (PER_WORD == 2) return bit_cast<Bits>(narrow(value));
-  return value != value ? 0x7FC00000 : (bit_cast<unsigned>(value) + 0x1000) & ~0x1FFFu;
-}
-
-DEVICE void store_operand(void* words, int index, unsigned bits) { ((Bits*)words)[index] = bits; }
+constexpr int STREAMED = STREAMED_FRAGMENTS, AHEAD = STREAMED > 0 ? 8 : 1;
+static_assert(STREAMED % AHEAD == 0);
 
 // In 16-byte units. An odd number of chunks puts neighbouring rows in different banks.
 DEVICE constexpr int operand_stride(int chunks) { return 4 * (chunks | 1); }
@@ -31,65 +26,105 @@ DEVICE int result_index(int row, int column) {
   return (column / 8 * 32 + vector_slot(row % 8, column % 8 / 2)) * 4 + row / 8 * 2 + column % 2;
 }
 
+DEVICE uint4 as_vector(const float* values) {
+  auto word = [&](int index) { return bit_cast<unsigned>(values[index]); };
+  return {word(0), word(1), word(2), word(3)};
+}
+
 template <int TILES, int CHUNKS, int ROW_WARPS>
 struct Product {
   static constexpr int DEPTH_WARPS = WARPS / ROW_WARPS;  // each leaves a partial sum
   static constexpr int OWN_TILES = ceil_div(TILES, ROW_WARPS), OWN_CHUNKS = ceil_div(CHUNKS, DEPTH_WARPS);
   static constexpr int STRIDE = operand_stride(OWN_CHUNKS * DEPTH_WARPS);
-  static constexpr int FRAGMENTS = 2 * OWN_TILES * OWN_CHUNKS, HELD = smaller(FRAGMENTS, REGISTER_FRAGMENTS);
-  static constexpr int SHARED_VECTORS = (FRAGMENTS - HELD) * THREADS;
-  static constexpr int AT_ONCE = smaller(OWN_TILES, OCTETS > 2 ? 2 : 4);
-  static constexpr int CHAINS = AT_ONCE * OCTETS < 4 ? 2 : 1;  // enough independent sums to hide the latency
+  static constexpr int FRAGMENTS = 2 * OWN_TILES * OWN_CHUNKS, KEPT = FRAGMENTS - STREAMED;
+  static constexpr int HELD = smaller(KEPT, REGISTER_FRAGMENTS), SHARED_VECTORS = (KEPT - HELD) * THREADS;
+  static constexpr int AT_ONCE = smaller(OWN_TILES, OCTETS > (OPERANDS == SPLIT ? 1 : 2) ? 2 : 4);
+  // Enough independent sums to hide the latency. SPLIT's small terms get their own, as tensor cores round down.
+  static constexpr int CHAINS = OPERANDS == SPLIT || AT_ONCE * OCTETS < 4 ? 2 : 1;
 
-  uint4 held[HELD];
-  uint4* spilled;
-  int operand_offset;
+  uint4 held[HELD], arriving[AHEAD];
+  uint4 *spilled, *stream;
+  int operand_at;
 
   DEVICE static int first_tile() { return threadIdx.x / 32 % ROW_WARPS * OWN_TILES; }
   DEVICE static int own_slot() { return vector_slot(threadIdx.x % 32 / 4, threadIdx.x % 4); }
   DEVICE static int depth_warp() { return threadIdx.x / 32 / ROW_WARPS; }
 
+  // Fragments are numbered in the order of their use: by set of AT_ONCE tiles, by chunk, by half, by tile.
+  DEVICE static constexpr int set_size(int first) { return smaller(AT_ONCE, OWN_TILES - first); }
+  DEVICE static constexpr int kept_before(int fragment) { return fragment * KEPT / FRAGMENTS; }
+  DEVICE static constexpr int nth_kept(int n) { return ceil_div((n + 1) * FRAGMENTS, KEPT) - 1; }
+  DEVICE static constexpr int nth_streamed(int n) { return n * FRAGMENTS / larger(STREAMED, 1); }
+
   // A weight is at `weights[row_offset(row) + depth_offset(k)]`; either offset is negative for padding.
   // There is no branch here, so that the loads are all in flight together.
   template <class Rows, class Depth>
-  DEVICE static uint4 fetch(int fragment, const Score* weights, Rows row_offset, Depth depth_offset) {
-    int lane = threadIdx.x % 32, row = (first_tile() + fragment / 2 / OWN_CHUNKS) * 16 + lane / 4;
-    int word = (depth_warp() * OWN_CHUNKS + fragment / 2 % OWN_CHUNKS) * 16 + lane % 4 * 4 + fragment % 2 * 2;
+  DEVICE static uint4 fetch(unsigned fragment, const Score* weights, float scale, Rows row_offset, Depth depth_offset) {
+    int first = fragment / (2 * AT_ONCE * OWN_CHUNKS) * AT_ONCE, in_set = fragment % (2 * AT_ONCE * OWN_CHUNKS);
+    int turn = set_size(first) == AT_ONCE ? in_set / AT_ONCE : in_set / larger(OWN_TILES % AT_ONCE, 1);
+    int lane = threadIdx.x % 32, row = (first_tile() + first + in_set - turn * set_size(first)) * 16 + lane / 4;
+    int word = (depth_warp() * OWN_CHUNKS + turn / 2) * 16 + lane % 4 * 4, half = turn % 2;
+    constexpr int PER_REGISTER = OPERANDS == TF32 ? 1 : 2;
+    int first_k = OPERANDS == SPLIT ? word : (word + 2 * half) * PER_WORD;
     unsigned words[4] = {};
 #pragma unroll
-    for (int i = 0; i < 4 * PER_WORD; i++) {
-      int across = row_offset(row + i % 2 * 8), along = depth_offset((word + i / 2 % 2) * PER_WORD + i / 4);
+    for (int i = 0; i < 4 * PER_REGISTER; i++) {
+      int across = row_offset(row + i % 2 * 8), along = depth_offset(first_k + i / 2 % 2 * PER_REGISTER + i / 4);
       bool real = (across | along) >= 0;
       Score weight = weights[real ? across + along : 0];
-      if constexpr (PER_WORD == 2) words[i % 4] |= (real ? bit_cast<Bits>(weight) : 0u) << (i / 4 * 16);
-      else words[i] = real ? operand_bits(widen(weight)) : 0;
+      unsigned bits;
+      if constexpr (OPERANDS == HALVES) bits = bit_cast<unsigned short>(weight);
+      else bits = operand_bits(widen(weight) * scale);
+      if (OPERANDS == SPLIT) bits = half ? bits & 0xFFFF : bits >> 16;
+      words[i % 4] |= (real ? bits : 0) << (i / 4 * 16);
     }
     return {words[0], words[1], words[2], words[3]};
   }
 
+  // Blocks with the same weights write the same stream, and a thread reads only what it has written itself.
   template <class... Source>
-  DEVICE Product(uint4* shared, Source... source) : spilled(shared + threadIdx.x) {
-    operand_offset = pinned(threadIdx.x % 32 / 4 * STRIDE + depth_warp() * OWN_CHUNKS * 4 + threadIdx.x % 4);
-#pragma unroll 8
-    for (int fragment = HELD; fragment < FRAGMENTS; fragment++)
-      spilled[(fragment - HELD) * THREADS] = fetch(fragment, source...);
+  DEVICE Product(uint4* shared, uint4* global, Source... source)
+      : spilled(shared + threadIdx.x), stream(global + threadIdx.x) {
+    operand_at = pinned(threadIdx.x % 32 / 4 * STRIDE + depth_warp() * OWN_CHUNKS * 4 + threadIdx.x % 4);
+    // Held ones first, then shared, then streamed. Unrolled whole, the loads would all come first, and spill.
+    constexpr int BATCH = smaller(FRAGMENTS, 8);
+#pragma unroll 1
+    for (int first = 0; first < FRAGMENTS; first += BATCH) {
+      uint4 fetched[BATCH];
 #pragma unroll
-    for (int fragment = 0; fragment < HELD; fragment++) held[fragment] = fetch(fragment, source...);
+      for (int i = 0; i < BATCH; i++) {
+        unsigned n = smaller(first + i, FRAGMENTS - 1);
+        fetched[i] = fetch(n < KEPT ? nth_kept(n) : nth_streamed(n - KEPT), source...);
+      }
+#pragma unroll
+      for (int n = 0; n < HELD; n++)
+        if (n / BATCH * BATCH == first) held[n] = fetched[n % BATCH];
+#pragma unroll
+      for (int i = 0, n = first; i < BATCH; i++, n++) {
+        if (HELD < KEPT && n >= HELD && n < KEPT) spilled[(n - HELD) * THREADS] = fetched[i];
+        if (STREAMED > 0 && n >= KEPT && n < FRAGMENTS) store_relaxed(stream + (n - KEPT) * THREADS, fetched[i]);
+      }
+    }
+#pragma unroll
+    for (int n = 0; n < smaller(AHEAD, STREAMED); n++) arriving[n] = load_relaxed(stream + n * THREADS);
   }
 
-  DEVICE static void mma(float (&sums)[4], uint4 a, unsigned b0, unsigned b1) {
-    if constexpr (SHORT_MMA) short_mma_float16(sums, a, b0, b1);
-    else if constexpr (same_type<Score, float16>) mma_float16(sums, a, b0, b1);
-    else if constexpr (same_type<Score, bfloat16>) mma_bfloat16(sums, a, b0, b1);
-    else mma_tf32(sums, a, b0, b1);
+  DEVICE uint4 take(int fragment) {
+    int kept = kept_before(fragment), n = fragment - kept;
+    if (kept_before(fragment + 1) > kept)
+      return kept < HELD ? held[smaller(kept, HELD - 1)] : spilled[(kept - HELD) * THREADS];
+    uint4 arrived = arriving[n % AHEAD];
+    arriving[n % AHEAD] = load_relaxed(stream + (n + AHEAD) % larger(STREAMED, 1) * THREADS);
+    return arrived;
   }
 
-  // Calls `emit(tile, octet, vector)` for this thread's results; the tile counts from `first_tile()`.
+  // Calls `emit(tile, octet, sums)` for this thread's results; the tile counts from `first_tile()`.
   template <class Emit>
-  DEVICE void multiply(const uint4* operand, Emit emit) const {
-    operand += operand_offset;
+  DEVICE void multiply(const uint4* operands, Emit emit) {
 #pragma unroll
     for (int first = 0; first < OWN_TILES; first += AT_ONCE) {
+      // The compiler would keep the operand in registers from one set to the next, however long it is.
+      const uint4* operand = operands + (first > 0 && OCTETS * OWN_CHUNKS > 8 ? pinned(operand_at) : operand_at);
       float sums[AT_ONCE][OCTETS][CHAINS][4] = {};
 #pragma unroll
       for (int chunk = 0; chunk < OWN_CHUNKS; chunk++) {
@@ -98,13 +133,15 @@ struct Product {
         for (int octet = 0; octet < OCTETS; octet++) right[octet] = operand[octet * 8 * STRIDE + chunk * 4];
 #pragma unroll
         for (int i = 0; i < 2 * AT_ONCE; i++) {
-          int half = i / AT_ONCE, tile = i % AT_ONCE, fragment = ((first + tile) * OWN_CHUNKS + chunk) * 2 + half;
-          if (fragment >= FRAGMENTS) continue;
-          uint4 left = fragment < HELD ? held[smaller(fragment, HELD - 1)] : spilled[(fragment - HELD) * THREADS];
+          int half = i / AT_ONCE, tile = i % AT_ONCE;
+          if (tile >= set_size(first)) continue;
+          uint4 left = take(2 * first * OWN_CHUNKS + (2 * chunk + half) * set_size(first) + tile);
 #pragma unroll
           for (int octet = 0; octet < OCTETS; octet++) {
             uint4 b = right[octet];
-            mma(sums[tile][octet][half % CHAINS], left, half ? b.z : b.x, half ? b.w : b.y);
+            float (&chains)[CHAINS][4] = sums[tile][octet];
+            if (OPERANDS == SPLIT && !half) mma(chains[0], left, b.z, b.w);
+            mma(chains[OPERANDS == SPLIT ? CHAINS - 1 : half % CHAINS], left, half ? b.z : b.x, half ? b.w : b.y);
           }
         }
       }
@@ -112,13 +149,11 @@ struct Product {
       for (int i = 0; i < AT_ONCE * OCTETS; i++) {
         int tile = i / OCTETS, octet = i % OCTETS;
         if (first + tile >= OWN_TILES || (TILES % ROW_WARPS != 0 && first_tile() + first + tile >= TILES)) continue;
-        unsigned bits[4];
+        float (&chains)[CHAINS][4] = sums[tile][octet];
 #pragma unroll
-        for (int j = 0; j < 4; j++) {
-          float (&chains)[CHAINS][4] = sums[tile][octet];
-          bits[j] = bit_cast<unsigned>(CHAINS == 2 ? chains[0][j] + chains[CHAINS - 1][j] : chains[0][j]);
-        }
-        emit(first + tile, octet, uint4{bits[0], bits[1], bits[2], bits[3]});
+        for (int j = 0; CHAINS == 2 && j < 4; j++)
+          chains[0][j] = fma(chains[CHAINS - 1][j], OPERANDS == SPLIT ? 1 / LOW_SCALE : 1.0f, chains[0][j]);
+        emit(first + tile, octet, chains[0]);
       }
     }
   }

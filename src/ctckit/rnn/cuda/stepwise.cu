@@ -1,7 +1,7 @@
 // The tier that takes any size and precision: cuBLAS multiplies by the recurrent weights, then one of these
 // kernels does a step's cells. A thread owns a cell, and the order of launches is the only synchronisation.
-// The states wait in global memory between launches. A launch with step -1 comes before the forward pass and
-// after the backward pass.
+// The states wait in global memory between launches. Backwards, cuBLAS adds its product to the dh that the
+// kernel leaves: 0, or the final state's gradient if the sequence has not begun.
 #define TENSOR_CORE_GRADE false
 #include "rnn/cells/lstm.cuh"
 
@@ -12,23 +12,25 @@ DEVICE void locate(Place& place, const Job& job) {
   place.locate(job, row / DIRECTIONS, row % DIRECTIONS, thread % UNITS);
 }
 
+// Whichever way a sequence runs, the frames from its length on are padding.
+DEVICE bool pads(const Place& place, const Job& job) { return !place.active(job.step) && job.step < job.steps; }
+
 KERNEL(THREADS) step_forward(const GRID_CONSTANT Job job) {
   ForwardCell cell = {};
   locate(cell, job);
   if (!cell.exists) return;
-  cell.h = cell.state(job, job.step < 0 ? job.initial_hidden : job.final_hidden);
-  cell.c = cell.state(job, job.step < 0 ? job.initial_cell : job.carried);
+  cell.h = cell.state(job, job.step == 0 ? job.initial_hidden : job.final_hidden);
+  cell.c = cell.state(job, job.step == 0 ? job.initial_cell : job.carried);
   Columns columns(job, cell.unit);
-  if (job.step < 0) {
-    cell.fill_padding(job, columns);
-  } else {
-    const Real* product = job.product + cell.state_index(job, 4);
-    Real recurrent[4] = {product[0], product[UNITS], product[2 * UNITS], product[3 * UNITS]};
-    cell.load(columns, job.step);
-    cell.advance(job.step, UnitParameters(job, cell.direction, cell.unit), recurrent);
-    __syncwarp();
-    cell.store(columns, job.step, job.cells != nullptr);
-  }
+  Real recurrent[4] = {};
+#pragma unroll
+  for (int gate = 0; gate < 4; gate++)
+    if (job.product != nullptr) recurrent[gate] = job.product[cell.state_index(job, 4) + gate * UNITS];
+  cell.load(columns, job.step);
+  cell.advance(job.step, UnitParameters(job, cell.direction, cell.unit), recurrent);
+  __syncwarp();
+  cell.store(columns, job.step, job.cells != nullptr);
+  if (pads(cell, job)) cell.pad(job, columns, job.step);
   job.carried[cell.state_index(job)] = cell.c;
   cell.store_state(job);
 }
@@ -37,23 +39,24 @@ KERNEL(THREADS) step_backward(const GRID_CONSTANT Job job) {
   BackwardCell cell = {};
   locate(cell, job);
   if (!cell.exists) return;
-  bool is_first = job.step == job.steps - 1;
+  bool is_first = job.step >= job.steps - 1;
   Columns columns(job, cell.unit);
-  if (is_first) cell.fill_padding(job, columns);
-  cell.dh = cell.active(job.step + 1) ? cell.state(job, job.product) : cell.state(job, job.d_final_hidden);
+  cell.dh = is_first ? cell.state(job, job.d_final_hidden) : cell.state(job, job.product);
   cell.dc = is_first ? cell.state(job, job.d_final_cell) : cell.state(job, job.carried);
+  auto changes = [](int part) { return PEEPHOLES || part < 4; };
   Real sums[SUMMED_ROWS];
 #pragma unroll
-  for (int part = 0; part < SUMMED_ROWS; part++) sums[part] = is_first ? 0 : cell.own_sums(job)[part * UNITS];
-  if (job.step < 0) {
-    cell.store_state(job);
-  } else {
-    cell.load(columns, job.step);
-    cell.retreat(job.step, UnitParameters(job, cell.direction, cell.unit), sums);
-    cell.store_dz(in_row<4>(columns.dz, cell.row(job.step)), cell.active(job.step));
-    cell.store_dz(job.step_dz + cell.state_index(job, 4), true);
-    job.carried[cell.state_index(job)] = cell.dc;
-  }
+  for (int part = 0; part < SUMMED_ROWS; part++)
+    sums[part] = is_first || !changes(part) ? 0 : cell.own_sums(job)[part * UNITS];
+  cell.load(columns, job.step);
+  cell.retreat(job.step, UnitParameters(job, cell.direction, cell.unit), sums);
+  cell.store_dz(in_row<4>(columns.dz, cell.row(job.step)), cell.active(job.step));
+  cell.store_dz(job.step_dz + cell.state_index(job, 4), true);
+  if (pads(cell, job)) cell.pad(job, columns, job.step);
+  if (cell.active(job.step)) cell.dh = 0;
+  job.product[cell.state_index(job)] = cell.dh, job.carried[cell.state_index(job)] = cell.dc;
+  if (job.step == 0) cell.store_state(job);
 #pragma unroll
-  for (int part = 0; part < SUMMED_ROWS; part++) cell.own_sums(job)[part * UNITS] = sums[part];
+  for (int part = 0; part < SUMMED_ROWS; part++)
+    if (is_first || changes(part)) cell.own_sums(job)[part * UNITS] = sums[part];
 }

@@ -78,6 +78,14 @@ DEVICE T sum_over_lanes(T value) {
   return value;
 }
 
+template <int LANES>
+DEVICE unsigned max_over_lanes(unsigned value) {
+#pragma unroll
+  for (int distance = LANES / 2; distance > 0; distance /= 2)
+    value = max(value, __shfl_xor_sync(ALL_LANES, value, distance));
+  return value;
+}
+
 #ifdef DTYPE
 using Score = DTYPE;  // how values are stored
 constexpr bool DOUBLE = same_type<Score, double>;

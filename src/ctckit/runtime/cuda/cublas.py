@@ -4,6 +4,7 @@
 """
 
 import struct
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from ctckit.runtime.cuda.gpu import Gpu, function_address
@@ -22,6 +23,11 @@ class Matrix(NamedTuple):
     address: Int
     row_stride: Int
     transposed: bool = False
+    batch_stride: Int = 0  # in elements, as is the other
+
+    @property
+    def T(self) -> "Matrix":
+        return self._replace(transposed=not self.transposed)
 
 
 class Products:
@@ -31,18 +37,22 @@ class Products:
         self._compute = {"float64": _COMPUTE_64F, "float32": for_float32}.get(dtype, _COMPUTE_32F)
 
     def multiply(
-        self, c: Matrix, a: Matrix, b: Matrix, sizes: tuple[Int, Int, Int], add: bool = False, wide: bool = False
+        self, c: Matrix, a: Matrix, b: Matrix, sizes: Sequence[Int], add: Int = 0, wide: bool = False, batch: int = 1
     ) -> None:
         """`c = a @ b`, for (rows, columns, depth). `add` adds to `c`, and `wide` makes it float32 beside halves."""
         (rows, columns, depth), kind, dtype = sizes, _DATA_TYPES[self._dtype], self._dtype
         (one,) = struct.unpack("q", struct.pack("d" if dtype == "float64" else "f4x", 1))
+
+        def words(matrix: Matrix, kind: int) -> list[Int]:
+            return [matrix.address, kind, matrix.row_stride, *[matrix.batch_stride] * (batch > 1)]
+
         with self._steps.when(rows * columns * depth):
             # cuBLAS is column-major, so it is asked for the transpose: c^T = b^T a^T.
             self._steps.call(
-                function_address(self._library, "cublasGemmEx"),
+                function_address(self._library, "cublasGemmStridedBatchedEx" if batch > 1 else "cublasGemmEx"),
                 *(self._handle, b.transposed, a.transposed, columns, rows, depth, block(one)),
-                *(b.address, kind, b.row_stride, a.address, kind, a.row_stride, block(one if add else 0)),
-                *(c.address, 0 if wide and dtype != "float64" else kind, c.row_stride),
-                *(self._compute, _DEFAULT_ALGORITHM),
+                *(*words(b, kind), *words(a, kind), block(one * add)),
+                *words(c, 0 if wide and dtype != "float64" else kind),
+                *(*[batch] * (batch > 1), self._compute, _DEFAULT_ALGORITHM),
                 explain=lambda status: f"cuBLAS failed with status {status} on a {dtype} product",
             )

@@ -18,7 +18,7 @@ from ctckit.runtime.steps import UPLOAD_BYTES, Steps
 OLDEST_CAPABILITY = 75
 UPLOAD, UPLOAD_CONSTANTS = Program(__file__, "upload.cu"), (("CAPACITY", UPLOAD_BYTES // 4),)
 # cuda.h's numbers for the attributes of a device, a function and a launch.
-_MULTIPROCESSORS, _MAJOR, _MINOR, _SHARED_BYTES_OPT_IN = 16, 75, 76, 97
+_MULTIPROCESSORS, _L2_BYTES, _MAJOR, _MINOR, _SHARED_BYTES_OPT_IN = 16, 38, 75, 76, 97
 _MOST_DYNAMIC_SHARED_BYTES, _LARGE_CLUSTERS_ALLOWED = 8, 14
 _COOPERATIVE, _CLUSTER_SIZE = 2, 4
 _HIGH = 1 << 32  # two 32-bit fields share a word
@@ -60,7 +60,7 @@ class Gpu:
                 f"ctckit's kernels need a GPU of sm_{OLDEST_CAPABILITY} (Turing) or later, "
                 f"and cuda:{index} is sm_{self.capability}"
             )
-        self.multiprocessors = self._property(_MULTIPROCESSORS)
+        self.multiprocessors, self.l2_bytes = self._property(_MULTIPROCESSORS), self._property(_L2_BYTES)
         self.shared_bytes = self._property(_SHARED_BYTES_OPT_IN)  # the most that a block may ask for
         self._call("cuDevicePrimaryCtxRetain", byref(self._context), self._device)
         self._module, self._loading = functools.cache(self._load), threading.Lock()

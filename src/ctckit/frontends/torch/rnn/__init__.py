@@ -1,5 +1,6 @@
-"""One recurrent layer on tensors: casts them, picks the route, and hands each its gradient."""
+"""A stack of recurrent layers on tensors: casts them, picks the route, and hands each its gradient."""
 
+import itertools
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,81 +12,112 @@ from ctckit.frontends.torch import gate, operators
 from ctckit.frontends.torch.devices import DTYPES, NAMES, runs_on_gpu
 from ctckit.frontends.torch.gate import Context
 from ctckit.frontends.torch.operators import as_tensor
-from ctckit.frontends.torch.rnn import definition, onnx, registered
-from ctckit.frontends.torch.rnn.registered import INPUTS, begin, by_input, wanted_of
+from ctckit.frontends.torch.rnn import definition, layered, onnx, registered
+from ctckit.frontends.torch.rnn.registered import begin, by_input, wanted_of
 from ctckit.rnn import plan
-from ctckit.rnn.layer import Inputs, Layer, Settings
+from ctckit.rnn.layer import Form, Inputs, Settings, Stack
 from ctckit.rnn.plan import Results
 from ctckit.runtime import checks
 from ctckit.runtime.arrays import Integers, real_dtype
 
+Tensors = Sequence[Any]  # as `Form` lists them; a state may be None
 
-def run_layer(inputs: Inputs, lengths: Integers, settings: Settings) -> Sequence[Tensor]:
-    """The output `(T, B, D * H)` and the final h and c `(D, B, H)`, in the dtype of x."""
-    x = inputs.x
+
+def run_stack(given: Tensors, lengths: Integers, form: Form) -> Sequence[Tensor]:
+    """The output and the final h and c, in the dtype of x. If the call is direct, it is one node of autograd's."""
     if gate.is_exported():
-        return onnx.run_layer(inputs, as_tensor("lengths", lengths), settings)
-    inputs = _as_kernels_take(inputs)
-    if gate.is_direct(*inputs):
-        results = _directly(inputs, lengths, settings, operators.saves(*inputs))[1]
-    elif gate.in_forward_mode():
-        Layer.of(inputs, NAMES[x.dtype], settings)
-        if not isinstance(lengths, Tensor):
-            lengths = checks.sequence_lengths("lengths", lengths, x.shape[1], x.shape[0], unit="steps")
-        results = Results(*definition.run_layer(inputs, as_tensor("lengths", lengths), settings))
+        return layered.run(onnx.run_layer, given, as_tensor("lengths", lengths), form)
+    tensors = _as_kernels_take(given)
+    if not gate.is_direct(*tensors):
+        results = layered.run(_indirectly, tensors, lengths, form)
+    elif any(parameter is None for parameter in tensors[3:]):  # a module's biases can be removed
+        results = layered.run(_as_stack, tensors, lengths, form)
     else:
-        results = registered.forward(inputs, as_tensor("lengths", lengths), settings, operators.saves(*inputs))
-    return results[:3] if inputs.x.dtype == x.dtype else [result.to(x.dtype) for result in results[:3]]
+        call = begin(tensors, lengths, form)
+        projects = form.kinds[-1] == "projection"
+        if projects and call.folding_pays():
+            results = layered.run(_as_stack, tensors, lengths, form)
+        else:
+            output, h, c, _ = _directly(call, tensors, operators.saves(*tensors))
+            h = layered.kept_where_empty(h, tensors, lengths) if projects else h
+            results = output, output if h is None else h, c
+    dtype = given[0].dtype
+    return results if tensors[0].dtype == dtype else [result.to(dtype) for result in results]
 
 
-def projected_layer(inputs: Inputs, lengths: np.ndarray, settings: Settings) -> tuple[plan.Call, Results]:
+def layer_on_gates(tensors: Tensors, lengths: np.ndarray, form: Form) -> tuple[plan.Call, Results]:
     """Inside `gate.directly`, on tensors as the kernels take them. The saved bytes are viewed as reals."""
-    call, results = _directly(inputs, lengths, settings, True)
-    saved = results.saved.view(DTYPES[real_dtype(call.layer.dtype)])
+    results = _directly(call := begin(tensors, lengths, form), tensors, True)
+    saved = results.saved.view(DTYPES[real_dtype(call.stack.dtype)])
     return call, results._replace(final_cell=results.final_cell.detach(), saved=saved)
 
 
-def _as_kernels_take(inputs: Inputs) -> Inputs:
+def _as_kernels_take(tensors: Tensors) -> Tensors:
     """The CPU computes halves in float32, and the cell state is never a half."""
-    real, device = torch.promote_types(inputs.x.dtype, torch.float32), inputs.x.device
-    working = inputs.x.dtype if runs_on_gpu(inputs.x) else real
-    dtypes = [real if name == "initial_cell" else working for name in Inputs._fields]
-    pairs = zip(inputs, dtypes, strict=True)
-    return Inputs(
-        *[t if t is None or (t.dtype == dtype and t.device == device) else t.to(device, dtype) for t, dtype in pairs]
-    )
+    x = tensors[0]
+    real, device = torch.float64 if x.dtype == torch.float64 else torch.float32, x.device
+    dtypes = [x.dtype if x.dtype == real or runs_on_gpu(x) else real] * len(tensors)
+    dtypes[2] = real
+    pairs = zip(tensors, dtypes, strict=True)
+    return [t if t is None or (t.dtype == dtype and t.device == device) else t.to(device, dtype) for t, dtype in pairs]
 
 
-def _dense(tensors: Sequence[Tensor | None]) -> list[Tensor | None]:
+def _as_stack(inputs: Inputs, lengths: Integers, settings: Settings) -> Sequence[Tensor]:
+    tensors, form = inputs.as_stack(settings)
+    return run_stack(tensors, lengths, form)
+
+
+def _indirectly(inputs: Inputs, lengths: Integers, settings: Settings) -> Sequence[Tensor]:
+    if not gate.in_forward_mode():
+        inputs = Inputs(*_as_kernels_take(inputs))  # autocast may have narrowed a folded projection
+        return registered.forward(inputs, as_tensor("lengths", lengths), settings, operators.saves(*inputs))[:3]
+    (tensors, form), x = inputs.as_stack(settings), inputs.x
+    Stack.of(tensors, NAMES[x.dtype], form, cached=False)
+    if not isinstance(lengths, Tensor):
+        lengths = checks.sequence_lengths("lengths", lengths, x.shape[1], x.shape[0], unit="steps")
+    return definition.run_layer(inputs, as_tensor("lengths", lengths), settings)
+
+
+def _dense(tensors: Tensors) -> Tensors:
     return [None if tensor is None else tensor.contiguous() for tensor in tensors]
 
 
-def _directly(inputs: Inputs, lengths: Integers, settings: Settings, saves: bool) -> tuple[plan.Call, Results]:
-    inputs = Inputs(*_dense(inputs))
-    call = begin(inputs, lengths, settings)
-    return call, Results(*_direct_layer(*inputs, call)) if saves else call.forward(inputs, False)
+def _directly(call: plan.Call, tensors: Tensors, saves: bool) -> Results:
+    tensors = _dense(tensors)
+    return Results(*_direct_stack(*tensors, call)) if saves else call.forward(tensors, False)
 
 
 class _Direct(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Context, *arguments: Any) -> tuple[Tensor, ...]:
-        inputs, ctx.call = Inputs(*arguments[:INPUTS]), arguments[INPUTS]
-        results = ctx.call.forward(inputs, True)
-        ctx.save_for_backward(results.output, results.saved, *inputs, *operators.watched([ctx.call.lengths]))
+        *tensors, ctx.call = arguments
+        results = ctx.call.forward(tensors, True)
+        ctx.save_for_backward(results.output, results.saved, *tensors, *operators.watched([ctx.call.lengths]))
         ctx.set_materialize_grads(False)
         return tuple(results)
 
     @staticmethod
     def backward(ctx: Context, *given: Tensor | None) -> tuple[Tensor | None, ...]:
-        (output, saved, *tensors), call, needs = ctx.saved_tensors, ctx.call, Inputs(*ctx.needs_input_grad[:INPUTS])
-        inputs, results = Inputs(*tensors[:INPUTS]), Results(output, None, None, saved)
-        upstream = Results(torch.zeros_like(output) if given[0] is None else given[0], *given[1:3])
-        if torch.is_grad_enabled() or not gate.is_direct(*upstream, output, saved, *inputs):
-            lengths = as_tensor("lengths", call.lengths)
-            found = registered.backward(inputs, lengths, call.layer.settings, results, upstream, wanted_of(needs))
-        else:
-            found = call.backward(Inputs(*_dense(inputs)), results, Results(*_dense(upstream)), wanted_of(needs))
-        return *by_input(call.layer, needs, found), None
+        (output, saved, *tensors), call, needs = ctx.saved_tensors, ctx.call, ctx.needs_input_grad[:-1]
+        del tensors[len(needs) :]
+        upstream = torch.zeros_like(output) if given[0] is None else given[0], *given[1:3]
+        if torch.is_grad_enabled() or not gate.is_direct(output, saved, *upstream, *tensors):
+            return *_through_operators(call, tensors, needs, upstream), None
+        results = Results(output, None, None, saved)
+        found = call.backward(_dense(tensors), results, Results(*_dense(upstream)), wanted_of(needs))
+        return *by_input(call.stack, needs, found), None
 
 
-_direct_layer = operators.plain_apply(_Direct)
+def _through_operators(call: plan.Call, tensors: Tensors, needs: Sequence[bool], upstream: Tensors) -> Tensors:
+    """For a backward pass that is watched, or is to be differentiated: runs the stack again where torch can see it."""
+    again = torch.is_grad_enabled()
+    with torch.enable_grad():
+        # A view for each, since one tensor may be given twice, or be computed from another.
+        tensors = [each.view_as(each) if needed else each for each, needed in zip(tensors, needs, strict=True)]
+        results = layered.run(_indirectly, tensors, call.lengths, call.stack.form)
+        used, weights = zip(*[pair for pair in zip(results, upstream, strict=True) if pair[1] is not None], strict=True)
+        found = iter(torch.autograd.grad(used, list(itertools.compress(tensors, needs)), weights, create_graph=again))
+    return [next(found) if needed else None for needed in needs]
+
+
+_direct_stack = operators.plain_apply(_Direct)

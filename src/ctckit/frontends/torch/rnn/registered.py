@@ -5,14 +5,14 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, backends
 
 from ctckit.frontends.torch import operators
 from ctckit.frontends.torch.devices import NAMES, device_of, runs_on_gpu
 from ctckit.frontends.torch.gate import Context
 from ctckit.frontends.torch.rnn import definition
 from ctckit.rnn import plan
-from ctckit.rnn.layer import Activations, Inputs, Layer, Settings, Wanted
+from ctckit.rnn.layer import Activations, Form, Inputs, Settings, Stack, Wanted
 from ctckit.rnn.plan import Gradients, Results
 from ctckit.runtime.arrays import Integers, real_dtype
 from ctckit.runtime.steps import Output
@@ -20,27 +20,36 @@ from ctckit.runtime.steps import Output
 INPUTS = len(Inputs._fields)
 
 
-def begin(inputs: Inputs, lengths: Integers, settings: Settings) -> plan.Call:
-    if settings.allow_tf32 is None and inputs.x.dtype == torch.float32 and runs_on_gpu(inputs.x):
-        # As for cuDNN. Read from `fp32_precision`, because the older `allow_tf32` raises once the two kinds are mixed.
-        scopes: Sequence[Any] = torch.backends.cudnn.rnn, torch.backends.cudnn, torch.backends
-        precision = next((each for scope in scopes if (each := scope.fp32_precision) != "none"), "ieee")
-        settings = Settings(settings.activations, settings.reverse, precision == "tf32")
-    return plan.Call(device_of(inputs.x), inputs, lengths, settings)
+def begin(tensors: Sequence[Any], lengths: Integers, form: Form) -> plan.Call:
+    x, settings = tensors[0], form.settings
+    device = device_of(x)
+    if device.gpu is not None and settings.allow_tf32 is None and x.dtype == torch.float32:
+        # torch's cell is two matrix products, and its layer is cuDNN's. Read from `fp32_precision`, because the older
+        # `allow_tf32` raises once the two kinds of flag are mixed.
+        scopes: Sequence[Any] = [backends.cuda.matmul] if form.one_step else [backends.cudnn.rnn, backends.cudnn]
+        precision = next((each for scope in (*scopes, backends) if (each := scope.fp32_precision) != "none"), "ieee")
+        form = Form(*form[:2], Settings(*settings[:2], precision == "tf32"), form.one_step)
+    return plan.Call(device, tensors, lengths, form)
 
 
-def wanted_of(needs: Inputs) -> Wanted:
-    return Wanted(needs.x, any(map(any, needs.directions())), needs.initial_hidden or needs.initial_cell)
+def wanted_of(needs: Sequence[bool]) -> Wanted:
+    return Wanted(needs[0], any(needs[3:]), needs[1] or needs[2])
 
 
-def by_input(layer: Layer, needs: Inputs, found: Gradients) -> Inputs:
-    """A gradient for each input that needs one."""
+def by_input(stack: Stack, needs: Sequence[bool], found: Gradients) -> list[Tensor | None]:
+    """A gradient for each of a stack's tensors that needs one."""
+    first, whole = (found.dx, found.d_initial_hidden, found.d_initial_cell), found.d_parameters
+    views = zip(stack.gradient_views, needs[3:], strict=False)
+    parameters = [whole.as_strided(*view) if needed else None for view, needed in views]
+    return [each if needed else None for each, needed in zip(first, needs, strict=False)] + parameters
+
+
+def _by_name(inputs: Inputs, settings: Settings, needs: Inputs, found: Gradients) -> Inputs:
     named = {"x": found.dx, "initial_hidden": found.d_initial_hidden, "initial_cell": found.d_initial_cell}
     if wanted_of(needs).parameters:
-        shapes = layer.parameters()
-        sizes = [math.prod(shape) for shape in shapes.values()]
-        for (name, shape), part in zip(shapes.items(), found.d_parameters.split_with_sizes(sizes), strict=True):
-            named[name] = part.view(shape) if len(shape) > 1 and getattr(needs, name) else part
+        shapes = _described(inputs, settings)[1].layers[0].parameters()
+        parts = found.d_parameters.split_with_sizes([math.prod(shape) for shape in shapes.values()])
+        named |= {name: part.view(shape) for (name, shape), part in zip(shapes.items(), parts, strict=True)}
     return Inputs(*[named[name] if needed else None for name, needed in zip(Inputs._fields, needs, strict=True)])
 
 
@@ -48,7 +57,7 @@ def forward(inputs: Inputs, lengths: Tensor | None, settings: Settings, save: bo
     return Results(*_layer(*inputs, lengths, *settings.activations, settings.reverse, save, settings.allow_tf32))
 
 
-def backward(
+def _call_backward(
     inputs: Inputs, lengths: Tensor | None, settings: Settings, results: Results, upstream: Results, wanted: Wanted
 ) -> Gradients:
     common = *inputs, lengths, *settings.activations, settings.reverse
@@ -62,9 +71,10 @@ def _parsed(arguments: Sequence[Any], flags: int) -> tuple[Inputs, Tensor | None
     return Inputs(*arguments[:INPUTS]), lengths, settings, rest[:flags]
 
 
-def _described(inputs: Inputs, settings: Settings) -> tuple[dict[str, int], Layer]:
-    layer = Layer.of(inputs, NAMES[inputs.x.dtype], settings)
-    return {"steps": inputs.x.shape[0], "sequences": inputs.x.shape[1]}, layer
+def _described(inputs: Inputs, settings: Settings) -> tuple[dict[str, int], Stack]:
+    tensors, form = inputs.as_stack(settings)
+    stack = Stack.of(tensors, NAMES[inputs.x.dtype], form, cached=False)
+    return {"steps": inputs.x.shape[0], "sequences": inputs.x.shape[1]}, stack
 
 
 def _fitting(inputs: Inputs) -> Inputs:
@@ -80,8 +90,8 @@ def _fitting(inputs: Inputs) -> Inputs:
 
 def _forward(*arguments: object) -> tuple[Tensor, ...]:
     inputs, lengths, settings, (save,) = _parsed(arguments, 1)
-    inputs = _fitting(inputs)
-    return operators.or_empty(inputs.x, begin(inputs, lengths, settings).forward(inputs, save))
+    tensors, form = _fitting(inputs).as_stack(settings)
+    return operators.or_empty(inputs.x, begin(tensors, lengths, form).forward(tensors, save))
 
 
 def _forward_shapes(*arguments: object) -> tuple[Tensor, ...]:
@@ -92,13 +102,13 @@ def _forward_shapes(*arguments: object) -> tuple[Tensor, ...]:
 
 def _backward(d_output: Tensor, dh: Tensor, dc: Tensor, output: Tensor, saved: Tensor, *rest: object) -> tuple:
     inputs, lengths, settings, wanted = _parsed(rest, len(Wanted._fields))
-    inputs = _fitting(inputs)
+    tensors, form = _fitting(inputs).as_stack(settings)
     outputs = plan.outputs(*_described(inputs, settings), True, runs_on_gpu(inputs.x))
     results, upstream = (
         Results(*[operators.fitting(name, t, outputs[name], inputs.x) for name, t in each._asdict().items()])
         for each in (Results(output, None, None, saved), Results(d_output, dh, dc))
     )
-    found = begin(inputs, lengths, settings).backward(inputs, results, upstream, Wanted(*wanted))
+    found = begin(tensors, lengths, form).backward(tensors, results, upstream, Wanted(*wanted))
     return operators.or_empty(inputs.x, found)
 
 
@@ -121,8 +131,8 @@ def _first_derivative(ctx: Context, d_output: Tensor | None, *others: Tensor | N
         saved = forward(inputs, lengths, ctx.settings, True).saved
     upstream = Results(torch.zeros_like(output) if d_output is None else d_output, *others)
     results = Results(output, None, None, saved)
-    found = backward(inputs, lengths, ctx.settings, results, upstream, wanted_of(needs))
-    return *by_input(_described(inputs, ctx.settings)[1], needs, found), *[None] * (len(ctx.needs_input_grad) - INPUTS)
+    found = _call_backward(inputs, lengths, ctx.settings, results, upstream, wanted_of(needs))
+    return *_by_name(inputs, ctx.settings, needs, found), *[None] * (len(ctx.needs_input_grad) - INPUTS)
 
 
 def _setup_second(ctx: Context, inputs: Sequence[Any], output: Sequence[Tensor]) -> None:
@@ -140,7 +150,7 @@ def _second_derivative(ctx: Context, *given: Tensor) -> tuple[Tensor | None, ...
         name: wanted.x if name == "x" else wanted.state if "initial" in name else wanted.parameters for name in present
     }
     needed = Inputs(**dict.fromkeys(Inputs._fields, False) | needs)
-    weights = by_input(_described(inputs, ctx.settings)[1], needed, Gradients(*given))._asdict()
+    weights = _by_name(inputs, ctx.settings, needed, Gradients(*given))._asdict()
 
     def weighted_gradients(upstream: dict[int, Tensor], named: dict[str, Tensor]) -> Tensor:
         def results(named: dict[str, Tensor]) -> dict[int, Tensor]:
