@@ -9,7 +9,7 @@ from pathlib import Path
 
 import torch
 
-OPERATIONS = ("loss", "lstm", "greedy", "mask", "opencl", "beam", "align", "step", "data", "start")
+OPERATIONS = ("loss", "lstm", "models", "greedy", "mask", "opencl", "beam", "align", "step", "data", "start")
 
 
 def describe(device):
@@ -29,7 +29,7 @@ def cell(column, value):
 
 
 def print_table(title, rows):
-    """A column whose name ends in × is the peer's figure over ours, and gets a geometric mean."""
+    """A column whose name ends in × is the peer's figure over ours, and gets a geometric mean and a worst."""
     printed = []
     for row in rows:
         if not printed:
@@ -37,11 +37,12 @@ def print_table(title, rows):
         print(f"| {' | '.join(cell(*item) for item in row.items())} |", flush=True)
         printed.append(row)
     if len(printed) > 1 and any(column.endswith("×") for column in printed[0]):
-        means = [
-            cell(column, statistics.geometric_mean(row[column] for row in printed)) if column.endswith("×") else ""
-            for column in printed[0]
-        ]
-        print(f"| mean | {' | '.join(means[1:])} |", flush=True)
+        for label, summary in (("mean", statistics.geometric_mean), ("worst", min)):
+            figures = [
+                cell(column, summary(row[column] for row in printed)) if column.endswith("×") else ""
+                for column in printed[0]
+            ]
+            print(f"| {label} | {' | '.join(figures[1:])} |", flush=True)
     return printed
 
 
