@@ -17,7 +17,7 @@ def force(monkeypatch, exchange, block_units, tile, operands=HALVES, **card):
     """Returns the divisions that have been used."""
     used = []
 
-    def choose(gpu, stack, sequences, backward):
+    def choose(gpu, stack, steps, sequences, backward):
         blocks, own_card = ceil_div(stack.layers[0].units, block_units), division.card_of(gpu)._replace(**card)
         used.append(Division(backward, operands, exchange, blocks, block_units, tile, own_card))
         needs_ampere = operands == TF32 or (operands, stack.dtype) == (HALVES, "bfloat16")
@@ -102,7 +102,7 @@ def test_shares_the_gpu_with_other_streams(on_cuda, monkeypatch, exchange):
 
 def tier_of(gpu, units, dtype, activations=Activations(), backward=True):  # noqa: B008
     form = Form(("input_weights", "hidden_weights"), 1, Settings(activations, False, False))
-    return tiers.choose(gpu, Stack(dtype, form, 1, (4 * units, 1), (4 * units, units)), 8, backward)
+    return tiers.choose(gpu, Stack(dtype, form, 1, (4 * units, 1), (4 * units, units)), 100, 8, backward)
 
 
 @pytest.mark.parametrize("name", division.CARDS)

@@ -9,7 +9,7 @@ import torch
 from ctckit.nn import LSTM
 from ctckit.rnn.layer import ACTIVATIONS
 from tests.helpers import FLOATS, Target, assert_recorded, each_vector, relative_error, same_bits
-from tests.rnn.cases import assert_exact, exact, float32_precision, make, problem, run
+from tests.rnn.cases import assert_exact, exact, float32_precision, float32_precision, make, problem, run
 
 
 @each_vector("torch_lstm")
@@ -163,6 +163,7 @@ def test_padding_spoils_no_weights_gradient_when_x_wants_none(on):
     assert all(relative_error(parameter.grad, want[name]) < 1e-12 for name, parameter in module.named_parameters())
 
 
+@float32_precision("ieee")  # with TF32, each tier rounds in its own way
 def test_chunks_equal_one_call(on):
     module, x = make(on, 5, 20, num_layers=2, peepholes=True), on.put(torch.randn(12, 3, 5))
     whole, state, parts = module(x)[0], None, []

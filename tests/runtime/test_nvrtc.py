@@ -48,7 +48,7 @@ def variants(capability):
         yield greedy.PROGRAM, row_constants(dtype, reading)
         yield single_step.PROGRAM, single_step.constants(dtype, activations)
         layer = lstm.constants(dtype, 100, 1 + index % 2, index % 2 == 0, activations)
-        yield from ((lstm.STEPWISE, layer), (lstm.TOTALS, layer))
+        yield from ((lstm.STEPWISE, layer), (lstm.ONE_STEP, layer), (lstm.TOTALS, layer))
     tiers = [(WITHIN_BLOCK, 1, 64, 8), (THROUGH_L2, 7, 16, 16)] + [(WITHIN_CLUSTER, 4, 32, 8)] * (capability >= 90)
     formats = [("float16", HALVES), ("float32", SPLIT), ("bfloat16", SCALED)]
     formats += [("bfloat16", HALVES), ("float32", TF32), ("float32", SCALED)] * (capability >= 80)

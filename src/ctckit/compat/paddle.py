@@ -181,7 +181,7 @@ def _run_layer(
         call, (output, _, final_cell, saved) = frontend.layer_on_gates(arrays, lengths, form)
     else:
         call = plan.Call(device, arrays, lengths, form)
-        output, _, final_cell, saved = call.forward(arrays, saves=True)
+        output, _, final_cell, saved = call.forward([*map(device.address, arrays)], saves=True)
         saved = saved.view(working)
     # A step's c is the one that the next began with.
     following = steps + (-1 if settings.reverse else 1)

@@ -79,12 +79,14 @@ class _Options(torch.nn.Module):
     def extra_repr(self) -> str:
         return ", ".join([super().extra_repr(), *self._extras()])
 
-    def _stack(self, layers: int, bidirectional: bool, projects: bool) -> tuple[Form, list[Tensor]]:
+    def _stack(self, layers: int, bidirectional: bool, projects: bool) -> tuple[Form, list[Tensor | None]]:
         gate = self.gate_activation
         activations = gate, self.candidate_activation, self.state_activation, self.output_gate_activation or gate
         layout = _layout if torch.compiler.is_dynamo_compiling() else _known_layout
         form, names = layout(layers, bidirectional, self.bias, self.peepholes, projects, self.reverse, *activations)
-        return form, [getattr(self, name) for name in names]
+        # A module finds a parameter only after the usual lookup has raised an exception, which takes microseconds.
+        own, replaced = self._parameters, self.__dict__
+        return form, [own[name] if name in own and name not in replaced else getattr(self, name) for name in names]
 
     def _checked_input(self, x: Tensor, weight: Tensor, ranks: tuple[int, int]) -> Tensor:
         """`x` in the dtype that the layer will compute in."""
@@ -97,9 +99,9 @@ class _Options(torch.nn.Module):
                 f"input must have {ranks[0]} or {ranks[1]} axes, the last of size {self.input_size}, "
                 f"but is shaped {tuple(x.shape)}"
             )
-        if x.device != weight.device:
+        if (device := x.device) != weight.device:
             raise ValueError(f"input is on {x.device}, but the weights are on {weight.device}")
-        kind = x.device.type
+        kind = "cuda" if x.is_cuda else device.type
         if kind != "meta" and torch.is_autocast_enabled(kind) and x.is_floating_point() and x.dtype != torch.float64:
             return x.to(torch.get_autocast_dtype(kind))
         if x.dtype != weight.dtype or not x.is_floating_point():
@@ -111,10 +113,11 @@ allow_tracing(_Options)
 
 
 def _check_state(hx: object, hidden_shape: tuple[int, ...], cell_shape: tuple[int, ...]) -> None:
-    if not (isinstance(hx, tuple | list) and len(hx) == 2 and all(isinstance(state, Tensor) for state in hx)):
+    if not (isinstance(hx, tuple | list) and len(hx) == 2 and isinstance(hx[0], Tensor) and isinstance(hx[1], Tensor)):
         raise TypeError("hx must be a pair of tensors, (h_0, c_0); pass lengths as lengths=")
+    is_tracing = torch.jit.is_tracing()
     for name, state, shape in (("h_0", hx[0], hidden_shape), ("c_0", hx[1], cell_shape)):
-        if not torch.jit.is_tracing() and tuple(dense(name, state).shape) != shape:
+        if not is_tracing and dense(name, state).shape != shape:
             raise ValueError(f"{name} must be shaped {shape}, not {tuple(state.shape)}")
 
 
@@ -258,11 +261,12 @@ class LSTMCell(_Options, torch.nn.LSTMCell):
         )
 
     def forward(self, input: Tensor, hx: State | None = None) -> State:
-        x = self._checked_input(input, self.weight_ih, (1, 2))
+        form, parameters = self._stack(0, False, False)
+        x = self._checked_input(input, parameters[0], (1, 2))  # type: ignore[arg-type]
         if hx is not None:
             shape = *x.shape[:-1], self.hidden_size
             _check_state(hx, shape, shape)
-        (form, parameters), tensors = self._stack(0, False, False), [x, *(hx or (None, None))]
+        tensors = [x, *(hx or (None, None))]
         if x.dim() == 2:
             h, _, c = run_stack(tensors + parameters, None, form)
             return h, c

@@ -13,7 +13,7 @@ from ctckit.runtime import checks
 from ctckit.runtime.arrays import FLOAT_BYTES, Array, Integers, real_dtype
 from ctckit.runtime.cuda.gpu import Gpu
 from ctckit.runtime.devices import Device
-from ctckit.runtime.plan import Builder, plan_for
+from ctckit.runtime.plan import Builder, Plan, plan_for
 from ctckit.runtime.sizes import Int, Job, carve, room_for
 from ctckit.runtime.steps import Output, Steps
 
@@ -33,6 +33,7 @@ class Gradients(NamedTuple):
 
 
 _STATES = "initial_hidden", "final_hidden", "initial_cell", "final_cell"
+_FOR_BACKWARD = "output", "saved", "d_output", "d_final_hidden", "d_final_cell"
 _ABSENT = {prefix + kind: 0 for prefix in DIRECTION_PREFIXES for kind in KINDS}
 
 
@@ -130,7 +131,7 @@ def _backward(steps: Steps, job: Job, gpu: Gpu | None, stack: Stack, wanted: Wan
 class Call:
     """Arrays are as `Form` lists them, dense and of one dtype, except that the initial cell state is never a half.
 
-    With a projection, an empty sequence's final h is 0 and its initial h gets no gradient; the caller mends both.
+    Once checked, it runs on the addresses of those arrays, or of any like them; an absent one's is 0.
     """
 
     def __init__(self, device: Device, arrays: Sequence[Array], lengths: Integers, form: Form) -> None:
@@ -139,22 +140,19 @@ class Call:
         if self.steps * self.sequences >= checks.LARGEST_AXIS:  # kernels and cuBLAS number rows in 32 bits
             raise ValueError(f"a batch must have fewer than {checks.LARGEST_AXIS} steps in all")
         self._job = {"steps": self.steps, "sequences": self.sequences, "ragged": lengths is not None, "lengths": 0}
-        self.lengths, self._uploads = lengths, b""
+        self.lengths, self._uploads, self._plans = lengths, b"", dict[Hashable, tuple[Plan, bool]]()
         if lengths is not None:
             trusted = checks.trusted(device)
             self.lengths = checks.sequence_lengths("lengths", lengths, self.sequences, self.steps, trusted, "steps")
             self._integers = {"lengths": self.lengths}
             self._uploads = device.place(self._job, self._integers)
 
-    def forward(self, arrays: Sequence[Array], saves: bool) -> Results:
-        return Results(**self._run(_forward, saves, self.stack.fields, arrays))
+    def forward(self, addresses: Sequence[int], saves: bool) -> Results:
+        return Results(**self._run(_forward, saves, self.stack.fields, addresses))
 
-    def backward(self, arrays: Sequence[Array], results: Results, upstream: Results, wanted: Wanted) -> Gradients:
-        """Of `results` it reads the output and the saved bytes. The final states' gradients may be None."""
-        fields = *self.stack.fields, "output", "saved", "d_output", "d_final_hidden", "d_final_cell"
-        found = Gradients(
-            **self._run(_backward, wanted, fields, (*arrays, results.output, results.saved, *upstream[:3]))
-        )
+    def backward(self, addresses: Sequence[int], wanted: Wanted) -> Gradients:
+        """The addresses go on with those of the output, the saved bytes, and the three results' gradients."""
+        found = Gradients(**self._run(_backward, wanted, [*self.stack.fields, *_FOR_BACKWARD], addresses))
         if wanted.parameters and self.sequences == 0:
             found.d_parameters[...] = 0
         return found
@@ -168,13 +166,15 @@ class Call:
 
     def folding_pays(self) -> bool:
         """Whether a plain layer, with the projection multiplied into its recurrent weights, would be quicker."""
-        gpu = self.device.gpu
-        return gpu is None or tiers.folding_pays(gpu, self.stack.layers[0], self.steps, self.sequences)
+        gpu, layer = self.device.gpu, self.stack.layers[0]
+        return layer.projection > 0 and (gpu is None or tiers.folding_pays(gpu, layer, self.steps, self.sequences))
 
-    def _run(self, build: Builder, kind: Hashable, fields: Sequence[str], arrays: Sequence[Array]) -> dict[str, Array]:
-        device, address_of, tier = self.device, self.device.address_of, None
-        job = dict(zip(fields, [0 if each is None else address_of(each) for each in arrays], strict=True), **self._job)
-        if device.gpu is not None:
-            job["blas"] = device.blas_handle()
-            tier = tiers.choose(device.gpu, self.stack, self.sequences, build is _backward)
-        return plan_for(device, build, self.stack, kind, tier).run(job, self._uploads)
+    def _run(self, build: Builder, kind: Hashable, fields: Sequence[str], addresses: Sequence[int]) -> dict[str, Array]:
+        plan, needs_blas = self._plans.get(kind) or self._plans.setdefault(kind, self._plan(build, kind))
+        job = dict(zip(fields, addresses, strict=True), blas=needs_blas and self.device.blas_handle(), **self._job)
+        return plan.run(job, self._uploads)
+
+    def _plan(self, build: Builder, kind: Hashable) -> tuple[Plan, bool]:
+        gpu = self.device.gpu
+        tier = None if gpu is None else tiers.choose(gpu, self.stack, self.steps, self.sequences, build is _backward)
+        return plan_for(self.device, build, self.stack, kind, tier), tier is not None and not tier.one_step

@@ -17,6 +17,7 @@ from torch.autograd import forward_ad
 Context: TypeAlias = Any  # autograd's `ctx`, which takes any attribute
 T = TypeVar("T")
 _PLAIN_TYPES = Tensor, torch.nn.Parameter
+_WIDEST_ELEMENT = 16
 _PRE_DISPATCH = torch.DispatchKey.PreDispatch
 
 
@@ -62,6 +63,26 @@ def is_direct(first: Tensor, *others: Tensor | None) -> bool:
         if tensor is not None and not (type(tensor) in _PLAIN_TYPES and is_plain(tensor)):
             return False
     return not lacks_kernels(first)
+
+
+def dense_addresses(tensors: Sequence[Tensor | None]) -> list[int] | None:
+    """`is_direct`, `is_contiguous` and `data_ptr` in one pass, with 0 for None. It gives up on all that is unusual."""
+    if is_watched() or forward_ad._current_level >= 0:
+        return None
+    addresses = []
+    try:
+        for each in tensors:
+            if each is None:
+                addresses.append(0)
+            elif type(each) in _PLAIN_TYPES and each.is_contiguous() and not (each.is_neg() or each.is_nested):
+                if (address := each.data_ptr()) <= _WIDEST_ELEMENT * each.storage_offset():
+                    return None
+                addresses.append(address)
+            else:
+                return None
+    except RuntimeError:
+        return None
+    return addresses
 
 
 def dense(name: str, tensor: Tensor) -> Tensor:

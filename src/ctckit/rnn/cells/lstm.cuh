@@ -1,4 +1,4 @@
-// One LSTM cell, forwards and backwards, and where its values live. Both tiers of kernels use it.
+// One LSTM cell, forwards and backwards, and where its values live. Every tier of kernels uses it.
 //
 //   i = gate(z_i + p_i * c')    f = gate(z_f + p_f * c')    g = candidate(z_g)
 //   c = f * c' + i * g          o = output_gate(z_o + p_o * c)    h = o * state(c)
@@ -33,8 +33,14 @@ struct Job {
 
   i64 first_group;  // for persistent.cu
   uint4 *mailboxes, *streams;
-  i64 step;                 // for stepwise.cu
+  i64 step, turn;           // for stepwise.cu
   Real *product, *carried;  // the recurrent product, and c or its gradient
+  i64 projection;           // the size of a projected h, or 0
+  Score *projected, *projected_steps;  // h or its gradient: the latest (D, B, P), and all (T, B, D, P)
+  const Score *given_projected, *d_projected_output;  // the initial h or the final one's gradient; the output's
+
+  i64 inputs;  // for one_step.cu
+  const Score *x, *input_weights, *second_input_weights;
 };
 
 // 0 for a sequence that does not exist, -1 for a length out of range.
@@ -173,14 +179,15 @@ struct BackwardCell : Place {
   Either<sizeof(Score) == 2, uint2, SavedGates>::Type activated;  // halves stay packed until they are needed
   Score d_output;
 
-  DEVICE void load(const Columns& columns, int step) {
+  DEVICE void load(const Columns& columns, int step, bool has_output = true) {
     const Score *saved = in_row<4>(columns.saved, row(step)), *upstream = in_row(columns.d_output, row(step));
     const Real* cell = in_row(columns.cells, row(step));
     if (!active(step)) return;
     using Packed = decltype(activated);
     if (SAVES_VECTORS) activated = *(const Packed*)saved;
     else activated = bit_cast<Packed>(SavedGates{saved[0], saved[UNITS], saved[2 * UNITS], saved[3 * UNITS]});
-    d_output = *upstream, old_c = *cell;
+    if (has_output) d_output = *upstream;
+    old_c = *cell;
   }
 
   // Computes dz, which is 0 outside the sequence, and takes dc back a step.

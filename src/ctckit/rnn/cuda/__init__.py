@@ -16,8 +16,9 @@ from ctckit.sequence.modes import MASK
 
 PERSISTENT = Program(__file__, "persistent.cu")
 STEPWISE = Program(__file__, "stepwise.cu")
+ONE_STEP = Program(__file__, "one_step.cu")
 TOTALS = Program(__file__, "totals.cu")
-_STEP_THREADS, _TOTALS_THREADS = 128, 256
+_STEP_THREADS, _TOTALS_THREADS, _ONE_STEP_SEQUENCES = 128, 256, 8
 
 
 def constants(dtype: str, units: int, directions: int, peepholes: bool, activations: Activations) -> Constants:
@@ -29,7 +30,7 @@ def _saved_parts(job: Job, layer: Layer) -> dict[str, Int]:
     states, size = job["sequences"] * (layer.directions * layer.units), FLOAT_BYTES[layer.dtype]
     cells = job["steps"] * states
     parts = {"cells": cells * FLOAT_BYTES[real_dtype(layer.dtype)], "gates": cells * (4 * size)}
-    return parts | ({"unprojected": cells * size, "final_unprojected": states * size} if layer.projection else {})
+    return parts | ({"unprojected": cells * size} if layer.projection else {})
 
 
 def saved_bytes(job: Job, layer: Layer) -> Int:
@@ -42,8 +43,6 @@ def starting_cells(layer: Layer, saved: Array, steps: int, sequences: int) -> Ar
 
 
 class _Pass:
-    """The kernels know nothing of a projection. They see h before it, and cuBLAS does the rest."""
-
     def __init__(self, steps: Steps, gpu: Gpu, job: Job, layer: Layer, tier: Tier) -> None:
         self.steps, self.gpu, self.layer, self.tier = steps, gpu, layer, tier
         self.job = {**job, "reverse": layer.settings.reverse}
@@ -77,10 +76,10 @@ class _Pass:
             self._copy(job, address := self.scratch(2 * size), size)
         return Matrix(address, columns, batch_stride=rows * columns)
 
-    def copy_masked(self, name: str, width: int, destination: Int) -> None:
-        """A (T, B, width) buffer, with zeros for the padding."""
-        row, job = width * self.size, self.job
-        self._copy(job | {"source": job[name], "source_step_stride": row * job["sequences"]}, destination, row)
+    def copy_x_masked(self, destination: Int) -> None:
+        """With zeros for the padding."""
+        row, job = self.layer.width * self.size, self.job
+        self._copy(job | {"source": job["x"], "source_step_stride": row * job["sequences"]}, destination, row)
 
     def _copy(self, source: Job, destination: Int, row: int) -> None:
         job = {**source, "result": destination, "result_steps": source["steps"], "row_size": row}
@@ -92,7 +91,8 @@ class _Pass:
         division, few = self.tier.division, self.job["steps"] < self.tier.least_steps
         if division is None or self.tier.least_steps:
             with self.steps.when(1 if division is None else few), self.steps.temporarily():
-                self.stepwise(larger(self.job["steps"], 1))  # with no steps, a launch still passes the states on
+                # With no steps, a launch still passes the states on.
+                self.stepwise(larger(self.job["steps"] + bool(self.layer.projection), 1))
         if division is not None:
             with self.steps.when(1 - few), self.steps.temporarily():
                 self._in_one_launch(division)
@@ -122,11 +122,16 @@ class _Pass:
 class Forward(_Pass):
     def write(self, saves: bool) -> None:
         job, layer, gates = self.job, self.layer, self.layer.directions * 4 * self.layer.units
-        job |= (
-            carve(job["saved"], self.saved) if saves else self.steps.scratch(self.saved | {"cells": 0}) | {"cells": 0}
-        )
+        if saves:
+            job |= carve(job["saved"], self.saved)
+        if self.tier.one_step:
+            warps = layer.directions * layer.units * ceil_div(job["sequences"], _ONE_STEP_SEQUENCES)
+            launch = Launch("one_step", ceil_div(warps * WARP, _STEP_THREADS), _STEP_THREADS)
+            return self.gpu.launch(self.steps, ONE_STEP, self.constants, job | {"inputs": layer.inputs}, launch)
+        if not saves:
+            job |= self.steps.scratch({name: size for name, size in self.saved.items() if name != "cells"})
         if layer.takes_gates:
-            self.copy_masked("x", layer.width, job["gates"])
+            self.copy_x_masked(job["gates"])
         with self.steps.temporarily():
             x, weights = Matrix(job["x"], layer.inputs), self.weights("input_weights")
             self.multiply(Matrix(job["gates"], gates), x, weights.T, (self.rows, gates, layer.inputs))
@@ -136,22 +141,20 @@ class Forward(_Pass):
         job, units, hidden, sequences = self.job, self.layer.units, self.layer.hidden, self.job["sequences"]
         weights, projection = self.weights("hidden_weights"), self.weights("projection")
         product = self.by_state(self.scratch(4 * self.states * self.real), 4 * units)
-        cells = job | {"carried": self.scratch(self.states * self.real)}
+        cells = job | {"carried": self.scratch(self.states * self.real), "projection": self.layer.projection}
         if self.layer.projection:
-            cells |= {"initial_hidden": 0, "final_hidden": job["final_unprojected"], "output": job["unprojected"]}
+            cells |= {"given_projected": job["initial_hidden"], "initial_hidden": 0}
+            cells |= {"projected": job["final_hidden"], "final_hidden": self.scratch(self.states * self.size)}
+            cells |= {"projected_steps": job["output"], "output": job["unprojected"]}
         with self.steps.repeat(count) as step:
-            h = where(step > 0, job["final_hidden"], job["initial_hidden"])
-            with self.steps.when(h):
-                self.multiply_each(
-                    product, self.by_state(h, hidden), weights.T, (sequences, 4 * units, hidden), wide=True
-                )
-            self.launch_step("step_forward", cells | {"step": step, "product": product.address * (h > 0)})
+            h = self.by_state(where(step > 0, job["final_hidden"], job["initial_hidden"]), hidden)
+            multiplies = (h.address > 0) * (step < job["steps"])
+            with self.steps.when(multiplies):
+                self.multiply_each(product, h, weights.T, (sequences, 4 * units, hidden), wide=True)
+            self.launch_step("step_forward", cells | {"step": step, "product": product.address * multiplies})
             if self.layer.projection:
                 result, left = self.by_state(job["final_hidden"], hidden), self.by_state(cells["final_hidden"], units)
-                self.multiply_each(result, left, projection.T, (sequences, hidden, units))
-        if self.layer.projection:
-            result, left = self.by_step(job["output"], hidden), self.by_step(cells["output"], units)
-            self.multiply_each(result, left, projection.T, (self.rows, hidden, units))
+                self.multiply_each(result, left, projection.T, (sequences * (step < job["steps"]), hidden, units))
 
 
 class Backward(_Pass):
@@ -160,6 +163,8 @@ class Backward(_Pass):
         job |= carve(job["saved"], self.saved) | self.steps.scratch({"sums": SUMMED_ROWS * self.states * self.real})
         job["dz"] = job["dx"] if wanted.x and layer.takes_gates else self.scratch(self.saved["gates"])
         job["step_dz"] = self.scratch(4 * self.states * self.size)
+        if layer.projection and wanted.parameters:
+            job["projected_steps"] = self.scratch(self.rows * (layer.directions * layer.projection * self.size))
         self.recur()
         if wanted.parameters:
             with self.steps.temporarily():
@@ -172,42 +177,24 @@ class Backward(_Pass):
         job, units, hidden, sequences = self.job, self.layer.units, self.layer.hidden, self.job["sequences"]
         weights, projection = self.weights("hidden_weights"), self.weights("projection")
         cells = job | self.steps.scratch(dict.fromkeys(("product", "carried"), self.states * self.real))
-        dz, dh, sizes = (
-            self.by_state(job["step_dz"], 4 * units),
-            self.by_state(cells["product"], units),
-            (sequences, hidden, 4 * units),
-        )
+        dz, dh = self.by_state(job["step_dz"], 4 * units), self.by_state(cells["product"], units)
+        d_initial, sizes = self.by_state(job["d_initial_hidden"], hidden), (sequences, hidden, 4 * units)
         if self.layer.projection:
-            cells |= self._unprojected_upstream(projection)
-            d_projected = self.by_state(self.scratch(self.layer.directions * sequences * hidden * self.size), hidden)
+            spare = self.scratch(sequences * (self.layer.directions * hidden * self.size))
+            d_projected = self.by_state(where(d_initial.address > 0, d_initial.address, spare), hidden)
+            cells |= {"projection": hidden, "projected": d_projected.address, "d_initial_hidden": 0}
+            cells |= {"given_projected": job["d_final_hidden"], "d_final_hidden": 0}
+            cells |= {"d_projected_output": job["d_output"], "d_output": 0}
         with self.steps.repeat(count) as turn:
-            self.launch_step("step_backward", cells | {"step": count - 1 - turn})
+            self.launch_step("step_backward", cells | {"turn": turn, "step": count - 1 - turn})
             with self.steps.when(count - 1 - turn):
                 if self.layer.projection:
-                    self.multiply_each(d_projected, dz, weights, sizes)
-                    self.multiply_each(dh, d_projected, projection, (sequences, units, hidden), add=1, wide=True)
+                    self.multiply_each(d_projected, dz, weights, sizes, add=1)
+                    self.multiply_each(dh, d_projected, projection, (sequences, units, hidden), wide=True)
                 else:
                     self.multiply_each(dh, dz, weights, sizes, add=1, wide=True)
-        with self.steps.when(job["d_initial_hidden"]):
-            self.multiply_each(
-                self.by_state(job["d_initial_hidden"], hidden), dz, weights, sizes, add=not self.layer.projection
-            )
-
-    def _unprojected_upstream(self, projection: Matrix) -> dict[str, Int]:
-        job, units, hidden = self.job, self.layer.units, self.layer.hidden
-        d_output, d_final = self.scratch(self.saved["unprojected"]), self.scratch(self.saved["final_unprojected"])
-        result, left = self.by_step(d_output, units), self.by_step(job["d_output"], hidden)
-        self.multiply_each(result, left, projection, (self.rows, units, hidden))
-        with self.steps.when(job["d_final_hidden"]):
-            result, left = self.by_state(d_final, units), self.by_state(job["d_final_hidden"], hidden)
-            self.multiply_each(result, left, projection, (job["sequences"], units, hidden))
-        return {"d_output": d_output, "d_final_hidden": d_final * (job["d_final_hidden"] > 0), "d_initial_hidden": 0}
-
-    def _neighbours(self, direction: int, earlier: Int, width: int) -> tuple[Matrix, Matrix]:
-        """Rows of dz, and those of `earlier` that came a step before. At the edge of the padding one of them is 0."""
-        backwards = int(direction == 1 or self.layer.settings.reverse)
-        dz = self.by_step(self.job["dz"], 4 * self.layer.units, direction, 1 - backwards)
-        return dz, self.by_step(earlier, width, direction, backwards)
+        with self.steps.when(d_initial.address):
+            self.multiply_each(d_initial, dz, weights, sizes, add=1)
 
     def _weight_gradients(self, has_dx: bool) -> None:
         job, layer, is_ragged = self.job, self.layer, self.job["ragged"]
@@ -218,7 +205,7 @@ class Backward(_Pass):
             # cuBLAS reads the padding, where 0 times NaN would spoil the sum. dx is not written yet, so it has room.
             masked = job["dx"] if has_dx else self.scratch(is_ragged * self.rows * inputs * self.size)
             with self.steps.when(is_ragged):
-                self.copy_masked("x", inputs, masked)
+                self.copy_x_masked(masked)
             dz, x = self.by_step(job["dz"], gates).T, Matrix(where(is_ragged, masked, job["x"]), inputs)
             self.multiply(Matrix(job["d_input_weights"], inputs), dz, x, (layer.directions * gates, inputs, self.rows))
         with self.steps.when(job["steps"] * from_state):
@@ -226,29 +213,20 @@ class Backward(_Pass):
             result = Matrix(job["d_hidden_weights"], hidden, batch_stride=gates * hidden)
             self.multiply_each(result, dz, initial, (gates, hidden, job["sequences"]))
         for direction, prefix in enumerate(DIRECTION_PREFIXES[: layer.directions]):
-            dz, previous = self._neighbours(direction, job["output"], hidden)
+            # A step starts from its neighbour's output. At the edge of the padding one of the two factors is 0.
+            backwards = int(direction == 1 or layer.settings.reverse)
+            dz = self.by_step(job["dz"], gates, direction, 1 - backwards)
+            previous = self.by_step(job["output"], hidden, direction, backwards)
             result = Matrix(job[f"d_{prefix}hidden_weights"], hidden)
             self.multiply(result, dz.T, previous, (gates, hidden, self.rows - job["sequences"]), add=from_state)
         if layer.projection:
-            self._projection_gradient()
+            result = Matrix(job["d_projection"], layer.units, batch_stride=hidden * layer.units)
+            dh, unprojected = (
+                self.by_step(job["projected_steps"], hidden),
+                self.by_step(job["unprojected"], layer.units),
+            )
+            self.multiply_each(result, dh.T, unprojected, (hidden, layer.units, self.rows))
         blocks = ceil_div(layer.directions * SUMMED_ROWS * layer.units, WARP)
         self.gpu.launch(
             self.steps, TOTALS, self.constants, job, Launch("add_up", blocks, _TOTALS_THREADS, 8 * _TOTALS_THREADS)
         )
-
-    def _projection_gradient(self) -> None:
-        """h's whole gradient is worked out again, in large products, since the steps did not keep it."""
-        job, units, hidden, directions = self.job, self.layer.units, self.layer.hidden, self.layer.directions
-        dh = self.scratch(self.rows * directions * hidden * self.size)
-        result = Matrix(job["d_projection"], units, batch_stride=hidden * units)
-        self.copy_masked("d_output", directions * hidden, dh)
-        for direction, prefix in enumerate(DIRECTION_PREFIXES[:directions]):
-            dz, earlier = self._neighbours(direction, dh, hidden)
-            weights = Matrix(job[f"{prefix}hidden_weights"], hidden)
-            self.multiply(earlier, dz, weights, (self.rows - job["sequences"], hidden, 4 * units), add=1)
-        self.multiply_each(
-            result, self.by_step(dh, hidden).T, self.by_step(job["unprojected"], units), (hidden, units, self.rows)
-        )
-        with self.steps.when(job["d_final_hidden"]):
-            left, right = self.by_state(job["d_final_hidden"], hidden).T, self.by_state(job["final_unprojected"], units)
-            self.multiply_each(result, left, right, (hidden, units, job["sequences"]), add=1)

@@ -1,83 +1,58 @@
-"""Chooses how a GPU runs a layer's recurrence, by a model of what each way costs."""
+"""Chooses how a GPU runs a layer's recurrence, from what the card has and what each way costs."""
 
 import functools
 import math
 from typing import NamedTuple
 
-from ctckit.rnn.cuda.division import (
-    HALVES,
-    SCALED,
-    SPLIT,
-    TF32,
-    THREADS,
-    THROUGH_L2,
-    WITHIN_BLOCK,
-    WITHIN_CLUSTER,
-    Card,
-    Division,
-    candidates,
-    card_of,
-)
+from ctckit.rnn.cuda import costs
+from ctckit.rnn.cuda.costs import Cost
+from ctckit.rnn.cuda.division import HALVES, SCALED, SPLIT, TF32, Card, Division, candidates, card_of
 from ctckit.rnn.layer import LINEAR, RELU, Layer, Stack
-from ctckit.runtime.arrays import FLOAT_BYTES
 from ctckit.runtime.cuda.gpu import Gpu
 from ctckit.runtime.environment import setting
-from ctckit.runtime.sizes import ceil_div
 
-# Nanoseconds for a round, and for each kilobyte received, by exchange and by whether the pass is the backward one.
-_EXCHANGE_COSTS = {
-    (WITHIN_BLOCK, False): (200, 0),
-    (WITHIN_BLOCK, True): (250, 0),
-    (WITHIN_CLUSTER, False): (160, 76),
-    (WITHIN_CLUSTER, True): (320, 37),
-    (THROUGH_L2, False): (790, 12),
-    (THROUGH_L2, True): (690, 37),
-}
+_USUAL_STEPS = 100
 
 
 class Tier(NamedTuple):
     tf32: bool  # whether cuBLAS may use it
     division: Division | None = None  # None is stepwise
     least_steps: int = 0  # fewer go stepwise all the same
+    one_step: bool = False  # a forward pass of one step, all in one kernel
 
 
-class Cost(NamedTuple):
-    """In nanoseconds."""
-
-    start: float
-    step: float
-
-    def of(self, steps: int) -> float:
-        return self.start + steps * self.step
-
-
-def choose(gpu: Gpu, stack: Stack, sequences: int, backward: bool) -> Tier:
-    """The number of steps has no say in the kernels, so that a new one never has to wait for the compiler."""
-    return _choose(gpu, setting("CTCKIT_PLAN_FOR"), stack, sequences, backward)
+def choose(gpu: Gpu, stack: Stack, steps: int, sequences: int, backward: bool) -> Tier:
+    """Beyond one, the number of steps has no say in the kernels, so a new length never waits for the compiler."""
+    return _choose(gpu, setting("CTCKIT_PLAN_FOR"), stack, steps == 1, sequences, backward)
 
 
 @functools.lru_cache(maxsize=1024)
-def _choose(gpu: Gpu, name: str | None, stack: Stack, sequences: int, backward: bool) -> Tier:
-    card, layer = card_of(gpu, name), stack.layers[0]
-    tf32, stepwise = _has_tf32(card, layer), stepwise_cost(card, layer, sequences)
-    division, cost = (None, stepwise) if stack.form.one_step else quickest(gpu, card, layer, sequences, backward)
-    if cost.step >= stepwise.step:
+def _choose(gpu: Gpu, name: str | None, stack: Stack, one_step: bool, sequences: int, backward: bool) -> Tier:
+    card, layer = card_of(gpu, name), max(stack.layers, key=lambda each: each.inputs)
+    tf32 = _has_tf32(card, layer)
+    if one_step:
+        is_plain = not (backward or layer.projection or stack.layers[0].takes_gates)
+        return Tier(tf32, one_step=is_plain and costs.one_step_pays(card, layer, sequences))
+    division, cost = quickest(gpu, card, layer, sequences, backward)
+    gain = costs.stepwise(card, layer, sequences, backward, tf32).step - cost.step
+    if gain <= 0:
         return Tier(tf32)
-    least = math.ceil((cost.start - stepwise.start) / (stepwise.step - cost.step))
-    return Tier(tf32, division, 0 if least < 2 else 1 << (least - 1).bit_length())  # few values, so few plans
+    least = math.ceil(cost.start / gain)
+    return Tier(tf32, division, 0 if least <= 2 else 1 << round(math.log2(least)))  # few values, so few plans
 
 
 def folding_pays(gpu: Gpu, layer: Layer, steps: int, sequences: int) -> bool:
     card = card_of(gpu, setting("CTCKIT_PLAN_FOR"))
-    folded = quickest(gpu, card, layer._replace(projection=0), sequences, False)[1]
-    return 200_000 + folded.of(steps) < stepwise_cost(card, layer, sequences).of(steps)
+    folded = quickest(gpu, card, layer._replace(projection=0), sequences, True)[1]
+    thin = costs.stepwise(card, layer, sequences, True, _has_tf32(card, layer))
+    return costs.FOLDING + folded.of(steps) < thin.of(steps)
 
 
 def _has_tf32(card: Card, layer: Layer) -> bool:
     return layer.dtype == "float32" and bool(layer.settings.allow_tf32) and card.capability >= 80
 
 
-def operand_formats(card: Card, layer: Layer, backward: bool) -> list[int]:
+def _operand_formats(card: Card, layer: Layer, backward: bool) -> list[int]:
     """Those that are exact enough, and that the card has."""
     if layer.dtype == "float64" or layer.projection:
         return []
@@ -91,26 +66,8 @@ def operand_formats(card: Card, layer: Layer, backward: bool) -> list[int]:
 @functools.lru_cache(maxsize=1024)
 def quickest(gpu: Gpu, card: Card, layer: Layer, sequences: int, backward: bool) -> tuple[Division | None, Cost]:
     options = [
-        (division, persistent_cost(gpu, division, layer.directions, sequences))
-        for operands in operand_formats(card, layer, backward)
+        (division, costs.persistent(division, layer.directions, sequences, division.resident_groups(gpu)))
+        for operands in _operand_formats(card, layer, backward)
         for division in candidates(gpu, card, layer.units, operands, backward)
     ]
-    return min(options, key=lambda option: option[1].of(100), default=(None, Cost(0, math.inf)))
-
-
-def persistent_cost(gpu: Gpu, division: Division, directions: int, sequences: int) -> Cost:
-    latency, per_kilobyte = _EXCHANGE_COSTS[division.exchange, division.backward]
-    work = (1.5 if division.operands == SPLIT else 1) * division.fragments * division.sequences
-    work += 10 * division.shared_fragments + 60 * division.streamed_fragments
-    work += 220 * division.block_units * division.sequences / THREADS
-    work += 100 * (division.backward and division.operands in (SCALED, SPLIT))
-    step = latency + per_kilobyte * division.received_bytes / 1024 + work
-    waves = ceil_div(directions * ceil_div(sequences, division.sequences), division.resident_groups(gpu))
-    return Cost(waves * (5000 + 200 * division.fragments), waves * step)
-
-
-def stepwise_cost(card: Card, layer: Layer, sequences: int) -> Cost:
-    weights = layer.directions * layer.units * (4 * layer.hidden + layer.projection)
-    rate = 2000 if FLOAT_BYTES[layer.dtype] == 2 else 1000 if _has_tf32(card, layer) else 150
-    step = 9000 + 6000 * bool(layer.projection) + weights * max(sequences, 64) / (rate * card.multiprocessors)
-    return Cost(0, step)
+    return min(options, key=lambda option: option[1].of(_USUAL_STEPS), default=(None, Cost(0, math.inf)))

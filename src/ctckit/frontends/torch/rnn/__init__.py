@@ -1,7 +1,8 @@
 """A stack of recurrent layers on tensors: casts them, picks the route, and hands each its gradient."""
 
 import itertools
-from collections.abc import Sequence
+import operator
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 import numpy as np
@@ -9,45 +10,53 @@ import torch
 from torch import Tensor
 
 from ctckit.frontends.torch import gate, operators
-from ctckit.frontends.torch.devices import DTYPES, NAMES, runs_on_gpu
+from ctckit.frontends.torch.devices import DTYPES, NAMES, device_of, runs_on_gpu
 from ctckit.frontends.torch.gate import Context
 from ctckit.frontends.torch.operators import as_tensor
 from ctckit.frontends.torch.rnn import definition, layered, onnx, registered
-from ctckit.frontends.torch.rnn.registered import begin, by_input, wanted_of
+from ctckit.frontends.torch.rnn.registered import addresses_of, begin, by_input, float32_precision, wanted_of
 from ctckit.rnn import plan
 from ctckit.rnn.layer import Form, Inputs, Settings, Stack
 from ctckit.rnn.plan import Results
 from ctckit.runtime import checks
 from ctckit.runtime.arrays import Integers, real_dtype
+from ctckit.runtime.environment import setting
 
 Tensors = Sequence[Any]  # as `Form` lists them; a state may be None
+_MOST_CALLS = 256
+_calls: dict[Hashable, plan.Call] = {}  # that have no lengths and needed no casts, by all that their checks looked at
 
 
 def run_stack(given: Tensors, lengths: Integers, form: Form) -> Sequence[Tensor]:
     """The output and the final h and c, in the dtype of x. If the call is direct, it is one node of autograd's."""
+    key = None
+    if lengths is None and (addresses := gate.dense_addresses(given)):
+        kinds = [None if each is None else (each.shape, each.dtype, each.device) for each in given]
+        key = form, float32_precision(form), setting("CTCKIT_PLAN_FOR"), device_of(given[0]), *kinds
+        if (known := _calls.get(key)) is not None:
+            return _directly(known, given, addresses)
     if gate.is_exported():
         return layered.run(onnx.run_layer, given, as_tensor("lengths", lengths), form)
     tensors = _as_kernels_take(given)
+    lacks_biases = any(parameter is None for parameter in tensors[3:])  # a module's can be removed
     if not gate.is_direct(*tensors):
         results = layered.run(_indirectly, tensors, lengths, form)
-    elif any(parameter is None for parameter in tensors[3:]):  # a module's biases can be removed
+    elif lacks_biases or (call := begin(tensors, lengths, form)).folding_pays():
         results = layered.run(_as_stack, tensors, lengths, form)
     else:
-        call = begin(tensors, lengths, form)
-        projects = form.kinds[-1] == "projection"
-        if projects and call.folding_pays():
-            results = layered.run(_as_stack, tensors, lengths, form)
-        else:
-            output, h, c, _ = _directly(call, tensors, operators.saves(*tensors))
-            h = layered.kept_where_empty(h, tensors, lengths) if projects else h
-            results = output, output if h is None else h, c
+        results = _directly(call, tensors := _dense(tensors), addresses_of(tensors))
+        if key is not None and all(map(operator.is_, tensors, given)):
+            if len(_calls) >= _MOST_CALLS:
+                _calls.clear()
+            _calls[key] = call
     dtype = given[0].dtype
     return results if tensors[0].dtype == dtype else [result.to(dtype) for result in results]
 
 
 def layer_on_gates(tensors: Tensors, lengths: np.ndarray, form: Form) -> tuple[plan.Call, Results]:
     """Inside `gate.directly`, on tensors as the kernels take them. The saved bytes are viewed as reals."""
-    results = _directly(call := begin(tensors, lengths, form), tensors, True)
+    call, tensors = begin(tensors, lengths, form), _dense(tensors)
+    results = Results(*_direct_stack(*tensors, (call, addresses_of(tensors))))
     saved = results.saved.view(DTYPES[real_dtype(call.stack.dtype)])
     return call, results._replace(final_cell=results.final_cell.detach(), saved=saved)
 
@@ -82,29 +91,31 @@ def _dense(tensors: Tensors) -> Tensors:
     return [None if tensor is None else tensor.contiguous() for tensor in tensors]
 
 
-def _directly(call: plan.Call, tensors: Tensors, saves: bool) -> Results:
-    tensors = _dense(tensors)
-    return Results(*_direct_stack(*tensors, call)) if saves else call.forward(tensors, False)
+def _directly(call: plan.Call, tensors: Tensors, addresses: list[int]) -> Sequence[Tensor]:
+    saves = operators.saves(*tensors)
+    output, h, c, _ = _direct_stack(*tensors, (call, addresses)) if saves else call.forward(addresses, False)
+    return output, output if h is None else h, c
 
 
 class _Direct(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Context, *arguments: Any) -> tuple[Tensor, ...]:
-        *tensors, ctx.call = arguments
-        results = ctx.call.forward(tensors, True)
-        ctx.save_for_backward(results.output, results.saved, *tensors, *operators.watched([ctx.call.lengths]))
+        *tensors, (call, addresses) = arguments
+        ctx.call, results = call, call.forward(addresses, True)
+        ctx.save_for_backward(*tensors, results.output, results.saved, *operators.watched([call.lengths]))
         ctx.set_materialize_grads(False)
         return tuple(results)
 
     @staticmethod
     def backward(ctx: Context, *given: Tensor | None) -> tuple[Tensor | None, ...]:
-        (output, saved, *tensors), call, needs = ctx.saved_tensors, ctx.call, ctx.needs_input_grad[:-1]
-        del tensors[len(needs) :]
-        upstream = torch.zeros_like(output) if given[0] is None else given[0], *given[1:3]
-        if torch.is_grad_enabled() or not gate.is_direct(output, saved, *upstream, *tensors):
-            return *_through_operators(call, tensors, needs, upstream), None
-        results = Results(output, None, None, saved)
-        found = call.backward(_dense(tensors), results, Results(*_dense(upstream)), wanted_of(needs))
+        call, needs = ctx.call, ctx.needs_input_grad[:-1]
+        saved = ctx.saved_tensors[: len(needs) + 2]
+        upstream = torch.zeros_like(saved[-2]) if given[0] is None else given[0], *given[1:3]
+        tensors: Tensors = *saved, *upstream
+        addresses = gate.dense_addresses(tensors)
+        if torch.is_grad_enabled() or not (addresses or gate.is_direct(*tensors)):
+            return *_through_operators(call, saved[:-2], needs, upstream), None
+        found = call.backward(addresses or addresses_of(tensors := _dense(tensors)), wanted_of(needs))
         return *by_input(call.stack, needs, found), None
 
 

@@ -36,14 +36,6 @@ def run(run_layer: RunLayer, tensors: Sequence[Any], lengths: Integers, form: Fo
     return (x, h, c) if count == 1 else (x, torch.cat(hiddens), torch.cat(cells))
 
 
-def kept_where_empty(h: Tensor, tensors: Sequence[Any], lengths: Integers) -> Tensor:
-    """A projected final h, with the initial one for sequences of no steps."""
-    x, initial = tensors[:2]
-    if initial is None or (lengths is None and len(x)):
-        return h
-    return torch.where(_counts(x, lengths) == 0, initial.to(h.dtype), h)
-
-
 def _counts(x: Tensor, lengths: Integers) -> Tensor:
     given = as_tensor("lengths", lengths)
     return (torch.full((x.shape[1],), x.shape[0], device=x.device) if given is None else given.to(x.device)).reshape(
@@ -75,4 +67,6 @@ def _folded(
     halves = output.chunk(len(weights), 2)
     output = torch.cat([functional.linear(half, p) for half, p in zip(halves, projections, strict=True)], 2)
     h = h @ torch.stack(projections).transpose(1, 2)
-    return output.to(c.dtype), kept_where_empty(h, inputs, lengths).to(c.dtype), c
+    if inputs.initial_hidden is not None:
+        h = torch.where(_counts(x, lengths) == 0, inputs.initial_hidden.to(h.dtype), h)
+    return output.to(c.dtype), h.to(c.dtype), c

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch import Tensor, backends
+from torch import Tensor
 
 from ctckit.frontends.torch import operators
 from ctckit.frontends.torch.devices import NAMES, device_of, runs_on_gpu
@@ -20,16 +20,20 @@ from ctckit.runtime.steps import Output
 INPUTS = len(Inputs._fields)
 
 
+def float32_precision(form: Form) -> str:
+    """torch's cell is two matrix products, and its layer is cuDNN's. This is `fp32_precision` of either, inherited."""
+    return torch._C._get_fp32_precision_getter("cuda", "matmul" if form.one_step else "rnn")
+
+
 def begin(tensors: Sequence[Any], lengths: Integers, form: Form) -> plan.Call:
-    x, settings = tensors[0], form.settings
-    device = device_of(x)
-    if device.gpu is not None and settings.allow_tf32 is None and x.dtype == torch.float32:
-        # torch's cell is two matrix products, and its layer is cuDNN's. Read from `fp32_precision`, because the older
-        # `allow_tf32` raises once the two kinds of flag are mixed.
-        scopes: Sequence[Any] = [backends.cuda.matmul] if form.one_step else [backends.cudnn.rnn, backends.cudnn]
-        precision = next((each for scope in (*scopes, backends) if (each := scope.fp32_precision) != "none"), "ieee")
-        form = Form(*form[:2], Settings(*settings[:2], precision == "tf32"), form.one_step)
+    device, settings = device_of(tensors[0]), form.settings
+    if device.gpu is not None and settings.allow_tf32 is None and tensors[0].dtype == torch.float32:
+        form = Form(*form[:2], Settings(*settings[:2], float32_precision(form) == "tf32"), form.one_step)
     return plan.Call(device, tensors, lengths, form)
+
+
+def addresses_of(tensors: Sequence[Tensor | None]) -> list[int]:
+    return [0 if each is None else each.data_ptr() for each in tensors]
 
 
 def wanted_of(needs: Sequence[bool]) -> Wanted:
@@ -91,7 +95,7 @@ def _fitting(inputs: Inputs) -> Inputs:
 def _forward(*arguments: object) -> tuple[Tensor, ...]:
     inputs, lengths, settings, (save,) = _parsed(arguments, 1)
     tensors, form = _fitting(inputs).as_stack(settings)
-    return operators.or_empty(inputs.x, begin(tensors, lengths, form).forward(tensors, save))
+    return operators.or_empty(inputs.x, begin(tensors, lengths, form).forward(addresses_of(tensors), save))
 
 
 def _forward_shapes(*arguments: object) -> tuple[Tensor, ...]:
@@ -108,7 +112,8 @@ def _backward(d_output: Tensor, dh: Tensor, dc: Tensor, output: Tensor, saved: T
         Results(*[operators.fitting(name, t, outputs[name], inputs.x) for name, t in each._asdict().items()])
         for each in (Results(output, None, None, saved), Results(d_output, dh, dc))
     )
-    found = begin(tensors, lengths, form).backward(tensors, results, upstream, Wanted(*wanted))
+    addresses = addresses_of([*tensors, results.output, results.saved, *upstream[:3]])
+    found = begin(tensors, lengths, form).backward(addresses, Wanted(*wanted))
     return operators.or_empty(inputs.x, found)
 
 

@@ -1,0 +1,70 @@
+"""What each way of running a recurrence takes on a GPU, in nanoseconds. The figures only have to rank the ways.
+
+They are least-squares fits to an H100: 358 launches of persistent.cu, from 48 to 1,500 units, of which nine in ten
+are predicted to within 18%, and 216 runs of the stepwise tier. Other cards count by their multiprocessors and L2.
+"""
+
+from typing import NamedTuple
+
+from ctckit.rnn.cuda.division import SCALED, SPLIT, THREADS, THROUGH_L2, WITHIN_BLOCK, WITHIN_CLUSTER, Card, Division
+from ctckit.rnn.layer import Layer
+from ctckit.runtime.arrays import FLOAT_BYTES
+from ctckit.runtime.sizes import ceil_div
+
+# For a round, and for each kilobyte received, by exchange and by whether the pass is the backward one.
+_EXCHANGES = {
+    (WITHIN_BLOCK, False): (108, 0),
+    (WITHIN_BLOCK, True): (100, 0),
+    (WITHIN_CLUSTER, False): (160, 58),
+    (WITHIN_CLUSTER, True): (240, 33),
+    (THROUGH_L2, False): (680, 13),
+    (THROUGH_L2, True): (760, 18),
+}
+# What one multiprocessor does in a nanosecond: multiply-adds in cuBLAS and in one_step.cu, and bytes from memory.
+_MULTIPLIES = {"float16": 2600, "bfloat16": 2600, "tf32": 1300, "float32": 165, "float64": 100}
+_PLAIN_MULTIPLIES, _MEMORY_BYTES = 80, 12
+_LAUNCH, _CUBLAS_CALL = 4000, 12000  # on the host
+FOLDING = 250_000  # torch's operations around a layer whose projection is folded in
+
+
+class Cost(NamedTuple):
+    start: float
+    step: float
+
+    def of(self, steps: int) -> float:
+        return self.start + steps * self.step
+
+
+def persistent(division: Division, directions: int, sequences: int, resident_groups: int) -> Cost:
+    card, fragments, is_scaled = division.card, division.fragments, division.operands in (SCALED, SPLIT)
+    groups = directions * ceil_div(sequences, division.sequences)
+    at_once, waves = min(groups, resident_groups), max(1, ceil_div(groups, resident_groups))
+    mailboxes = at_once * division.mailbox_bytes
+    latency, per_kilobyte = _EXCHANGES[division.exchange, division.backward]
+    exchange = latency + per_kilobyte * division.received_bytes / 1024 + 6.25 * (mailboxes / 2**20) ** 2
+    in_l2 = directions * division.stream_bytes + mailboxes < card.l2_bytes
+    product = (1.5 if division.operands == SPLIT else 1) * fragments * division.sequences
+    product += 9.4 * division.shared_fragments
+    product += division.streamed_fragments * (30 if in_l2 else 16 * THREADS / _MEMORY_BYTES)
+    cell: float = 222 + 44 * (division.operands == SPLIT) + 118 * (is_scaled and division.backward)
+    cell += 51 * at_once * division.blocks / card.multiprocessors
+    step = exchange + product + cell * division.block_units * division.sequences / THREADS
+    start = 4400 + (430 if is_scaled else 260) * fragments + 360 * division.streamed_fragments
+    return Cost(waves * start, waves * step)
+
+
+def stepwise(card: Card, layer: Layer, sequences: int, backward: bool, tf32: bool) -> Cost:
+    """The host and the GPU work side by side, and the slower sets the pace."""
+    weights = layer.directions * layer.units * (4 * layer.hidden + layer.projection)
+    size, calls = weights * FLOAT_BYTES[layer.dtype], 2 if layer.projection else 1
+    multiplying = weights * sequences / _MULTIPLIES["tf32" if tf32 else layer.dtype]
+    reading = size / (_MEMORY_BYTES * (3 if size < card.l2_bytes else 1))
+    cells = (4.4 if backward else 2.9) * layer.directions * layer.units * sequences
+    on_device = _LAUNCH * (1 + calls) + (max(multiplying, reading) + cells) / card.multiprocessors
+    return Cost(0, max(on_device, _LAUNCH * (1 + backward) + calls * _CUBLAS_CALL))
+
+
+def one_step_pays(card: Card, layer: Layer, sequences: int) -> bool:
+    """Whether one_step.cu is done before the host could have called cuBLAS twice."""
+    weights = layer.directions * 4 * layer.units * (layer.inputs + layer.units)
+    return weights * 8 * ceil_div(sequences, 8) / (_PLAIN_MULTIPLIES * card.multiprocessors) < 2 * _CUBLAS_CALL
