@@ -9,7 +9,7 @@ import torch
 from ctckit.nn import LSTM
 from ctckit.rnn.layer import ACTIVATIONS
 from tests.helpers import FLOATS, Target, assert_recorded, each_vector, relative_error, same_bits
-from tests.rnn.cases import assert_exact, exact, float32_precision, float32_precision, make, problem, run
+from tests.rnn.cases import assert_exact, exact, float32_precision, make, problem, run
 
 
 @each_vector("torch_lstm")

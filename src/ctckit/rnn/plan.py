@@ -167,7 +167,7 @@ class Call:
     def folding_pays(self) -> bool:
         """Whether a plain layer, with the projection multiplied into its recurrent weights, would be quicker."""
         gpu, layer = self.device.gpu, self.stack.layers[0]
-        return layer.projection > 0 and (gpu is None or tiers.folding_pays(gpu, layer, self.steps, self.sequences))
+        return layer.projection > 0 and gpu is not None and tiers.folding_pays(gpu, layer, self.steps, self.sequences)
 
     def _run(self, build: Builder, kind: Hashable, fields: Sequence[str], addresses: Sequence[int]) -> dict[str, Array]:
         plan, needs_blas = self._plans.get(kind) or self._plans.setdefault(kind, self._plan(build, kind))

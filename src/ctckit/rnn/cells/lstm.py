@@ -1,6 +1,7 @@
 """One step of one sequence's LSTM cells on SIMD vectors, forwards and backwards.
 
-A row of gates is four blocks (input, forget, candidate, output) of `padded` units, a multiple of LANES.
+The gates are input, forget, candidate and output. A saved row, or one of dz, has a block of `padded` units for each, a
+multiple of LANES. In z they take turns, LANES units at a time. A call works on the units from `first` to `last`.
 """
 
 from typing import NamedTuple
@@ -12,6 +13,8 @@ from ctckit.runtime.cpu.kernel import inline, noinline
 from ctckit.runtime.cpu.memory import is_null, load, load_first, store, store_first
 from ctckit.runtime.cpu.simd import Vector, fma, full_like, lane_numbers, maximum, minimum, where
 from ctckit.runtime.target import LANES
+
+SAVED_BLOCKS = 5  # the four activated gates, and then the old c
 
 
 class Cells(NamedTuple):
@@ -65,17 +68,19 @@ def _accumulate(total: Pointer, value: Vector) -> None:
 
 
 @noinline
-def step_forward(cells: Cells, z: Pointer, h: Pointer, c: Pointer, output: Pointer, saved: Pointer) -> None:
-    """Advances `h` and `c`. `saved`, unless null, gets the four activated gates and then the old c."""
+def step_forward(
+    cells: Cells, first: int, last: int, z: Pointer, h: Pointer, c: Pointer, output: Pointer, saved: Pointer
+) -> None:
+    """Advances `h` and `c`. `saved` may be null."""
     block, peeping = cells.padded, not is_null(cells.peepholes)
     # Two short loops overlap better than one whose iterations are longer than the reorder buffer.
-    for unit in range(0, block, LANES):
-        old, z_input, z_forget = load(c + unit), load(z + unit), load(z + (block + unit))
+    for unit in range(first, last, LANES):
+        old, z_input, z_forget = load(c + unit), load(z + 4 * unit), load(z + (4 * unit + LANES))
         if peeping:
             z_input = fma(_peephole(cells, 0, unit), old, z_input)
             z_forget = fma(_peephole(cells, 1, unit), old, z_forget)
         input_gate, forget_gate = activate(cells.gate, z_input), activate(cells.gate, z_forget)
-        candidate = activate(cells.candidate, load(z + (2 * block + unit)))
+        candidate = activate(cells.candidate, load(z + (4 * unit + 2 * LANES)))
         real = lane_numbers(old) < cells.units - unit  # padding must not grow under any activation
         store(c + unit, where(real, fma(forget_gate, old, input_gate * candidate), 0))
         if not is_null(saved):
@@ -83,8 +88,8 @@ def step_forward(cells: Cells, z: Pointer, h: Pointer, c: Pointer, output: Point
             store(saved + (block + unit), forget_gate)
             store(saved + (2 * block + unit), candidate)
             store(saved + (4 * block + unit), old)
-    for unit in range(0, block, LANES):
-        new, z_output = load(c + unit), load(z + (3 * block + unit))
+    for unit in range(first, last, LANES):
+        new, z_output = load(c + unit), load(z + (4 * unit + 3 * LANES))
         if peeping:
             z_output = fma(_peephole(cells, 2, unit), new, z_output)
         output_gate = activate(cells.output_gate, z_output)
@@ -97,17 +102,17 @@ def step_forward(cells: Cells, z: Pointer, h: Pointer, c: Pointer, output: Point
 
 @noinline
 def step_backward(
-    cells: Cells, saved: Pointer, d_output: Pointer, dh: Pointer, dc: Pointer, dz: Pointer, sums: Pointer
+    cells: Cells, first: int, last: int, saved: Pointer, dh: Pointer, dc: Pointer, dz: Pointer, sums: Pointer
 ) -> None:
     """Writes `dz`, takes `dc` back a step, and adds to the sums for the biases and the peepholes."""
     block, peeping = cells.padded, not is_null(cells.peepholes)
-    for unit in range(0, block, LANES):
+    for unit in range(first, last, LANES):
         input_gate, forget_gate = load(saved + unit), load(saved + (block + unit))
         candidate, output_gate = load(saved + (2 * block + unit)), load(saved + (3 * block + unit))
         old = load(saved + (4 * block + unit))
         new = fma(forget_gate, old, input_gate * candidate)
         state = activate(cells.state, new)
-        d_hidden = load(dh + unit) + load_first(d_output + unit, cells.units - unit, 0)
+        d_hidden = load(dh + unit)
         dz_output = d_hidden * state * slope(cells.output_gate, output_gate)
         d_new = fma(d_hidden * output_gate, slope(cells.state, state), load(dc + unit))
         if peeping:

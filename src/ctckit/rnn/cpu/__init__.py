@@ -2,86 +2,145 @@
 
 import numpy as np
 
-from ctckit.rnn.cpu.backward_pass import BLOCK_ROWS, pack_weights, run_backward, run_products
-from ctckit.rnn.cpu.forward_pass import SAVED_BLOCKS, order_sequences, pack_transposed, run_forward
+from ctckit.rnn.cells.lstm import SAVED_BLOCKS
+from ctckit.rnn.cpu import gradients, weights
+from ctckit.rnn.cpu.backward_pass import run_backward
+from ctckit.rnn.cpu.forward_pass import run_forward
 from ctckit.rnn.cpu.gemm import DEPTH, PANEL
+from ctckit.rnn.cpu.gradients import ADDED_AT_ONCE, BLOCK_ROWS, LEAST_SPLIT_ROWS
+from ctckit.rnn.cpu.tiles import order_sequences
 from ctckit.rnn.layer import SUMMED_ROWS, Layer, Wanted
 from ctckit.runtime.arrays import FLOAT_BYTES, Array
+from ctckit.runtime.cpu.crew import BOARD_WORDS
 from ctckit.runtime.cpu.kernel import workers_for
-from ctckit.runtime.sizes import Int, Job, ceil_div, larger, round_up, smaller
+from ctckit.runtime.sizes import Int, Job, ceil_div, larger, round_up, smaller, where
 from ctckit.runtime.steps import Steps
 from ctckit.runtime.target import LANES
 
 _LARGEST_TILE = 48  # sequences; their gates then stay in the second-level cache between product and cell
 _CHUNK_ROWS = 96
 _MULTIPLIES_A_NANOSECOND = 33
+# How many sequences a tile needs to hide the reading of the weights, from a core's own cache and from further off.
+_CACHED_BYTES, _ROWS_IF_CACHED, _ROWS_IF_NOT = 1 << 19, 4, 24
+_LEAST_NANOSECONDS_A_SLICE = 3000  # in one step; a round costs a crew about one microsecond
+_LEAST_WEIGHT_TASKS = 32
+
+
+def _saved_size(layer: Layer) -> int:
+    return (SAVED_BLOCKS + bool(layer.projection)) * round_up(layer.units, LANES)
 
 
 def saved_bytes(job: Job, layer: Layer) -> Int:
-    row = SAVED_BLOCKS * round_up(layer.units, LANES) * FLOAT_BYTES[layer.dtype]
-    return job["steps"] * job["sequences"] * (layer.directions * row)
+    return job["steps"] * job["sequences"] * (layer.directions * _saved_size(layer) * FLOAT_BYTES[layer.dtype])
 
 
 def starting_cells(layer: Layer, saved: Array, rows: np.ndarray) -> Array:
     """`saved` is viewed as reals. Its rows are the steps in use, with the sequences end to end."""
-    row = SAVED_BLOCKS * round_up(layer.units, LANES)
-    return saved[: len(saved) // row * row].reshape(-1, SAVED_BLOCKS, row // SAVED_BLOCKS)[rows, -1, : layer.units]
+    size, first = _saved_size(layer), (SAVED_BLOCKS - 1) * round_up(layer.units, LANES)
+    return saved[: len(saved) // size * size].reshape(-1, size)[rows, first : first + layer.units]
 
 
-def _begin(steps: Steps, job: Job, layer: Layer) -> tuple[dict[str, Int], Int]:
-    """Sorts the sequences. Returns the fields that both passes share, and the number of threads."""
+def divide(layer: Layer, sequences: Int, workers: Int, most_slices: int) -> tuple[Int, Int]:
+    """The number of tiles, and of the members of each one's crew."""
+    threads, recurrent = larger(workers // layer.directions, 1), layer.units * (4 * layer.hidden + layer.projection)
+    least_rows = _ROWS_IF_CACHED if recurrent * FLOAT_BYTES[layer.dtype] <= _CACHED_BYTES else _ROWS_IF_NOT
+    full_tiles = larger(sequences // least_rows, 1)
+    nanoseconds = recurrent * larger(sequences // full_tiles, least_rows // 2) // _MULTIPLIES_A_NANOSECOND
+    slices = smaller(smaller(threads // full_tiles, most_slices), nanoseconds // _LEAST_NANOSECONDS_A_SLICE)
+    slices = larger(slices, 1)
+    slices = ceil_div(most_slices, ceil_div(most_slices, slices))  # more would not make the largest any smaller
+    return smaller(sequences, round_up(ceil_div(sequences, _LARGEST_TILE), threads // slices)), slices
+
+
+def _begin(steps: Steps, job: Job, layer: Layer, least_slice: int) -> dict[str, Int]:
+    """Divides and sorts the sequences. Returns the fields that both passes share."""
     sequences, inputs, units, directions = job["sequences"], layer.inputs, layer.units, layer.directions
-    multiplies = (job["steps"] * sequences + 16) * (directions * 4 * units * (inputs + units))
+    multiplies = (job["steps"] * sequences + 8) * (directions * 4 * units * (inputs + layer.hidden))
     workers = workers_for(steps, steps.threads, multiplies // _MULTIPLIES_A_NANOSECOND)
-    tiles = smaller(sequences, round_up(ceil_div(sequences, _LARGEST_TILE), larger(workers // directions, 1)))
+    tiles, slices = divide(layer, sequences, workers, ceil_div(units, least_slice))
+    members = directions * tiles * slices
     parts = dict.fromkeys(("lengths", "order", "row_starts"), 8 * sequences + 8) | {"places": 8 * job["steps"] + 8}
-    job = {**job, "given_lengths": job["lengths"], **steps.scratch(parts), **layer.settings.activations._asdict()}
-    job |= {"inputs": inputs, "units": units, "directions": directions, "reverse": layer.settings.reverse}
-    job |= {"padded": round_up(units, LANES), "tiles": tiles, "tile_size": ceil_div(sequences, larger(tiles, 1))}
+    job = {**job, "given_lengths": job["lengths"], **steps.scratch(parts | {"boards": members * (8 * BOARD_WORDS)})}
+    job |= layer.settings.activations._asdict() | {"reverse": layer.settings.reverse, "takes_gates": layer.takes_gates}
+    job |= {"inputs": inputs, "units": units, "padded": round_up(units, LANES), "directions": directions}
+    job |= {"hidden": layer.hidden, "projects": layer.projection > 0, "workers": workers, "members": members}
+    job |= {"tiles": tiles, "slices": slices, "tile_size": ceil_div(sequences, larger(tiles, 1))}
+    # Strides that are no power of two keep the rows of a tile in different cache sets.
+    job["state_stride"] = round_up(max(units, layer.hidden), PANEL) + LANES
+    job["saved_size"] = _saved_size(layer) * (job["saved"] > 0)
     order_sequences.launch(steps, "int64", 1, 1, job)
-    return job, workers
+    return job
 
 
-def _workspace(steps: Steps, layer: Layer, workers: Int, scratch: Int, parts: Job) -> dict[str, Int]:
-    """Sizes count elements, and `scratch` is one worker's."""
-    stride, size = round_up(scratch, 32), FLOAT_BYTES[layer.dtype]
-    parts = {name: size * count for name, count in {**parts, "scratch": workers * stride}.items()}
-    return steps.scratch(parts) | {"scratch_stride": stride}
+def _reals(steps: Steps, layer: Layer, **counts: Int) -> dict[str, Int]:
+    return steps.scratch({name: count * FLOAT_BYTES[layer.dtype] for name, count in counts.items()})
+
+
+def _workspace(steps: Steps, job: Job, layer: Layer, scratch: Int, rows_of_gates: Int = 0) -> dict[str, Int]:
+    """Each worker's own scratch memory, and for each crew three states and those rows."""
+    scratch = round_up(scratch, 32)
+    home = round_up(3 * job["tile_size"] * job["state_stride"] + rows_of_gates * (4 * job["padded"] + LANES), 32)
+    homes = where(job["slices"] > 1, layer.directions * job["tiles"], job["workers"])
+    found = _reals(steps, layer, scratch=job["workers"] * scratch, homes=homes * home)
+    return found | {"scratch_stride": scratch, "home_stride": home}
+
+
+def _prepare(steps: Steps, job: dict[str, Int], layer: Layer, transposed: bool, **uses: Int) -> Int:
+    """Adds those weights to the job. Returns the room that packing any of their panels takes."""
+    room: Int = 0
+    for kind, count in uses.items():
+        job |= weights.prepare(steps, job, layer, kind, transposed, count)
+        room = larger(room, job[f"{kind}.panel_size"])
+    return room
 
 
 def forward(steps: Steps, job: Job, layer: Layer) -> None:
-    job, workers = _begin(steps, job, layer)
-    padded, tile_size, directions = job["padded"], job["tile_size"], layer.directions
-    chunk_rows = larger(smaller(_CHUNK_ROWS, job["steps"] * job["sequences"]), tile_size)
-    scratch = 2 * tile_size * (padded + LANES) + chunk_rows * (4 * padded + layer.inputs + 2 * LANES)
-    packed = directions * 4 * padded * (layer.inputs + layer.units + 1)
-    job |= _workspace(steps, layer, workers, scratch, {"packed": packed})
-    job |= {"chunk_rows": chunk_rows, "projected": job["x"] if layer.takes_gates else 0}
-    pack_transposed.launch(steps, layer.dtype, directions * 4 * padded // PANEL, workers, job)
-    run_forward.launch(steps, layer.dtype, directions * job["tiles"], workers, job)
+    job = _begin(steps, job, layer, LANES)
+    tiles, rows = job["tiles"], job["steps"] * job["tile_size"]
+    job["chunk_rows"] = chunk_rows = larger(smaller(_CHUNK_ROWS, rows), larger(job["tile_size"], 1))
+    products = job["steps"] - (job["initial_hidden"] < 1)
+    uses = {"input_weights": ceil_div(rows, chunk_rows), "hidden_weights": products, "projection": job["steps"]}
+    spare = _prepare(steps, job, layer, True, **{kind: tiles * count for kind, count in uses.items()})
+    job |= _workspace(steps, job, layer, chunk_rows * (layer.inputs + LANES) + spare, chunk_rows)
+    run_forward.launch(steps, layer.dtype, job["members"], job["workers"], job)
 
 
 def backward(steps: Steps, job: Job, layer: Layer, wanted: Wanted) -> None:
-    job, workers = _begin(steps, job, layer)
-    rows, gates, directions = job["steps"] * job["sequences"], 4 * job["padded"], layer.directions
-    input_columns, hidden_columns = round_up(layer.inputs, PANEL), round_up(layer.units, PANEL)
-    multiplies_x, dz_stride = wanted.x and not layer.takes_gates, directions * gates + LANES
-    scratch = larger(
-        job["tile_size"] * (2 * hidden_columns + gates + 3 * LANES + SUMMED_ROWS * job["padded"]),
-        BLOCK_ROWS * (DEPTH + input_columns + hidden_columns + LANES),
+    job = _begin(steps, job, layer, PANEL)
+    job["dz_width"] = 4 * job["padded"] + round_up(layer.projection, LANES)
+    job["dz_stride"] = layer.directions * job["dz_width"] + LANES
+    sums = job["sequences"] * (layer.directions * SUMMED_ROWS * job["padded"])
+    job |= _reals(steps, layer, dz=job["steps"] * job["sequences"] * job["dz_stride"], sums=sums)
+    with steps.temporarily():
+        products = job["tiles"] * (job["steps"] - (not wanted.state))
+        spare = _prepare(steps, job, layer, False, hidden_weights=products, projection=job["tiles"] * job["steps"])
+        job |= _workspace(steps, job, layer, spare, job["tile_size"])
+        run_backward.launch(steps, layer.dtype, job["members"], job["workers"], job)
+    _gradients(steps, job, layer, wanted.x and layer.inputs > 0, wanted.parameters)
+
+
+def _gradients(steps: Steps, job: dict[str, Int], layer: Layer, of_x: bool, of_parameters: bool) -> None:
+    rows, directions, workers = job["steps"] * job["sequences"], layer.directions, job["workers"]
+    inputs, hidden, units = (round_up(size, PANEL) for size in (layer.inputs, layer.hidden, layer.units))
+    row_blocks, packed_rows = ceil_div(rows, BLOCK_ROWS), rows * of_parameters
+    spare = _prepare(steps, job, layer, False, input_weights=row_blocks * of_x)
+    job["dx_panels"] = larger(ceil_div(inputs // PANEL, ceil_div(4 * workers, larger(row_blocks, 1))), 1)
+    job["blocks"] = blocks = ceil_div(4 * job["padded"], BLOCK_ROWS) + ceil_div(layer.projection, BLOCK_ROWS)
+    job["most_splits"] = ceil_div(_LEAST_WEIGHT_TASKS, directions * blocks)
+    job["matrix_size"] = size = directions * layer.units * (4 * (layer.inputs + layer.hidden) + layer.projection)
+    splits = larger(smaller(job["most_splits"], ceil_div(packed_rows, LEAST_SPLIT_ROWS)), 1)
+    job["weight_tasks"] = splits * directions * blocks * of_parameters
+    job |= _reals(
+        steps,
+        layer,
+        packed_x=packed_rows * inputs,
+        packed_previous=packed_rows * (directions * hidden),
+        packed_unprojected=packed_rows * (directions * units * job["projects"]),
+        parts=(splits - 1) * size,
     )
-    parts = {
-        "packed_input_weights": directions * gates * input_columns if multiplies_x else 0,
-        "packed_hidden_weights": directions * gates * hidden_columns,
-        "packed_x": rows * input_columns if wanted.parameters else 0,
-        "packed_previous": rows * directions * hidden_columns if wanted.parameters else 0,
-        "dz": rows * dz_stride,
-        "sums": job["sequences"] * directions * SUMMED_ROWS * layer.units,
-    }
-    weight_tasks = directions * ceil_div(gates, BLOCK_ROWS) if wanted.parameters else 0
-    job |= _workspace(steps, layer, workers, scratch, parts) | {"dz_stride": dz_stride, "weight_tasks": weight_tasks}
-    job |= {"d_projected": job["dx"], "dx": 0} if layer.takes_gates else {"d_projected": 0}
-    pack_weights.launch(steps, layer.dtype, 4 * directions, workers, job)
-    run_backward.launch(steps, layer.dtype, directions * job["tiles"], workers, job)
-    input_tasks = ceil_div(rows, BLOCK_ROWS) if multiplies_x else 0
-    run_products.launch(steps, layer.dtype, weight_tasks + input_tasks, workers, job)
+    job |= _workspace(steps, job, layer, BLOCK_ROWS * (DEPTH + max(inputs + hidden, units) + LANES) + spare)
+    gradients.pack_inputs.launch(steps, layer.dtype, row_blocks * of_parameters, workers, job)
+    tasks = job["weight_tasks"] + row_blocks * ceil_div(inputs // PANEL, job["dx_panels"]) * of_x
+    gradients.run_products.launch(steps, layer.dtype, tasks, workers, job)
+    tasks = directions * SUMMED_ROWS + (splits > 1) * ceil_div(size, ADDED_AT_ONCE)
+    gradients.add_up.launch(steps, layer.dtype, tasks * of_parameters, workers, job)

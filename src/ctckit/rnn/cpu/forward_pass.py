@@ -1,203 +1,139 @@
-"""The LSTM's forward pass on the CPU.
+"""The forward recurrence on the CPU: z = W_ih x + W_hh h + bias, the cells, and h = W_hr m if there is a projection.
 
-A task takes one direction of a tile of sequences through every step. Sequences are sorted longest first and
-dealt out to the tiles, so those still running are always the first of a tile and padding costs nothing. The
-input is projected a few steps ahead of the recurrence, while it is still in the cache.
+A crew takes one direction of a tile through every step, and a part is a slice of the units. The input's product is
+made a chunk of steps ahead, and is still in the cache when it is needed. A round reads all of h and writes a slice of
+m; with no projection, the two buffers then change places. A projection has a round of its own, for the way back.
 """
 
 from typing import NamedTuple
 
-from ctckit.rnn.cells.lstm import Cells, step_forward
-from ctckit.rnn.cpu.gemm import PANEL, multiply
+from ctckit.rnn.cells.lstm import SAVED_BLOCKS, step_forward
+from ctckit.rnn.cpu.gemm import PANEL
+from ctckit.rnn.cpu.tiles import Batch, Tile, Tiling, load_state, locate, running, sequence_in, tile_of
+from ctckit.rnn.cpu.weights import Operand, Rows, add_product, row
 from ctckit.runtime.compiler import Pointer
-from ctckit.runtime.cpu.kernel import Int64s, Kernel, Reals, inline, noinline
+from ctckit.runtime.cpu.crew import share, takes_part
+from ctckit.runtime.cpu.kernel import Kernel, Reals, inline
 from ctckit.runtime.cpu.memory import clear, copy, is_null, load, load_first, store
 from ctckit.runtime.target import LANES
 
-SAVED_BLOCKS = 5  # for each step in use: the four gates and the old cell state
-
 
 class Forward(NamedTuple):
-    steps: int
-    sequences: int
-    inputs: int
-    units: int
-    padded: int
-    directions: int
-    reverse: int
-    gate: int
-    candidate: int
-    state: int
-    output_gate: int
-    lengths: Int64s
-    order: Int64s  # sequences, longest first
-    row_starts: Int64s  # (B + 1,): where each sequence's steps begin, when all lie end to end
-    tiles: int
-    tile_size: int
+    batch: Batch
+    tiling: Tiling
     chunk_rows: int
     x: Reals
-    projected: Reals
-    input_weights: Reals
-    hidden_weights: Reals
+    takes_gates: int
+    input_weights: Operand
+    hidden_weights: Operand
+    projection: Operand
     input_bias: Reals
     hidden_bias: Reals
-    peepholes: Reals
-    second_input_weights: Reals
-    second_hidden_weights: Reals
     second_input_bias: Reals
     second_hidden_bias: Reals
-    second_peepholes: Reals
-    packed: Reals  # for each direction and panel of gates: W_ih^T, W_hh^T and then the bias
     initial_hidden: Reals
     initial_cell: Reals
     output: Reals
     final_hidden: Reals
     final_cell: Reals
-    saved: Reals  # (D, rows, SAVED_BLOCKS * padded); null for inference
-    scratch: Reals
-    scratch_stride: int
-
-
-@noinline
-def load_state(state: Pointer, padded: int, source: Pointer, offset: int, units: int) -> None:
-    """Copies a row of `source`, which is all zeros if null, and pads it with zeros."""
-    for unit in range(0, padded, LANES):
-        store(state + unit, load_first(source + (offset + unit), 0 if is_null(source) else units - unit, 0))
 
 
 @inline
-def running(order: Pointer, stride: int, lengths: Pointer, count: int, step: int) -> int:
-    """How many of a tile's first `count` sequences have that step."""
-    while count > 0 and lengths[order[(count - 1) * stride]] <= step:
-        count -= 1
-    return count
+def _add_gates(z: Pointer, gates: Pointer, units: int, first: int, last: int) -> None:
+    for unit in range(first, last, LANES):
+        for gate in range(4):
+            to = z + (4 * unit + gate * LANES)
+            store(to, load(to) + load_first(gates + (gate * units + unit), units - unit, 0))
 
 
 @inline
-def _add_gates(job: Forward, z: Pointer, row: Pointer) -> None:
-    for gate in range(4):
-        for unit in range(0, job.units, LANES):
-            to = z + (gate * job.padded + unit)
-            store(to, load(to) + load_first(row + (gate * job.units + unit), job.units - unit, 0))
+def _begin_chunk(job: Forward, tile: Tile, z: Rows, step: int, end: int, first: int, last: int, spare: Pointer) -> None:
+    """z = W_ih x + bias, for those steps and units."""
+    batch, x = job.batch, Rows(tile.scratch, job.batch.inputs + LANES)
+    clear(z.start + 4 * first, 4 * (last - first))
+    for kind in range(0 if is_null(job.input_bias) else 2):
+        biases = job.input_bias, job.hidden_bias, job.second_input_bias, job.second_hidden_bias
+        _add_gates(z.start, biases[2 * tile.direction + kind], batch.units, first, last)
+    rows, active = 0, tile.size
+    for each in range(step, end):
+        active = running(batch, tile, active, each)
+        for slot in range(active):
+            copy(row(x, rows), job.x + locate(batch, tile, slot, each)[1] * batch.inputs, batch.inputs)
+            copy(row(z, rows) + 4 * first, z.start + 4 * first, 4 * (last - first) if rows else 0)
+            rows += 1
+    add_product(z, x, rows, job.input_weights, tile.direction, 4 * first, 4 * last, spare)
 
 
-class Ordering(NamedTuple):
-    steps: int
-    sequences: int
-    given_lengths: Int64s  # null for all steps
-    lengths: Int64s
-    order: Int64s
-    row_starts: Int64s
-    places: Int64s  # (T + 1,): for each length, where its next sequence goes
+@inline
+def _end_of_chunk(job: Forward, tile: Tile, step: int, active: int) -> int:
+    rows = 0
+    while active > 0 and rows + active <= job.chunk_rows:
+        rows, step = rows + active, step + 1
+        active = running(job.batch, tile, active, step)
+    return step
 
 
-@Kernel
-def order_sequences(job: Ordering, task: int, worker: int) -> None:
-    """One task, which sorts by counting."""
-    clear(job.places, job.steps + 1)
-    job.row_starts[0] = 0
-    for sequence in range(job.sequences):
-        job.lengths[sequence] = job.steps if is_null(job.given_lengths) else job.given_lengths[sequence]
-        job.row_starts[sequence + 1] = job.row_starts[sequence] + job.lengths[sequence]
-        job.places[job.lengths[sequence]] += 1
-    longer = 0
-    for length in range(job.steps, -1, -1):
-        job.places[length], longer = longer, longer + job.places[length]
-    for sequence in range(job.sequences):
-        job.order[job.places[job.lengths[sequence]]] = sequence
-        job.places[job.lengths[sequence]] += 1
-
-
-@Kernel
-def pack_transposed(job: Forward, task: int, worker: int) -> None:
-    """Packs one panel of gates."""
-    panels, depth = 4 * job.padded // PANEL, job.inputs + job.units
-    second = task >= panels
-    input_weights = job.second_input_weights if second else job.input_weights
-    hidden_weights = job.second_hidden_weights if second else job.hidden_weights
-    input_bias = job.second_input_bias if second else job.input_bias
-    hidden_bias = job.second_hidden_bias if second else job.hidden_bias
-    panel = job.packed + task * (depth + 1) * PANEL
-    clear(panel, (depth + 1) * PANEL)
-    for column in range(PANEL):
-        gate, unit = divmod(task % panels * PANEL + column, job.padded)
-        if unit < job.units:
-            row = gate * job.units + unit
-            for k in range(job.inputs):
-                panel[k * PANEL + column] = input_weights[row * job.inputs + k]
-            for k in range(job.units):
-                panel[(job.inputs + k) * PANEL + column] = hidden_weights[row * job.units + k]
-            if not is_null(input_bias):
-                panel[depth * PANEL + column] = input_bias[row] + hidden_bias[row]
+@inline
+def _output(job: Forward, tile: Tile, frame: int) -> Pointer:
+    return job.output + (frame * job.batch.directions + tile.direction) * job.batch.hidden
 
 
 @Kernel
 def run_forward(job: Forward, task: int, worker: int) -> None:
-    direction, tile = task % job.directions, task // job.directions
-    backwards = direction == 1 or job.reverse != 0
-    order, count = job.order + tile, (job.sequences - tile + job.tiles - 1) // job.tiles
-    peepholes = job.second_peepholes if direction else job.peepholes
-    cells = Cells(job.units, job.padded, peepholes, job.gate, job.candidate, job.state, job.output_gate)
-    panels, panel_stride = 4 * job.padded // PANEL, (job.inputs + job.units + 1) * PANEL
-    input_weights = job.packed + direction * panels * panel_stride
-    hidden_weights = input_weights + job.inputs * PANEL
-    bias = hidden_weights + job.units * PANEL
-    # Strides that are no power of two keep the rows of a tile in different cache sets.
-    state_stride, z_stride, x_stride = job.padded + LANES, 4 * job.padded + LANES, job.inputs + LANES
-    h = job.scratch + worker * job.scratch_stride
-    c = h + job.tile_size * state_stride
-    z = c + job.tile_size * state_stride
-    x = z + job.chunk_rows * z_stride
-    output, width = job.output + direction * job.units, job.directions * job.units
-    saved_size = 0 if is_null(job.saved) else SAVED_BLOCKS * job.padded
-    saved = job.saved + direction * job.row_starts[job.sequences] * saved_size
+    batch, tile = job.batch, tile_of(job.batch, job.tiling, task, worker)
+    crew, direction, hidden, stride = tile.crew, tile.direction, batch.hidden, job.tiling.state_stride
+    states, spare = job.tiling.tile_size * stride, tile.scratch + job.chunk_rows * (batch.inputs + LANES)
+    h, m, c = Rows(tile.home, stride), Rows(tile.home + states, stride), Rows(tile.home + 2 * states, stride)
+    z = chunk = Rows(tile.home + 3 * states, 4 * batch.padded + LANES)
 
-    for slot in range(count):
-        offset = (direction * job.sequences + order[slot * job.tiles]) * job.units
-        load_state(h + slot * state_stride, job.padded, job.initial_hidden, offset, job.units)
-        load_state(c + slot * state_stride, job.padded, job.initial_cell, offset, job.units)
+    while takes_part(crew):
+        for slot in share(crew, tile.size):
+            state = direction * batch.sequences + sequence_in(tile, slot)
+            load_state(row(h, slot), hidden, job.initial_hidden, state * hidden, hidden)
+            load_state(row(c, slot), batch.padded, job.initial_cell, state * batch.units, batch.units)
+            copy(job.final_hidden + state * hidden, row(h, slot), hidden)
 
-    step, active = 0, running(order, job.tiles, job.lengths, count, 0)
+    step, end, active = 0, 0, running(batch, tile, tile.size, 0)
     while active > 0:
-        rows, end, gathered = 0, step, active
-        while gathered > 0 and rows + gathered <= job.chunk_rows:
-            for slot in range(gathered):
-                sequence = order[slot * job.tiles]
-                time = job.lengths[sequence] - 1 - end if backwards else end
-                copy(x + rows * x_stride, job.x + (time * job.sequences + sequence) * job.inputs, job.inputs)
-                for panel in range(panels):
-                    copy(z + (rows * z_stride + panel * PANEL), bias + panel * panel_stride, PANEL)
-                if not is_null(job.projected):
-                    _add_gates(
-                        job, z + rows * z_stride, job.projected + (time * job.sequences + sequence) * 4 * job.units
-                    )
-                rows += 1
-            end += 1
-            gathered = running(order, job.tiles, job.lengths, gathered, end)
-        multiply(z, z_stride, x, x_stride, 1, input_weights, panel_stride, rows, panels, job.inputs)
-
-        gates = z
-        while step < end:
-            multiply(gates, z_stride, h, state_stride, 1, hidden_weights, panel_stride, active, panels, job.units)
+        begins_chunk = step == end
+        if begins_chunk:
+            z, end = chunk, _end_of_chunk(job, tile, step, active)
+        while takes_part(crew):
+            vectors = share(crew, batch.padded // LANES)
+            first, last = vectors.start * LANES, vectors.stop * LANES
+            if begins_chunk:
+                _begin_chunk(job, tile, z, step, end, first, last, spare)
+            count = active if step > 0 or not is_null(job.initial_hidden) else 0
+            add_product(z, h, count, job.hidden_weights, direction, 4 * first, 4 * last, spare)
             for slot in range(active):
-                sequence = order[slot * job.tiles]
-                time = job.lengths[sequence] - 1 - step if backwards else step
-                step_forward(
-                    cells,
-                    gates + slot * z_stride,
-                    h + slot * state_stride,
-                    c + slot * state_stride,
-                    output + (time * job.sequences + sequence) * width,
-                    saved + (job.row_starts[sequence] + time) * saved_size,
-                )
-            gates = gates + active * z_stride
-            step += 1
-            active = running(order, job.tiles, job.lengths, active, step)
+                used, frame = locate(batch, tile, slot, step)
+                saved, output = tile.saved + used * batch.saved_size, _output(job, tile, frame)
+                if batch.projects:
+                    output = row(m, slot) if is_null(saved) else saved + SAVED_BLOCKS * batch.padded
+                if job.takes_gates:
+                    _add_gates(row(z, slot), job.x + frame * 4 * batch.units, batch.units, first, last)
+                step_forward(tile.cells, first, last, row(z, slot), row(m, slot), row(c, slot), output, saved)
+        while batch.projects and takes_part(crew):
+            panels = share(crew, job.projection.panels)
+            first, last = panels.start * PANEL, panels.stop * PANEL
+            for slot in range(active):
+                clear(row(h, slot) + first, last - first)
+            add_product(h, m, active, job.projection, direction, first, last, spare)
+            for slot in range(active if first < last else 0):
+                to = _output(job, tile, locate(batch, tile, slot, step)[1]) + first
+                copy(to, row(h, slot) + first, min(last, hidden) - first)
+        if not batch.projects:
+            h, m = m, h
+        z, step = Rows(row(z, active), z.stride), step + 1
+        active = running(batch, tile, active, step)
 
-    for slot in range(count):
-        sequence = order[slot * job.tiles]
-        offset = (direction * job.sequences + sequence) * job.units
-        copy(job.final_hidden + offset, h + slot * state_stride, job.units)
-        copy(job.final_cell + offset, c + slot * state_stride, job.units)
-        for time in range(job.lengths[sequence], job.steps):
-            clear(output + (time * job.sequences + sequence) * width, job.units)
+    while takes_part(crew):
+        for slot in share(crew, tile.size):
+            sequence = sequence_in(tile, slot)
+            state, length = direction * batch.sequences + sequence, batch.lengths[sequence]
+            copy(job.final_cell + state * batch.units, row(c, slot), batch.units)
+            if length > 0:
+                last_output = _output(job, tile, locate(batch, tile, slot, length - 1)[1])
+                copy(job.final_hidden + state * hidden, last_output, hidden)
+            for time in range(length, batch.steps):
+                clear(_output(job, tile, time * batch.sequences + sequence), hidden)

@@ -17,7 +17,7 @@ from numba.extending import intrinsic
 
 from ctckit.runtime.compiler import I64, Intrinsic, Pointer, Values
 from ctckit.runtime.cpu.kernel import inline, noinline
-from ctckit.runtime.cpu.memory import emit_prefetch, load_first, store
+from ctckit.runtime.cpu.memory import emit_prefetch
 from ctckit.runtime.cpu.simd import broadcast, emit_fma
 from ctckit.runtime.target import LANES, REGISTERS
 
@@ -127,12 +127,3 @@ def multiply(
                 else:
                     _one(to, c_stride, left, a_row_stride, a_depth_stride, right, 0, size)
                 row += count
-
-
-@noinline
-def pack_row(packed: Pointer, panel_stride: int, row: Pointer, count: int, columns: int) -> None:
-    """Writes one k of a right operand with `columns` columns: `count` values, then zeros."""
-    for panel in range(panels_for(columns)):
-        for offset in range(0, PANEL, LANES):
-            start = panel * PANEL + offset
-            store(packed + (panel * panel_stride + offset), load_first(row + start, count - start, 0))

@@ -2,7 +2,8 @@
 
 A kernel is a function `(job, task, worker)`. `job` is a NamedTuple of integers, floats, typed pointers and
 other such tuples. Threads draw task numbers from a shared counter, and `worker` numbers the thread, for its
-scratch memory. A task's result must not depend on who runs it, and tasks never wait for one another.
+scratch memory. A task's result must not depend on who runs it, and tasks never wait for one another,
+except as crew.py lets them.
 """
 
 import functools
@@ -59,10 +60,13 @@ def _hints(job_type: Hint) -> dict[str, Hint]:
     return typing.get_type_hints(job_type, include_extras=True)
 
 
-def _field_names(job_type: Hint) -> list[str]:
-    """In order, with those of nested tuples in their place."""
-    hints = _hints(job_type).items()
-    return [name for field, hint in hints for name in (_field_names(hint) if hasattr(hint, "_fields") else [field])]
+def _field_names(job_type: Hint, job: Job, outer: str = "") -> list[str]:
+    """In order, with those of nested tuples in their place: as `tuple.field` if the job has that, else as `field`."""
+    names = []
+    for field, hint in _hints(job_type).items():
+        name = f"{outer}.{field}" if f"{outer}.{field}" in job else field
+        names += _field_names(hint, job, field) if hasattr(hint, "_fields") else [name]
+    return names
 
 
 def _numba_type(hint: Hint, dtype: str) -> types.Type:
@@ -103,7 +107,7 @@ class Kernel:
         return next(iter(typing.get_type_hints(self._function).values()))
 
     def launch(self, steps: Steps, dtype: str, tasks: Int, workers: Int, job: Job) -> None:
-        names = _field_names(self._job_type)
+        names = _field_names(self._job_type, job)
         assert len(set(names)) == len(names), "a job's fields are given by name, nested ones too"
         workers = smaller(workers, tasks)
         on_team = (workers > 1) * (steps.openmp > 0)

@@ -10,12 +10,13 @@ from llvmlite import ir
 from numba import types
 from numba.core.base import BaseContext
 from numba.core.datamodel import DataModelManager
+from numba.core.types import Type
 from numba.core.typing import Context, Signature
 from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
 
 from ctckit.runtime import target
 from ctckit.runtime.compiler import I64, Intrinsic, Values
-from ctckit.runtime.cpu.simd import I32, VectorType, broadcast, call_llvm, type_suffix
+from ctckit.runtime.cpu.simd import I32, VectorType, broadcast, call_llvm, shuffle, type_suffix
 from ctckit.runtime.target import LANES
 
 _BYTE_POINTER = ir.IntType(8).as_pointer()
@@ -144,15 +145,18 @@ def store(_: Context, pointer: PointerType, vector: VectorType) -> Intrinsic:
     return types.none(pointer, VectorType(pointer.element)), lower
 
 
+def _masked_load(builder: ir.IRBuilder, address: ir.Value, mask: ir.Value) -> ir.Value:
+    kind = address.type.pointee
+    return call_llvm(builder, f"llvm.masked.load.{type_suffix(kind)}.p0", kind, address, I32(1), mask, kind(None))
+
+
 @intrinsic
 def load_first(_: Context, pointer: PointerType, count: types.Type, fill: types.Type) -> Intrinsic:
     """Reads `count` lanes at most, and no memory beyond them; the others hold `fill`."""
 
     def lower(context: BaseContext, builder: ir.IRBuilder, signature: Signature, values: Values) -> ir.Value:
-        address = _vector_pointer(context, builder, pointer, values[0])
-        kind, mask = address.type.pointee, _first_lanes(builder, values[1])
-        name = f"llvm.masked.load.{type_suffix(kind)}.p0"
-        raw = call_llvm(builder, name, kind, address, I32(1), mask, kind(None))
+        mask = _first_lanes(builder, values[1])
+        raw = _masked_load(builder, _vector_pointer(context, builder, pointer, values[0]), mask)
         return builder.select(mask, _widen(builder, pointer, raw), broadcast(builder, values[2]))
 
     return VectorType(pointer.element)(pointer, types.int64, pointer.element), lower
@@ -174,6 +178,30 @@ def store_first(_: Context, pointer: PointerType, count: types.Type, vector: Vec
                 call_llvm(builder, name, ir.VoidType(), raw, address, I32(1), _first_lanes(builder, values[1]))
 
     return types.none(pointer, types.int64, VectorType(pointer.element)), lower
+
+
+@intrinsic
+def transpose(
+    _: Context, to: PointerType, to_stride: Type, source: PointerType, stride: Type, rows: Type, columns: Type
+) -> Intrinsic:
+    """Of a square of LANES. Only so many rows and columns are read: the last row is repeated, and columns are zero."""
+
+    def lower(context: BaseContext, builder: ir.IRBuilder, signature: Signature, values: Values) -> ir.Value:
+        def vector_at(start: ir.Value, row: ir.Value, stride: ir.Value) -> ir.Value:
+            return _vector_pointer(context, builder, to, builder.gep(start, [builder.mul(row, stride)]))
+
+        mask, last, vectors = _first_lanes(builder, values[5]), builder.sub(values[4], I64(1)), []
+        for row in map(I64, range(LANES)):
+            row = builder.select(builder.icmp_signed("<", row, last), row, last)
+            vectors.append(_masked_load(builder, vector_at(values[2], row, values[3]), mask))
+        for bit in (1 << power for power in range(LANES.bit_length() - 1)):  # swaps that bit of row and lane
+            low = [lane + (LANES - bit if lane & bit else 0) for lane in range(LANES)]
+            orders = low, [lane + bit for lane in low]
+            vectors = [shuffle(builder, vectors[i & ~bit], vectors[i | bit], orders[i & bit > 0]) for i in range(LANES)]
+        for index, vector in enumerate(vectors):
+            builder.store(vector, vector_at(values[0], I64(index), values[1]), align=1)
+
+    return types.none(to, types.int64, to, types.int64, types.int64, types.int64), lower
 
 
 @intrinsic
@@ -233,8 +261,33 @@ def count_up(_: Context, counter: PointerType) -> Intrinsic:
 
 
 @intrinsic
+def raise_to(_: Context, counter: PointerType, count: Type) -> Intrinsic:
+    """Returns the old count, and leaves the greater of the two."""
+    return types.int64(counter, types.int64), lambda _, builder, __, values: builder.atomic_rmw(
+        "max", *values, "acq_rel"
+    )
+
+
+@intrinsic
+def read_count(_: Context, counter: PointerType) -> Intrinsic:
+    """The caller then sees all that the threads which counted had written."""
+    return types.int64(counter), lambda _, builder, __, values: builder.load_atomic(values[0], "acquire", 8)
+
+
+@intrinsic
+def pause(_: Context) -> Intrinsic:
+    """In a loop that waits, leaves the core to its other hardware thread."""
+
+    def lower(context: BaseContext, builder: ir.IRBuilder, signature: Signature, values: Values) -> ir.Value:
+        if "+sse2" in target.FEATURES:
+            call_llvm(builder, "llvm.x86.sse2.pause", ir.VoidType())
+
+    return types.none(), lower
+
+
+@intrinsic
 def copy(_: Context, destination: PointerType, source: PointerType, count: types.Type) -> Intrinsic:
-    """Copies `count` elements between places that do not overlap."""
+    """Copies `count` elements between places that are the same or do not overlap."""
 
     def lower(context: BaseContext, builder: ir.IRBuilder, signature: Signature, values: Values) -> ir.Value:
         to, origin = (builder.bitcast(value, _BYTE_POINTER) for value in values[:2])

@@ -1,0 +1,195 @@
+"""The gradients of x and of the parameters on the CPU, from the rows of dz that the recurrence left.
+
+A task has a block of a result. Small weights have too few blocks for many threads, so their sums over the rows are
+split as well. Where they split follows from the sizes alone, and `add_up` adds the parts in order.
+"""
+
+from typing import NamedTuple
+
+from ctckit.rnn.cells.lstm import SAVED_BLOCKS
+from ctckit.rnn.cpu.backward_pass import Deltas
+from ctckit.rnn.cpu.gemm import DEPTH, PANEL, multiply, panels_for
+from ctckit.rnn.cpu.tiles import Batch
+from ctckit.rnn.cpu.weights import Operand, Rows, add_product, pack_columns, row
+from ctckit.rnn.layer import SUMMED_ROWS
+from ctckit.runtime.compiler import Pointer
+from ctckit.runtime.cpu.kernel import Kernel, Reals, inline, noinline
+from ctckit.runtime.cpu.memory import clear, copy, is_null, load_first, store_first
+from ctckit.runtime.target import LANES
+
+BLOCK_ROWS = 96
+LEAST_SPLIT_ROWS = 1024
+ADDED_AT_ONCE = 8192
+
+
+class Gradients(NamedTuple):
+    batch: Batch
+    deltas: Deltas
+    x: Reals
+    initial_hidden: Reals
+    output: Reals
+    packed_x: Reals  # k runs over the rows of dz
+    packed_previous: Reals  # for each direction, the h that each step started from
+    packed_unprojected: Reals  # for each direction
+    input_weights: Operand
+    dx: Reals
+    dx_panels: int  # that one task has
+    d_input_weights: Reals  # the other matrices' follow, `matrix_size` in all
+    matrix_size: int
+    parts: Reals  # (splits - 1, matrix_size)
+    most_splits: int
+    blocks: int  # of one direction's matrices
+    weight_tasks: int
+    d_vectors: Reals  # for each direction, the two biases' and the peepholes'
+
+
+class Factor(NamedTuple):
+    """What dz is multiplied by, and where the product goes."""
+
+    packed: Pointer
+    width: int
+    result: Pointer
+
+
+@noinline
+def _sequence_of(row_starts: Pointer, used: int, sequence: int) -> int:
+    while row_starts[sequence + 1] <= used:
+        sequence += 1
+    return sequence
+
+
+@inline
+def _packed(batch: Batch, packed: Pointer, direction: int, width: int) -> Pointer:
+    return packed + direction * panels_for(width) * batch.row_starts[batch.sequences] * PANEL
+
+
+@noinline
+def _pack_row(packed: Pointer, rows: int, source: Pointer, count: int, width: int) -> None:
+    for first in range(0, width, PANEL):
+        pack_columns(packed + first * rows, source + first, count - first)
+
+
+@Kernel
+def pack_inputs(job: Gradients, task: int, worker: int) -> None:
+    """Packs what a block of rows was fed."""
+    batch, hidden, sequence = job.batch, job.batch.hidden, 0
+    rows = batch.row_starts[batch.sequences]
+    for used in range(task * BLOCK_ROWS, min((task + 1) * BLOCK_ROWS, rows)):
+        sequence = _sequence_of(batch.row_starts, used, sequence)
+        time, offset = used - batch.row_starts[sequence], used * PANEL
+        source = job.x + (time * batch.sequences + sequence) * batch.inputs
+        _pack_row(job.packed_x + offset, rows, source, batch.inputs, batch.inputs)
+        for direction in range(batch.directions):
+            before, count = time + 1 if direction or batch.reverse else time - 1, hidden
+            source = job.output + ((before * batch.sequences + sequence) * batch.directions + direction) * hidden
+            if not 0 <= before < batch.lengths[sequence]:
+                source = job.initial_hidden + (direction * batch.sequences + sequence) * hidden
+                count = 0 if is_null(job.initial_hidden) else hidden
+            _pack_row(_packed(batch, job.packed_previous, direction, hidden) + offset, rows, source, count, hidden)
+            if batch.projects:
+                source = batch.saved + ((direction * rows + used) * batch.saved_size + SAVED_BLOCKS * batch.padded)
+                packed = _packed(batch, job.packed_unprojected, direction, batch.units)
+                _pack_row(packed + offset, rows, source, batch.units, batch.units)
+
+
+@inline
+def _split_rows(job: Gradients) -> int:
+    rows = job.batch.row_starts[job.batch.sequences]
+    return max(LEAST_SPLIT_ROWS, (rows // (job.most_splits * DEPTH) + 1) * DEPTH)
+
+
+@inline
+def _weight_gradients(job: Gradients, task: int, scratch: Pointer) -> None:
+    """dz^T @ [x, previous h] for a block of one direction's gates, or dh^T @ m for a block of its projection."""
+    batch, (split, block) = job.batch, divmod(task, job.batch.directions * job.blocks)
+    rows, directions, units, hidden = batch.row_starts[batch.sequences], batch.directions, batch.units, batch.hidden
+    span = range(split * _split_rows(job), min((split + 1) * _split_rows(job), rows))
+    if split > 0 and len(span) == 0:  # the tasks are counted as if no step were padding
+        return
+    direction, first = block % directions, block // directions * BLOCK_ROWS
+    dz, columns, padded = job.deltas.dz + direction * job.deltas.dz_width, 4 * batch.padded, batch.padded
+    result, gates = job.parts + (split - 1) * job.matrix_size if split else job.d_input_weights, 4 * units
+    if first < columns:
+        previous = _packed(batch, job.packed_previous, direction, hidden)
+        factors = (
+            Factor(job.packed_x, batch.inputs, result + direction * gates * batch.inputs),
+            Factor(previous, hidden, result + gates * (directions * batch.inputs + direction * hidden)),
+        )
+    else:
+        result = result + (directions * gates * (batch.inputs + hidden) + direction * hidden * units)
+        unprojected = _packed(batch, job.packed_unprojected, direction, units)
+        factors = Factor(unprojected, units, result), Factor(unprojected, 0, result)
+        dz, first = dz + columns, first - (columns + BLOCK_ROWS - 1) // BLOCK_ROWS * BLOCK_ROWS
+        columns = padded = units = hidden
+    count, left = min(BLOCK_ROWS, columns - first), scratch
+    second_column = panels_for(factors[0].width) * PANEL
+    sums = Rows(scratch + DEPTH * BLOCK_ROWS, second_column + panels_for(factors[1].width) * PANEL + LANES)
+    clear(sums.start, count * sums.stride)
+    for start in range(span.start, span.stop, DEPTH):
+        depth = min(DEPTH, span.stop - start)
+        for k in range(depth):
+            copy(left + k * BLOCK_ROWS, dz + ((start + k) * job.deltas.dz_stride + first), count)
+        for index, factor in enumerate(factors):
+            to, right = sums.start + index * second_column, factor.packed + start * PANEL
+            multiply(to, sums.stride, left, 1, BLOCK_ROWS, right, rows * PANEL, count, panels_for(factor.width), depth)
+    for each in range(count):
+        gate, unit = divmod(first + each, padded)
+        for index, factor in enumerate(factors):
+            to = factor.result + (gate * units + unit) * factor.width
+            copy(to, row(sums, each) + index * second_column, factor.width if unit < units else 0)
+
+
+@inline
+def _input_gradient(job: Gradients, task: int, scratch: Pointer) -> None:
+    """dz @ W_ih, for a block of rows and some panels."""
+    batch, panels = job.batch, job.input_weights.panels
+    block, group = divmod(task, (panels + job.dx_panels - 1) // job.dx_panels)
+    top, first, last = block * BLOCK_ROWS, group * job.dx_panels, min((group + 1) * job.dx_panels, panels)
+    count, width = min(BLOCK_ROWS, batch.row_starts[batch.sequences] - top), (last - first) * PANEL
+    if count <= 0:
+        return
+    sums, spare = Rows(scratch + -first * PANEL, width + LANES), scratch + count * (width + LANES)
+    clear(scratch, count * sums.stride)
+    for direction in range(batch.directions):
+        dz = Rows(job.deltas.dz + (top * job.deltas.dz_stride + direction * job.deltas.dz_width), job.deltas.dz_stride)
+        add_product(sums, dz, count, job.input_weights, direction, first * PANEL, last * PANEL, spare)
+    sequence = 0
+    for used in range(top, top + count):
+        sequence = _sequence_of(batch.row_starts, used, sequence)
+        to = job.dx + ((used - batch.row_starts[sequence]) * batch.sequences + sequence) * batch.inputs
+        copy(to + first * PANEL, row(sums, used - top) + first * PANEL, min(width, batch.inputs - first * PANEL))
+
+
+@Kernel
+def run_products(job: Gradients, task: int, worker: int) -> None:
+    scratch = job.batch.scratch + worker * job.batch.scratch_stride
+    if task < job.weight_tasks:
+        _weight_gradients(job, task, scratch)
+    else:
+        _input_gradient(job, task - job.weight_tasks, scratch)
+
+
+@noinline
+def _add(totals: Pointer, part: Pointer, count: int) -> None:
+    for start in range(0, count, LANES):
+        left = count - start
+        store_first(totals + start, left, load_first(totals + start, left, 0) + load_first(part + start, left, 0))
+
+
+@Kernel
+def add_up(job: Gradients, task: int, worker: int) -> None:
+    """The first tasks each add one of the summed rows over the sequences, and the others a stretch of the parts."""
+    batch, units, vectors = job.batch, job.batch.units, job.batch.directions * SUMMED_ROWS
+    if task < vectors:
+        direction, index = divmod(task, SUMMED_ROWS)
+        totals = job.d_vectors + (direction * (4 + SUMMED_ROWS) + 4 + index) * units
+        clear(totals, units)
+        for sequence in range(batch.sequences):
+            _add(totals, job.deltas.sums + (sequence * vectors + task) * batch.padded, units)
+        # The two biases get a copy each, because a gradient is scaled and clipped in place.
+        copy(totals + -4 * units, totals, units if index < 4 else 0)
+        return
+    start = (task - vectors) * ADDED_AT_ONCE
+    for split in range((batch.row_starts[batch.sequences] - 1) // _split_rows(job)):
+        part = job.parts + (split * job.matrix_size + start)
+        _add(job.d_input_weights + start, part, min(ADDED_AT_ONCE, job.matrix_size - start))

@@ -1,0 +1,140 @@
+"""How both passes divide a batch among the CPU's threads.
+
+Sequences are sorted longest first and dealt out to tiles, so those still running are always the first of a tile and
+padding costs nothing. One direction of a tile is the work of a crew, whose members each have a slice of the units. It
+has one member, unless there are too few sequences to keep every thread busy with its own.
+"""
+
+from typing import NamedTuple
+
+from ctckit.rnn.cells.lstm import Cells
+from ctckit.runtime.compiler import Pointer
+from ctckit.runtime.cpu.crew import BOARD_WORDS, Crew
+from ctckit.runtime.cpu.kernel import Int64s, Kernel, Reals, inline, noinline
+from ctckit.runtime.cpu.memory import clear, is_null, load_first, store
+from ctckit.runtime.target import LANES
+
+
+class Batch(NamedTuple):
+    steps: int
+    sequences: int
+    inputs: int
+    units: int
+    padded: int  # the units, rounded up to LANES
+    hidden: int  # the size of h
+    projects: int
+    directions: int
+    reverse: int
+    lengths: Int64s
+    order: Int64s  # sequences, longest first
+    row_starts: Int64s  # (B + 1,): where each sequence's steps begin, when all lie end to end
+    saved: Reals  # (D, rows, saved_size): the gates, the old c, and h before any projection; null for inference
+    saved_size: int
+    scratch: Reals  # for each worker
+    scratch_stride: int
+
+
+class Tiling(NamedTuple):
+    tiles: int
+    tile_size: int
+    slices: int
+    boards: Int64s
+    homes: Reals  # what a crew shares; for each worker, if crews have one member
+    home_stride: int
+    state_stride: int
+    peepholes: Reals
+    second_peepholes: Reals
+    gate: int
+    candidate: int
+    state: int
+    output_gate: int
+
+
+class Tile(NamedTuple):
+    direction: int
+    backwards: bool
+    order: Pointer
+    order_stride: int
+    size: int
+    crew: Crew
+    home: Pointer
+    scratch: Pointer
+    saved: Pointer
+    cells: Cells
+
+
+@inline
+def tile_of(batch: Batch, tiling: Tiling, task: int, worker: int) -> Tile:
+    crew, member = divmod(task, tiling.slices)
+    tile, direction = divmod(crew, batch.directions)
+    peepholes = tiling.second_peepholes if direction else tiling.peepholes
+    return Tile(
+        direction,
+        direction == 1 or batch.reverse != 0,
+        batch.order + tile,
+        tiling.tiles,
+        (batch.sequences - tile + tiling.tiles - 1) // tiling.tiles,
+        Crew(tiling.boards + crew * tiling.slices * BOARD_WORDS, tiling.slices, member),
+        tiling.homes + (crew if tiling.slices > 1 else worker) * tiling.home_stride,
+        batch.scratch + worker * batch.scratch_stride,
+        batch.saved + direction * batch.row_starts[batch.sequences] * batch.saved_size,
+        Cells(batch.units, batch.padded, peepholes, tiling.gate, tiling.candidate, tiling.state, tiling.output_gate),
+    )
+
+
+@inline
+def sequence_in(tile: Tile, slot: int) -> int:
+    return tile.order[slot * tile.order_stride]
+
+
+@inline
+def locate(batch: Batch, tile: Tile, slot: int, step: int) -> tuple[int, int]:
+    """That step's row among those in use, and among the (T * B) frames."""
+    sequence = sequence_in(tile, slot)
+    time = batch.lengths[sequence] - 1 - step if tile.backwards else step
+    return batch.row_starts[sequence] + time, time * batch.sequences + sequence
+
+
+@inline
+def running(batch: Batch, tile: Tile, count: int, step: int) -> int:
+    """How many of a tile's first `count` sequences have that step."""
+    while count > 0 and batch.lengths[sequence_in(tile, count - 1)] <= step:
+        count -= 1
+    return count
+
+
+@noinline
+def load_state(state: Pointer, room: int, source: Pointer, offset: int, count: int) -> None:
+    """Copies a row of `source`, which is all zeros if null, and fills the rest of the room with zeros."""
+    for unit in range(0, room, LANES):
+        store(state + unit, load_first(source + (offset + unit), 0 if is_null(source) else count - unit, 0))
+
+
+class Ordering(NamedTuple):
+    steps: int
+    sequences: int
+    given_lengths: Int64s  # null for all steps
+    lengths: Int64s
+    order: Int64s
+    row_starts: Int64s
+    places: Int64s  # (T + 1,): for each length, where its next sequence goes
+    boards: Int64s
+    members: int  # of all crews
+
+
+@Kernel
+def order_sequences(job: Ordering, task: int, worker: int) -> None:
+    """One task, which sorts by counting."""
+    clear(job.boards, job.members * BOARD_WORDS)
+    clear(job.places, job.steps + 1)
+    job.row_starts[0] = 0
+    for sequence in range(job.sequences):
+        job.lengths[sequence] = job.steps if is_null(job.given_lengths) else job.given_lengths[sequence]
+        job.row_starts[sequence + 1] = job.row_starts[sequence] + job.lengths[sequence]
+        job.places[job.lengths[sequence]] += 1
+    longer = 0
+    for length in range(job.steps, -1, -1):
+        job.places[length], longer = longer, longer + job.places[length]
+    for sequence in range(job.sequences):
+        job.order[job.places[job.lengths[sequence]]] = sequence
+        job.places[job.lengths[sequence]] += 1
