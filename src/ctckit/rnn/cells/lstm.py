@@ -10,7 +10,7 @@ from ctckit.rnn.layer import CLAMPED_SIGMOID, HARD_SIGMOID, RELU, SIGMOID, TANH
 from ctckit.runtime.compiler import Pointer
 from ctckit.runtime.cpu.exponential import clamped_expm1
 from ctckit.runtime.cpu.kernel import inline, noinline
-from ctckit.runtime.cpu.memory import is_null, load, load_first, store, store_first
+from ctckit.runtime.cpu.memory import is_null, load, load_first, prefetch_for_later, store, store_first
 from ctckit.runtime.cpu.simd import Vector, fma, full_like, lane_numbers, maximum, minimum, where
 from ctckit.runtime.target import LANES
 
@@ -20,6 +20,7 @@ SAVED_BLOCKS = 5  # the four activated gates, and then the old c
 class Cells(NamedTuple):
     units: int
     padded: int
+    onward: int  # from a saved row to the one that this sequence needs next
     peepholes: Pointer  # (3, units), or null
     gate: int
     candidate: int
@@ -67,8 +68,8 @@ def _accumulate(total: Pointer, value: Vector) -> None:
     store(total, load(total) + value)
 
 
-@noinline
-def step_forward(
+@inline
+def _step_forward(
     cells: Cells, first: int, last: int, z: Pointer, h: Pointer, c: Pointer, output: Pointer, saved: Pointer
 ) -> None:
     """Advances `h` and `c`. `saved` may be null."""
@@ -84,6 +85,8 @@ def step_forward(
         real = lane_numbers(old) < cells.units - unit  # padding must not grow under any activation
         store(c + unit, where(real, fma(forget_gate, old, input_gate * candidate), 0))
         if not is_null(saved):
+            for each in range(SAVED_BLOCKS):
+                prefetch_for_later(saved + (cells.onward + each * block + unit))
             store(saved + unit, input_gate)
             store(saved + (block + unit), forget_gate)
             store(saved + (2 * block + unit), candidate)
@@ -101,6 +104,22 @@ def step_forward(
 
 
 @noinline
+def step_forward(
+    cells: Cells, first: int, last: int, z: Pointer, h: Pointer, c: Pointer, output: Pointer, saved: Pointer
+) -> None:
+    if (cells.gate, cells.candidate, cells.state, cells.output_gate) == (
+        SIGMOID,
+        TANH,
+        TANH,
+        SIGMOID,
+    ):  # with no branches between them, the activations overlap
+        usual = Cells(cells.units, cells.padded, cells.onward, cells.peepholes, SIGMOID, TANH, TANH, SIGMOID)
+        _step_forward(usual, first, last, z, h, c, output, saved)
+    else:
+        _step_forward(cells, first, last, z, h, c, output, saved)
+
+
+@noinline
 def step_backward(
     cells: Cells, first: int, last: int, saved: Pointer, dh: Pointer, dc: Pointer, dz: Pointer, sums: Pointer
 ) -> None:
@@ -110,6 +129,8 @@ def step_backward(
         input_gate, forget_gate = load(saved + unit), load(saved + (block + unit))
         candidate, output_gate = load(saved + (2 * block + unit)), load(saved + (3 * block + unit))
         old = load(saved + (4 * block + unit))
+        for each in range(SAVED_BLOCKS):
+            prefetch_for_later(saved + (cells.onward + each * block + unit))
         new = fma(forget_gate, old, input_gate * candidate)
         state = activate(cells.state, new)
         d_hidden = load(dh + unit)

@@ -6,8 +6,8 @@ from ctckit.rnn.cells.lstm import SAVED_BLOCKS
 from ctckit.rnn.cpu import gradients, weights
 from ctckit.rnn.cpu.backward_pass import run_backward
 from ctckit.rnn.cpu.forward_pass import run_forward
-from ctckit.rnn.cpu.gemm import DEPTH, PANEL
-from ctckit.rnn.cpu.gradients import ADDED_AT_ONCE, BLOCK_ROWS, LEAST_SPLIT_ROWS
+from ctckit.rnn.cpu.gemm import PANEL
+from ctckit.rnn.cpu.gradients import ADDED_AT_ONCE, BLOCK_DEPTH, BLOCK_ROWS, LEAST_SPLIT_ROWS
 from ctckit.rnn.cpu.tiles import order_sequences
 from ctckit.rnn.layer import SUMMED_ROWS, Layer, Wanted
 from ctckit.runtime.arrays import FLOAT_BYTES, Array
@@ -138,7 +138,7 @@ def _gradients(steps: Steps, job: dict[str, Int], layer: Layer, of_x: bool, of_p
         packed_unprojected=packed_rows * (directions * units * job["projects"]),
         parts=(splits - 1) * size,
     )
-    job |= _workspace(steps, job, layer, BLOCK_ROWS * (DEPTH + max(inputs + hidden, units) + LANES) + spare)
+    job |= _workspace(steps, job, layer, BLOCK_ROWS * (BLOCK_DEPTH + max(inputs + hidden, units) + LANES) + spare)
     gradients.pack_inputs.launch(steps, layer.dtype, row_blocks * of_parameters, workers, job)
     tasks = job["weight_tasks"] + row_blocks * ceil_div(inputs // PANEL, job["dx_panels"]) * of_x
     gradients.run_products.launch(steps, layer.dtype, tasks, workers, job)

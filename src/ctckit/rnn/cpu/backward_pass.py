@@ -9,7 +9,18 @@ from typing import NamedTuple
 
 from ctckit.rnn.cells.lstm import step_backward
 from ctckit.rnn.cpu.gemm import PANEL
-from ctckit.rnn.cpu.tiles import Batch, Tile, Tiling, load_state, locate, running, sequence_in, tile_of
+from ctckit.rnn.cpu.tiles import (
+    Batch,
+    Tile,
+    Tiling,
+    fetch_ahead,
+    frames_onward,
+    load_state,
+    locate,
+    running,
+    sequence_in,
+    tile_of,
+)
 from ctckit.rnn.cpu.weights import Operand, Rows, add_product, row
 from ctckit.rnn.layer import SUMMED_ROWS
 from ctckit.runtime.compiler import Pointer
@@ -89,7 +100,7 @@ def _keep_dz(job: Backward, tile: Tile, dz: Pointer, used: int, frame: int, firs
 
 @Kernel
 def run_backward(job: Backward, task: int, worker: int) -> None:
-    batch, tile = job.batch, tile_of(job.batch, job.tiling, task, worker)
+    batch, tile = job.batch, tile_of(job.batch, job.tiling, task, worker, True)
     crew, direction, hidden, stride = tile.crew, tile.direction, batch.hidden, job.tiling.state_stride
     states, wants_state = job.tiling.tile_size * stride, not is_null(job.d_initial_hidden)
     dh, dc = Rows(tile.home, stride), Rows(tile.home + states, stride)
@@ -125,6 +136,8 @@ def run_backward(job: Backward, task: int, worker: int) -> None:
                 saved, sums = tile.saved + used * batch.saved_size, _sums(job, tile, slot)
                 step_backward(tile.cells, first, last, saved, row(dm, slot), row(dc, slot), row(dz, slot), sums)
                 _keep_dz(job, tile, row(dz, slot), used, frame, first, last)
+                following = (frame - frames_onward(batch, tile)) * batch.directions + direction
+                fetch_ahead(job.d_output + (following * hidden + first), last - first)
 
     while wants_state and takes_part(crew):
         for slot in share(crew, tile.size):

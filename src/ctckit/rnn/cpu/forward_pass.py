@@ -9,7 +9,18 @@ from typing import NamedTuple
 
 from ctckit.rnn.cells.lstm import SAVED_BLOCKS, step_forward
 from ctckit.rnn.cpu.gemm import PANEL
-from ctckit.rnn.cpu.tiles import Batch, Tile, Tiling, load_state, locate, running, sequence_in, tile_of
+from ctckit.rnn.cpu.tiles import (
+    Batch,
+    Tile,
+    Tiling,
+    fetch_ahead,
+    frames_onward,
+    load_state,
+    locate,
+    running,
+    sequence_in,
+    tile_of,
+)
 from ctckit.rnn.cpu.weights import Operand, Rows, add_product, row
 from ctckit.runtime.compiler import Pointer
 from ctckit.runtime.cpu.crew import share, takes_part
@@ -80,7 +91,7 @@ def _output(job: Forward, tile: Tile, frame: int) -> Pointer:
 
 @Kernel
 def run_forward(job: Forward, task: int, worker: int) -> None:
-    batch, tile = job.batch, tile_of(job.batch, job.tiling, task, worker)
+    batch, tile = job.batch, tile_of(job.batch, job.tiling, task, worker, False)
     crew, direction, hidden, stride = tile.crew, tile.direction, batch.hidden, job.tiling.state_stride
     states, spare = job.tiling.tile_size * stride, tile.scratch + job.chunk_rows * (batch.inputs + LANES)
     h, m, c = Rows(tile.home, stride), Rows(tile.home + states, stride), Rows(tile.home + 2 * states, stride)
@@ -93,11 +104,11 @@ def run_forward(job: Forward, task: int, worker: int) -> None:
             load_state(row(c, slot), batch.padded, job.initial_cell, state * batch.units, batch.units)
             copy(job.final_hidden + state * hidden, row(h, slot), hidden)
 
-    step, end, active = 0, 0, running(batch, tile, tile.size, 0)
+    step, start, end, active = 0, 0, 0, running(batch, tile, tile.size, 0)
     while active > 0:
         begins_chunk = step == end
         if begins_chunk:
-            z, end = chunk, _end_of_chunk(job, tile, step, active)
+            z, start, end = chunk, step, _end_of_chunk(job, tile, step, active)
         while takes_part(crew):
             vectors = share(crew, batch.padded // LANES)
             first, last = vectors.start * LANES, vectors.stop * LANES
@@ -108,6 +119,9 @@ def run_forward(job: Forward, task: int, worker: int) -> None:
             for slot in range(active):
                 used, frame = locate(batch, tile, slot, step)
                 saved, output = tile.saved + used * batch.saved_size, _output(job, tile, frame)
+                following = frame + frames_onward(batch, tile)
+                fetch_ahead(_output(job, tile, following) + first, last - first)
+                fetch_ahead(job.x + (frame + (end - start) * frames_onward(batch, tile)) * batch.inputs, batch.inputs)
                 if batch.projects:
                     output = row(m, slot) if is_null(saved) else saved + SAVED_BLOCKS * batch.padded
                 if job.takes_gates:

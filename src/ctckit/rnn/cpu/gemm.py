@@ -5,13 +5,13 @@ DEPTH values of k is summed on its own and then added to the result. That keeps 
 small, and an element's bits do not depend on how rows are grouped.
 """
 
+import itertools
 from collections.abc import Callable
 
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 from numba.core.base import BaseContext
-from numba.core.types import Type
 from numba.core.typing import Context, Signature
 from numba.extending import intrinsic
 
@@ -24,17 +24,22 @@ from ctckit.runtime.target import LANES, REGISTERS
 _VECTORS = REGISTERS // 8  # with six rows, the sums take three quarters of the registers
 _ROWS = 6
 PANEL = _VECTORS * LANES
-DEPTH = 256 if PANEL <= 16 else 128  # of a slice of a panel, which stays in the first-level cache
+DEPTH = 4096 // PANEL  # of a slice of a panel, which stays in the first-level cache
 # One or two rows take several panels at once, to have eight sums in flight.
 _PANELS_FOR_ONE_ROW, _PANELS_FOR_TWO_ROWS = 8 // _VECTORS, 4 // _VECTORS
-_PREFETCH_ELEMENTS = 256
+_LEFT_ELEMENTS = 1 << 16  # of the left operand, that stay in the second-level cache while the panels go by
 
 
 def _tile(rows: int, panels: int) -> Callable[..., None]:
-    """An intrinsic that adds `a[rows, depth] @ b[depth, panels * PANEL]` to `c`, with the sums in registers."""
+    """An intrinsic that adds `a[rows, depth] @ b[depth, panels * PANEL]` to `c`, with the sums in registers.
+
+    At each k it asks for the memory at `ahead + k * pace`.
+    """
 
     def lower(context: BaseContext, builder: ir.IRBuilder, signature: Signature, values: Values) -> ir.Value:
-        c, c_stride, a, a_row_stride, a_depth_stride, b, panel_stride, depth = values
+        c, c_stride, a, a_row_stride, a_depth_stride, b, panel_stride, depth, ahead, pace = cgutils.unpack_tuple(
+            builder, values[0]
+        )
         vector = ir.VectorType(c.type.pointee, LANES)
 
         def advance(pointer: ir.Value, count: ir.Value, stride: ir.Value) -> ir.Value:
@@ -46,13 +51,15 @@ def _tile(rows: int, panels: int) -> Callable[..., None]:
         columns = range(panels * _VECTORS)
         places = [[vector_at(advance(c, I64(row), c_stride), j) for j in columns] for row in range(rows)]
         sums = [[cgutils.alloca_once_value(builder, vector(None)) for _ in row] for row in places]
+        for place in itertools.chain(*places):
+            emit_prefetch(builder, place)
         with cgutils.for_range(builder, depth) as loop:
             right = []
             for panel in range(panels):
                 line = advance(advance(b, I64(panel), panel_stride), loop.index, I64(PANEL))
                 right += [builder.load(vector_at(line, j), align=1) for j in range(_VECTORS)]
-                for offset in range(0, PANEL if rows > 2 else 0, 16):
-                    emit_prefetch(builder, builder.gep(line, [I64(_PREFETCH_ELEMENTS + offset)]))
+            for offset in range(0, PANEL // 2 if rows > 2 else 0, 16):
+                emit_prefetch(builder, builder.gep(advance(ahead, loop.index, pace), [I64(offset)]), level=2)
             column = advance(a, loop.index, a_depth_stride)
             for row in range(rows):
                 left = broadcast(builder, builder.load(advance(column, I64(row), a_row_stride)))
@@ -62,11 +69,8 @@ def _tile(rows: int, panels: int) -> Callable[..., None]:
             for total, place in zip(sums[row], places[row], strict=True):
                 builder.store(builder.fadd(builder.load(place, align=1), builder.load(total)), place, align=1)
 
-    def typer(
-        _: Context, c: Type, c_row: Type, a: Type, a_row: Type, a_k: Type, b: Type, b_panel: Type, k: Type
-    ) -> Intrinsic:
-        index = types.int64
-        return types.none(c, index, a, index, index, b, index, index), lower
+    def typer(_: Context, arguments: types.BaseTuple) -> Intrinsic:
+        return types.none(arguments), lower
 
     return intrinsic(typer)
 
@@ -78,6 +82,22 @@ _one_wide, _two_wide = _tile(1, _PANELS_FOR_ONE_ROW), _tile(2, _PANELS_FOR_TWO_R
 @inline
 def panels_for(columns: int) -> int:
     return (columns + PANEL - 1) // PANEL
+
+
+@inline
+def _add_rows(count: int, tile: tuple) -> None:
+    if count == 6:
+        _six(tile)
+    elif count == 5:
+        _five(tile)
+    elif count == 4:
+        _four(tile)
+    elif count == 3:
+        _three(tile)
+    elif count == 2:
+        _two(tile)
+    else:
+        _one(tile)
 
 
 @noinline
@@ -94,36 +114,25 @@ def multiply(
     depth: int,
 ) -> None:
     """c[rows, panels * PANEL] += a[rows, depth] @ b."""
-    wide = _PANELS_FOR_ONE_ROW if rows == 1 else _PANELS_FOR_TWO_ROWS
-    for start in range(0, depth, DEPTH):
-        size, panel = min(DEPTH, depth - start), 0
-        while 0 < rows <= 2 and panel + wide <= panels:
-            to, left, right = c + panel * PANEL, a + start * a_depth_stride, b + (panel * panel_stride + start * PANEL)
-            if rows == 1:
-                _one_wide(to, c_stride, left, a_row_stride, a_depth_stride, right, panel_stride, size)
-            else:
-                _two_wide(to, c_stride, left, a_row_stride, a_depth_stride, right, panel_stride, size)
-            panel += wide
-        for column in range(panel, panels):
-            right = b + (column * panel_stride + start * PANEL)
-            row = 0
-            while row < rows:
-                left_over = rows - row
-                count = 4 if left_over in (7, 8) else min(left_over, _ROWS)  # never end on one or two rows
-                to, left = (
-                    c + (row * c_stride + column * PANEL),
-                    a + (row * a_row_stride + start * a_depth_stride),
-                )
-                if count == 6:
-                    _six(to, c_stride, left, a_row_stride, a_depth_stride, right, 0, size)
-                elif count == 5:
-                    _five(to, c_stride, left, a_row_stride, a_depth_stride, right, 0, size)
-                elif count == 4:
-                    _four(to, c_stride, left, a_row_stride, a_depth_stride, right, 0, size)
-                elif count == 3:
-                    _three(to, c_stride, left, a_row_stride, a_depth_stride, right, 0, size)
-                elif count == 2:
-                    _two(to, c_stride, left, a_row_stride, a_depth_stride, right, 0, size)
-                else:
-                    _one(to, c_stride, left, a_row_stride, a_depth_stride, right, 0, size)
-                row += count
+    wide, first = _PANELS_FOR_ONE_ROW if rows == 1 else _PANELS_FOR_TWO_ROWS, 0
+    while 0 < rows <= 2 and first + wide <= panels:
+        for start in range(0, depth, DEPTH):
+            to, left, right = c + first * PANEL, a + start * a_depth_stride, b + (first * panel_stride + start * PANEL)
+            size = min(DEPTH, depth - start)
+            tile = to, c_stride, left, a_row_stride, a_depth_stride, right, panel_stride, size, b, 0
+            _one_wide(tile) if rows == 1 else _two_wide(tile)
+        first += wide
+    # While the rows go over one slice of b, the next is fetched at an even pace. One pass leaves no time for that.
+    passes, stretch = (rows + _ROWS - 1) // _ROWS, max(_LEFT_ELEMENTS // (max(rows, 1) * DEPTH), 1) * DEPTH
+    pace = (PANEL + passes - 1) // passes if passes > 1 else 0
+    for low in range(0, depth, stretch):
+        high = min(low + stretch, depth)
+        for panel in range(first, panels):
+            for start in range(low, high, DEPTH):
+                row, size, right = 0, min(DEPTH, depth - start), b + (panel * panel_stride + start * PANEL)
+                ahead = right + size * PANEL if start + size < high else b + ((panel + 1) * panel_stride + low * PANEL)
+                while row < rows:
+                    count = 4 if rows - row in (7, 8) else min(rows - row, _ROWS)  # never end on one or two rows
+                    to, left = c + (row * c_stride + panel * PANEL), a + (row * a_row_stride + start * a_depth_stride)
+                    _add_rows(count, (to, c_stride, left, a_row_stride, a_depth_stride, right, 0, size, ahead, pace))
+                    row, ahead = row + count, ahead + size * pace

@@ -8,8 +8,8 @@ from typing import NamedTuple
 
 from ctckit.rnn.cells.lstm import SAVED_BLOCKS
 from ctckit.rnn.cpu.backward_pass import Deltas
-from ctckit.rnn.cpu.gemm import DEPTH, PANEL, multiply, panels_for
-from ctckit.rnn.cpu.tiles import Batch
+from ctckit.rnn.cpu.gemm import PANEL, multiply, panels_for
+from ctckit.rnn.cpu.tiles import Batch, fetch_ahead
 from ctckit.rnn.cpu.weights import Operand, Rows, add_product, pack_columns, row
 from ctckit.rnn.layer import SUMMED_ROWS
 from ctckit.runtime.compiler import Pointer
@@ -17,7 +17,7 @@ from ctckit.runtime.cpu.kernel import Kernel, Reals, inline, noinline
 from ctckit.runtime.cpu.memory import clear, copy, is_null, load_first, store_first
 from ctckit.runtime.target import LANES
 
-BLOCK_ROWS = 96
+BLOCK_ROWS, BLOCK_DEPTH = 96, 256
 LEAST_SPLIT_ROWS = 1024
 ADDED_AT_ONCE = 8192
 
@@ -78,6 +78,7 @@ def pack_inputs(job: Gradients, task: int, worker: int) -> None:
         sequence = _sequence_of(batch.row_starts, used, sequence)
         time, offset = used - batch.row_starts[sequence], used * PANEL
         source = job.x + (time * batch.sequences + sequence) * batch.inputs
+        fetch_ahead(source + 2 * batch.sequences * batch.inputs, batch.inputs)
         _pack_row(job.packed_x + offset, rows, source, batch.inputs, batch.inputs)
         for direction in range(batch.directions):
             before, count = time + 1 if direction or batch.reverse else time - 1, hidden
@@ -95,7 +96,7 @@ def pack_inputs(job: Gradients, task: int, worker: int) -> None:
 @inline
 def _split_rows(job: Gradients) -> int:
     rows = job.batch.row_starts[job.batch.sequences]
-    return max(LEAST_SPLIT_ROWS, (rows // (job.most_splits * DEPTH) + 1) * DEPTH)
+    return max(LEAST_SPLIT_ROWS, (rows // (job.most_splits * BLOCK_DEPTH) + 1) * BLOCK_DEPTH)
 
 
 @inline
@@ -123,11 +124,12 @@ def _weight_gradients(job: Gradients, task: int, scratch: Pointer) -> None:
         columns = padded = units = hidden
     count, left = min(BLOCK_ROWS, columns - first), scratch
     second_column = panels_for(factors[0].width) * PANEL
-    sums = Rows(scratch + DEPTH * BLOCK_ROWS, second_column + panels_for(factors[1].width) * PANEL + LANES)
+    sums = Rows(scratch + BLOCK_DEPTH * BLOCK_ROWS, second_column + panels_for(factors[1].width) * PANEL + LANES)
     clear(sums.start, count * sums.stride)
-    for start in range(span.start, span.stop, DEPTH):
-        depth = min(DEPTH, span.stop - start)
+    for start in range(span.start, span.stop, BLOCK_DEPTH):
+        depth = min(BLOCK_DEPTH, span.stop - start)
         for k in range(depth):
+            fetch_ahead(dz + ((start + k + 8) * job.deltas.dz_stride + first), count)
             copy(left + k * BLOCK_ROWS, dz + ((start + k) * job.deltas.dz_stride + first), count)
         for index, factor in enumerate(factors):
             to, right = sums.start + index * second_column, factor.packed + start * PANEL

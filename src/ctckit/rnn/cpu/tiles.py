@@ -11,8 +11,10 @@ from ctckit.rnn.cells.lstm import Cells
 from ctckit.runtime.compiler import Pointer
 from ctckit.runtime.cpu.crew import BOARD_WORDS, Crew
 from ctckit.runtime.cpu.kernel import Int64s, Kernel, Reals, inline, noinline
-from ctckit.runtime.cpu.memory import clear, is_null, load_first, store
+from ctckit.runtime.cpu.memory import clear, is_null, load_first, prefetch_for_later, store
 from ctckit.runtime.target import LANES
+
+_FETCHED_AHEAD = 128
 
 
 class Batch(NamedTuple):
@@ -64,13 +66,15 @@ class Tile(NamedTuple):
 
 
 @inline
-def tile_of(batch: Batch, tiling: Tiling, task: int, worker: int) -> Tile:
+def tile_of(batch: Batch, tiling: Tiling, task: int, worker: int, in_reverse: bool) -> Tile:
     crew, member = divmod(task, tiling.slices)
     tile, direction = divmod(crew, batch.directions)
     peepholes = tiling.second_peepholes if direction else tiling.peepholes
+    backwards = direction == 1 or batch.reverse != 0
+    onward = batch.saved_size if backwards == in_reverse else -batch.saved_size
     return Tile(
         direction,
-        direction == 1 or batch.reverse != 0,
+        backwards,
         batch.order + tile,
         tiling.tiles,
         (batch.sequences - tile + tiling.tiles - 1) // tiling.tiles,
@@ -78,7 +82,16 @@ def tile_of(batch: Batch, tiling: Tiling, task: int, worker: int) -> Tile:
         tiling.homes + (crew if tiling.slices > 1 else worker) * tiling.home_stride,
         batch.scratch + worker * batch.scratch_stride,
         batch.saved + direction * batch.row_starts[batch.sequences] * batch.saved_size,
-        Cells(batch.units, batch.padded, peepholes, tiling.gate, tiling.candidate, tiling.state, tiling.output_gate),
+        Cells(
+            batch.units,
+            batch.padded,
+            onward,
+            peepholes,
+            tiling.gate,
+            tiling.candidate,
+            tiling.state,
+            tiling.output_gate,
+        ),
     )
 
 
@@ -96,11 +109,24 @@ def locate(batch: Batch, tile: Tile, slot: int, step: int) -> tuple[int, int]:
 
 
 @inline
+def frames_onward(batch: Batch, tile: Tile) -> int:
+    """From a step's frame to the next step's."""
+    return -batch.sequences if tile.backwards else batch.sequences
+
+
+@inline
 def running(batch: Batch, tile: Tile, count: int, step: int) -> int:
     """How many of a tile's first `count` sequences have that step."""
     while count > 0 and batch.lengths[sequence_in(tile, count - 1)] <= step:
         count -= 1
     return count
+
+
+@inline
+def fetch_ahead(row: Pointer, count: int) -> None:
+    """A tile's rows lie too far apart for the processor to guess the next. Of a long one, it guesses the rest."""
+    for offset in range(0, min(count, _FETCHED_AHEAD), 16):
+        prefetch_for_later(row + offset)
 
 
 @noinline

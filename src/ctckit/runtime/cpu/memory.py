@@ -309,8 +309,8 @@ def clear(_: Context, destination: PointerType, count: types.Type) -> Intrinsic:
     return types.none(destination, types.int64), lower
 
 
-def emit_prefetch(builder: ir.IRBuilder, address: ir.Value) -> None:
-    read, keep_close, data = I32(0), I32(3), I32(1)
+def emit_prefetch(builder: ir.IRBuilder, address: ir.Value, level: int = 1) -> None:
+    read, keep_close, data = I32(0), I32(4 - level), I32(1)
     address = builder.bitcast(address, _BYTE_POINTER)
     call_llvm(builder, "llvm.prefetch.p0", ir.VoidType(), address, read, keep_close, data)
 
@@ -319,3 +319,9 @@ def emit_prefetch(builder: ir.IRBuilder, address: ir.Value) -> None:
 def prefetch(_: Context, pointer: PointerType) -> Intrinsic:
     """Asks for a cache line. The address need not be valid."""
     return types.none(pointer), lambda context, builder, _, values: emit_prefetch(builder, values[0])
+
+
+@intrinsic
+def prefetch_for_later(_: Context, pointer: PointerType) -> Intrinsic:
+    """Into the second-level cache."""
+    return types.none(pointer), lambda context, builder, _, values: emit_prefetch(builder, values[0], level=2)
