@@ -59,6 +59,24 @@ def test_empty_sequence_keeps_its_initial_state(on, proj_size):
     assert all(torch.equal(got[:, 1], want[:, 1]) for got, want in zip(final, state, strict=True))
 
 
+def test_a_stack_is_one_autograd_node(on):
+    output, (h, c) = make(on, 3, 5, torch.float64, num_layers=3)(on.put(torch.randn(4, 2, 3), torch.float64))
+    assert output.grad_fn is h.grad_fn is c.grad_fn
+    assert {node.name() for node, _ in output.grad_fn.next_functions if node} == {"torch::autograd::AccumulateGrad"}
+
+
+def test_a_repeated_call_sees_every_change(on):
+    """Checked calls are remembered, which must not outlast anything that they checked."""
+    ours, x = make(on, 3, 3, torch.float64), on.put(torch.randn(3, 3, 3), torch.float64)
+    theirs = torch.nn.LSTM(3, 3, dtype=torch.float64)
+    changes = [lambda: x, lambda: x.transpose(0, 1), lambda: torch._neg_view(x), lambda: x[1:]]
+    changes += [lambda: (ours.weight_hh_l0.data.mul_(2), x)[1], lambda: ours.float().double() and x]
+    for change in changes:
+        given = change()
+        theirs.load_state_dict(ours.state_dict())
+        assert_close(ours(given)[0].cpu(), theirs(given.cpu())[0])
+
+
 def test_empty_batch(on):
     module = make(on, 3, 5, torch.float64)
     output, _ = module(on.put(torch.zeros(4, 0, 3), torch.float64))

@@ -5,9 +5,9 @@ import itertools
 import pytest
 import torch
 
-from ctckit.rnn.cuda import division, tiers
+from ctckit.rnn.cuda import costs, division, tiers
 from ctckit.rnn.cuda.division import HALVES, SCALED, SPLIT, TF32, THROUGH_L2, WITHIN_BLOCK, WITHIN_CLUSTER, Division
-from ctckit.rnn.layer import Activations, Form, Settings, Stack
+from ctckit.rnn.layer import LINEAR, Activations, Form, Settings, Stack
 from ctckit.runtime.sizes import ceil_div
 from tests.helpers import same_bits
 from tests.rnn.cases import assert_exact, make, problem, run
@@ -100,9 +100,69 @@ def test_shares_the_gpu_with_other_streams(on_cuda, monkeypatch, exchange):
     assert all(all(map(same_bits, got.values(), want.values())) for got in results)
 
 
-def tier_of(gpu, units, dtype, activations=Activations(), backward=True):  # noqa: B008
-    form = Form(("input_weights", "hidden_weights"), 1, Settings(activations, False, False))
-    return tiers.choose(gpu, Stack(dtype, form, 1, (4 * units, 1), (4 * units, units)), 100, 8, backward)
+@pytest.mark.parametrize("steps", [3, 4])
+def test_few_steps_go_stepwise_within_the_same_plan(on_shim, monkeypatch, steps):
+    force(monkeypatch, WITHIN_BLOCK, 64, 16, SPLIT)
+    choose = tiers.choose
+    monkeypatch.setattr(tiers, "choose", lambda *arguments: choose(*arguments)._replace(least_steps=4))
+    assert_exact(on_shim, make(on_shim, 5, 40, bidirectional=True, peepholes=True), steps, 3)
+    assert {"recurrence", "step_forward"} & set(on_shim.driver.launches) == {
+        "step_forward" if steps < 4 else "recurrence"
+    }
+
+
+@pytest.mark.parametrize("folds", [False, True])
+@pytest.mark.parametrize("dtype, steps", [(torch.float16, 5), (torch.float32, 5), (torch.float32, 0)], ids=str)
+def test_projection_either_way(on_gpu, monkeypatch, folds, dtype, steps):
+    monkeypatch.setattr(tiers, "folding_pays", lambda *arguments: folds)
+    assert_exact(on_gpu, make(on_gpu, 9, 37, dtype, proj_size=11, bidirectional=True, peepholes=True), steps, 5)
+
+
+@pytest.mark.parametrize("has_state", [False, True])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
+def test_one_step_in_one_kernel(on_gpu, monkeypatch, dtype, has_state):
+    monkeypatch.setattr(tiers, "choose", lambda *arguments: tiers.Tier(False, one_step=not arguments[-1]))
+    assert_exact(on_gpu, make(on_gpu, 70, 37, dtype, bidirectional=True, peepholes=True), 1, 11, has_state=has_state)
+
+
+def stack_of(units, dtype, activations=Activations(), projection=0):  # noqa: B008
+    kinds = "input_weights", "hidden_weights", *["projection"] * bool(projection)
+    shapes = [(4 * units, units), (4 * units, projection or units), (projection, units)][: len(kinds)]
+    return Stack(dtype, Form(kinds, 1, Settings(activations, False, False)), units, *shapes)
+
+
+def tier_of(gpu, units, dtype):
+    return tiers.choose(gpu, stack_of(units, dtype), 100, 8, True)
+
+
+def test_one_kernel_only_for_one_small_step_forwards(on_gpu):
+    def fused(steps, sequences, backward=False):
+        return tiers.choose(on_gpu.gpu, stack_of(640, "float32"), steps, sequences, backward).one_step
+
+    assert fused(1, 8) and not (fused(1, 4096) or fused(2, 8) or fused(1, 8, backward=True))
+
+
+def test_unbounded_h_is_never_scaled_into_halves(on_gpu):
+    stack = stack_of(64, "float32", Activations(state=LINEAR))
+    assert tiers.choose(on_gpu.gpu, stack, 100, 8, False).division is None
+    assert tiers.choose(on_gpu.gpu, stack, 100, 8, True).division.operands == SPLIT
+
+
+def test_only_a_small_projection_over_many_steps_is_folded(on_gpu):
+    def folds(units, steps):
+        return tiers.folding_pays(on_gpu.gpu, stack_of(units, "float16", projection=units // 4).layers[0], steps, 32)
+
+    assert folds(256, 200) and not folds(256, 2) and not folds(4096, 200)
+
+
+@pytest.mark.parametrize("units", [64, 640, 1500])
+def test_least_steps_is_where_the_costs_cross(on_gpu, units):
+    stack, card = stack_of(units, "float16"), division.card_of(on_gpu.gpu)
+    least = tiers.choose(on_gpu.gpu, stack, 100, 8, False).least_steps
+    persistent = tiers.quickest(on_gpu.gpu, card, stack.layers[0], 8, False)[1]
+    stepwise = costs.stepwise(card, stack.layers[0], 8, False, False)
+    assert persistent.of(2 * least + 2) < stepwise.of(2 * least + 2)
+    assert persistent.of(least // 2) > stepwise.of(least // 2)
 
 
 @pytest.mark.parametrize("name", division.CARDS)

@@ -59,9 +59,8 @@ def _cuda_kernels(index: int) -> str:
     except (MissingExtraError, RuntimeError) as error:
         return f"unusable: {error}"
     assert gpu is not None
-    precisions = "float16" if gpu.capability < 80 else "float16, bfloat16 and TF32"
     clusters = ", with clusters" if gpu.capability >= 90 else ""
-    return f"CUDA kernels for sm_{gpu.capability} by NVRTC {compiler}; one-launch LSTM in {precisions}{clusters}"
+    return f"CUDA kernels for sm_{gpu.capability} by NVRTC {compiler}{clusters}"
 
 
 def _cache() -> str:

@@ -67,7 +67,9 @@ def train(
         float | None, Option(metavar="R", help=f"At its peak. By default {_RATE}, or {_FINE_TUNING_RATE} with --from.")
     ] = None,
     dropout: Annotated[float, Option(min=0, max=0.9, metavar="P", help="After the LSTM.")] = 0.2,
-    mixed_precision: Annotated[bool, Option(help="Compute in bfloat16 on a GPU that has it.")] = True,
+    mixed_precision: Annotated[
+        bool, Option(help="On a GPU, compute in bfloat16, or in float16 if it lacks that.")
+    ] = True,
     seed: Annotated[int, Option(min=0, max=2**63 - 1, metavar="N", help="For weights, order and distortions.")] = 0,
     tensorboard: Annotated[Path | None, Option(metavar="FOLDER", help="Write TensorBoard logs there.")] = None,
     workers: Workers = None,
@@ -88,7 +90,7 @@ def train(
     from ctckit.recognizer.models import storage
     from ctckit.recognizer.models.network import Architecture
     from ctckit.recognizer.training import loop
-    from ctckit.recognizer.training.step import has_bfloat16
+    from ctckit.recognizer.training.step import half_type
 
     with progress.processes(device) as cluster:
         checkpoint = _destination(out, resume, overwrite, cluster)
@@ -109,7 +111,7 @@ def train(
             dropout=dropout,
             patience=patience,
             fine_tunes=base is not None,
-            mixed_precision=mixed_precision and has_bfloat16(cluster.device),
+            mixed_precision=mixed_precision and half_type(cluster.device) is not None,
         )
         trainer = loop.Trainer(checkpoint or loop.new_model(lines, seed, start), lines, validation, settings, cluster)
         progress.train(trainer, out, log)

@@ -34,6 +34,7 @@ class Weights(NamedTuple, Generic[T]):
     input_bias: T | None
     hidden_bias: T | None
     peepholes: T | None
+    projection: T | None = None
 
 
 class Inputs(NamedTuple):

@@ -34,22 +34,24 @@ def run(
     )
     bias = sum(part for part in (weights.input_bias, weights.hidden_bias) if part is not None)
     peep_i, peep_f, peep_o = np.zeros((3, len(c))) if weights.peepholes is None else weights.peepholes
-    outputs, history = np.empty((len(x), len(c))), []
+    projection = np.eye(len(c)) if weights.projection is None else weights.projection
+    outputs, history = np.empty((len(x), len(h))), []
     for step, row in enumerate(x):
         z_i, z_f, z_g, z_o = np.split(weights.input @ row + weights.hidden @ h + bias, 4)
         i, f, g = gate(z_i + peep_i * c), gate(z_f + peep_f * c), candidate(z_g)
         new_c = f * c + i * g
         o = output_gate(z_o + peep_o * new_c)
         history.append((h, c, i, f, g, o, new_c))
-        h, c = o * state(new_c), new_c
+        h, c = projection @ (o * state(new_c)), new_c
         outputs[step] = h
 
     def gradients(d_outputs: np.ndarray, dh: np.ndarray, dc: np.ndarray) -> tuple:
         dx, d_input, d_hidden = np.zeros_like(x), np.zeros_like(weights.input), np.zeros_like(weights.hidden)
-        d_bias, d_peepholes = np.zeros(4 * len(dc)), np.zeros((3, len(dc)))
+        d_bias, d_peepholes, d_projection = np.zeros(4 * len(dc)), np.zeros((3, len(dc))), np.zeros_like(projection)
         for step in reversed(range(len(x))):
             old_h, old_c, i, f, g, o, new_c = history[step]
-            dh = dh + d_outputs[step]
+            d_projection += np.outer(dh + d_outputs[step], o * state(new_c))
+            dh = (dh + d_outputs[step]) @ projection
             dz_o = dh * state(new_c) * d_output_gate(o)
             dc = dc + dh * o * d_state(state(new_c)) + dz_o * peep_o
             dz_i, dz_f, dz_g = dc * g * d_gate(i), dc * old_c * d_gate(f), dc * i * d_candidate(g)
@@ -60,6 +62,6 @@ def run(
             d_bias += dz
             d_peepholes += [dz_i * old_c, dz_f * old_c, dz_o * new_c]
             dh, dc = dz @ weights.hidden, dc * f + dz_i * peep_i + dz_f * peep_f
-        return dx, Weights(d_input, d_hidden, d_bias, d_bias, d_peepholes), dh, dc
+        return dx, Weights(d_input, d_hidden, d_bias, d_bias, d_peepholes, d_projection), dh, dc
 
     return outputs, h, c, gradients

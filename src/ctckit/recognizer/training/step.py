@@ -19,10 +19,15 @@ from ctckit.runtime.sizes import round_up
 
 _LABELS_STEP = 64  # targets are padded to a multiple of this, so that they come in few shapes
 _MOST_GRAPHS = 256
+_SCALING = {"loss_scale": "scale", "steps_at_loss_scale": "_growth_tracker"}  # in a checkpoint, and in torch's scaler
 
 
-def has_bfloat16(device: torch.device) -> bool:
-    return device.type == "cuda" and torch.version.hip is None and torch.cuda.get_device_capability(device)[0] >= 8
+def half_type(device: torch.device) -> torch.dtype | None:
+    """What mixed precision computes in there, if the device has tensor cores that we use."""
+    if device.type != "cuda" or torch.version.hip is not None:
+        return None
+    capability = torch.cuda.get_device_capability(device)
+    return torch.bfloat16 if capability >= (8, 0) else torch.float16 if capability >= (7, 5) else None
 
 
 class TrainingStep:
@@ -32,8 +37,10 @@ class TrainingStep:
         """`is_shared` says that other processes take each step with this one."""
         self._network = data_parallel(network) if is_shared else network
         self._names, self._parameters = map(list, zip(*network.named_parameters(), strict=True))
-        self._mixed_precision = mixed_precision
         device = self._parameters[0].device
+        self._half = half_type(device) if mixed_precision else None
+        # Small gradients would round to 0 in float16. With the fused optimiser, scaling never waits for the GPU.
+        self._scaler = torch.amp.GradScaler(device.type, enabled=self._half is torch.float16)
         self._graphed = device.type == "cuda" and torch.version.hip is None and not is_shared
         self._fused = device.type in ("cpu", "cuda")
         self._rate = torch.zeros((), device=device if self._graphed else "cpu")
@@ -72,15 +79,19 @@ class TrainingStep:
         return results
 
     def moments(self) -> dict[str, Tensor]:
-        """The optimiser's state, by parameter and kind."""
+        """The optimiser's state, by parameter and kind, and the loss scale if there is one."""
+        scaling = self._scaler.state_dict()
         states = [self._optimizer.state.get(parameter, {}) for parameter in self._parameters]
         return {
             f"{name}.{kind}": value
             for name, state in zip(self._names, states, strict=True)
             for kind, value in state.items()
-        }
+        } | {name: torch.tensor(scaling[key]) for name, key in _SCALING.items() if scaling}
 
     def restore(self, moments: dict[str, Tensor]) -> None:
+        scaling = {key: moments[name].item() for name, key in _SCALING.items() if name in moments}
+        self._scaler.load_state_dict(self._scaler.state_dict() | scaling)
+        moments = {name: value for name, value in moments.items() if name not in _SCALING}
         for name, parameter in zip(self._names, self._parameters, strict=True) if moments else ():
             state = {"step": torch.zeros((), device=parameter.device if self._fused else "cpu")}
             state |= {kind: torch.zeros_like(parameter) for kind in ("exp_avg", "exp_avg_sq")}
@@ -94,15 +105,15 @@ class TrainingStep:
         ink, frames, labels = batch
         # A graph must record the weights' casts, so they are not cached.
         with (
-            torch.autocast("cuda", torch.bfloat16, cache_enabled=False)
-            if self._mixed_precision
-            else contextlib.nullcontext()
+            torch.autocast(ink.device.type, self._half, cache_enabled=False) if self._half else contextlib.nullcontext()
         ):
             logits = self._network(ink, frames)
         loss = ctc_loss(logits, labels, frames, zero_infinity=True)  # a line squeezed too narrow sits this step out
         loss = loss if weight == 1 else weight * loss
-        loss.backward()
+        self._scaler.scale(loss).backward()
+        self._scaler.unscale_(self._optimizer)
         torch.nn.utils.clip_grad_norm_(self._parameters, 1.0, foreach=self._fused)
-        self._optimizer.step()
+        self._scaler.step(self._optimizer)
+        self._scaler.update()
         self._optimizer.zero_grad()
         return loss.detach(), logits.detach()

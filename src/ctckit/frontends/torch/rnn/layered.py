@@ -66,6 +66,8 @@ def _folded(
     )
     halves = output.chunk(len(weights), 2)
     output = torch.cat([functional.linear(half, p) for half, p in zip(halves, projections, strict=True)], 2)
+    if lengths is not None:  # so that the gradient of the padding, which may be NaN, goes nowhere
+        output = output.where(torch.arange(x.shape[0], device=x.device)[:, None, None] < _counts(x, lengths), 0)
     h = h @ torch.stack(projections).transpose(1, 2)
     if inputs.initial_hidden is not None:
         h = torch.where(_counts(x, lengths) == 0, inputs.initial_hidden.to(h.dtype), h)
