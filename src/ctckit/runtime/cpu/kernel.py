@@ -43,7 +43,7 @@ Hint: TypeAlias = Any  # one of those, int, float, or a NamedTuple of them
 
 _OPTIONS = compiler.OPTIONS | {"no_cpython_wrapper": True, "no_cfunc_wrapper": True}
 inline = numba.njit(forceinline=True, **_OPTIONS)
-noinline = numba.njit(**_OPTIONS)
+noinline = numba.njit(forceinline=False, **_OPTIONS)  # if unsaid, the option is inherited from the caller
 
 _NEXT_WORKER, _NEXT_TASK, _WORKERS, _TASKS, _HEADER_WORDS = range(5)
 # The least work that pays for a thread: torch's are usually spinning, and our own have to be started.
