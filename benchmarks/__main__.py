@@ -9,7 +9,21 @@ from pathlib import Path
 
 import torch
 
-OPERATIONS = ("loss", "lstm", "models", "greedy", "mask", "opencl", "beam", "align", "step", "data", "start")
+OPERATIONS = (
+    "loss",
+    "lstm",
+    "models",
+    "gru",
+    "digits",
+    "greedy",
+    "mask",
+    "opencl",
+    "beam",
+    "align",
+    "step",
+    "data",
+    "start",
+)
 
 
 def describe(device):

@@ -5,7 +5,6 @@ It needs the real data that the tests use.
 
 import functools
 import importlib.util
-import os
 import subprocess
 import sys
 import tempfile
@@ -16,9 +15,8 @@ import numpy as np
 import torch
 
 import ctckit
-from benchmarks import timing
+from benchmarks import DATA, timing
 
-DATA = Path(os.environ.get("CTCKIT_TEST_DATA", Path(__file__).parents[2] / "shared" / "data"))
 MODEL = DATA / "lm" / "novels-4gram.arpa.gz"
 FRAMES_A_SECOND = 50
 # In a new process, after a small model has loaded the code. Prints the seconds, and the kilobytes at the peak.

@@ -1,4 +1,4 @@
-"""One LSTM layer, its input as wide as its state, against torch.nn.LSTM (cuDNN or oneDNN)."""
+"""One LSTM layer, its input as wide as its state, against torch's (cuDNN or oneDNN). gru.py uses the same shapes."""
 
 import copy
 import os
@@ -28,16 +28,18 @@ CPU_SHAPES = {f"B{b}-H{h}": (256, b, h, 2) for b, h in [(1, 128), (16, 128), (16
 LARGEST_ERROR = {torch.float32: 2e-3, torch.float16: 4e-3, torch.bfloat16: 3e-2}
 
 
-def tables(device):
+def main_tables(device, kind):
     if device.type == "cpu":
-        yield "LSTM, float32", (on_cpu(name, shape, device) for name, shape in CPU_SHAPES.items())
+        yield f"{kind}, float32", (on_cpu(*item, device, kind) for item in CPU_SHAPES.items())
+    for dtype in LARGEST_ERROR if device.type == "cuda" else ():
+        yield f"{kind} training, {str(dtype)[6:]}", (on_gpu(*item, device, dtype, kind) for item in SHAPES.items())
+
+
+def tables(device):
+    yield from main_tables(device, "LSTM")
+    if device.type == "cpu":
         yield "LSTM, what lengths cost", map(cost_of_lengths, [device])
         return
-    for dtype in LARGEST_ERROR:
-        yield (
-            f"LSTM training, {str(dtype)[6:]}",
-            (on_gpu(name, shape, device, dtype) for name, shape in SHAPES.items()),
-        )
     yield (
         "LSTM training at odd sizes, float16",
         (on_gpu(*item, device, torch.float16) for item in ODD_SHAPES.items()),
@@ -49,10 +51,11 @@ def tables(device):
 class Pair:
     """The same layer twice, ours first, and the calls that are timed."""
 
-    def __init__(self, shape, device, dtype, **options):
+    def __init__(self, shape, device, dtype, kind="LSTM", **options):
         steps, sequences, units, directions = shape
-        self.theirs = torch.nn.LSTM(units, units, bidirectional=directions == 2, device=device, dtype=dtype)
-        self.ours = ctckit.nn.LSTM(units, units, bidirectional=directions == 2, device=device, dtype=dtype, **options)
+        common = {"bidirectional": directions == 2, "device": device, "dtype": dtype}
+        self.theirs = getattr(torch.nn, kind)(units, units, **common)
+        self.ours = getattr(ctckit.nn, kind)(units, units, **common, **options)
         self.ours.load_state_dict(self.theirs.state_dict(), strict=False)
         self.x = torch.randn(steps, sequences, units, device=device, dtype=dtype, requires_grad=True)
         self.upstream = torch.randn(steps, sequences, directions * units, device=device, dtype=dtype)
@@ -87,8 +90,8 @@ def compared(label, functions, device):
     return {f"{label} µs": own, f"torch {label} µs": peer, f"{label} ×": peer / own}
 
 
-def on_cpu(name, shape, device):
-    pair = Pair(shape, device, torch.float32)
+def on_cpu(name, shape, device, kind):
+    pair = Pair(shape, device, torch.float32, kind)
     errors = pair.errors(name, 1e-5)
     with torch.no_grad():
         inference = compared("inference", [lambda: pair.ours(pair.x), lambda: pair.theirs(pair.x)], device)
@@ -108,8 +111,8 @@ def cost_of_lengths(device):
     return {"shape": "T1000-B16-H64", "full µs": full, "ragged µs": ragged} | errors
 
 
-def on_gpu(name, shape, device, dtype):
-    pair = Pair(shape, device, dtype)
+def on_gpu(name, shape, device, dtype, kind="LSTM"):
+    pair = Pair(shape, device, dtype, kind)
     errors = pair.errors(name, LARGEST_ERROR[dtype])
     row = {"shape": name} | compared("eager", pair.training, device) | compared("ragged", pair.ragged, device)
     row |= compared("graph", [timing.as_graph(route) for route in pair.training], device)

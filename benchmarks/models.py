@@ -23,6 +23,7 @@ class Model(NamedTuple):
     projection: int = 0
     peepholes: bool = False  # ours only: torch has none, and so does less work
     ragged: bool = False  # torch packs and unpacks
+    kind: str = "LSTM"
 
 
 MODELS = {
@@ -67,14 +68,20 @@ GPU_MODES = {
 }
 
 
-def tables(device):
+def main_tables(device, kind):
     on_gpu = device.type == "cuda"
-    models = {name: model for name, model in MODELS.items() if on_gpu or name not in TOO_LARGE_FOR_A_CPU}
+    models = [
+        (name, each._replace(kind=kind)) for name, each in MODELS.items() if on_gpu or name not in TOO_LARGE_FOR_A_CPU
+    ]
     for label, mode in (GPU_MODES if on_gpu else {"float32": TRUE_FLOAT32}).items():
-        yield f"LSTM in published models, {label}", (layers(*item, device, mode) for item in models.items())
-    mode = GPU_MODES["TF32"] if on_gpu else TRUE_FLOAT32
+        yield f"{kind} in published models, {label}", (layers(*item, device, mode) for item in models)
+    yield f"{kind}Cell in a loop of {CELL_STEPS}", (cells(name, *sizes, device, kind) for name, sizes in CELLS.items())
+
+
+def tables(device):
+    yield from main_tables(device, "LSTM")
+    mode = GPU_MODES["TF32"] if device.type == "cuda" else TRUE_FLOAT32
     yield "LSTM with peepholes or lengths", (layers(*item, device, mode) for item in VARIANTS.items())
-    yield f"LSTMCell in a loop of {CELL_STEPS}", (cells(name, *sizes, device) for name, sizes in CELLS.items())
 
 
 @contextlib.contextmanager
@@ -88,9 +95,11 @@ def in_mode(mode):
 
 def routes(model, device, dtype):
     """Our module and torch's, x, and a function from a module and an input to the output."""
-    options = {"bidirectional": model.bidirectional, "proj_size": model.projection, "device": device, "dtype": dtype}
-    theirs = torch.nn.LSTM(model.inputs, model.units, model.layers, **options)
-    ours = ctckit.nn.LSTM(model.inputs, model.units, model.layers, peepholes=model.peepholes, **options)
+    options = {"bidirectional": model.bidirectional, "device": device, "dtype": dtype}
+    options |= {"proj_size": model.projection} if model.kind == "LSTM" else {}
+    theirs = getattr(torch.nn, model.kind)(model.inputs, model.units, model.layers, **options)
+    options |= {"peepholes": True} if model.peepholes else {}
+    ours = getattr(ctckit.nn, model.kind)(model.inputs, model.units, model.layers, **options)
     ours.load_state_dict(theirs.state_dict(), strict=False)
     lengths = timing.ragged_lengths(model.steps, model.sequences)
 
@@ -110,15 +119,15 @@ def layers(name, model, device, mode):
         return compared(name, *routes(model, device, mode.dtype), mode.largest_error)
 
 
-def cells(name, sequences, units, device):
-    ours, theirs = (kind(units, units, device=device) for kind in (ctckit.nn.LSTMCell, torch.nn.LSTMCell))
+def cells(name, sequences, units, device, kind):
+    ours, theirs = (getattr(nn, f"{kind}Cell")(units, units, device=device) for nn in (ctckit.nn, torch.nn))
     ours.load_state_dict(theirs.state_dict())
 
     def output(cell, x):
         state, outputs = None, []
         for row in x.unbind():
             state = cell(row, state)
-            outputs.append(state[0])
+            outputs.append(state[0] if kind == "LSTM" else state)
         return torch.stack(outputs)
 
     x = torch.randn(CELL_STEPS, sequences, units, device=device, requires_grad=True)

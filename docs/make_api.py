@@ -13,7 +13,7 @@ PAGE = Path(__file__).with_name("api.md")
 SECTIONS = {
     "Loss": "ctc_loss ctc_loss_and_grad ctc_posteriors explain Problem nn.CTCLoss",
     "Greedy decoding and sequences": "greedy_decode Tokens sequence_mask sequence_last sequence_reverse",
-    "LSTM": "nn.LSTM nn.LSTMCell",
+    "Recurrent layers": "nn.LSTM nn.LSTMCell nn.GRU nn.GRUCell",
     "Switching a model over": "accelerate restore patch_torch",
     "Beam search": "BeamDecoder beam.BeamStream Hypothesis NgramLM",
     "Alignment": "forced_align Alignment align_text",

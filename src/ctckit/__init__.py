@@ -1,4 +1,4 @@
-"""CTC loss, decoding, alignment and LSTM for speech, OCR and handwriting recognisers.
+"""CTC loss, decoding, alignment, LSTM and GRU for speech, OCR and handwriting recognisers.
 
 Each name is imported when it is first used, so importing the package loads nothing else and compiles nothing.
 """

@@ -14,7 +14,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import ctckit
 from ctckit.compat import mxnet, paddle
-from ctckit.nn import LSTM, CTCLoss, LSTMCell
+from ctckit.nn import GRU, LSTM, CTCLoss, GRUCell, LSTMCell
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning")
 TARGETS = [[1, 2], [3]]
@@ -29,10 +29,13 @@ def layer(kind, **options):
 def operations():
     """Each takes (T, 2, 4) scores and their lengths, and returns one tensor."""
     lstm, cell = layer(LSTM, bidirectional=True, peepholes=True), layer(LSTMCell)
+    gru, gru_cell = layer(GRU, bidirectional=True), layer(GRUCell)
     return {
         "loss": lambda x, n: CTCLoss(reduction="none")(x, TARGETS, n),
         "lstm": lambda x, n: lstm(x, None, n)[0],
         "cell": lambda x, n: cell(x[0])[1],
+        "gru": lambda x, n: gru(x, None, n)[0],
+        "gru cell": lambda x, n: gru_cell(x[0], x[1, :, 1:]),
         "mask": lambda x, n: ctckit.sequence_mask(x, n, 7),
         "mask in place": lambda x, n: ctckit.sequence_mask(x.clone(), n, 7, inplace=True),
         "last": ctckit.sequence_last,
@@ -47,7 +50,7 @@ def operations():
 
 NAMES = list(operations())
 each_operation = pytest.mark.parametrize("name", NAMES)
-each_differentiable = pytest.mark.parametrize("name", NAMES[:7])
+each_differentiable = pytest.mark.parametrize("name", NAMES[:9])
 
 
 def problem(on, frames=5, grad=False):
@@ -69,7 +72,7 @@ def test_jit_trace_serves_other_values_and_lengths(on, name):
         traced = torch.jit.trace(function, example)
     for other in (problem(on), problem(on, 9)):
         assert_close(traced(*other), function(*other))
-        if name in NAMES[:7]:
+        if name in NAMES[:9]:
             assert_close(gradient_of(traced, *other), gradient_of(function, *other))
 
 
@@ -152,7 +155,7 @@ def freed(x):
 
 
 @pytest.mark.filterwarnings("ignore:.*(prototype|beta)")
-@pytest.mark.parametrize("name", [name for name in NAMES if name not in ("cell", "mask in place")])
+@pytest.mark.parametrize("name", [name for name in NAMES if name not in ("cell", "gru cell", "mask in place")])
 @pytest.mark.parametrize(
     "spoil, error, message",
     [
@@ -168,7 +171,7 @@ def test_tensors_with_no_dense_memory_are_refused(on, name, spoil, error, messag
             function(*arguments)
 
 
-@pytest.mark.parametrize("name", [name for name in NAMES if name not in ("lstm", "cell", "greedy")])
+@pytest.mark.parametrize("name", [name for name in NAMES if name not in ("lstm", "cell", "gru", "gru cell", "greedy")])
 def test_a_tangent_is_never_dropped(on_hardware, name):
     function, (x, lengths) = operations()[name], problem(on_hardware)
     with forward_ad.dual_level():
@@ -209,10 +212,11 @@ class Model(torch.nn.Module):
             LSTM(4, 3, 2, bidirectional=True, proj_size=2, batch_first=True),
             CTCLoss(batch_first=True),
         )
+        self.gru = GRU(4, 4, batch_first=True)
 
     def forward(self, x, targets, lengths):
         state = x.new_ones(4, x.shape[0], 2), x.new_ones(4, x.shape[0], 3)
-        return self.loss(self.lstm(x, state, lengths)[0], targets, lengths)
+        return self.loss(self.lstm(self.gru(x)[0], state, lengths)[0], targets, lengths)
 
 
 def test_a_model_is_traced_saved_exported_and_drawn(on_hardware, tmp_path):

@@ -8,7 +8,7 @@ from torch.nn import functional
 from torch.testing import assert_close
 
 import ctckit
-from ctckit.nn import LSTM, CTCLoss, LSTMCell
+from ctckit.nn import GRU, LSTM, CTCLoss, GRUCell, LSTMCell
 from tests.helpers import run_python
 from tests.loss.cases import ragged
 
@@ -16,10 +16,12 @@ STOCK = torch.nn.functional.ctc_loss
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::UserWarning")
-def test_restored_modules_are_torchs_again(on_hardware):
-    stock = torch.nn.ModuleList([torch.nn.LSTM(3, 5, 2), torch.nn.LSTMCell(3, 5), torch.nn.CTCLoss()])
+@pytest.mark.parametrize("layers, cell", [(LSTM, LSTMCell), (GRU, GRUCell)])
+def test_restored_modules_are_torchs_again(on_hardware, layers, cell):
+    theirs = [getattr(torch.nn, kind.__name__) for kind in (layers, cell)]
+    stock = torch.nn.ModuleList([theirs[0](3, 5, 2), theirs[1](3, 5), torch.nn.CTCLoss()])
     model, x = ctckit.accelerate(copy.deepcopy(stock)), on_hardware.put(torch.randn(4, 2, 3), torch.float64)
-    assert list(map(type, model)) == [LSTM, LSTMCell, CTCLoss]
+    assert list(map(type, model)) == [layers, cell, CTCLoss]
     model.append(LSTM(3, 5, output_gate_activation="sigmoid")).to(x.device, x.dtype)
     want = [model[0](x), model[1](x[0]), model[3](x)]
     assert ctckit.restore(model) is model and list(map(type, model)) == [*map(type, stock), torch.nn.LSTM]
@@ -34,6 +36,7 @@ def test_restored_modules_are_torchs_again(on_hardware):
     [
         (LSTM(1, 1, peepholes=True), "peepholes=True"),
         (LSTM(1, 1, reverse=True), "reverse=True"),
+        (GRU(1, 1, reverse=True), "reverse=True"),
         (LSTM(1, 1, output_gate_activation="relu"), "output_gate_activation='relu'"),
         (LSTMCell(1, 1, state_activation="linear"), "state_activation='linear'"),
         (CTCLoss(batch_first=True), "batch_first=True"),

@@ -1,17 +1,20 @@
-"""Runs an LSTM and its float64 reference on the same numbers."""
+"""Runs an LSTM or a GRU and its float64 reference on the same numbers."""
 
 import contextlib
+import functools
 
 import numpy as np
+import pytest
 import torch
 
-from ctckit.nn import LSTM
+from ctckit.nn import GRU, LSTM
 from ctckit.rnn import reference
 from ctckit.rnn.layer import Weights
 from tests.helpers import array, relative_error
 
 NAMES = "weight_ih", "weight_hh", "bias_ih", "bias_hh", "weight_peephole", "weight_hr"
 ERROR = {torch.float16: 2e-3, torch.bfloat16: 1.6e-2, torch.float32: 2e-6, torch.float64: 1e-13, "tf32": 2e-3}
+each_kind = pytest.mark.parametrize("kind", [LSTM, GRU], ids=["lstm", "gru"])
 
 
 @contextlib.contextmanager
@@ -24,31 +27,50 @@ def float32_precision(name):
         torch.backends.cudnn.rnn.fp32_precision = before
 
 
-def make(on, inputs, units, dtype=torch.float32, **options):
-    module = LSTM(inputs, units, device=on.device, dtype=dtype, **options)
+def make(on, inputs, units, dtype=torch.float32, kind=LSTM, **options):
+    """A GRU goes without the options that it lacks."""
+    options = {name: value for name, value in options.items() if kind is LSTM or name not in ("peepholes", "proj_size")}
+    module = kind(inputs, units, device=on.device, dtype=dtype, **options)
     for name, parameter in module.named_parameters():
         if "peephole" in name:
             torch.nn.init.uniform_(parameter, -0.5, 0.5)
     return module
 
 
+def count_states(module):
+    return 2 if isinstance(module, torch.nn.LSTM | torch.nn.LSTMCell) else 1
+
+
+def call(module, x, state=None, *lengths, parameters=None):
+    """The output and each final state. `state` is a sequence for a GRU too."""
+    arguments = x, (state[0] if count_states(module) == 1 else tuple(state)) if state else None, *lengths
+    output, final = torch.func.functional_call(module, parameters, arguments) if parameters else module(*arguments)
+    return (output, final) if count_states(module) == 1 else (output, *final)
+
+
 def run(module, x, state, lengths, upstream):
-    """The three results, then the gradients of x, of h and c if they are given, and of each parameter."""
-    output, (h, c) = module(x, state, lengths)
+    """The results, then the gradients of x, of the states if they are given, and of each parameter."""
+    results = call(module, x, state, lengths)
     leaves = {"x": x, **dict(zip(("h_0", "c_0"), state or (), strict=False)), **dict(module.named_parameters())}
-    gradients = torch.autograd.grad((output, h, c), list(leaves.values()), upstream)
-    return {"output": output, "h_n": h, "c_n": c} | dict(zip(leaves, gradients, strict=True))
+    gradients = torch.autograd.grad(results, list(leaves.values()), upstream)
+    return dict(zip(("output", "h_n", "c_n"), results, strict=False)) | dict(zip(leaves, gradients, strict=True))
 
 
 def exact(module, x, state, lengths, upstream):
-    x, d_output, d_h, d_c = map(array, (x, *upstream))
-    h_0, c_0 = map(array, state) if state else map(np.zeros_like, (d_h, d_c))
+    x, d_output, *d_final = map(array, (x, *upstream))
+    initial, letters = [*map(array, state)] if state else [*map(np.zeros_like, d_final)], "hc"[: len(d_final)]
     parameters = {name: array(parameter) for name, parameter in module.named_parameters()}
-    like = {"output": d_output, "h_n": h_0, "c_n": c_0, "x": x, "h_0": h_0, "c_0": c_0, **parameters}
+    like = {"output": d_output, "x": x, **parameters}
+    like |= {f"{letter}_{end}": each for letter, each in zip(letters, initial, strict=True) for end in "n0"}
     results = {name: np.zeros_like(value) for name, value in like.items()}
     activations = module.gate_activation, module.candidate_activation, module.state_activation
     activations += (module.output_gate_activation or module.gate_activation,)
     directions = range(1 + module.bidirectional)
+    definition = functools.partial(reference.run, activations=activations) if len(initial) == 2 else reference.run_gru
+
+    def put(end, at, states):
+        for letter, each in zip(letters, states, strict=True):
+            results[f"{letter}_{end}"][at] = each
 
     def from_layer(layer, rows, sequence):
         """Runs one sequence up the stack and back. Returns the gradient of `rows`."""
@@ -60,14 +82,14 @@ def exact(module, x, state, lengths, upstream):
             order, suffix = -1 if direction or module.reverse else 1, f"_l{layer}{'_reverse' * direction}"
             at = layer * len(directions) + direction, sequence
             weights = Weights(*[parameters.get(name + suffix) for name in NAMES])
-            output, results["h_n"][at], results["c_n"][at], backward = reference.run(
-                rows[::order], weights, h_0[at], c_0[at], activations
-            )
+            output, *final, backward = definition(rows[::order], weights, *[each[at] for each in initial])
+            put("n", at, final)
             outputs.append(output[::order])
             passes.append((order, suffix, at, backward))
         d_outputs = np.split(from_layer(layer + 1, np.hstack(outputs), sequence), len(directions), 1)
         for (order, suffix, at, backward), given in zip(passes, d_outputs, strict=True):
-            dx, d_weights, results["h_0"][at], results["c_0"][at] = backward(given[::order], d_h[at], d_c[at])
+            dx, d_weights, *d_initial = backward(given[::order], *[each[at] for each in d_final])
+            put("0", at, d_initial)
             d_rows = d_rows + dx[::order]
             for name, gradient in zip(NAMES, d_weights, strict=True):
                 if name + suffix in results:
@@ -90,7 +112,8 @@ def problem(on, module, steps, sequences, scale=1.0, h_scale=1.0, ragged=True, h
         x[length:, sequence] = d_output[length:, sequence] = torch.nan
     (h, d_h), (c, d_c) = torch.randn(2, rows, sequences, hidden), torch.randn(2, rows, sequences, module.hidden_size)
     state = (on.put(h_scale * h / 2, dtype, grad=True), on.put(c, dtype, grad=True)) if has_state else None
-    return on.put(x, dtype, grad=True), state, lengths, [on.put(scale * d, dtype) for d in (d_output, d_h, d_c)]
+    upstream, count = [on.put(scale * d, dtype) for d in (d_output, d_h, d_c)], count_states(module)
+    return on.put(x, dtype, grad=True), state and state[:count], lengths, upstream[: 1 + count]
 
 
 def assert_exact(on, module, steps, sequences, tf32=False, scale=1.0, h_scale=1.0, **kinds):
@@ -99,7 +122,7 @@ def assert_exact(on, module, steps, sequences, tf32=False, scale=1.0, h_scale=1.
     with float32_precision("tf32" if tf32 else "ieee"):
         got = run(module, *arguments)
         with torch.no_grad():
-            assert torch.equal(module(*arguments[:3])[0], got["output"])
+            assert torch.equal(call(module, *arguments[:3])[0], got["output"])
     for name, want in exact(module, *arguments).items():
         assert got[name].dtype == dtype
         error = relative_error(got[name], want) / module.num_layers  # the bounds are for a layer

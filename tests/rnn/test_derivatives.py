@@ -7,32 +7,32 @@ from torch.testing import assert_close
 
 import ctckit
 from ctckit.compat.paddle import lstm_layer
+from ctckit.nn import GRU, LSTM
 from ctckit.rnn.layer import ACTIVATIONS
 from tests.helpers import relative_error
-from tests.rnn.cases import exact, make, problem, run
+from tests.rnn.cases import call, each_kind, exact, make, problem, run
 
 
-@pytest.mark.parametrize("turn", range(len(ACTIVATIONS)))
-def test_the_definition_matches_the_reference(turn, on_hardware):
-    roles = "gate", "candidate", "state", "output_gate"
+@pytest.mark.parametrize("kind, turn", [*[(LSTM, turn) for turn in range(len(ACTIVATIONS))], (GRU, 1), (GRU, 2)])
+def test_the_definition_matches_the_reference(on_hardware, kind, turn):
+    roles = ("gate", "candidate", "state", "output_gate") if kind is LSTM else ()
     options = {f"{role}_activation": ACTIVATIONS[(turn + at) % len(ACTIVATIONS)] for at, role in enumerate(roles)}
     options |= {"bidirectional": True} if turn % 2 else {"reverse": turn > 0, "bias": turn != 2}
-    module = make(on_hardware, 3, 4, torch.float64, peepholes=turn < 4, **options)
+    module = make(on_hardware, 3, 4, torch.float64, kind, peepholes=turn < 4, **options)
     arguments = problem(on_hardware, module, 4, 3)
     with forward_ad.dual_level():
         got = run(module, *arguments)
     assert all(relative_error(got[name], want) < 1e-12 for name, want in exact(module, *arguments).items())
 
 
-def test_finite_differences(on):
-    module = make(on, 2, 2, torch.float64, bidirectional=True, peepholes=True)
+@each_kind
+def test_finite_differences(on, kind):
+    module = make(on, 2, 2, torch.float64, bidirectional=True, peepholes=True, kind=kind)
     names, (x, state, *_) = list(dict(module.named_parameters())), problem(on, module, 3, 3)
 
-    def function(x, h, c, *weights):
-        output, final = torch.func.functional_call(
-            module, dict(zip(names, weights, strict=True)), (x, (h, c), [3, 0, 2])
-        )
-        return output, *final
+    def function(x, *rest):
+        weights = dict(zip(names, rest[len(state) :], strict=True))
+        return call(module, x, rest[: len(state)], [3, 0, 2], parameters=weights)
 
     leaves = x.detach().nan_to_num().add(torch.rand_like(x)).requires_grad_(), *state, *module.parameters()
     assert torch.autograd.gradcheck(function, leaves, check_forward_ad=True, fast_mode=True)
@@ -41,7 +41,13 @@ def test_finite_differences(on):
 
 @pytest.mark.parametrize("frozen", [False, True])
 @pytest.mark.parametrize(
-    "make_stock", [lambda: torch.nn.LSTM(3, 4, 2, proj_size=2, bidirectional=True), lambda: torch.nn.LSTMCell(3, 4)]
+    "make_stock",
+    [
+        lambda: torch.nn.LSTM(3, 4, 2, proj_size=2, bidirectional=True),
+        lambda: torch.nn.LSTMCell(3, 4),
+        lambda: torch.nn.GRU(3, 4, 2, bidirectional=True),
+        lambda: torch.nn.GRUCell(3, 4),
+    ],
 )
 def test_gradient_penalty_and_hessians_are_torchs(on_hardware, make_stock, frozen):
     module, x = make_stock().double().requires_grad_(not frozen), torch.randn(4, 3, dtype=torch.float64)

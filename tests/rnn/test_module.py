@@ -1,4 +1,4 @@
-"""The LSTM as a torch module: torch's options, state dicts, mixed precision, compilation and graphs."""
+"""The layers as torch modules: torch's options, state dicts, mixed precision, compilation and graphs."""
 
 import copy
 import pickle
@@ -9,9 +9,13 @@ from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 from torch.testing import assert_close
 
 import ctckit
-from ctckit.nn import LSTM, CTCLoss, LSTMCell
+from ctckit.nn import GRU, LSTM, CTCLoss
 from tests.helpers import HALVES, output_of, relative_error, same_bits, start_python
-from tests.rnn.cases import make
+from tests.rnn.cases import call, count_states, each_kind, make, problem
+
+
+def stock(kind):
+    return getattr(torch.nn, kind.__name__)
 
 
 def with_gradients(module, results, leaves):
@@ -31,44 +35,51 @@ def with_gradients(module, results, leaves):
     ],
     ids=str,
 )
-def test_same_as_torch(on, options, given_state, form):
-    theirs = torch.nn.LSTM(3, 5, **options, dtype=torch.float64)
-    ours = LSTM(3, 5, **options, dtype=torch.float64, device=on.device)
+@each_kind
+def test_same_as_torch(on, options, given_state, form, kind):
+    options = {name: value for name, value in options.items() if kind is LSTM or name != "proj_size"}
+    theirs, ours = stock(kind)(3, 5, **options, dtype=torch.float64), make(on, 3, 5, torch.float64, kind, **options)
     ours.load_state_dict(theirs.state_dict())
     theirs.load_state_dict(ours.state_dict())
     batch, rows = () if form == "unbatched" else (4,), theirs.num_layers * (1 + theirs.bidirectional)
-    shapes = [(4, *batch, 3), (rows, *batch, theirs.proj_size or 5), (rows, *batch, 5)][: 3 if given_state else 1]
+    shapes = [(4, *batch, 3), (rows, *batch, theirs.proj_size or 5), (rows, *batch, 5)]
+    shapes = shapes[: 1 + given_state * count_states(theirs)]
     values = [torch.randn(shape, dtype=torch.float64) for shape in shapes]
 
     def results(module, device):
         x, *state = leaves = [value.to(device).requires_grad_() for value in values]
         if form == "packed":
             x = pack_padded_sequence(x, [2, 4, 1, 3], theirs.batch_first, enforce_sorted=False)
-        output, (h, c) = module(x, tuple(state) or None)
-        return with_gradients(module, (pad_packed_sequence(output)[0] if form == "packed" else output, h, c), leaves)
+        output, *final = call(module, x, state)
+        return with_gradients(module, (pad_packed_sequence(output)[0] if form == "packed" else output, *final), leaves)
 
     assert_close(results(ours, on.device), results(theirs, "cpu"), rtol=1e-10, atol=1e-11)
 
 
 @pytest.mark.parametrize("proj_size", [0, 2])
-def test_empty_sequence_keeps_its_initial_state(on, proj_size):
-    module = LSTM(3, 5, bidirectional=True, proj_size=proj_size, device=on.device, dtype=torch.float64)
-    x, *state = [on.put(torch.randn(shape), torch.float64) for shape in ((6, 3, 3), (2, 3, proj_size or 5), (2, 3, 5))]
-    output, final = module(x, state, [3, 0, 5])
+@each_kind
+def test_empty_sequence_keeps_its_initial_state(on, proj_size, kind):
+    module = make(on, 3, 5, torch.float64, kind, bidirectional=True, proj_size=proj_size)
+    x, state, *_ = problem(on, module, 6, 3, ragged=False)
+    output, *final = call(module, x, state, [3, 0, 5])
     assert output.shape[0] == 6 and not output[:, 1].any()
     assert all(torch.equal(got[:, 1], want[:, 1]) for got, want in zip(final, state, strict=True))
 
 
-def test_a_stack_is_one_autograd_node(on):
-    output, (h, c) = make(on, 3, 5, torch.float64, num_layers=3)(on.put(torch.randn(4, 2, 3), torch.float64))
-    assert output.grad_fn is h.grad_fn is c.grad_fn
+@each_kind
+def test_a_stack_is_one_autograd_node(on, kind):
+    output, *final = call(
+        make(on, 3, 5, torch.float64, kind, num_layers=3), on.put(torch.randn(4, 2, 3), torch.float64)
+    )
+    assert all(state.grad_fn is output.grad_fn for state in final)
     assert {node.name() for node, _ in output.grad_fn.next_functions if node} == {"torch::autograd::AccumulateGrad"}
 
 
-def test_a_repeated_call_sees_every_change(on):
+@each_kind
+def test_a_repeated_call_sees_every_change(on, kind):
     """Checked calls are remembered, which must not outlast anything that they checked."""
-    ours, x = make(on, 3, 3, torch.float64), on.put(torch.randn(3, 3, 3), torch.float64)
-    theirs = torch.nn.LSTM(3, 3, dtype=torch.float64)
+    ours, x = make(on, 3, 3, torch.float64, kind=kind), on.put(torch.randn(3, 3, 3), torch.float64)
+    theirs = stock(kind)(3, 3, dtype=torch.float64)
     changes = [lambda: x, lambda: x.transpose(0, 1), lambda: torch._neg_view(x), lambda: x[1:]]
     changes += [lambda: (ours.weight_hh_l0.data.mul_(2), x)[1], lambda: ours.float().double() and x]
     for change in changes:
@@ -77,8 +88,9 @@ def test_a_repeated_call_sees_every_change(on):
         assert_close(ours(given)[0].cpu(), theirs(given.cpu())[0])
 
 
-def test_empty_batch(on):
-    module = make(on, 3, 5, torch.float64)
+@each_kind
+def test_empty_batch(on, kind):
+    module = make(on, 3, 5, torch.float64, kind=kind)
     output, _ = module(on.put(torch.zeros(4, 0, 3), torch.float64))
     output.sum().backward()
     assert output.shape == (4, 0, 5) and not any(parameter.grad.any() for parameter in module.parameters())
@@ -96,24 +108,28 @@ def test_initialised_as_torch_is_with_peepholes_at_zero():
     assert list(extra) == [f"weight_peephole_l{layer}{suffix}" for layer in (0, 1) for suffix in ("", "_reverse")]
     assert all(torch.equal(value, torch.zeros(3, 5)) for value in extra.values())
     assert isinstance(ours, torch.nn.LSTM) and repr(ours).endswith("bidirectional=True, peepholes=True)")
+    assert ctckit.nn.LSTMCell(3, 5, peepholes=True).weight_peephole.shape == (3, 5)
 
 
 @pytest.mark.parametrize("batch", [(), (4,)])
-def test_cell(on, batch):
-    theirs, ours = torch.nn.LSTMCell(3, 5).double(), LSTMCell(3, 5, device=on.device, dtype=torch.float64)
+@each_kind
+def test_cell(on, batch, kind):
+    kind = getattr(ctckit.nn, f"{kind.__name__}Cell")
+    theirs, ours = stock(kind)(3, 5).double(), kind(3, 5, device=on.device, dtype=torch.float64)
     ours.load_state_dict(theirs.state_dict())
     x = torch.randn(*batch, 3, dtype=torch.float64)
 
     def two_steps(cell, x):
-        return with_gradients(cell, cell(x, cell(x)), [x])
+        state = cell(x, cell(x))
+        return with_gradients(cell, state if count_states(cell) == 2 else [state], [x])
 
     assert_close(two_steps(ours, on.put(x, grad=True)), two_steps(theirs, x.requires_grad_()))
-    assert LSTMCell(3, 5, peepholes=True).weight_peephole.shape == (3, 5)
 
 
-def test_dropout_acts_between_layers_and_repeats_with_the_seed(on_hardware):
+@each_kind
+def test_dropout_acts_between_layers_and_repeats_with_the_seed(on_hardware, kind):
     module, x = (
-        make(on_hardware, 4, 16, num_layers=2, dropout=0.5),
+        make(on_hardware, 4, 16, num_layers=2, dropout=0.5, kind=kind),
         on_hardware.put(torch.randn(5, 3, 4), grad=True),
     )
     runs = []
@@ -124,15 +140,16 @@ def test_dropout_acts_between_layers_and_repeats_with_the_seed(on_hardware):
     assert torch.equal(module.eval()(x)[0], module(x)[0])
 
 
-def test_gradients_are_separate_and_only_where_wanted(on):
-    module = make(on, 3, 5, torch.float64, bidirectional=True)
+@each_kind
+def test_gradients_are_separate_and_only_where_wanted(on, kind):
+    module = make(on, 3, 5, torch.float64, bidirectional=True, kind=kind)
     x = on.put(torch.randn(4, 2, 3), torch.float64, grad=True)
-    loss = module(x)[1][1].sum()
+    loss = call(module, x)[-1].sum()
     loss.backward(retain_graph=True)
     want = [tensor.grad.clone() for tensor in (x, *module.parameters())]
     loss.backward()
     assert_close([tensor.grad for tensor in (x, *module.parameters())], [2 * gradient for gradient in want])
-    assert_close(torch.autograd.grad(module.requires_grad_(False)(x)[1][1].sum(), x)[0], want[0])
+    assert_close(torch.autograd.grad(call(module.requires_grad_(False), x)[-1].sum(), x)[0], want[0])
 
 
 @pytest.mark.parametrize("dtype", HALVES, ids=str)
@@ -148,19 +165,36 @@ def test_autocast_keeps_the_cell_state_in_float32(on_hardware, dtype):
     assert output.dtype == dtype and c.item() == 1.25 and module.bias_ih_l0.grad.dtype == torch.float32
 
 
-def test_copies_and_pickles(on_hardware):
-    module = make(on_hardware, 3, 5, peepholes=True, reverse=True, state_activation="relu")
+@pytest.mark.parametrize("dtype", HALVES, ids=str)
+def test_autocast_keeps_a_grus_state_in_float32(on_hardware, dtype):
+    # h loses 2^-13 of itself a step, which neither kind of half could take off.
+    module = GRU(1, 1, device=on_hardware.device)
+    zeros = {name: torch.zeros_like(value) for name, value in module.state_dict().items()}
+    module.load_state_dict(zeros | {"bias_ih_l0": torch.tensor([0, 9.0, 0])})
+    x, one = on_hardware.put(torch.zeros(1024, 1, 1)), on_hardware.put(torch.ones(1, 1, 1))
+    with torch.autocast(on_hardware.device.type, dtype):
+        output, h = module(x, one)
+    output.sum().backward()
+    assert output.dtype == dtype and module.bias_ih_l0.grad.dtype == torch.float32
+    assert h.item() == pytest.approx(torch.tensor(9.0).sigmoid().item() ** 1024, abs=0.02)
+
+
+@each_kind
+def test_copies_and_pickles(on_hardware, kind):
+    module = make(on_hardware, 3, 5, peepholes=True, reverse=True, kind=kind)
+    module.state_activation = "relu" if kind is LSTM else "tanh"
     x = on_hardware.put(torch.randn(4, 2, 3))
     want = module(x)[0]
     for twin in (copy.deepcopy(module), pickle.loads(pickle.dumps(module))):
         assert torch.equal(twin(x)[0], want)
 
 
-def test_accelerate_keeps_parameters_and_optimisers(on_hardware):
-    class Custom(torch.nn.LSTM):
+@each_kind
+def test_accelerate_keeps_parameters_and_optimisers(on_hardware, kind):
+    class Custom(stock(kind)):
         pass
 
-    model = torch.nn.ModuleList([torch.nn.LSTM(3, 5, 2), torch.nn.CTCLoss(4, "sum"), Custom(1, 1)])
+    model = torch.nn.ModuleList([stock(kind)(3, 5, 2), torch.nn.CTCLoss(4, "sum"), Custom(1, 1)])
     model.to(on_hardware.device, torch.float64)
     optimizer, x = (
         torch.optim.SGD(model.parameters(), 0.01),
@@ -171,22 +205,24 @@ def test_accelerate_keeps_parameters_and_optimisers(on_hardware):
         return model[1](model[0](x)[0].log_softmax(-1), on_hardware.put([[1, 2]]), [6], [2])
 
     before = loss()
-    assert ctckit.accelerate(model) is model and list(map(type, model)) == [LSTM, CTCLoss, Custom]
+    assert ctckit.accelerate(model) is model and list(map(type, model)) == [kind, CTCLoss, Custom]
     assert_close(loss(), before)
     loss().backward()
     optimizer.step()
     assert loss() < before
 
 
-def test_compiles_as_one_graph_for_any_length(on_hardware):
+@each_kind
+def test_compiles_as_one_graph_for_any_length(on_hardware, kind):
     class Model(torch.nn.Module):
         def __init__(self):
             super().__init__()
-            self.linear, self.lstm = torch.nn.Linear(3, 4), LSTM(4, 6, 2, bidirectional=True, peepholes=True)
+            self.linear = torch.nn.Linear(3, 4)
+            self.layers = make(on_hardware, 4, 6, kind=kind, num_layers=2, bidirectional=True, peepholes=True)
 
         def forward(self, x, lengths):
-            output, (h, _) = self.lstm(self.linear(x), lengths=lengths)
-            return output, h
+            output, state = self.layers(self.linear(x), lengths=lengths)
+            return output, state[0]
 
     torch.compiler.reset()
     model = Model().to(on_hardware.device)
@@ -198,8 +234,9 @@ def test_compiles_as_one_graph_for_any_length(on_hardware):
         assert_close(got, with_gradients(model, model(x, lengths), [x]))
 
 
-def test_per_sample_gradients(on_hardware):
-    module, x = make(on_hardware, 3, 5, torch.float64), on_hardware.put(torch.randn(2, 4, 3), torch.float64)
+@each_kind
+def test_per_sample_gradients(on_hardware, kind):
+    module, x = make(on_hardware, 3, 5, torch.float64, kind=kind), on_hardware.put(torch.randn(2, 4, 3), torch.float64)
     gradient = torch.func.grad(lambda weights, x: torch.func.functional_call(module, weights, x)[0].sum())
     got = torch.vmap(gradient, (None, 0))(dict(module.named_parameters()), x)
     module(x[1])[0].sum().backward()
@@ -207,8 +244,9 @@ def test_per_sample_gradients(on_hardware):
 
 
 @pytest.mark.parametrize("units", [256, 1024])
-def test_cuda_graph_replays_with_new_lengths(on_cuda, units):
-    module = make(on_cuda, 24, units, torch.float16, bidirectional=True)
+@each_kind
+def test_cuda_graph_replays_with_new_lengths(on_cuda, units, kind):
+    module = make(on_cuda, 24, units, torch.float16, bidirectional=True, kind=kind)
     x, lengths = on_cuda.put(torch.randn(9, 11, 24), torch.float16, grad=True), on_cuda.put([9] * 11)
 
     def step():
@@ -225,12 +263,13 @@ def test_cuda_graph_replays_with_new_lengths(on_cuda, units):
         assert all(map(same_bits, captured, step()))
 
 
-def test_never_calls_torchs_own_operators(on_hardware):
-    module, x = make(on_hardware, 3, 5), on_hardware.put(torch.randn(4, 2, 3))
+@each_kind
+def test_never_calls_torchs_own_operators(on_hardware, kind):
+    module, x = make(on_hardware, 3, 5, kind=kind), on_hardware.put(torch.randn(4, 2, 3))
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
         CTCLoss()(module(x)[0], [[1], [2]]).backward()
     names = {event.key for event in profile.key_averages() if event.key.startswith("aten::")}
-    assert names and not [name for name in names if any(word in name for word in ("lstm", "rnn", "ctc"))]
+    assert names and not [name for name in names if any(word in name for word in ("lstm", "gru", "rnn", "ctc"))]
 
 
 @pytest.mark.parametrize(
@@ -263,6 +302,19 @@ def test_bad_arguments(options, arguments, error, message):
         LSTM(3, 5, **options)(**{"input": torch.zeros(6, 2, 3), **arguments})
 
 
+@pytest.mark.parametrize(
+    "hx, error, message",
+    [
+        ([6, 5], TypeError, "pass lengths as lengths="),
+        ((torch.zeros(1, 2, 5),) * 2, TypeError, "hx must be a tensor"),
+        (torch.tensor([6, 5]), ValueError, r"h_0 must be shaped \(1, 2, 5\)"),
+    ],
+)
+def test_bad_states_of_a_gru(hx, error, message):
+    with pytest.raises(error, match=message):
+        GRU(3, 5)(torch.zeros(6, 2, 3), hx)
+
+
 def test_replaced_weights_of_the_wrong_shape_are_refused():
     module = LSTM(3, 5, bidirectional=True)
     module.weight_hh_l0_reverse = torch.nn.Parameter(torch.zeros(20, 4))
@@ -289,6 +341,7 @@ want = torch.autograd.grad(lstm(x, lengths=lengths)[0].sum() / 2, list(lstm.para
 shared = torch.nn.parallel.DistributedDataParallel(lstm)
 shared(x[:, rank : rank + 1], lengths=[lengths[rank]])[0].sum().backward()
 torch.testing.assert_close([parameter.grad for parameter in lstm.parameters()], list(want))
+del shared  # it would keep gloo's threads alive, and one that frees a tensor as Python ends aborts the process
 torch.distributed.destroy_process_group()
 print("equal")
 """
@@ -302,8 +355,9 @@ def test_two_processes_get_the_joint_batchs_gradient(on_hardware, tmp_path):
 
 @pytest.mark.parametrize("dtype", [*HALVES, torch.float32], ids=str)
 @pytest.mark.parametrize("units, steps, scale", [(128, 2000, 1), (384, 2000, 1), (100, 50, 1e-8), (384, 50, 1e4)])
-def test_error_is_at_most_twice_cudnns(on_cuda, dtype, units, steps, scale):
-    theirs = torch.nn.LSTM(32, units, bidirectional=True, device=on_cuda.device, dtype=dtype)
+@each_kind
+def test_error_is_at_most_twice_cudnns(on_cuda, dtype, units, steps, scale, kind):
+    theirs = stock(kind)(32, units, bidirectional=True, device=on_cuda.device, dtype=dtype)
     ours, exact = ctckit.accelerate(copy.deepcopy(theirs)), copy.deepcopy(theirs).double()
     x = on_cuda.put(torch.randn(steps, 4, 32), dtype)
     upstream = on_cuda.put(torch.randn(steps, 4, 2 * units) * (scale if dtype == torch.float32 else 1), dtype)

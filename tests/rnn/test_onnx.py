@@ -5,29 +5,31 @@ import pytest
 import torch
 
 import ctckit
+from ctckit.nn import GRU, LSTM
 from tests.helpers import optional
+from tests.rnn.cases import call
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 
 
 class Model(torch.nn.Module):
-    def __init__(self, **options):
+    def __init__(self, kind=LSTM, **options):
         super().__init__()
-        self.lstm = ctckit.nn.LSTM(3, 5, **options)
+        self.layers = kind(3, 5, **options)
         for parameter in self.parameters():
             torch.nn.init.uniform_(parameter, -0.5, 0.5)
 
     def forward(self, x, lengths=None, h=None, c=None):
-        output, state = self.lstm(x, None if h is None else (h, c), lengths)
-        layout = {"batch_first": self.lstm.batch_first}
+        output, *state = call(self.layers, x, None if h is None else (h, c), lengths)
+        layout = {"batch_first": self.layers.batch_first}
         moved = ctckit.sequence_reverse(ctckit.sequence_mask(output, lengths, 7, **layout), lengths, **layout)
         return output, *state, moved, ctckit.sequence_last(output, lengths, **layout)
 
     def inputs(self, lengths, count):
-        lstm, batch = self.lstm, len(lengths)
-        x, states = torch.randn(max(lengths), batch, 3), lstm.num_layers * (1 + lstm.bidirectional)
-        h, c = torch.randn(states, batch, lstm.proj_size or 5), torch.randn(states, batch, 5)
-        return (x.transpose(0, 1).contiguous() if lstm.batch_first else x, torch.tensor(lengths), h, c)[:count]
+        layers, batch = self.layers, len(lengths)
+        x, states = torch.randn(max(lengths), batch, 3), layers.num_layers * (1 + layers.bidirectional)
+        h, c = torch.randn(states, batch, layers.proj_size or 5), torch.randn(states, batch, 5)
+        return (x.transpose(0, 1).contiguous() if layers.batch_first else x, torch.tensor(lengths), h, c)[:count]
 
 
 @pytest.mark.parametrize("dynamo", [True, False])
@@ -35,6 +37,8 @@ class Model(torch.nn.Module):
     "count, options",
     [
         (1, {"bias": False, "reverse": True, "candidate_activation": "relu"}),
+        (1, {"kind": GRU, "bias": False, "reverse": True}),
+        (3, {"kind": GRU, "num_layers": 2, "bidirectional": True, "batch_first": True}),
         (2, {"batch_first": True, "proj_size": 2, "peepholes": True}),
         (
             4,
@@ -51,7 +55,7 @@ class Model(torch.nn.Module):
 def test_becomes_the_standard_node_for_any_batch_and_length(tmp_path, dynamo, count, options):
     onnx, runtime = optional("onnx"), optional("onnxruntime")
     model, names = Model(**options).eval(), ["x", "lengths", "h", "c"][:count]
-    first_axes = {0: "batch", 1: "steps"} if model.lstm.batch_first else {0: "steps", 1: "batch"}
+    first_axes = {0: "batch", 1: "steps"} if model.layers.batch_first else {0: "steps", 1: "batch"}
     axes = dict(zip(names, [first_axes, {0: "batch"}, {1: "batch"}, {1: "batch"}], strict=False))
     dynamic = {"dynamic_shapes" if dynamo else "dynamic_axes": axes}
     torch.onnx.export(
@@ -59,7 +63,7 @@ def test_becomes_the_standard_node_for_any_batch_and_length(tmp_path, dynamo, co
     )
     graph = onnx.load(tmp_path / "m.onnx")
     onnx.checker.check_model(graph, full_check=True)
-    assert [node.op_type for node in graph.graph.node].count("LSTM") == model.lstm.num_layers
+    assert [node.op_type for node in graph.graph.node].count(type(model.layers).__name__) == model.layers.num_layers
     inputs = model.inputs([3, 0, 9], count)
     results = runtime.InferenceSession(tmp_path / "m.onnx").run(
         None, dict(zip(names, map(np.array, inputs), strict=True))

@@ -10,12 +10,12 @@ from ctckit.rnn import cpu
 from ctckit.rnn.cuda import division
 from tests.conftest import GPU, open_target
 from tests.helpers import FLOATS, same_bits
-from tests.rnn.cases import assert_exact, make, problem, run
+from tests.rnn.cases import assert_exact, each_kind, make, problem, run
 
 GPU_SEEDS = int(os.environ.get("CTCKIT_TEST_SEEDS", 60)) if GPU == "cuda" else 4
 
 
-def draw(on, seed, dtypes, most_units, most_sequences):
+def draw(on, kind, seed, dtypes, most_units, most_sequences):
     """A module, and the other arguments of `assert_exact`."""
     chance = random.Random(seed)
 
@@ -25,7 +25,7 @@ def draw(on, seed, dtypes, most_units, most_sequences):
     units, flags = size(most_units), {name: chance.random() < 0.5 for name in ("bidirectional", "peepholes", "bias")}
     options = {"num_layers": chance.choice([1, 1, 2, 3]), "proj_size": chance.choice([0, 0, chance.randrange(units)])}
     options["reverse"] = not flags["bidirectional"] and chance.random() < 0.5
-    module = make(on, size(150), units, chance.choice(dtypes), **flags, **options)
+    module = make(on, size(150), units, chance.choice(dtypes), kind, **flags, **options)
     kinds = {name: chance.random() < 0.5 for name in ("ragged", "has_state", "tf32")}
     return module, {"steps": chance.choice([1, 2, size(12), size(12)]), "sequences": size(most_sequences), **kinds}
 
@@ -36,8 +36,9 @@ def on_cpu(monkeypatch):
 
 
 @pytest.mark.parametrize("seed", range(40))
-def test_cpu_however_it_is_divided(on_cpu, threads, tune, seed):
-    module, case = draw(on_cpu, seed, [torch.float32, torch.float64], 200, 60)
+@each_kind
+def test_cpu_however_it_is_divided(on_cpu, threads, tune, seed, kind):
+    module, case = draw(on_cpu, kind, seed, [torch.float32, torch.float64], 200, 60)
     assert_exact(on_cpu, module, **case | {"tf32": False})
     arguments = problem(on_cpu, module, case["steps"], case["sequences"], has_state=case["has_state"])
     threads(1)
@@ -49,14 +50,16 @@ def test_cpu_however_it_is_divided(on_cpu, threads, tune, seed):
 
 
 @pytest.mark.parametrize("steps", [17, 80])
-def test_cpu_sums_over_many_rows_in_parts(on_cpu, steps):
+@each_kind
+def test_cpu_sums_over_many_rows_in_parts(on_cpu, steps, kind):
     """Padding makes 17 steps look like two parts, of which one is empty."""
-    assert_exact(on_cpu, make(on_cpu, 9, 37, torch.float64, proj_size=5, bidirectional=True), steps, 70)
+    assert_exact(on_cpu, make(on_cpu, 9, 37, torch.float64, proj_size=5, bidirectional=True, kind=kind), steps, 70)
 
 
 @pytest.mark.parametrize("seed", range(GPU_SEEDS))
-def test_gpu(on_gpu, monkeypatch, seed):
+@each_kind
+def test_gpu(on_gpu, monkeypatch, seed, kind):
     cards = ["", "", *division.CARDS]
     monkeypatch.setenv("CTCKIT_PLAN_FOR", cards[seed % len(cards)])
-    module, case = draw(on_gpu, seed, [*FLOATS, torch.float32], *((600, 40) if GPU == "cuda" else (60, 12)))
+    module, case = draw(on_gpu, kind, seed, [*FLOATS, torch.float32], *((600, 40) if GPU == "cuda" else (60, 12)))
     assert_exact(on_gpu, module, **case)

@@ -5,12 +5,13 @@ import itertools
 import pytest
 import torch
 
+from ctckit.nn import GRU
 from ctckit.rnn.cuda import costs, division, tiers
 from ctckit.rnn.cuda.division import HALVES, SCALED, SPLIT, TF32, THROUGH_L2, WITHIN_BLOCK, WITHIN_CLUSTER, Division
 from ctckit.rnn.layer import LINEAR, Activations, Form, Settings, Stack
 from ctckit.runtime.sizes import ceil_div
 from tests.helpers import same_bits
-from tests.rnn.cases import assert_exact, make, problem, run
+from tests.rnn.cases import assert_exact, each_kind, make, problem, run
 
 
 def force(monkeypatch, exchange, block_units, tile, operands=HALVES, **card):
@@ -19,7 +20,8 @@ def force(monkeypatch, exchange, block_units, tile, operands=HALVES, **card):
 
     def choose(gpu, stack, steps, sequences, backward):
         blocks, own_card = ceil_div(stack.layers[0].units, block_units), division.card_of(gpu)._replace(**card)
-        used.append(Division(backward, operands, exchange, blocks, block_units, tile, own_card))
+        gates = stack.form.settings.cell.gates
+        used.append(Division(backward, operands, exchange, blocks, block_units, tile, own_card, gates))
         needs_ampere = operands == TF32 or (operands, stack.dtype) == (HALVES, "bfloat16")
         if not used[-1].resident_groups(gpu) or (needs_ampere and gpu.capability < 80):
             pytest.skip("this GPU lacks the tier")
@@ -46,20 +48,22 @@ def force(monkeypatch, exchange, block_units, tile, operands=HALVES, **card):
     ],
     ids=str,
 )
-def test_forced_plan(on_gpu, monkeypatch, dtype, operands, units, exchange, block_units, tile):
+@each_kind
+def test_forced_plan(on_gpu, monkeypatch, dtype, operands, units, exchange, block_units, tile, kind):
     force(monkeypatch, exchange, block_units, tile, operands)
-    module = make(on_gpu, 5, units, dtype, bidirectional=True, peepholes=True)
+    module = make(on_gpu, 5, units, dtype, bidirectional=True, peepholes=True, kind=kind)
     assert_exact(on_gpu, module, 6, tile + 3, tf32=operands != SPLIT)
 
 
 @pytest.mark.parametrize(
     "dtype, operands, units, exchange, block_units",
-    [(torch.float32, SPLIT, 100, WITHIN_BLOCK, 128), (torch.float16, HALVES, 360, THROUGH_L2, 64)],
+    [(torch.float32, SPLIT, 100, WITHIN_BLOCK, 128), (torch.float16, HALVES, 450, THROUGH_L2, 64)],
     ids=str,
 )
-def test_weights_that_do_not_fit_are_streamed(on_gpu, monkeypatch, dtype, operands, units, exchange, block_units):
+@each_kind
+def test_weights_that_do_not_fit_are_streamed(on_gpu, monkeypatch, dtype, operands, units, exchange, block_units, kind):
     used = force(monkeypatch, exchange, block_units, 8, operands, shared_bytes=64 << 10)
-    assert_exact(on_gpu, make(on_gpu, 5, units, dtype, bidirectional=True), 3, 9)
+    assert_exact(on_gpu, make(on_gpu, 5, units, dtype, bidirectional=True, kind=kind), 3, 9)
     assert all(each.streamed_fragments for each in used) and any(each.shared_fragments for each in used)
 
 
@@ -73,10 +77,21 @@ def test_scaled_operands_keep_the_range_of_float32(on_gpu, monkeypatch, operands
     assert_exact(on_gpu, module, 4, 5, operands == SCALED, gradient, state)
 
 
+@pytest.mark.parametrize("operands", [SCALED, SPLIT])
+def test_a_grus_large_state_stays_in_range(on_gpu, monkeypatch, operands):
+    """Unlike the LSTM's, it is not bounded after one step."""
+    force(monkeypatch, WITHIN_CLUSTER, 16, 8, operands)
+    module = make(on_gpu, 5, 40, kind=GRU, bidirectional=True)
+    for parameter in (module.weight_hh_l0, module.weight_hh_l0_reverse):
+        parameter.data *= 1e-6
+    assert_exact(on_gpu, module, 4, 5, operands == SCALED, 1e-20, 1e6)
+
+
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float32], ids=str)
-def test_stepwise_tier(on_gpu, monkeypatch, dtype):
+@each_kind
+def test_stepwise_tier(on_gpu, monkeypatch, dtype, kind):
     monkeypatch.setattr(tiers, "choose", lambda *arguments: tiers.Tier(True))
-    assert_exact(on_gpu, make(on_gpu, 9, 37, dtype, bidirectional=True, peepholes=True), 6, 5, tf32=True)
+    assert_exact(on_gpu, make(on_gpu, 9, 37, dtype, bidirectional=True, peepholes=True, kind=kind), 6, 5, tf32=True)
 
 
 def test_polling_blocks_are_launched_in_waves_that_fit(on_gpu, monkeypatch):
@@ -86,9 +101,10 @@ def test_polling_blocks_are_launched_in_waves_that_fit(on_gpu, monkeypatch):
 
 
 @pytest.mark.parametrize("exchange", [WITHIN_CLUSTER, THROUGH_L2])
-def test_shares_the_gpu_with_other_streams(on_cuda, monkeypatch, exchange):
+@each_kind
+def test_shares_the_gpu_with_other_streams(on_cuda, monkeypatch, exchange, kind):
     force(monkeypatch, exchange, 16, 8)
-    module = make(on_cuda, 16, 256, torch.float16, bidirectional=True)
+    module = make(on_cuda, 16, 256, torch.float16, bidirectional=True, kind=kind)
     arguments = problem(on_cuda, module, 300, 32)  # 128 blocks, so that no two launches fit at once
     want, busy, results = run(module, *arguments), torch.randn(4096, 4096, device=on_cuda.device), []
     torch.cuda.synchronize()
@@ -120,9 +136,12 @@ def test_projection_either_way(on_gpu, monkeypatch, folds, dtype, steps):
 
 @pytest.mark.parametrize("has_state", [False, True])
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
-def test_one_step_in_one_kernel(on_gpu, monkeypatch, dtype, has_state):
+@each_kind
+def test_one_step_in_one_kernel(on_gpu, monkeypatch, dtype, has_state, kind):
     monkeypatch.setattr(tiers, "choose", lambda *arguments: tiers.Tier(False, one_step=not arguments[-1]))
-    assert_exact(on_gpu, make(on_gpu, 70, 37, dtype, bidirectional=True, peepholes=True), 1, 11, has_state=has_state)
+    assert_exact(
+        on_gpu, make(on_gpu, 70, 37, dtype, bidirectional=True, peepholes=True, kind=kind), 1, 11, has_state=has_state
+    )
 
 
 def stack_of(units, dtype, activations=Activations(), projection=0):  # noqa: B008
@@ -180,6 +199,9 @@ def test_plans_fit_other_cards(on_gpu, monkeypatch, name):
 
 @pytest.mark.parametrize("name", division.CARDS)
 @pytest.mark.parametrize("units, dtype", [(128, torch.float16), (512, torch.float16), (200, torch.float32)], ids=str)
-def test_other_cards_plans_are_right(on_cuda, monkeypatch, name, units, dtype):
+@each_kind
+def test_other_cards_plans_are_right(on_cuda, monkeypatch, name, units, dtype, kind):
     monkeypatch.setenv("CTCKIT_PLAN_FOR", name)
-    assert_exact(on_cuda, make(on_cuda, 5, units, dtype, bidirectional=True, peepholes=True), 5, 35, tf32=True)
+    assert_exact(
+        on_cuda, make(on_cuda, 5, units, dtype, bidirectional=True, peepholes=True, kind=kind), 5, 35, tf32=True
+    )

@@ -1,4 +1,4 @@
-"""The LSTM against recorded vectors, closed forms and the float64 reference."""
+"""The layers against recorded vectors, closed forms and the float64 reference."""
 
 import itertools
 
@@ -6,10 +6,10 @@ import numpy as np
 import pytest
 import torch
 
-from ctckit.nn import LSTM
+from ctckit.nn import GRU, LSTM
 from ctckit.rnn.layer import ACTIVATIONS
 from tests.helpers import FLOATS, Target, assert_recorded, each_vector, relative_error, same_bits
-from tests.rnn.cases import assert_exact, exact, float32_precision, make, problem, run
+from tests.rnn.cases import assert_exact, call, count_states, each_kind, exact, float32_precision, make, problem, run
 
 
 @each_vector("torch_lstm")
@@ -59,24 +59,23 @@ def test_recorded_from_onnx_runtime(on, case):
 
 
 @pytest.mark.parametrize("options", [{"bidirectional": True, "peepholes": True}, {"reverse": True, "bias": False}])
-def test_gradcheck(on, options):
-    module = make(on, 2, 2, torch.float64, **options)
-    names = [name for name, _ in module.named_parameters()]
-    leaves = [torch.randn(3, 3, 2), *torch.randn(2, 1 + module.bidirectional, 3, 2), *module.parameters()]
+@each_kind
+def test_gradcheck(on, options, kind):
+    module = make(on, 2, 2, torch.float64, **options, kind=kind)
+    names, count = [name for name, _ in module.named_parameters()], count_states(module)
+    leaves = [torch.randn(3, 3, 2), *torch.randn(count, 1 + module.bidirectional, 3, 2), *module.parameters()]
 
-    def call(x, h, c, *parameters):
-        output, state = torch.func.functional_call(
-            module, dict(zip(names, parameters, strict=True)), (x, (h, c), [3, 0, 2])
-        )
-        return output, *state
+    def function(x, *rest):
+        return call(module, x, rest[:count], [3, 0, 2], parameters=dict(zip(names, rest[count:], strict=True)))
 
     leaves = [on.put(leaf, torch.float64, grad=True) for leaf in leaves]
-    assert torch.autograd.gradcheck(call, leaves, fast_mode=on.name == "shim")
+    assert torch.autograd.gradcheck(function, leaves, fast_mode=on.name == "shim")
 
 
 @pytest.mark.parametrize("dtype", [*FLOATS, "tf32"], ids=str)
-def test_every_precision(on, dtype):
-    module = make(on, 9, 37, torch.float32 if dtype == "tf32" else dtype, bidirectional=True, peepholes=True)
+@each_kind
+def test_every_precision(on, dtype, kind):
+    module = make(on, 9, 37, torch.float32 if dtype == "tf32" else dtype, bidirectional=True, peepholes=True, kind=kind)
     assert_exact(on, module, 7, 11, tf32=dtype == "tf32")
 
 
@@ -92,16 +91,18 @@ def test_every_precision(on, dtype):
         (3, 101, 7, 17),
     ],
 )
-def test_sizes(on, steps, sequences, inputs, units):
-    assert_exact(on, make(on, inputs, units, bidirectional=sequences > 1), steps, sequences)
+@each_kind
+def test_sizes(on, steps, sequences, inputs, units, kind):
+    assert_exact(on, make(on, inputs, units, bidirectional=sequences > 1, kind=kind), steps, sequences)
 
 
 @pytest.mark.parametrize("units", [1, 100, 128, 200, 256, 320, 384, 512, 640, 768, 1024, 1536, 2500])
 @pytest.mark.parametrize("dtype", [torch.float16, torch.float32], ids=str)
-def test_every_size_on_tensor_cores(on_cuda, units, dtype):
+@each_kind
+def test_every_size_on_tensor_cores(on_cuda, units, dtype, kind):
     assert_exact(
         on_cuda,
-        make(on_cuda, 24, units, dtype, bidirectional=units < 1500),
+        make(on_cuda, 24, units, dtype, bidirectional=units < 1500, kind=kind),
         6,
         50 if units < 700 else 11,
         True,
@@ -116,17 +117,22 @@ def test_every_activation_in_every_role(on, shift):
 
 
 @pytest.mark.parametrize("scale", [1e-8, 1e4])
-def test_tiny_and_huge_gradients_in_float32(on, scale):
-    assert_exact(on, make(on, 9, 37, bidirectional=True, peepholes=True), 6, 4, tf32=on.gpu is not None, scale=scale)
+@each_kind
+def test_tiny_and_huge_gradients_in_float32(on, scale, kind):
+    assert_exact(
+        on, make(on, 9, 37, bidirectional=True, peepholes=True, kind=kind), 6, 4, tf32=on.gpu is not None, scale=scale
+    )
 
 
-def test_error_stays_small_over_two_thousand_steps_on_the_cpu():
+@each_kind
+def test_error_stays_small_over_two_thousand_steps_on_the_cpu(kind):
     on = Target("cpu", torch.device("cpu"), None)
-    assert_exact(on, make(on, 9, 37, bidirectional=True, peepholes=True), 2000, 3)
+    assert_exact(on, make(on, 9, 37, bidirectional=True, peepholes=True, kind=kind), 2000, 3)
 
 
-def test_saturated_gates(on):
-    module = make(on, 9, 37, bidirectional=True, peepholes=True)
+@each_kind
+def test_saturated_gates(on, kind):
+    module = make(on, 9, 37, bidirectional=True, peepholes=True, kind=kind)
     output = module(on.put(1e30 * torch.randn(4, 2, 9)))[0]
     assert output.abs().max() <= 1 and output.abs().max() > 0.7
 
@@ -136,6 +142,14 @@ def one_unit(on, values, **options):
     state = {name: torch.tensor(values.get(name.split("_l0")[0], 0.0)) for name in module.state_dict()}
     module.load_state_dict({name: value.expand_as(module.state_dict()[name]) for name, value in state.items()})
     return module
+
+
+def test_the_reset_gate_acts_on_the_hidden_bias_alone(on):
+    module = GRU(1, 1, device=on.device, dtype=torch.float64)
+    values = {"bias_ih_l0": [0.0, 1, 0.25], "bias_hh_l0": [0.0, 0, 1], "weight_hh_l0": [[0.0], [0], [1]]}
+    module.load_state_dict({"weight_ih_l0": torch.zeros(3, 1)} | {name: torch.tensor(v) for name, v in values.items()})
+    update, zero = 1 / (1 + np.exp(-1)), on.put([[0]], torch.float64)
+    assert module(zero, zero + 3)[1].item() == pytest.approx((1 - update) * np.tanh(0.25 + (3 + 1) / 2) + update * 3)
 
 
 def test_reverse_direction_starts_at_the_last_real_step(on):
@@ -154,18 +168,19 @@ def test_output_gate_looks_at_the_new_cell(on, output_gate, want):
     assert (h.item(), c.item()) == pytest.approx((want, 1.287829), abs=1e-6)
 
 
-def test_padding_spoils_no_weights_gradient_when_x_wants_none(on):
-    module = make(on, 3, 5, torch.float64, bidirectional=True)
+@each_kind
+def test_padding_spoils_no_weights_gradient_when_x_wants_none(on, kind):
+    module = make(on, 3, 5, torch.float64, bidirectional=True, kind=kind)
     x, state, lengths, upstream = problem(on, module, 4, 3)
-    output, final = module(x.detach(), state, lengths)
-    torch.autograd.backward((output, *final), upstream)
+    torch.autograd.backward(call(module, x.detach(), state, lengths), upstream)
     want = exact(module, x, state, lengths, upstream)
     assert all(relative_error(parameter.grad, want[name]) < 1e-12 for name, parameter in module.named_parameters())
 
 
 @float32_precision("ieee")  # with TF32, each tier rounds in its own way
-def test_chunks_equal_one_call(on):
-    module, x = make(on, 5, 20, num_layers=2, peepholes=True), on.put(torch.randn(12, 3, 5))
+@each_kind
+def test_chunks_equal_one_call(on, kind):
+    module, x = make(on, 5, 20, num_layers=2, peepholes=True, kind=kind), on.put(torch.randn(12, 3, 5))
     whole, state, parts = module(x)[0], None, []
     for chunk in x.split([5, 0, 1, 6]):
         output, state = module(chunk, state)
@@ -173,8 +188,9 @@ def test_chunks_equal_one_call(on):
     assert relative_error(torch.cat(parts), whole) < 1e-6
 
 
-def test_same_bits_on_every_run_and_thread_count(on_hardware, threads):
-    module = make(on_hardware, 64, 96, bidirectional=True, peepholes=True)
+@each_kind
+def test_same_bits_on_every_run_and_thread_count(on_hardware, threads, kind):
+    module = make(on_hardware, 64, 96, bidirectional=True, peepholes=True, kind=kind)
     arguments = problem(on_hardware, module, 40, 21)
     threads(1)
     first = run(module, *arguments)
@@ -183,14 +199,15 @@ def test_same_bits_on_every_run_and_thread_count(on_hardware, threads):
         assert all(map(same_bits, run(module, *arguments).values(), first.values()))
 
 
-def test_bad_lengths_on_the_gpu_mark_their_sequence(on_gpu):
+@each_kind
+def test_bad_lengths_on_the_gpu_mark_their_sequence(on_gpu, kind):
     for dtype in (torch.float32, torch.float64):
         module, x = (
-            make(on_gpu, 9, 37, dtype, bidirectional=True, peepholes=True),
+            make(on_gpu, 9, 37, dtype, bidirectional=True, peepholes=True, kind=kind),
             on_gpu.put(torch.randn(4, 4, 9), dtype, True),
         )
-        output, (h, c) = module(x, lengths=on_gpu.put([5, 3, -1, 2**32 + 1]))
-        assert all(result[:, [0, 2, 3]].isnan().all() for result in (output, h, c))
+        output, *final = call(module, x, None, on_gpu.put([5, 3, -1, 2**32 + 1]))
+        assert all(result[:, [0, 2, 3]].isnan().all() for result in (output, *final))
         assert torch.equal(output[:, 1], module(x, lengths=[3] * 4)[0][:, 1])
         (dx,) = torch.autograd.grad(output, x, torch.ones_like(output))
         assert dx[:3, 1].all() and not dx[:, [0, 2, 3]].any()

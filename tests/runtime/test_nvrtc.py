@@ -1,5 +1,6 @@
 """Every CUDA kernel compiles with NVRTC for every architecture, and the hot ones keep to their registers."""
 
+import itertools
 import re
 from pathlib import Path
 
@@ -10,7 +11,7 @@ import ctckit
 from ctckit.align import cuda as align
 from ctckit.greedy import cuda as greedy
 from ctckit.loss import cuda as loss
-from ctckit.rnn import cuda as lstm
+from ctckit.rnn import cuda as rnn
 from ctckit.rnn.cuda import single_step
 from ctckit.rnn.cuda.division import (
     HALVES,
@@ -23,7 +24,7 @@ from ctckit.rnn.cuda.division import (
     Card,
     Division,
 )
-from ctckit.rnn.layer import Activations
+from ctckit.rnn.layer import CELLS, Activations, Settings
 from ctckit.runtime.arrays import FLOAT_BYTES
 from ctckit.runtime.cuda.gpu import UPLOAD, UPLOAD_CONSTANTS
 from ctckit.runtime.cuda.program import row_constants, row_reading
@@ -47,19 +48,21 @@ def variants(capability):
         yield align.PROGRAM, align.constants(dtype, reading)
         yield greedy.PROGRAM, row_constants(dtype, reading)
         yield single_step.PROGRAM, single_step.constants(dtype, activations)
-        layer = lstm.constants(dtype, 100, 1 + index % 2, index % 2 == 0, activations)
-        yield from ((lstm.STEPWISE, layer), (lstm.ONE_STEP, layer), (lstm.TOTALS, layer))
+        cell = CELLS[(index // 2 + turn) % len(CELLS)]
+        peepholes = index % 2 == 0 and cell.peephole_rows > 0
+        layer = rnn.constants(dtype, 100, 1 + index % 2, peepholes, Settings(activations, False, cell=cell))
+        yield from ((rnn.program(name, cell), layer) for name in ("stepwise", "one_step", "totals"))
     tiers = [(WITHIN_BLOCK, 1, 64, 8), (THROUGH_L2, 7, 16, 16)] + [(WITHIN_CLUSTER, 4, 32, 8)] * (capability >= 90)
     formats = [("float16", HALVES), ("float32", SPLIT), ("bfloat16", SCALED)]
     formats += [("bfloat16", HALVES), ("float32", TF32), ("float32", SCALED)] * (capability >= 80)
     card = Card(capability, 40, 48 << 10, 8, 4 << 20)
     for index, (dtype, operands) in enumerate(formats, turn):
         streamed = [(THROUGH_L2, 10, 32, 8)] * (operands == SPLIT)
-        for tier in [tiers[index % len(tiers)], *streamed]:
-            layer = lstm.constants(dtype, tier[1] * tier[2] - 12, 2, True, Activations())
-            yield from (
-                (lstm.PERSISTENT, layer + Division(back, operands, *tier, card).constants) for back in (False, True)
-            )
+        for tier, cell in itertools.product([tiers[index % len(tiers)], *streamed], CELLS):
+            settings = Settings(Activations(), False, cell=cell)
+            layer = rnn.constants(dtype, tier[1] * tier[2] - 12, 2, cell.peephole_rows > 0, settings)
+            for division in (Division(backward, operands, *tier, card, cell.gates) for backward in (False, True)):
+                yield rnn.program("persistent", cell), layer + division.constants
 
 
 @pytest.fixture

@@ -36,6 +36,7 @@ extern "C" int launch(void* kernel, void** given, unsigned blocks, unsigned thre
 }
 """
 _FLAGS = "-std=c++20 -O1 -w -shared -fPIC -fno-strict-aliasing -fwrapv -ffp-contract=off -U_FORTIFY_SOURCE -I."
+_FLAGS += " -fno-gnu-unique"  # or all the libraries would share the first one's inline variables
 _RESIDENT_BLOCKS = 3  # of a launch that promises nothing: few, so that a wait for a later block deadlocks
 _DATA_TYPES = {0: torch.float32, 1: torch.float64, 2: torch.float16, 14: torch.bfloat16}
 CONTEXT, STREAM, HANDLE = 0x1000, 0x2000, 0x3000  # a device's own is this plus its index
@@ -218,7 +219,7 @@ class Driver:
         head, beta, (count, *tail) = arguments[:7], arguments[15], arguments[20:]
         for index in range(count):
             a, b, c = (
-                (address + index * stride * _DATA_TYPES[kind].itemsize, kind, row_stride)
+                (address + index * (stride or 0) * _DATA_TYPES[kind].itemsize, kind, row_stride)
                 for address, kind, row_stride, stride in (arguments[first : first + 4] for first in (7, 11, 16))
             )
             self.cublasGemmEx(*head, *a, *b, beta, *c, *tail)

@@ -31,7 +31,7 @@ def warm() -> Iterator[str]:
             yield f"{dtype} on {place['device']}"
             for classes in [3] if index < 0 else _GPU_CLASSES:
                 _run_operations(torch.zeros(2, 1, classes, **place))
-            if index < 0:  # on a GPU the LSTM's kernels depend on its sizes
+            if index < 0:  # these serve the GRU too; on a GPU a layer's kernels depend on its sizes
                 ctckit.nn.LSTM(1, 1, **place)(torch.zeros(2, 1, 1, **place))[0].sum().backward()
 
 

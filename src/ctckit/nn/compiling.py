@@ -1,6 +1,6 @@
 """Lets torch.compile trace our recurrent layers, and leaves torch's own as they were.
 
-Dynamo turns away every instance of `torch.nn.LSTM`, subclasses too, unless its `allow_rnn` setting is on. So the
+Dynamo turns away every instance of `torch.nn.LSTM` or `GRU`, subclasses too, unless its `allow_rnn` setting is on. The
 method that asks is wrapped, and sees the setting on only while it looks at one of ours. Dynamo takes over a second to
 import, so that is done whenever it is imported, if it ever is.
 """

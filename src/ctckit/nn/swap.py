@@ -10,20 +10,21 @@ from torch import Tensor
 from ctckit.frontends.torch import ctc_loss, gate
 from ctckit.lattice.targets import Labelling
 from ctckit.loss.options import Options
+from ctckit.nn.gru import GRU, GRUCell
 from ctckit.nn.loss import CTCLoss
 from ctckit.nn.lstm import LSTM, LSTMCell
 from ctckit.runtime.cuda.gpu import OLDEST_CAPABILITY
 
 Model = TypeVar("Model", bound=torch.nn.Module)
-_OURS: dict[type, type] = {torch.nn.LSTM: LSTM, torch.nn.LSTMCell: LSTMCell, torch.nn.CTCLoss: CTCLoss}
+_OURS: dict[type, type] = {getattr(torch.nn, ours.__name__): ours for ours in (LSTM, LSTMCell, GRU, GRUCell, CTCLoss)}
 _STOCK = {ours: stock for stock, ours in _OURS.items()}
 
 
 def accelerate(model: Model) -> Model:
-    """Turns every `torch.nn.LSTM`, `LSTMCell` and `CTCLoss` in `model` into ours, in place, and returns `model`.
+    """Turns every `torch.nn.LSTM`, `LSTMCell`, `GRU`, `GRUCell` and `CTCLoss` in `model` into ours, in place.
 
     Each module stays the same object, so its parameters, its hooks and any optimiser carry on. Subclasses are
-    left alone, since they may compute something else. It warns if it finds nothing.
+    left alone, since they may compute something else. It returns `model`, and warns if it finds nothing.
 
     Example:
         >>> type(accelerate(torch.nn.Sequential(torch.nn.LSTM(4, 8)))[0])
@@ -42,7 +43,7 @@ def accelerate(model: Model) -> Model:
 def restore(model: Model) -> Model:
     """The inverse of `accelerate`, in place, as TorchScript and `quantize_dynamic` need.
 
-    torch's LSTM takes no `lengths`, and its loss takes only log-probabilities.
+    torch's layers take no `lengths`, and its loss takes only log-probabilities.
 
     Raises:
         ValueError: If a module has a setting that torch's lacks, such as peepholes. Nothing is changed then.
@@ -53,7 +54,7 @@ def restore(model: Model) -> Model:
             raise ValueError(f"{name or 'the model'} has {', '.join(extras)}, which torch's own module lacks")
     for module in ours.values():
         module.__class__ = _STOCK[type(module)]
-        if isinstance(module, torch.nn.LSTM):
+        if isinstance(module, torch.nn.RNNBase):
             module._init_flat_weights()  # cuDNN wants them side by side
     return model
 

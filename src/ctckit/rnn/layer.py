@@ -11,12 +11,30 @@ from ctckit.runtime.sizes import round_up
 
 ACTIVATIONS = ("sigmoid", "tanh", "relu", "linear", "hard_sigmoid")  # activation.cuh numbers them alike
 SIGMOID, TANH, RELU, LINEAR, HARD_SIGMOID, CLAMPED_SIGMOID = range(6)  # the last is Paddle's: x is held to -40..13
-SUMMED_ROWS = 7  # of H, that the backward pass adds up for each sequence: the four biases, then the three peepholes
+SAVED_GATES = 4  # values that a unit keeps at each step for the backward pass, besides the old c
 DIRECTION_PREFIXES = "", "second_"
 KINDS = "input_weights", "hidden_weights", "input_bias", "hidden_bias", "peepholes", "projection"  # of parameters
 _GRADIENT_ALIGNMENT = 64  # elements; cuBLAS is slow on matrices that start just anywhere
 
 T = TypeVar("T")
+
+
+class Cell(NamedTuple):
+    """All that the recurrence knows of a kind of cell. Its arithmetic is in `cells/`, under its name."""
+
+    name: str
+    gates: int  # blocks of rows in each matrix of weights
+    two_states: bool  # whether the caller sees c. If not, c is h itself, kept in full precision.
+    two_dz: bool  # whether W_ih x and W_hh h are used apart, and so have biases and gradients of their own
+    peephole_rows: int
+
+    @property
+    def summed_rows(self) -> int:
+        """That the backward pass adds up for each sequence: those of dz for the biases, and then the peepholes'."""
+        return (1 + self.two_dz) * self.gates + self.peephole_rows
+
+
+CELLS = LSTM, GRU = Cell("lstm", 4, True, False, 3), Cell("gru", 3, False, True, 0)
 
 
 class Activations(NamedTuple):
@@ -27,7 +45,7 @@ class Activations(NamedTuple):
 
 
 class Weights(NamedTuple, Generic[T]):
-    """One direction's parameters, in torch's shapes and its gate order: input, forget, candidate, output."""
+    """One direction's parameters, in torch's shapes and its order of gates."""
 
     input: T
     hidden: T
@@ -62,7 +80,7 @@ class Inputs(NamedTuple):
     def as_stack(self, settings: "Settings") -> "tuple[list[Array], Form]":
         present = [[array is not None for array in weights] for weights in self.directions()]
         if (self.input_bias is None) != (self.hidden_bias is None) or present[0] != present[-1]:
-            raise ValueError("the LSTM must have both biases or neither, and the same parameters in both directions")
+            raise ValueError("a layer must have both biases or neither, and the same parameters in both directions")
         kinds = tuple(kind for kind, is_there in zip(KINDS, present[0], strict=False) if is_there)
         parameters = [array for weights in self.directions() for array in weights if array is not None]
         return [*self[:3], *parameters], Form(kinds, len(present), settings)
@@ -72,6 +90,7 @@ class Settings(NamedTuple):
     activations: Activations
     reverse: bool  # of a layer with one direction; the second of two always runs backwards
     allow_tf32: bool | None = None  # None leaves it to the framework's own setting
+    cell: Cell = LSTM
 
 
 class Wanted(NamedTuple):
@@ -102,7 +121,7 @@ class Form(NamedTuple):
 class Layer(NamedTuple):
     dtype: str
     inputs: int
-    width: int  # of x. One direction with no inputs may take x as (T, B, 4H), its own share of the gates.
+    width: int  # of x. An LSTM of one direction and no inputs may take x as (T, B, 4H), its own share of the gates.
     units: int
     projection: int  # the size of h, if it is projected, and else 0
     directions: int
@@ -117,12 +136,21 @@ class Layer(NamedTuple):
     def hidden(self) -> int:
         return self.projection or self.units
 
+    @property
+    def cell(self) -> Cell:
+        return self.settings.cell
+
+    @property
+    def gates(self) -> int:
+        """Of one direction's units together."""
+        return self.cell.gates * self.units
+
     def parameters(self) -> dict[str, tuple[int, ...]]:
         """Their shapes, in the order of their gradients in memory, which lets one product serve both directions."""
-        gates, prefixes = 4 * self.units, DIRECTION_PREFIXES[: self.directions]
+        gates, prefixes = self.gates, DIRECTION_PREFIXES[: self.directions]
         matrices = {"input_weights": (gates, self.inputs), "hidden_weights": (gates, self.hidden)}
         matrices["projection"] = self.projection, self.units
-        vectors = {"input_bias": (gates,), "hidden_bias": (gates,), "peepholes": (3, self.units)}
+        vectors = {"input_bias": (gates,), "hidden_bias": (gates,), "peepholes": (self.cell.peephole_rows, self.units)}
         shapes: dict[str, tuple[int, ...]] = {each + name: matrices[name] for name in matrices for each in prefixes}
         return shapes | {each + name: vectors[name] for each in prefixes for name in vectors}
 
@@ -133,13 +161,13 @@ class Stack:
     def __init__(self, dtype: str, form: Form, width: int, *shapes: Sequence[int]) -> None:
         """Checks every shape: a parameter can be replaced by any other, and a traced layer be given any input."""
         check_floats("input", dtype)
-        self.dtype, self.form, names = dtype, form, form.names
+        self.dtype, self.form, names, cell = dtype, form, form.names, form.settings.cell
         projection, units = shapes[len(form.kinds) - 1] if "projection" in form.kinds else (0, shapes[1][-1])
         self.layers: list[Layer] = []
         self.gradient_size, self.gradient_offsets = 0, list[dict[str, int]]()
         self.gradient_views = []  # for each parameter its shape, strides and offset
         for first in range(0, len(shapes), len(names)):
-            takes_gates = form.directions == 1 and shapes[first][-1] == 0 and width == 4 * units
+            takes_gates = cell == LSTM and form.directions == 1 and shapes[first][-1] == 0 and width == 4 * units
             inputs, peepholes = 0 if takes_gates else width, "peepholes" in form.kinds
             layer = Layer(dtype, inputs, width, units, projection, form.directions, peepholes, form.settings)
             wanted, offsets, end = layer.parameters(), {}, round_up(self.gradient_size, _GRADIENT_ALIGNMENT)
@@ -148,7 +176,9 @@ class Stack:
             for name, given in zip(names, shapes[first:], strict=False):
                 if tuple(given) != (shape := wanted[name]):
                     kind = name.removeprefix(DIRECTION_PREFIXES[1]).removesuffix("_weights")
-                    raise ValueError(f"the LSTM's {kind} weights must be shaped {shape}, not {tuple(given)}")
+                    raise ValueError(
+                        f"the {cell.name.upper()}'s {kind} weights must be shaped {shape}, not {tuple(given)}"
+                    )
                 self.gradient_views.append((shape, (*shape[1:], 1), offsets[name]))
             self.layers.append(layer)
             self.gradient_offsets.append(offsets)
@@ -161,8 +191,10 @@ class Stack:
         """A compiler's symbolic sizes cannot be cached."""
         x, initial_hidden, initial_cell, *parameters = arrays
         if len(shape := x.shape) != 3 - form.one_step:
-            raise ValueError(f"the LSTM's input must have 3 axes, but is shaped {tuple(shape)}")
+            raise ValueError(f"a recurrent layer's input must have 3 axes, but is shaped {tuple(shape)}")
         stack = (_known_stack if cached else Stack)(dtype, form, shape[-1], *[each.shape for each in parameters])
+        if initial_cell is not None and not form.settings.cell.two_states:
+            raise ValueError(f"a {form.settings.cell.name.upper()} has no c_0")
         leading, layer = () if form.one_step else (len(stack.layers) * form.directions,), stack.layers[0]
         for name, state, size in (("h_0", initial_hidden, layer.hidden), ("c_0", initial_cell, layer.units)):
             if state is not None and state.shape != (*leading, shape[-2], size):

@@ -21,7 +21,7 @@ from ctckit.runtime.steps import Output, Steps
 class Results(NamedTuple):
     output: Array  # (T, B, D * H)
     final_hidden: Array = None  # (L * D, B, H); None for one step, where it is the output
-    final_cell: Array = None
+    final_cell: Array = None  # None unless the cell has two states
     saved: Array = None  # the launchers' own bytes, for the backward pass
 
 
@@ -58,7 +58,8 @@ def _saved_parts(job: Job, stack: Stack, on_gpu: bool) -> dict[str, Int]:
 
 def outputs(job: Job, stack: Stack, saves: bool, on_gpu: bool) -> dict[str, Output]:
     _, output, hidden, cell = (Output(shape, stack.dtype) for shape in _shapes(job, stack))
-    found = {"output": output, "final_cell": cell} | ({} if stack.form.one_step else {"final_hidden": hidden})
+    found = {"output": output} | ({} if stack.form.one_step else {"final_hidden": hidden})
+    found |= {"final_cell": cell} if stack.form.settings.cell.two_states else {}
     return found | ({"saved": Output((room_for(_saved_parts(job, stack, on_gpu)),), "uint8")} if saves else {})
 
 
@@ -70,6 +71,7 @@ def gradients(job: Job, stack: Stack, wanted: Wanted) -> dict[str, Output]:
         found["d_parameters"] = Output((stack.gradient_size,), stack.dtype)
     if wanted.state:
         found["d_initial_hidden"] = Output(hidden, stack.dtype)
+    if wanted.state and stack.form.settings.cell.two_states:
         found["d_initial_cell"] = Output(cell, real_dtype(stack.dtype))
     return found
 
@@ -98,7 +100,8 @@ def _layer_job(job: Job, stack: Stack, index: int) -> dict[str, Int]:
 
 
 def _forward(steps: Steps, job: Job, gpu: Gpu | None, stack: Stack, saves: bool, tier: Tier) -> None:
-    job = {**steps.placed(job, "lengths"), "saved": 0, **steps.allocate(outputs(job, stack, saves, gpu is not None))}
+    job = {**steps.placed(job, "lengths"), "saved": 0, "final_cell": 0}
+    job |= steps.allocate(outputs(job, stack, saves, gpu is not None))
     job.setdefault("final_hidden", job["output"])
     if saves:
         job |= carve(job["saved"], _saved_parts(job, stack, gpu is not None))

@@ -1,4 +1,4 @@
-"""The definition of one direction of an LSTM layer, and of its gradient: slow, obvious, float64."""
+"""The definitions of one direction of an LSTM and a GRU, and of their gradients: slow, obvious, float64."""
 
 from collections.abc import Callable, Sequence
 
@@ -24,7 +24,7 @@ def run(
     c: np.ndarray,
     activations: Sequence[str] = ("sigmoid", "tanh", "tanh", "sigmoid"),
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray, Callable]:
-    """Runs one sequence `(T, I)` forwards; reverse its steps to run it backwards.
+    """Runs an LSTM forwards over one sequence `(T, I)`; reverse its steps to run it backwards.
 
     `activations` names those of the gates, the candidate, the state and the output gate. Returns the outputs,
     the final h and c, and a function from those three's gradients to the gradients of x, weights, h and c.
@@ -65,3 +65,36 @@ def run(
         return dx, Weights(d_input, d_hidden, d_bias, d_bias, d_peepholes, d_projection), dh, dc
 
     return outputs, h, c, gradients
+
+
+def run_gru(x: np.ndarray, weights: Weights[np.ndarray], h: np.ndarray) -> tuple[np.ndarray, np.ndarray, Callable]:
+    """As `run`, with no c. The gates are reset, update and candidate."""
+    sigmoid, d_sigmoid = _ACTIVATIONS["sigmoid"]
+    input_bias, hidden_bias = (0 if bias is None else bias for bias in (weights.input_bias, weights.hidden_bias))
+    outputs, history = np.empty((len(x), len(h))), []
+    for step, row in enumerate(x):
+        x_r, x_u, x_n = np.split(weights.input @ row + input_bias, 3)
+        h_r, h_u, h_n = np.split(weights.hidden @ h + hidden_bias, 3)
+        r, u = sigmoid(x_r + h_r), sigmoid(x_u + h_u)
+        n = np.tanh(x_n + r * h_n)
+        history.append((h, r, u, n, h_n))
+        outputs[step] = h = (1 - u) * n + u * h
+
+    def gradients(d_outputs: np.ndarray, dh: np.ndarray) -> tuple:
+        dx, d_input, d_hidden = np.zeros_like(x), np.zeros_like(weights.input), np.zeros_like(weights.hidden)
+        d_input_bias, d_hidden_bias = np.zeros((2, 3 * len(dh)))
+        for step in reversed(range(len(x))):
+            old_h, r, u, n, h_n = history[step]
+            dh = dh + d_outputs[step]
+            dz_n = dh * (1 - u) * (1 - n * n)
+            dz_r, dz_u = dz_n * h_n * d_sigmoid(r), dh * (old_h - n) * d_sigmoid(u)
+            dz, hidden_dz = np.concatenate([dz_r, dz_u, dz_n]), np.concatenate([dz_r, dz_u, dz_n * r])
+            dx[step] = dz @ weights.input
+            d_input += np.outer(dz, x[step])
+            d_hidden += np.outer(hidden_dz, old_h)
+            d_input_bias += dz
+            d_hidden_bias += hidden_dz
+            dh = dh * u + hidden_dz @ weights.hidden
+        return dx, Weights(d_input, d_hidden, d_input_bias, d_hidden_bias, None), dh
+
+    return outputs, h, gradients

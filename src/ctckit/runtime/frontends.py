@@ -27,7 +27,8 @@ def frontend_of(array: object) -> ModuleType | None:
 
 def refuse_packed(name: str, value: object) -> None:
     if type(value).__name__ == "PackedSequence":
-        raise TypeError(f"{name} is a PackedSequence, which only nn.LSTM takes; unpack it with pad_packed_sequence")
+        advice = "unpack it with pad_packed_sequence"
+        raise TypeError(f"{name} is a PackedSequence, which only nn.LSTM and nn.GRU take; {advice}")
 
 
 def as_array(name: str, value: object, or_opencl: bool = False) -> Array:

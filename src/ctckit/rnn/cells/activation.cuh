@@ -1,4 +1,4 @@
-// The LSTM's activation functions, numbered as in layer.py.
+// The cells' activation functions, numbered as in layer.py.
 // TENSOR_CORE_GRADE allows the hardware's tanh, which is as exact as the products then are.
 #pragma once
 #include "runtime/cuda/common.cuh"

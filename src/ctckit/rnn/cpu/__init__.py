@@ -2,14 +2,14 @@
 
 import numpy as np
 
-from ctckit.rnn.cells.lstm import SAVED_BLOCKS
+from ctckit.rnn.cells.common import SAVED_BLOCKS
 from ctckit.rnn.cpu import gradients, weights
 from ctckit.rnn.cpu.backward_pass import run_backward
 from ctckit.rnn.cpu.forward_pass import run_forward
 from ctckit.rnn.cpu.gemm import PANEL
 from ctckit.rnn.cpu.gradients import ADDED_AT_ONCE, BLOCK_DEPTH, BLOCK_ROWS, LEAST_SPLIT_ROWS
 from ctckit.rnn.cpu.tiles import order_sequences
-from ctckit.rnn.layer import SUMMED_ROWS, Layer, Wanted
+from ctckit.rnn.layer import CELLS, Layer, Wanted
 from ctckit.runtime.arrays import FLOAT_BYTES, Array
 from ctckit.runtime.cpu.crew import BOARD_WORDS
 from ctckit.runtime.cpu.kernel import workers_for
@@ -42,7 +42,10 @@ def starting_cells(layer: Layer, saved: Array, rows: np.ndarray) -> Array:
 
 def divide(layer: Layer, sequences: Int, workers: Int, most_slices: int) -> tuple[Int, Int]:
     """The number of tiles, and of the members of each one's crew."""
-    threads, recurrent = larger(workers // layer.directions, 1), layer.units * (4 * layer.hidden + layer.projection)
+    threads, recurrent = (
+        larger(workers // layer.directions, 1),
+        layer.gates * layer.hidden + layer.units * layer.projection,
+    )
     least_rows = _ROWS_IF_CACHED if recurrent * FLOAT_BYTES[layer.dtype] <= _CACHED_BYTES else _ROWS_IF_NOT
     full_tiles = larger(sequences // least_rows, 1)
     nanoseconds = recurrent * larger(sequences // full_tiles, least_rows // 2) // _MULTIPLIES_A_NANOSECOND
@@ -52,21 +55,24 @@ def divide(layer: Layer, sequences: Int, workers: Int, most_slices: int) -> tupl
     return smaller(sequences, round_up(ceil_div(sequences, _LARGEST_TILE), threads // slices)), slices
 
 
-def _begin(steps: Steps, job: Job, layer: Layer, least_slice: int) -> dict[str, Int]:
+def _begin(steps: Steps, job: Job, layer: Layer, least_slice: int, gate_blocks: int) -> dict[str, Int]:
     """Divides and sorts the sequences. Returns the fields that both passes share."""
     sequences, inputs, units, directions = job["sequences"], layer.inputs, layer.units, layer.directions
-    multiplies = (job["steps"] * sequences + 8) * (directions * 4 * units * (inputs + layer.hidden))
+    multiplies = (job["steps"] * sequences + 8) * (directions * layer.gates * (inputs + layer.hidden))
     workers = workers_for(steps, steps.threads, multiplies // _MULTIPLIES_A_NANOSECOND)
     tiles, slices = divide(layer, sequences, workers, ceil_div(units, least_slice))
     members = directions * tiles * slices
     parts = dict.fromkeys(("lengths", "order", "row_starts"), 8 * sequences + 8) | {"places": 8 * job["steps"] + 8}
     job = {**job, "given_lengths": job["lengths"], **steps.scratch(parts | {"boards": members * (8 * BOARD_WORDS)})}
     job |= layer.settings.activations._asdict() | {"reverse": layer.settings.reverse, "takes_gates": layer.takes_gates}
+    job |= dict(zip(layer.cell._fields[1:], layer.cell[1:], strict=True))
+    job |= {"cell": CELLS.index(layer.cell), "summed_rows": layer.cell.summed_rows}
     job |= {"inputs": inputs, "units": units, "padded": round_up(units, LANES), "directions": directions}
     job |= {"hidden": layer.hidden, "projects": layer.projection > 0, "workers": workers, "members": members}
     job |= {"tiles": tiles, "slices": slices, "tile_size": ceil_div(sequences, larger(tiles, 1))}
     # Strides that are no power of two keep the rows of a tile in different cache sets.
     job["state_stride"] = round_up(max(units, layer.hidden), PANEL) + LANES
+    job["gates_stride"] = round_up(gate_blocks * round_up(units, LANES), PANEL) + LANES
     job["saved_size"] = _saved_size(layer) * (job["saved"] > 0)
     order_sequences.launch(steps, "int64", 1, 1, job)
     return job
@@ -79,7 +85,7 @@ def _reals(steps: Steps, layer: Layer, **counts: Int) -> dict[str, Int]:
 def _workspace(steps: Steps, job: Job, layer: Layer, scratch: Int, rows_of_gates: Int = 0) -> dict[str, Int]:
     """Each worker's own scratch memory, and for each crew three states and those rows."""
     scratch = round_up(scratch, 32)
-    home = round_up(3 * job["tile_size"] * job["state_stride"] + rows_of_gates * (4 * job["padded"] + LANES), 32)
+    home = round_up(3 * job["tile_size"] * job["state_stride"] + rows_of_gates * job["gates_stride"], 32)
     homes = where(job["slices"] > 1, layer.directions * job["tiles"], job["workers"])
     found = _reals(steps, layer, scratch=job["workers"] * scratch, homes=homes * home)
     return found | {"scratch_stride": scratch, "home_stride": home}
@@ -95,21 +101,24 @@ def _prepare(steps: Steps, job: dict[str, Int], layer: Layer, transposed: bool, 
 
 
 def forward(steps: Steps, job: Job, layer: Layer) -> None:
-    job = _begin(steps, job, layer, LANES)
+    grain = PANEL if layer.cell.gates * LANES % PANEL else LANES
+    job = _begin(steps, job, layer, grain, layer.cell.gates) | {"grain": grain}
     tiles, rows = job["tiles"], job["steps"] * job["tile_size"]
     job["chunk_rows"] = chunk_rows = larger(smaller(_CHUNK_ROWS, rows), larger(job["tile_size"], 1))
     products = job["steps"] - (job["initial_hidden"] < 1)
     uses = {"input_weights": ceil_div(rows, chunk_rows), "hidden_weights": products, "projection": job["steps"]}
     spare = _prepare(steps, job, layer, True, **{kind: tiles * count for kind, count in uses.items()})
-    job |= _workspace(steps, job, layer, chunk_rows * (layer.inputs + LANES) + spare, chunk_rows)
+    rows_of_gates = chunk_rows + layer.cell.two_dz * job["tile_size"]
+    job |= _workspace(steps, job, layer, chunk_rows * (layer.inputs + LANES) + spare, rows_of_gates)
     run_forward.launch(steps, layer.dtype, job["members"], job["workers"], job)
 
 
 def backward(steps: Steps, job: Job, layer: Layer, wanted: Wanted) -> None:
-    job = _begin(steps, job, layer, PANEL)
-    job["dz_width"] = 4 * job["padded"] + round_up(layer.projection, LANES)
+    dz_blocks = (1 + layer.cell.two_dz) * layer.cell.gates
+    job = _begin(steps, job, layer, PANEL, dz_blocks)
+    job["dz_width"] = dz_blocks * job["padded"] + round_up(layer.projection, LANES)
     job["dz_stride"] = layer.directions * job["dz_width"] + LANES
-    sums = job["sequences"] * (layer.directions * SUMMED_ROWS * job["padded"])
+    sums = job["sequences"] * (layer.directions * layer.cell.summed_rows * job["padded"])
     job |= _reals(steps, layer, dz=job["steps"] * job["sequences"] * job["dz_stride"], sums=sums)
     with steps.temporarily():
         products = job["tiles"] * (job["steps"] - (not wanted.state))
@@ -125,9 +134,12 @@ def _gradients(steps: Steps, job: dict[str, Int], layer: Layer, of_x: bool, of_p
     row_blocks, packed_rows = ceil_div(rows, BLOCK_ROWS), rows * of_parameters
     spare = _prepare(steps, job, layer, False, input_weights=row_blocks * of_x)
     job["dx_panels"] = larger(ceil_div(inputs // PANEL, ceil_div(4 * workers, larger(row_blocks, 1))), 1)
-    job["blocks"] = blocks = ceil_div(4 * job["padded"], BLOCK_ROWS) + ceil_div(layer.projection, BLOCK_ROWS)
+    gate_blocks = (1 + layer.cell.two_dz) * ceil_div(layer.cell.gates * job["padded"], BLOCK_ROWS)
+    job["blocks"] = blocks = gate_blocks + ceil_div(layer.projection, BLOCK_ROWS)
     job["most_splits"] = ceil_div(_LEAST_WEIGHT_TASKS, directions * blocks)
-    job["matrix_size"] = size = directions * layer.units * (4 * (layer.inputs + layer.hidden) + layer.projection)
+    job["matrix_size"] = size = directions * (
+        layer.gates * (layer.inputs + layer.hidden) + layer.units * layer.projection
+    )
     splits = larger(smaller(job["most_splits"], ceil_div(packed_rows, LEAST_SPLIT_ROWS)), 1)
     job["weight_tasks"] = splits * directions * blocks * of_parameters
     job |= _reals(
@@ -142,5 +154,5 @@ def _gradients(steps: Steps, job: dict[str, Int], layer: Layer, of_x: bool, of_p
     gradients.pack_inputs.launch(steps, layer.dtype, row_blocks * of_parameters, workers, job)
     tasks = job["weight_tasks"] + row_blocks * ceil_div(inputs // PANEL, job["dx_panels"]) * of_x
     gradients.run_products.launch(steps, layer.dtype, tasks, workers, job)
-    tasks = directions * SUMMED_ROWS + (splits > 1) * ceil_div(size, ADDED_AT_ONCE)
+    tasks = directions * layer.cell.summed_rows + (splits > 1) * ceil_div(size, ADDED_AT_ONCE)
     gradients.add_up.launch(steps, layer.dtype, tasks * of_parameters, workers, job)

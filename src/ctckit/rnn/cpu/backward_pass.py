@@ -7,12 +7,16 @@ order, so the sums over those rows come out the same however the batch was tiled
 
 from typing import NamedTuple
 
-from ctckit.rnn.cells.lstm import step_backward
+import numpy as np
+
+from ctckit.rnn.cells.common import Retreat
+from ctckit.rnn.cells.simd import step_backward
 from ctckit.rnn.cpu.gemm import PANEL
 from ctckit.rnn.cpu.tiles import (
     Batch,
     Tile,
     Tiling,
+    add,
     fetch_ahead,
     frames_onward,
     load_state,
@@ -22,21 +26,19 @@ from ctckit.rnn.cpu.tiles import (
     tile_of,
 )
 from ctckit.rnn.cpu.weights import Operand, Rows, add_product, row
-from ctckit.rnn.layer import SUMMED_ROWS
 from ctckit.runtime.compiler import Pointer
 from ctckit.runtime.cpu.crew import share, takes_part
 from ctckit.runtime.cpu.kernel import Kernel, Reals, inline
-from ctckit.runtime.cpu.memory import clear, copy, is_null, load, load_first, store
-from ctckit.runtime.target import LANES
+from ctckit.runtime.cpu.memory import clear, copy, is_null
 
 
 class Deltas(NamedTuple):
     """What the recurrence leaves for the gradients of x and of the parameters."""
 
-    dz: Reals  # a row has `dz_width` for each direction: the gates, and then any projected dh
+    dz: Reals  # a row has `dz_width` for each direction: the cell's dz, and then any projected dh
     dz_width: int
     dz_stride: int
-    sums: Reals  # (B, D, SUMMED_ROWS, padded)
+    sums: Reals  # (B, D, summed_rows, padded)
 
 
 class Backward(NamedTuple):
@@ -57,7 +59,7 @@ class Backward(NamedTuple):
 @inline
 def _sums(job: Backward, tile: Tile, slot: int) -> Pointer:
     index = sequence_in(tile, slot) * job.batch.directions + tile.direction
-    return job.deltas.sums + index * SUMMED_ROWS * job.batch.padded
+    return job.deltas.sums + index * job.batch.summed_rows * job.batch.padded
 
 
 @inline
@@ -68,9 +70,10 @@ def _kept_dz(job: Backward, tile: Tile, used: int) -> Pointer:
 @inline
 def _begin_sequence(job: Backward, tile: Tile, slot: int, dc: Pointer) -> None:
     batch, sequence = job.batch, sequence_in(tile, slot)
-    state, width = tile.direction * batch.sequences + sequence, 4 * batch.units if job.takes_gates else batch.inputs
+    state = tile.direction * batch.sequences + sequence
+    width = batch.gates * batch.units if job.takes_gates else batch.inputs
     load_state(dc, batch.padded, job.d_final_cell, state * batch.units, batch.units)
-    clear(_sums(job, tile, slot), SUMMED_ROWS * batch.padded)
+    clear(_sums(job, tile, slot), batch.summed_rows * batch.padded)
     if tile.direction == 0 and not is_null(job.dx):
         for time in range(batch.lengths[sequence], batch.steps):
             clear(job.dx + (time * batch.sequences + sequence) * width, width)
@@ -84,18 +87,17 @@ def _begin_dh(job: Backward, tile: Tile, slot: int, step: int, is_last: bool, dh
     load_state(dh + span.start, len(span), job.d_output, offset + span.start, (step >= 0) * (hidden - span.start))
     if is_last and not is_null(job.d_final_hidden):
         final = job.d_final_hidden + (tile.direction * batch.sequences + sequence_in(tile, slot)) * hidden
-        for unit in range(span.start, span.stop, LANES):
-            store(dh + unit, load(dh + unit) + load_first(final + unit, hidden - unit, 0))
+        add(dh + span.start, final + span.start, min(span.stop, hidden) - span.start)
 
 
 @inline
 def _keep_dz(job: Backward, tile: Tile, dz: Pointer, used: int, frame: int, first: int, last: int) -> None:
-    padded, units = job.batch.padded, job.batch.units
-    for gate in range(4 if first < last else 0):
+    padded, units, gates = job.batch.padded, job.batch.units, job.batch.gates
+    for gate in range((1 + job.batch.two_dz) * gates if first < last else 0):
         start = gate * padded + first
         copy(_kept_dz(job, tile, used) + start, dz + start, last - first)
         if job.takes_gates and not is_null(job.dx):
-            copy(job.dx + ((frame * 4 + gate) * units + first), dz + start, min(last, units) - first)
+            copy(job.dx + ((frame * gates + gate) * units + first), dz + start, min(last, units) - first)
 
 
 @Kernel
@@ -105,13 +107,13 @@ def run_backward(job: Backward, task: int, worker: int) -> None:
     states, wants_state = job.tiling.tile_size * stride, not is_null(job.d_initial_hidden)
     dh, dc = Rows(tile.home, stride), Rows(tile.home + states, stride)
     dm = Rows(tile.home + 2 * states, stride) if batch.projects else dh
-    dz = Rows(tile.home + 3 * states, 4 * batch.padded + LANES)
+    dz = Rows(tile.home + 3 * states, job.tiling.gates_stride)
 
     while takes_part(crew):
         for slot in share(crew, tile.size):
             _begin_sequence(job, tile, slot, row(dc, slot))
 
-    active = 0
+    active = np.int64(0)  # for a plain 0, Numba would compile the callees twice
     for step in range(batch.lengths[sequence_in(tile, 0)] - 1, -1 - wants_state, -1):
         continuing, active = active, running(batch, tile, tile.size, step)
         while takes_part(crew):
@@ -127,14 +129,15 @@ def run_backward(job: Backward, task: int, worker: int) -> None:
                 for slot in range(active):
                     clear(row(dm, slot) + first, last - first)
                 for slot in share(crew, active):
-                    kept = _kept_dz(job, tile, locate(batch, tile, slot, step)[0]) + 4 * batch.padded
+                    kept = _kept_dz(job, tile, locate(batch, tile, slot, step)[0]) + batch.gates * batch.padded
                     copy(kept, row(dh, slot), job.projection.depth)
                 add_product(dm, dh, active, job.projection, direction, first, last, tile.scratch)
             last = min(last, batch.padded)
             for slot in range(active):
                 used, frame = locate(batch, tile, slot, step)
                 saved, sums = tile.saved + used * batch.saved_size, _sums(job, tile, slot)
-                step_backward(tile.cells, first, last, saved, row(dm, slot), row(dc, slot), row(dz, slot), sums)
+                own = Retreat(saved, row(dm, slot), row(dc, slot), row(dz, slot), sums)
+                step_backward(batch.cell, tile.cells, first, last, own)
                 _keep_dz(job, tile, row(dz, slot), used, frame, first, last)
                 following = (frame - frames_onward(batch, tile)) * batch.directions + direction
                 fetch_ahead(job.d_output + (following * hidden + first), last - first)
@@ -142,5 +145,8 @@ def run_backward(job: Backward, task: int, worker: int) -> None:
     while wants_state and takes_part(crew):
         for slot in share(crew, tile.size):
             state = direction * batch.sequences + sequence_in(tile, slot)
+            if batch.two_states:
+                copy(job.d_initial_cell + state * batch.units, row(dc, slot), batch.units)
+            else:
+                add(row(dh, slot), row(dc, slot), hidden)
             copy(job.d_initial_hidden + state * hidden, row(dh, slot), hidden)
-            copy(job.d_initial_cell + state * batch.units, row(dc, slot), batch.units)

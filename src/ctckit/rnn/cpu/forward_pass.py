@@ -1,4 +1,4 @@
-"""The forward recurrence on the CPU: z = W_ih x + W_hh h + bias, the cells, and h = W_hr m if there is a projection.
+"""The forward recurrence on the CPU: W_ih x, W_hh h, the cells, and h = W_hr m if there is a projection.
 
 A crew takes one direction of a tile through every step, and a part is a slice of the units. The input's product is
 made a chunk of steps ahead, and is still in the cache when it is needed. A round reads all of h and writes a slice of
@@ -7,8 +7,11 @@ m; with no projection, the two buffers then change places. A projection has a ro
 
 from typing import NamedTuple
 
-from ctckit.rnn.cells.lstm import SAVED_BLOCKS, step_forward
-from ctckit.rnn.cpu.gemm import PANEL
+import numpy as np
+
+from ctckit.rnn.cells.common import SAVED_BLOCKS, Advance
+from ctckit.rnn.cells.simd import step_forward
+from ctckit.rnn.cpu.gemm import PANEL, panels_for
 from ctckit.rnn.cpu.tiles import (
     Batch,
     Tile,
@@ -24,7 +27,7 @@ from ctckit.rnn.cpu.tiles import (
 from ctckit.rnn.cpu.weights import Operand, Rows, add_product, row
 from ctckit.runtime.compiler import Pointer
 from ctckit.runtime.cpu.crew import share, takes_part
-from ctckit.runtime.cpu.kernel import Kernel, Reals, inline
+from ctckit.runtime.cpu.kernel import Kernel, Reals, inline, noinline
 from ctckit.runtime.cpu.memory import clear, copy, is_null, load, load_first, store
 from ctckit.runtime.target import LANES
 
@@ -33,6 +36,7 @@ class Forward(NamedTuple):
     batch: Batch
     tiling: Tiling
     chunk_rows: int
+    grain: int  # the fewest units whose gates fill whole panels
     x: Reals
     takes_gates: int
     input_weights: Operand
@@ -49,30 +53,36 @@ class Forward(NamedTuple):
     final_cell: Reals
 
 
-@inline
-def _add_gates(z: Pointer, gates: Pointer, units: int, first: int, last: int) -> None:
+@noinline
+def _add_gates(batch: Batch, z: Pointer, gates: Pointer, first: int, last: int) -> None:
     for unit in range(first, last, LANES):
-        for gate in range(4):
-            to = z + (4 * unit + gate * LANES)
-            store(to, load(to) + load_first(gates + (gate * units + unit), units - unit, 0))
+        for gate in range(batch.gates):
+            to = z + (batch.gates * unit + gate * LANES)
+            store(to, load(to) + load_first(gates + (gate * batch.units + unit), batch.units - unit, 0))
+
+
+@noinline
+def _fill(batch: Batch, z: Rows, rows: int, biases: tuple[Pointer, ...], count: int, first: int, last: int) -> None:
+    """Sets those units of each row to the sum of the first `count` biases."""
+    left = batch.gates * first
+    size = panels_for(batch.gates * last) * PANEL - left
+    clear(z.start + left, size)
+    for index in range(0 if is_null(biases[0]) else count):
+        _add_gates(batch, z.start, biases[index], first, last)
+    for index in range(1, rows):
+        copy(row(z, index) + left, z.start + left, size)
 
 
 @inline
-def _begin_chunk(job: Forward, tile: Tile, z: Rows, step: int, end: int, first: int, last: int, spare: Pointer) -> None:
-    """z = W_ih x + bias, for those steps and units."""
-    batch, x = job.batch, Rows(tile.scratch, job.batch.inputs + LANES)
-    clear(z.start + 4 * first, 4 * (last - first))
-    for kind in range(0 if is_null(job.input_bias) else 2):
-        biases = job.input_bias, job.hidden_bias, job.second_input_bias, job.second_hidden_bias
-        _add_gates(z.start, biases[2 * tile.direction + kind], batch.units, first, last)
-    rows, active = 0, tile.size
+def _gather(job: Forward, tile: Tile, x: Rows, step: int, end: int) -> int:
+    """Copies the inputs of those steps, and returns how many there are."""
+    batch, rows, active = job.batch, 0, tile.size
     for each in range(step, end):
         active = running(batch, tile, active, each)
         for slot in range(active):
             copy(row(x, rows), job.x + locate(batch, tile, slot, each)[1] * batch.inputs, batch.inputs)
-            copy(row(z, rows) + 4 * first, z.start + 4 * first, 4 * (last - first) if rows else 0)
             rows += 1
-    add_product(z, x, rows, job.input_weights, tile.direction, 4 * first, 4 * last, spare)
+    return rows
 
 
 @inline
@@ -95,27 +105,38 @@ def run_forward(job: Forward, task: int, worker: int) -> None:
     crew, direction, hidden, stride = tile.crew, tile.direction, batch.hidden, job.tiling.state_stride
     states, spare = job.tiling.tile_size * stride, tile.scratch + job.chunk_rows * (batch.inputs + LANES)
     h, m, c = Rows(tile.home, stride), Rows(tile.home + states, stride), Rows(tile.home + 2 * states, stride)
-    z = chunk = Rows(tile.home + 3 * states, 4 * batch.padded + LANES)
+    z = chunk = Rows(tile.home + 3 * states, job.tiling.gates_stride)
+    initial_c = job.initial_cell if batch.two_states else job.initial_hidden
+    biases = job.input_bias, job.hidden_bias, job.second_input_bias, job.second_hidden_bias
+    input_bias, hidden_bias = biases[2 * direction], biases[2 * direction + 1]
 
     while takes_part(crew):
         for slot in share(crew, tile.size):
             state = direction * batch.sequences + sequence_in(tile, slot)
             load_state(row(h, slot), hidden, job.initial_hidden, state * hidden, hidden)
-            load_state(row(c, slot), batch.padded, job.initial_cell, state * batch.units, batch.units)
+            load_state(row(c, slot), batch.padded, initial_c, state * batch.units, batch.units)
             copy(job.final_hidden + state * hidden, row(h, slot), hidden)
 
-    step, start, end, active = 0, 0, 0, running(batch, tile, tile.size, 0)
+    step = start = end = np.int64(0)  # for a plain 0, Numba would compile the callees twice
+    active = running(batch, tile, tile.size, step)
     while active > 0:
         begins_chunk = step == end
         if begins_chunk:
             z, start, end = chunk, step, _end_of_chunk(job, tile, step, active)
+        hidden_z = Rows(row(chunk, job.chunk_rows), z.stride) if batch.two_dz else z
         while takes_part(crew):
-            vectors = share(crew, batch.padded // LANES)
-            first, last = vectors.start * LANES, vectors.stop * LANES
+            grains = share(crew, (batch.padded + job.grain - 1) // job.grain)
+            first, last = grains.start * job.grain, min(grains.stop * job.grain, batch.padded)
+            left, right = batch.gates * first, batch.gates * last
             if begins_chunk:
-                _begin_chunk(job, tile, z, step, end, first, last, spare)
-            count = active if step > 0 or not is_null(job.initial_hidden) else 0
-            add_product(z, h, count, job.hidden_weights, direction, 4 * first, 4 * last, spare)
+                x = Rows(tile.scratch, batch.inputs + LANES)
+                rows = _gather(job, tile, x, step, end)
+                _fill(batch, z, rows, (input_bias, hidden_bias), 2 - batch.two_dz, first, last)
+                add_product(z, x, rows, job.input_weights, direction, left, right, spare)
+            if batch.two_dz:
+                _fill(batch, hidden_z, active, (hidden_bias, hidden_bias), np.int64(1), first, last)
+            count = active * (step > 0 or not is_null(job.initial_hidden))
+            add_product(hidden_z, h, count, job.hidden_weights, direction, left, right, spare)
             for slot in range(active):
                 used, frame = locate(batch, tile, slot, step)
                 saved, output = tile.saved + used * batch.saved_size, _output(job, tile, frame)
@@ -125,8 +146,9 @@ def run_forward(job: Forward, task: int, worker: int) -> None:
                 if batch.projects:
                     output = row(m, slot) if is_null(saved) else saved + SAVED_BLOCKS * batch.padded
                 if job.takes_gates:
-                    _add_gates(row(z, slot), job.x + frame * 4 * batch.units, batch.units, first, last)
-                step_forward(tile.cells, first, last, row(z, slot), row(m, slot), row(c, slot), output, saved)
+                    _add_gates(batch, row(z, slot), job.x + frame * batch.gates * batch.units, first, last)
+                own = Advance(row(z, slot), row(hidden_z, slot), row(m, slot), row(c, slot), output, saved)
+                step_forward(batch.cell, tile.cells, first, last, own)
         while batch.projects and takes_part(crew):
             panels = share(crew, job.projection.panels)
             first, last = panels.start * PANEL, panels.stop * PANEL
@@ -145,7 +167,7 @@ def run_forward(job: Forward, task: int, worker: int) -> None:
         for slot in share(crew, tile.size):
             sequence = sequence_in(tile, slot)
             state, length = direction * batch.sequences + sequence, batch.lengths[sequence]
-            copy(job.final_cell + state * batch.units, row(c, slot), batch.units)
+            copy(job.final_cell + state * batch.units, row(c, slot), batch.units * batch.two_states)
             if length > 0:
                 last_output = _output(job, tile, locate(batch, tile, slot, length - 1)[1])
                 copy(job.final_hidden + state * hidden, last_output, hidden)

@@ -1,4 +1,4 @@
-"""A register-blocked matrix product for the LSTM's CPU kernels.
+"""A register-blocked matrix product for the recurrent layers' CPU kernels.
 
 The right operand is packed in panels of PANEL columns, `[panel][k][column]`, padded with zeros. Each slice of
 DEPTH values of k is summed on its own and then added to the result. That keeps the rounding error of a long sum

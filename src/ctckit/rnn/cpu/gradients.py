@@ -6,15 +6,14 @@ split as well. Where they split follows from the sizes alone, and `add_up` adds 
 
 from typing import NamedTuple
 
-from ctckit.rnn.cells.lstm import SAVED_BLOCKS
+from ctckit.rnn.cells.common import SAVED_BLOCKS
 from ctckit.rnn.cpu.backward_pass import Deltas
 from ctckit.rnn.cpu.gemm import PANEL, multiply, panels_for
-from ctckit.rnn.cpu.tiles import Batch, fetch_ahead
+from ctckit.rnn.cpu.tiles import Batch, add, fetch_ahead
 from ctckit.rnn.cpu.weights import Operand, Rows, add_product, pack_columns, row
-from ctckit.rnn.layer import SUMMED_ROWS
 from ctckit.runtime.compiler import Pointer
 from ctckit.runtime.cpu.kernel import Kernel, Reals, inline, noinline
-from ctckit.runtime.cpu.memory import clear, copy, is_null, load_first, store_first
+from ctckit.runtime.cpu.memory import clear, copy, is_null
 from ctckit.runtime.target import LANES
 
 BLOCK_ROWS, BLOCK_DEPTH = 96, 256
@@ -101,26 +100,30 @@ def _split_rows(job: Gradients) -> int:
 
 @inline
 def _weight_gradients(job: Gradients, task: int, scratch: Pointer) -> None:
-    """dz^T @ [x, previous h] for a block of one direction's gates, or dh^T @ m for a block of its projection."""
+    """For a block of one direction's columns: dz^T @ [x, previous h], or that with two dz, or dh^T @ m."""
     batch, (split, block) = job.batch, divmod(task, job.batch.directions * job.blocks)
     rows, directions, units, hidden = batch.row_starts[batch.sequences], batch.directions, batch.units, batch.hidden
     span = range(split * _split_rows(job), min((split + 1) * _split_rows(job), rows))
     if split > 0 and len(span) == 0:  # the tasks are counted as if no step were padding
         return
     direction, first = block % directions, block // directions * BLOCK_ROWS
-    dz, columns, padded = job.deltas.dz + direction * job.deltas.dz_width, 4 * batch.padded, batch.padded
-    result, gates = job.parts + (split - 1) * job.matrix_size if split else job.d_input_weights, 4 * units
-    if first < columns:
-        previous = _packed(batch, job.packed_previous, direction, hidden)
+    dz, columns, padded = job.deltas.dz + direction * job.deltas.dz_width, batch.gates * batch.padded, batch.padded
+    result, gates = job.parts + (split - 1) * job.matrix_size if split else job.d_input_weights, batch.gates * units
+    is_second = first >= columns  # of the two parts of a row of dz
+    if is_second:
+        dz, first = dz + columns, first - (columns + BLOCK_ROWS - 1) // BLOCK_ROWS * BLOCK_ROWS
+    if not (is_second and batch.projects):
+        previous, has_x = _packed(batch, job.packed_previous, direction, hidden), is_second or not batch.two_dz
         factors = (
-            Factor(job.packed_x, batch.inputs, result + direction * gates * batch.inputs),
-            Factor(previous, hidden, result + gates * (directions * batch.inputs + direction * hidden)),
+            Factor(job.packed_x, batch.inputs * has_x, result + direction * gates * batch.inputs),
+            Factor(
+                previous, hidden * (not is_second), result + gates * (directions * batch.inputs + direction * hidden)
+            ),
         )
     else:
         result = result + (directions * gates * (batch.inputs + hidden) + direction * hidden * units)
         unprojected = _packed(batch, job.packed_unprojected, direction, units)
         factors = Factor(unprojected, units, result), Factor(unprojected, 0, result)
-        dz, first = dz + columns, first - (columns + BLOCK_ROWS - 1) // BLOCK_ROWS * BLOCK_ROWS
         columns = padded = units = hidden
     count, left = min(BLOCK_ROWS, columns - first), scratch
     second_column = panels_for(factors[0].width) * PANEL
@@ -153,7 +156,8 @@ def _input_gradient(job: Gradients, task: int, scratch: Pointer) -> None:
     sums, spare = Rows(scratch + -first * PANEL, width + LANES), scratch + count * (width + LANES)
     clear(scratch, count * sums.stride)
     for direction in range(batch.directions):
-        dz = Rows(job.deltas.dz + (top * job.deltas.dz_stride + direction * job.deltas.dz_width), job.deltas.dz_stride)
+        column = direction * job.deltas.dz_width + batch.two_dz * batch.gates * batch.padded
+        dz = Rows(job.deltas.dz + (top * job.deltas.dz_stride + column), job.deltas.dz_stride)
         add_product(sums, dz, count, job.input_weights, direction, first * PANEL, last * PANEL, spare)
     sequence = 0
     for used in range(top, top + count):
@@ -171,27 +175,20 @@ def run_products(job: Gradients, task: int, worker: int) -> None:
         _input_gradient(job, task - job.weight_tasks, scratch)
 
 
-@noinline
-def _add(totals: Pointer, part: Pointer, count: int) -> None:
-    for start in range(0, count, LANES):
-        left = count - start
-        store_first(totals + start, left, load_first(totals + start, left, 0) + load_first(part + start, left, 0))
-
-
 @Kernel
 def add_up(job: Gradients, task: int, worker: int) -> None:
     """The first tasks each add one of the summed rows over the sequences, and the others a stretch of the parts."""
-    batch, units, vectors = job.batch, job.batch.units, job.batch.directions * SUMMED_ROWS
+    batch, units, vectors = job.batch, job.batch.units, job.batch.directions * job.batch.summed_rows
     if task < vectors:
-        direction, index = divmod(task, SUMMED_ROWS)
-        totals = job.d_vectors + (direction * (4 + SUMMED_ROWS) + 4 + index) * units
+        (direction, index), copied = divmod(task, batch.summed_rows), 0 if batch.two_dz else batch.gates
+        totals = job.d_vectors + (direction * (copied + batch.summed_rows) + copied + index) * units
         clear(totals, units)
         for sequence in range(batch.sequences):
-            _add(totals, job.deltas.sums + (sequence * vectors + task) * batch.padded, units)
-        # The two biases get a copy each, because a gradient is scaled and clipped in place.
-        copy(totals + -4 * units, totals, units if index < 4 else 0)
+            add(totals, job.deltas.sums + (sequence * vectors + task) * batch.padded, units)
+        # Two biases with the same gradient get a copy each, because a gradient is scaled and clipped in place.
+        copy(totals + -copied * units, totals, units if index < copied else 0)
         return
     start = (task - vectors) * ADDED_AT_ONCE
     for split in range((batch.row_starts[batch.sequences] - 1) // _split_rows(job)):
         part = job.parts + (split * job.matrix_size + start)
-        _add(job.d_input_weights + start, part, min(ADDED_AT_ONCE, job.matrix_size - start))
+        add(job.d_input_weights + start, part, min(ADDED_AT_ONCE, job.matrix_size - start))

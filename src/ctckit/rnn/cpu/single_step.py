@@ -5,7 +5,7 @@ A task owns a few rows. For the peepholes' gradients it owns a strip of units an
 
 from typing import NamedTuple
 
-from ctckit.rnn.cells.lstm import activate, slope
+from ctckit.rnn.cells.common import activate, slope
 from ctckit.runtime.compiler import Pointer
 from ctckit.runtime.cpu.kernel import Kernel, Scores, inline, workers_for
 from ctckit.runtime.cpu.memory import is_null, load_first, splat, store_first

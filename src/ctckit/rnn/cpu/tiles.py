@@ -7,11 +7,11 @@ has one member, unless there are too few sequences to keep every thread busy wit
 
 from typing import NamedTuple
 
-from ctckit.rnn.cells.lstm import Cells
+from ctckit.rnn.cells.common import Cells
 from ctckit.runtime.compiler import Pointer
 from ctckit.runtime.cpu.crew import BOARD_WORDS, Crew
 from ctckit.runtime.cpu.kernel import Int64s, Kernel, Reals, inline, noinline
-from ctckit.runtime.cpu.memory import clear, is_null, load_first, prefetch_for_later, store
+from ctckit.runtime.cpu.memory import clear, is_null, load_first, prefetch_for_later, store, store_first
 from ctckit.runtime.target import LANES
 
 _FETCHED_AHEAD = 128
@@ -25,12 +25,17 @@ class Batch(NamedTuple):
     padded: int  # the units, rounded up to LANES
     hidden: int  # the size of h
     projects: int
+    cell: int  # its place in CELLS, and then its fields
+    gates: int
+    two_states: int
+    two_dz: int
+    summed_rows: int
     directions: int
     reverse: int
     lengths: Int64s
     order: Int64s  # sequences, longest first
     row_starts: Int64s  # (B + 1,): where each sequence's steps begin, when all lie end to end
-    saved: Reals  # (D, rows, saved_size): the gates, the old c, and h before any projection; null for inference
+    saved: Reals  # (D, rows, saved_size): the cell's values, the old c, and h before any projection; null for inference
     saved_size: int
     scratch: Reals  # for each worker
     scratch_stride: int
@@ -44,6 +49,7 @@ class Tiling(NamedTuple):
     homes: Reals  # what a crew shares; for each worker, if crews have one member
     home_stride: int
     state_stride: int
+    gates_stride: int
     peepholes: Reals
     second_peepholes: Reals
     gate: int
@@ -134,6 +140,13 @@ def load_state(state: Pointer, room: int, source: Pointer, offset: int, count: i
     """Copies a row of `source`, which is all zeros if null, and fills the rest of the room with zeros."""
     for unit in range(0, room, LANES):
         store(state + unit, load_first(source + (offset + unit), 0 if is_null(source) else count - unit, 0))
+
+
+@noinline
+def add(totals: Pointer, part: Pointer, count: int) -> None:
+    for start in range(0, count, LANES):
+        left = count - start
+        store_first(totals + start, left, load_first(totals + start, left, 0) + load_first(part + start, left, 0))
 
 
 class Ordering(NamedTuple):

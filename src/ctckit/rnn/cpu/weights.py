@@ -5,7 +5,7 @@ They are never kept packed between calls, since nothing tells when a parameter h
 
 from typing import NamedTuple
 
-from ctckit.rnn.cpu.gemm import PANEL, multiply
+from ctckit.rnn.cpu.gemm import PANEL, multiply, panels_for
 from ctckit.rnn.layer import DIRECTION_PREFIXES, Layer
 from ctckit.runtime.arrays import FLOAT_BYTES
 from ctckit.runtime.compiler import Pointer
@@ -40,14 +40,14 @@ class Operand(NamedTuple):
 
 def prepare(steps: Steps, job: Job, layer: Layer, kind: str, transposed: bool, uses: Int) -> dict[str, Int]:
     """The fields of the job's `Operand` named `kind`."""
-    (height, width), blocks = layer.parameters()[kind], 1 if kind == "projection" else 4
+    (height, width), blocks = layer.parameters()[kind], 1 if kind == "projection" else layer.cell.gates
     padded = blocks * round_up(height // blocks, LANES)
     depth, columns = (width, padded) if transposed else (padded, width)
     panels, panel_size = ceil_div(columns, PANEL), round_up(depth, LANES) * PANEL
     tasks = layer.directions * panels * (uses > _MOST_USES_UNPACKED) * (depth > 0)
     packed = steps.scratch({"": tasks * panel_size * FLOAT_BYTES[layer.dtype]})[""] * (tasks > 0)
     fields = job[kind], job[DIRECTION_PREFIXES[1] + kind], blocks, height // blocks, width, transposed
-    operand = Operand(*fields, depth, panels, panel_size, packed)._asdict()  # type: ignore[arg-type]
+    operand = Operand(*fields, depth, panels, panel_size, packed)._asdict()
     pack_weights.launch(steps, layer.dtype, tasks, job["workers"], operand)
     return {f"{kind}.{name}": value for name, value in operand.items()}
 
@@ -102,7 +102,7 @@ def add_product(
     result: Rows, left: Rows, count: int, weights: Operand, direction: int, first: int, last: int, spare: Pointer
 ) -> None:
     """result += left @ weights, in `count` rows and whole panels of columns. `spare` has room for a panel."""
-    first, last = first // PANEL, last // PANEL
+    first, last = first // PANEL, panels_for(last)
     size, is_packed = weights.panel_size, not is_null(weights.packed)
     at_once = max(last - first, 1) if is_packed else 1
     for panel in range(first, last if count else first, at_once):

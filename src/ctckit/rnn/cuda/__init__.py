@@ -4,7 +4,7 @@ import functools
 
 from ctckit.rnn.cuda.division import THREADS, THROUGH_L2, WITHIN_CLUSTER, Division
 from ctckit.rnn.cuda.tiers import Tier
-from ctckit.rnn.layer import DIRECTION_PREFIXES, SUMMED_ROWS, Activations, Layer, Wanted
+from ctckit.rnn.layer import DIRECTION_PREFIXES, SAVED_GATES, Cell, Layer, Settings, Wanted
 from ctckit.runtime.arrays import FLOAT_BYTES, Array, real_dtype
 from ctckit.runtime.cuda.cublas import Matrix, Products
 from ctckit.runtime.cuda.gpu import Gpu
@@ -14,22 +14,24 @@ from ctckit.runtime.steps import Steps
 from ctckit.sequence import cuda as sequence
 from ctckit.sequence.modes import MASK
 
-PERSISTENT = Program(__file__, "persistent.cu")
-STEPWISE = Program(__file__, "stepwise.cu")
-ONE_STEP = Program(__file__, "one_step.cu")
-TOTALS = Program(__file__, "totals.cu")
 _STEP_THREADS, _TOTALS_THREADS, _ONE_STEP_SEQUENCES = 128, 256, 8
 
 
-def constants(dtype: str, units: int, directions: int, peepholes: bool, activations: Activations) -> Constants:
-    names = "DTYPE", "UNITS", "DIRECTIONS", "PEEPHOLES", "GATE", "CANDIDATE", "STATE", "OUTPUT_GATE"
-    return tuple(zip(names, (dtype, units, directions, peepholes, *activations), strict=True))
+@functools.cache
+def program(name: str, cell: Cell) -> Program:
+    return Program(__file__, f"{name}.cu", CELL_FILE=f"rnn/cells/{cell.name}.cuh")
+
+
+def constants(dtype: str, units: int, directions: int, peepholes: bool, settings: Settings) -> Constants:
+    named = {"dtype": dtype, "units": units, "directions": directions, "peepholes": peepholes}
+    named |= settings.activations._asdict() | dict(zip(Cell._fields[1:], settings.cell[1:], strict=True))
+    return tuple((name.upper(), value) for name, value in named.items())
 
 
 def _saved_parts(job: Job, layer: Layer) -> dict[str, Int]:
     states, size = job["sequences"] * (layer.directions * layer.units), FLOAT_BYTES[layer.dtype]
     cells = job["steps"] * states
-    parts = {"cells": cells * FLOAT_BYTES[real_dtype(layer.dtype)], "gates": cells * (4 * size)}
+    parts = {"cells": cells * FLOAT_BYTES[real_dtype(layer.dtype)], "gates": cells * (SAVED_GATES * size)}
     return parts | ({"unprojected": cells * size} if layer.projection else {})
 
 
@@ -51,12 +53,13 @@ class _Pass:
         self.size, self.real = FLOAT_BYTES[layer.dtype], FLOAT_BYTES[real_dtype(layer.dtype)]
         self.rows, self.states = job["steps"] * job["sequences"], layer.directions * layer.units * job["sequences"]
         self.saved = _saved_parts(job, layer)
-        self.constants = constants(
-            layer.dtype, layer.units, layer.directions, layer.peepholes, layer.settings.activations
-        )
+        self.constants = constants(layer.dtype, layer.units, layer.directions, layer.peepholes, layer.settings)
 
     def scratch(self, size: Int) -> Int:
         return self.steps.scratch({"": size})[""]
+
+    def launch(self, name: str, job: Job, launch: Launch, more: Constants = ()) -> None:
+        self.gpu.launch(self.steps, program(name, self.layer.cell), self.constants + more, job, launch)
 
     def by_step(self, address: Int, width: int, direction: int = 0, first_step: int = 0) -> Matrix:
         """One direction's rows of a (T, B, D, width) buffer; in a batched product, each direction's."""
@@ -101,8 +104,7 @@ class _Pass:
         raise NotImplementedError
 
     def launch_step(self, kernel: str, job: Job) -> None:
-        launch = Launch(kernel, ceil_div(self.states, _STEP_THREADS), _STEP_THREADS)
-        self.gpu.launch(self.steps, STEPWISE, self.constants, job, launch)
+        self.launch("stepwise", job, Launch(kernel, ceil_div(self.states, _STEP_THREADS), _STEP_THREADS))
 
     def _in_one_launch(self, divided: Division) -> None:
         """Or in a few, when blocks that poll one another would not all be resident."""
@@ -116,31 +118,34 @@ class _Pass:
             blocks = smaller(at_once, groups - wave * at_once) * divided.blocks
             launch = Launch("recurrence", blocks, THREADS, divided.shared_bytes, cluster, polled)
             job["first_group"] = wave * at_once
-            self.gpu.launch(self.steps, PERSISTENT, self.constants + divided.constants, job, launch)
+            self.launch("persistent", job, launch, divided.constants)
 
 
 class Forward(_Pass):
     def write(self, saves: bool) -> None:
-        job, layer, gates = self.job, self.layer, self.layer.directions * 4 * self.layer.units
+        job, layer = self.job, self.layer
         if saves:
             job |= carve(job["saved"], self.saved)
         if self.tier.one_step:
             warps = layer.directions * layer.units * ceil_div(job["sequences"], _ONE_STEP_SEQUENCES)
             launch = Launch("one_step", ceil_div(warps * WARP, _STEP_THREADS), _STEP_THREADS)
-            return self.gpu.launch(self.steps, ONE_STEP, self.constants, job | {"inputs": layer.inputs}, launch)
+            return self.launch("one_step", job | {"inputs": layer.inputs}, launch)
         if not saves:
             job |= self.steps.scratch({name: size for name, size in self.saved.items() if name != "cells"})
         if layer.takes_gates:
             self.copy_x_masked(job["gates"])
         with self.steps.temporarily():
             x, weights = Matrix(job["x"], layer.inputs), self.weights("input_weights")
-            self.multiply(Matrix(job["gates"], gates), x, weights.T, (self.rows, gates, layer.inputs))
+            # One product serves both directions, unless their rows have room to spare between them.
+            batch = 1 if layer.cell.gates == SAVED_GATES else layer.directions
+            sizes = self.rows, layer.directions * layer.gates // batch, layer.inputs
+            self.multiply(self.by_step(job["gates"], SAVED_GATES * layer.units), x, weights.T, sizes, batch=batch)
         self.recur()
 
     def stepwise(self, count: Int) -> None:
         job, units, hidden, sequences = self.job, self.layer.units, self.layer.hidden, self.job["sequences"]
         weights, projection = self.weights("hidden_weights"), self.weights("projection")
-        product = self.by_state(self.scratch(4 * self.states * self.real), 4 * units)
+        product = self.by_state(self.scratch(self.layer.cell.gates * self.states * self.real), self.layer.gates)
         cells = job | {"carried": self.scratch(self.states * self.real), "projection": self.layer.projection}
         if self.layer.projection:
             cells |= {"given_projected": job["initial_hidden"], "initial_hidden": 0}
@@ -150,7 +155,7 @@ class Forward(_Pass):
             h = self.by_state(where(step > 0, job["final_hidden"], job["initial_hidden"]), hidden)
             multiplies = (h.address > 0) * (step < job["steps"])
             with self.steps.when(multiplies):
-                self.multiply_each(product, h, weights.T, (sequences, 4 * units, hidden), wide=True)
+                self.multiply_each(product, h, weights.T, (sequences, self.layer.gates, hidden), wide=True)
             self.launch_step("step_forward", cells | {"step": step, "product": product.address * multiplies})
             if self.layer.projection:
                 result, left = self.by_state(job["final_hidden"], hidden), self.by_state(cells["final_hidden"], units)
@@ -159,10 +164,12 @@ class Forward(_Pass):
 
 class Backward(_Pass):
     def write(self, wanted: Wanted) -> None:
-        job, layer, gates = self.job, self.layer, self.layer.directions * 4 * self.layer.units
-        job |= carve(job["saved"], self.saved) | self.steps.scratch({"sums": SUMMED_ROWS * self.states * self.real})
-        job["dz"] = job["dx"] if wanted.x and layer.takes_gates else self.scratch(self.saved["gates"])
-        job["step_dz"] = self.scratch(4 * self.states * self.size)
+        job, layer, gates = self.job, self.layer, self.layer.directions * self.layer.gates
+        job |= carve(job["saved"], self.saved)
+        job["sums"] = self.scratch(layer.cell.summed_rows * self.states * self.real)
+        job["dz"] = job["dx"] if wanted.x and layer.takes_gates else self.scratch(self.rows * (gates * self.size))
+        job["hidden_dz"] = self.scratch(self.rows * (gates * self.size)) if layer.cell.two_dz else job["dz"]
+        job["step_dz"] = self.scratch(job["sequences"] * (gates * self.size))
         if layer.projection and wanted.parameters:
             job["projected_steps"] = self.scratch(self.rows * (layer.directions * layer.projection * self.size))
         self.recur()
@@ -177,8 +184,8 @@ class Backward(_Pass):
         job, units, hidden, sequences = self.job, self.layer.units, self.layer.hidden, self.job["sequences"]
         weights, projection = self.weights("hidden_weights"), self.weights("projection")
         cells = job | self.steps.scratch(dict.fromkeys(("product", "carried"), self.states * self.real))
-        dz, dh = self.by_state(job["step_dz"], 4 * units), self.by_state(cells["product"], units)
-        d_initial, sizes = self.by_state(job["d_initial_hidden"], hidden), (sequences, hidden, 4 * units)
+        dz, dh = self.by_state(job["step_dz"], self.layer.gates), self.by_state(cells["product"], units)
+        d_initial, sizes = self.by_state(job["d_initial_hidden"], hidden), (sequences, hidden, self.layer.gates)
         if self.layer.projection:
             spare = self.scratch(sequences * (self.layer.directions * hidden * self.size))
             d_projected = self.by_state(where(d_initial.address > 0, d_initial.address, spare), hidden)
@@ -198,7 +205,7 @@ class Backward(_Pass):
 
     def _weight_gradients(self, has_dx: bool) -> None:
         job, layer, is_ragged = self.job, self.layer, self.job["ragged"]
-        inputs, hidden, gates, from_state = layer.inputs, layer.hidden, 4 * layer.units, job["initial_hidden"] > 0
+        inputs, hidden, gates, from_state = layer.inputs, layer.hidden, layer.gates, job["initial_hidden"] > 0
         with self.steps.when(job["steps"] + from_state < 2):  # some of the sums below then have no terms
             self.gpu.clear(self.steps, job["d_input_weights"], job["d_vectors"] - job["d_input_weights"])
         if inputs:
@@ -215,7 +222,7 @@ class Backward(_Pass):
         for direction, prefix in enumerate(DIRECTION_PREFIXES[: layer.directions]):
             # A step starts from its neighbour's output. At the edge of the padding one of the two factors is 0.
             backwards = int(direction == 1 or layer.settings.reverse)
-            dz = self.by_step(job["dz"], gates, direction, 1 - backwards)
+            dz = self.by_step(job["hidden_dz"], gates, direction, 1 - backwards)
             previous = self.by_step(job["output"], hidden, direction, backwards)
             result = Matrix(job[f"d_{prefix}hidden_weights"], hidden)
             self.multiply(result, dz.T, previous, (gates, hidden, self.rows - job["sequences"]), add=from_state)
@@ -226,7 +233,5 @@ class Backward(_Pass):
                 self.by_step(job["unprojected"], layer.units),
             )
             self.multiply_each(result, dh.T, unprojected, (hidden, layer.units, self.rows))
-        blocks = ceil_div(layer.directions * SUMMED_ROWS * layer.units, WARP)
-        self.gpu.launch(
-            self.steps, TOTALS, self.constants, job, Launch("add_up", blocks, _TOTALS_THREADS, 8 * _TOTALS_THREADS)
-        )
+        blocks = ceil_div(layer.directions * layer.cell.summed_rows * layer.units, WARP)
+        self.launch("totals", job, Launch("add_up", blocks, _TOTALS_THREADS, 8 * _TOTALS_THREADS))

@@ -55,7 +55,7 @@ def persistent(division: Division, directions: int, sequences: int, resident_gro
 
 def stepwise(card: Card, layer: Layer, sequences: int, backward: bool, tf32: bool) -> Cost:
     """The host and the GPU work side by side, and the slower sets the pace."""
-    weights = layer.directions * layer.units * (4 * layer.hidden + layer.projection)
+    weights = layer.directions * (layer.gates * layer.hidden + layer.units * layer.projection)
     size, calls = weights * FLOAT_BYTES[layer.dtype], 2 if layer.projection else 1
     multiplying = weights * sequences / _MULTIPLIES["tf32" if tf32 else layer.dtype]
     reading = size / (_MEMORY_BYTES * (3 if size < card.l2_bytes else 1))
@@ -66,5 +66,5 @@ def stepwise(card: Card, layer: Layer, sequences: int, backward: bool, tf32: boo
 
 def one_step_pays(card: Card, layer: Layer, sequences: int) -> bool:
     """Whether one_step.cu is done before the host could have called cuBLAS twice."""
-    weights = layer.directions * 4 * layer.units * (layer.inputs + layer.units)
+    weights = layer.directions * layer.gates * (layer.inputs + layer.units)
     return weights * 8 * ceil_div(sequences, 8) / (_PLAIN_MULTIPLIES * card.multiprocessors) < 2 * _CUBLAS_CALL

@@ -56,6 +56,7 @@ class Division:
     block_units: int
     sequences: int
     card: Card
+    gates: int
 
     @property
     def element_bytes(self) -> int:
@@ -67,25 +68,29 @@ class Division:
 
     @property
     def _depth_chunks(self) -> int:
-        return ceil_div((4 if self.backward else self.blocks) * self.block_units * self.element_bytes, 64)
+        return ceil_div((self.gates if self.backward else self.blocks) * self.block_units * self.element_bytes, 64)
 
     @property
     def _row_warps(self) -> int:
         if self.backward:
             return _WARPS
         # Each row of warps reads all of h from shared memory, so a long h calls for fewer of them.
-        tiles_a_warp = 4 if self._depth_chunks >= 16 and self.sequences <= 16 and self.block_units > 16 else 2
-        return min(_WARPS, self.block_units // 4 // tiles_a_warp)
+        fewer, more = self.block_units // 16, min(_WARPS, self.block_units // 8)
+        is_long = self._depth_chunks >= 16 and self.sequences <= 16 and self.block_units > 16
+        return fewer if is_long or self._fragments(fewer) < self._fragments(more) else more
+
+    def _fragments(self, row_warps: int) -> int:
+        tiles = (self.blocks if self.backward else self.gates) * self.block_units // 16
+        return 2 * ceil_div(tiles, row_warps) * ceil_div(self._depth_chunks, _WARPS // row_warps)
 
     @property
     def _own_chunks(self) -> int:
         return ceil_div(self._depth_chunks, _WARPS // self._row_warps)
 
-    @property
+    @functools.cached_property
     def fragments(self) -> int:
         """Of the weights, for each thread; a fragment is four registers."""
-        tiles = (self.blocks if self.backward else 4) * self.block_units // 16
-        return 2 * ceil_div(tiles, self._row_warps) * self._own_chunks
+        return self._fragments(self._row_warps)
 
     @property
     def register_fragments(self) -> int:
@@ -141,7 +146,7 @@ class Division:
         operand = self.sequences * 64 * (self._own_chunks * depth_warps | 1)
         share = 4 * self.block_units * self.sequences
         if not self.backward:
-            return 16 + copies * operand + depth_warps * 4 * share + THREADS * self.cells * self.element_bytes
+            return 16 + copies * operand + depth_warps * self.gates * share + THREADS * self.cells * self.element_bytes
         inbox = max(share, 64 * THREADS // self._sent_bytes) if self.exchange == THROUGH_L2 else self.received_bytes
         scales = 4 * self.sequences * (2 + self.block_units // 16) * (self.operands in (SCALED, SPLIT))
         return 16 + copies * inbox + 2 * operand + scales
@@ -176,13 +181,13 @@ class Division:
         return min(groups, gpu.resident_clusters(self.blocks)) if self.blocks <= self.card.largest_cluster else 0
 
 
-def candidates(gpu: Gpu, card: Card, units: int, operands: int, backward: bool) -> Iterator[Division]:
+def candidates(gpu: Gpu, card: Card, units: int, gates: int, operands: int, backward: bool) -> Iterator[Division]:
     """Every division that fits the card."""
     for block_units, sequences in itertools.product((16, 32, 64, 128), (8, 16, 32)):
         blocks = ceil_div(units, block_units)
         if block_units * sequences > _MOST_CELLS * THREADS or block_units >= max(2 * units, 32):
             continue
         for exchange in [WITHIN_BLOCK] if blocks == 1 else [WITHIN_CLUSTER, THROUGH_L2]:
-            division = Division(backward, operands, exchange, blocks, block_units, sequences, card)
+            division = Division(backward, operands, exchange, blocks, block_units, sequences, card, gates)
             if division.resident_groups(gpu):
                 yield division

@@ -1,7 +1,7 @@
-// The whole recurrence in one launch, with the recurrent weights on the chip throughout. lstm.cuh has the equations.
+// The whole recurrence in one launch, with the recurrent weights on the chip throughout, for any cell.
 //
 // Owners:    a group of BLOCKS blocks takes one direction of SEQUENCES sequences. A block owns BLOCK_UNITS units:
-//            their four gates' rows of the weights, and their cells. A warp has 16 units of two sequences at a time.
+//            their gates' rows of the weights, and their cells. A warp has 16 units of two sequences at a time.
 // Forward:   every block sends its h to all, then z = W[own rows] h.
 // Backward:  every block computes W[own rows]^T dz, which is a part of every unit's dh, and sends each block its
 //            share to add up. That moves half the bytes, or less, that sending dz to all would.
@@ -11,14 +11,15 @@
 //            the next product cannot start until every warp has read its sums, as it needs their h. Backwards,
 //            dz alternates between two buffers, as a warp may still be multiplying when another has its dh.
 //            So does dz's scale. The maxima it comes from are read between a barrier of their own and the step's.
-// Scales:    if operands are scaled, a block's weights share one power of two. h is at most 1 after the first step;
-//            dz has one for each block, sequence and step, since gradients may be of any size.
-// Constants: those of lstm.cuh, OPERANDS, BLOCKS, BLOCK_UNITS, SEQUENCES, EXCHANGE, FORWARD_ROW_WARPS,
+// Scales:    if operands are scaled, a block's weights share one power of two. h has one for each sequence,
+//            from its initial state; with two states, h is at most 1 after the first step. dz has one for each
+//            block, sequence and step, since gradients may be of any size.
+// Constants: those of cell.cuh, OPERANDS, BLOCKS, BLOCK_UNITS, SEQUENCES, EXCHANGE, FORWARD_ROW_WARPS,
 //            REGISTER_FRAGMENTS, STREAMED_FRAGMENTS, SHORT_MMA, BACKWARD (which kernel), SHARED_BYTES.
 #include "rnn/cuda/exchange.cuh"
 
 #define TENSOR_CORE_GRADE (OPERANDS != SPLIT)
-#include "rnn/cells/lstm.cuh"
+#include "rnn/cuda/cell.cuh"
 
 constexpr int UNIT_TILES = BLOCK_UNITS / 16, PAIR_WARPS = WARPS / UNIT_TILES;
 constexpr int CELLS = ceil_div(SEQUENCES / 2, PAIR_WARPS);  // of a thread, all of one unit
@@ -55,6 +56,7 @@ struct Member {
     all.saved = pinned(all.saved), all.cells = pinned(all.cells);
     if (BACKWARD) all.dz = pinned(all.dz), all.d_output = pinned(all.d_output);
     else all.gates = pinned(all.gates), all.output = pinned(all.output);
+    if (BACKWARD && TWO_DZ) all.hidden_dz = pinned(all.hidden_dz);
     return all;
   }
 
@@ -64,6 +66,7 @@ struct Member {
   // Where the row of weights for one of the block's gates starts; -1 for padding.
   DEVICE int weight_row(int gate, int block_unit) const {
     int own_unit = rank * BLOCK_UNITS + block_unit;
+    if (GATES % 2 != 0 && (gate >= GATES || block_unit >= BLOCK_UNITS)) return -1;
     return UNITS % BLOCK_UNITS != 0 && own_unit >= UNITS ? -1 : (gate * UNITS + own_unit) * UNITS;
   }
   DEVICE uint4* stream(const Job& job) const { return job.streams + (direction * BLOCKS + rank) * STREAMED * THREADS; }
@@ -77,7 +80,7 @@ struct Member {
 #pragma unroll 16
     for (int i = 0; i < ceil_div(BLOCK_UNITS * UNITS, THREADS); i++)
 #pragma unroll
-      for (int gate = 0; gate < 4; gate++) {
+      for (int gate = 0; gate < GATES; gate++) {
         unsigned size = magnitude(widen(first[gate * UNITS * UNITS + min(i * THREADS + (int)threadIdx.x, count - 1)]));
         largest = max(largest, size < magnitude(infinity()) ? size : 0);
       }
@@ -97,11 +100,11 @@ DEVICE void fill_padding(const Cell& cell, const Job& job, const Columns& column
 
 #if !BACKWARD
 
-using Gates = Product<4 * UNIT_TILES, ceil_div(BLOCKS* BLOCK_UNITS, 16 * PER_WORD), FORWARD_ROW_WARPS>;
+using Gates = Product<GATES * UNIT_TILES, ceil_div(BLOCKS* BLOCK_UNITS, 16 * PER_WORD), FORWARD_ROW_WARPS>;
 constexpr int WARP_MESSAGES = 8 / PER_WORD;  // for 16 units of two sequences
 constexpr int ROW_MESSAGES = BLOCKS * BLOCK_UNITS / (4 * PER_WORD), MESSAGES = SEQUENCES * ROW_MESSAGES;
 using HiddenInbox = Inbox<SEQUENCES * Gates::STRIDE, MESSAGES>;
-constexpr int PARTIAL_VECTORS = 4 * UNIT_TILES * TILE_VECTORS, STAGING_VECTORS = WARPS * CELLS * WARP_MESSAGES;
+constexpr int PARTIAL_VECTORS = GATES * UNIT_TILES * TILE_VECTORS, STAGING_VECTORS = WARPS * CELLS * WARP_MESSAGES;
 static_assert(16 * (HiddenInbox::SHARED_VECTORS + Gates::DEPTH_WARPS * PARTIAL_VECTORS + STAGING_VECTORS +
                     Gates::SHARED_VECTORS) ==
               SHARED_BYTES);
@@ -132,11 +135,11 @@ RESIDENT_KERNEL(THREADS) recurrence(const GRID_CONSTANT Job job) {
   Scale weight_scale = self.weight_scale(job), h_scale = Scale::of(magnitude(1));
   Gates product(
       staging + STAGING_VECTORS, self.stream(job), self.weights(job), weight_scale.up,
-      [&](unsigned row) { return self.weight_row(row / 16 % 4, row / 64 * 16 + row % 16); },
+      [&](unsigned row) { return self.weight_row(row / 16 % GATES, row / (16 * GATES) * 16 + row % 16); },
       [](int k) { return k < UNITS ? k : -1; });
   HiddenInbox inbox((uint4*)shared_memory());
   uint4* mailbox = job.mailboxes + (i64)self.group * 2 * MESSAGES;
-  UnitParameters own(job, self.direction, self.unit());
+  Unit own = unit_of(job, self.direction, self.unit());
   Columns columns = self.columns(job);
   ForwardCell cells[CELLS] = {};
   int lane = threadIdx.x % 32, sums_at[CELLS];
@@ -144,14 +147,13 @@ RESIDENT_KERNEL(THREADS) recurrence(const GRID_CONSTANT Job job) {
 #pragma unroll
   for (int i = 0; i < CELLS; i++) {
     self.locate(cells[i], job, i);
-    cells[i].h = cells[i].state(job, job.initial_hidden);
-    cells[i].c = cells[i].state(job, job.initial_cell);
+    cells[i].load_state(job);
     cells[i].load(columns, 0);
     scales[i] = initial_scale(job, cells[i]);
-    sums_at[i] = pinned(16 * self.unit_tile * TILE_VECTORS + result_index(self.row, self.column(i)));
+    sums_at[i] = pinned(4 * GATES * self.unit_tile * TILE_VECTORS + result_index(self.row, self.column(i)));
   }
   bool has_cells = self.has_cells(), for_backward = job.cells != nullptr;
-  const Score* prefetched = pinned(columns.gates + lane % 4 * UNITS);
+  const Score* prefetched = pinned(columns.gates + lane % GATES * UNITS);
   int partials_at =
       pinned(Gates::depth_warp() * PARTIAL_VECTORS + Gates::first_tile() * TILE_VECTORS + Gates::own_slot());
 
@@ -165,7 +167,7 @@ RESIDENT_KERNEL(THREADS) recurrence(const GRID_CONSTANT Job job) {
   auto send_h = [&](int round) {
 #pragma unroll
     for (int i = 0; i < CELLS; i++) {
-      Real h = cells[i].h * (round == 0 ? scales[i].up : h_scale.up);
+      Real h = cells[i].h * (round == 0 || !TWO_STATES ? scales[i].up : h_scale.up);
       store_operand(staging, staged_at + operand_offset(32 * i), marked_operand(h, round));
     }
     __syncwarp();
@@ -199,15 +201,15 @@ RESIDENT_KERNEL(THREADS) recurrence(const GRID_CONSTANT Job job) {
     if (!has_cells) continue;
 #pragma unroll
     for (int i = 0; i < CELLS; i++) {
-      Real recurrent[4];
+      Real recurrent[GATES];
 #pragma unroll
-      for (int j = 0; j < 4 * Gates::DEPTH_WARPS; j++) {
-        float part = ((const float*)partials)[sums_at[i] + 4 * (j / 4 * PARTIAL_VECTORS + j % 4 * TILE_VECTORS)];
-        recurrent[j % 4] = j < 4 ? part : recurrent[j % 4] + part;
+      for (int j = 0; j < GATES * Gates::DEPTH_WARPS; j++) {
+        float part = ((const float*)partials)[sums_at[i] + 4 * (j / GATES * PARTIAL_VECTORS + j % GATES * TILE_VECTORS)];
+        recurrent[j % GATES] = j < GATES ? part : recurrent[j % GATES] + part;
       }
 #pragma unroll
-      for (int gate = 0; IS_SCALED && gate < 4; gate++) recurrent[gate] *= scales[i].down * weight_scale.down;
-      scales[i].down = h_scale.down;
+      for (int gate = 0; IS_SCALED && gate < GATES; gate++) recurrent[gate] *= scales[i].down * weight_scale.down;
+      if (TWO_STATES) scales[i].down = h_scale.down;
       cells[i].advance(step, own, recurrent);
     }
     if (step + 1 < self.steps) send_h(step + 1);
@@ -215,7 +217,7 @@ RESIDENT_KERNEL(THREADS) recurrence(const GRID_CONSTANT Job job) {
     for (int i = 0; i < CELLS; i++) {
       cells[i].load(columns, step + 1);
       cells[i].store(columns, step, for_backward);
-      const Score* ahead = in_row<4>(prefetched, cells[i].row(step + PREFETCH_STEPS));
+      const Score* ahead = in_row<SAVED_GATES>(prefetched, cells[i].row(step + PREFETCH_STEPS));
       if (cells[i].active(step + PREFETCH_STEPS)) prefetch_to_l2(ahead);
     }
   }
@@ -229,7 +231,8 @@ RESIDENT_KERNEL(THREADS) recurrence(const GRID_CONSTANT Job job) {
 
 #else
 
-using Hidden = Product<BLOCKS * UNIT_TILES, 4 * UNIT_TILES / PER_WORD, WARPS>;
+constexpr int DZ_CHUNKS = ceil_div(GATES * UNIT_TILES, PER_WORD);  // an odd number of gates may leave room for zeros
+using Hidden = Product<BLOCKS * UNIT_TILES, DZ_CHUNKS, WARPS>;
 constexpr int SHARE_VECTORS = UNIT_TILES * TILE_VECTORS, MESSAGES = BLOCKS * SHARE_VECTORS;
 // Through the L2 the bytes count, so a layer of halves rounds its shares to halves, and two fill a message.
 constexpr int PER_MESSAGE = EXCHANGE == THROUGH_L2 && OPERANDS == HALVES ? 2 : 1;
@@ -292,7 +295,7 @@ RESIDENT_KERNEL(THREADS) recurrence(const GRID_CONSTANT Job job) {
   ShareInbox inbox((uint4*)shared_memory());
   Share* mailboxes = (Share*)job.mailboxes + (i64)self.group * 2 * BLOCKS * MESSAGES;
   auto mailbox = [&](int round, int rank) { return mailboxes + ((round & 1) * BLOCKS + rank) * MESSAGES; };
-  UnitParameters own(job, self.direction, self.unit());
+  Unit own = unit_of(job, self.direction, self.unit());
   Columns columns = self.columns(job);
   BackwardCell cells[CELLS] = {};
   Real sums[SUMMED_ROWS] = {};
@@ -310,12 +313,12 @@ RESIDENT_KERNEL(THREADS) recurrence(const GRID_CONSTANT Job job) {
   constexpr int DZ_STRIDE = 4 * PER_WORD * Hidden::STRIDE;
   int dz_at = pinned(operand_offset(self.column(0) * DZ_STRIDE + 16 * self.unit_tile + self.row));
   int first_tile = uniform(Hidden::first_tile()), share_at = pinned(self.rank * SHARE_VECTORS + Hidden::own_slot());
-  // Of each eight lanes, four ask for a gate, two for the output's gradient and two for the cell state.
+  // Of each eight lanes, four ask for a saved value, two for the output's gradient and two for the cell state.
   int array = self.row % 8;
   const char* prefetched = pinned(array < 4   ? (const char*)(columns.gates + array * UNITS)
                                   : array < 6 ? (const char*)columns.d_output
                                               : (const char*)columns.cells);
-  int prefetched_stride = pinned(UNITS * (int)(array < 4   ? 4 * sizeof(Score)
+  int prefetched_stride = pinned(UNITS * (int)(array < 4   ? SAVED_GATES * sizeof(Score)
                                                : array < 6 ? sizeof(Score)
                                                            : sizeof(Real)));
 
@@ -328,8 +331,8 @@ RESIDENT_KERNEL(THREADS) recurrence(const GRID_CONSTANT Job job) {
       if (!has_cells) continue;
       cells[i].retreat(step, own, sums);
       if constexpr (IS_SCALED) {
-        const Real* dz = cells[i].dz;
-        largest[i] = max_over_lanes<16>(magnitude(fmax(fmax(fabs(dz[0]), fabs(dz[1])), fmax(fabs(dz[2]), fabs(dz[3])))));
+        auto size = [&](int gate) { return fabs(cells[i].hidden_dz(gate % GATES)); };
+        largest[i] = max_over_lanes<16>(magnitude(fmax(fmax(size(0), size(1)), fmax(size(2), size(3)))));
         if (UNIT_TILES > 1 && self.row == 0) scales.largest[self.column(i)][self.unit_tile] = largest[i];
       }
       cells[i].load(columns, step - 1);
@@ -345,9 +348,9 @@ RESIDENT_KERNEL(THREADS) recurrence(const GRID_CONSTANT Job job) {
       if (IS_SCALED && self.unit_tile + self.row == 0)
         scales.undoing[round & 1][self.column(i)] = scale.down * weight_scale.down;
 #pragma unroll
-      for (int gate = 0; gate < 4; gate++)
+      for (int gate = 0; gate < DZ_CHUNKS * PER_WORD / UNIT_TILES; gate++)
         store_operand(operand, dz_at + operand_offset(2 * i * PAIR_WARPS * DZ_STRIDE + gate * BLOCK_UNITS),
-                      operand_bits(cells[i].dz[gate] * scale.up));
+                      gate < GATES ? operand_bits(cells[i].hidden_dz(gate % GATES) * scale.up) : 0);
     }
     __syncthreads();
     float undoing[OCTETS][2];
@@ -368,7 +371,7 @@ RESIDENT_KERNEL(THREADS) recurrence(const GRID_CONSTANT Job job) {
     });
 #pragma unroll
     for (int i = 0; i < CELLS; i++) {
-      cells[i].store_dz(in_row<4>(columns.dz, cells[i].row(step)), cells[i].active(step));
+      cells[i].store_dz(columns, cells[i].row(step), cells[i].active(step));
       const char* ahead = strided(prefetched, cells[i].row(step - PREFETCH_STEPS), prefetched_stride);
       if (cells[i].active(step - PREFETCH_STEPS)) prefetch_to_l2(ahead);
     }
@@ -387,7 +390,7 @@ RESIDENT_KERNEL(THREADS) recurrence(const GRID_CONSTANT Job job) {
 #pragma unroll
   for (int i = 0; i < CELLS; i++) {
     cells[i].store_state(job);
-    cells[i].store_dz(job.step_dz + cells[i].state_index(job, 4), cells[i].exists && job.initial_hidden != nullptr);
+    if (cells[i].exists && job.initial_hidden != nullptr) cells[i].store_step_dz(job);
     // The first cell's sequence gets all of the thread's sums; they are added over the batch anyway.
 #pragma unroll
     for (int part = 0; part < SUMMED_ROWS; part++)

@@ -6,7 +6,7 @@
 // With a projection, the cells see h before it, and cuBLAS projects it between launches. The kernels move the
 // projected h, or its gradient, between the rows of a step and those of its frames; that takes one launch more.
 #define TENSOR_CORE_GRADE false
-#include "rnn/cells/lstm.cuh"
+#include "rnn/cuda/cell.cuh"
 
 constexpr int THREADS = 128;
 
@@ -37,15 +37,15 @@ KERNEL(THREADS) step_forward(const GRID_CONSTANT Job job) {
   ForwardCell cell = {};
   locate(cell, job);
   if (!cell.exists) return;
-  cell.h = cell.state(job, job.step == 0 ? job.initial_hidden : job.final_hidden);
-  cell.c = cell.state(job, job.step == 0 ? job.initial_cell : job.carried);
+  if (job.step == 0) cell.load_state(job);
+  else cell.h = cell.state(job, job.final_hidden), cell.c = cell.state(job, job.carried);
   Columns columns(job, cell.unit);
-  Real recurrent[4] = {};
+  Real recurrent[GATES] = {};
 #pragma unroll
-  for (int gate = 0; gate < 4; gate++)
-    if (job.product != nullptr) recurrent[gate] = job.product[cell.state_index(job, 4) + gate * UNITS];
+  for (int gate = 0; gate < GATES; gate++)
+    if (job.product != nullptr) recurrent[gate] = job.product[cell.state_index(job, GATES) + gate * UNITS];
   cell.load(columns, job.step);
-  cell.advance(job.step, UnitParameters(job, cell.direction, cell.unit), recurrent);
+  cell.advance(job.step, unit_of(job, cell.direction, cell.unit), recurrent);
   __syncwarp();
   cell.store(columns, job.step, job.cells != nullptr);
   if (pads(cell, job)) cell.pad(job, columns, job.step);
@@ -66,22 +66,21 @@ KERNEL(THREADS) step_backward(const GRID_CONSTANT Job job) {
   Columns columns(job, cell.unit);
   cell.dh = is_first ? cell.state(job, job.d_final_hidden) : cell.state(job, job.product);
   cell.dc = is_first ? cell.state(job, job.d_final_cell) : cell.state(job, job.carried);
-  auto changes = [](int part) { return PEEPHOLES || part < 4; };
   Real sums[SUMMED_ROWS];
 #pragma unroll
   for (int part = 0; part < SUMMED_ROWS; part++)
-    sums[part] = is_first || !changes(part) ? 0 : cell.own_sums(job)[part * UNITS];
+    sums[part] = is_first || part >= CHANGING_ROWS ? 0 : cell.own_sums(job)[part * UNITS];
   cell.load(columns, job.step, job.projection == 0);
-  cell.retreat(job.step, UnitParameters(job, cell.direction, cell.unit), sums);
-  cell.store_dz(in_row<4>(columns.dz, cell.row(job.step)), cell.active(job.step));
-  cell.store_dz(job.step_dz + cell.state_index(job, 4), true);
+  cell.retreat(job.step, unit_of(job, cell.direction, cell.unit), sums);
+  cell.store_dz(columns, cell.row(job.step), cell.active(job.step));
+  cell.store_step_dz(job);
   if (pads(cell, job)) cell.pad(job, columns, job.step);
   if (cell.active(job.step)) cell.dh = 0;
   job.product[cell.state_index(job)] = cell.dh, job.carried[cell.state_index(job)] = cell.dc;
   if (job.step == 0) cell.store_state(job);
 #pragma unroll
   for (int part = 0; part < SUMMED_ROWS; part++)
-    if (is_first || changes(part)) cell.own_sums(job)[part * UNITS] = sums[part];
+    if (is_first || part < CHANGING_ROWS) cell.own_sums(job)[part * UNITS] = sums[part];
   if (job.projected_steps != nullptr) keep_projected(cell, job, job.step);
   // What the step before gets from outside. cuBLAS adds what it gets from this one.
   share_projected(cell, job, cell.row(job.step - 1), [&](i64 latest, i64 frame) {

@@ -59,7 +59,7 @@ def _operand_formats(card: Card, layer: Layer, backward: bool) -> list[int]:
     if layer.dtype == "float16" or (layer.dtype == "bfloat16" and card.capability >= 80):
         return [HALVES]
     activations, tf32 = layer.settings.activations, _has_tf32(card, layer)
-    can_scale = backward or not {activations.output_gate, activations.state} & {RELU, LINEAR}  # h is then at most 1
+    can_scale = backward or not {activations.output_gate, activations.state} & {RELU, LINEAR}  # h then cannot grow
     return [TF32] * tf32 + [SCALED if tf32 or layer.dtype == "bfloat16" else SPLIT] * can_scale
 
 
@@ -68,6 +68,6 @@ def quickest(gpu: Gpu, card: Card, layer: Layer, sequences: int, backward: bool)
     options = [
         (division, costs.persistent(division, layer.directions, sequences, division.resident_groups(gpu)))
         for operands in _operand_formats(card, layer, backward)
-        for division in candidates(gpu, card, layer.units, operands, backward)
+        for division in candidates(gpu, card, layer.units, layer.cell.gates, operands, backward)
     ]
     return min(options, key=lambda option: option[1].of(_USUAL_STEPS), default=(None, Cost(0, math.inf)))

@@ -1,7 +1,6 @@
 // Adds the sequences' sums up into the gradients of the biases and peepholes, in a fixed order.
 // A block owns 32 columns, and each of its warps every eighth sequence. One barrier comes before the last sum.
-#define TENSOR_CORE_GRADE false
-#include "rnn/cells/lstm.cuh"
+#include "rnn/cuda/job.cuh"
 
 constexpr int WARPS = 8, COLUMNS = DIRECTIONS * SUMMED_ROWS * UNITS;
 
@@ -16,9 +15,10 @@ KERNEL(32 * WARPS) add_up(const GRID_CONSTANT Job job) {
   __syncthreads();
   if (threadIdx.x >= 32 || column >= COLUMNS) return;
   for (int warp = 1; warp < WARPS; warp++) total += parts[32 * warp + threadIdx.x];
-  // The two biases get a copy each, because a gradient is scaled and clipped in place.
+  // Two biases with the same gradient get a copy each, because a gradient is scaled and clipped in place.
+  constexpr int COPIED = TWO_DZ ? 0 : GATES;
   int index = column % (SUMMED_ROWS * UNITS);
-  Score* vectors = job.d_vectors + column / (SUMMED_ROWS * UNITS) * (SUMMED_ROWS + 4) * UNITS;
-  vectors[4 * UNITS + index] = narrow(total);
-  if (index < 4 * UNITS) vectors[index] = narrow(total);
+  Score* vectors = job.d_vectors + column / (SUMMED_ROWS * UNITS) * (SUMMED_ROWS + COPIED) * UNITS;
+  vectors[COPIED * UNITS + index] = narrow(total);
+  if (index < COPIED * UNITS) vectors[index] = narrow(total);
 }

@@ -17,14 +17,18 @@ _PACKAGE = Path(__file__).parents[2]
 
 
 class Program:
-    """A `.cu` file. It names its headers by their paths in the package."""
+    """A `.cu` file. It names its headers by their paths in the package, or by a key of `chosen`."""
 
-    def __init__(self, module_file: str, name: str) -> None:
-        self.path = Path(module_file).with_name(name)
+    def __init__(self, module_file: str, name: str, **chosen: str) -> None:
+        self.path, self._chosen = Path(module_file).with_name(name), chosen
+
+    def _read(self, path: Path) -> str:
+        text = path.read_text(encoding="utf-8")
+        return re.sub(r"^#include (\w+)", lambda match: f'#include "{self._chosen[match[1]]}"', text, flags=re.M)
 
     @functools.cached_property
     def _text(self) -> str:
-        return self.path.read_text(encoding="utf-8")
+        return self._read(self.path)
 
     @functools.cached_property
     def headers(self) -> dict[str, str]:
@@ -33,7 +37,7 @@ class Program:
         while waiting:
             for name in re.findall(r'^#include "(.+)"', waiting.pop(), re.M):
                 if name not in found:
-                    found[name] = (_PACKAGE / name).read_text(encoding="utf-8")
+                    found[name] = self._read(_PACKAGE / name)
                     waiting.append(found[name])
         return found
 

@@ -27,8 +27,8 @@ _MOST_CALLS = 256
 _calls: dict[Hashable, plan.Call] = {}  # that have no lengths and needed no casts, by all that their checks looked at
 
 
-def run_stack(given: Tensors, lengths: Integers, form: Form) -> Sequence[Tensor]:
-    """The output and the final h and c, in the dtype of x. If the call is direct, it is one node of autograd's."""
+def run_stack(given: Tensors, lengths: Integers, form: Form) -> Tensors:
+    """The output, the final h, and c or None, in the dtype of x. A direct call is one node of autograd's."""
     key = None
     if lengths is None and (addresses := gate.dense_addresses(given)):
         kinds = [None if each is None else (each.shape, each.dtype, each.device) for each in given]
@@ -50,7 +50,7 @@ def run_stack(given: Tensors, lengths: Integers, form: Form) -> Sequence[Tensor]
                 _calls.clear()
             _calls[key] = call
     dtype = given[0].dtype
-    return results if tensors[0].dtype == dtype else [result.to(dtype) for result in results]
+    return results if tensors[0].dtype == dtype else [None if each is None else each.to(dtype) for each in results]
 
 
 def layer_on_gates(tensors: Tensors, lengths: np.ndarray, form: Form) -> tuple[plan.Call, Results]:

@@ -1,11 +1,26 @@
 """A layer in torch's own operations, a step at a time. It is slow, and can be differentiated in every way."""
 
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
-from ctckit.rnn.layer import CLAMPED_SIGMOID, HARD_SIGMOID, LINEAR, RELU, SIGMOID, TANH, Inputs, Settings, Weights
+from ctckit.rnn.layer import (
+    CLAMPED_SIGMOID,
+    GRU,
+    HARD_SIGMOID,
+    LINEAR,
+    LSTM,
+    RELU,
+    SIGMOID,
+    TANH,
+    Cell,
+    Inputs,
+    Settings,
+    Weights,
+)
 
 _ACTIVATIONS: dict[int, Callable[[Tensor], Tensor]] = {
     SIGMOID: torch.sigmoid,
@@ -17,16 +32,25 @@ _ACTIVATIONS: dict[int, Callable[[Tensor], Tensor]] = {
 }
 
 
-def _lstm_cell(z: Tensor, c: Tensor, peepholes: Tensor | None, settings: Settings) -> tuple[Tensor, Tensor]:
+def _lstm(z: Tensor, hidden_z: Tensor, c: Tensor, peepholes: Tensor | None, settings: Settings) -> tuple[Tensor, ...]:
     gate, candidate, state, output_gate = (_ACTIVATIONS[kind] for kind in settings.activations)
-    z_input, z_forget, z_candidate, z_output = z.chunk(4, -1)
+    z_input, z_forget, z_candidate, z_output = (z + hidden_z).chunk(4, -1)
     if peepholes is not None:
         z_input, z_forget = z_input + peepholes[0] * c, z_forget + peepholes[1] * c
     c = gate(z_forget) * c + gate(z_input) * candidate(z_candidate)
     return output_gate(z_output if peepholes is None else z_output + peepholes[2] * c) * state(c), c
 
 
-def run_layer(inputs: Inputs, lengths: Tensor | None, settings: Settings) -> tuple[Tensor, ...]:
+def _gru(z: Tensor, hidden_z: Tensor, c: Tensor, *_: object) -> tuple[Tensor, ...]:
+    (x_reset, x_update, x_candidate), (h_reset, h_update, h_candidate) = z.chunk(3, -1), hidden_z.chunk(3, -1)
+    candidate = torch.tanh(x_candidate + torch.sigmoid(x_reset + h_reset) * h_candidate)
+    return (candidate + torch.sigmoid(x_update + h_update) * (c - candidate),) * 2
+
+
+_STEPS: dict[Cell, Callable[..., tuple[Tensor, ...]]] = {LSTM: _lstm, GRU: _gru}  # each returns h and c
+
+
+def run_layer(inputs: Inputs, lengths: Tensor | None, settings: Settings) -> tuple[Any, ...]:
     """A length out of range makes its sequence NaN, as on the GPU."""
     dtype, (steps, sequences, _) = inputs.x.dtype, inputs.x.shape
     inputs = Inputs(*[None if each is None else each.to(torch.promote_types(dtype, torch.float32)) for each in inputs])
@@ -37,11 +61,12 @@ def run_layer(inputs: Inputs, lengths: Tensor | None, settings: Settings) -> tup
     def one_direction(direction: int, weights: Weights[Tensor]) -> tuple[Tensor, ...]:
         h, c = (zeros if state is None else state[direction] for state in (inputs.initial_hidden, inputs.initial_cell))
         gates = x @ weights.input.T if x.shape[2] == weights.input.shape[1] else x
-        if weights.input_bias is not None and weights.hidden_bias is not None:
-            gates = gates + (weights.input_bias + weights.hidden_bias)
+        gates = gates if weights.input_bias is None else gates + weights.input_bias
+        c = c if settings.cell.two_states else h
         outputs, by_step = [zeros] * steps, gates.unbind()
         for step in reversed(range(steps)) if direction or settings.reverse else range(steps):
-            new_h, new_c = _lstm_cell(by_step[step] + h @ weights.hidden.T, c, weights.peepholes, settings)
+            hidden_z = functional.linear(h, weights.hidden, weights.hidden_bias)
+            new_h, new_c = _STEPS[settings.cell](by_step[step], hidden_z, c, weights.peepholes, settings)
             h, c, outputs[step] = (
                 new_h.where(in_use[step], h),
                 new_c.where(in_use[step], c),
@@ -52,4 +77,5 @@ def run_layer(inputs: Inputs, lengths: Tensor | None, settings: Settings) -> tup
     with torch.autocast(x.device.type if not x.is_meta else "cpu", enabled=False):
         outputs, hiddens, cells = zip(*[one_direction(*each) for each in enumerate(inputs.directions())], strict=True)
     results = torch.cat(outputs, 2), torch.stack(hiddens), torch.stack(cells)
-    return tuple(result.where((counts >= 0) & (counts <= steps), torch.nan).to(dtype) for result in results)
+    output, h, c = (result.where((counts >= 0) & (counts <= steps), torch.nan).to(dtype) for result in results)
+    return output, h, c if settings.cell.two_states else None

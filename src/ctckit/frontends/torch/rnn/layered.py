@@ -14,7 +14,7 @@ from ctckit.runtime.arrays import Integers
 RunLayer = Callable[[Inputs, Any, Settings], Sequence[Tensor]]
 
 
-def run(run_layer: RunLayer, tensors: Sequence[Any], lengths: Integers, form: Form) -> Sequence[Tensor]:
+def run(run_layer: RunLayer, tensors: Sequence[Any], lengths: Integers, form: Form) -> Sequence[Any]:
     (x, *states), parameters, names = tensors[:3], tensors[3:], form.names
     if form.one_step:
         x, *states = (None if each is None else each[None] for each in (x, *states))
@@ -32,8 +32,8 @@ def run(run_layer: RunLayer, tensors: Sequence[Any], lengths: Integers, form: Fo
         hiddens.append(h)
         cells.append(c)
     if form.one_step:
-        return x[0], h[0], c[0]
-    return (x, h, c) if count == 1 else (x, torch.cat(hiddens), torch.cat(cells))
+        return x[0], h[0], None if c is None else c[0]
+    return (x, h, c) if count == 1 else (x, torch.cat(hiddens), None if c is None else torch.cat(cells))
 
 
 def _counts(x: Tensor, lengths: Integers) -> Tensor:

@@ -1,5 +1,6 @@
-"""A layer's two operators and their derivatives, and what the direct route shares with them."""
+"""Each cell's two operators and their derivatives, and what the direct route shares with them."""
 
+import functools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -12,7 +13,7 @@ from ctckit.frontends.torch.devices import NAMES, device_of, runs_on_gpu
 from ctckit.frontends.torch.gate import Context
 from ctckit.frontends.torch.rnn import definition
 from ctckit.rnn import plan
-from ctckit.rnn.layer import Activations, Form, Inputs, Settings, Stack, Wanted
+from ctckit.rnn.layer import CELLS, Activations, Cell, Form, Inputs, Settings, Stack, Wanted
 from ctckit.rnn.plan import Gradients, Results
 from ctckit.runtime.arrays import Integers, real_dtype
 from ctckit.runtime.steps import Output
@@ -28,7 +29,7 @@ def float32_precision(form: Form) -> str:
 def begin(tensors: Sequence[Any], lengths: Integers, form: Form) -> plan.Call:
     device, settings = device_of(tensors[0]), form.settings
     if device.gpu is not None and settings.allow_tf32 is None and tensors[0].dtype == torch.float32:
-        form = Form(*form[:2], Settings(*settings[:2], float32_precision(form) == "tf32"), form.one_step)
+        form = Form(*form[:2], Settings(*settings[:2], float32_precision(form) == "tf32", settings.cell), form.one_step)
     return plan.Call(device, tensors, lengths, form)
 
 
@@ -58,20 +59,23 @@ def _by_name(inputs: Inputs, settings: Settings, needs: Inputs, found: Gradients
 
 
 def forward(inputs: Inputs, lengths: Tensor | None, settings: Settings, save: bool) -> Results:
-    return Results(*_layer(*inputs, lengths, *settings.activations, settings.reverse, save, settings.allow_tf32))
+    common, cell = (*inputs, lengths, *settings.activations, settings.reverse), settings.cell
+    output, h, c, saved = _LAYERS[cell.name](*common, save, settings.allow_tf32)
+    return Results(output, h, c if cell.two_states else None, saved)
 
 
 def _call_backward(
     inputs: Inputs, lengths: Tensor | None, settings: Settings, results: Results, upstream: Results, wanted: Wanted
 ) -> Gradients:
     common = *inputs, lengths, *settings.activations, settings.reverse
-    return Gradients(*_gradients(*upstream[:3], results.output, results.saved, *common, *wanted, settings.allow_tf32))
+    operator, dc = _GRADIENTS[settings.cell.name], upstream.final_cell if settings.cell.two_states else None
+    return Gradients(*operator(*upstream[:2], dc, results.output, results.saved, *common, *wanted, settings.allow_tf32))
 
 
-def _parsed(arguments: Sequence[Any], flags: int) -> tuple[Inputs, Tensor | None, Settings, Sequence[bool]]:
+def _parsed(cell: Cell, arguments: Sequence[Any], flags: int) -> tuple[Inputs, Tensor | None, Settings, Sequence[bool]]:
     """_ARGUMENTS, then so many flags, and then `allow_tf32` unless it is the default."""
     lengths, gate, candidate, state, output_gate, reverse, *rest = arguments[INPUTS:]
-    settings = Settings(Activations(gate, candidate, state, output_gate), reverse, *rest[flags:])
+    settings = Settings(Activations(gate, candidate, state, output_gate), reverse, *rest[flags:])._replace(cell=cell)
     return Inputs(*arguments[:INPUTS]), lengths, settings, rest[:flags]
 
 
@@ -92,24 +96,26 @@ def _fitting(inputs: Inputs) -> Inputs:
     )
 
 
-def _forward(*arguments: object) -> tuple[Tensor, ...]:
-    inputs, lengths, settings, (save,) = _parsed(arguments, 1)
+def _forward(cell: Cell, *arguments: object) -> tuple[Tensor, ...]:
+    inputs, lengths, settings, (save,) = _parsed(cell, arguments, 1)
     tensors, form = _fitting(inputs).as_stack(settings)
     return operators.or_empty(inputs.x, begin(tensors, lengths, form).forward(addresses_of(tensors), save))
 
 
-def _forward_shapes(*arguments: object) -> tuple[Tensor, ...]:
-    inputs, _, settings, (save,) = _parsed(arguments, 1)
+def _forward_shapes(cell: Cell, *arguments: object) -> tuple[Tensor, ...]:
+    inputs, _, settings, (save,) = _parsed(cell, arguments, 1)
     outputs = plan.outputs(*_described(inputs, settings), save, runs_on_gpu(inputs.x))
     return operators.or_empty(inputs.x, Results(**operators.fakes(inputs.x, outputs)))
 
 
-def _backward(d_output: Tensor, dh: Tensor, dc: Tensor, output: Tensor, saved: Tensor, *rest: object) -> tuple:
-    inputs, lengths, settings, wanted = _parsed(rest, len(Wanted._fields))
+def _backward(
+    cell: Cell, d_output: Tensor, dh: Tensor, dc: Tensor, output: Tensor, saved: Tensor, *rest: object
+) -> tuple:
+    inputs, lengths, settings, wanted = _parsed(cell, rest, len(Wanted._fields))
     tensors, form = _fitting(inputs).as_stack(settings)
     outputs = plan.outputs(*_described(inputs, settings), True, runs_on_gpu(inputs.x))
     results, upstream = (
-        Results(*[operators.fitting(name, t, outputs[name], inputs.x) for name, t in each._asdict().items()])
+        Results(**{name: operators.fitting(name, getattr(each, name), outputs[name], inputs.x) for name in outputs})
         for each in (Results(output, None, None, saved), Results(d_output, dh, dc))
     )
     addresses = addresses_of([*tensors, results.output, results.saved, *upstream[:3]])
@@ -117,14 +123,16 @@ def _backward(d_output: Tensor, dh: Tensor, dc: Tensor, output: Tensor, saved: T
     return operators.or_empty(inputs.x, found)
 
 
-def _backward_shapes(d_output: Tensor, dh: Tensor, dc: Tensor, output: Tensor, saved: Tensor, *rest: object) -> tuple:
-    inputs, _, settings, wanted = _parsed(rest, len(Wanted._fields))
+def _backward_shapes(
+    cell: Cell, d_output: Tensor, dh: Tensor, dc: Tensor, output: Tensor, saved: Tensor, *rest: object
+) -> tuple:
+    inputs, _, settings, wanted = _parsed(cell, rest, len(Wanted._fields))
     found = operators.fakes(inputs.x, plan.gradients(*_described(inputs, settings), Wanted(*wanted)))
     return operators.or_empty(inputs.x, Gradients(**found))
 
 
-def _setup_first(ctx: Context, inputs: Sequence[Any], output: Sequence[Tensor]) -> None:
-    tensors, lengths, ctx.settings, (ctx.has_saved,) = _parsed(inputs, 1)
+def _setup_first(cell: Cell, ctx: Context, inputs: Sequence[Any], output: Sequence[Tensor]) -> None:
+    tensors, lengths, ctx.settings, (ctx.has_saved,) = _parsed(cell, inputs, 1)
     ctx.save_for_backward(Results(*output).output, Results(*output).saved, lengths, *tensors)
     ctx.set_materialize_grads(False)
 
@@ -140,9 +148,9 @@ def _first_derivative(ctx: Context, d_output: Tensor | None, *others: Tensor | N
     return *_by_name(inputs, ctx.settings, needs, found), *[None] * (len(ctx.needs_input_grad) - INPUTS)
 
 
-def _setup_second(ctx: Context, inputs: Sequence[Any], output: Sequence[Tensor]) -> None:
+def _setup_second(cell: Cell, ctx: Context, inputs: Sequence[Any], output: Sequence[Tensor]) -> None:
     d_output, dh, dc, _, _, *rest = inputs
-    tensors, lengths, ctx.settings, ctx.wanted = _parsed(rest, len(Wanted._fields))
+    tensors, lengths, ctx.settings, ctx.wanted = _parsed(cell, rest, len(Wanted._fields))
     ctx.save_for_backward(lengths, d_output, dh, dc, *tensors)
 
 
@@ -177,16 +185,19 @@ _ARGUMENTS = (
     + ", int gate, int candidate, int state, int output_gate, bool reverse"
 )
 _ENDING = "bool? allow_tf32=None) -> (Tensor, Tensor, Tensor, Tensor)"
-_layer = operators.define(
-    f"lstm({_ARGUMENTS}, bool save, {_ENDING}",
-    _forward,
-    _forward_shapes,
-    operators.Gradient(_setup_first, _first_derivative),
-)
-_gradients = operators.define(
-    f"lstm_backward(Tensor d_output, Tensor? dh, Tensor? dc, Tensor output, Tensor saved, {_ARGUMENTS}, "
-    f"bool wants_x, bool wants_weights, bool wants_state, {_ENDING}",
-    _backward,
-    _backward_shapes,
-    operators.Gradient(_setup_second, _second_derivative),
-)
+# Every cell's operators have one schema. What a cell lacks is None among the arguments, and empty among the results.
+_LAYERS, _GRADIENTS = {}, {}
+for _cell in CELLS:
+    _LAYERS[_cell.name] = operators.define(
+        f"{_cell.name}({_ARGUMENTS}, bool save, {_ENDING}",
+        functools.partial(_forward, _cell),
+        functools.partial(_forward_shapes, _cell),
+        operators.Gradient(functools.partial(_setup_first, _cell), _first_derivative),
+    )
+    _GRADIENTS[_cell.name] = operators.define(
+        f"{_cell.name}_backward(Tensor d_output, Tensor? dh, Tensor? dc, Tensor output, Tensor saved, {_ARGUMENTS}, "
+        f"bool wants_x, bool wants_weights, bool wants_state, {_ENDING}",
+        functools.partial(_backward, _cell),
+        functools.partial(_backward_shapes, _cell),
+        operators.Gradient(functools.partial(_setup_second, _cell), _second_derivative),
+    )

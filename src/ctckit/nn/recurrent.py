@@ -1,0 +1,198 @@
+"""What the recurrent modules share: torch's calling conventions, with lengths, over any kind of cell."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+from torch.nn.utils.rnn import PackedSequence, pack_padded_sequence, pad_packed_sequence
+
+from ctckit.frontends.torch.gate import dense
+from ctckit.frontends.torch.rnn import run_stack
+from ctckit.nn.compiling import allow_tracing
+from ctckit.rnn.layer import ACTIVATIONS, Activations, Cell, Form, Settings
+from ctckit.runtime.arrays import Integers
+from ctckit.runtime.frontends import refuse_packed
+
+States = Sequence[Any]  # h and c, each a tensor or None
+
+
+def _layout(
+    cell: Cell,
+    layers: int,
+    bidirectional: bool,
+    bias: bool,
+    peepholes: bool,
+    projects: bool,
+    reverse: bool,
+    *activations: str,
+) -> tuple[Form, list[str]]:
+    """With the parameters' names, in the form's order. A module of one step has 0 layers."""
+    stems = {"input_weights": "weight_ih", "hidden_weights": "weight_hh"}
+    stems |= {"input_bias": "bias_ih", "hidden_bias": "bias_hh"} if bias else {}
+    stems |= {"peepholes": "weight_peephole"} if peepholes else {}
+    stems |= {"projection": "weight_hr"} if projects else {}
+    settings = Settings(Activations(*[ACTIVATIONS.index(name) for name in activations]), reverse, None, cell)
+    names = [stem + suffix for suffix in suffixes(layers, bidirectional) for stem in stems.values()]
+    return Form(tuple(stems), 2 if bidirectional else 1, settings, layers == 0), names
+
+
+_known_layout = functools.cache(_layout)
+
+
+def suffixes(layers: int, bidirectional: bool) -> list[str]:
+    ends = ["", "_reverse"] if bidirectional else [""]
+    return [f"_l{layer}{end}" for layer in range(layers) for end in ends] or [""]
+
+
+class Recurrent(torch.nn.Module):
+    """What we add to torch's modules. The defaults are on the class, so that `accelerate` need set nothing."""
+
+    _cell: Cell
+    hidden_size: int
+    input_size: int
+    bias: bool
+    peepholes = False
+    reverse = False
+    gate_activation = "sigmoid"
+    candidate_activation = "tanh"
+    state_activation = "tanh"
+    output_gate_activation: str | None = None
+
+    def _extras(self) -> list[str]:
+        """The settings that torch's module lacks."""
+        names = "peepholes", "gate_activation", "candidate_activation", "state_activation", "reverse"
+        changed = [name for name in names if getattr(self, name) != getattr(Recurrent, name)]
+        changed += ["output_gate_activation"] if self.output_gate_activation not in (None, self.gate_activation) else []
+        return [f"{name}={getattr(self, name)!r}" for name in changed]
+
+    def extra_repr(self) -> str:
+        return ", ".join([super().extra_repr(), *self._extras()])
+
+    def _stack(self, layers: int, bidirectional: bool, projects: bool) -> tuple[Form, list[Tensor | None]]:
+        gate = self.gate_activation
+        activations = gate, self.candidate_activation, self.state_activation, self.output_gate_activation or gate
+        layout = _layout if torch.compiler.is_dynamo_compiling() else _known_layout
+        options = layers, bidirectional, self.bias, self.peepholes, projects, self.reverse
+        form, names = layout(self._cell, *options, *activations)
+        # A module finds a parameter only after the usual lookup has raised an exception, which takes microseconds.
+        own, replaced = self._parameters, self.__dict__
+        return form, [own[name] if name in own and name not in replaced else getattr(self, name) for name in names]
+
+    def _checked_input(self, x: Tensor, weight: Tensor, ranks: tuple[int, int]) -> Tensor:
+        """`x` in the dtype that the layer will compute in."""
+        if not isinstance(x, Tensor):
+            refuse_packed("input", x)
+            raise TypeError(f"input must be a torch tensor, not {type(x).__name__}")
+        # In a trace sizes are tensors, and the operator checks them at every call.
+        if dense("input", x).dim() not in ranks or (not torch.jit.is_tracing() and x.shape[-1] != self.input_size):
+            raise ValueError(
+                f"input must have {ranks[0]} or {ranks[1]} axes, the last of size {self.input_size}, "
+                f"but is shaped {tuple(x.shape)}"
+            )
+        if (device := x.device) != weight.device:
+            raise ValueError(f"input is on {x.device}, but the weights are on {weight.device}")
+        kind = "cuda" if x.is_cuda else device.type
+        if kind != "meta" and torch.is_autocast_enabled(kind) and x.is_floating_point() and x.dtype != torch.float64:
+            return x.to(torch.get_autocast_dtype(kind))
+        if x.dtype != weight.dtype or not x.is_floating_point():
+            raise ValueError(f"input is {x.dtype}, but the weights are {weight.dtype}; both must be one float type")
+        return x
+
+    def _checked_states(self, hx: Any, leading: tuple[int, ...], hidden_size: int) -> States:
+        if hx is None:
+            return None, None
+        if not self._cell.two_states:
+            if not isinstance(hx, Tensor):
+                raise TypeError("hx must be a tensor, h_0; pass lengths as lengths=")
+            hx = hx, None
+        elif not (
+            isinstance(hx, tuple | list) and len(hx) == 2 and isinstance(hx[0], Tensor) and isinstance(hx[1], Tensor)
+        ):
+            raise TypeError("hx must be a pair of tensors, (h_0, c_0); pass lengths as lengths=")
+        if not torch.jit.is_tracing():
+            for name, state, shape in (
+                ("h_0", hx[0], (*leading, hidden_size)),
+                ("c_0", hx[1], (*leading, self.hidden_size)),
+            ):
+                if state is not None and dense(name, state).shape != shape:
+                    raise ValueError(f"{name} must be shaped {shape}, not {tuple(state.shape)}")
+        return hx
+
+
+allow_tracing(Recurrent)
+
+
+def _indexed(tensors: States, index: object) -> States:
+    return [None if each is None else each[index] for each in tensors]
+
+
+def _in_order(states: States, order: Tensor | None) -> States:
+    return [each if each is None or order is None else each.index_select(1, order) for each in states]
+
+
+class Layers(Recurrent):
+    batch_first: bool
+    bidirectional: bool
+    dropout: float
+    num_layers: int
+    proj_size: int
+
+    def _set_reverse(self, reverse: bool) -> None:
+        if reverse and self.bidirectional:
+            raise ValueError("reverse and bidirectional cannot both be set")
+        self.reverse = bool(reverse)
+
+    def flatten_parameters(self) -> None:
+        """Does nothing: the kernels read each parameter where it is."""
+
+    def _forward(self, input: Tensor | PackedSequence, hx: object, lengths: Integers) -> tuple[Any, States]:
+        if isinstance(input, PackedSequence):
+            if lengths is not None:
+                raise ValueError("lengths cannot be given with a PackedSequence, which has its own")
+            return self._forward_packed(input, hx)
+        x = self._checked_input(input, self.weight_ih_l0, (2, 3))  # type: ignore[arg-type]
+        if x.dim() == 2:
+            output, states = self._run(x[:, None], _indexed(self._initial(hx), (slice(None), None)), lengths)
+            return output[:, 0], _indexed(states, (slice(None), 0))
+        x = x.transpose(0, 1) if self.batch_first else x
+        output, states = self._run(x, self._initial(hx, x.shape[1]), lengths)
+        return output.transpose(0, 1) if self.batch_first else output, states
+
+    def _forward_packed(self, packed: PackedSequence, hx: object) -> tuple[PackedSequence, States]:
+        order, inverse = packed.sorted_indices, packed.unsorted_indices
+        x, lengths = pad_packed_sequence(PackedSequence(packed.data, packed.batch_sizes))
+        x = self._checked_input(x, self.weight_ih_l0, (2, 3))  # type: ignore[arg-type]
+        output, states = self._run(x, _in_order(self._initial(hx, x.shape[1]), order), lengths)
+        result = PackedSequence(pack_padded_sequence(output, lengths).data, packed.batch_sizes, order, inverse)
+        return result, _in_order(states, inverse)
+
+    def _initial(self, hx: object, *batch: int) -> States:
+        leading = self.num_layers * (2 if self.bidirectional else 1), *batch
+        return self._checked_states(hx, leading, self.proj_size or self.hidden_size)
+
+    def _run(self, x: Tensor, states: States, lengths: Integers) -> tuple[Tensor, States]:
+        form, parameters = self._stack(self.num_layers, self.bidirectional, self.proj_size > 0)
+        if not (self.training and self.dropout and self.num_layers > 1):
+            output, h, c = run_stack([x, *states, *parameters], lengths, form)
+            return output, (h, c)
+        hiddens, cells, count = [], [], len(form.names)
+        for layer in range(self.num_layers):
+            own = _indexed(states, slice(layer * form.directions, (layer + 1) * form.directions))
+            x = functional.dropout(x, self.dropout) if layer else x
+            x, h, c = run_stack([x, *own, *parameters[layer * count : (layer + 1) * count]], lengths, form)
+            hiddens.append(h)
+            cells.append(c)
+        return x, (torch.cat(hiddens), None if c is None else torch.cat(cells))
+
+
+class OneStep(Recurrent):
+    def _forward(self, input: Tensor, hx: object) -> States:
+        form, parameters = self._stack(0, False, False)
+        x = self._checked_input(input, parameters[0], (1, 2))  # type: ignore[arg-type]
+        tensors = [x, *self._checked_states(hx, x.shape[:-1], self.hidden_size)]
+        if x.dim() == 2:
+            return run_stack(tensors + parameters, None, form)[::2]
+        return _indexed(run_stack([*_indexed(tensors, None), *parameters], None, form)[::2], 0)

@@ -1,0 +1,49 @@
+"""One step of one sequence's GRU cells on SIMD vectors. gru.cuh has the equations, and common.py the layout."""
+
+from ctckit.rnn.cells.common import Advance, Cells, Retreat, accumulate, activate, fetch_next_saved, slope
+from ctckit.rnn.layer import SIGMOID, TANH
+from ctckit.runtime.cpu.kernel import noinline
+from ctckit.runtime.cpu.memory import is_null, load, store, store_first
+from ctckit.runtime.cpu.simd import fma, lane_numbers, where
+from ctckit.runtime.target import LANES
+
+
+@noinline
+def step_forward(cells: Cells, first: int, last: int, rows: Advance) -> None:
+    z, hidden_z, h, c, output, saved = rows
+    # Two short loops overlap better than one whose iterations are longer than the reorder buffer.
+    for unit in range(first, last, LANES):
+        for at in (3 * unit, 3 * unit + LANES):
+            store(z + at, activate(SIGMOID, load(z + at) + load(hidden_z + at)))
+    for unit in range(first, last, LANES):
+        reset, update, old = load(z + 3 * unit), load(z + (3 * unit + LANES)), load(c + unit)
+        recurrent = load(hidden_z + (3 * unit + 2 * LANES))
+        candidate = activate(TANH, fma(reset, recurrent, load(z + (3 * unit + 2 * LANES))))
+        new = where(lane_numbers(old) < cells.units - unit, fma(update, old - candidate, candidate), 0)
+        store(c + unit, new)
+        store(h + unit, new)
+        store_first(output + unit, cells.units - unit, new)
+        if not is_null(saved):
+            fetch_next_saved(cells, saved + unit)
+            for block, value in enumerate((reset, update, candidate, recurrent, old)):
+                store(saved + (block * cells.padded + unit), value)
+
+
+@noinline
+def step_backward(cells: Cells, first: int, last: int, rows: Retreat) -> None:
+    (saved, dh, dc, dz, sums), block = rows, cells.padded
+    for unit in range(first, last, LANES):
+        reset, update = load(saved + unit), load(saved + (block + unit))
+        candidate, recurrent = load(saved + (2 * block + unit)), load(saved + (3 * block + unit))
+        old, d_new = load(saved + (4 * block + unit)), load(dh + unit) + load(dc + unit)
+        fetch_next_saved(cells, saved + unit)
+        dz_candidate = d_new * (1 - update) * slope(TANH, candidate)
+        dz_reset = dz_candidate * recurrent * slope(SIGMOID, reset)
+        dz_update = d_new * (old - candidate) * slope(SIGMOID, update)
+        store(dc + unit, d_new * update)
+        for gate, value in enumerate((dz_reset, dz_update, dz_candidate * reset)):
+            store(dz + (gate * block + unit), value)
+            accumulate(sums + ((3 + gate) * block + unit), value)
+        for gate, value in enumerate((dz_reset, dz_update, dz_candidate)):
+            store(dz + ((3 + gate) * block + unit), value)
+            accumulate(sums + (gate * block + unit), value)
