@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.nn import functional
 from torch.nn.utils.rnn import PackedSequence, pack_padded_sequence, pad_packed_sequence
 
-from ctckit.frontends.torch.gate import dense
+from ctckit.frontends.torch.gate import dense, in_forward_mode, is_watched
 from ctckit.frontends.torch.rnn import run_stack
 from ctckit.nn.compiling import allow_tracing
 from ctckit.rnn.layer import ACTIVATIONS, Activations, Cell, Form, Settings
@@ -189,7 +189,28 @@ class Layers(Recurrent):
 
 
 class OneStep(Recurrent):
+    def _by_torch(self, input: Tensor, hx: Any) -> Any:
+        """On a GPU one step is bound by the host, where torch's C++ beats our Python. None if torch cannot take it."""
+        if not (type(input) is Tensor and input.is_cuda and input.dim() == 2) or is_watched() or in_forward_mode():
+            return None
+        two_states, own = self._cell.two_states, self._parameters
+        activations = self.gate_activation, self.candidate_activation, self.state_activation
+        if self.peepholes or self.output_gate_activation or activations != ("sigmoid", "tanh", "tanh"):
+            return None
+        try:
+            if hx is None:
+                zeros = input.new_zeros((input.shape[0], self.hidden_size))
+                hx = (zeros, zeros) if two_states else zeros
+            weights = own["weight_ih"], own["weight_hh"], own["bias_ih"], own["bias_hh"]
+            return torch.lstm_cell(input, hx, *weights) if two_states else (torch.gru_cell(input, hx, *weights), None)
+        except torch.OutOfMemoryError:
+            raise
+        except (KeyError, RuntimeError, TypeError):  # a replaced weight, or a mistake that our own checks word better
+            return None
+
     def _forward(self, input: Tensor, hx: object) -> States:
+        if (states := self._by_torch(input, hx)) is not None:
+            return states
         form, parameters = self._stack(0, False, False)
         x = self._checked_input(input, parameters[0], (1, 2))  # type: ignore[arg-type]
         tensors = [x, *self._checked_states(hx, x.shape[:-1], self.hidden_size)]
