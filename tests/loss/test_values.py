@@ -1,5 +1,6 @@
 """The loss against brute force, closed forms, recorded vectors and the float64 reference."""
 
+import functools
 import itertools
 import math
 
@@ -10,6 +11,8 @@ from numpy.testing import assert_allclose
 
 from ctckit import ctc_loss, ctc_loss_and_grad, ctc_posteriors
 from ctckit.loss import cpu, cuda, reference
+from ctckit.nn import CTCLoss
+from ctckit.runtime.plan import plan_for
 from tests.helpers import FLOATS, array, assert_recorded, each_vector, load_vector, relative_error, same_bits
 from tests.loss.cases import Case, ragged
 
@@ -30,20 +33,22 @@ def assert_exact(on, case, **options):
 
 @pytest.mark.parametrize("merge_repeated", [True, False])
 @pytest.mark.parametrize("normalize", [True, False])
-@pytest.mark.parametrize("blank", [0, 1, 2])
-def test_against_the_sum_over_all_paths(on, blank, normalize, merge_repeated):
+@pytest.mark.parametrize("blank, penalty", [(0, 0), (1, 0), (2, 0), (0, 0.4), (2, -0.3)])
+def test_against_the_sum_over_all_paths(on, blank, penalty, normalize, merge_repeated):
     logits = np.random.default_rng(blank).standard_normal((5, 3))
     scores = np.exp(logits) / (np.exp(logits).sum(1, keepdims=True) if normalize else 1)
     occupancies = {}
     for path in itertools.product(range(3), repeat=5):
         merged = [label for label, _ in itertools.groupby(path)] if merge_repeated else path
         target = tuple(label for label in merged if label != blank)
-        occupancies.setdefault(target, np.zeros((5, 3)))[range(5), path] += scores[range(5), path].prod()
+        starts = [t for t in range(5) if path[t] != blank and not (merge_repeated and t and path[t] == path[t - 1])]
+        weight = scores[range(5), path].prod() * math.exp(penalty * sum(5 // 2 - t for t in starts))
+        occupancies.setdefault(target, np.zeros((5, 3)))[range(5), path] += weight
     totals = np.array([occupancy[0].sum() for occupancy in occupancies.values()])
     posteriors = np.stack(list(occupancies.values()), 1) / totals[:, None]
     want_gradient = normalize * scores[:, None] - posteriors
 
-    options = {"blank": blank, "normalize": normalize, "merge_repeated": merge_repeated}
+    options = {"blank": blank, "normalize": normalize, "merge_repeated": merge_repeated, "delay_penalty": penalty}
     batch = on.put(logits)[:, None].expand(5, len(totals), 3)
     losses, gradient = ctc_loss_and_grad(batch, list(occupancies), **options)
     assert_allclose(array(losses), -np.log(totals), atol=1e-13)
@@ -53,6 +58,29 @@ def test_against_the_sum_over_all_paths(on, blank, normalize, merge_repeated):
         loss, gradient = reference.loss_and_gradient(logits, target, **options)
         assert loss == pytest.approx(-np.log(totals[index]))
         assert_allclose(gradient, want_gradient[:, index], atol=1e-13)
+
+
+@pytest.mark.parametrize("penalty", [0.01, -0.02])
+def test_a_delay_penalty_over_strips_windows_and_segments(on, tune, penalty):
+    case = ragged(420, 3, 9, 150)
+    assert_exact(on, case, delay_penalty=penalty)
+    tune(cuda, "LATTICE_BYTES", 1 << 16)
+    tune(cpu, "WHOLE_LATTICE_BYTES", 0)
+    assert_exact(on, case, delay_penalty=penalty)
+
+
+def test_a_delay_penalty_reaches_the_operators_and_needs_no_plan_of_its_own(on):
+    logits, *labelling = (case := ragged(9, 2, 4, 3, torch.float64)).on(on)
+    for penalty in (0.1, 0.2):
+        plans, loss = plan_for.cache_info().misses, CTCLoss(reduction="sum", delay_penalty=penalty)
+        want = case.exact(delay_penalty=penalty)[1]
+        assert_allclose(array(torch.func.grad(loss)(logits, *labelling)), want, atol=1e-12)
+        both = functools.partial(ctc_loss_and_grad, delay_penalty=penalty)
+        assert_allclose(array(torch.func.functionalize(both)(logits, *labelling)[1]), want, atol=1e-12)
+    assert plan_for.cache_info().misses == plans
+    for penalty, message in ((math.nan, "must be finite"), (1e8, "times 9 frames and 3 labels")):
+        with pytest.raises(ValueError, match=f"delay_penalty.*{message}"):
+            ctc_loss(logits, *labelling, delay_penalty=penalty)
 
 
 @each_vector("torch_ctc_loss")

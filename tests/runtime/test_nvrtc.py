@@ -11,6 +11,7 @@ import ctckit
 from ctckit.align import cuda as align
 from ctckit.greedy import cuda as greedy
 from ctckit.loss import cuda as loss
+from ctckit.loss.options import Options
 from ctckit.rnn import cuda as rnn
 from ctckit.rnn.cuda import single_step
 from ctckit.rnn.cuda.division import (
@@ -44,7 +45,10 @@ def variants(capability):
             READINGS[index % len(READINGS)],
             Activations(*[(index + role) % 6 for role in range(4)]),
         )
-        yield loss.PROGRAM, loss.constants(dtype, reading, index % 2 == 0)
+        yield (
+            loss.PROGRAM,
+            loss.constants(dtype, reading, Options(merge_repeated=index % 2 == 0, delay_penalty=index % 3 == 0)),
+        )
         yield align.PROGRAM, align.constants(dtype, reading)
         yield greedy.PROGRAM, row_constants(dtype, reading)
         yield single_step.PROGRAM, single_step.constants(dtype, activations)

@@ -1,12 +1,11 @@
 """Forced alignment's plan, and the checks before it."""
 
-import struct
 from typing import NamedTuple
 
 from ctckit.align import cpu, cuda
 from ctckit.lattice.targets import PLACED, Labelling, read_batch
 from ctckit.runtime import checks
-from ctckit.runtime.arrays import Array, real_dtype
+from ctckit.runtime.arrays import Array, real_dtype, word_of
 from ctckit.runtime.cuda.gpu import Gpu
 from ctckit.runtime.devices import Device
 from ctckit.runtime.plan import plan_for
@@ -46,5 +45,5 @@ def align(device: Device, scores: Array, labelling: Labelling, options: Options)
     )
     job |= {"wildcard": options.wildcard, "skip_ends": options.skip_ends}
     job["width"] = min(job["width"], job["frames"])  # no longer target fits
-    (job["penalty"],) = struct.unpack("q", struct.pack("d", options.penalty))
+    job["penalty"] = word_of(options.penalty)
     return list(plan_for(device, _build, view.dtype, view.shape[2], scores.ndim == 3).run(job, uploads).values())

@@ -1,4 +1,4 @@
-// What the loss and alignment trust of one sequence's lengths, which nothing on the host has checked.
+// What the losses and alignment trust of one sequence's lengths and labels, which nothing on the host has checked.
 #pragma once
 #include "runtime/cuda/common.cuh"
 
@@ -16,5 +16,18 @@ struct Extent {
             start + given_length <= job.label_count;
     frames = valid ? given_frames : 0;
     length = valid ? given_length : 0;
+  }
+
+  // One that is out of range reads as the blank.
+  template <class Job>
+  DEVICE int label(const Job& job, int position) const {
+    int given = job.labels.low_word(start + position);
+    return (unsigned)given < (unsigned)job.classes ? given : job.blank;
+  }
+
+  template <class Job>
+  DEVICE bool is_bad_label(const Job& job, int position) const {
+    i64 given = job.labels[start + position];
+    return (u64)given >= job.classes || given == job.blank;
   }
 };

@@ -6,6 +6,7 @@ using Exponent = Either<DOUBLE, i64, int>::Type;
 constexpr int FRACTION_BITS = DOUBLE ? 52 : 23, EXPONENT_BIAS = DOUBLE ? 1023 : 127;
 constexpr Exponent ZERO = -(1 << 29);  // the exponent of probability 0; anything under half of it counts as 0 too
 constexpr Real LOWEST_SCORE = -2.9e6;  // a class further below its frame's best has probability 0
+constexpr double LN_2 = 0.69314718055994530942;
 
 struct alignas(2 * sizeof(Real)) Value {
   Real mantissa;
@@ -34,6 +35,13 @@ DEVICE Value operator*(Value a, Value b) { return {a.mantissa * b.mantissa, max(
 DEVICE Value normalized(Value a) {
   Exponent excess = (bit_cast<Exponent>(a.mantissa) >> FRACTION_BITS) - EXPONENT_BIAS;
   return {times_power_of_two(a.mantissa, -excess), max(a.exponent + excess, ZERO)};
+}
+
+// exp(x), which is 0 for NaN.
+DEVICE Value value_of_log(double x) {
+  if (!(x > ZERO / 2 * LN_2)) return zero();
+  double power = rint(x * (1 / LN_2));
+  return {exponential((Real)fma(power, -LN_2, x)), (Exponent)power};
 }
 
 DEVICE bool is_zero(Value a) { return a.exponent < ZERO / 2; }

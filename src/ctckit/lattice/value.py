@@ -4,14 +4,17 @@ They cannot underflow, and adding them needs no logarithm. A row of them is stor
 LANES exponents, and so on.
 """
 
+import math
+
 from ctckit.runtime.compiler import Pointer
 from ctckit.runtime.cpu.kernel import inline
 from ctckit.runtime.cpu.memory import as_integers, load, splat, store
-from ctckit.runtime.cpu.simd import Vector, is_double, maximum, times_power_of_two, where
+from ctckit.runtime.cpu.simd import Vector, exponent_of, is_double, maximum, times_power_of_two, where
 from ctckit.runtime.target import LANES
 
 ZERO = -(2**29)  # the exponent of probability 0; anything under half of it counts as 0 too
 LOWEST_SCORE = -2.9e6  # a class further below its frame's best has probability 0
+LN_2 = math.log(2)
 
 Value = tuple[Vector, Vector]
 
@@ -48,6 +51,27 @@ def shrunk(mantissa: Vector, power: Vector) -> Vector:
 def add(a: Value, b: Value) -> Value:
     exponent = maximum(a[1], b[1])
     return shrunk(a[0], a[1] - exponent) + shrunk(b[0], b[1] - exponent), exponent
+
+
+@inline
+def times(a: Value, b: Value) -> Value:
+    return a[0] * b[0], maximum(a[1] + b[1], ZERO)
+
+
+@inline
+def normalized(value: Value) -> Value:
+    """With its mantissa in [1, 2)."""
+    excess = exponent_of(value[0])
+    return times_power_of_two(value[0], 0 - excess), value[1] + excess
+
+
+@inline
+def split_log(x: float) -> tuple[float, int]:
+    """(rest, power), where exp(x) = exp(rest) * 2^power. NaN gives probability 0."""
+    if not x > ZERO // 2 * LN_2:
+        return 0.0, ZERO
+    power = math.floor(x * (1 / LN_2) + 0.5)
+    return x - power * LN_2, power
 
 
 @inline

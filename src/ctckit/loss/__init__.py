@@ -25,6 +25,7 @@ def ctc_loss(
     merge_repeated: bool = True,
     max_target_length: int | None = None,
     log_probs: Array = None,
+    delay_penalty: float = 0.0,
 ) -> Array:
     """Negative log-likelihood of each target, summed over all of its alignments.
 
@@ -44,6 +45,8 @@ def ctc_loss(
         max_target_length: An upper bound, which saves a synchronisation when targets are end to end and
             their lengths are on the GPU. Such targets may then have spare room at the end.
         log_probs: torch's name for `logits`.
+        delay_penalty: Favours early labels, for streaming models. Each label adds this times `T // 2 - t` to its
+            path's log-probability, where t is its first frame and T the sequence's own length.
 
     Returns:
         The loss in nats, as float64 for float64 scores and as float32 otherwise.
@@ -59,7 +62,7 @@ def ctc_loss(
         raise TypeError("ctc_loss takes its scores as exactly one of logits and log_probs")
     logits = log_probs if logits is None else logits
     flags = bool(zero_infinity), bool(batch_first), bool(normalize), bool(merge_repeated)
-    options = Options(blank, reduction, *flags, max_target_length)
+    options = Options(blank, reduction, *flags, max_target_length, False, delay_penalty)
     labelling = Labelling(targets, input_lengths, target_lengths)
     if (frontend := frontend_of(logits)) is not None:
         return frontend.ctc_loss(logits, labelling, options)
@@ -78,6 +81,7 @@ def ctc_loss_and_grad(
     normalize: bool = True,
     merge_repeated: bool = True,
     max_target_length: int | None = None,
+    delay_penalty: float = 0.0,
 ) -> tuple[Array, Array]:
     """Each sequence's loss, and the gradient of their sum, without autograd. Arguments are `ctc_loss`'s.
 
@@ -87,7 +91,8 @@ def ctc_loss_and_grad(
         >>> (3 * gradient[0, 0]).round().astype(int).tolist()
         [0, -1, 1]
     """
-    options = Options(blank, "none", False, bool(batch_first), bool(normalize), bool(merge_repeated), max_target_length)
+    flags = bool(batch_first), bool(normalize), bool(merge_repeated)
+    options = Options(blank, "none", False, *flags, max_target_length, False, delay_penalty)
     return _without_autograd(logits, Labelling(targets, input_lengths, target_lengths), options, posteriors=False)
 
 
@@ -102,6 +107,7 @@ def ctc_posteriors(
     normalize: bool = True,
     merge_repeated: bool = True,
     max_target_length: int | None = None,
+    delay_penalty: float = 0.0,
 ) -> Array:
     """The probability that each frame is aligned to each class, given the target. Shaped like `logits`.
 
@@ -112,7 +118,8 @@ def ctc_posteriors(
         >>> ctc_posteriors(np.zeros((2, 3)), [1])[0].round(3).tolist()
         [0.333, 0.667, 0.0]
     """
-    options = Options(blank, "none", False, bool(batch_first), bool(normalize), bool(merge_repeated), max_target_length)
+    flags = bool(batch_first), bool(normalize), bool(merge_repeated)
+    options = Options(blank, "none", False, *flags, max_target_length, False, delay_penalty)
     return _without_autograd(logits, Labelling(targets, input_lengths, target_lengths), options, posteriors=True)[1]
 
 

@@ -1,8 +1,10 @@
 """The loss's two plans, and the checked call that runs them."""
 
+from ctckit.lattice.delay import penalty_word
+from ctckit.lattice.reduction import reduction_number
 from ctckit.lattice.targets import PLACED, Batch, Labelling, read_batch
 from ctckit.loss import cpu, cuda
-from ctckit.loss.options import Options, reduction_number
+from ctckit.loss.options import Options
 from ctckit.runtime import checks
 from ctckit.runtime.arrays import Array, View, real_dtype
 from ctckit.runtime.cuda.gpu import Gpu
@@ -26,6 +28,7 @@ def can_save(job: Job, dtype: str, on_gpu: bool) -> bool:
 
 def _begin(steps: Steps, job: Job, classes: int, options: Options) -> dict[str, Int]:
     flags = {name: getattr(options, name) for name in ("normalize", "merge_repeated", "zero_infinity", "as_torch")}
+    job = {"delay_penalty": 0, **job}
     return steps.placed(job, *PLACED) | flags | {"classes": classes, "reduction": reduction_number(options.reduction)}
 
 
@@ -38,7 +41,7 @@ def _forward(
         if gpu is None:
             cpu.forward(steps, job, dtype, saves)
         else:
-            cuda.Launcher(steps, gpu, job, dtype, classes, options.merge_repeated).forward(saves)
+            cuda.Launcher(steps, gpu, job, dtype, classes, options).forward(saves)
 
 
 def _backward(
@@ -54,7 +57,7 @@ def _backward(
         if gpu is None:
             cpu.backward(steps, job, dtype, saved)
         else:
-            cuda.Launcher(steps, gpu, job, dtype, classes, options.merge_repeated).backward(saved)
+            cuda.Launcher(steps, gpu, job, dtype, classes, options).backward(saved)
 
 
 class Call:
@@ -64,11 +67,15 @@ class Call:
         """`options` are part of the plans' key, so they are plain values, with no bound."""
         self.job, self.uploads, self.held = batch
         self.device, self.dtype, self.classes, self.batched, self.options = device, dtype, classes, batched, options
+        self._key = options
+        if options.delay_penalty != 0:  # a schedule may change it at every step, so its value is in the job
+            self.job["delay_penalty"] = penalty_word(options.delay_penalty, self.job["frames"], self.job["width"])
+            self._key = options._replace(delay_penalty=1.0)
 
     def loss(self, saves: bool = False) -> tuple[Array, Array | None]:
         """The loss, and what `gradient` takes."""
         saves = saves and can_save(self.job, self.dtype, self.device.gpu is not None)
-        plan = plan_for(self.device, _forward, self.dtype, self.classes, self.options, self.batched, saves)
+        plan = plan_for(self.device, _forward, self.dtype, self.classes, self._key, self.batched, saves)
         results = plan.run(self.job, self.uploads)
         if self.job["sequences"] == 0:
             results["result"][...] = 0
@@ -95,7 +102,7 @@ class Call:
         job["upstream_stride"] = device.view(upstream).strides[0] if upstream is not None and upstream.ndim else 0
         batch_major = batch_first if dense else job["frame_stride"] < job["sequence_stride"]
         axes = "TC" if not self.batched else "BTC" if batch_major else "TBC"
-        plan = plan_for(device, _backward, self.dtype, self.classes, self.options, axes, saved is not None)
+        plan = plan_for(device, _backward, self.dtype, self.classes, self._key, axes, saved is not None)
         # With labels on a GPU, the saved bytes hold all else that was uploaded.
         result = plan.run(job, b"" if saved is not None and job["labels"] > 0 else self.uploads)["gradient"]
         return result.swapaxes(0, 1) if self.batched and batch_major != batch_first else result

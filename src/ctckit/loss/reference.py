@@ -11,6 +11,7 @@ def loss_and_gradient(
     blank: int = 0,
     normalize: bool = True,
     merge_repeated: bool = True,
+    delay_penalty: float = 0.0,
 ) -> tuple[float, np.ndarray]:
     """For one sequence of `(T, C)` scores. An impossible target has loss `inf` and gradient 0."""
     scores = np.asarray(logits, np.float64)
@@ -21,8 +22,11 @@ def loss_and_gradient(
     states = np.full(2 * len(target) + 1, blank)
     states[1::2] = target
     emissions = scores[:, states]
-    before = _arrivals(emissions, states, merge_repeated)
-    after = _arrivals(emissions[::-1, ::-1], states[::-1], merge_repeated)[::-1, ::-1]
+    is_label = np.arange(len(states)) % 2 == 1
+    bonus = np.outer(delay_penalty * (len(scores) // 2 - np.arange(len(scores))), is_label)  # for entering a state
+    none = np.zeros_like(bonus)
+    before = _arrivals(emissions, states, merge_repeated, bonus, none)
+    after = _arrivals(emissions[::-1, ::-1], states[::-1], merge_repeated, none, bonus[::-1, ::-1])[::-1, ::-1]
     through = before + emissions + after
     total = np.logaddexp.reduce(through[0])
     if total == -np.inf:
@@ -32,16 +36,18 @@ def loss_and_gradient(
     return float(-total), gradient
 
 
-def _arrivals(emissions: np.ndarray, states: np.ndarray, merge_repeated: bool) -> np.ndarray:
+def _arrivals(
+    emissions: np.ndarray, states: np.ndarray, merge_repeated: bool, entering: np.ndarray, leaving: np.ndarray
+) -> np.ndarray:
     """The log-probability of reaching each state at each frame, before that frame's emission."""
     is_label = np.arange(len(states)) % 2 == 1
     may_stay = ~is_label | merge_repeated
     may_skip = is_label & ((states != np.roll(states, 2)) | (not merge_repeated))
     arrivals = np.full(emissions.shape, -np.inf)
-    arrivals[0, :2] = 0
+    arrivals[0, :2] = entering[0, :2]
     for frame in range(1, len(emissions)):
-        previous = np.concatenate([[-np.inf, -np.inf], arrivals[frame - 1] + emissions[frame - 1]])
-        stay = np.where(may_stay, previous[2:], -np.inf)
-        skip = np.where(may_skip, previous[:-2], -np.inf)
-        arrivals[frame] = np.logaddexp(np.logaddexp(stay, previous[1:-1]), skip)
+        previous = arrivals[frame - 1] + emissions[frame - 1]
+        left = np.concatenate([[-np.inf, -np.inf], previous + leaving[frame - 1]])
+        moved = np.logaddexp(left[1:-1], np.where(may_skip, left[:-2], -np.inf)) + entering[frame]
+        arrivals[frame] = np.logaddexp(np.where(may_stay, previous, -np.inf), moved)
     return arrivals

@@ -6,7 +6,7 @@ from torch import Tensor
 from ctckit.loss import ctc_loss
 from ctckit.runtime.arrays import Integers
 
-_EXTRAS = "batch_first", "normalize", "merge_repeated", "max_target_length"
+_EXTRAS = "batch_first", "normalize", "merge_repeated", "max_target_length", "delay_penalty"
 
 
 class CTCLoss(torch.nn.CTCLoss):
@@ -17,6 +17,7 @@ class CTCLoss(torch.nn.CTCLoss):
     normalize = True
     merge_repeated = True
     max_target_length: int | None = None
+    delay_penalty = 0.0
 
     def __init__(
         self,
@@ -28,12 +29,14 @@ class CTCLoss(torch.nn.CTCLoss):
         normalize: bool = True,
         merge_repeated: bool = True,
         max_target_length: int | None = None,
+        delay_penalty: float = 0.0,
     ) -> None:
         super().__init__(blank, reduction, zero_infinity)
         self.batch_first = batch_first
         self.normalize = normalize
         self.merge_repeated = merge_repeated
         self.max_target_length = max_target_length
+        self.delay_penalty = delay_penalty
 
     def forward(  # type: ignore[override]
         self,

@@ -1,5 +1,6 @@
 """Arrays as plans see them."""
 
+import struct
 import sys
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias, TypeGuard
@@ -38,6 +39,11 @@ def record(floats: str = "", longs: str = "", integers: str = "", **nested: np.d
     dtype = np.dtype([*nested.items(), *[(name, kind) for names, kind in kinds for name in names.split()]], align=True)
     assert dtype.itemsize % 8 == 0
     return dtype
+
+
+def word_of(number: float) -> int:
+    """A float64 as a field of a job."""
+    return struct.unpack("q", struct.pack("d", number))[0]
 
 
 def addresses_of(arrays: Mapping[str, np.ndarray]) -> dict[str, int]:

@@ -1,5 +1,7 @@
 """Argument checks that the operations share. What is on the GPU is left for the kernels to guard."""
 
+import math
+import numbers
 import operator
 from collections.abc import Sequence
 from typing import SupportsIndex
@@ -58,6 +60,14 @@ def blank_index(blank: SupportsIndex, classes: int) -> int:
     if not -classes <= index < classes:
         raise ValueError(f"blank is {index}, but there are only {classes} classes")
     return index % classes
+
+
+def finite(name: str, value: float, least: float = -math.inf) -> float:
+    if not isinstance(value, float | numbers.Real):
+        raise TypeError(f"{name} must be a number, not {value!r}")
+    if not (value >= least and abs(value) < math.inf):
+        raise ValueError(f"{name} must be finite{f' and at least {least}' * (least > -math.inf)}, not {value}")
+    return float(value)
 
 
 def on_host(name: str, values: Integers) -> np.ndarray:

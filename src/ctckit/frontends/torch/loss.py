@@ -10,9 +10,10 @@ from ctckit.frontends.torch import gate, operators
 from ctckit.frontends.torch.devices import NAMES, device_of, runs_on_gpu
 from ctckit.frontends.torch.gate import Context
 from ctckit.frontends.torch.usual import labelling_of, read_usual
+from ctckit.lattice.reduction import NONE, reduction_number
 from ctckit.lattice.targets import Labelling
 from ctckit.loss import plan
-from ctckit.loss.options import NONE, Options, reduction_number
+from ctckit.loss.options import Options
 from ctckit.runtime import checks
 from ctckit.runtime.arrays import FLOAT_BYTES, Array
 from ctckit.runtime.steps import Output
@@ -20,15 +21,15 @@ from ctckit.runtime.steps import Output
 
 def ctc_loss(logits: Tensor, labelling: Labelling, options: Options) -> Tensor:
     if not gate.is_direct(logits):
-        *released, as_torch = options
-        return _loss(logits, *operators.as_tensors(labelling), *released, operators.saves(logits), as_torch)[0]
+        *released, as_torch, penalty = options
+        return _loss(logits, *operators.as_tensors(labelling), *released, operators.saves(logits), as_torch, penalty)[0]
     call, _read = _checked(logits, labelling, options)
     return _direct_loss(logits, call) if logits.requires_grad and torch.is_grad_enabled() else call.loss()[0]
 
 
 def ctc_loss_and_grad(logits: Tensor, labelling: Labelling, options: Options, posteriors: bool) -> Sequence[Tensor]:
     if not gate.is_direct(logits):
-        return _loss_and_grad(logits, *operators.as_tensors(labelling), *options, posteriors)
+        return _loss_and_grad(logits, *operators.as_tensors(labelling), *options[:-1], posteriors, options[-1])
     call, _read = _checked(logits, labelling, options)
     return call.loss_and_gradient(posteriors)
 
@@ -81,11 +82,11 @@ def _outputs(logits: Tensor, targets: Array, options: Options, save: bool) -> tu
     return plan.outputs(job, dtype, one_each, save, on_gpu), width if save else None
 
 
-def _parsed(arguments: Sequence[Any], has_save: bool) -> tuple[Labelling, Options, bool]:
-    """What follows the logits in a schema. `has_save` says that `save` stands before `as_torch`."""
+def _parsed(arguments: Sequence[Any], flag_before: str | None) -> tuple[Labelling, Options, bool]:
+    """What follows the logits in a schema. A flag of the operator's own may stand before one of the options."""
     labelling, settings = Labelling(*arguments[:3]), list(arguments[3:])
-    save = has_save and settings.pop(Options._fields.index("as_torch"))
-    return labelling, Options(*settings), save
+    flag = flag_before is not None and settings.pop(Options._fields.index(flag_before))
+    return labelling, Options(*settings), flag
 
 
 def _begin(
@@ -98,24 +99,24 @@ def _begin(
 
 
 def _forward(logits: Tensor, *arguments: object) -> tuple[Tensor, ...]:
-    call, outputs, _read = _begin(logits, *_parsed(arguments, True))
+    call, outputs, _read = _begin(logits, *_parsed(arguments, "as_torch"))
     return operators.or_empty(logits, call.loss("saved" in outputs))
 
 
 def _forward_shapes(logits: Tensor, *arguments: object) -> tuple[Tensor, ...]:
-    labelling, options, save = _parsed(arguments, True)
+    labelling, options, save = _parsed(arguments, "as_torch")
     results = operators.fakes(logits, _outputs(logits, labelling.targets, options, save)[0])
     return operators.or_empty(logits, (results["result"], results.get("saved")))
 
 
 def _backward(upstream: Tensor, saved: Tensor, logits: Tensor, *arguments: object) -> Tensor:
-    call, outputs, _read = _begin(logits, *_parsed(arguments, False)[:2], saved.numel() > 0)
+    call, outputs, _read = _begin(logits, *_parsed(arguments, None)[:2], saved.numel() > 0)
     kept = operators.fitting("saved", saved, outputs["saved"], logits) if "saved" in outputs else None
     return call.gradient(kept, operators.fitting("upstream", upstream, outputs["result"], logits), dense=True)
 
 
 def _setup_context(ctx: Context, inputs: Sequence[Any], output: tuple[Tensor, Tensor]) -> None:
-    labelling, ctx.options, _ = _parsed(inputs[1:], True)
+    labelling, ctx.options, _ = _parsed(inputs[1:], "as_torch")
     ctx.save_for_backward(output[1], inputs[0], *labelling)
 
 
@@ -124,8 +125,9 @@ def _gradients(ctx: Context, upstream: Tensor, _: Tensor) -> tuple[Tensor | None
 
 
 def _both(logits: Tensor, *arguments: Any) -> tuple[Tensor, Tensor]:
-    call, _read = _checked(logits, *_parsed(arguments[:-1], False)[:2])
-    return call.loss_and_gradient(arguments[-1], dense=True)
+    labelling, options, posteriors = _parsed(arguments, "delay_penalty")
+    call, _read = _checked(logits, labelling, options)
+    return call.loss_and_gradient(posteriors, dense=True)
 
 
 _ARGUMENTS = (
@@ -133,20 +135,21 @@ _ARGUMENTS = (
     "str reduction, bool zero_infinity, bool batch_first, bool normalize, bool merge_repeated, "
     "SymInt? max_target_length"
 )
+_PENALTY = "float delay_penalty=0."
 _loss = operators.define(
-    f"ctc_loss({_ARGUMENTS}, bool save, bool as_torch=False) -> (Tensor, Tensor)",
+    f"ctc_loss({_ARGUMENTS}, bool save, bool as_torch=False, {_PENALTY}) -> (Tensor, Tensor)",
     _forward,
     _forward_shapes,
     operators.Gradient(_setup_context, _gradients),
 )
 _gradient = operators.define(
-    f"ctc_loss_backward(Tensor upstream, Tensor saved, {_ARGUMENTS}, bool as_torch=False) -> Tensor",
+    f"ctc_loss_backward(Tensor upstream, Tensor saved, {_ARGUMENTS}, bool as_torch=False, {_PENALTY}) -> Tensor",
     _backward,
     lambda upstream, saved, logits, *_: logits.new_empty(logits.shape),
     operators.no_second_derivative("ctc_loss"),
 )
 _loss_and_grad = operators.define(
-    f"ctc_loss_and_grad({_ARGUMENTS}, bool as_torch, bool posteriors) -> (Tensor, Tensor)",
+    f"ctc_loss_and_grad({_ARGUMENTS}, bool as_torch, bool posteriors, {_PENALTY}) -> (Tensor, Tensor)",
     _both,
-    lambda logits, *rest: (_forward_shapes(logits, *rest[:-2], False)[0], logits.new_empty(logits.shape)),
+    lambda logits, *rest: (_forward_shapes(logits, *rest[:10], False)[0], logits.new_empty(logits.shape)),
 )

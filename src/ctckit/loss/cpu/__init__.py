@@ -46,7 +46,7 @@ def _sweep(steps: Steps, job: Job, dtype: str, for_gradient: bool) -> None:
     checkpoints = frames // segment if for_gradient else 0
     workers = workers_for(steps, sequences, frames * sequences * (classes // 2 + 2 * pairs + 20))
     integers = round_up(2 * pairs + classes, 32)
-    reals = round_up(2 * pairs * (4 + segment + 2 * checkpoints) + 2 * columns * segment, 32)
+    reals = round_up(2 * pairs * (6 + segment + 2 * checkpoints) + 2 * columns * segment, 32)
     parts = {"losses": 8 * sequences, "worker_integers": 4 * workers * integers, "worker_reals": real * workers * reals}
     job = {**job, **steps.scratch(parts), "worker_integers_stride": integers, "worker_reals_stride": reals}
     job |= {"column_stride": columns, "pair_stride": pairs, "segment_frames": segment, "finished": block(0)}

@@ -7,27 +7,39 @@ Lane j owns the pair (blank before label j, label j); pair L has only its blank.
     backward:  the mirror image, from the last pair down.
 """
 
+import math
 from typing import NamedTuple
 
-from ctckit.lattice.value import LOWEST_SCORE, ZERO, Value, add, choose, load_value, shrunk, slot_of, store_value, zero
+from ctckit.lattice.value import (
+    LOWEST_SCORE,
+    ZERO,
+    Value,
+    add,
+    choose,
+    load_value,
+    normalized,
+    shrunk,
+    slot_of,
+    split_log,
+    store_value,
+    times,
+    zero,
+)
 from ctckit.runtime.compiler import Pointer
 from ctckit.runtime.cpu.exponential import split_exp
 from ctckit.runtime.cpu.kernel import inline, noinline
 from ctckit.runtime.cpu.memory import as_integers, gather, load, splat, store
 from ctckit.runtime.cpu.simd import (
     any_lane,
-    exponent_of,
     full_like,
     is_double,
-    maximum,
     shift_down,
     shift_up,
-    times_power_of_two,
     where,
 )
 from ctckit.runtime.target import LANES
 
-_RENORMALISE_MASK = 7  # over 8 frames a mantissa stays within 2^-4 and 2^17
+_RENORMALISE_MASK = 7  # over 8 frames a mantissa stays within 2^-8 and 2^21
 
 
 class Lattice(NamedTuple):
@@ -39,6 +51,9 @@ class Lattice(NamedTuple):
     columns: Pointer  # for each pair, its label's column in a row of emissions; the blank's is 0
     may_skip: Pointer  # for each pair, whether its label may follow the one before with no blank
     column_stride: int  # a row of emissions holds this many mantissas, then as many exponents
+    is_delayed: bool
+    delays: Pointer  # a row of factors for the blanks' emissions, then one for the labels'
+    row_size: int
 
 
 @noinline
@@ -50,19 +65,39 @@ def start_at(blanks: Pointer, labels: Pointer, length: int, pair: int) -> None:
     as_integers(blanks)[slot_of(pair) + LANES] = 0
 
 
+@noinline
+def write_delays(lattice: Lattice, penalty: float) -> float:
+    """Returns the part of the penalty that is the same for every path.
+
+    A label's first frame is the number of frames at which it has not yet begun. So the delay penalty is a factor on
+    each state's emissions, by how many labels are still to begin (or, for a negative penalty, have begun).
+    """
+    for row in range(2):
+        factors = lattice.delays + row * lattice.row_size
+        for pair in range((lattice.length & -LANES) + LANES):
+            rest, power = split_log(penalty * (min(pair + row, lattice.length) - (penalty > 0) * lattice.length))
+            factors[slot_of(pair)], as_integers(factors)[slot_of(pair) + LANES] = math.exp(rest), power
+    return penalty * lattice.length * (lattice.frames // 2 - (penalty < 0) * lattice.frames)
+
+
 @inline
 def _emit(value: Value, emission: Value, frame: int) -> Value:
-    mantissa, exponent = value[0] * emission[0], value[1] + emission[1]
-    if frame & _RENORMALISE_MASK == 0:
-        excess = exponent_of(mantissa)
-        mantissa, exponent = times_power_of_two(mantissa, 0 - excess), exponent + excess
-    return mantissa, maximum(exponent, ZERO)
+    value = times(value, emission)
+    return normalized(value) if frame & _RENORMALISE_MASK == 0 else value
+
+
+@inline
+def _delayed(lattice: Lattice, emission: Value, row: int, pair: int) -> Value:
+    if not lattice.is_delayed:
+        return emission
+    return times(emission, load_value(lattice.delays + row * lattice.row_size, pair))
 
 
 @inline
 def _label_emission(lattice: Lattice, emissions: Pointer, pair: int) -> Value:
     columns = lattice.columns + pair
-    return gather(emissions, columns), gather(as_integers(emissions) + lattice.column_stride, columns)
+    emission = gather(emissions, columns), gather(as_integers(emissions) + lattice.column_stride, columns)
+    return _delayed(lattice, emission, 1, pair)
 
 
 @inline
@@ -106,7 +141,7 @@ def step_forward(
             into_label = add(into_label, label)
         below = label
         label = _emit(into_label, _label_emission(lattice, emissions, pair), frame)
-        store_value(blanks, pair, _emit(into_blank, blank_emission, frame))
+        store_value(blanks, pair, _emit(into_blank, _delayed(lattice, blank_emission, 0, pair), frame))
         store_value(labels, pair, label)
         store_value(kept, pair, label)
 
@@ -139,7 +174,7 @@ def step_backward(
         if lattice.merge_repeated:
             into_label = add(into_label, label)
         above = offered
-        store_value(blanks, pair, _emit(into_blank, blank_emission, frame))
+        store_value(blanks, pair, _emit(into_blank, _delayed(lattice, blank_emission, 0, pair), frame))
         store_value(labels, pair, _emit(into_label, _label_emission(lattice, emissions, pair), frame))
 
         forward = load_value(kept, pair)

@@ -8,15 +8,16 @@ backward pass recomputes it.
 import math
 from typing import NamedTuple
 
-from ctckit.lattice.value import ZERO, slot_of
+from ctckit.lattice.reduction import report
+from ctckit.lattice.value import LN_2, ZERO, slot_of
 from ctckit.loss.cpu.lattice import (
     Lattice,
     start_at,
     step_backward,
     step_forward,
+    write_delays,
     write_emissions,
 )
-from ctckit.loss.options import MEAN, NONE
 from ctckit.runtime.compiler import Pointer
 from ctckit.runtime.cpu.exponential import row_exp_sum, row_maximum
 from ctckit.runtime.cpu.kernel import Float64s, Int32s, Int64s, Kernel, Reals, Scores, inline, noinline
@@ -24,7 +25,6 @@ from ctckit.runtime.cpu.memory import (
     as_integers,
     clear,
     copy,
-    count_up,
     is_null,
     load,
     prefetch,
@@ -33,8 +33,6 @@ from ctckit.runtime.cpu.memory import (
 )
 from ctckit.runtime.cpu.simd import sum_of_lanes
 from ctckit.runtime.target import LANES
-
-_LN2 = math.log(2)
 
 
 class Sweep(NamedTuple):
@@ -49,6 +47,7 @@ class Sweep(NamedTuple):
     merge_repeated: int
     zero_infinity: int
     reduction: int
+    delay_penalty: float
     input_lengths: Int64s
     target_lengths: Int64s
     labels: Int64s
@@ -72,7 +71,7 @@ class Sweep(NamedTuple):
 
 
 @inline
-def _read_target(job: Sweep, sequence: int, integers: Pointer) -> Lattice:
+def _read_target(job: Sweep, sequence: int, integers: Pointer, delays: Pointer) -> Lattice:
     """Numbers the target's classes. A length of -1 says that the frames are too few."""
     columns, may_skip = integers, integers + job.pair_stride
     column_of = integers + 2 * job.pair_stride  # by class
@@ -98,7 +97,8 @@ def _read_target(job: Sweep, sequence: int, integers: Pointer) -> Lattice:
     job.column_counts[sequence] = count
     frames = job.frames if is_null(job.input_lengths) else job.input_lengths[sequence]
     length = length if needed <= frames else -1
-    return Lattice(frames, length, job.merge_repeated != 0, columns, may_skip, job.column_stride)
+    delay = job.delay_penalty != 0, delays, 2 * job.pair_stride
+    return Lattice(frames, length, job.merge_repeated != 0, columns, may_skip, job.column_stride, *delay)
 
 
 @noinline
@@ -123,35 +123,19 @@ def _total(blanks: Pointer, labels: Pointer, length: int) -> tuple[float, int]:
     return blank_part + labels[label] * 0.5 ** min(exponent - label_exponent, 200), exponent
 
 
-@noinline
-def _report(job: Sweep, sequence: int, loss: float) -> None:
-    """The last sequence to finish adds the losses up, in the order of the batch."""
-    share = 1 / (job.sequences * max(job.target_lengths[sequence], 1)) if job.reduction == MEAN else 1.0
-    job.weights[sequence] = loss if math.isnan(loss) else share * (loss < math.inf)
-    job.losses[sequence] = 0 if job.zero_infinity and loss == math.inf else loss * share
-    if is_null(job.result):
-        return
-    if job.reduction == NONE:
-        job.result[sequence] = job.losses[sequence]
-    elif count_up(job.finished) == job.sequences - 1:
-        total = 0.0
-        for index in range(job.sequences):
-            total += job.losses[index]
-        job.result[0] = total
-
-
 @Kernel
 def sweep(job: Sweep, sequence: int, worker: int) -> None:
-    lattice = _read_target(job, sequence, job.worker_integers + worker * job.worker_integers_stride)
+    delays = job.worker_reals + worker * job.worker_reals_stride
+    lattice = _read_target(job, sequence, job.worker_integers + worker * job.worker_integers_stride, delays)
     frames, length = lattice.frames, lattice.length
     if length < 0:
-        _report(job, sequence, math.inf)
+        report(job, sequence, math.inf)
         return
     logits = job.scores + sequence * job.sequence_stride
     classes, count = job.column_classes + sequence * job.column_stride, job.column_counts[sequence] + 0
     softmax = job.softmax + 2 * sequence * job.frames
     row_size, emissions_size, segment = 2 * job.pair_stride, 2 * job.column_stride, job.segment_frames
-    blanks = job.worker_reals + worker * job.worker_reals_stride
+    blanks = delays + 2 * row_size
     labels, back_blanks, back_labels = blanks + row_size, blanks + 2 * row_size, blanks + 3 * row_size
     kept = blanks + 4 * row_size
     emissions = kept + segment * row_size
@@ -161,6 +145,8 @@ def sweep(job: Sweep, sequence: int, worker: int) -> None:
     start_at(blanks, labels, length, 0)
     last_start = (frames - 1) // segment * segment if wants_gradient else frames
     offset, product = 0.0, 1.0  # the loss of the shifted scores falls short by offset + log(product)
+    if lattice.is_delayed:
+        offset -= write_delays(lattice, job.delay_penalty)
     for frame in range(frames):
         if wants_gradient and frame < last_start and frame % segment == 0:
             copy(checkpoints + frame // segment * 2 * row_size, blanks, 2 * row_size)
@@ -176,10 +162,10 @@ def sweep(job: Sweep, sequence: int, worker: int) -> None:
         step_forward(lattice, frame, emissions + slot * emissions_size, blanks, labels, kept + slot * row_size)
 
     total = _total(blanks, labels, length)
-    loss = offset + math.log(product / total[0]) - total[1] * _LN2
+    loss = offset + math.log(product / total[0]) - total[1] * LN_2
     if total[1] < ZERO // 2 and not math.isnan(loss):
         loss = math.inf
-    _report(job, sequence, 0.0 if job.normalize and loss < 0 else loss)
+    report(job, sequence, 0.0 if job.normalize and not lattice.is_delayed and loss < 0 else loss)
     if not (wants_gradient and math.isfinite(loss)):
         return
 

@@ -1,5 +1,7 @@
 """Launches the loss's CUDA kernels. Every launch shape comes from array shapes alone."""
 
+from ctckit.lattice.reduction import OUTCOME_BYTES
+from ctckit.loss.options import Options
 from ctckit.runtime.arrays import FLOAT_BYTES, real_dtype
 from ctckit.runtime.cuda.gpu import Gpu
 from ctckit.runtime.cuda.program import WARP, Constants, Launch, Program, row_constants, row_reading
@@ -12,14 +14,17 @@ LATTICE_BYTES = 1 << 30
 _ROW_THREADS = 256
 _SWEEP_SHARED_BYTES = 4624
 _MOST_WARPS = 8
-_OUTCOME_BYTES = 48
 _SCHEDULERS = 4  # of a multiprocessor: up to so many warps step without waiting for one another
 _MARGIN_BYTES = 128  # for each column: the chunk of frames by which the sweep reads ahead
 _VALUE_BYTES = {dtype: 2 * FLOAT_BYTES[real_dtype(dtype)] for dtype in FLOAT_BYTES}
 
 
-def constants(dtype: str, reading: tuple[int, int], merge_repeated: bool) -> Constants:
-    own = ("MERGE_REPEATED", merge_repeated), ("SWEEP_SHARED_BYTES", _SWEEP_SHARED_BYTES)
+def constants(dtype: str, reading: tuple[int, int], options: Options) -> Constants:
+    own = (
+        ("MERGE_REPEATED", options.merge_repeated),
+        ("DELAYED", options.delay_penalty != 0),
+        ("SWEEP_SHARED_BYTES", _SWEEP_SHARED_BYTES),
+    )
     return row_constants(dtype, reading) + own
 
 
@@ -30,7 +35,7 @@ def lattice_bytes(job: Job, window: Int, dtype: str) -> Int:
 def saved_parts(job: Job, dtype: str) -> dict[str, Int]:
     return {
         "softmax": _VALUE_BYTES[dtype] * job["sequences"] * job["frames"],
-        "outcomes": _OUTCOME_BYTES * job["sequences"],
+        "outcomes": OUTCOME_BYTES * job["sequences"],
         "before_lattice": _MARGIN_BYTES * job["width"],
         "lattice": lattice_bytes(job, job["frames"], dtype),
         "after_lattice": _MARGIN_BYTES * job["width"],
@@ -38,10 +43,10 @@ def saved_parts(job: Job, dtype: str) -> dict[str, Int]:
 
 
 class Launcher:
-    def __init__(self, steps: Steps, gpu: Gpu, job: Job, dtype: str, classes: int, merge_repeated: bool) -> None:
+    def __init__(self, steps: Steps, gpu: Gpu, job: Job, dtype: str, classes: int, options: Options) -> None:
         frames, sequences, value = job["frames"], job["sequences"], _VALUE_BYTES[dtype]
         group, unroll = reading = row_reading(classes)
-        self.steps, self.gpu, self.dtype, self.constants = steps, gpu, dtype, constants(dtype, reading, merge_repeated)
+        self.steps, self.gpu, self.dtype, self.constants = steps, gpu, dtype, constants(dtype, reading, options)
         warps = job["width"] // WARP + 1
         # Short strips while there are multiprocessors to spare; a hop between blocks is not free.
         crowded = 2 * sequences * ceil_div(warps, _SCHEDULERS) > gpu.multiprocessors

@@ -1,7 +1,6 @@
-// What the loss's kernels share: the job, and guarded access to lengths and labels.
+// What the loss's kernels share: the job.
 #pragma once
-#include "lattice/extent.cuh"
-#include "lattice/value.cuh"
+#include "lattice/reduction.cuh"
 
 // The blank before a label, and that label. A target of L labels has L + 1 pairs, the last with no label.
 struct alignas(16) Pair {
@@ -12,17 +11,6 @@ struct alignas(2 * sizeof(Real)) Frame {
   Real shift, reciprocal_sum;
 };
 
-struct Outcome {
-  Value total;  // the probability of the target, under the shifted scores
-  Real weight;  // the loss's part in the result; 0 if its gradient is 0, NaN if its scores are bad
-  int frames, length;  // as in Extent, so that the gradient needs no lengths from the host
-  i64 start;
-};
-
-static_assert(sizeof(Outcome) <= 48);
-
-enum Reduction { NONE, SUM, MEAN };
-
 struct Job {
   const Score* scores;
   i64 frame_stride, sequence_stride;
@@ -30,6 +18,7 @@ struct Job {
   Integers input_lengths, target_lengths, labels, label_starts;
   i64 label_stride, label_count;
   i64 normalize, zero_infinity, reduction, as_torch;
+  double delay_penalty;
 
   Frame* softmax;     // (B, T)
   Outcome* outcomes;  // (B,)
@@ -55,21 +44,6 @@ struct Job {
   i64 gradient_frame_stride, gradient_sequence_stride;
   const Real* upstream;
   i64 upstream_stride, posteriors;
-};
-
-// Labels out of range read as the blank.
-struct Sequence : Extent {
-  using Extent::Extent;
-
-  DEVICE int label(const Job& job, int position) const {
-    int given = job.labels.low_word(start + position);
-    return (unsigned)given < (unsigned)job.classes ? given : job.blank;
-  }
-
-  DEVICE bool is_bad_label(const Job& job, int position) const {
-    i64 given = job.labels[start + position];
-    return (u64)given >= job.classes || given == job.blank;
-  }
 };
 
 DEVICE bool emissions_by_class(const Job& job) { return job.columns == job.classes; }

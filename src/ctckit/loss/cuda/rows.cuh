@@ -31,7 +31,7 @@ KERNEL(ROW_THREADS) read_rows(const GRID_CONSTANT Job job) {
   int lane = threadIdx.x % GROUP;
   i64 rows = job.frames * job.sequences;
   Row at((unsigned)min(thread / GROUP, rows - 1), job.frames, job.sequences, job.frame_stride < job.sequence_stride);
-  Sequence sequence(job, at.sequence);
+  Extent sequence(job, at.sequence);
   // An idle group reads nothing, but takes part in its warp's shuffles.
   int classes = thread / GROUP < rows && at.step < sequence.frames ? job.classes : 0;
   const Score* row = job.scores + at.step * job.frame_stride + at.sequence * job.sequence_stride;

@@ -5,7 +5,7 @@
 
 // The sum over states of alpha, stepped into the middle frame, times beta, which already has that frame's
 // emission. Beta numbers its pairs from the end.
-DEVICE Value probability_of_target(const Job& job, const Sequence& sequence, int index) {
+DEVICE Value probability_of_target(const Job& job, const Extent& sequence, int index) {
   const Pair* alpha = job.alpha_out + index * (job.width + 1);
   const Pair* beta = job.beta_out + index * (job.width + 1);
   int length = sequence.length, lane = threadIdx.x % 32;
@@ -27,26 +27,8 @@ DEVICE Value probability_of_target(const Job& job, const Sequence& sequence, int
   return normalized(total);
 }
 
-// The last warp to finish adds the losses up, in the order of the batch.
-DEVICE void reduce(const Job& job, int index, double loss) {
-  int lane = threadIdx.x;
-  unsigned finished = 0;
-  if (lane == 0) {
-    job.losses[index] = loss;
-    __threadfence();
-    finished = atomicInc(job.counters + 1, job.sequences - 1);
-  }
-  if (__shfl_sync(ALL_LANES, finished, 0) != job.sequences - 1) return;
-  __threadfence();
-  double total = 0;
-#pragma unroll 4
-  for (i64 i = lane; i < job.sequences; i += 32) total += ((volatile double*)job.losses)[i];
-  total = sum_over_lanes<32>(total);
-  if (lane == 0) *job.result = total;
-}
-
 DEVICE void score(const Job& job, int index) {
-  Sequence sequence(job, index);
+  Extent sequence(job, index);
   int lane = threadIdx.x, bad_labels = !sequence.valid;
   int repeats = 0;
 #pragma unroll 4
@@ -65,20 +47,9 @@ DEVICE void score(const Job& job, int index) {
     offset -= job.normalize ? log(softmax.reciprocal_sum) : softmax.shift + 0 * softmax.reciprocal_sum;
   }
   offset = sum_over_lanes<32>(offset);
-
+  if (too_short) offset = 0;
+  if (DELAYED)  // what sweep.cuh leaves out
+    offset -= job.delay_penalty * sequence.length * (sequence.frames / 2 - (job.delay_penalty < 0) * sequence.frames);
   Value total = probability_of_target(job, sequence, index);
-  double loss = offset - log(total.mantissa) - total.exponent * 0.69314718055994530942;
-  Real share = job.reduction == MEAN ? 1 / ((Real)job.sequences * max(sequence.length, 1)) : 1, weight = share;
-  if (job.normalize && loss < 0) loss = 0;
-  if (bad_labels) {
-    loss = not_a_number(), weight = 0;
-  } else if (loss != loss && !too_short) {
-    weight = not_a_number();  // so that a gradient scaler sees the overflow
-  } else if (is_zero(total)) {
-    loss = job.zero_infinity ? 0 : infinity(), weight = 0;
-  }
-  if (lane == 0) job.outcomes[index] = {total, weight, sequence.frames, sequence.length, sequence.start};
-  if (job.result == nullptr) return;
-  if (job.reduction != NONE) reduce(job, index, loss * share);
-  else if (lane == 0) job.result[index] = loss;
+  report(job, index, sequence, total, offset, job.normalize && !DELAYED, bad_labels);
 }

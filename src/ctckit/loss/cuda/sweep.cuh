@@ -6,6 +6,9 @@
 // `sweep_outer` takes both directions from their ends to the middle frame, storing the labels' values.
 // `sweep_inner` takes each on through the other's half, and multiplies what is stored there by its own values.
 //
+// A label's first frame is the number of frames at which it has not yet begun. So the delay penalty is a factor on each
+// state's emissions, by how many labels are still to begin (or, for a negative penalty, have begun).
+//
 // Bound by:  the latency of T dependent steps, so all that a step reads is loaded well ahead.
 // Owners:    a lane has a pair, a block a strip of pairs of one direction of one sequence.
 // Exchange:  label[j-1] comes by shuffle. Each warp runs a chunk behind the one before it, whose last lane's
@@ -44,7 +47,7 @@ struct Cursor {
 // One lane's pair, and what it reads and writes on its way.
 template <bool INNER>
 struct Walker {
-  Pair own;
+  Pair own, delay;
   bool may_skip, stores;
   // The first two run a chunk ahead, and so up to a chunk past the end: the arrays have margins for that.
   Cursor<const Value> label_emissions, others_values;
@@ -76,13 +79,14 @@ struct Walker {
     Value into_blank = own.blank + (lane == 0 ? input.label : before);
     Value into_label = may_skip ? into_blank : own.blank;
     if (MERGE_REPEATED) into_label = into_label + own.label;
+    if (DELAYED) input.blank = input.blank * delay.blank, emission = emission * delay.label;
     own = {into_blank * input.blank, into_label * emission};
     Value* cell = lattice.next();
     Value product = {other.mantissa * into_label.mantissa, other.exponent + into_label.exponent};
     if (stores) *cell = INNER ? product : own.label;
   }
 
-  // Within half a chunk a mantissa stays between 2^-4 and 2^17.
+  // Within half a chunk a mantissa stays between 2^-8 and 2^21.
   DEVICE void normalize() { own = {normalized(own.blank), normalized(own.label)}; }
 
   // A warp can only wait for loads in batches, and a wait for this chunk's might include the next chunk's. So
@@ -167,7 +171,7 @@ template <bool INNER>
 DEVICE void sweep(const Job& job, int block) {
   SweepShared& shared = *(SweepShared*)shared_memory();
   int strips = job.strips, strip = block % strips, is_beta = block / strips % 2, index = block / strips / 2;
-  Sequence sequence(job, index);
+  Extent sequence(job, index);
   int lane = threadIdx.x % 32, warp = uniform(threadIdx.x / 32), pair = strip * blockDim.x + threadIdx.x;
   int length = uniform(sequence.length), warps_left = length / 32 + 1 - strip * (int)(blockDim.x / 32);
   int warps = min(warps_left, (int)(blockDim.x / 32));
@@ -187,6 +191,12 @@ DEVICE void sweep(const Job& job, int block) {
   // What a lane with no label computes reaches no pair that exists.
   bool has_label = pair < length;
   int position = !has_label ? 0 : is_beta ? length - 1 - pair : pair;
+  if (DELAYED) {
+    auto factor = [&](int begun) {
+      return value_of_log(job.delay_penalty * (job.delay_penalty > 0 ? begun - length : begun));
+    };
+    walker.delay = {factor(is_beta ? length - min(pair, length) : min(pair, length)), factor(position + has_label)};
+  }
   walker.stores = has_label && job.lattice != nullptr;
   int label = has_label ? sequence.label(job, position) : 0;
   walker.may_skip = !(MERGE_REPEATED && has_label && pair > 0 && label == sequence.label(job, position - sign));

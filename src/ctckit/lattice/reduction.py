@@ -1,0 +1,33 @@
+"""How the losses of a batch become one result. `reduction.cuh` has the GPU's."""
+
+import math
+
+from ctckit.runtime.cpu.kernel import Hint, noinline
+from ctckit.runtime.cpu.memory import count_up, is_null
+
+NONE, SUM, MEAN = range(3)
+OUTCOME_BYTES = 48  # room for an Outcome of reduction.cuh
+_REDUCTIONS = {"none": NONE, "sum": SUM, "mean": MEAN}
+
+
+def reduction_number(name: str) -> int:
+    if name not in _REDUCTIONS:
+        raise ValueError(f"reduction must be 'none', 'sum' or 'mean', not {name!r}")
+    return _REDUCTIONS[name]
+
+
+@noinline
+def report(job: Hint, sequence: int, loss: float) -> None:
+    """Records a loss and its weight in the result. The last sequence to finish adds them up, in the batch's order."""
+    share = 1 / (job.sequences * max(job.target_lengths[sequence], 1)) if job.reduction == MEAN else 1.0
+    job.weights[sequence] = loss if math.isnan(loss) else share * (loss < math.inf)
+    job.losses[sequence] = 0 if job.zero_infinity and loss == math.inf else loss * share
+    if is_null(job.result):
+        return
+    if job.reduction == NONE:
+        job.result[sequence] = job.losses[sequence]
+    elif count_up(job.finished) == job.sequences - 1:
+        total = 0.0
+        for index in range(job.sequences):
+            total += job.losses[index]
+        job.result[0] = total
