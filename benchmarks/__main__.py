@@ -11,6 +11,7 @@ import torch
 
 OPERATIONS = (
     "loss",
+    "transducer",
     "lstm",
     "models",
     "gru",

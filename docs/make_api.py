@@ -12,6 +12,7 @@ import ctckit
 PAGE = Path(__file__).with_name("api.md")
 SECTIONS = {
     "Loss": "ctc_loss ctc_loss_and_grad ctc_posteriors explain Problem nn.CTCLoss",
+    "Transducer losses": "transducer_loss transducer_loss_and_grad joint_transducer_loss nn.TransducerLoss",
     "Greedy decoding and sequences": "greedy_decode Tokens sequence_mask sequence_last sequence_reverse",
     "Recurrent layers": "nn.LSTM nn.LSTMCell nn.GRU nn.GRUCell",
     "Switching a model over": "accelerate restore patch_torch",

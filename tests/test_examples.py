@@ -67,3 +67,11 @@ def test_wav2vec2_step_matches_the_stock_loss(real_data, tmp_path):
 
     script = start_python(example.__file__, tmp_path / names[0], texts[Path(names[0]).stem])
     assert 0 < float(output_of(script).split()[-1]) < 1000
+
+
+@pytest.mark.slow
+def test_a_transducer_learns_spoken_digits(real_data):
+    script = start_python(
+        ROOT / "examples" / "transducer_digits.py", real_data("speech/fsdd-digits.tar.gz"), OMP_NUM_THREADS="1"
+    )
+    assert float(output_of(script).split()[-2]) < 10

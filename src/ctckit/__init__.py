@@ -1,4 +1,4 @@
-"""CTC loss, decoding, alignment, LSTM and GRU for speech, OCR and handwriting recognisers.
+"""CTC and transducer losses, decoding, alignment, LSTM and GRU for speech, OCR and handwriting recognisers.
 
 Each name is imported when it is first used, so importing the package loads nothing else and compiles nothing.
 """
@@ -35,6 +35,9 @@ if TYPE_CHECKING:
     from ctckit.text.results import Tokens as Tokens
     from ctckit.text.results import Word as Word
     from ctckit.text.vocabulary import Vocabulary as Vocabulary
+    from ctckit.transducer import joint_transducer_loss as joint_transducer_loss
+    from ctckit.transducer import transducer_loss as transducer_loss
+    from ctckit.transducer import transducer_loss_and_grad as transducer_loss_and_grad
 
 __version__ = "0.2.0"
 
@@ -51,6 +54,7 @@ _MODULES = {
     "text.ngram": ["NgramLM"],
     "text.results": ["Alignment", "Hypothesis", "Tokens", "Word"],
     "text.vocabulary": ["Vocabulary"],
+    "transducer": ["joint_transducer_loss", "transducer_loss", "transducer_loss_and_grad"],
 }
 _HOMES = {name: module for module, names in _MODULES.items() for name in names}
 _EXTRAS = {"nn": "torch", "recognizer": "cli"}

@@ -2,7 +2,9 @@ import numpy as np
 import pytest
 import torch
 
-from ctckit.compat.torchaudio import TokenSpan, forced_align, merge_tokens
+from ctckit.compat.torchaudio import RNNTLoss, TokenSpan, forced_align, merge_tokens, rnnt_loss
+from tests.helpers import array, relative_error
+from tests.transducer.cases import ragged
 
 
 def test_paths_scores_and_spans(on):
@@ -24,3 +26,32 @@ def test_mistakes(on):
         forced_align(np.zeros((2, 3)), [[1]])
     with pytest.raises(ValueError, match="equally long"):
         merge_tokens([1, 2], [0.5])
+
+
+def test_rnnt_loss_has_torchaudios_conventions(on):
+    case = ragged(3, 7, 3, 5, torch.float64, blank=4)
+    (logits, *labelling), (losses, gradient, _) = case.on(on, grad=True), case.exact(blank=4)
+    for reduction, want in (("none", losses), ("sum", losses.sum()), ("mean", losses.mean())):
+        np.testing.assert_allclose(array(RNNTLoss(reduction=reduction)(logits, *labelling)), want)
+    for clamp, want in ((-1, gradient), (0.1, gradient.clip(-0.1, 0.1))):
+        (got,) = torch.autograd.grad(rnnt_loss(logits, *labelling, clamp=clamp), logits)
+        np.testing.assert_allclose(array(got), want / 3, atol=1e-13)
+    logits = logits.detach().nan_to_num().requires_grad_()
+    loss = rnnt_loss(logits.log_softmax(3) + 2, *labelling, reduction="sum", fused_log_softmax=False)
+    assert loss.item() == pytest.approx(losses.sum() - 2 * (case.input_lengths + case.target_lengths).sum())
+    np.testing.assert_allclose(array(torch.autograd.grad(loss, logits)[0]), gradient, atol=1e-13)
+    assert rnnt_loss(logits + 2000, *labelling, fused_log_softmax=False).isnan()
+    assert rnnt_loss(np.zeros((1, 2, 2, 2), np.float16), [[0]], [2], [1]).dtype == np.float16
+    with pytest.raises(ValueError, match="logit_lengths of sequence 0 is 9"):
+        rnnt_loss(logits, case.targets, [9, 1, 1], case.target_lengths)
+
+
+@pytest.mark.parametrize("options", [{}, {"clamp": 0.05, "reduction": "sum"}, {"fused_log_softmax": False}], ids=str)
+def test_rnnt_loss_against_torchaudio(on_cuda, options):
+    theirs = pytest.importorskip("torchaudio.functional").rnnt_loss
+    logits, *labelling = ragged(5, 40, 12, 33, blank=32).on(on_cuda)
+    logits, labelling = logits.nan_to_num().requires_grad_(), [each.clamp(max=99).int() for each in labelling]
+    labelling[0] %= 32
+    ours, peers = (function(logits, *labelling, **options) for function in (rnnt_loss, theirs))
+    torch.testing.assert_close(ours, peers, rtol=1e-5, atol=0)
+    assert relative_error(*[torch.autograd.grad(loss, logits)[0] for loss in (ours, peers)]) < 2e-4

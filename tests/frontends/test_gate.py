@@ -14,7 +14,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import ctckit
 from ctckit.compat import mxnet, paddle
-from ctckit.nn import GRU, LSTM, CTCLoss, GRUCell, LSTMCell
+from ctckit.nn import GRU, LSTM, CTCLoss, GRUCell, LSTMCell, TransducerLoss
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning")
 TARGETS = [[1, 2], [3]]
@@ -26,12 +26,24 @@ def layer(kind, **options):
     return lambda x, *rest: module.to(x.device, x.dtype)(x, *rest)
 
 
+def joined(x):
+    return x.transpose(0, 1).unsqueeze(2) * x[:3].transpose(0, 1).unsqueeze(1)
+
+
+def joint_inputs(x):
+    return x.transpose(0, 1), x[:3].transpose(0, 1), x[:4, 0], x[0, 1]
+
+
 def operations():
     """Each takes (T, 2, 4) scores and their lengths, and returns one tensor."""
     lstm, cell = layer(LSTM, bidirectional=True, peepholes=True), layer(LSTMCell)
     gru, gru_cell = layer(GRU, bidirectional=True), layer(GRUCell)
+    tdt = TransducerLoss(durations=[0, 1, 2])
     return {
         "loss": lambda x, n: CTCLoss(reduction="none")(x, TARGETS, n),
+        "transducer": lambda x, n: ctckit.transducer_loss(joined(x), TARGETS, n, reduction="none"),
+        "tdt": lambda x, n: tdt(joined(x), TARGETS, n, duration_logits=joined(x)[..., 1:]),
+        "joint": lambda x, n: ctckit.joint_transducer_loss(*joint_inputs(x), TARGETS, n),
         "lstm": lambda x, n: lstm(x, None, n)[0],
         "cell": lambda x, n: cell(x[0])[1],
         "gru": lambda x, n: gru(x, None, n)[0],
@@ -41,6 +53,7 @@ def operations():
         "last": ctckit.sequence_last,
         "reverse": ctckit.sequence_reverse,
         "gradient": lambda x, n: ctckit.ctc_loss_and_grad(x, TARGETS, n)[1],
+        "transducer gradient": lambda x, n: ctckit.transducer_loss_and_grad(joined(x), TARGETS, n)[1],
         "posteriors": lambda x, n: ctckit.ctc_posteriors(x, TARGETS, n),
         "greedy": lambda x, n: ctckit.greedy_decode(x, n).ids,
         "confidences": lambda x, n: ctckit.greedy_decode(x, n, confidence=True).confidences,
@@ -49,8 +62,17 @@ def operations():
 
 
 NAMES = list(operations())
+INDEXING = (
+    "cell",
+    "gru cell",
+    "mask in place",
+    "transducer",
+    "tdt",
+    "joint",
+    "transducer gradient",
+)  # x, before the call
 each_operation = pytest.mark.parametrize("name", NAMES)
-each_differentiable = pytest.mark.parametrize("name", NAMES[:9])
+each_differentiable = pytest.mark.parametrize("name", NAMES[:12])
 
 
 def problem(on, frames=5, grad=False):
@@ -72,7 +94,7 @@ def test_jit_trace_serves_other_values_and_lengths(on, name):
         traced = torch.jit.trace(function, example)
     for other in (problem(on), problem(on, 9)):
         assert_close(traced(*other), function(*other))
-        if name in NAMES[:9]:
+        if name in NAMES[:12]:
             assert_close(gradient_of(traced, *other), gradient_of(function, *other))
 
 
@@ -155,7 +177,7 @@ def freed(x):
 
 
 @pytest.mark.filterwarnings("ignore:.*(prototype|beta)")
-@pytest.mark.parametrize("name", [name for name in NAMES if name not in ("cell", "gru cell", "mask in place")])
+@pytest.mark.parametrize("name", [name for name in NAMES if name not in INDEXING])
 @pytest.mark.parametrize(
     "spoil, error, message",
     [

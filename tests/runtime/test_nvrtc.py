@@ -30,6 +30,7 @@ from ctckit.runtime.arrays import FLOAT_BYTES
 from ctckit.runtime.cuda.gpu import UPLOAD, UPLOAD_CONSTANTS
 from ctckit.runtime.cuda.program import row_constants, row_reading
 from ctckit.sequence import cuda as sequence
+from ctckit.transducer import cuda as transducer
 from tests.helpers import unavailable
 
 CAPABILITIES = 75, 80, 90, 100, 120
@@ -49,6 +50,8 @@ def variants(capability):
             loss.PROGRAM,
             loss.constants(dtype, reading, Options(merge_repeated=index % 2 == 0, delay_penalty=index % 3 == 0)),
         )
+        durations = [(), (0, 1, 2, 3, 4), (), tuple(range(9))][(index + turn) % 4]
+        yield transducer.PROGRAM, transducer.constants(dtype, [28, 100, 1025, 1152][index % 4], durations)
         yield align.PROGRAM, align.constants(dtype, reading)
         yield greedy.PROGRAM, row_constants(dtype, reading)
         yield single_step.PROGRAM, single_step.constants(dtype, activations)

@@ -17,6 +17,7 @@ pytestmark = pytest.mark.skipif(platform.machine() != "x86_64", reason="names x8
 TESTS = {
     "tests/runtime/test_simd.py": "test_halves or test_exponentials",
     "tests/loss/test_values.py": "cpu and threshold",
+    "tests/transducer/test_values.py": "cpu and several_strips",
     "tests/test_greedy.py": "cpu and test_sizes",
     "tests/test_sequence.py": "cpu and test_dtypes_and_layouts and float32",
     "tests/rnn/test_values.py": "cpu and test_sizes",

@@ -1,17 +1,22 @@
-"""`torchaudio.functional`'s forced alignment. docs/from-torchaudio.md lists what differs."""
+"""torchaudio's forced alignment and RNN-T loss. docs/from-torchaudio.md lists what differs."""
 
+import importlib
 import itertools
 from dataclasses import dataclass
 from statistics import fmean
 
 import numpy as np
 
-from ctckit import align
+from ctckit import align, transducer
 from ctckit.compat.common import beside, cast, known_as, shaped
+from ctckit.lattice.reduction import reduction_number
+from ctckit.lattice.targets import Labelling
 from ctckit.loss import explain
 from ctckit.runtime.arrays import Array, Integers, is_tensor
+from ctckit.runtime.extras import needs_extra
+from ctckit.transducer.options import Options
 
-__all__ = ["TokenSpan", "forced_align", "merge_tokens"]
+__all__ = ["TokenSpan", "forced_align", "merge_tokens", "rnnt_loss"]
 
 
 @dataclass
@@ -66,3 +71,33 @@ def merge_tokens(tokens: Array, scores: Array, blank: int = 0) -> list[TokenSpan
         for token, run in runs
         if token != blank
     ]
+
+
+def rnnt_loss(
+    logits: Array,
+    targets: Integers,
+    logit_lengths: Integers,
+    target_lengths: Integers,
+    blank: int = -1,
+    clamp: float = -1,
+    reduction: str = "mean",
+    fused_log_softmax: bool = True,
+) -> Array:
+    """The RNN-T loss of `[B, T, U + 1, C]` logits, in their type. `"mean"` is the plain mean over the batch.
+
+    A `clamp` above 0 bounds each entry of each sequence's gradient. Without `fused_log_softmax`, the logits are
+    taken as log-probabilities. `RNNTLoss(blank, clamp, reduction, fused_log_softmax)` is the same as a torch module.
+    """
+    reduction_number(reduction)
+    options = Options(blank, normalize=bool(fused_log_softmax), clamp=float(clamp))
+    logits, labelling = shaped("logits", logits, "BTUC"), Labelling(targets, logit_lengths, target_lengths)
+    with known_as(input_lengths="logit_lengths"):
+        losses = transducer.loss_with(logits, None, labelling, options)
+    return cast(losses if reduction == "none" else getattr(losses, reduction)(), logits.dtype)
+
+
+def __getattr__(name: str) -> type:
+    if name != "RNNTLoss":
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    with needs_extra("torch", f"ctckit.compat.torchaudio.{name}"):
+        return importlib.import_module("ctckit.compat.torchaudio_modules").RNNTLoss

@@ -17,17 +17,17 @@ def reduction_number(name: str) -> int:
 
 
 @noinline
-def report(job: Hint, sequence: int, loss: float) -> None:
+def report(job: Hint, sequences: int, sequence: int, length: int, loss: float) -> None:
     """Records a loss and its weight in the result. The last sequence to finish adds them up, in the batch's order."""
-    share = 1 / (job.sequences * max(job.target_lengths[sequence], 1)) if job.reduction == MEAN else 1.0
+    share = 1 / (sequences * max(length, 1)) if job.reduction == MEAN else 1.0
     job.weights[sequence] = loss if math.isnan(loss) else share * (loss < math.inf)
     job.losses[sequence] = 0 if job.zero_infinity and loss == math.inf else loss * share
     if is_null(job.result):
         return
     if job.reduction == NONE:
         job.result[sequence] = job.losses[sequence]
-    elif count_up(job.finished) == job.sequences - 1:
+    elif count_up(job.finished) == sequences - 1:
         total = 0.0
-        for index in range(job.sequences):
+        for index in range(sequences):
             total += job.losses[index]
         job.result[0] = total

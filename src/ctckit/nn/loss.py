@@ -1,10 +1,13 @@
-"""The CTC loss as a module."""
+"""The losses as modules."""
+
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
 from ctckit.loss import ctc_loss
 from ctckit.runtime.arrays import Integers
+from ctckit.transducer import transducer_loss
 
 _EXTRAS = "batch_first", "normalize", "merge_repeated", "max_target_length", "delay_penalty"
 
@@ -53,3 +56,37 @@ class CTCLoss(torch.nn.CTCLoss):
     def _extras(self) -> list[str]:
         """The settings that torch's module lacks."""
         return [f"{name}={getattr(self, name)!r}" for name in _EXTRAS if getattr(self, name) != getattr(CTCLoss, name)]
+
+
+class TransducerLoss(torch.nn.Module):
+    """`ctckit.transducer_loss` with its options fixed. They are attributes, which a schedule may change."""
+
+    def __init__(
+        self,
+        blank: int = 0,
+        reduction: str = "mean",
+        zero_infinity: bool = False,
+        *,
+        durations: Sequence[int] | None = None,
+        sigma: float = 0.0,
+        delay_penalty: float = 0.0,
+        fastemit: float = 0.0,
+    ) -> None:
+        super().__init__()
+        self.blank, self.reduction, self.zero_infinity = blank, reduction, zero_infinity
+        self.durations, self.sigma, self.delay_penalty, self.fastemit = durations, sigma, delay_penalty, fastemit
+
+    def forward(
+        self,
+        logits: Tensor,
+        targets: Integers,
+        input_lengths: Integers = None,
+        target_lengths: Integers = None,
+        *,
+        duration_logits: Tensor | None = None,
+    ) -> Tensor:
+        names = "blank", "reduction", "zero_infinity", "durations", "sigma", "delay_penalty", "fastemit"
+        options = {name: getattr(self, name) for name in names}
+        return transducer_loss(
+            logits, targets, input_lengths, target_lengths, duration_logits=duration_logits, **options
+        )

@@ -201,7 +201,7 @@ class OneStep(Recurrent):
             if hx is None:
                 zeros = input.new_zeros((input.shape[0], self.hidden_size))
                 hx = (zeros, zeros) if two_states else zeros
-            weights = own["weight_ih"], own["weight_hh"], own["bias_ih"], own["bias_hh"]
+            weights: Any = own["weight_ih"], own["weight_hh"], own["bias_ih"], own["bias_hh"]
             return torch.lstm_cell(input, hx, *weights) if two_states else (torch.gru_cell(input, hx, *weights), None)
         except torch.OutOfMemoryError:
             raise

@@ -4,7 +4,7 @@
 """
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any, NamedTuple, NoReturn, TypeAlias
+from typing import Any, NamedTuple, NoReturn, TypeAlias, TypeVar
 
 import torch
 from torch import Tensor
@@ -18,6 +18,7 @@ from ctckit.runtime.frontends import refuse_packed
 from ctckit.runtime.steps import Output
 
 Function: TypeAlias = Callable[..., Any]  # its arguments and results are those of a schema
+Given = TypeVar("Given", Tensor, Tensor | None)
 _library = torch.library.Library("ctckit", "FRAGMENT")
 
 
@@ -85,7 +86,7 @@ def _looped(operator: Function, count: int, axes: Sequence[int | None], argument
     """vmap's rule."""
     pairs = list(zip(arguments, axes, strict=True))
     results = [
-        operator(*[each if axis is None else each.select(axis, index) for each, axis in pairs])
+        operator(*[each.select(axis, index) if isinstance(axis, int) else each for each, axis in pairs])
         for index in range(count)
     ]
     if isinstance(results[0], Tensor):
@@ -103,10 +104,10 @@ def or_empty(like: Tensor, results: Iterable[Tensor | None]) -> tuple[Tensor, ..
     return tuple([like.new_empty(0, dtype=torch.uint8) if result is None else result for result in results])
 
 
-def fitting(name: str, tensor: Tensor | None, output: Output, like: Tensor) -> Tensor | None:
+def fitting(name: str, tensor: Given, output: Output, like: Tensor) -> Given:
     """Dense. An operator may be called with anything, and its kernels would read past the end."""
     if tensor is None:
-        return None
+        return tensor
     if (tensor.shape, tensor.dtype, tensor.device) != (output.shape, DTYPES[output.dtype], like.device):
         found = f"{tuple(tensor.shape)}, {tensor.dtype} and on {tensor.device}"
         raise ValueError(f"{name} must be {tuple(output.shape)}, {output.dtype} and on {like.device}, not {found}")

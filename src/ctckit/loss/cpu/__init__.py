@@ -3,7 +3,7 @@
 from ctckit.loss.cpu.gradient import write_gradient
 from ctckit.loss.cpu.sweep import sweep
 from ctckit.runtime.arrays import FLOAT_BYTES, real_dtype
-from ctckit.runtime.cpu.kernel import workers_for
+from ctckit.runtime.cpu.kernel import task_elements, workers_for
 from ctckit.runtime.sizes import Int, Job, block, carve, ceil_div, larger, root, round_up, smaller, where
 from ctckit.runtime.steps import Steps
 from ctckit.runtime.target import LANES
@@ -12,8 +12,6 @@ from ctckit.runtime.target import LANES
 # recomputing it in segments does.
 WHOLE_LATTICE_BYTES = 4 << 20
 SEGMENT_BYTES = 256 << 10
-# Of the gradient. Threads that fault on the same huge page each clear one, so a large result has tasks of that size.
-_FEWEST_ELEMENTS_A_TASK, _MOST_ELEMENTS_A_TASK = 1 << 12, 1 << 20
 
 
 def _column_stride(job: Job) -> Int:
@@ -58,8 +56,7 @@ def backward(steps: Steps, job: Job, dtype: str, saved: bool) -> None:
     job = {**job, **(carve(job["saved"], parts) if saved else steps.scratch(parts))}
     if not saved:
         _sweep(steps, job | {"result": 0}, dtype, True)
-    elements = smaller(larger(rows * classes // (3 * steps.threads), _FEWEST_ELEMENTS_A_TASK), _MOST_ELEMENTS_A_TASK)
-    task_frames, stride = ceil_div(elements, classes), round_up(classes, 32) + 32
+    task_frames, stride = ceil_div(task_elements(steps, rows * classes), classes), round_up(classes, 32) + 32
     tasks = ceil_div(rows, task_frames)
     workers = workers_for(steps, tasks, rows * (classes + 20))
     job |= steps.scratch({"worker_reals": workers * stride * FLOAT_BYTES[real_dtype(dtype)]})

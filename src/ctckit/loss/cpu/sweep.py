@@ -8,6 +8,7 @@ backward pass recomputes it.
 import math
 from typing import NamedTuple
 
+from ctckit.lattice.extent import Labels, extent_of
 from ctckit.lattice.reduction import report
 from ctckit.lattice.value import LN_2, ZERO, slot_of
 from ctckit.loss.cpu.lattice import (
@@ -48,11 +49,7 @@ class Sweep(NamedTuple):
     zero_infinity: int
     reduction: int
     delay_penalty: float
-    input_lengths: Int64s
-    target_lengths: Int64s
-    labels: Int64s
-    label_starts: Int64s
-    label_stride: int
+    given: Labels
     column_stride: int
     pair_stride: int
     segment_frames: int
@@ -76,8 +73,7 @@ def _read_target(job: Sweep, sequence: int, integers: Pointer, delays: Pointer) 
     columns, may_skip = integers, integers + job.pair_stride
     column_of = integers + 2 * job.pair_stride  # by class
     classes = job.column_classes + sequence * job.column_stride
-    labels = job.labels + (sequence * job.label_stride if is_null(job.label_starts) else job.label_starts[sequence])
-    length = job.target_lengths[sequence]
+    frames, length, labels = extent_of(job.given, sequence, job.frames)
     clear(integers, 2 * job.pair_stride)
     clear(classes, job.column_stride)
     classes[0] = job.blank
@@ -95,7 +91,6 @@ def _read_target(job: Sweep, sequence: int, integers: Pointer, delays: Pointer) 
         else:
             may_skip[pair] = 1
     job.column_counts[sequence] = count
-    frames = job.frames if is_null(job.input_lengths) else job.input_lengths[sequence]
     length = length if needed <= frames else -1
     delay = job.delay_penalty != 0, delays, 2 * job.pair_stride
     return Lattice(frames, length, job.merge_repeated != 0, columns, may_skip, job.column_stride, *delay)
@@ -129,7 +124,7 @@ def sweep(job: Sweep, sequence: int, worker: int) -> None:
     lattice = _read_target(job, sequence, job.worker_integers + worker * job.worker_integers_stride, delays)
     frames, length = lattice.frames, lattice.length
     if length < 0:
-        report(job, sequence, math.inf)
+        report(job, job.sequences, sequence, 0, math.inf)
         return
     logits = job.scores + sequence * job.sequence_stride
     classes, count = job.column_classes + sequence * job.column_stride, job.column_counts[sequence] + 0
@@ -165,7 +160,8 @@ def sweep(job: Sweep, sequence: int, worker: int) -> None:
     loss = offset + math.log(product / total[0]) - total[1] * LN_2
     if total[1] < ZERO // 2 and not math.isnan(loss):
         loss = math.inf
-    report(job, sequence, 0.0 if job.normalize and not lattice.is_delayed and loss < 0 else loss)
+    is_probability = job.normalize and not lattice.is_delayed
+    report(job, job.sequences, sequence, length, 0.0 if is_probability and loss < 0 else loss)
     if not (wants_gradient and math.isfinite(loss)):
         return
 

@@ -56,7 +56,7 @@ KERNEL(ROW_THREADS) read_rows(const GRID_CONSTANT Job job) {
 
   i64 index = at.sequence * job.frames + at.step;
   Real shift = softmax.shift();
-  if (lane == 0) job.softmax[index] = {shift, softmax.sum == 0 ? 1 : 1 / softmax.sum};
+  if (lane == 0) job.softmax[index] = {shift, softmax.reciprocal_sum()};
   Value* emissions = job.emissions + index * job.columns;
   if (emissions_by_class(job)) {
 #pragma unroll 4

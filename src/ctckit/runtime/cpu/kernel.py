@@ -56,6 +56,11 @@ def workers_for(steps: Steps, tasks: Int, nanoseconds: Int) -> Int:
     return larger(smaller(smaller(steps.threads, tasks), worth), 1)
 
 
+def task_elements(steps: Steps, elements: Int) -> Int:
+    """Of a result. Threads that fault on the same huge page each clear one, so a large one has tasks of that size."""
+    return smaller(larger(elements // (3 * steps.threads), 1 << 12), 1 << 20)
+
+
 def _hints(job_type: Hint) -> dict[str, Hint]:
     return typing.get_type_hints(job_type, include_extras=True)
 

@@ -19,6 +19,7 @@ struct Softmax {
   Real top = -infinity(), sum = 0;
 
   DEVICE Real shift() const { return top == -infinity() ? 0 : top; }
+  DEVICE Real reciprocal_sum() const { return sum == 0 ? 1 : 1 / sum; }
 
   DEVICE void raise_to(Real new_top) {
     Real old_top = top;
@@ -26,13 +27,14 @@ struct Softmax {
     sum *= exponential(old_top - shift());
   }
 
-  DEVICE void add(const Real (&values)[UNROLL]) {
+  template <int COUNT>
+  DEVICE void add(const Real (&values)[COUNT]) {
     Real new_top = top;
 #pragma unroll
-    for (int i = 0; i < UNROLL; i++) new_top = fmax(new_top, values[i]);
+    for (int i = 0; i < COUNT; i++) new_top = fmax(new_top, values[i]);
     raise_to(new_top);
 #pragma unroll
-    for (int i = 0; i < UNROLL; i++) sum += exponential(values[i] - shift());
+    for (int i = 0; i < COUNT; i++) sum += exponential(values[i] - shift());
   }
 
   DEVICE void join_lanes() {

@@ -1,0 +1,51 @@
+"""Launches the transducer loss's CPU kernels."""
+
+from ctckit.runtime.arrays import FLOAT_BYTES, real_dtype
+from ctckit.runtime.cpu.kernel import Kernel, task_elements, workers_for
+from ctckit.runtime.sizes import Int, Job, block, ceil_div
+from ctckit.runtime.steps import Steps
+from ctckit.runtime.target import LANES
+from ctckit.transducer.cpu.gradient import write_nodes
+from ctckit.transducer.cpu.job import DURATIONS, PLANE
+from ctckit.transducer.cpu.rows import read_nodes
+from ctckit.transducer.cpu.sweep import sweep_nodes
+
+
+def saved_parts(job: Job, dtype: str, durations: tuple[int, ...]) -> dict[str, Int]:
+    sequences, record = job["sequences"], FLOAT_BYTES[real_dtype(dtype)] * (DURATIONS + PLANE * len(durations))
+    return {
+        "records": record * sequences * ceil_div(job["columns"], LANES) * (job["frames"] + LANES - 1),
+        "extents": 8 * sequences,
+        "column_labels": 4 * sequences * job["columns"],
+        "weights": 8 * sequences,
+        "losses": 8 * sequences,
+    }
+
+
+class Launcher:
+    def __init__(self, steps: Steps, job: Job, dtype: str, classes: int, durations: tuple[int, ...]) -> None:
+        self.steps, self.dtype, self.classes = steps, dtype, classes
+        self.moves = [(duration, duration) for duration in durations] or [(1, 0)]
+        self.job = {**job, "duration_count": len(durations), "strips": ceil_div(job["columns"], LANES)}
+
+    def rows(self) -> None:
+        self._over_tile(read_nodes)
+
+    def sweep(self) -> None:
+        job, real = self.job, real_dtype(self.dtype)
+        line_steps, sequences = job["frames"] + (2 * LANES + max(self.moves)[0]), job["sequences"]
+        workers = workers_for(self.steps, sequences, sequences * job["strips"] * line_steps * 100 * len(self.moves))
+        lines = workers * (3 + job["strips"]) * line_steps * (PLANE * FLOAT_BYTES[real])
+        job = job | self.steps.scratch({"worker_lines": lines}) | {"line_steps": line_steps, "finished": block(0)}
+        job["moves"] = block(*[frames for move in self.moves for frames in move])
+        sweep_nodes.launch(self.steps, real, sequences, workers, job)
+
+    def gradient(self) -> None:
+        self._over_tile(write_nodes)
+
+    def _over_tile(self, kernel: Kernel) -> None:
+        frames, columns = self.job["tile_sequences"] * self.job["tile_frames"], self.job["tile_columns"]
+        task_frames = ceil_div(task_elements(self.steps, frames * columns * self.classes), columns * self.classes)
+        tasks = ceil_div(frames, task_frames)
+        workers = workers_for(self.steps, tasks, frames * columns * (self.classes + 20))
+        kernel.launch(self.steps, self.dtype, tasks, workers, self.job | {"task_frames": task_frames})

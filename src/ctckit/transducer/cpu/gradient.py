@@ -1,0 +1,71 @@
+"""Third pass: a task writes the gradient of a run of frames, weight * (softmax * visits - shares)."""
+
+import math
+from typing import NamedTuple
+
+from ctckit.runtime.compiler import Pointer
+from ctckit.runtime.cpu.exponential import exp_negative
+from ctckit.runtime.cpu.kernel import Float64s, Kernel, Reals, Scores, inline
+from ctckit.runtime.cpu.memory import clear, is_null, load, load_first, prefetch, splat, store, store_first
+from ctckit.runtime.cpu.simd import Vector, lane_numbers, maximum, minimum, where
+from ctckit.runtime.target import LANES
+from ctckit.transducer.cpu.job import BLANK, DURATIONS, LABEL, PLANE, SOFTMAX, Lattice, Tile, node
+
+
+class Gradient(NamedTuple):
+    lattice: Lattice
+    tile: Tile
+    clamp: float
+    weights: Float64s
+    upstream: Reals
+    upstream_stride: int
+    gradient: Scores  # a row for each of the tile's nodes; it may be the scores
+    gradient_stride: int
+    duration_gradient: Scores
+    duration_gradient_stride: int
+
+
+@inline
+def _write_row(job: Gradient, own: Pointer, label: int, weight: float, row: Pointer, result: Pointer) -> None:
+    shift, scale, classes = splat(own, own[SOFTMAX]), splat(own, own[SOFTMAX + LANES]), job.lattice.classes
+    blank_share, label_share = splat(own, own[BLANK]), splat(own, own[LABEL])
+    # With no scale the scores do not matter, and may be above the shift.
+    highest = splat(own, 0 if own[SOFTMAX + LANES] > 0 else -math.inf)
+
+    def of(scores: Vector, start: int) -> Vector:
+        numbers = lane_numbers(shift) + start
+        taken = where(numbers == job.lattice.blank, blank_share, where(numbers == label, label_share, 0))
+        value = exp_negative(minimum(scores - shift, highest)) * scale - taken
+        return minimum(maximum(value, -job.clamp), job.clamp) * weight
+
+    whole = classes & -LANES
+    for start in range(0, whole, LANES):
+        prefetch(row + (job.tile.column_stride + start))
+        store(result + start, of(load(row + start), start))
+    if whole < classes:
+        store_first(result + whole, classes - whole, of(load_first(row + whole, classes - whole, -math.inf), whole))
+
+
+@Kernel
+def write_nodes(job: Gradient, task: int, worker: int) -> None:
+    lattice, tile = job.lattice, job.tile
+    first = task * tile.task_frames
+    for index in range(first, min(first + tile.task_frames, tile.tile_sequences * tile.tile_frames)):
+        outer, inner = index // tile.tile_frames, index % tile.tile_frames
+        sequence, frame = tile.first_sequence + outer, tile.first_frame + inner
+        weight = job.weights[sequence]
+        used = lattice.extents[2 * sequence + 1] + 1 if weight != 0 and frame < lattice.extents[2 * sequence] else 0
+        if not is_null(job.upstream):
+            weight *= job.upstream[sequence * job.upstream_stride]
+        for column in range(tile.tile_columns):
+            number, own = index * tile.tile_columns + column, node(lattice, sequence, frame, column)
+            result = job.gradient + number * job.gradient_stride
+            if column < used and (own[BLANK] + own[LABEL] > 0 or not math.isfinite(weight)):
+                row = tile.scores + (outer * tile.sequence_stride + inner * tile.frame_stride)
+                label = lattice.column_labels[sequence * lattice.columns + column]
+                _write_row(job, own, label, weight, row + column * tile.column_stride, result)
+            else:
+                clear(result, lattice.classes)
+            for move in range(lattice.duration_count):
+                value = own[DURATIONS + move * PLANE] * weight if column < used else 0.0
+                job.duration_gradient[number * job.duration_gradient_stride + move] = value
