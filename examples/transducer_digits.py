@@ -2,7 +2,7 @@
 
     python examples/transducer_digits.py fsdd-digits.tar.gz
 
-The archive has `train` and `test` folders of 8 kHz WAV files, each beside a `.gt.txt` file with its word. Ours comes from
+The archive has `train` and `test` folders of 8 kHz WAV files, each beside a `.gt.txt` file with its word, as in
 the Free Spoken Digit Dataset (Zohar Jackson and contributors).
 """
 
