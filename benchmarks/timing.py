@@ -79,8 +79,9 @@ def peak_megabytes(function):
 def bytes_a_microsecond(device):
     """Read plus written, in a copy far larger than the caches."""
     source = torch.ones(2**28 if device.type == "cuda" else 2**27, device=device)
-    copy = functools.partial(torch.zeros_like(source).copy_, source)
-    return 2 * source.nbytes / (device_time(copy) if device.type == "cuda" else wall_times([copy], device)[0])
+    # Not by the profiler, which would slow every later launch.
+    copies, copy = 8 if device.type == "cuda" else 1, torch.zeros_like(source).copy_
+    return 2 * copies * source.nbytes / wall_times([lambda: [copy(source) for _ in range(copies)]], device)[0]
 
 
 def relative_error(got, want):

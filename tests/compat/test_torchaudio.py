@@ -52,6 +52,8 @@ def test_rnnt_loss_against_torchaudio(on_cuda, options):
     logits, *labelling = ragged(5, 40, 12, 33, blank=32).on(on_cuda)
     logits, labelling = logits.nan_to_num().requires_grad_(), [each.clamp(max=99).int() for each in labelling]
     labelling[0] %= 32
-    ours, peers = (function(logits, *labelling, **options) for function in (rnnt_loss, theirs))
+    place = "cpu" if "clamp" in options else "cuda"  # on a GPU torchaudio clamps only from below
+    ours = rnnt_loss(logits, *labelling, **options)
+    peers = theirs(*[each.to(place) for each in (logits, *labelling)], **options).cuda()
     torch.testing.assert_close(ours, peers, rtol=1e-5, atol=0)
     assert relative_error(*[torch.autograd.grad(loss, logits)[0] for loss in (ours, peers)]) < 2e-4
