@@ -19,7 +19,7 @@ lint: .venv/.dev
 	$(BIN)/lint-imports
 
 bench: .venv/.dev
-	$(BIN)/python -m benchmarks lstm models gru digits step loss transducer greedy mask opencl beam align data start
+	$(BIN)/python -m benchmarks lstm models gru digits step loss transducer in_jax greedy mask opencl beam align data start
 
 $(BIN)/pip:
 	$(PYTHON) -m venv .venv

@@ -16,6 +16,7 @@ OPERATIONS = (
     "models",
     "gru",
     "digits",
+    "in_jax",
     "greedy",
     "mask",
     "opencl",

@@ -15,6 +15,7 @@ SECTIONS = {
     "Transducer losses": "transducer_loss transducer_loss_and_grad joint_transducer_loss nn.TransducerLoss",
     "Greedy decoding and sequences": "greedy_decode Tokens sequence_mask sequence_last sequence_reverse",
     "Recurrent layers": "nn.LSTM nn.LSTMCell nn.GRU nn.GRUCell",
+    "Recurrent layers in JAX": "jax.lstm jax.gru",
     "Switching a model over": "accelerate restore patch_torch",
     "Beam search": "BeamDecoder beam.BeamStream Hypothesis NgramLM",
     "Alignment": "forced_align Alignment align_text",
@@ -26,6 +27,7 @@ INTRODUCTION = """# API reference
 Generated from the docstrings by `python docs/make_api.py`. T is frames, B sequences, C classes and L a target's length.
 NumPy arrays give NumPy arrays, and tensors give tensors on the same device. Names that are not listed here are private.
 """
+PAGES = {"flax": "jax", "optax": "jax"}
 MADE_BY_METHODS = {"NgramLM", "Recognizer", "BeamStream", "BeamSearchDecoderCTC"}
 
 
@@ -68,7 +70,7 @@ def page():
             parts.append(entry(name, getattr(importlib.import_module(module), last)))
     for tool in ctckit.compat._TOOLS:
         module = importlib.import_module(f"ctckit.compat.{tool}")
-        parts += [f"## `compat.{tool}`", f"See [moving from it](from-{tool}.md)."]
+        parts += [f"## `compat.{tool}`", f"See [moving from it]({PAGES.get(tool, f'from-{tool}')}.md)."]
         own = {name: getattr(module, name) for name in module.__all__}
         parts += [
             entry(f"{tool}.{name}", thing) for name, thing in own.items() if getattr(thing, "__name__", "") == name

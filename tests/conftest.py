@@ -16,6 +16,7 @@ from ctckit.runtime.devices import Device
 from tests.helpers import Target, optional, unavailable
 
 DATA = Path(os.environ.get("CTCKIT_TEST_DATA", Path(__file__).parents[2] / "shared" / "data"))
+os.environ |= {"JAX_NUM_CPU_DEVICES": "2", "XLA_PYTHON_CLIENT_PREALLOCATE": "false"}
 # The CUDA kernels run on the GPU where there is one, and through the host shim elsewhere.
 GPU = "cuda" if torch.cuda.is_available() else "shim"
 

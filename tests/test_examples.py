@@ -1,5 +1,6 @@
 """The examples, and the Python in the README and the docs, run as written."""
 
+import itertools
 import re
 import runpy
 import tarfile
@@ -18,6 +19,11 @@ PAGES = [
 ]
 
 
+def run_page(page):
+    exec("\n".join(re.findall(r"```python\n(.*?)```", page.read_text("utf-8"), re.S)), scope := {})
+    return scope
+
+
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_code_in_the_docs(page, tmp_path, monkeypatch, request, command):
     if "import pyopencl" in page.read_text("utf-8"):
@@ -27,7 +33,32 @@ def test_code_in_the_docs(page, tmp_path, monkeypatch, request, command):
     monkeypatch.chdir(tmp_path)
     if page.name == "onnx.md":
         command("export", "model", "model.onnx")
-    exec("\n".join(re.findall(r"```python\n(.*?)```", page.read_text("utf-8"), re.S)), {})
+    run_page(page)
+
+
+def by_every_path(scores, target):
+    """The CTC loss of `(T, C)` scores, as they are."""
+    paths = itertools.product(range(scores.shape[1]), repeat=len(scores))
+    paths = [path for path in paths if [label for label, _ in itertools.groupby(path) if label] == target]
+    return -scores[torch.arange(len(scores)), torch.tensor(paths)].sum(1).logsumexp(0)
+
+
+def test_the_losses_recipes():
+    recipes, views = run_page(ROOT / "docs" / "loss.md"), torch.randn(2, 5, 1, 3, dtype=float, requires_grad=True)
+    (first, second), priors = views[:, :4, 0].log_softmax(-1), torch.tensor([0.7, 0.2, 0.1], dtype=float).log()
+    pulls = [(q.exp() * (q - p)).sum() for p, q in ((first, second.detach()), (second, first.detach()))]
+    for got, want in (
+        (recipes["with_priors"](views[0], [[2, 1]], [4], priors), by_every_path(first - 0.3 * priors, [2, 1])),
+        (
+            recipes["with_wildcard"](views[0], [[2, 3, 1]], [4]),
+            by_every_path(torch.cat([first, torch.full((4, 1), -0.5)], 1), [2, 3, 1]),
+        ),
+        (
+            recipes["consistent"](*views, [[1, 1]], [4]),
+            (by_every_path(first, [1, 1]) + by_every_path(second, [1, 1]) + 0.2 * sum(pulls)) / 2,
+        ),
+    ):
+        torch.testing.assert_close(*[(loss, torch.autograd.grad(loss, views, retain_graph=True)) for loss in (got, want)])
 
 
 def test_the_api_reference_is_whole_and_current():

@@ -31,6 +31,17 @@ try:
 except ImportError as error:
     print(error)
 """
+WITH_JAX = """
+import importlib.util, jax, ctckit
+from ctckit.compat.optax import ctc_loss
+
+assert importlib.util.find_spec("torch") is None
+ones, zeros = jax.numpy.ones, jax.numpy.zeros
+def loss(x):
+    scores, _ = ctckit.jax.gru(x, zeros((6, 1)), zeros((6, 2)), batch_first=True)
+    return ctc_loss(scores, zeros((1, 2)), ones((1, 1), int), zeros((1, 1)))[0]
+print(round(float(jax.numpy.exp(-jax.jit(jax.value_and_grad(loss))(ones((1, 2, 1)))[0])), 3))
+"""
 
 
 def run(folder, *command, status=0):
@@ -81,6 +92,8 @@ def test_wheel_sdist_and_git_url(tmp_path, monkeypatch):
         and re.search(r"pip install .*\[torch\]", error)
     )
     assert re.search(r"pip install .*\[cli\]", run(tmp_path, command, "demo", status=2))
+    run(tmp_path, *install, f"{wheel}[jax]")
+    assert run(tmp_path, python, "-c", WITH_JAX) == "0.75\n"  # three of the four paths
 
     # The extra's packages are lent by this environment, which saves installing torch again.
     (packages / "extras.pth").write_text(sysconfig.get_path("purelib"))

@@ -10,6 +10,7 @@ from ctckit.runtime.extras import needs_extra
 
 if TYPE_CHECKING:
     from ctckit import compat as compat
+    from ctckit import jax as jax
     from ctckit import nn as nn
     from ctckit.align import forced_align as forced_align
     from ctckit.align.text import align_text as align_text
@@ -57,7 +58,7 @@ _MODULES = {
     "transducer": ["joint_transducer_loss", "transducer_loss", "transducer_loss_and_grad"],
 }
 _HOMES = {name: module for module, names in _MODULES.items() for name in names}
-_EXTRAS = {"nn": "torch", "recognizer": "cli"}
+_EXTRAS = {"nn": "torch", "jax": "jax", "recognizer": "cli"}
 
 # The names that need an extra are left out, so that `import *` works without torch.
 __all__ = sorted(name for name, module in _HOMES.items() if module not in _EXTRAS)

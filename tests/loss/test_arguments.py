@@ -163,6 +163,11 @@ def test_bad_values_on_the_gpu_mark_their_sequence(on_gpu, monkeypatch, argument
         ctc_loss(*arguments)
 
 
+def test_a_host_label_past_32_bits_is_bad_beside_lengths_on_the_gpu(on_gpu):
+    logits, lengths = on_gpu.put(torch.zeros(4, 2, 3)), on_gpu.put([1, 1])
+    assert ctc_loss(logits, [[1], [2**32 + 1]], None, lengths, reduction="none").isnan().tolist() == [False, True]
+
+
 @pytest.mark.parametrize("lengths, marked", [([2, 2, 3], [2]), ([2, -2, 2], [1, 2]), ([2, 1, 0], [])])
 def test_bad_lengths_of_joined_targets_mark_all_that_they_shift(on_gpu, lengths, marked):
     logits, lengths = on_gpu.put(torch.zeros(9, 3, 4)), on_gpu.put(lengths)

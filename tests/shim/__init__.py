@@ -204,6 +204,13 @@ class Driver:
             f"{kernel} deadlocked"
         )
 
+    def cublasCreate_v2(self, result):
+        """p"""
+        c_int64.from_address(result).value = HANDLE + self.contexts[-1] - CONTEXT
+
+    def cublasSetStream_v2(self, handle, stream):
+        """pp"""
+
     def cublasGemmEx(self, handle, flip_a, flip_b, m, n, k, alpha, a, a_type, a_stride, b, b_type, b_stride, *rest):
         """piiiiippiipiippiiii"""
         beta, c, c_type, c_stride, compute, _ = rest

@@ -38,6 +38,7 @@ def warm() -> Iterator[str]:
 def _run_operations(scores: Any) -> None:
     ctckit.ctc_loss(scores, [[1]])
     ctckit.ctc_loss_and_grad(scores, [[1]])
+    ctckit.transducer_loss_and_grad(scores[None], [[]])
     ctckit.forced_align(scores, [[1]])
     ctckit.greedy_decode(scores)
     ctckit.sequence_mask(scores, [1])

@@ -3,10 +3,13 @@
 import importlib
 from typing import Any
 
-_TOOLS = "mxnet", "openvino", "paddle", "pyctcdecode", "torchaudio", "warpctc"
+from ctckit.runtime.extras import needs_extra
+
+_TOOLS = "flax", "mxnet", "openvino", "optax", "paddle", "pyctcdecode", "torchaudio", "warpctc"
 
 
 def __getattr__(name: str) -> Any:
     if name not in _TOOLS:
         raise AttributeError(f"module 'ctckit.compat' has no attribute {name!r}; it has {', '.join(_TOOLS)}")
-    return importlib.import_module(f"ctckit.compat.{name}")
+    with needs_extra("flax" if name == "flax" else "jax", f"ctckit.compat.{name}"):  # the others need no extra
+        return importlib.import_module(f"ctckit.compat.{name}")

@@ -42,15 +42,22 @@ def _build(
         cuda.decode(steps, gpu, job, dtype, classes, confidence, restricted)
 
 
-def decode(device: Device, scores: Array, lengths: Integers, allowed: Integers, options: Options) -> list[Array]:
-    """The fields of `Tokens`."""
+def blank_of(options: Options, classes: int, restricted: bool) -> int:
+    if options.blank is None and restricted:
+        raise ValueError("allowed needs a blank, but blank is None")
+    return -1 if options.blank is None else checks.blank_index(options.blank, classes)
+
+
+def decode(
+    device: Device, scores: Array, lengths: Integers, allowed: Integers, options: Options, mask: Array = None
+) -> list[Array]:
+    """The fields of `Tokens`. A front end may give `allowed_mask`'s result in place of `allowed`."""
     view, trusted = checks.scores_view("scores", scores, device, options.batch_first), checks.trusted(device)
     frames, sequences, classes = view.shape
-    if options.blank is None and allowed is not None:
-        raise ValueError("allowed needs a blank, but blank is None")
-    blank = -1 if options.blank is None else checks.blank_index(options.blank, classes)
+    blank = blank_of(options, classes, allowed is not None)
     lengths = checks.sequence_lengths("lengths", lengths, sequences, frames, trusted)
-    integers = {"lengths": lengths, "allowed": _allowed_mask(allowed, classes, blank, trusted)}
+    mask = mask if allowed is None else allowed_mask(allowed, classes, blank, trusted)
+    integers = {"lengths": lengths, "allowed": mask}
     job = {"scores": view.address, "frame_stride": view.strides[0], "sequence_stride": view.strides[1]}
     job |= {"frames": frames, "sequences": sequences, "classes": classes, "blank": blank}
     job["merge_repeated"] = bool(options.merge_repeated)
@@ -60,13 +67,11 @@ def decode(device: Device, scores: Array, lengths: Integers, allowed: Integers, 
         from ctckit.greedy import opencl
 
         return opencl.decode(device, job, view.dtype, outputs(job, *kind))
-    return list(plan_for(device, _build, *kind, classes, allowed is not None).run(job, uploads).values())
+    return list(plan_for(device, _build, *kind, classes, mask is not None).run(job, uploads).values())
 
 
-def _allowed_mask(allowed: Integers, classes: int, blank: int, device: Device) -> Array | None:
+def allowed_mask(allowed: Integers, classes: int, blank: int, device: Device) -> Array:
     """For each class, whether it may be chosen. On the GPU an index out of range allows nothing."""
-    if allowed is None:
-        return None
     if device.gpu is not None and device.holds(allowed):
         indices = checks.on_gpu("allowed", allowed, device).long().flatten()
         indices = indices.where((indices >= 0) & (indices < classes), blank)

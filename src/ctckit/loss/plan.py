@@ -78,7 +78,7 @@ class Call:
         plan = plan_for(self.device, _forward, self.dtype, self.classes, self._key, self.batched, saves)
         results = plan.run(self.job, self.uploads)
         if self.job["sequences"] == 0:
-            results["result"][...] = 0
+            results["result"] = self.device.zeroed(results["result"])
         return results["result"], results.get("saved")
 
     def gradient(
@@ -104,7 +104,9 @@ class Call:
         axes = "TC" if not self.batched else "BTC" if batch_major else "TBC"
         plan = plan_for(device, _backward, self.dtype, self.classes, self._key, axes, saved is not None)
         # With labels on a GPU, the saved bytes hold all else that was uploaded.
-        result = plan.run(job, b"" if saved is not None and job["labels"] > 0 else self.uploads)["gradient"]
+        result = plan.run(job, b"" if self.uploads and saved is not None and job["labels"] > 0 else self.uploads)[
+            "gradient"
+        ]
         return result.swapaxes(0, 1) if self.batched and batch_major != batch_first else result
 
     def loss_and_gradient(self, posteriors: bool, dense: bool = False) -> tuple[Array, Array]:

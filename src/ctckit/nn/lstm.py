@@ -9,7 +9,7 @@ from torch.types import Device
 
 from ctckit.nn.recurrent import Layers, OneStep, Recurrent, suffixes
 from ctckit.rnn import layer
-from ctckit.rnn.layer import ACTIVATIONS
+from ctckit.rnn.layer import Activations
 from ctckit.runtime.arrays import Integers
 
 State = tuple[Tensor, Tensor]
@@ -18,10 +18,9 @@ State = tuple[Tensor, Tensor]
 class _Options(Recurrent):
     _cell = layer.LSTM
 
-    def _configure(self, peepholes: bool, endings: list[str], **activations: str | None) -> None:
+    def _configure(self, peepholes: bool, endings: list[str], **activations: Any) -> None:
+        Activations.named(*activations.values())
         for name, value in activations.items():
-            if value not in ACTIVATIONS and (name, value) != ("output_gate_activation", None):
-                raise ValueError(f"{name} must be one of {', '.join(map(repr, ACTIVATIONS))}, not {value!r}")
             setattr(self, name, value)
         self.peepholes = bool(peepholes)
         for suffix in endings if peepholes else []:

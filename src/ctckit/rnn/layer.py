@@ -43,6 +43,14 @@ class Activations(NamedTuple):
     state: int = TANH
     output_gate: int = SIGMOID
 
+    @classmethod
+    def named(cls, gate: str, candidate: str, state: str, output_gate: str | None) -> "Activations":
+        names = gate, candidate, state, gate if output_gate is None else output_gate
+        for role, name in zip(cls._fields, names, strict=True):
+            if name not in ACTIVATIONS:
+                raise ValueError(f"{role}_activation must be one of {', '.join(map(repr, ACTIVATIONS))}, not {name!r}")
+        return cls(*map(ACTIVATIONS.index, names))
+
 
 class Weights(NamedTuple, Generic[T]):
     """One direction's parameters, in torch's shapes and its order of gates."""
@@ -185,6 +193,9 @@ class Stack:
             self.gradient_size, width = end, form.directions * layer.hidden
         self.fields = ["x", "initial_hidden", "initial_cell"]
         self.fields += [f"{index}.{name}" for index in range(len(self.layers)) for name in names]
+
+    def __repr__(self) -> str:
+        return f"Stack({self.form}, {self.layers})"
 
     @staticmethod
     def of(arrays: Sequence[Array], dtype: str, form: Form, cached: bool = True) -> "Stack":

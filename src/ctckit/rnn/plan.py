@@ -157,7 +157,7 @@ class Call:
         """The addresses go on with those of the output, the saved bytes, and the three results' gradients."""
         found = Gradients(**self._run(_backward, wanted, [*self.stack.fields, *_FOR_BACKWARD], addresses))
         if wanted.parameters and self.sequences == 0:
-            found.d_parameters[...] = 0
+            return found._replace(d_parameters=self.device.zeroed(found.d_parameters))
         return found
 
     def starting_cells(self, saved: Array, steps: np.ndarray, sequences: np.ndarray) -> Array:

@@ -56,6 +56,12 @@ def is_tensor(value: object) -> TypeGuard[Array]:
     return torch is not None and isinstance(value, torch.Tensor)
 
 
+def is_jax(value: object) -> bool:
+    """An array or a tracer."""
+    jax = sys.modules.get("jax")
+    return jax is not None and isinstance(value, jax.Array)
+
+
 def is_opencl(value: object) -> bool:
     arrays = sys.modules.get("pyopencl.array")
     return arrays is not None and isinstance(value, arrays.Array)

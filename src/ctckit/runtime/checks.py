@@ -18,7 +18,7 @@ LARGEST_AXIS = 2**30  # kernels count frames, classes and labels in 32 bits; off
 
 def trusted(device: Device) -> Device:
     """The device whose lengths and labels stay unread by the host. With CTCKIT_CHECK that is none."""
-    return NUMPY if setting("CTCKIT_CHECK") not in (None, "", "0") else device
+    return NUMPY if setting("CTCKIT_CHECK") not in (None, "", "0") and not device.is_traced else device
 
 
 def check_floats(name: str, dtype: str) -> None:

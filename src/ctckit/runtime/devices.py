@@ -17,6 +17,8 @@ class Device:
     """This base class is NumPy's."""
 
     gpu: Gpu | None = None
+    is_traced = False  # if so, arrays have no values yet, and `record` stands in for running a plan
+    record: Callable[..., dict[str, Array]]
     address_of: Callable[[Array], int] = staticmethod(operator.attrgetter("ctypes.data"))
 
     def context(self) -> tuple[int, int, int, int]:
@@ -34,6 +36,10 @@ class Device:
 
     def empty(self, shape: Sequence[int], dtype: str) -> Array:
         return self.allocator(dtype)(shape)
+
+    def zeroed(self, array: Array) -> Array:
+        array[...] = 0
+        return array
 
     def dtype(self, array: Array) -> str:
         return _name_of(array.dtype)

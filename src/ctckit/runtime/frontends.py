@@ -6,7 +6,7 @@ from types import ModuleType
 
 import numpy as np
 
-from ctckit.runtime.arrays import Array, is_opencl, is_tensor
+from ctckit.runtime.arrays import Array, is_jax, is_opencl, is_tensor
 from ctckit.runtime.devices import NUMPY, Device
 
 _this = sys.modules[__name__]
@@ -14,7 +14,7 @@ _this = sys.modules[__name__]
 
 def __getattr__(framework: str) -> ModuleType:
     """torch.compile cannot trace an import by name, but it does look up a module's attribute."""
-    if framework != "torch":
+    if framework not in ("torch", "jax"):
         raise AttributeError(framework)
     globals()[framework] = importlib.import_module(f"ctckit.frontends.{framework}")
     return globals()[framework]
@@ -22,7 +22,7 @@ def __getattr__(framework: str) -> ModuleType:
 
 def frontend_of(array: object) -> ModuleType | None:
     """NumPy's and pyopencl's arrays need none, as they have no gradients and are never traced."""
-    return _this.torch if is_tensor(array) else None
+    return _this.torch if is_tensor(array) else _this.jax if is_jax(array) else None
 
 
 def refuse_packed(name: str, value: object) -> None:
@@ -41,7 +41,7 @@ def as_array(name: str, value: object, or_opencl: bool = False) -> Array:
         return value
     refuse_packed(name, value)
     if not isinstance(value, np.ndarray | list | tuple):
-        raise TypeError(f"{name} must be a NumPy array or a torch tensor, not {type(value).__name__}")
+        raise TypeError(f"{name} must be a NumPy array, a torch tensor or a JAX array, not {type(value).__name__}")
     array = np.asarray(value)
     if not (array.dtype.isnative and array.flags.aligned):
         array = array.astype(array.dtype.newbyteorder("="))

@@ -54,10 +54,9 @@ def _execute(code: Pointer, frame: Pointer) -> int:
 
 
 @functools.cache
-def _entry() -> Callable[[bytes, bytes], int]:
+def address() -> int:
     words = types.CPointer(types.int64)
-    address = compiler.load("loop", [__file__], lambda: _execute, types.int64(words, words))
-    return ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_char_p, ctypes.c_char_p)(address)
+    return compiler.load("loop", [__file__], lambda: _execute, types.int64(words, words))
 
 
 class Instructions:
@@ -70,14 +69,18 @@ class Instructions:
         self._places[steps.uploads] = self._emit(BLOCK, self._new_word(), 0)
         self._translate(steps.body)
         self._code[2] = len(self._frame)  # only now is it known where the uploads start
-        self.pack, self._execute = struct.Struct(f"{len(given)}q").pack, _entry()
-        self._packed_code = struct.pack(f"{len(self._code) + 1}q", *self._code, _END)
+        self.pack = struct.Struct(f"{len(given)}q").pack
+        self._execute = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_char_p, ctypes.c_char_p)(address())
+        self.code = struct.pack(f"{len(self._code) + 1}q", *self._code, _END)
         self._rest_of_frame = struct.pack(f"{len(self._frame) - len(given)}q", *self._frame[len(given) :])
         del self._places, self._code, self._frame, self._constant
 
+    def frame(self, given: bytes, uploads: bytes = b"") -> bytes:
+        """New bytes, which the loop may write to."""
+        return b"".join((given, self._rest_of_frame, uploads, _SLACK))
+
     def run(self, given: bytes, uploads: bytes) -> None:
-        # The joined bytes are this run's alone, so the loop may write to them.
-        failure = self._execute(self._packed_code, b"".join((given, self._rest_of_frame, uploads, _SLACK)))
+        failure = self._execute(self.code, self.frame(given, uploads))
         if failure:
             raise RuntimeError(self._explanations[failure >> 32](failure & 0xFFFFFFFF))
 

@@ -5,9 +5,10 @@ import functools
 from collections.abc import Callable, Hashable, Mapping
 
 from ctckit.runtime.arrays import Array
+from ctckit.runtime.cuda.gpu import Gpu
 from ctckit.runtime.devices import Device
 from ctckit.runtime.loop import Instructions
-from ctckit.runtime.sizes import Size, as_python
+from ctckit.runtime.sizes import Job, Size, as_python
 from ctckit.runtime.steps import Steps
 
 MOST_PLANS = 1024
@@ -30,12 +31,17 @@ class Plan:
     def __init__(self, device: Device, build: Builder, *options: Hashable) -> None:
         self.device, self.build, self.options = device, build, options
         self.run: Callable[..., dict[str, Array]] = self._first_run
+        if device.is_traced:
+            self.run = functools.partial(device.record, self)
+
+    def write(self, steps: Steps, job: Job, gpu: Gpu | None) -> None:
+        with gpu.issuing(steps) if gpu else contextlib.nullcontext():
+            self.build(steps, job, gpu, *self.options)
 
     def _first_run(self, job: Mapping[str, int], uploads: bytes = b"") -> dict[str, Array]:
         """Allocates the outputs, runs the steps, and returns the outputs by name. Later jobs have the same fields."""
         steps, device, fields = Steps(), self.device, {name: Size() for name in job}
-        with device.gpu.issuing(steps) if device.gpu else contextlib.nullcontext():
-            self.build(steps, dict(fields), device.gpu, *self.options)
+        self.write(steps, dict(fields), device.gpu)
         given = [*fields.values(), *steps.context, steps.upload_bytes]
         instructions = Instructions([*given, *steps.addresses.values()], steps)
         names, lines, shapes = as_python(given, [output.shape for output in steps.outputs.values()])

@@ -122,3 +122,9 @@ def as_python(given: Sequence[Size], shapes: Sequence[Sequence[Int]]) -> tuple[l
         return names[size] if isinstance(size, Size) else str(size)
 
     return [*map(name, given)], lines, [f"({''.join(f'{name(size)}, ' for size in shape)})" for shape in shapes]
+
+
+def values_of(sizes: Sequence[Int], given: Mapping[Size, int]) -> tuple[int, ...]:
+    names, lines, (expression,) = as_python(list(given), [sizes])
+    exec("; ".join(lines), scope := dict(zip(names, given.values(), strict=True)))
+    return tuple(map(int, eval(expression, scope)))

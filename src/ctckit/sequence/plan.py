@@ -19,7 +19,7 @@ from ctckit.sequence.modes import LAST, SPREAD, Move
 
 def move(device: Device, x: Array, lengths: Integers, how: Move) -> Array:
     dtype = device.dtype(x)
-    _fill_pattern(dtype, how.value, 0)  # refuses the dtype before anything is allocated
+    fill_pattern(dtype, how.value, 0)  # refuses the dtype before anything is allocated
     source = _rows(device.view(x), how.mode != SPREAD, how.batch_first)
     source = source or _rows(device.view(device.contiguous(x)), how.mode != SPREAD, how.batch_first)
     result = device.empty(how.result_shape(x.shape), dtype)
@@ -70,7 +70,7 @@ def _run(device: Device, source: View, result: View, lengths: Integers, how: Mov
     result_steps, sequences, row = result.shape
     if max(steps, sequences) > checks.LARGEST_AXIS:
         raise ValueError(f"x may have at most {checks.LARGEST_AXIS} steps and as many sequences")
-    size, pattern = _fill_pattern(source.dtype, how.value, math.copysign(1, how.value))
+    size, pattern = fill_pattern(source.dtype, how.value, math.copysign(1, how.value))
     lengths = checks.sequence_lengths("lengths", lengths, sequences, steps, checks.trusted(device), "steps")
     if not all(result.shape):
         return
@@ -88,7 +88,7 @@ def _run(device: Device, source: View, result: View, lengths: Integers, how: Mov
 
 
 @functools.lru_cache(maxsize=256)
-def _fill_pattern(dtype: str, value: float, _sign_of_zero: float) -> tuple[int, int]:
+def fill_pattern(dtype: str, value: float, _sign_of_zero: float) -> tuple[int, int]:
     """An element's size, and eight bytes of `value` repeated. A fraction is cut off for integers."""
     if not dtype.startswith(("float16", "float32", "float64", "bfloat16", "int", "uint", "bool")):
         raise TypeError(f"x must hold real numbers of at most 64 bits, not {dtype}")

@@ -15,7 +15,7 @@ from ctckit.lattice.delay import penalty_word
 from ctckit.lattice.reduction import NONE, reduction_number
 from ctckit.lattice.targets import PLACED, Labelling, read_batch
 from ctckit.runtime import checks
-from ctckit.runtime.arrays import Array, View, real_dtype, word_of
+from ctckit.runtime.arrays import FLOAT_BYTES, Array, View, real_dtype, word_of
 from ctckit.runtime.cuda.gpu import Gpu
 from ctckit.runtime.devices import Device
 from ctckit.runtime.plan import plan_for
@@ -161,7 +161,7 @@ class Call:
     def _run(self, fields: dict[str, int], rows: bool, sweep: bool) -> dict[str, Array]:
         results = plan_for(self.device, _forward, self.kind, rows, sweep).run(self._labelled | fields, self.uploads)
         if sweep and self.job["sequences"] == 0:
-            results["result"][...] = 0
+            results["result"] = self.device.zeroed(results["result"])
         return results
 
     def gradients(
@@ -172,7 +172,9 @@ class Call:
         A tile is dense but for its last axis, where the durations follow the classes.
         """
         device, job = self.device, self.job | _tile([logits], origin or (0, 0))
-        job["duration_scores"] += self.kind.classes * logits.owner.itemsize
+        job["duration_scores"] = (
+            0 if origin is None else logits.address + self.kind.classes * FLOAT_BYTES[self.kind.dtype]
+        )
         job["saved"], job["upstream"] = device.address(saved), device.address(upstream)
         job["upstream_stride"] = device.view(upstream).strides[0] if upstream is not None and upstream.ndim else 0
         return list(plan_for(device, _backward, self.kind, origin is not None).run(job).values())

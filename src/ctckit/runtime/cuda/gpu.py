@@ -124,7 +124,7 @@ class Gpu:
         return value.value
 
     @contextlib.contextmanager
-    def _current(self) -> Iterator[None]:
+    def current(self) -> Iterator[None]:
         self._call("cuCtxPushCurrent_v2", self._context)
         try:
             yield
@@ -139,7 +139,7 @@ class Gpu:
 
     def _function(self, program: Program, constants: Constants, kernel: str) -> c_void_p:
         """Allowed all the shared memory and the largest clusters."""
-        with self._loading, self._current():
+        with self._loading, self.current():
             module = self._module(program, constants)
             self._call("cuModuleGetFunction", byref(function := c_void_p()), module, kernel.encode())
             self._call("cuFuncSetAttribute", function, _MOST_DYNAMIC_SHARED_BYTES, self.shared_bytes)
@@ -154,6 +154,6 @@ class Gpu:
         launch = Launch("placeholder", size, 256, self.shared_bytes, size)
         function, attribute = self._function(UPLOAD, UPLOAD_CONSTANTS, launch.kernel), np.array(_attribute(launch))
         configuration = struct.pack("7q", *_configuration(launch, 0, attribute.ctypes.data))
-        with self._current():
+        with self.current():
             refused = self._driver.cuOccupancyMaxActiveClusters(byref(count := c_int()), function, configuration)
         return 0 if refused else count.value

@@ -1,0 +1,145 @@
+"""flax.nnx's recurrent layers, with their parameters as they are. docs/jax.md lists what differs."""
+
+import math
+from typing import Any
+
+import jax
+from flax import nnx
+from jax import numpy as jnp
+
+from ctckit.jax import gru, lstm
+from ctckit.runtime.arrays import Array
+from ctckit.sequence import sequence_reverse
+
+__all__ = ["RNN", "Bidirectional"]
+_ACTIVATIONS = {jax.nn.sigmoid: "sigmoid", jnp.tanh: "tanh", jax.nn.relu: "relu"}
+
+
+def _described(cell: Any) -> tuple[dict[str, Array], dict[str, str] | None]:
+    """Its weights in torch's shapes, and an LSTM's activations."""
+    if type(cell) is nnx.LSTMCell:
+        inputs, hiddens = (cell.ii, cell.if_, cell.ig, cell.io), (cell.hi, cell.hf, cell.hg, cell.ho)
+    elif type(cell) in (nnx.OptimizedLSTMCell, nnx.GRUCell):
+        inputs, hiddens = (cell.dense_i,), (cell.dense_h,)  # type: ignore[assignment]
+    else:
+        raise NotImplementedError(
+            f"ctckit runs flax's LSTMCell, OptimizedLSTMCell and GRUCell, not {type(cell).__name__}"
+        )
+    weights = {}
+    for side, layers in (("ih", inputs), ("hh", hiddens)):
+        weights[f"w_{side}"] = jnp.concatenate([layer.kernel[...].T for layer in layers])
+        if layers[0].bias is not None:
+            weights[f"b_{side}"] = jnp.concatenate([layer.bias[...] for layer in layers])
+    gate, other, is_gru = (
+        _ACTIVATIONS.get(cell.gate_fn),
+        _ACTIVATIONS.get(cell.activation_fn),
+        type(cell) is nnx.GRUCell,
+    )
+    if gate is None or other is None or (is_gru and (gate, other) != ("sigmoid", "tanh")):
+        raise NotImplementedError(
+            "ctckit runs an LSTM with sigmoid, tanh or relu, and a GRU with its usual activations"
+        )
+    return weights, None if is_gru else {
+        "gate_activation": gate,
+        "candidate_activation": other,
+        "state_activation": other,
+    }
+
+
+def _run(
+    layers: list[Any], inputs: Array, carries: Any, lengths: Array, rngs: Any, time_major: bool, reverse: bool
+) -> tuple[list, Array]:
+    """One layer, or two as the two directions. Returns the last carries, and the outputs in the inputs' order."""
+    inputs = jnp.asarray(inputs)
+    batch, steps = (inputs.shape[1:-1], len(inputs)) if time_major else (inputs.shape[:-2], inputs.shape[-2])
+    sequences, cell = math.prod(batch), layers[0].cell
+    described, carries = [_described(layer.cell) for layer in layers], list(carries)
+    for index, layer in enumerate(layers):
+        if carries[index] is None:
+            carries[index] = layer.cell.initialize_carry(
+                (*batch, inputs.shape[-1]), layer.rngs if rngs is None else rngs
+            )
+
+    def joined(*parts: Array) -> Array:
+        return (jnp.stack(parts) if len(parts) == 2 else parts[0]).astype(cell.dtype or parts[0].dtype)
+
+    state = jax.tree.map(lambda *parts: joined(*[part.reshape(sequences, -1) for part in parts]), *carries)
+    given = jax.tree.map(joined, *[weights for weights, _ in described])
+    given |= {"lengths": None if lengths is None else jnp.reshape(jnp.asarray(lengths), sequences), "reverse": reverse}
+    x = joined(inputs.reshape(*((steps, sequences) if time_major else (sequences, steps)), inputs.shape[-1]))
+    x = x if cell.dtype else x.astype(jnp.result_type(x, given["w_ih"]))
+    if (activations := described[0][1]) is None:
+        outputs, last = gru(x, **given, state=state, batch_first=not time_major)
+    else:
+        outputs, (h, c) = lstm(x, **given, **activations, state=state[::-1], batch_first=not time_major)
+        last = c, h
+    last = jax.tree.map(lambda each: each.reshape(len(layers), *batch, cell.hidden_features), last)
+    carries = [jax.tree.map(lambda each, index=index: each[index], last) for index in range(len(layers))]
+    return carries, outputs.reshape(*inputs.shape[:-1], outputs.shape[-1])
+
+
+def _chosen(module: object, **given: bool | None) -> list[bool]:
+    return [getattr(module, name) if value is None else value for name, value in given.items()]
+
+
+class RNN(nnx.RNN):
+    """`flax.nnx.RNN` over an `LSTMCell`, an `OptimizedLSTMCell` or a `GRUCell`. Its output is 0 in the padding."""
+
+    def __call__(
+        self,
+        inputs: Array,
+        *,
+        initial_carry: Any = None,
+        seq_lengths: Array = None,
+        return_carry: bool | None = None,
+        time_major: bool | None = None,
+        reverse: bool | None = None,
+        keep_order: bool | None = None,
+        rngs: Any = None,
+    ) -> Any:
+        """As flax's."""
+        return_carry, time_major, reverse, keep_order = _chosen(
+            self, return_carry=return_carry, time_major=time_major, reverse=reverse, keep_order=keep_order
+        )
+        (carry,), outputs = _run([self], inputs, [initial_carry], seq_lengths, rngs, time_major, reverse)
+        if reverse and not keep_order:
+            by_step = outputs if time_major else jnp.moveaxis(outputs, -2, 0)
+            lengths = None if seq_lengths is None else jnp.ravel(jnp.asarray(seq_lengths))
+            by_step = sequence_reverse(by_step.reshape(len(by_step), -1, by_step.shape[-1]), lengths).reshape(
+                by_step.shape
+            )
+            outputs = by_step if time_major else jnp.moveaxis(by_step, 0, -2)
+        return (carry, outputs) if return_carry else outputs
+
+
+class Bidirectional(nnx.Bidirectional):
+    """`flax.nnx.Bidirectional` over two `RNN`s, flax's or ours. If their cells are alike, both run at once."""
+
+    def __call__(
+        self,
+        inputs: Array,
+        *,
+        initial_carry: Any = None,
+        rngs: Any = None,
+        seq_lengths: Array = None,
+        return_carry: bool | None = None,
+        time_major: bool | None = None,
+        reverse: bool | None = None,
+        keep_order: bool | None = None,
+    ) -> Any:
+        """As flax's, which also ignores `reverse` and `keep_order`."""
+        return_carry, time_major = _chosen(self, return_carry=return_carry, time_major=time_major)
+        layers: list[Any] = [self.forward_rnn, self.backward_rnn]
+        carries, rngs = initial_carry or (None, None), self.rngs if rngs is None else rngs
+        for layer in layers:
+            if type(layer) not in (nnx.RNN, RNN):
+                raise NotImplementedError(f"ctckit's Bidirectional takes two RNNs, not a {type(layer).__name__}")
+        kinds = [(_described(each.cell)[1], each.cell.hidden_features, each.cell.dtype) for each in layers]
+        if kinds[0] == kinds[1]:
+            carries, both = _run(layers, inputs, carries, seq_lengths, rngs, time_major, False)
+            outputs = jnp.split(both, 2, -1)
+        else:
+            runs = [_run([layers[i]], inputs, [carries[i]], seq_lengths, rngs, time_major, i == 1) for i in range(2)]
+            carries, outputs = [run[0][0] for run in runs], [run[1] for run in runs]
+        merged = self.merge_fn(*outputs)
+        return (tuple(carries), merged) if return_carry else merged

@@ -1,0 +1,142 @@
+"""The function that XLA calls: it finds a registered program, fills in its addresses, and runs the native loop.
+
+It is compiled by Numba, so it needs no C compiler, and it never takes the GIL. XLA's structs are read as 64-bit words,
+at the places that xla/ffi/api/c_api.h gives them.
+"""
+
+import ctypes
+import functools
+import re
+import threading
+from pathlib import Path
+
+import jax
+import llvmlite.binding as llvm
+import numpy as np
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numba.core.base import BaseContext
+from numba.core.typing import Context, Signature
+from numba.extending import intrinsic
+
+from ctckit.runtime import compiler, loop
+from ctckit.runtime.compiler import I64, Intrinsic, Values, address_of, call_function
+from ctckit.runtime.cpu.kernel import inline
+
+KNOWN_VERSIONS = {(0, minor) for minor in range(1, 5)}
+_EXTENSION, _API, _CONTEXT, _ARGUMENTS, _RESULTS, _ATTRIBUTES = 1, 2, 3, 9, 14, 20  # of XLA_FFI_CallFrame
+_CREATE_ERROR, _GET_STREAM, _GET_ORDINAL = 6, 10, 23  # of XLA_FFI_Api
+_DATA, _LOW_HALF, _INTERNAL_ERROR = 3, 0xFFFFFFFF, 13
+
+# The table holds the loop's address, two messages, and lists of programs by their keys' lowest bits.
+_LOOP, _UNKNOWN, _FAILED, _FIRST_LIST, _LISTS = 0, 1, 2, 3, 1024
+_KEY, _ORDINAL, _NEXT, _OPERANDS, _OUTPUTS, _CODE, _WORDS, _FRAME = range(8)  # of a program
+_MESSAGES = (
+    b"ctckit: this program was compiled in another process; trace it here first",
+    b"ctckit: out of memory, or a call to the CUDA driver or to cuBLAS failed",
+)
+_SYMBOL, _table = "ctckit_xla_table", np.zeros(_FIRST_LIST + _LISTS, np.int64)
+_alive, _adding = list[object](), threading.Lock()  # XLA may run a program at any time, so none is ever freed
+_malloc = types.ExternalFunction("malloc", types.int64(types.int64))
+_free = types.ExternalFunction("free", types.void(types.int64))
+
+
+@intrinsic
+def _at(_: Context, address: types.Type) -> Intrinsic:
+    signature = types.CPointer(types.int64)(types.int64)
+    return signature, lambda _, builder, __, values: builder.inttoptr(values[0], I64.as_pointer())
+
+
+@intrinsic
+def _the_table(_: Context) -> Intrinsic:
+    """By its name, as the machine code is cached for other processes."""
+
+    def lower(context: BaseContext, builder: ir.IRBuilder, signature: Signature, values: Values) -> ir.Value:
+        symbol = cgutils.get_or_insert_function(builder.module, ir.FunctionType(I64, []), _SYMBOL)
+        return builder.bitcast(symbol, I64.as_pointer())
+
+    return types.CPointer(types.int64)(), lower
+
+
+@intrinsic
+def _stack_words(_: Context) -> Intrinsic:
+    return types.CPointer(types.int64)(), lambda _, builder, *__: cgutils.alloca_once(builder, I64, 5)
+
+
+@inline
+def _ask(call: int, function: int, size: int, first: int, second: int) -> tuple[int, int]:
+    """Calls XLA with a struct of (size, no extension, first, second). Returns its result, and `second` afterwards."""
+    words = _stack_words()
+    words[0], words[1], words[2], words[3], words[4] = size, 0, first, second, address_of(words)
+    return call_function(_at(_at(call)[_API])[function], address_of(words) + 32, 1), words[3]
+
+
+def _handle(call: int) -> int:
+    """Returns null, or XLA's error."""
+    given, table = _at(call), _the_table()
+    if given[_EXTENSION] and _at(given[_EXTENSION])[1] & _LOW_HALF == 1:  # XLA asks what we speak: FFI 0.1, no traits
+        metadata = _at(_at(given[_EXTENSION])[3])
+        metadata[1], metadata[2], metadata[3], metadata[4] = 24, 0, 1 << 32, 0
+        return 0
+    key, stream, ordinal = _at(_at(_at(given[_ATTRIBUTES])[0])[1])[0], 0, 0
+    if key & 1:  # a GPU's
+        error, stream = _ask(call, _GET_STREAM, 32, given[_CONTEXT], 0)
+        if not error:
+            error, ordinal = _ask(call, _GET_ORDINAL, 28, given[_CONTEXT], 0)
+        if error:
+            return error
+    found = table[_FIRST_LIST + key % _LISTS]
+    while found and not (_at(found)[_KEY] == key and _at(found)[_ORDINAL] == ordinal & _LOW_HALF):
+        found = _at(found)[_NEXT]
+    if not found:
+        return _ask(call, _CREATE_ERROR, 28, table[_UNKNOWN], _INTERNAL_ERROR)[0]
+    program, failed = _at(found), 1
+    address = _malloc(8 * program[_WORDS])
+    if address:
+        frame, both = _at(address), _stack_words()
+        for index in range(program[_WORDS]):
+            frame[index] = program[_FRAME + index]
+        frame[0] = stream
+        for index in range(program[_OPERANDS]):
+            frame[1 + index] = _at(_at(given[_ARGUMENTS])[index])[_DATA]
+        for index in range(program[_OUTPUTS]):
+            frame[1 + program[_OPERANDS] + index] = _at(_at(given[_RESULTS])[index])[_DATA]
+        both[0], both[1] = program[_CODE], address
+        failed = call_function(table[_LOOP], address_of(both), 2)
+        _free(address)
+    return _ask(call, _CREATE_ERROR, 28, table[_FAILED], _INTERNAL_ERROR)[0] if failed else 0
+
+
+def _keep(content: bytes) -> int:
+    _alive.append(copy := ctypes.create_string_buffer(content))
+    return ctypes.addressof(copy)
+
+
+def _version() -> tuple[int, ...]:
+    header = Path(jax.ffi.include_dir(), "xla", "ffi", "api", "c_api.h").read_text(encoding="utf-8")
+    return tuple(map(int, re.findall(r"#define XLA_FFI_API_M(?:AJOR|INOR) (\d+)", header)))
+
+
+@functools.cache
+def target(platform: str) -> str:
+    """The name of the custom call on that platform."""
+    if (version := _version()) not in KNOWN_VERSIONS:
+        raise NotImplementedError(
+            f"JAX {jax.__version__} has version {'.'.join(map(str, version))} of XLA's foreign function interface, "
+            "which this ctckit does not know; upgrade ctckit, or use JAX 0.10 or 0.11"
+        )
+    _table[:_FIRST_LIST] = loop.address(), *map(_keep, _MESSAGES)
+    llvm.add_symbol(_SYMBOL, _table.ctypes.data)
+    address = compiler.load("xla", [__file__], lambda: _handle, types.int64(types.int64))
+    capsule = jax.ffi.pycapsule(ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.c_void_p)(address))
+    jax.ffi.register_ffi_target(name := f"ctckit_{platform}", capsule, platform=platform.replace("cuda", "CUDA"))
+    return name
+
+
+def add(key: int, ordinal: int, operands: int, outputs: int, code: bytes, frame: bytes) -> None:
+    """The key is odd on a GPU. The frame begins with room for the stream, the operands and the outputs."""
+    with _adding:
+        slot = _FIRST_LIST + key % _LISTS
+        header = key, ordinal, _table[slot], operands, outputs, _keep(code), len(frame) // 8
+        _table[slot] = _keep(np.array(header, np.int64).tobytes() + frame)

@@ -1,0 +1,89 @@
+"""One recurrent layer."""
+
+import functools
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+from jax import Array
+from jax import numpy as jnp
+
+from ctckit.frontends.jax import devices
+from ctckit.frontends.jax.arguments import beside, guarded, read_lengths
+from ctckit.rnn import plan
+from ctckit.rnn.layer import KINDS, Form, Settings, Wanted
+from ctckit.runtime import checks
+from ctckit.runtime.arrays import Integers, real_dtype
+
+_TRUE_FLOAT32 = "highest", "float32", "F32_F32_F32"
+
+
+def run_layer(
+    x: Any, weights: Sequence[Any], states: Sequence[Any], lengths: Integers, batch_first: bool, settings: Settings
+) -> tuple[Array, ...]:
+    """`weights` are as KINDS lists them, or None. Returns the output and the cell's one or two states."""
+    x, weights, states = jax.tree.map(
+        jnp.asarray, (x, list(weights), list(states)), is_leaf=lambda each: hasattr(each, "shape")
+    )
+    checks.check_floats("x", x.dtype.name)
+    if x.ndim != 3:
+        raise ValueError(f"x must be shaped {'(B, T, I)' if batch_first else '(T, B, I)'}, not {x.shape}")
+    leading = weights[0].shape[:-2]
+    if leading not in ((), (2,)) or (leading and settings.reverse):
+        raise ValueError(f"w_ih is shaped {weights[0].shape}; it must be a matrix, or without reverse two of them")
+    for name, each, axes in zip(("w_ih", "w_hh", "b_ih", "b_hh", "peepholes"), weights, (2, 2, 1, 1, 2), strict=True):
+        if each is not None and (each.ndim < axes or each.shape[:-axes] != leading):
+            raise ValueError(
+                f"{name} must have {axes + len(leading)} axes, beside this w_ih, but is shaped {each.shape}"
+            )
+    steps, sequences = x.shape[1::-1] if batch_first else x.shape[:2]
+    for each in states:
+        if each is not None and each.shape != (wanted := (*leading, sequences, weights[1].shape[-1])):
+            raise ValueError(f"a state must be shaped {wanted}, not {each.shape}")
+    settings = settings._replace(allow_tf32=jax.config.jax_default_matmul_precision not in _TRUE_FLOAT32)
+    with beside(x):
+        return _layer(
+            x, weights, states, read_lengths("lengths", lengths, sequences, steps, "steps"), batch_first, settings
+        )
+
+
+@functools.partial(jax.jit, static_argnums=(4, 5))
+def _layer(x: Array, weights: list, states: list, lengths: Any, batch_first: bool, settings: Settings) -> tuple:
+    x, is_pair = x.swapaxes(0, 1) if batch_first else x, weights[0].ndim == 3
+    dtype = jnp.result_type(x, *[each for each in weights if each is not None])
+    real = real_dtype(dtype.name)
+    computed = dtype if devices.current().gpu else real  # the CPU computes halves in float32
+    if (weights[2] is None) != (weights[3] is None):
+        weights[2:4] = [jnp.zeros(weights[1].shape[:-1], dtype) if each is None else each for each in weights[2:4]]
+    present = {
+        kind: each if is_pair else each[None] for kind, each in zip(KINDS, weights, strict=False) if each is not None
+    }
+    form = Form(tuple(present), 1 + is_pair, settings)
+    arrays = [x, *[each if each is None or is_pair else each[None] for each in states]]
+    arrays += [each[direction] for direction in range(form.directions) for each in present.values()]
+    arrays = [None if each is None else each.astype(real if i == 2 else computed) for i, each in enumerate(arrays)]
+    lengths, is_bad = guarded(lengths, len(x))
+    output, *finals = _recur(form, devices.varying_as(arrays, [*arrays, lengths]), lengths)
+    output = output if lengths is None else jnp.where(is_bad[:, None], jnp.nan, output)
+    finals = [each if is_pair else each[0] for each in finals if each is not None]
+    return tuple([each.astype(dtype) for each in (output.swapaxes(0, 1) if batch_first else output, *finals)])
+
+
+def _forward(form: Form, arrays: list, lengths: Any, saves: bool = True) -> tuple[tuple, Any]:
+    device = devices.current()
+    results = plan.Call(device, arrays, lengths, form).forward([*map(device.address, arrays)], saves)
+    return results[:3], (arrays, lengths, results.output, results.saved)
+
+
+def _backward(form: Form, kept: Any, upstream: tuple) -> tuple[list, None]:
+    (arrays, lengths, output, saved), device = kept, devices.current()
+    call, wanted = plan.Call(device, arrays, lengths, form), Wanted(True, True, arrays[1] is not None)
+    found = call.backward([*map(device.address, (*arrays, output, saved, *upstream))], wanted)
+    views = call.stack.gradient_views
+    parameters = [found.d_parameters[start : start + math.prod(shape)].reshape(shape) for shape, _, start in views]
+    return [found.dx, found.d_initial_hidden, found.d_initial_cell, *parameters], None
+
+
+_recur = jax.custom_vjp(lambda form, arrays, lengths: _forward(form, arrays, lengths, False)[0], (0,))
+_recur.defvjp(_forward, _backward)

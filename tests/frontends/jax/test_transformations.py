@@ -1,0 +1,147 @@
+"""What JAX can do to a call either works or is refused, and so is a platform or a runtime that we do not know."""
+
+import functools
+
+import jax
+import numpy as np
+import pytest
+from jax import numpy as jnp
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+from numpy.testing import assert_allclose
+
+import ctckit
+from ctckit.frontends.jax import devices, handler
+from tests.helpers import run_python
+
+pytestmark = pytest.mark.usefixtures("on_host")
+assert_close = functools.partial(jax.tree.map, functools.partial(assert_allclose, rtol=2e-5, atol=2e-6))
+
+
+def problem():
+    rng = np.random.default_rng(0)
+    weights = [jnp.asarray(rng.normal(size=shape), "float32") for shape in ((16, 3), (16, 4))]
+    return (
+        weights,
+        jnp.asarray(rng.normal(size=(4, 7, 3)), "float32"),
+        jnp.asarray(rng.integers(1, 4, (4, 2))),
+        jnp.array([7, 4, 5, 6]),
+    )
+
+
+def model(weights, x, targets, lengths):
+    scores = ctckit.jax.lstm(x, *weights, lengths=lengths, batch_first=True)[0]
+    ctc = ctckit.ctc_loss(scores, targets, lengths, reduction="sum", batch_first=True)
+    return ctc + ctckit.transducer_loss(scores[:, :, None] * scores[:, None, :3], targets, lengths, reduction="sum")
+
+
+def test_vmap_scan_and_remat():
+    weights, *batch = problem()
+    want, halves = jax.value_and_grad(model)(weights, *batch), [each.reshape(2, 2, *each.shape[1:]) for each in batch]
+
+    def scanned(weights):
+        return jax.lax.scan(lambda total, half: (total + model(weights, *half), None), 0.0, halves)[0]
+
+    for function in (
+        lambda weights: jax.vmap(model, (None, 0, 0, 0))(weights, *halves).sum(),
+        lambda weights: jax.checkpoint(model)(weights, *batch),
+        scanned,
+    ):
+        assert_close(jax.jit(jax.value_and_grad(function))(weights), want)
+    each = jax.vmap(jax.grad(model), (None, 0, 0, 0))(weights, *halves)
+    assert_close([gradient.sum(0) for gradient in each], want[1])
+
+
+def test_a_batch_over_two_devices():
+    weights, *batch = problem()
+    want, mesh, rows = (
+        jax.value_and_grad(model)(weights, *batch),
+        Mesh(jax.devices("cpu"), "batch"),
+        PartitionSpec("batch"),
+    )
+    sharded = jax.device_put(batch, NamedSharding(mesh, rows))
+    assert_close(jax.jit(jax.value_and_grad(model))(weights, *sharded), want)
+    assert_close(model(weights, *sharded), want[0])
+
+    @jax.shard_map(mesh=mesh, in_specs=(PartitionSpec(), rows, rows, rows), out_specs=PartitionSpec())
+    def by_shard(*arguments):
+        return jax.lax.psum(model(*arguments), "batch")
+
+    assert_close(jax.jit(jax.value_and_grad(by_shard))(weights, *sharded), want)
+    decode = functools.partial(ctckit.greedy_decode, batch_first=True)
+    assert (
+        jax.shard_map(decode, mesh=mesh, in_specs=rows, out_specs=rows)(sharded[0]).tolist()
+        == decode(batch[0]).tolist()
+    )
+
+
+def test_explicit_axes_go_through_shard_map():
+    weights, *batch = problem()
+    want, rows = jax.value_and_grad(model)(weights, *batch), PartitionSpec("batch")
+    with jax.set_mesh(jax.make_mesh((2,), ("batch",), (jax.sharding.AxisType.Explicit,), devices=jax.devices("cpu"))):
+        sharded, specs = jax.device_put(batch, rows), (PartitionSpec(), rows, rows, rows)
+        by_shard = jax.shard_map(
+            lambda *given: jax.lax.psum(model(*given), "batch"), in_specs=specs, out_specs=specs[0]
+        )
+        assert_close(jax.jit(jax.value_and_grad(by_shard))(jax.device_put(weights, specs[0]), *sharded), want)
+        with pytest.raises(NotImplementedError, match="shard_map"):
+            jax.jit(model)(weights, *sharded)
+
+
+def test_the_program_has_no_callback_and_the_same_text_in_every_process():
+    code = "import jax, ctckit; step = jax.jit(jax.grad(lambda x: ctckit.ctc_loss(x, [1])))\n"
+    code += "print(step.lower(jax.numpy.ones((3, 2))).as_text())"
+    first, second = (run_python(code, JAX_PLATFORMS="cpu") for _ in range(2))
+    assert first == second and first.count("custom_call @ctckit_cpu") == 2 and "callback" not in first
+
+
+def test_other_derivatives_are_refused():
+    weights, x, *rest = problem()
+    with pytest.raises(NotImplementedError, match="one derivative"):
+        jax.grad(lambda x: jax.grad(model, 1)(weights, x, *rest).sum())(x)
+    with pytest.raises(NotImplementedError, match="forward-mode"):
+        jax.jvp(lambda x: model(weights, x, *rest), (x,), (x,))
+
+
+def test_concrete_arrays_are_read_on_the_host():
+    scores, vocabulary = 9 * jnp.eye(4, dtype="bfloat16")[jnp.array([2, 1, 3])], ctckit.Vocabulary("_ ab")
+    assert ctckit.BeamDecoder(vocabulary).decode(scores)[0].text == "a b"
+    assert [word.start for word in ctckit.align_text(scores, "a b", vocabulary)] == [0, 2]
+    assert vocabulary.decode(ctckit.greedy_decode(scores).ids) == "a b"
+    with pytest.raises(NotImplementedError, match="read on the host"):
+        jax.jit(ctckit.BeamDecoder(vocabulary).decode)(scores)
+
+
+@pytest.mark.parametrize(
+    "call, error, message",
+    [
+        (lambda x: ctckit.ctc_loss(x, jnp.array([[1], [0]])), ValueError, "sequence 1: the label .* is the blank"),
+        (lambda x: ctckit.ctc_loss(x, [[1], [2]], jnp.array([5, 6])), ValueError, "input_lengths of sequence 1 is 6"),
+        (lambda x: ctckit.ctc_loss(x.astype(int), [[1], [2]]), TypeError, "logits must be float16"),
+        (lambda x: jax.jit(ctckit.ctc_loss)(x, jnp.ones((3, 1), int)), ValueError, r"targets must be shaped \(2, L\)"),
+        (lambda x: jax.jit(ctckit.greedy_decode)(x, jnp.ones(3, int)), ValueError, "each of the 2 sequences"),
+        (
+            lambda x: jax.jit(ctckit.ctc_loss)(x, jnp.ones((2, 1)), delay_penalty=0.1),
+            TypeError,
+            "delay_penalty must be a Python",
+        ),
+        (lambda x: ctckit.transducer_loss(x[None], [[1, 2]]), ValueError, "sequence 0"),
+        (lambda x: ctckit.sequence_mask(x, [1, 1], inplace=True), TypeError, "cannot be masked in place"),
+        (lambda x: ctckit.jax.gru(x, x[:3, 0], x[:3, :1, 0], state=x), ValueError, r"state must be shaped \(2, 1\)"),
+        (lambda x: ctckit.jax.lstm(x, x[:3, 0], x[:3, :1, 0]), ValueError, r"must be shaped \(4, 3\)"),
+        (lambda x: ctckit.jax.lstm(x, x[0], x[0], gate_activation="gelu"), ValueError, "gate_activation must be"),
+    ],
+)
+def test_mistakes_are_named(call, error, message):
+    with pytest.raises(error, match=message):
+        call(jnp.zeros((5, 2, 3)))
+
+
+def test_what_we_have_no_kernels_for_gets_a_message(monkeypatch):
+    with pytest.raises(NotImplementedError, match="CPUs and NVIDIA GPUs, but JAX is computing on this tpu"):
+        devices._open("tpu")
+    call = jax.ffi.ffi_call(handler.target("cpu"), jax.ShapeDtypeStruct((), "float32"))
+    with pytest.raises(Exception, match="compiled in another process"):
+        call(jnp.ones(1), key=np.int64(2)).block_until_ready()
+    monkeypatch.setattr(handler, "_version", lambda: (1, 0))
+    with pytest.raises(NotImplementedError, match=r"version 1\.0 of XLA's foreign function interface"):
+        handler.target.__wrapped__("cpu")
