@@ -29,7 +29,9 @@ def compared(name, functions, peer_name, largest_difference, *arguments):
     """Ours first. Each function gives a scalar, whose gradient is taken for the first argument."""
     arguments = jax.tree.map(jax.numpy.asarray, arguments)
     steps = [jax.jit(jax.value_and_grad(function)) for function in functions]
-    pairs = zip(*[jax.tree.leaves(step(*arguments)) for step in steps], strict=True)
+    with jax.default_matmul_precision("highest"):  # or optax's loss rounds the log-probabilities to TF32
+        exact = steps[1](*arguments)
+    pairs = zip(*map(jax.tree.leaves, (steps[0](*arguments), exact)), strict=True)
     difference = max(float(jax.numpy.linalg.norm(own - peer) / jax.numpy.linalg.norm(peer)) for own, peer in pairs)
     timing.require(difference < largest_difference, f"{name} differs by {difference:.1e}")
     calls = [lambda step=step: jax.block_until_ready(step(*arguments)) for step in steps]

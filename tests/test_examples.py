@@ -58,7 +58,9 @@ def test_the_losses_recipes():
             (by_every_path(first, [1, 1]) + by_every_path(second, [1, 1]) + 0.2 * sum(pulls)) / 2,
         ),
     ):
-        torch.testing.assert_close(*[(loss, torch.autograd.grad(loss, views, retain_graph=True)) for loss in (got, want)])
+        torch.testing.assert_close(
+            *[(loss, torch.autograd.grad(loss, views, retain_graph=True)) for loss in (got, want)]
+        )
 
 
 def test_the_api_reference_is_whole_and_current():

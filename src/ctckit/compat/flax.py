@@ -15,12 +15,14 @@ __all__ = ["RNN", "Bidirectional"]
 _ACTIVATIONS = {jax.nn.sigmoid: "sigmoid", jnp.tanh: "tanh", jax.nn.relu: "relu"}
 
 
-def _described(cell: Any) -> tuple[dict[str, Array], dict[str, str] | None]:
+def _described(cell: Any) -> tuple[dict[str, Array], dict[str, Any] | None]:
     """Its weights in torch's shapes, and an LSTM's activations."""
+    inputs: tuple[Any, ...]
+    hiddens: tuple[Any, ...]
     if type(cell) is nnx.LSTMCell:
         inputs, hiddens = (cell.ii, cell.if_, cell.ig, cell.io), (cell.hi, cell.hf, cell.hg, cell.ho)
     elif type(cell) in (nnx.OptimizedLSTMCell, nnx.GRUCell):
-        inputs, hiddens = (cell.dense_i,), (cell.dense_h,)  # type: ignore[assignment]
+        inputs, hiddens = (cell.dense_i,), (cell.dense_h,)
     else:
         raise NotImplementedError(
             f"ctckit runs flax's LSTMCell, OptimizedLSTMCell and GRUCell, not {type(cell).__name__}"
@@ -28,22 +30,16 @@ def _described(cell: Any) -> tuple[dict[str, Array], dict[str, str] | None]:
     weights = {}
     for side, layers in (("ih", inputs), ("hh", hiddens)):
         weights[f"w_{side}"] = jnp.concatenate([layer.kernel[...].T for layer in layers])
-        if layers[0].bias is not None:
-            weights[f"b_{side}"] = jnp.concatenate([layer.bias[...] for layer in layers])
-    gate, other, is_gru = (
-        _ACTIVATIONS.get(cell.gate_fn),
-        _ACTIVATIONS.get(cell.activation_fn),
-        type(cell) is nnx.GRUCell,
-    )
+        if biases := [layer.bias for layer in layers if layer.bias is not None]:
+            weights[f"b_{side}"] = jnp.concatenate([bias[...] for bias in biases])
+    gate, other = map(_ACTIVATIONS.get, (cell.gate_fn, cell.activation_fn))
+    is_gru = type(cell) is nnx.GRUCell
     if gate is None or other is None or (is_gru and (gate, other) != ("sigmoid", "tanh")):
         raise NotImplementedError(
             "ctckit runs an LSTM with sigmoid, tanh or relu, and a GRU with its usual activations"
         )
-    return weights, None if is_gru else {
-        "gate_activation": gate,
-        "candidate_activation": other,
-        "state_activation": other,
-    }
+    activations = {"gate_activation": gate, "candidate_activation": other, "state_activation": other}
+    return weights, None if is_gru else activations
 
 
 def _run(

@@ -105,14 +105,14 @@ class XlaDevice(Device):
         digest = hashlib.sha256(repr((known, bool(self.gpu), threads.available())).encode()).digest()
         key = int.from_bytes(digest[:7]) << 1 | self._has_streams  # the same in every process, for JAX's own cache
         if key not in self._outputs:
-            for ordinal, gpu in (self._gpus or {0: None}).items():
-                outputs = _add(key, ordinal, plan, job, addresses, gpu)
+            for ordinal in self._gpus or [0]:
+                outputs = _add(key, ordinal, plan, job, addresses, self._gpus.get(ordinal))
             self._outputs[key] = outputs
         outputs, operands = self._outputs[key], [address.array for address in addresses]
-        types = [(*each.shape, 2) if each.dtype == "int64" else each.shape for each in outputs.values()]
-        types = list(
-            map(jax.ShapeDtypeStruct, types, [each.dtype.replace("int64", "int32") for each in outputs.values()])
-        )
+        types = [
+            jax.ShapeDtypeStruct((*shape, 2), "int32") if dtype == "int64" else jax.ShapeDtypeStruct(shape, dtype)
+            for shape, dtype in outputs.values()
+        ]
         call = jax.custom_jvp(
             lambda *given: jax.ffi.ffi_call(self.target, types, vmap_method="sequential")(*given, key=np.int64(key))
         )
@@ -161,7 +161,7 @@ def _blas_handle(gpu: Gpu) -> int:
 
 def current() -> XlaDevice:
     """For the platform that JAX computes on by default."""
-    chosen = jax.config.jax_default_device or jax.default_backend()
+    chosen = jax.default_device.value or jax.default_backend()
     return _open(getattr(chosen, "platform", chosen))
 
 

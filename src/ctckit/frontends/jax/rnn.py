@@ -41,7 +41,7 @@ def run_layer(
     for each in states:
         if each is not None and each.shape != (wanted := (*leading, sequences, weights[1].shape[-1])):
             raise ValueError(f"a state must be shaped {wanted}, not {each.shape}")
-    settings = settings._replace(allow_tf32=jax.config.jax_default_matmul_precision not in _TRUE_FLOAT32)
+    settings = settings._replace(allow_tf32=jax.default_matmul_precision.value not in _TRUE_FLOAT32)
     with beside(x):
         return _layer(
             x, weights, states, read_lengths("lengths", lengths, sequences, steps, "steps"), batch_first, settings
