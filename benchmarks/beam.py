@@ -5,6 +5,7 @@ It needs the real data that the tests use.
 
 import functools
 import importlib.util
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -19,6 +20,7 @@ from benchmarks import DATA, timing
 
 MODEL = DATA / "lm" / "novels-4gram.arpa.gz"
 FRAMES_A_SECOND = 50
+clock = time.perf_counter
 # In a new process, after a small model has loaded the code. Prints the seconds, and the kilobytes at the peak.
 LOADING = """
 import sys, time, {module}
@@ -36,7 +38,10 @@ def tables(device):
         yield "Beam search, in ms for a second of audio", searches(device)
         yield "Beam search by setting", settings(device)
         yield "Beam search on an hour's stream", stream()
+        yield "Hotwords for each call", hotwords(device)
         yield "Loading language models", loading()
+        if shutil.which("build_binary") and importlib.util.find_spec("kenlm"):
+            yield "KenLM binaries", binaries(device)
 
 
 @functools.cache
@@ -102,11 +107,25 @@ def stream():
     utterances, tokens, _, lm = speech()
     search, chunks = ctckit.BeamDecoder(tokens, lm=lm).stream(), np.array_split(np.concatenate(utterances), 830)
     for turn in range(9):  # the same seven minutes each time
-        start = time.perf_counter()
+        spent = np.zeros(2)
         for chunk in chunks:
-            search.feed(chunk)
+            start, _, fed, _, end = clock(), search.feed(chunk), clock(), search.best(), clock()
+            spent += fed - start, end - fed
         if turn % 4 == 0:
-            yield {"from minute": str(7 * turn), "µs to feed 0.5 s": 1e6 * (time.perf_counter() - start) / len(chunks)}
+            feeding, reading = 1e6 * spent / len(chunks)
+            yield {"from minute": str(7 * turn), "µs to feed 0.5 s": feeding, "µs for best()": reading}
+
+
+def hotwords(device):
+    utterances, tokens, _, lm = speech()
+    decoder, words = ctckit.BeamDecoder(tokens, lm=lm), lm.words
+    for count in (0, 100, 2000):
+        lists = [words[100 + 7 * call :][:count] or None for call in range(len(utterances))]
+
+        def route(lists=lists):
+            return [decoder.decode(scores, hotwords=own) for scores, own in zip(utterances, lists, strict=True)]
+
+        yield {"hotwords": str(count), "ms a call": timing.wall_times([route], device, 0.5, 5)[0] / 1e3 / len(lists)}
 
 
 def write_copies(lm, copies, path):
@@ -131,12 +150,31 @@ def write_copies(lm, copies, path):
         print(*("\n" + "\n".join(body) for body in bodies), "\n\\end\\", sep="\n", file=file)
 
 
-def loading():
-    def load(module, function, small, path):
-        command = [sys.executable, "-c", LOADING.format(module=module, load=function), small, path]
-        runs = [subprocess.run(command, capture_output=True, check=True).stdout.split() for _ in range(3)]
-        return 1e3 * min(float(run[0]) for run in runs), int(runs[0][1]) / 1024
+def load(module, function, small, path):
+    command = [sys.executable, "-c", LOADING.format(module=module, load=function), small, path]
+    runs = [subprocess.run(command, capture_output=True, check=True).stdout.split() for _ in range(3)]
+    return 1e3 * min(float(run[0]) for run in runs), int(runs[0][1]) / 1024
 
+
+def binaries(device):
+    _, tokens, _, lm = speech()
+    small = Path(__file__).parents[1] / "tests" / "ngram" / "binaries" / "trie.bin"
+    with tempfile.TemporaryDirectory() as folder:
+        for layout in ("probing", "trie", "-a 255 -q 8 -b 8 trie"):
+            path = Path(folder, layout)
+            subprocess.run(["build_binary", *layout.split(), MODEL, path], capture_output=True, check=True)
+            routes = [functools.partial(one_by_one, ctckit.BeamDecoder(tokens, lm=each)) for each in (path, lm)]
+            (own, as_arpa), errors = measured(routes, device)
+            yield {
+                "layout": layout,
+                "ms to open": load("ctckit", "ctckit.NgramLM.load", small, path)[0],
+                "KenLM ms": load("kenlm", "kenlm.Model", small, path)[0],
+                "time over ARPA's": float(own) / float(as_arpa),
+                "WER": errors[0],
+            }
+
+
+def loading():
     with tempfile.TemporaryDirectory() as folder:
         small, path, saved = (Path(folder, name) for name in ("small", "arpa", "saved"))
         ctckit.NgramLM.estimate(["a b"], 2).save_arpa(small)

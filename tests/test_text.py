@@ -1,12 +1,15 @@
 """Vocabularies and error rates."""
 
+import io
 import json
 import random
+import re
 
 import numpy as np
 import pytest
 
 from ctckit import Vocabulary, Word, error_rates, greedy_decode
+from tests.helpers import optional
 
 TOKENS = ["<blank>", " ", "a", "é", '"', "中", "007"]
 
@@ -20,6 +23,11 @@ TOKENS = ["<blank>", " ", "a", "é", '"', "中", "007"]
         (["_", "he", "##llo", "we", "llo"], "hello we llo", [1, 2, 3, 4]),
         (["_", "ab", "a", "bc"], "abc", [2, 3]),  # the longest first token leads nowhere
         (["_", "a"], "", []),
+        (["_", "<space>", "|", "a"], "a |", [3, 1, 2]),
+        (["_", " ", "x", "x", " "], "x x", [2, 1, 2]),
+        (["_", "|", "Ġ", "a"], "Ġa a", [2, 3, 1, 3]),  # Maltese
+        (["_", "<0xC3>", "<0xA9>", "<0x66>", "▁ca", "f"], "café", [4, 5, 1, 2]),
+        (["_", "▁", "##s", "cat"], "cats cat", [3, 2, 3]),
     ],
 )
 def test_text_and_labels(tokens, text, ids):
@@ -78,9 +86,104 @@ def test_second_column_is_an_index_or_is_refused(tmp_path):
         Vocabulary.load(tmp_path / "pieces.vocab")
 
 
+@pytest.mark.parametrize(
+    "text, options, tokens, blank",
+    [
+        *[(f"{space}0\nx 1\n<blk> 2\n", {}, [" ", "x", "<blk>"], 2) for space in ("  ", " \t", " ", "")],
+        ("<unk> 0\n\u3000 1\n\t 2\n<pad> 3\n<blk> 4", {}, ["<unk>", "\u3000", "\t", "<pad>", "<blk>"], 4),
+        ('{"a": 0, "[PAD]": 1}', {}, ["a", "[PAD]"], 1),
+        ('{"a": 0, "[PAD]": 1}', {"blank": 0}, ["a", "[PAD]"], 0),
+        ("<s>\n<pad>\na", {}, ["<s>", "<pad>", "a"], 0),
+        ("1\n2\n \n中\n", {"add_blank": "first", "add_space": True}, ["<blank>", "1", "2", " ", "中", " "], 0),
+        ("<unk>\t0\n▁a\t-1.5\n", {"add_blank": "last"}, ["<unk>", "▁a", "<blank>"], 2),
+        ('{"fin": {"ä": 0, "<pad>": 1}}', {}, ["ä", "<pad>"], 1),
+        ('{"fin": {"ä": 0}, "swe": {"å": 1, "<pad>": 0}}', {"language": "swe"}, ["<pad>", "å"], 0),
+    ],
+)
+def test_other_toolkits_files(tmp_path, text, options, tokens, blank):
+    (tmp_path / "tokens").write_text(text, "utf-8")
+    vocabulary = Vocabulary.load(tmp_path / "tokens", **options)
+    assert (list(vocabulary.tokens), vocabulary.blank) == (tokens, blank)
+
+
+@pytest.mark.parametrize(
+    "text, options, message",
+    [
+        ('{"fin": {"ä": 0}, "swe": {"å": 0}}', {}, "choose a language; it has 2, such as fin, swe"),
+        ('{"fin": {"ä": 0}, "swe": {"å": 0}}', {"language": "sw"}, "no language 'sw'; it has 2, such as swe"),
+        ("a\nb", {"language": "fin"}, "no languages"),
+        ("a\nb", {"add_blank": True}, "add_blank must be"),
+        ("a 0\nb 1\nc\nd 3", {}, "most lines are a token and its index, but 'c' is not"),
+    ],
+)
+def test_ambiguous_files_are_refused(tmp_path, text, options, message):
+    (tmp_path / "tokens").write_text(text, "utf-8")
+    with pytest.raises(ValueError, match=message):
+        Vocabulary.load(tmp_path / "tokens", **options)
+
+
+def random_lines(letters, count):
+    rng = random.Random(count)
+    return [" ".join("".join(rng.choices(letters, k=rng.randint(1, 4))) for _ in range(6)) for _ in range(count)]
+
+
+def assert_decodes_alike(vocabulary, encode, decode, letters="abcé中"):
+    """The blank is last. Also any run of its tokens, which need not be a text's."""
+    rng = random.Random(0)
+    for line in random_lines(letters, 30):
+        assert vocabulary.decode(encode(line)) == line == " ".join(decode(vocabulary.encode(line)).split())
+        ids = rng.sample(encode(line), 5)
+        runs = [re.sub("\ufffd+", "\ufffd", text) for text in (vocabulary.decode(ids), " ".join(decode(ids).split()))]
+        assert runs[0] == runs[1] or ("\ufffd" in runs[0] and "\ufffd" in runs[1])
+
+
+@pytest.mark.parametrize("options", [{}, {"split_by_whitespace": False}, {"treat_whitespace_as_suffix": True}], ids=str)
+def test_pieces_against_sentencepiece(options):
+    library, model = optional("sentencepiece"), io.BytesIO()
+    options = options | {"vocab_size": 320, "model_type": "bpe", "byte_fallback": True, "minloglevel": 2}
+    library.SentencePieceTrainer.train(sentence_iterator=iter(random_lines("abc", 200)), model_writer=model, **options)
+    theirs = library.SentencePieceProcessor(model_proto=model.getvalue())
+    vocabulary = Vocabulary([*theirs.id_to_piece(list(range(len(theirs)))), ""], blank=-1)
+    assert_decodes_alike(vocabulary, theirs.encode, theirs.decode)
+
+
+@pytest.mark.parametrize(
+    "kind", ["ByteLevelBPE", "CharBPE", "SentencePieceBPE", "SentencePieceUnigram", "BertWordPiece"]
+)
+def test_pieces_against_hugging_faces_tokenizers(tmp_path, kind):
+    plain = {
+        "CharBPE": {"bert_normalizer": False},
+        "BertWordPiece": {"lowercase": False, "handle_chinese_chars": False},
+    }
+    theirs = getattr(optional("tokenizers"), f"{kind}Tokenizer")(**plain.get(kind, {}))
+    theirs.train_from_iterator(random_lines("abcé中", 200), vocab_size=300, show_progress=False)
+    theirs.save(str(tmp_path / "tokenizer.json"))
+    vocabulary = Vocabulary.load(tmp_path / "tokenizer.json", add_blank="last")
+
+    def decode(ids):
+        return theirs.decode(ids).removeprefix("##")  # it leaves the mark on a first piece
+
+    assert_decodes_alike(vocabulary, lambda line: theirs.encode(line, add_special_tokens=False).ids, decode)
+
+
+def test_pieces_against_subword_nmt():
+    learning, applying, codes = optional("subword_nmt.learn_bpe"), optional("subword_nmt.apply_bpe"), io.StringIO()
+    learning.learn_bpe(random_lines("abcé中", 200), codes, 40)
+    segment = applying.BPE(codes).segment
+    tokens = sorted(
+        {piece for count in (30, 200) for line in random_lines("abcé中", count) for piece in segment(line).split()}
+    )
+
+    def decode(ids):
+        return re.sub(r"(@@ )|(@@ ?$)", "", " ".join(tokens[index] for index in ids))  # as its manual says
+
+    assert_decodes_alike(
+        Vocabulary([*tokens, ""], blank=-1), lambda line: [*map(tokens.index, segment(line).split())], decode
+    )
+
+
 def test_bad_uses():
     for call, message in [
-        (lambda: Vocabulary(["_", "a", "a"]), "tokens 1 and 2 are both 'a'"),
         (lambda: Vocabulary(["_", "a"], separator="|"), "not among the tokens"),
         (lambda: Vocabulary(["_", "a"]).encode("aba"), "no token fits at 'b'"),
         (lambda: Vocabulary(["_", "a"]).encode("a a"), "no separator"),

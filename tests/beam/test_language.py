@@ -59,7 +59,7 @@ def test_an_unknown_word_pays_for_its_letters(tmp_path):
 @pytest.mark.parametrize("with_lm", [False, True])
 def test_hotwords(with_lm):
     lm = NgramLM.estimate(["a car", "a card", "a cart"], 2) if with_lm else None
-    plain, hot = BeamDecoder(LETTERS, lm=lm), BeamDecoder(LETTERS, lm=lm, hotwords=["cart"])
+    plain, hot = BeamDecoder(LETTERS, lm=lm), BeamDecoder(LETTERS, lm=lm, hotwords=["cart"], hotword_weight=3)
     for unmatched in ("car", "carta", "acart"):
         assert hot.decode(spelled(unmatched)) == plain.decode(spelled(unmatched))
     close = spelled([*"a car", ("d", "t")])
@@ -142,7 +142,7 @@ def test_word_errors_on_real_speech(real_data):
     ],
 )
 def test_where_a_hotword_may_begin_and_end(tokens, text, hotwords):
-    best = BeamDecoder(tokens, hotwords=hotwords).decode(spelled(text, Vocabulary(tokens)))[0]
+    best = BeamDecoder(tokens, hotwords=hotwords, hotword_weight=3).decode(spelled(text, Vocabulary(tokens)))[0]
     assert best.score - best.acoustic_score == pytest.approx(3)
 
 

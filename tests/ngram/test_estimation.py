@@ -1,6 +1,9 @@
 import gzip
+import json
 import random
+import re
 from collections import Counter
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -91,3 +94,21 @@ def test_text_as_people_save_it(command, tmp_path):
     ):
         (tmp_path / "text").write_bytes(content)
         assert message in command("lm", tmp_path / "text", "--out", tmp_path / "new", status=2).err
+
+
+@pytest.mark.parametrize("prune", ["0,0,1", "0,1,2", "1"])
+def test_pruning_is_lmplzs(command, tmp_path, prune):
+    recorded = json.loads((Path(__file__).with_name("binaries") / "pruned.json").read_text("utf-8"))[prune]
+    (tmp_path / "text").write_text("\n".join(sentences(400)))
+    command("lm", tmp_path / "text", "--out", tmp_path / "lm.arpa", "--order", 3, "--prune", prune)
+    counts = re.findall(r"ngram \d=(\d+)", (tmp_path / "lm.arpa").read_text())
+    assert list(map(int, counts)) == recorded["counts"]
+    estimated = NgramLM.estimate(sentences(400), 3, prune=[int(count) for count in prune.split(",")])
+    for lm in (NgramLM.load(tmp_path / "lm.arpa"), estimated):
+        assert list(map(lm.score, sentences(20, seed=1))) == pytest.approx(recorded["scores"], abs=1e-4)
+
+
+@pytest.mark.parametrize("prune", [(0, 2, 1), (-1,), (0, 0, 0, 1), (0.5,)])
+def test_counts_that_cannot_prune(prune):
+    with pytest.raises((ValueError, TypeError), match="prune"):
+        NgramLM.estimate(sentences(9), 3, prune=prune)

@@ -98,7 +98,11 @@ BROKEN = {
     "line 3: the orders must run from 1": SMALL.replace("ngram 2", "ngram 3"),
     "its header claims 1,000,000,005 n-grams": gzip.compress(SMALL.replace("2=3", "2=1000000000").encode()),
     "its header claims 99,999,999,999,999,999,999,999": SMALL.replace("1=5", f"1={10**23 - 4}"),
-    "a KenLM binary": b"mmap lm http://kheafield.com/code format version 5\n\0\xff\xfe",
+    "inside its tables; it is cut short": b"mmap lm http://kheafield.com/code format version 5\n\0\xff\xfe",
+    "not of format version 5": b"mmap lm http://kheafield.com/code format version 4\n".ljust(200),
+    "a KenLM binary that was then gzipped": gzip.compress(b"mmap lm http://kheafield.com/code format version 5\n"),
+    "IRSTLM's iarpa format.*compile-lm --text=yes": "iARPA\n\n" + SMALL,
+    "IRSTLM's qarpa format": "qARPA 2 256 256\n" + SMALL,
     "not an ARPA file": "",
     "a line of over 1 MB": bytes(3 << 20),
     "damaged or cut short": gzip.compress(SMALL.encode())[:-5],
@@ -110,7 +114,7 @@ def test_a_broken_file_names_the_cause_and_allocates_little(tmp_path, message):
     load(tmp_path, SMALL)
     tracemalloc.start()
     try:
-        with pytest.raises(ValueError, match=f"model.arpa: .*{message.replace('.t', '..')}"):
+        with pytest.raises(ValueError, match=f"model.arpa: .*{message.replace('4.t', '4..')}"):
             load(tmp_path, BROKEN[message])
         assert tracemalloc.get_traced_memory()[1] < 10 << 20
     finally:

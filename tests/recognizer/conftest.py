@@ -1,3 +1,4 @@
+import json
 import random
 
 import numpy as np
@@ -6,7 +7,7 @@ import pytest
 from ctckit.recognizer.data.finding import read_lines
 from ctckit.recognizer.data.rendering import render
 from ctckit.recognizer.features.inputs import LineImages, LogMel
-from tests.helpers import ctckit_output
+from tests.helpers import ctckit_output, optional
 
 TEXTS = ["007", "NA", "ab ba", "café", "a|b [red]"]
 
@@ -48,3 +49,17 @@ def tones(text, rate=16000):
     times = np.arange(rate // 5) / rate
     swell = np.sin(np.pi * (times / 0.15).clip(max=1)) ** 2
     return np.concatenate([0.5 * swell * np.sin(2 * np.pi * PITCHES.get(letter, 3000) * times) for letter in text])
+
+
+def speech_model(folder, tokens, tokenizer="Wav2Vec2CTCTokenizer", adapter_attn_dim=None, **options):
+    """Saves a tiny untrained Hugging Face model that writes no special token, and returns its tokeniser."""
+    transformers, tokens = optional("transformers"), ["<pad>", "<s>", "</s>", "<unk>", *tokens]
+    (folder / "vocab.json").write_text(json.dumps({token: at for at, token in enumerate(tokens)}))
+    tokenizer = getattr(transformers, tokenizer)(str(folder / "vocab.json"), **options)
+    sizes = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 1, "intermediate_size": 8}
+    sizes |= {"conv_dim": [8] * 7, "adapter_attn_dim": adapter_attn_dim, "do_stable_layer_norm": True}
+    network = transformers.Wav2Vec2ForCTC(transformers.Wav2Vec2Config(vocab_size=len(tokens), pad_token_id=0, **sizes))
+    network.lm_head.bias.data[1:4] = -50
+    for part in (tokenizer, transformers.Wav2Vec2FeatureExtractor(), network):
+        part.save_pretrained(folder)
+    return tokenizer

@@ -150,7 +150,7 @@ def test_wav2vec2_on_librispeech(command, wav2vec2, real_data, tmp_path, monkeyp
     for index in set(range(60)) - set(chosen):
         files[index].unlink()
     np.testing.assert_allclose(wav2vec2.scores(files[chosen[0]]).cpu(), utterances[chosen[0]], atol=0.1)
-    monkeypatch.setattr(Recognizer, "load", lambda *_: wav2vec2)
+    monkeypatch.setattr(Recognizer, "load", lambda *_, **__: wav2vec2)
     rates = json.loads(command("evaluate", "loaded", tmp_path, "--json").out)
     assert rates["lines"] == 8 and rates["wer"] < 0.25
 

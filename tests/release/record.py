@@ -81,10 +81,14 @@ def schemas():
     return {schema.name: str(schema) for schema in sorted(every, key=str) if schema.name.startswith("ctckit::")}
 
 
+def search_options():
+    return {"lm": ctckit.NgramLM.estimate(SENTENCES, 2), "hotwords": {"ba": 3}, "lexicon": ["ab", "ba", "c"]}
+
+
 def objects():
     torch.manual_seed(0)
     vocabulary, lm = ctckit.Vocabulary("_|abc"), ctckit.NgramLM.estimate(SENTENCES, 2)
-    used = ctckit.BeamDecoder(vocabulary, lm=lm, hotwords=["ba"], lexicon=["ab", "ba", "c"])
+    used = ctckit.BeamDecoder(vocabulary, **search_options())
     stream = used.stream()
     stream.feed(SCORES)
     lstm = ctckit.nn.LSTM(5, 3, 2, bidirectional=True, peepholes=True, state_activation="relu")

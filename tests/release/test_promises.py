@@ -5,13 +5,23 @@ import pickle
 import zipfile
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 
-from ctckit import NgramLM
+from ctckit import BeamDecoder, NgramLM
+from ctckit.beam import HOTWORD_WEIGHT
 from tests.release import record
 
 RELEASES = sorted(path.parent for path in Path(__file__).parent.glob("*/names.json"))
+
+# Defaults that have changed, each to one that means the same or mends a wrong result.
+NEW_DEFAULTS = {
+    ("Vocabulary", "load", "blank"): "None",  # class 0, unless another is named as the blank
+    ("BeamDecoder", "()", "hotword_weight"): repr(HOTWORD_WEIGHT),
+    ("evaluate", "--lm-weight"): "None",  # 0.5, unless the model carries its own
+    ("recognize", "--lm-weight"): "None",
+}
 
 
 def each_recorded(part):
@@ -36,7 +46,8 @@ def test_names_and_arguments(release, name, then):
     now = record.members(record.find(name))
     assert set(now) >= set(then)
     for member, parameters in then.items():
-        assert parameters is None or takes_the_same_calls(now[member], parameters), member
+        wanted = [[own, kind, NEW_DEFAULTS.get((name, member, own), value)] for own, kind, value in parameters or []]
+        assert parameters is None or takes_the_same_calls(now[member], wanted), member
 
 
 @pytest.mark.parametrize(
@@ -59,7 +70,8 @@ def test_commands_and_flags(release, name, then):
     now = record.commands()[name]
     for flag, use in then.items():
         assert set(now[flag]["choices"]) >= set(use["choices"]), flag
-        assert now[flag] | {"choices": None} == use | {"choices": None}, flag
+        default = NEW_DEFAULTS.get((name, flag), use["default"])
+        assert now[flag] | {"choices": None} == use | {"choices": None, "default": default}, flag
     assert not any(use["use"][0] for flag, use in now.items() if flag not in then), "a new argument is required"
 
 
@@ -71,9 +83,17 @@ def test_operator_schemas(release, name, then):
 @each_recorded("behaviour")
 def test_pickles(release, name, then):
     thing = pickle.loads(zipfile.Path(release / "pickles.zip", name).read_bytes())
-    assert record.behaviour(thing) == [
-        each if isinstance(each, str) else pytest.approx(each, abs=1e-5) for each in then
-    ]
+    now = record.behaviour(thing)
+    if name in ("used decoder", "stream"):
+        # That release let a hotword's advance prune paths. A score may now be higher, up to that of all its paths.
+        whole = BeamDecoder("_|abc", **record.search_options(), prune=False, beam_size=5000)
+        exact = {
+            each.text: each.score
+            for each in whole.decode(np.tile(record.SCORES, (1 + (name == "stream"), 1)), nbest=50)[::-1]
+        }
+        assert now[::2] == then[::2] and then[1] - 1e-5 <= now[1] <= exact[now[0]] + 1e-5
+    else:
+        assert now == [each if isinstance(each, str) else pytest.approx(each, abs=1e-5) for each in then]
 
 
 def test_a_saved_language_model_that_was_pickled_as_its_path():

@@ -43,6 +43,8 @@ def align(device: Device, scores: Array, labelling: Labelling, options: Options)
     job, uploads, _integers = read_batch(
         device, view, labelling, options.blank, options.max_target_length, options.wildcard
     )
+    if all(view.shape):
+        checks.warn_of_probabilities(device, view.address, view.dtype, view.shape[2])
     job |= {"wildcard": options.wildcard, "skip_ends": options.skip_ends}
     job["width"] = min(job["width"], job["frames"])  # no longer target fits
     job["penalty"] = word_of(options.penalty)

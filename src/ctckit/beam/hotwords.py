@@ -1,97 +1,98 @@
-"""Hotwords as an Aho-Corasick automaton over characters, so that their number hardly affects the search."""
+"""Hotwords as Aho-Corasick automata over characters, so that their number hardly affects the search."""
 
 import math
+import re
 import unicodedata
-from collections import defaultdict, deque
-from collections.abc import Iterable, Mapping
-from typing import NamedTuple
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from ctckit.beam.records import HOT_EDGE, HOT_STATE
+from ctckit.beam.records import HOT_EDGE, HOT_STATE, PUNCTUATION
+from ctckit.runtime.arrays import addresses_of
+from ctckit.text import pieces
 
+Hotwords: TypeAlias = Iterable[str] | Mapping[str, float] | None
 _UNSPACED_SCRIPTS = "CJK", "HIRAGANA", "KATAKANA", "HALFWIDTH KATAKANA", "THAI", "LAO", "KHMER", "MYANMAR", "TIBETAN"
-AFTER_GAP = 1  # the state between words, and at the start
+_CJK_LEADS = "\udce3\udce4\udce5\udce6\udce7\udce8\udce9"  # the first bytes of kana and of the common ideographs
+END = "\n"  # of a phrase
 
 
-class Automaton(NamedTuple):
+class Automata(NamedTuple):
+    """One for each list of phrases. List `i` has its root at state `2 * i`, and starts at the next, after a gap."""
+
     states: np.ndarray
     edges: np.ndarray
-    letters: frozenset[str]
-    has_gaps: bool
-
-    def symbols(self, text: str) -> list[int]:
-        return list(map(ord, _parted(text, self.letters, self.has_gaps))) if self.letters else []
 
 
-def _parted(text: str, letters: frozenset[str], has_gaps: bool) -> str:
-    """With a gap wherever a word may end. Punctuation that no hotword holds is only a gap."""
+class Symbols(dict[int, str]):
+    """For `str.translate`: each character as the automata see it, with a gap wherever a word may end."""
 
-    def parted(letter: str) -> str:
+    def __init__(self, has_gaps: bool, has_bytes: bool) -> None:
+        super().__init__({ord(END): END})
+        self._has_gaps, self._has_bytes = has_gaps, has_bytes
+
+    def __missing__(self, code: int) -> str:
+        letter = chr(code)
         if letter not in "'’" and unicodedata.category(letter).startswith("P"):
-            return f" {letter} " if letter in letters else " "
-        return letter if has_gaps and not is_unspaced(letter) else f" {letter} "
-
-    return "".join(map(parted, text))
-
-
-def weighted(hotwords: Iterable[str] | Mapping[str, float] | None, default: float) -> dict[str, float]:
-    """Each phrase, with single spaces, and its bonus."""
-    if isinstance(hotwords, str):
-        hotwords = [hotwords]
-    pairs = (
-        hotwords.items()
-        if isinstance(hotwords, Mapping)
-        else [(phrase, default) for phrase in ([] if hotwords is None else hotwords)]
-    )
-    for phrase, weight in pairs:
-        if not isinstance(phrase, str):
-            raise TypeError(f"a hotword must be text, not {phrase!r}")
-        if not (isinstance(weight, int | float | np.number) and math.isfinite(weight)):
-            raise ValueError(f"the weight of the hotword {phrase!r} must be a finite number, not {weight!r}")
-    return {" ".join(phrase.split()): float(weight) for phrase, weight in pairs if phrase.strip()}
-
-
-def build(phrases: Mapping[str, float], has_gaps: bool) -> Automaton:
-    """A state's `credit` is an advance on its likeliest bonus, and is gone again if the match breaks off."""
-    children: list[dict[str, int]] = [{" ": AFTER_GAP}, {}]
-    earned: dict[int, float] = defaultdict(float)
-    credit: dict[int, float] = defaultdict(float)
-    at_gap, letters = [False, True], frozenset("".join(phrases))
-    for phrase, weight in phrases.items():
-        state, rest = AFTER_GAP, " ".join([*_parted(phrase, letters, has_gaps).split(), ""])
-        for matched, letter in enumerate(rest, 1):
-            state = children[state].setdefault(letter, len(children))
-            if state == len(children):
-                children.append({})
-                at_gap.append(letter == " ")
-            if matched < len(rest):
-                credit[state] = max(credit[state], weight * matched / (len(rest) - 1))
-        earned[state] += weight
-    fallback, waiting = [0] * len(children), deque(children[0].values())
-    while waiting:
-        state = waiting.popleft()
-        earned[state] += earned[fallback[state]]
-        credit[state] = max(credit[state], credit[fallback[state]])
-        for letter, child in children[state].items():
-            shorter = fallback[state]
-            while shorter and letter not in children[shorter]:
-                shorter = fallback[shorter]
-            fallback[child] = children[shorter].get(letter, 0)
-            waiting.append(child)
-    counts = np.array(list(map(len, children)))
-    states = range(len(children))
-    columns = (
-        [earned[state] for state in states],
-        [credit[state] for state in states],
-        fallback,
-        counts.cumsum() - counts,
-        counts,
-        at_gap,
-    )
-    edges = np.array([(ord(letter), child) for own in children for letter, child in sorted(own.items())], HOT_EDGE)
-    return Automaton(np.array(list(zip(*columns, strict=True)), HOT_STATE), edges, letters, has_gaps)
+            symbols = f" {chr(PUNCTUATION + code % 0x10000)} "
+        elif self._has_bytes:
+            symbols = " " * (letter in _CJK_LEADS or is_unspaced(letter)) + pieces.as_bytes(letter)
+        else:
+            symbols = letter if self._has_gaps and not is_unspaced(letter) else f" {letter} "
+        return self.setdefault(code, symbols)
 
 
 def is_unspaced(letter: str) -> bool:
     return unicodedata.name(letter, "").startswith(_UNSPACED_SCRIPTS)
+
+
+def weighted(hotwords: Hotwords, default: float) -> dict[str, float]:
+    """Each phrase, with single spaces, and its bonus."""
+    phrases = [hotwords] if isinstance(hotwords, str) else [] if hotwords is None else list(hotwords)
+    for phrase in phrases:
+        if not isinstance(phrase, str):
+            raise TypeError(f"a hotword must be text, not {phrase!r}")
+    for phrase, weight in hotwords.items() if isinstance(hotwords, Mapping) else ():
+        if not (isinstance(weight, int | float | np.number) and math.isfinite(weight)):
+            raise ValueError(f"the weight of the hotword {phrase!r} must be a finite number, not {weight!r}")
+    weights = map(float, hotwords.values()) if isinstance(hotwords, Mapping) else [default] * len(phrases)
+    found = dict(zip([" ".join(phrase.split()) for phrase in phrases], weights, strict=True))
+    found.pop("", None)
+    return found
+
+
+def for_each(hotwords: Any, sequences: int, default: float) -> list[dict[str, float]]:
+    """From one list or mapping, the only entry; from one for each sequence, theirs."""
+    if not isinstance(hotwords, str | Mapping):
+        hotwords = list(hotwords)
+        if hotwords and not any(isinstance(each, str) for each in hotwords):
+            if len(hotwords) != sequences:
+                raise ValueError(f"hotwords has {len(hotwords)} lists, but there are {sequences} sequences")
+            return [weighted(each, default) for each in hotwords]
+    return [weighted(hotwords, default)]
+
+
+def build(lists: Sequence[str], weights: np.ndarray) -> Automata:
+    """Each list is its phrases' symbols, with END after each phrase. `weights` has one for each, list after list."""
+    from ctckit.beam.cpu.automata import build_automata
+
+    phrases, order, owners = list[str](), list[int](), list[int]()
+    for number, text in enumerate(lists):
+        own = re.sub("  +", " ", text.replace(END, f" {END}")).replace(f"{END} ", END).lstrip(" ").split(END)[:-1]
+        places = sorted(range(len(own)), key=own.__getitem__)
+        order += map(len(phrases).__add__, places)
+        phrases += map(own.__getitem__, places)
+        owners += [2 * number + 1] * len(own)
+    symbols = np.frombuffer("".join(phrases).encode("utf-32-le", "surrogatepass"), "<i4")
+    arrays = {
+        "symbols": symbols,
+        "starts": np.cumsum([0, *map(len, phrases)], dtype=np.int64),
+        "weights": weights[order],
+        "reached": np.array(owners, np.int32),
+        "waiting": np.arange(len(phrases), dtype=np.int32),
+        "states": np.zeros(2 * len(lists) + len(symbols), HOT_STATE),
+        "edges": np.empty(2 * len(lists) + len(symbols), HOT_EDGE),
+    }
+    build_automata.run(addresses_of(arrays) | {"lists": len(lists), "phrases": len(phrases)})
+    return Automata(arrays["states"], arrays["edges"])

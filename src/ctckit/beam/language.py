@@ -1,155 +1,243 @@
 """Joins a vocabulary to a language model, a lexicon and hotwords, as the tables that `cpu/text.py` reads."""
 
 import math
-import warnings
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from ctckit.beam import hotwords, records
+from ctckit.beam import fitting, hotwords, records
+from ctckit.beam.lexicon import FIRST_SYMBOL, Spelled
 from ctckit.beam.records import LISTED, NO_MODEL, TOKEN_MODEL, UNLISTED, WORD_MODEL
-from ctckit.runtime.arrays import addresses_of
+from ctckit.runtime.arrays import addresses_of, word_of
 from ctckit.text.ngram import NgramLM, tables
-from ctckit.text.ngram.estimation import SPACE
 from ctckit.text.vocabulary import Vocabulary
 
-UNITS = {"word": WORD_MODEL, "token": TOKEN_MODEL}
-_SPACES = [SPACE, "<sp>", "▁", "|"]  # what models of characters call the gap between words
-_SAMPLE = 2000  # of the model's words, to tell what kind it is
 # The information in a word's next character, as a share of that in a random one: 3 bits of English's 4.8.
 _SPELLING_ENTROPY = 0.6
 _NO_MODEL = tables.allocate([0])
 _NEVER = -90  # log10; toolkits write -99 or -100 for a word that cannot occur
+_NO_SPELLINGS = np.zeros(0, records.SPELLING)
+
+
+class Favoured(NamedTuple):
+    """The hotwords of one call: one list for all its sequences, or one for each."""
+
+    lists: int
+    hot_states: np.ndarray
+    hot_edges: np.ndarray
+    hot_spellings: np.ndarray  # what they add to a lexicon
+    greatest_gain: float
+
+    def job(self) -> dict[str, int]:
+        arrays = {name: getattr(self, name) for name in ("hot_states", "hot_edges", "hot_spellings")}
+        sizes = {"hot_lists": self.lists, "hot_spelling_slots": len(self.hot_spellings)}
+        return addresses_of(arrays) | sizes | {"greatest_hot_gain": word_of(self.greatest_gain)}
+
+
+NO_HOTWORDS = Favoured(0, np.zeros(1, records.HOT_STATE), np.zeros(0, records.HOT_EDGE), _NO_SPELLINGS, 0.0)
 
 
 class Language:
     """`settings` and `arrays` are what the kernel takes."""
 
     def __init__(
-        self,
-        vocabulary: Vocabulary,
-        lm: NgramLM | None,
-        unit: str | None,
-        lexicon: Sequence[str] | None,
-        phrases: Mapping[str, float],
+        self, vocabulary: Vocabulary, lm: NgramLM | None, unit: str | None, lexicon: Sequence[str] | Spelled | None
     ) -> None:
         self._vocabulary, self._lm = vocabulary, lm
-        self._texts = [text for _, text in vocabulary._pieces]
-        self._letters = set("".join(self._texts))
-        self._has_gaps = any(ends_word for ends_word, _ in vocabulary._pieces)
+        self.spelled = lexicon if isinstance(lexicon, Spelled) else None
         self.settings: dict[str, float] = {"unit": NO_MODEL, "space": -1, "unknown": -1, "closed": lexicon is not None}
-        symbols: list[list[int]] = [[] for _ in self._texts]
+        self._parts = [part for parts in vocabulary._parts for part in parts]
+        has_gaps = any(ends_word for ends_word, _ in self._parts)
+        self._symbols, self._in_upper_case = hotwords.Symbols(has_gaps, vocabulary._has_bytes), False
+        symbols: list[list[int]] = [[] for _ in vocabulary.tokens]
         if lm is not None:
-            self._read_model(lm, unit)
-            symbols = self._token_symbols(lm) if self.settings["unit"] == TOKEN_MODEL else symbols
-        self._warn_if_unspelled("the lexicon's words", lexicon or [], 0.1)
-        self._warn_if_unspelled("the hotwords", list(phrases), 1)
-        automaton = hotwords.build(phrases, self._has_gaps)
-        self.settings["first_hot_state"] = hotwords.AFTER_GAP if phrases else 0
-        self.greatest_hot_gain = 2 * max(automaton.states["earned"].max(), automaton.states["credit"].max())
-        hot_symbols = [automaton.symbols(text) for text in self._texts]
-        self.arrays = {"hot_states": automaton.states, "hot_edges": automaton.edges}
-        self.arrays["spellings"] = self._spellings(
-            lexicon, [word for phrase in phrases if phrases[phrase] > 0 for word in phrase.split()]
-        )
-        self.settings["spelling_slots"] = len(self.arrays["spellings"])
-        self.arrays["tokens"] = tokens = np.zeros(len(vocabulary) + 1, records.TOKEN)
-        tokens["ends_word"][:-1] = [ends_word for ends_word, _ in vocabulary._pieces]
-        tokens["characters"][:-1] = list(map(len, self._texts))
-        self.arrays["token_letters"], tokens["letters"] = tables.packed(self._texts)
-        for name, lists in (("symbols", symbols), ("hot_symbols", hot_symbols)):
-            tokens[name][1:] = np.cumsum(list(map(len, lists)))
-            self.arrays[f"token_{name}"] = np.array([symbol for own in lists for symbol in own], np.int32)
-        self.spelling_cost = _SPELLING_ENTROPY * math.log(len({text[0] for text in self._texts if text}) + 1)
+            symbols = self._read_model(lm, unit or ("word" if self.spelled else None), has_gaps) or symbols
+        self.arrays = self._token_tables(symbols) | {"readings": np.zeros(0, records.READING)}
+        if isinstance(lexicon, Spelled):
+            self.arrays["spellings"] = self._readings(lexicon)
+        else:
+            self.arrays["spellings"] = self._spellings(lexicon)
+        self.settings |= {"spelling_slots": len(self.arrays["spellings"]), "has_readings": bool(self.spelled)}
+        self.settings["ends_anywhere"] = bool(self.spelled) and vocabulary.separator is None
+        self.most_words_a_token = max(sum(bool(text) for _, text in parts) for parts in vocabulary._parts)
+        self.spelling_cost = _SPELLING_ENTROPY * math.log(len({text[0] for _, text in self._parts if text}) + 1)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        if "spelled" not in state:  # from the first release
+            from ctckit.beam.released import language_state
+
+            state = language_state(state, Language)
+        vars(self).update(state)
 
     def job(self) -> dict[str, int]:
-        model = _NO_MODEL if self._lm is None else self._lm._tables
-        return model.job() | addresses_of(self.arrays)
+        return tables.job_of(_NO_MODEL if self._lm is None else self._lm._tables) | addresses_of(self.arrays)
 
-    def _read_model(self, lm: NgramLM, unit: str | None) -> None:
-        model, unknown = lm._tables, lm._marks.unknown
-        ids = np.setdiff1d(np.arange(len(model.word_starts) - 1), lm._marks, assume_unique=True)
-        sample = [word for word in model.spelled(ids[:: len(ids) // _SAMPLE + 1]) if word not in _SPACES[:2]]
-        self.settings |= {"unit": UNITS[unit or self._guess_unit(lm, sample)], "unknown": unknown}
-        tokens = set(self._vocabulary.tokens)
-        self._warn_if_unspelled("the language model's symbols", sample, 0.1, tokens, lm)
+    def favour(self, lists: Sequence[Mapping[str, float]], letter_cost: float) -> Favoured:
+        """A match also gives back `letter_cost` for each letter of its words that a word model lacks."""
+        if not any(lists):
+            return NO_HOTWORDS
+        weights = np.array([weight for phrases in lists for weight in phrases.values()])
+        texts = [hotwords.END.join([*phrases, ""]) for phrases in lists]
+        if self.spelled:
+            return self._favour_readings(self.spelled, lists, weights)
+        texts = [
+            text if text.isascii() and not self._vocabulary._lower_case else self._as_written(text) for text in texts
+        ]
+        phrases, spellings = "".join(texts).split(hotwords.END)[:-1], _NO_SPELLINGS
+        fitting.warn_if_unspelled("the hotwords", phrases, self._vocabulary._can_spell, 1)
+        if self.settings["closed"]:
+            owners = np.repeat(np.arange(len(lists)), [*map(len, lists)]).tolist()
+            words: list[list[str]] = [[] for _ in lists]
+            for phrase, weight, owner in zip(phrases, weights.tolist(), owners, strict=True):
+                words[owner] += phrase.split(" ") * (weight > 0)
+            spellings = _listed([(*self._entries(own, own), number + 1) for number, own in enumerate(words)])
+        elif self.settings["unit"] == WORD_MODEL:
+            weights = weights + (weights > 0) * letter_cost * self._unknown_letters(phrases)
+        return _favoured([text.translate(self._symbols) for text in texts], weights, spellings)
+
+    def _as_written(self, text: str) -> str:
+        return hotwords.END.join(map(self._vocabulary._written, text.split(hotwords.END)))
+
+    def _favour_readings(self, lexicon: Spelled, lists: Sequence[Mapping[str, float]], weights: np.ndarray) -> Favoured:
+        """Each word is one symbol, so its spellings all match and its homophones do not."""
+
+        def symbols(phrase: str) -> str:
+            if missing := [word for word in phrase.split() if word not in lexicon.numbers]:
+                raise ValueError(f"the hotword {missing[0]!r} has no spelling in the lexicon")
+            return " ".join(chr(FIRST_SYMBOL + lexicon.numbers[word]) for word in phrase.split()) + hotwords.END
+
+        return _favoured(["".join(map(symbols, phrases)) for phrases in lists], weights, _NO_SPELLINGS)
+
+    def _unknown_letters(self, phrases: list[str]) -> np.ndarray:
+        """For each phrase; a word's end counts as a letter."""
+        assert self._lm is not None
+        words = self._cased(" ".join(phrases)).split(" ")
+        letters = (np.fromiter(map(len, words), int, len(words)) + 1) * (self._lm._ids(words) < 0)
+        return np.add.reduceat(letters, np.cumsum([0, *[phrase.count(" ") + 1 for phrase in phrases[:-1]]]))
+
+    def _cased(self, text: str) -> str:
+        return text.upper() if self._in_upper_case else text
+
+    def _read_model(self, lm: NgramLM, unit: str | None, has_gaps: bool) -> list[list[int]] | None:
+        """For a model of tokens or ids, returns each token's symbols."""
+        vocabulary, sample, unknown = self._vocabulary, fitting.sample_of(lm), lm._marks.unknown
+        # A tokeniser that writes its upper-case tokens in lower case may come with a model in either.
+        self._in_upper_case = vocabulary._lower_case and sum(map(str.isupper, sample)) > len(sample) / 2
+        unit = unit or fitting.unit_of(vocabulary, lm, sample, has_gaps)
+        self.settings |= {"unit": WORD_MODEL if unit == "word" else TOKEN_MODEL, "unknown": unknown}
         # In a model that was built with a closed vocabulary, an unknown word counts as its rarest.
-        own, unigrams = float(model.probabilities[unknown]), model.probabilities[ids]
+        own, unigrams = float(lm._tables.probabilities[unknown]), lm._tables.probabilities[fitting.ordinary_ids(lm)]
         self._unknown_unigram = own if own > _NEVER else float(unigrams[unigrams > _NEVER].min(initial=-1))
         self.settings["unknown_shift"] = math.log(10) * (self._unknown_unigram - own)
         self.settings["unknown_outlook"] = math.log(10) * self._unknown_unigram
+        if unit == "word":
+            if not self.spelled:
+                words = [word.lower() for word in sample] if self._in_upper_case else sample
+                fitting.warn_if_unspelled("the language model's symbols", words, vocabulary._can_spell, 0.25)
+            return None
+        symbols = self._token_symbols(lm, unit)
+        used = [symbol for index, own in enumerate(symbols) if index != vocabulary.blank for symbol in own]
+        fitting.warn_if_unused(vocabulary, lm, sample, used)
+        return symbols
 
-    def _guess_unit(self, lm: NgramLM, sample: list[str]) -> str:
-        tokens = set(self._vocabulary.tokens)
-        if sum(len(word) == 1 or word in tokens for word in sample) < 0.9 * len(sample):
-            return "word"
-        # The few words of a toy model may all be single letters. One of tokens also has a way to part words.
-        marks_gaps = (lm._ids(_SPACES) >= 0).any() or any(word.startswith(("▁", "##")) for word in sample)
-        needs_none = not self._has_gaps or any(hotwords.is_unspaced(word[:1] or " ") for word in sample)
-        return "token" if marks_gaps or needs_none or len(sample) > 20 else "word"
-
-    def _token_symbols(self, lm: NgramLM) -> list[list[int]]:
-        """Each token as a symbol of the model if it is a model of pieces, or else as its characters."""
+    def _token_symbols(self, lm: NgramLM, unit: str) -> list[list[int]]:
+        """Each token as one symbol of the model if it is a model of pieces or ids, or else as its characters."""
         vocabulary, unknown = self._vocabulary, lm._marks.unknown
-        whole = lm._ids(list(vocabulary.tokens)).tolist()
-        known = dict(zip(self._letters, lm._ids(list(self._letters)).tolist(), strict=True))
-        marked = [token != text and bool(text) for token, text in zip(vocabulary.tokens, self._texts, strict=True)]
-        if any(is_marked and symbol >= 0 for is_marked, symbol in zip(marked, whole, strict=True)):
+        ids = [chr(fitting.FIRST_ID + index) for index in range(len(vocabulary))]
+        whole = lm._ids(ids if unit == "id" else list(vocabulary.tokens)).tolist()
+        texts = [self._cased("".join(text for _, text in parts)) for parts in vocabulary._parts]
+        marked = [
+            token.lower() != text.lower() and bool(text) for token, text in zip(vocabulary.tokens, texts, strict=True)
+        ]
+        if unit == "id" or any(is_marked and symbol >= 0 for is_marked, symbol in zip(marked, whole, strict=True)):
             return [[symbol if symbol >= 0 else unknown] for symbol in whole]
-        spaces = [space for space in [*_SPACES, vocabulary.separator] if space and space not in self._letters]
+        letters = list(set("".join(texts)))
+        known = dict(zip(letters, lm._ids(letters).tolist(), strict=True))
+        spaces = [space for space in [*fitting.SPACES, vocabulary.separator] if space and space not in known]
         self.settings["space"] = next((symbol for symbol in lm._ids(spaces).tolist() if symbol >= 0), -1)
         return [
             [symbol]
             if token == text and symbol >= 0 and symbol not in lm._marks
             else [known[letter] if known[letter] >= 0 else unknown for letter in text]
-            for token, text, symbol in zip(vocabulary.tokens, self._texts, whole, strict=True)
+            for token, text, symbol in zip(vocabulary.tokens, texts, whole, strict=True)
         ]
 
-    def _spellings(self, lexicon: Sequence[str] | None, hot_words: list[str]) -> np.ndarray:
-        """The lexicon's words or else a word model's, and the hotwords' in either case."""
-        lm = self._lm if self.settings["unit"] == WORD_MODEL else None
-        if lm is None and lexicon is None:
-            return np.zeros(0, records.SPELLING)
-        from ctckit.beam.cpu.text import list_words
+    def _token_tables(self, symbols: list[list[int]]) -> dict[str, np.ndarray]:
+        """A token's symbols go with its first part that has letters."""
+        by_token = self._vocabulary._parts
+        if spelled := self.spelled:
+            gap = self._vocabulary.separator
+            by_token = [[(True, "") if own == gap else (False, spelled.letter(own))] for own in self._vocabulary.tokens]
+        parts = [part for own in by_token for part in own]
+        table = np.zeros(len(parts) + 1, records.PART)
+        table["ends_word"][:-1] = [ends_word for ends_word, _ in parts]
+        table["characters"][:-1] = [len(text) for _, text in parts]
+        arrays = {"parts": table, "first_parts": np.cumsum([0, *map(len, by_token)], dtype=np.int32)}
+        arrays["part_letters"], table["letters"] = tables.packed([self._cased(text) for _, text in parts])
+        scored = []
+        for own, token_symbols in zip(by_token, symbols, strict=True):
+            first = next((index for index, (_, text) in enumerate(own) if text), 0)
+            scored += [token_symbols * (index == first) for index in range(len(own))]
+        hot = [[] if spelled else [*map(ord, text.translate(self._symbols))] for _, text in parts]
+        for name, lists in (("symbols", scored), ("hot_symbols", hot)):
+            table[name][1:] = np.cumsum(list(map(len, lists)))
+            arrays[f"part_{name}"] = np.array([symbol for own in lists for symbol in own], np.int32)
+        return arrays
 
-        listed = [*(lexicon or []), *hot_words]
-        ids, unigrams = np.full(len(listed), LISTED, np.int32), np.zeros(len(listed), np.float32)
-        lists = [(*tables.packed(listed), ids, unigrams)]
-        if lm is not None:
-            model, found = lm._tables, lm._ids(listed)
+    def _entries(self, spellings: list[str], *forms: list[str]) -> tuple[np.ndarray, ...]:
+        """Words as `list_words` takes them. A word model is asked for each of their forms."""
+        ids, unigrams = np.full(len(spellings), LISTED, np.int32), np.zeros(len(spellings), np.float32)
+        if self._lm is not None and self.settings["unit"] == WORD_MODEL:
+            found = np.max([self._lm._ids([*map(self._cased, words)]) for words in forms], 0)
             ids[:] = np.where(found >= 0, found, LISTED)
-            unigrams[:] = np.where(found >= 0, model.probabilities[found], self._unknown_unigram)
-        if lm is not None and lexicon is None:
-            own = np.arange(len(model.word_starts) - 1, dtype=np.int32)
-            own[[mark for mark in lm._marks if mark >= 0]] = UNLISTED
-            # A saved model's offsets are not trusted.
-            lists.append(
-                (
-                    model.text,
-                    np.maximum.accumulate(model.word_starts.clip(0, len(model.text))),
-                    own,
-                    model.probabilities,
-                )
-            )
-        spellings = np.zeros(5 * sum(len(text) for text, *_ in lists) // 4 + 1, records.SPELLING)
-        for arrays in lists:
-            job = {"spellings": spellings.ctypes.data, "slots": len(spellings), "words": len(arrays[2])}
-            names = "text", "word_starts", "ids", "unigrams"
-            list_words.run(job | addresses_of(dict(zip(names, arrays, strict=True))))
-        return spellings
+            unigrams[:] = np.where(found >= 0, self._lm._tables.probabilities[found], self._unknown_unigram)
+        return *tables.packed([*map(self._cased, spellings)]), ids, unigrams
 
-    def _warn_if_unspelled(
-        self, what: str, words: Sequence[str], least_share: float, tokens: Iterable[str] = (), lm: NgramLM | None = None
-    ) -> None:
-        letters = self._vocabulary._letters | {" "}
-        missed = [word for word in words if word not in tokens and not letters.issuperset(word)]
-        if len(words) - len(missed) >= least_share * len(words):
-            return
-        if lm is not None and self.settings["unit"] == TOKEN_MODEL and (lm._ids(list(letters)) >= 0).mean() > 0.7:
-            return  # a model of many more characters than the vocabulary has
-        other_case = letters.issuperset(missed[0].upper()) or letters.issuperset(missed[0].lower())
-        warnings.warn(
-            f"{1 - len(missed) / len(words):.0%} of {what} can be spelled from the tokens; {missed[0]!r} cannot"
-            + (", though it could in the other letter case" if other_case else ""),
-            stacklevel=5,
+    def _spellings(self, lexicon: Sequence[str] | None) -> np.ndarray:
+        """The lexicon's words, or else a word model's."""
+        if lexicon is not None:
+            written = [*map(self._vocabulary._written, lexicon)]
+            fitting.warn_if_unspelled("the lexicon's words", written, self._vocabulary._can_spell, 0.25)
+            return _listed([(*self._entries(written, written, list(lexicon)), 0)])
+        if self._lm is None or self.settings["unit"] != WORD_MODEL:
+            return _NO_SPELLINGS
+        model = self._lm._tables
+        ids = np.arange(len(model.word_starts) - 1, dtype=np.int32)
+        ids[[mark for mark in self._lm._marks if mark >= 0]] = UNLISTED
+        starts = np.maximum.accumulate(model.word_starts.clip(0, len(model.text)))  # a saved model's are not trusted
+        return _listed([(model.text, starts, ids, model.probabilities, 0)])
+
+    def _readings(self, lexicon: Spelled) -> np.ndarray:
+        """In the table of spellings, a word is then the place of its first reading."""
+        words = [word for own in lexicon.readings.values() for word in own]
+        counts = np.array([*map(len, lexicon.readings.values())])
+        self.arrays["readings"] = readings = np.zeros(len(words), records.READING)
+        *_, readings["word"], unigrams = self._entries(words, words)
+        readings["count"], readings["symbol"] = (
+            counts.repeat(counts),
+            [FIRST_SYMBOL + lexicon.numbers[w] for w in words],
         )
+        if self.settings["unit"] == WORD_MODEL:
+            known = set(np.array(words, object)[readings["word"] >= 0])
+            if len(known) < 0.1 * min(len(words), len(fitting.sample_of(self._lm))):  # type: ignore[arg-type]
+                fitting.warn(
+                    f"the language model has only {len(known):,} of the lexicon's {len(lexicon.numbers):,} words"
+                )
+        firsts = (counts.cumsum() - counts).astype(np.int32)
+        return _listed([(*tables.packed(list(lexicon.readings)), firsts, np.maximum.reduceat(unigrams, firsts), 0)])
+
+
+def _favoured(lists: list[str], weights: np.ndarray, spellings: np.ndarray) -> Favoured:
+    return Favoured(len(lists), *hotwords.build(lists, weights), spellings, 2 * max(weights.max(), 0))
+
+
+def _listed(lists: Sequence[tuple[Any, ...]]) -> np.ndarray:
+    """One table from lists of `_entries`, each with a number that sets its digests apart."""
+    from ctckit.beam.cpu.text import list_words
+
+    spellings = np.zeros(5 * sum(len(text) for text, *_ in lists) // 4 + 1, records.SPELLING)
+    for *arrays, salt in lists:
+        job = {"spellings": spellings.ctypes.data, "slots": len(spellings), "words": len(arrays[2]), "salt": salt}
+        list_words.run(job | addresses_of(dict(zip(("text", "word_starts", "ids", "unigrams"), arrays, strict=True))))
+    return spellings

@@ -13,23 +13,26 @@ TRACK = record("total best mass", "", "start end previous entry")
 
 # What the language model, the lexicon and the hotwords know of a prefix.
 #   lm_score, bonus   what is certain so far: the first unweighted, the second for words and hotwords
-#   outlook           what the unfinished word and hotword are expected to add to the score
+#   outlook           what the unfinished word is expected to add to the score
+#   credit            in the side beam, the advance on an unfinished hotword
 #   spelling, letters the digest and the length of the unfinished word
 #   word              what it would be if it ended now: an id in the model, or one of the kinds below
-TEXT = record("lm_score bonus outlook", "spelling", "lm_state hot_state word letters after_unknown started")
-BETWEEN_WORDS, UNFINISHED, UNLISTED, LISTED = (
-    -1,
-    -2,
-    -3,
-    -4,
-)  # UNFINISHED begins a listed word; LISTED is not the model's
+#   lm_state, lm_high the halves of the model's state
+#   matches           how many hotwords have earned a bonus; `hot_list` is the list that they come from
+TEXT = record(
+    "lm_score bonus outlook credit",
+    "spelling lm_state lm_high",
+    "hot_state hot_list matches word letters after_unknown started unused",
+)
+BETWEEN_WORDS, UNFINISHED, UNLISTED, LISTED = range(-1, -5, -1)  # UNFINISHED begins a word; LISTED is not the model's
 
 # `digest` and `parent` identify the labels, with and without the last, and `recent` holds the last four. `entering` and
-# `future` are scratch. The `final_` fields are for an input that ends now.
+# `future` are scratch. The `final_` fields are for an input that ends now. `label` is the token, or what
+# `lexicon.Spelled` makes of it.
 PREFIX = record(
     "score acoustic final_score final_lm_score",
-    "digest parent recent future",
-    "token final_entry final_lm_state unused",
+    "digest parent recent future final_lm_state final_lm_high",
+    "token label final_entry final_choice",
     after_blank=TRACK,
     in_label=TRACK,
     entering=TRACK,
@@ -41,23 +44,28 @@ PREFIX = record(
 ENTRY = record("confidence score acoustic lm_score", "", "token start end previous")
 FORK = -1
 
-# One sequence's search. Entries below `settled` have been through a collection and stay where they are.
-SEARCH = record("", "frame position prefixes entries settled bad_frame")
+# One sequence's search. Entries below `settled` have been through a collection and stay where they are. `hopes` counts
+# the side beam.
+SEARCH = record("", "frame position prefixes hopes entries settled bad_frame")
 
-# `letters`, `symbols` and `hot_symbols` are where the token's UTF-8, model ids and hotword characters begin, and the
-# next token's say where they end.
-TOKEN = record("", "", "ends_word characters letters symbols hot_symbols unused")
+# A stretch of a token's text with no gap inside. `letters`, `symbols` and `hot_symbols` are where its UTF-8, model ids
+# and hotword characters begin, and the next part's say where they end.
+PART = record("", "", "ends_word characters letters symbols hot_symbols unused")
 
 # A beginning of a word that the model or the lexicon lists. `outlook` is the best unigram that it leads to.
 SPELLING = np.dtype([("digest", "i8"), ("outlook", "f4"), ("word", "i4")], align=True)
 
+# One of the `count` words that a lexicon spells alike: its id in the model or LISTED, and its symbol for hotwords.
+READING = record("", "", "word count symbol unused")
+
 # A state of the hotwords' automaton, whose edges are a sorted range of HOT_EDGE.
 HOT_STATE = record("earned credit", "", "fallback first_edge edges at_gap")
 HOT_EDGE = record("", "", "symbol target")
+GAP, PUNCTUATION = ord(" "), 0x100000  # among the symbols; all from the second on are punctuation
 
 SETTINGS = record(
     "lm_weight word_bonus token_threshold beam_threshold greatest_gain spelling_cost unknown_shift unknown_outlook",
     "",
-    "beam_size most_tokens prune blank unit closed spelling_slots first_hot_state space end unknown unused",
+    "beam_size most_tokens prune blank unit closed spelling_slots has_readings ends_anywhere space end unknown",
 )
 NO_MODEL, WORD_MODEL, TOKEN_MODEL = range(3)

@@ -4,48 +4,60 @@ import heapq
 import itertools
 import math
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from ctckit.beam import released
+from ctckit.beam.batches import Batch, Found
 from ctckit.beam.cpu.advance import advance_search
 from ctckit.beam.cpu.history import trace
-from ctckit.beam.language import Language
+from ctckit.beam.language import Favoured, Language
 from ctckit.beam.records import BETWEEN_WORDS, ENTRY, FORK, PREFIX, SEARCH, SETTINGS
 from ctckit.runtime import threads
-from ctckit.runtime.arrays import View
 from ctckit.runtime.cpu.hashing import SEED
-from ctckit.text.results import Hypothesis
+from ctckit.text.ngram.tables import halves
+from ctckit.text.results import Hypothesis, Word, timed_words
 from ctckit.text.vocabulary import Vocabulary
 
 _UNSETTLED = 4096  # history entries between two collections; they fit the second-level cache
 _NANOSECONDS_A_FRAME = 300
+_PASTS_KEPT = 4  # a stream's best text may change behind the latest
 _NO_ENTRIES = np.zeros(0, np.int64)
+_FINALS = "final_score", "acoustic", "final_lm_score", "final_lm_state", "final_lm_high", "final_choice", "final_entry"
 
 
 class Setup:
     """What all of one decoder's searches share. It is never changed, so threads may share it."""
 
-    def __init__(self, vocabulary: Vocabulary, language: Language, settings: dict[str, float], lm_state: int) -> None:
+    def __init__(
+        self,
+        vocabulary: Vocabulary,
+        language: Language,
+        settings: dict[str, float],
+        lm_state: int,
+        allowed: np.ndarray | None = None,
+    ) -> None:
         self.vocabulary, self.language, self.settings = vocabulary, language, np.zeros((), SETTINGS)
-        for name, value in settings.items():
-            self.settings[name] = value
-        self._recipe = vocabulary, language, settings, lm_state
+        for name in set(SETTINGS.names or ()) & set(settings):
+            self.settings[name] = settings[name]
+        self._recipe = vocabulary, language, settings, lm_state, allowed
         self.prunes = bool(settings["prune"])
         self.empty_prefix = prefix = np.zeros((), PREFIX)
-        prefix["token"], prefix["digest"] = -1, SEED
+        prefix["token"], prefix["label"], prefix["digest"] = -1, -1, SEED
         for name in ("after_blank", "in_label", "entering"):
             prefix[name]["previous"] = prefix[name]["entry"] = -1
             prefix[name]["total"] = prefix[name]["best"] = 0 if name == "after_blank" else -math.inf
         text = prefix["text"]
         text["spelling"], text["word"] = SEED, BETWEEN_WORDS
-        text["lm_state"], text["hot_state"] = lm_state, settings["first_hot_state"]
+        text["lm_state"], text["lm_high"] = halves(lm_state)
         self.pool_size = 3 * int(settings["beam_size"]) + 8
-        self.entries_a_frame = 4 * self.pool_size  # two labels and two forks a prefix, which leaves room to finish
+        self.entries_a_frame = 5 * self.pool_size  # two labels a prefix of either beam, forks, and room to finish
         self.scratch_stride = max(len(vocabulary) + 1, _UNSETTLED + 2 * self.entries_a_frame)
         self.job = language.job() | {
             "settings": self.settings.ctypes.data,
             "classes": len(vocabulary),
+            "allowed": 0 if allowed is None else allowed.ctypes.data,
             "pool_size": self.pool_size,
             "entries_a_frame": self.entries_a_frame,
             "unsettled_limit": _UNSETTLED,
@@ -67,40 +79,74 @@ class _Reading(NamedTuple):
     acoustic_score: float
     lm_score: float
     lm_state: int
+    choice: int  # of a reading for its last word
     last_entry: int
     ending: np.ndarray
 
+    def hypothesis(self, text: str, ids: tuple[int, ...], words: tuple[Word, ...]) -> Hypothesis:
+        return Hypothesis(text, ids, -self.cost, self.acoustic_score, self.lm_score, words)
+
+
+class _Past(NamedTuple):
+    """What comes before a settled entry."""
+
+    entry: int = 0
+    text: str = ""
+    ids: tuple[int, ...] = ()
+    words: tuple[Word, ...] = ()
+
+    def joined(self, ids: list[int], words: list[Word]) -> tuple[str, tuple[int, ...], tuple[Word, ...]]:
+        texts = [self.text] * bool(self.words) + [word.text for word in words]
+        return " ".join(texts), self.ids + tuple(ids), self.words + tuple(words)
+
 
 class Searches:
-    def __init__(self, plan: Setup, sequences: int, frames: int) -> None:
-        self.plan, self.searches = plan, np.zeros(sequences, SEARCH)
+    _pasts: tuple[_Past, ...] = ()  # each is a beginning of the next
+
+    def __init__(self, plan: Setup, sequences: int, frames: int, favoured: Favoured, first: int = 0) -> None:
+        """`first` is the number of the first sequence in its call."""
+        self.plan, self.searches, self.favoured, self._first = plan, np.zeros(sequences, SEARCH), favoured, first
         self.searches["prefixes"], self.searches["bad_frame"] = 1, -1
-        self.beams = np.empty((sequences, plan.pool_size), PREFIX)
+        self.beams = np.empty((sequences, plan.pool_size * (2 if favoured.lists else 1)), PREFIX)
         self.beams[:, 0] = plan.empty_prefix
+        if favoured.lists:
+            lists, text = np.arange(first, first + sequences) % favoured.lists, self.beams[:, 0]["text"]
+            text["hot_list"], text["hot_state"] = lists, 2 * lists + 1
         self.histories = np.empty(
             (sequences, min(8 * frames, _UNSETTLED + 2 * frames) + 2 * plan.entries_a_frame), ENTRY
         )
 
-    def advance(self, scores: View, lengths: np.ndarray, finish: bool, first: int = 0) -> None:
-        """`first` is the number of the first sequence, for errors."""
-        sequences, searches = len(lengths), self.searches
-        nanoseconds = scores.shape[0] * sequences * (_NANOSECONDS_A_FRAME + scores.shape[2])
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        if "favoured" not in state:  # from the first release
+            self.favoured, self._first = Favoured(*vars(self.plan.language)["released_hotwords"]), 0
+            self.searches = released.converted(self.searches, SEARCH)
+            self.beams = np.tile(released.beams(self.beams), 2)
+
+    def advance(self, scores: Batch, finish: bool) -> None:
+        sequences, searches, lengths = len(scores.lengths), self.searches, scores.lengths
+        nanoseconds = sum(lengths.tolist()) * (_NANOSECONDS_A_FRAME + len(self.plan.vocabulary))
         workers = min(threads.available(), sequences) if sequences > 1 else 1
         size = workers * self.plan.scratch_stride
         scratch = np.empty(2 * size)
         address = scratch.ctypes.data
-        job = self.plan.job | {
-            "scores": scores.address,
-            "frame_stride": scores.strides[0],
-            "sequence_stride": scores.strides[1],
-            "lengths": lengths.ctypes.data,
-            "finish": finish,
-            "searches": searches.ctypes.data,
-            "beams": self.beams.ctypes.data,
-            "numbers": address,
-            "candidates": address + 8 * size,
-            "places": address + 12 * size,
-        }
+        job = (
+            self.plan.job
+            | self.favoured.job()
+            | {
+                "scores": scores.address,
+                "offsets": (layout := scores.layout.ctypes.data),
+                "frame_strides": layout + scores.layout.strides[0],
+                "lengths": layout + 2 * scores.layout.strides[0],
+                "finish": finish,
+                "searches": searches.ctypes.data,
+                "beams": self.beams.ctypes.data,
+                "beam_stride": self.beams.shape[1],
+                "numbers": address,
+                "candidates": address + 8 * size,
+                "places": address + 12 * size,
+            }
+        )
         searches["position"] = 0
         while True:
             job["histories"], job["history_size"] = self.histories.ctypes.data, self.histories.shape[1]
@@ -110,48 +156,79 @@ class Searches:
             for sequence in np.flatnonzero(searches["bad_frame"] >= 0)[:1]:
                 frame, searches["bad_frame"] = searches["bad_frame"][sequence], -1
                 raise ValueError(
-                    f"scores of sequence {first + sequence}: frame {frame} holds NaN or +inf, or only -inf"
+                    f"scores of sequence {self._first + sequence}: frame {frame} holds NaN or +inf, or only -inf"
                 )
             grown = np.empty((sequences, 2 * self.histories.shape[1]), ENTRY)
             grown.view(np.uint8)[:, : self.histories[0].nbytes] = self.histories.view(np.uint8)
             self.histories = grown
 
-    def hypotheses(self, sequence: int, count: int) -> list[tuple[Hypothesis, int]]:
-        """The best of a finished search, each with the language model's last state."""
-        found: dict[object, tuple[Hypothesis, int]] = {}
+    def hypotheses(self, sequence: int, count: int) -> list[Found]:
+        """The best of a finished search."""
+        found: dict[object, Found] = {}
         history = self.histories[sequence]
-        waiting, serials = self._beam(sequence), itertools.count(self.plan.pool_size)
+        waiting, serials = self._beam(sequence), itertools.count(2 * self.plan.pool_size)
         while waiting and len(found) < count:
             reading = heapq.heappop(waiting)
             own = self._trace(sequence, reading.last_entry)
-            entries = whole = np.concatenate([own, reading.ending])
-            tokens = history["token"][entries]
-            entries = entries[tokens != FORK]
-            ids = tokens[tokens != FORK].tolist()
-            fields = [history[name][entries].tolist() for name in ("start", "end", "confidence")]
-            words = self.plan.vocabulary._words(ids, *fields)
-            text = " ".join([word.text for word in words])
-            hypothesis = Hypothesis(
-                text, tuple(ids), -reading.cost, reading.acoustic_score, reading.lm_score, tuple(words)
-            )
-            if (key := text if self.plan.prunes else hypothesis.ids) not in found:
-                found[key] = hypothesis, reading.lm_state
+            whole = np.concatenate([own, reading.ending])
+            ids, words, _, starts = self._spelled(history, whole, reading.choice)
+            hypothesis = reading.hypothesis(" ".join([word.text for word in words]), tuple(ids), tuple(words))
+            if (key := hypothesis.text if self.plan.prunes else (hypothesis.ids, hypothesis.text)) not in found:
+                found[key] = Found(hypothesis, reading.lm_state, starts)
                 for other in _alternatives(history, reading, whole, len(own), serials) if len(found) < count else ():
                     heapq.heappush(waiting, other)
         return list(found.values())
 
+    def best_so_far(self) -> Hypothesis | None:
+        """The first sequence's best. Only what follows a past that an earlier call found is traced and spelled."""
+        if not (beam := self._beam(0)):
+            return None
+        reading, history = beam[0], self.histories[0]
+        while True:
+            past = self._pasts[-1] if self._pasts else _Past()
+            entries = self._trace(0, reading.last_entry, past.entry)
+            if not self._pasts or entries[:1].tolist() == [past.entry]:
+                break
+            self._pasts = self._pasts[:-1]
+        ids, words, groups, _ = self._spelled(history, entries, reading.choice)
+        entries, settled = entries[history["token"][entries] != FORK], self.searches["settled"][0]
+        # A word whose first entry can no longer move is a place to start from, unless its token also ends another.
+        for cut in range(len(groups) - 1, 0, -1):
+            start = groups[cut][1][0]
+            if entries[start] < settled and groups[cut - 1][1][-1] < start:
+                later = _Past(int(entries[start]), *past.joined(ids[:start], words[:cut]))
+                self._pasts = *self._pasts[1 - _PASTS_KEPT :], later
+                break
+        return reading.hypothesis(*past.joined(ids, words))
+
+    def _spelled(self, history: np.ndarray, entries: np.ndarray, choice: int) -> tuple[list, list[Word], list, list]:
+        """The ids, the words, each word's text with the positions of its tokens, and the ids' first frames."""
+        vocabulary, lexicon = self.plan.vocabulary, self.plan.language.spelled
+        labels = history["token"][entries]
+        entries, labels = entries[labels != FORK], labels[labels != FORK]
+        ids = (labels % len(vocabulary) if lexicon else labels).tolist()
+        groups = lexicon.group(labels.tolist(), choice) if lexicon else vocabulary._group(ids)
+        fields = [history[name][entries].tolist() for name in ("start", "end", "confidence")]
+        return ids, timed_words(groups, *fields), groups, fields[0]
+
     def _beam(self, sequence: int) -> list[_Reading]:
         """Best first, and so a heap."""
-        beam = self.beams[sequence, : self.searches["prefixes"][sequence]]
-        names = "final_score", "acoustic", "final_lm_score", "final_lm_state", "final_entry"
-        rows = enumerate(zip(*[beam[name].tolist() for name in names], strict=True))
+        prefixes, hopes = self.searches[["prefixes", "hopes"]][sequence].tolist()
+        beam = self.beams[sequence, :prefixes]
+        rows = list(zip(*[beam[name].tolist() for name in _FINALS], strict=True))
+        if hopes:
+            rows += self.beams[sequence, self.plan.pool_size :][:hopes][list(_FINALS)].tolist()
         return sorted(
-            [_Reading._make([-row[0], serial, *row[1:], _NO_ENTRIES]) for serial, row in rows if row[0] > -math.inf]
+            [
+                _Reading(-score, serial, acoustic, lm_score, high << 64 | low % 2**64, choice, entry, _NO_ENTRIES)
+                for serial, (score, acoustic, lm_score, low, high, choice, entry) in enumerate(rows)
+                if score > -math.inf
+            ]
         )
 
-    def _trace(self, sequence: int, last: int) -> np.ndarray:
-        path = np.empty(last + 2, np.int64)
-        trace.run({"history": self.histories[sequence].ctypes.data, "last": last, "path": path.ctypes.data})
+    def _trace(self, sequence: int, last: int, first: int = 0) -> np.ndarray:
+        path, history = np.empty(max(last - first, 0) + 2, np.int64), self.histories[sequence].ctypes.data
+        trace.run({"history": history, "last": last, "first": first, "path": path.ctypes.data})
         return path[path[0] : 0 : -1]
 
 
@@ -163,4 +240,4 @@ def _alternatives(
     forks = history[["score", "acoustic", "lm_score", "start"]][entries[places]].tolist()
     for place, (score, acoustic, lm_score, last) in zip(places.tolist(), forks, strict=True):
         scores = reading.acoustic_score + acoustic, reading.lm_score + lm_score
-        yield _Reading(reading.cost - score, next(serials), *scores, reading.lm_state, last, entries[place + 1 :])
+        yield _Reading(reading.cost - score, next(serials), *scores, *reading[4:6], last, entries[place + 1 :])

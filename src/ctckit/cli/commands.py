@@ -1,6 +1,8 @@
 """The commands and their options. Each imports what it needs when it runs, so that `--help` is quick."""
 
+import re
 import sys
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Annotated
 
@@ -9,7 +11,7 @@ from typer import Argument, Option
 
 import ctckit
 from ctckit.cli import reading, training
-from ctckit.cli.options import Overwrite, check_new_file
+from ctckit.cli.options import Overwrite, Split, check_new_file
 from ctckit.cli.status import INTERRUPTED
 from ctckit.runtime import cache
 from ctckit.runtime.extras import needs_extra
@@ -38,27 +40,51 @@ def options(version: Annotated[bool, Option("--version", help="Print the version
         raise typer.Exit
 
 
-for command in (training.demo, training.train, reading.evaluate, reading.recognize, reading.align):
+for command in (training.demo, training.train, reading.evaluate, reading.recognize, reading.tune, reading.align):
     app.command()(command)
 
 
 @app.command()
 def lm(
-    text: Annotated[Path, Argument(metavar="TEXT", help="One sentence a line, plain or gzipped.")],
+    text: Annotated[
+        Path, Argument(metavar="TEXT", help="One sentence a line, plain or gzipped; or DATA, for its transcripts.")
+    ],
     out: Annotated[Path, Option(metavar="FILE", help="The ARPA file to write; gzipped if its name ends in .gz.")],
     order: Annotated[int | None, Option(min=1, metavar="N", help="By default 4, or 6 with --chars.")] = None,
     chars: Annotated[bool, Option("--chars", help="Model characters, not words.")] = False,
     normalize: Annotated[bool, Option(help="Put the text in Unicode NFC, as ctckit's recognisers write it.")] = True,
     overwrite: Overwrite = False,
+    prune: Annotated[
+        str,
+        Option(metavar="0,0,1", help="For each order, drop n-grams seen at most so often. The last serves the rest."),
+    ] = "0",
+    split: Split = None,
 ) -> None:
     """Estimate an n-gram language model."""
     if out.resolve() == text.resolve():
         raise ValueError(f"{out} is the text itself; choose another --out")
+    if not re.fullmatch(r"\d{1,9}([, ]+\d{1,9})*", prune, re.ASCII):
+        raise ValueError(f"--prune must be counts such as 0,0,1, not {prune!r}")
     check_new_file(out, overwrite)
     from ctckit.text.ngram import arpa, estimation
 
-    arpa.save(out, *estimation.estimate(text_lines(text), order or (6 if chars else 4), chars, normalize))
+    limits = [*map(int, re.findall(r"\d+", prune))]
+    arpa.save(
+        out, *estimation.estimate(_sentences(text, split), order or (6 if chars else 4), chars, normalize, limits)
+    )
     print(out)
+
+
+def _sentences(path: Path, split: str | None) -> Iterable[str]:
+    is_data = path.is_dir() or re.search(r"\.(tar(\.\w+)?|tgz|zip|([ct]sv|jsonl?|ndjson)(\.gz)?)$", path.name.lower())
+    if not (is_data or split):
+        return text_lines(path)
+    from ctckit.cli import progress
+    from ctckit.recognizer.features.inputs import TRAINABLE
+    from ctckit.recognizer.models.network import Architecture
+
+    kinds = [kind(Architecture.height) for kind in TRAINABLE.values()]
+    return (line.text for line in progress.read(path, split, kinds, progress.Skipped(), None))
 
 
 @app.command()

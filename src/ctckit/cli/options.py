@@ -21,10 +21,23 @@ Workers = Annotated[
     Option(min=0, max=256, metavar="N", help="Processes that prepare the data. By default a core each, up to 16."),
 ]
 Strict = Annotated[bool, Option("--strict", help="Finish, but with exit status 2, if any line was skipped.")]
-Lm = Annotated[Path | None, Option(metavar="FILE", help="An n-gram model of words or characters, for beam search.")]
-Beam = Annotated[int | None, Option(min=1, metavar="N", help="Search this many prefixes; 16 with --lm or --hotword.")]
+Lm = Annotated[
+    Path | None,
+    Option(metavar="FILE", help="An n-gram model, ARPA or KenLM's binary. By default the one MODEL carries."),
+]
+Beam = Annotated[int | None, Option(min=1, metavar="N", help="Search this many prefixes; by default 16.")]
 Hotwords = Annotated[list[str] | None, Option("--hotword", metavar="W", help="A word or phrase to favour. Repeatable.")]
-LmWeight = Annotated[float, Option(metavar="X", help="How much the language model counts.")]
+HotwordsFile = Annotated[
+    Path | None, Option("--hotwords", metavar="FILE", help="One a line, perhaps with a tab and its own weight.")
+]
+HotwordWeight = Annotated[float | None, Option(metavar="X", help="The bonus for each hotword that is written.")]
+LexiconFile = Annotated[
+    Path | None, Option(metavar="FILE", help="The only words to write, one a line, perhaps each with its tokens.")
+]
+LmWeight = Annotated[float | None, Option(metavar="X", help="How much the language model counts; 0.5, or MODEL's.")]
+WordBonus = Annotated[float | None, Option(metavar="X", help="Added for each word, with a model; 1.5, or MODEL's.")]
+Greedy = Annotated[bool, Option("--greedy", help="Do not use the language model that MODEL carries.")]
+Language = Annotated[str | None, Option(metavar="CODE", help="Which of a multilingual model's languages, such as fin.")]
 Overwrite = Annotated[bool, Option("--overwrite", help="Replace what is already there.")]
 Plot = Annotated[
     Path | None, Option(metavar="FILE", help="Draw the words over the spectrogram or the line: PNG, SVG or PDF.")

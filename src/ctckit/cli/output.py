@@ -26,8 +26,9 @@ class Reading(NamedTuple):
     is_alignment: bool = False
 
     @classmethod
-    def of(cls, found: Hypothesis, frames: int = 0) -> "Reading":
-        return cls({name: value for name, value in vars(found).items() if name != "words"}, found.words, frames)
+    def of(cls, found: list[Hypothesis], frames: int = 0) -> "Reading":
+        best, *others = ({name: value for name, value in vars(each).items() if name != "words"} for each in found)
+        return cls(best | {"alternatives": others} if others else best, found[0].words, frames)
 
 
 class Writer:
@@ -88,7 +89,7 @@ class Writer:
         elif reading.is_alignment:  # as Audacity reads labels
             text = "".join(f"{round(word.start, 3)}\t{round(word.end, 3)}\t{word.text}\n" for word in words)
         else:
-            text = reading.fields["text"] + "\n"
+            text = "\t".join(each["text"] for each in (reading.fields, *reading.fields.get("alternatives", []))) + "\n"
         if self._folder is None:
             sys.stdout.write(text)
             sys.stdout.flush()

@@ -1,4 +1,4 @@
-"""`ctckit evaluate`, `ctckit recognize` and `ctckit align`."""
+"""`ctckit evaluate`, `ctckit recognize`, `ctckit tune` and `ctckit align`."""
 
 import dataclasses
 import json
@@ -16,7 +16,12 @@ from ctckit.cli.options import (
     Data,
     Device,
     Format,
+    Greedy,
     Hotwords,
+    HotwordsFile,
+    HotwordWeight,
+    Language,
+    LexiconFile,
     Lm,
     LmWeight,
     Model,
@@ -25,8 +30,10 @@ from ctckit.cli.options import (
     Plot,
     Split,
     Strict,
+    WordBonus,
     Workers,
 )
+from ctckit.cli.searching import Search
 from ctckit.cli.status import USER_ERROR
 from ctckit.text.unicode import text_lines
 
@@ -50,7 +57,14 @@ def evaluate(
     lm: Lm = None,
     beam: Beam = None,
     hotwords: Hotwords = None,
-    lm_weight: LmWeight = 0.5,
+    lm_weight: LmWeight = None,
+    word_bonus: WordBonus = None,
+    hotwords_file: HotwordsFile = None,
+    hotword_weight: HotwordWeight = None,
+    lexicon: LexiconFile = None,
+    nbest: Annotated[int, Option(min=1, max=10_000, metavar="N", help="Count the best of so many readings.")] = 1,
+    greedy: Greedy = False,
+    language: Language = None,
     workers: Workers = None,
     device: Device = None,
     strict: Strict = False,
@@ -61,11 +75,14 @@ def evaluate(
     from ctckit.recognizer.training import evaluation
 
     with progress.processes(device) as cluster:
-        recognizer, skipped = Recognizer.load(model, cluster.device), progress.Skipped()
-        decoder = _decoder(recognizer, lm, beam, hotwords, lm_weight)
+        recognizer, skipped = Recognizer.load(model, cluster.device, language=language), progress.Skipped()
+        search = Search(
+            lm, beam, hotwords, hotwords_file, hotword_weight, lexicon, lm_weight, word_bonus, nbest, greedy
+        )
+        decoder = search.decoder(recognizer, model)
         lines = progress.read(data, split, [recognizer._model.input], skipped, workers, (cluster.rank, cluster.size))
         with progress.bar("reading") as update:
-            tally = evaluation.evaluate(recognizer, lines, cluster, decoder, listed, loose, update)
+            tally = evaluation.evaluate(recognizer, lines, cluster, decoder, listed, loose, update, nbest)
         skips = sum(cluster.gather(skipped.count))
     if not tally.lines:
         raise ValueError(f"none of the lines in {data} can be used")
@@ -88,25 +105,39 @@ def recognize(
     lm: Lm = None,
     beam: Beam = None,
     hotwords: Hotwords = None,
-    lm_weight: LmWeight = 0.5,
+    lm_weight: LmWeight = None,
+    word_bonus: WordBonus = None,
+    hotwords_file: HotwordsFile = None,
+    hotword_weight: HotwordWeight = None,
+    lexicon: LexiconFile = None,
+    nbest: Annotated[
+        int, Option(min=1, max=10_000, metavar="N", help="Give so many readings: in txt with tabs between.")
+    ] = 1,
+    greedy: Greedy = False,
+    language: Language = None,
     plot: Plot = None,
     device: Device = None,
     overwrite: Overwrite = False,
 ) -> None:
     """Print the text of each image or recording, in order."""
+    if nbest > 1 and output_format not in (Format.TXT, Format.JSON):
+        raise ValueError(f"--format {output_format} holds one reading; use txt or json with --nbest")
     from ctckit.cli import output, progress
     from ctckit.recognizer import Recognizer
 
     with progress.processes(device) as cluster:
         writer, skipped = output.Writer(files, output_format, out_dir, plot), progress.Skipped(cluster.is_first)
         cluster.on_first(lambda: writer.check_destinations(overwrite))
-        recognizer = Recognizer.load(model, cluster.device)
+        recognizer = Recognizer.load(model, cluster.device, language=language)
         writer.check_model(recognizer)
-        decoder = _decoder(recognizer, lm, beam, hotwords, lm_weight)
+        search = Search(
+            lm, beam, hotwords, hotwords_file, hotword_weight, lexicon, lm_weight, word_bonus, nbest, greedy
+        )
+        decoder = search.decoder(recognizer, model)
         at_once = cluster.size * (1 if recognizer.sample_rate else _IMAGES_AT_ONCE)
         for start in range(0, len(files), at_once):
             paths = files[start : start + at_once]
-            shares = cluster.gather(_read(recognizer, paths[cluster.rank :: cluster.size], decoder))
+            shares = cluster.gather(_read(recognizer, paths[cluster.rank :: cluster.size], decoder, nbest))
             for index, path in enumerate(paths):
                 reading = shares[index % cluster.size][index // cluster.size]
                 if isinstance(reading, str):
@@ -116,7 +147,9 @@ def recognize(
     raise typer.Exit(USER_ERROR if skipped.count else 0)
 
 
-def _read(recognizer: "Recognizer", paths: list[Path], decoder: "ctckit.BeamDecoder | None") -> "list[Reading | str]":
+def _read(
+    recognizer: "Recognizer", paths: list[Path], decoder: "ctckit.BeamDecoder | None", nbest: int
+) -> "list[Reading | str]":
     """A string says why a file cannot be read."""
     from ctckit.cli import output, progress
     from ctckit.recognizer.data.preparing import reason
@@ -130,21 +163,46 @@ def _read(recognizer: "Recognizer", paths: list[Path], decoder: "ctckit.BeamDeco
                 continue
             with progress.bar(path.name) as update:
                 scores = recognizer._scores(path, listener=update)
-            results[index] = output.Reading.of(recognizer._decode_one(scores, decoder), len(scores))
+            results[index] = output.Reading.of(recognizer._decode_one(scores, decoder, nbest), len(scores))
         except (ValueError, OSError) as error:
             results[index] = reason(error)
-    results.update(zip(lines, map(output.Reading.of, recognizer._read(list(lines.values()), decoder)), strict=True))
+    found = recognizer._read_several(list(lines.values()), decoder, nbest)
+    results.update(zip(lines, map(output.Reading.of, found), strict=True))
     return [results[index] for index in range(len(paths))]
 
 
-def _decoder(
-    recognizer: "Recognizer", lm: Path | None, beam: int | None, hotwords: list[str] | None, lm_weight: float
-) -> "ctckit.BeamDecoder | None":
-    if not (lm or beam or hotwords):
-        return None
-    return ctckit.BeamDecoder(
-        recognizer.vocabulary, lm=lm, beam_size=beam or 16, hotwords=hotwords, lm_weight=lm_weight
-    )
+def tune(
+    model: Model,
+    data: Data,
+    lm: Lm = None,
+    split: Split = None,
+    beam: Beam = None,
+    hotwords: Hotwords = None,
+    hotwords_file: HotwordsFile = None,
+    hotword_weight: HotwordWeight = None,
+    lexicon: LexiconFile = None,
+    language: Language = None,
+    workers: Workers = None,
+    device: Device = None,
+) -> None:
+    """Print the --lm-weight and --word-bonus with the fewest errors on DATA, which neither model should have seen."""
+    from ctckit.cli import progress
+    from ctckit.recognizer import Recognizer
+    from ctckit.recognizer.training import evaluation
+
+    recognizer = Recognizer.load(model, device, language=language)
+    decoder = Search(lm, beam, hotwords, hotwords_file, hotword_weight, lexicon).decoder(recognizer, model)
+    if decoder is None or decoder.lm is None:
+        raise ValueError(f"{model} carries no language model; pass one with --lm")
+    lines = progress.read(data, split, [recognizer._model.input], progress.Skipped(), workers)
+    with progress.bar("reading") as update:
+        scores, texts = evaluation.scores_and_texts(recognizer, lines, update)
+    tuned, vocabulary = decoder.tune(scores, texts), recognizer.vocabulary
+    print(f"--lm-weight {tuned.lm_weight:g} --word-bonus {tuned.word_bonus:g}")
+    greedy = [vocabulary.decode(ctckit.greedy_decode(each, blank=vocabulary.blank).ids) for each in scores]
+    before, after = ([found[0].text for found in each.decode(scores)] for each in (decoder, tuned))
+    for name, read in (("greedy", greedy), ("before", before), ("tuned", after)):
+        print(f"{name + ':':<8}{progress.rates(ctckit.error_rates(texts, read))}")
 
 
 def align(
@@ -156,6 +214,7 @@ def align(
     plot: Plot = None,
     device: Device = None,
     overwrite: Overwrite = False,
+    language: Language = None,
 ) -> None:
     """Print when each word of a known text is spoken."""
     from ctckit.cli import output, progress
@@ -163,7 +222,7 @@ def align(
 
     text, writer = _transcript(text), output.Writer([file], output_format, None, plot)
     writer.check_destinations(overwrite)
-    recognizer = Recognizer.load(model, device)
+    recognizer = Recognizer.load(model, device, language=language)
     writer.check_model(recognizer)
     with named(file), progress.bar(file.name) as update:
         scores = recognizer._scores(file, listener=update)

@@ -15,7 +15,7 @@ _GPU_CLASSES = 32, 128, 512, 1024  # one for each way of reading a row
 def warm() -> Iterator[str]:
     """Says what it is about to compile."""
     yield "language models and beam search"
-    decoder = ctckit.BeamDecoder("_ ab", lm=ctckit.NgramLM.estimate(["ab ba"], 2))
+    decoder = ctckit.BeamDecoder("_ ab", lm=ctckit.NgramLM.estimate(["ab ba"], 2), hotwords=["ab"])
     for dtype in ("float32", "float64"):
         decoder.decode(np.zeros((2, 4), dtype))
     if importlib.util.find_spec("torch") is None:

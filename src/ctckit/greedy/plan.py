@@ -2,8 +2,6 @@
 
 from typing import NamedTuple
 
-import numpy as np
-
 from ctckit.greedy import cpu, cuda
 from ctckit.runtime import checks
 from ctckit.runtime.arrays import Array, Integers, is_opencl, real_dtype
@@ -57,6 +55,8 @@ def decode(
     blank = blank_of(options, classes, allowed is not None)
     lengths = checks.sequence_lengths("lengths", lengths, sequences, frames, trusted)
     mask = mask if allowed is None else allowed_mask(allowed, classes, blank, trusted)
+    if options.confidence and frames and sequences:  # the labels are the same from probabilities
+        checks.warn_of_probabilities(device, view.address, view.dtype, classes)
     integers = {"lengths": lengths, "allowed": mask}
     job = {"scores": view.address, "frame_stride": view.strides[0], "sequence_stride": view.strides[1]}
     job |= {"frames": frames, "sequences": sequences, "classes": classes, "blank": blank}
@@ -78,9 +78,4 @@ def allowed_mask(allowed: Integers, classes: int, blank: int, device: Device) ->
         mask = indices.new_zeros(classes).index_fill_(0, indices, 1)
         mask[blank : blank + 1].fill_(1)
         return mask
-    indices = checks.whole_numbers("allowed", allowed).ravel()
-    for index in indices[(indices < 0) | (indices >= classes)][:1]:
-        raise ValueError(f"allowed holds {index}, outside 0..{classes - 1}")
-    mask = np.zeros(classes, np.int64)
-    mask[indices] = mask[blank] = 1
-    return mask
+    return checks.allowed_mask(allowed, classes, blank)

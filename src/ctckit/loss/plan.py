@@ -68,6 +68,8 @@ class Call:
         self.job, self.uploads, self.held = batch
         self.device, self.dtype, self.classes, self.batched, self.options = device, dtype, classes, batched, options
         self._key = options
+        if device.is_host and self.job["frames"] and self.job["sequences"]:
+            checks.warn_of_probabilities(device, self.job["scores"], dtype, classes)
         if options.delay_penalty != 0:  # a schedule may change it at every step, so its value is in the job
             self.job["delay_penalty"] = penalty_word(options.delay_penalty, self.job["frames"], self.job["width"])
             self._key = options._replace(delay_penalty=1.0)

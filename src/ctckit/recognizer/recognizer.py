@@ -60,14 +60,18 @@ class Recognizer:
         self.vocabulary: Vocabulary = model.vocabulary
 
     @classmethod
-    def load(cls, model: str | os.PathLike[str], device: str | torch.device | None = None) -> "Recognizer":
+    def load(
+        cls, model: str | os.PathLike[str], device: str | torch.device | None = None, *, language: str | None = None
+    ) -> "Recognizer":
         """Opens a folder that `ctckit train` wrote, or a Hugging Face CTC speech model by name or folder.
 
-        It runs on `device`, or else on the GPU if there is one.
+        It runs on `device`, or else on the GPU if there is one. `language` chooses among those of a model such as MMS.
         """
         place, name = pick_device(device), Path(model).as_posix()
         if not Path(model, storage.DESCRIPTION).exists() and pretrained.names_one(name):
-            return cls(pretrained.Pretrained(name, place))
+            return cls(pretrained.Pretrained(name, place, language))
+        if language is not None:
+            raise ValueError(f"{name} has no languages to choose from")
         own = storage.load(Path(model))
         own.network.to(place)
         return cls(own)
@@ -103,7 +107,7 @@ class Recognizer:
         """
         if self.sample_rate is None:
             return self._read(_each(inputs, self._model.input.features), decoder)
-        return _each(inputs, lambda source: self._decode_one(self._scores(source, sample_rate), decoder))
+        return _each(inputs, lambda source: self._decode_one(self._scores(source, sample_rate), decoder)[0])
 
     def scores(self, source: Any, *, sample_rate: int | None = None) -> Tensor:
         """One input's logits `(T, C)`, on the model's device."""
@@ -140,25 +144,35 @@ class Recognizer:
 
     def _read(self, rows: Sequence[np.ndarray], decoder: BeamDecoder | None = None) -> list[Hypothesis]:
         """`recognize` for inputs that are already features."""
-        if isinstance(self._model.input, Waveform):
-            return [self._decode_one(self._scores(samples), decoder) for samples in rows]
-        found: dict[int, Hypothesis] = {}
-        for batch, logits, frames in self._model.batches(rows):
-            found.update(zip(batch, self._decode(logits, frames, decoder), strict=True))
+        return [found[0] for found in self._read_several(rows, decoder, 1)]
+
+    def _read_several(
+        self, rows: Sequence[np.ndarray], decoder: BeamDecoder | None, nbest: int
+    ) -> list[list[Hypothesis]]:
+        found: dict[int, list[Hypothesis]] = {}
+        for batch, logits, frames in self._batches(rows):
+            found.update(zip(batch, self._decode(logits, frames, decoder, nbest), strict=True))
         return [found[index] for index in range(len(rows))]
 
-    def _decode_one(self, logits: Tensor, decoder: BeamDecoder | None) -> Hypothesis:
-        return self._decode(logits[:, None], None, decoder)[0]
+    def _batches(self, rows: Sequence[np.ndarray]) -> Iterator[tuple[list[int], Tensor, Tensor | None]]:
+        if isinstance(self._model.input, Waveform):
+            return (([index], self._scores(samples)[:, None], None) for index, samples in enumerate(rows))
+        return self._model.batches(rows)
 
-    def _decode(self, logits: Tensor, frames: Tensor | None, decoder: BeamDecoder | None) -> list[Hypothesis]:
+    def _decode_one(self, logits: Tensor, decoder: BeamDecoder | None, nbest: int = 1) -> list[Hypothesis]:
+        return self._decode(logits[:, None], None, decoder, nbest)[0]
+
+    def _decode(
+        self, logits: Tensor, frames: Tensor | None, decoder: BeamDecoder | None, nbest: int
+    ) -> list[list[Hypothesis]]:
         if decoder is not None:
-            return [best for (best,) in decoder.decode(logits, frames)]
+            return decoder.decode(logits, frames, nbest=nbest)
         blank = self.vocabulary.blank
         tokens = greedy_decode(logits, frames, blank=blank, confidence=True)
         labels = tokens.tolist()
         scores = (-ctc_loss(logits, labels, frames, blank=blank, reduction="none")).tolist()
         return [
-            Hypothesis(normalize_text(self.vocabulary.decode(ids)), tuple(ids), score, score, 0.0, tuple(words))
+            [Hypothesis(normalize_text(self.vocabulary.decode(ids)), tuple(ids), score, score, 0.0, tuple(words))]
             for ids, score, words in zip(labels, scores, self.vocabulary.words(tokens), strict=True)
         ]
 

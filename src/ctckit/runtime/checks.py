@@ -1,8 +1,10 @@
 """Argument checks that the operations share. What is on the GPU is left for the kernels to guard."""
 
+import ctypes
 import math
 import numbers
 import operator
+import warnings
 from collections.abc import Sequence
 from typing import SupportsIndex
 
@@ -52,6 +54,14 @@ def scores_view(name: str, scores: Array, device: Device, batch_first: bool) -> 
     return view.swapped() if batch_first else view
 
 
+def warn_of_probabilities(device: Device, address: int, dtype: str, classes: int) -> None:
+    """From the first frame of scores that have one, if the host can read it at no cost."""
+    if device.is_host and dtype != "bfloat16" and classes > 1:
+        row = np.frombuffer(ctypes.string_at(address, classes * FLOAT_BYTES[dtype]), dtype)
+        if 0 <= row.item(0) <= 1 and row.min() >= 0 and abs(row.sum(dtype=float) - 1) < 0.01:
+            warnings.warn("these scores look like probabilities; pass logits or their logarithms", stacklevel=2)
+
+
 def blank_index(blank: SupportsIndex, classes: int) -> int:
     try:
         index = operator.index(blank)
@@ -96,6 +106,16 @@ def whole_numbers(name: str, values: Integers) -> np.ndarray:
     elif array.dtype.kind not in "iu":
         raise TypeError(f"{name} must hold integers, not {array.dtype}")
     return array.astype(np.int64, "C")
+
+
+def allowed_mask(allowed: Integers, classes: int, blank: int) -> np.ndarray:
+    """For each class, whether it may be chosen."""
+    indices = whole_numbers("allowed", allowed).ravel()
+    for index in indices[(indices < 0) | (indices >= classes)][:1]:
+        raise ValueError(f"allowed holds {index}, outside 0..{classes - 1}")
+    mask = np.zeros(classes, np.int64)
+    mask[indices] = mask[blank] = 1
+    return mask
 
 
 def on_gpu(name: str, values: Array, device: Device) -> Array:

@@ -17,6 +17,7 @@ class Device:
     """This base class is NumPy's."""
 
     gpu: Gpu | None = None
+    is_host = True  # whether Python can read what is at an address
     is_traced = False  # if so, arrays have no values yet, and `record` stands in for running a plan
     record: Callable[..., dict[str, Array]]
     address_of: Callable[[Array], int] = staticmethod(operator.attrgetter("ctypes.data"))

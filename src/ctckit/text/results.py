@@ -64,6 +64,17 @@ class Word:
     wildcard: bool = False
 
 
+def timed_words(
+    groups: list[tuple[str, list[int]]], starts: list[int], ends: list[int], confidences: list[float] | None = None
+) -> list[Word]:
+    """From each word's text and the positions of its tokens, and those tokens' frames."""
+    words = []
+    for text, at in groups:
+        confidence = sum([confidences[position] for position in at]) / len(at) if confidences else None
+        words.append(Word(text, starts[at[0]], ends[at[-1]], confidence))
+    return words
+
+
 @dataclass(frozen=True)
 class Hypothesis:
     """One reading of an input. Scores are natural logarithms; `acoustic_score` sums over all alignments."""

@@ -1,29 +1,30 @@
 """The names of a recogniser's classes, and the way between text and labels."""
 
-import json
+import copy
 import os
-import re
+import unicodedata
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 
 from ctckit.runtime.arrays import is_opencl
 from ctckit.runtime.checks import blank_index, on_host
-from ctckit.text.results import Tokens, Word
+from ctckit.text import pieces, token_files
+from ctckit.text.results import Tokens, timed_words
 from ctckit.text.unicode import decode_text
 
 LARGEST_FILE_BYTES = 64 << 20
-_STARTS_WORD, _CONTINUES_WORD = "▁", "##"
+_SEPARATORS = " ", "<space>", "<SPACE>", "|"
 
 
 class Vocabulary:
     """One token for each class, the blank among them.
 
     Args:
-        tokens: Characters, sentence pieces (`"▁"` starts a word) or word pieces (`"##"` continues one). Either in
-            order, or as a mapping of each to its index.
+        tokens: Characters, or pieces as SentencePiece, Hugging Face's tokenizers or subword-nmt mark them. Either in
+            order, or as a mapping of each to its index. Two classes may have the same token.
         blank: The blank's index. Negative counts from the end.
-        separator: The token between words. By default it is `" "` if that is a token, or else `"|"` if
-            that is one and the tokens are not pieces.
+        separator: The token between words. By default it is the first of `" "`, `"<space>"` and `"|"` that is a
+            token, unless the tokens are pieces.
 
     Example:
         >>> vocabulary = Vocabulary(["<blank>", "|", "a", "b", "ch"])
@@ -33,45 +34,93 @@ class Vocabulary:
         'a bach'
     """
 
+    # What a Hugging Face tokeniser may do to its tokens.
+    _lower_case = _each_a_word = False
+
     def __init__(
         self, tokens: Iterable[str] | Mapping[str, int], *, blank: int = 0, separator: str | None = None
     ) -> None:
-        self.tokens = tuple(in_order(tokens))
+        self.tokens = tuple(token_files.in_order(tokens))
         if not self.tokens:
             raise ValueError("there are no tokens")
-        self.blank = blank_index(blank, len(self.tokens))
-        self._ids: dict[str, int] = {}
         for index, token in enumerate(self.tokens):
             if not isinstance(token, str):
                 raise TypeError(f"token {index} must be text, not {token!r}")
-            if index != self.blank and self._ids.setdefault(token, index) != index:
-                raise ValueError(f"tokens {self._ids[token]} and {index} are both {token!r}")
-        # Beside a space, the marks of pieces are ordinary characters.
-        marked = [] if " " in self._ids else [token for token in self._ids if token != _CONTINUES_WORD]
-        self._sentence_pieces = any(token.startswith(_STARTS_WORD) for token in marked)
-        self._word_pieces = not self._sentence_pieces and any(t.startswith(_CONTINUES_WORD) for t in marked)
-        if separator is None:
-            usual = [] if self._sentence_pieces or self._word_pieces else [" ", "|"]
-            separator = next((token for token in usual if token in self._ids), None)
-        elif separator not in self._ids:
+        self.blank = blank_index(blank, len(self.tokens))
+        labels = {*self.tokens[: self.blank], *self.tokens[self.blank + 1 :]}
+        if separator is None and pieces.scheme_of(labels) is pieces.PLAIN:
+            separator = next((token for token in _SEPARATORS if token in labels), None)
+        elif separator is not None and separator not in labels:
             raise ValueError(f"the separator {separator!r} is not among the tokens")
         self.separator = separator
-        self._longest = max(map(len, self._ids), default=0)
-        self._pieces = [self._piece(token) for token in self.tokens]
-        self._pieces[self.blank] = False, ""
-        # Special tokens such as <unk> lend no letters.
-        self._letters = frozenset("".join(text for _, text in self._pieces if not re.fullmatch(r"<.+>|\[.+\]", text)))
+        self._derive()
+
+    def _derive(self) -> None:
+        labels = [index for index in reversed(range(len(self))) if index != self.blank]
+        self._ids = {self.tokens[index]: index for index in labels}
+        self._scheme = pieces.EACH_A_WORD if self._each_a_word else pieces.scheme_of(self._ids)
+        texts = [pieces.GAP if token == self.separator else self._scheme.text(token) for token in self.tokens]
+        texts = [text.lower() for text in texts] if self._lower_case else texts
+        texts[self.blank] = ""
+        self._parts = list(map(pieces.parts_of, texts))
+        self._has_bytes = pieces.has_bytes("".join(texts))
+        # Special tokens lend no letters, and a byte is the last resort for spelling.
+        special = [index for index in labels if pieces.is_special(self.tokens[index])]
+        ordinary = sorted(set(labels) - set(special), reverse=True)
+        letters = [texts[index] for index in ordinary] + [texts[at] for at in special if pieces.has_bytes(texts[at])]
+        self._letters = frozenset("".join(letters)) - {pieces.GAP}
+        self._has_marks = any(map(unicodedata.combining, self._letters))
+        self._ids_by_text = {self._key(texts[at]): at for at in special + ordinary if self.tokens[at] != self.separator}
+        self._longest = max(map(len, self._ids_by_text), default=0)
+
+    def _styled(self, **attributes: object) -> "Vocabulary":
+        other = copy.copy(self)
+        other.__setstate__(attributes)
+        return other
+
+    def __getstate__(self) -> dict[str, object]:
+        return {name: getattr(self, name) for name in ("tokens", "blank", "separator", "_lower_case", "_each_a_word")}
+
+    def __setstate__(self, state: dict[str, object]) -> None:
+        vars(self).update(state)
+        self._derive()
 
     @classmethod
-    def load(cls, path: str | os.PathLike[str], *, blank: int = 0, separator: str | None = None) -> "Vocabulary":
-        """Reads a JSON list, a JSON map of token to index, or one token a line, with or without its index."""
+    def load(
+        cls,
+        path: str | os.PathLike[str],
+        *,
+        blank: int | None = None,
+        separator: str | None = None,
+        language: str | None = None,
+        add_blank: str | None = None,
+        add_space: bool = False,
+    ) -> "Vocabulary":
+        """Reads one token a line, with or without its index; a JSON list or map of token to index; or a tokenizer.json.
+
+        Args:
+            path: The file.
+            blank: The blank's index. By default it is 0, unless another token is named `<blk>`, `<blank>` or `<ctc>`,
+                or else `<pad>` or `[PAD]`.
+            separator: As for `Vocabulary`.
+            language: Which to take from a file that has a map for each, as MMS's does.
+            add_blank: `"first"` or `"last"`, if the file leaves the blank out.
+            add_space: Append a space to the file's tokens. PaddleOCR does, and puts the blank first.
+        """
+        if add_blank not in (None, "first", "last") or (add_blank and blank is not None):
+            raise ValueError(f"add_blank must be 'first', 'last' or None, and None beside blank, not {add_blank!r}")
         file = Path(path)
         try:
             if file.stat().st_size > LARGEST_FILE_BYTES:
                 raise ValueError(f"it is over the limit of {LARGEST_FILE_BYTES >> 20} MB")
-            tokens = _parse(decode_text(file.read_bytes()), file.suffix.lower() == ".json")
-            return cls(tokens, blank=blank, separator=separator)
-        except (ValueError, TypeError, RecursionError) as error:
+            text, is_json = decode_text(file.read_bytes()), file.suffix.lower() == ".json"
+            tokens = token_files.parse(text, is_json, language, bool(add_blank)) + [" "] * bool(add_space)
+            if add_blank:
+                tokens.insert(blank := 0 if add_blank == "first" else len(tokens), "<blank>")
+            return cls(
+                tokens, blank=token_files.likeliest_blank(tokens) if blank is None else blank, separator=separator
+            )
+        except (ValueError, TypeError, KeyError, RecursionError) as error:
             raise ValueError(f"{file} is not a vocabulary: {error}") from None
 
     def __len__(self) -> int:
@@ -86,9 +135,9 @@ class Vocabulary:
         for word in text.split():
             if ids and self.separator is not None:
                 ids.append(self._ids[self.separator])
-            elif ids and not (self._sentence_pieces or self._word_pieces):
+            elif ids and self._scheme is pieces.PLAIN:
                 raise ValueError(f"cannot spell {text!r}: the vocabulary has no separator between words")
-            ids += self._spell(word)
+            ids += self._spell(word, not ids)
         return ids
 
     def decode(self, ids: Iterable[int]) -> str:
@@ -105,8 +154,8 @@ class Vocabulary:
         if tokens.confidences is not None:
             fields.append(tokens.unpadded(tokens.confidences))
         if tokens.ids.ndim == 1:
-            return self._words(*fields)
-        return [self._words(*sequence) for sequence in zip(*fields, strict=True)]
+            return timed_words(self._group(fields[0]), *fields[1:])
+        return [timed_words(self._group(ids), *rest) for ids, *rest in zip(*fields, strict=True)]
 
     def _check_classes(self, name: str, classes: int) -> None:
         if classes != len(self):
@@ -115,88 +164,60 @@ class Vocabulary:
                 "it needs one for each class, the blank included"
             )
 
-    def _words(
-        self, ids: list[int], starts: list[int], ends: list[int], confidences: list[float] | None = None
-    ) -> list[Word]:
-        words = []
-        for text, at in self._group(ids):
-            confidence = sum([confidences[position] for position in at]) / len(at) if confidences else None
-            words.append(Word(text, starts[at[0]], ends[at[-1]], confidence))
-        return words
-
     def _group(self, ids: Sequence[int]) -> list[tuple[str, list[int]]]:
         """Each word's text and the positions of its tokens."""
         if ids and (highest := max(ids)) >= len(self):
             raise ValueError(f"id {highest} at position {ids.index(highest)} is outside 0..{len(self) - 1}")
         words: list[tuple[str, list[int]]] = []
         positions: list[int] = []
-        word, pieces = "", self._pieces
+        word, parts = "", self._parts
         for position, index in enumerate(ids):
-            if index < 0:
-                continue
-            ends_word, text = pieces[index]
-            if ends_word and word:
-                words.append((word, positions))
-                word, positions = "", []
-            if text:
-                word += text
-                positions.append(position)
-        return [*words, (word, positions)] if word else words
+            for ends_word, text in parts[index] if index >= 0 else ():
+                if ends_word and word:
+                    words.append((word, positions))
+                    word, positions = "", []
+                if text:
+                    word += text
+                    positions.append(position)
+        words = [*words, (word, positions)] if word else words
+        return [(pieces.whole(word), at) for word, at in words] if self._has_bytes else words
 
-    def _piece(self, token: str) -> tuple[bool, str]:
-        """Whether a token ends the word before it, and the text that it then adds."""
-        if token == self.separator:
-            return True, ""
-        if self._sentence_pieces:
-            return token.startswith(_STARTS_WORD), token.removeprefix(_STARTS_WORD)
-        if self._word_pieces:
-            return not token.startswith(_CONTINUES_WORD), token.removeprefix(_CONTINUES_WORD)
-        return False, token
+    def _can_spell(self, text: str) -> bool:
+        """Whether each character is among the tokens' letters, whole or byte by byte."""
+        missing = "".join(set(text) - self._letters - {" "})
+        return not missing or (self._has_bytes and self._letters.issuperset(pieces.as_bytes(missing)))
 
-    def _spell(self, word: str) -> list[int]:
-        marked = _STARTS_WORD + word if self._sentence_pieces else word
+    def _written(self, text: str) -> str:
+        """In the Unicode form, and the letter case if it has one, that the tokens would write it."""
+        text = text.lower() if self._lower_case else text
+        if text.isascii():
+            return text
+        forms = text, *(unicodedata.normalize(form, text) for form in ("NFC", "NFD"))
+        for form in forms[1:] if self._has_marks else forms:
+            if self._letters.issuperset(form.replace(" ", "")):
+                return form
+        return "".join(
+            letter if self._can_spell(letter) else unicodedata.normalize("NFD", letter) for letter in forms[1]
+        )
+
+    def _spell(self, word: str, is_first: bool = False) -> list[int]:
+        before = "" if is_first and self._scheme is pieces.BYTE_LEVEL else self._scheme.before
+        marked = self._key(before + word + self._scheme.after)
         # From the end, so that a long token is taken only where the rest can still be spelled.
         onward: dict[int, tuple[int, int]] = {len(marked): (-1, -1)}
         for start in reversed(range(len(marked))):
-            prefix = _CONTINUES_WORD if self._word_pieces and start else ""
             for end in range(min(len(marked), start + self._longest), start, -1):
-                token = prefix + marked[start:end]
-                if end in onward and token in self._ids and token != self.separator:
-                    onward[start] = self._ids[token], end
+                if end in onward and marked[start:end] in self._ids_by_text:
+                    onward[start] = self._ids_by_text[marked[start:end]], end
                     break
         if 0 not in onward:
-            raise ValueError(f"cannot spell {word!r}: no token fits at {marked[min(onward) - 1]!r}")
+            rest = pieces.whole(marked[: min(onward)].replace(pieces.GAP, "")) or word[0]
+            raise ValueError(f"cannot spell {word!r}: no token fits at {rest[-1]!r}")
         ids, start = [], 0
         while start < len(marked):
             index, start = onward[start]
             ids.append(index)
         return ids
 
-
-def _parse(text: str, must_be_json: bool) -> list[str]:
-    if not (must_be_json or re.match(r'\s*[\[{]\s*"[^"\r\n]*"\s*[,:\]]', text)):
-        # Not splitlines(): it also splits at characters that can be tokens. A lone space is one too.
-        lines = [line.strip(" \t") or line[0] for line in re.split(r"[\r\n]+", text) if line]
-        columns = [re.fullmatch(r"(\S+)[ \t]+(-?[\d.]+(?:e[-+]?\d+)?)", line) for line in lines]
-        pairs = [(match[1], match[2]) for match in columns if match]
-        if len(pairs) < max(2, sum(not line.isspace() for line in lines)):
-            return lines
-        if not all(number.isdecimal() for _, number in pairs):
-            raise ValueError("each line has a score after its token; keep the tokens alone, the blank among them")
-        return _by_index([(token, int(number)) for token, number in pairs])
-    content = json.loads(text)
-    if isinstance(content, list):
-        return content
-    if not isinstance(content, dict) or not all(type(index) is int for index in content.values()):
-        raise ValueError("expected a list of tokens, or a map of token to index")
-    return _by_index(list(content.items()))
-
-
-def in_order(tokens: Iterable[str] | Mapping[str, int]) -> list[str]:
-    return _by_index(list(tokens.items())) if isinstance(tokens, Mapping) else list(tokens)
-
-
-def _by_index(pairs: list[tuple[str, int]]) -> list[str]:
-    if missing := set(range(len(pairs))) - {index for _, index in pairs}:
-        raise ValueError(f"no token has index {min(missing)}")
-    return [token for token, _ in sorted(pairs, key=lambda pair: pair[1])]
+    def _key(self, text: str) -> str:
+        return pieces.GAP.join(map(pieces.as_bytes, text.split(pieces.GAP))) if self._has_bytes else text

@@ -12,19 +12,23 @@ Prefixes are told apart by a 64-bit digest of their labels.
 Two prefixes that agree in their last four labels and in all that the language can still see have the same future. With
 pruning, or once the beam overflows, only the better stays, and the other is kept in its history as a fork. Otherwise
 the beam of a long input fills up with variants of its distant past.
+
+The main beam counts a hotword's bonus only once it is whole, so one that never matches changes nothing there. A side
+beam holds prefixes that end in a part of a hotword, ranked with an advance on its bonus. It takes its parents from both
+beams, and gives the main one only those that match.
 """
 
 import math
 from typing import Annotated, Any, NamedTuple
 
-from ctckit.beam.cpu.history import add_fork, collect, entry_for, likelier_track
-from ctckit.beam.cpu.text import Language, add_token, end_text, future_of, may_end
+from ctckit.beam.cpu.history import add_fork, collect, entry_for, likelier_track, place_of
+from ctckit.beam.cpu.text import Language, add_token, end_text, future_of, may_end, readings_of
 from ctckit.beam.records import ENTRY, PREFIX, SEARCH
 from ctckit.runtime.compiler import Pointer
 from ctckit.runtime.cpu.exponential import row_exp_sum, row_maximum
 from ctckit.runtime.cpu.hashing import home_slot, mixed, next_slot
 from ctckit.runtime.cpu.kernel import Float64s, Int32s, Int64s, Kernel, Scores, inline, noinline
-from ctckit.runtime.cpu.memory import clear, load_first
+from ctckit.runtime.cpu.memory import clear, is_null, load_first
 from ctckit.runtime.cpu.records import Record
 from ctckit.runtime.cpu.simd import any_lane
 from ctckit.runtime.target import LANES
@@ -36,14 +40,17 @@ _LOWEST = -1e300  # the cutoff before there is any, which still turns away proba
 class Advance(NamedTuple):
     language: Language
     scores: Scores
-    frame_stride: int
-    sequence_stride: int
+    offsets: Int64s  # of each sequence's first frame
+    frame_strides: Int64s
     classes: int
+    allowed: Int64s  # for each class; or null
+    greatest_hot_gain: float
     lengths: Int64s
     finish: int
     searches: Annotated[Pointer, SEARCH]
-    beams: Annotated[Pointer, PREFIX]  # for each sequence: the beam, room for its extensions, and one spare
-    pool_size: int
+    beams: Annotated[Pointer, PREFIX]  # for each sequence a pool, or two with hotwords
+    beam_stride: int
+    pool_size: int  # a beam, room for its extensions, and one spare
     histories: Annotated[Pointer, ENTRY]
     history_size: int
     entries_a_frame: int  # at most
@@ -121,8 +128,9 @@ def _candidates(job: Advance, frame: Frame, tokens: Pointer, numbers: Pointer) -
         scores = load_first(frame.row + start, job.classes - start, _NEVER)
         if any_lane(scores > frame.floor - 1 - 1e-6 * abs(frame.floor)):
             for token in range(start, min(start + LANES, job.classes)):
+                is_allowed = is_null(job.allowed) or job.allowed[token] != 0
                 tokens[count], numbers[count] = token, frame.row[token]
-                count += (frame.row[token] >= frame.floor) & (token != settings.blank)
+                count += (frame.row[token] >= frame.floor) & (token != settings.blank) & is_allowed
     if count <= settings.most_tokens:
         return count
     least, ties = _threshold(numbers, count, settings.most_tokens)
@@ -155,7 +163,7 @@ def _enter(track: Record, parent: Record, token: int, frame: Frame, history: Any
         _log_probability(frame, token),
     )
     track.total, track.best = _total_before(parent, token) + emitted, source.best + emitted
-    track.previous, track.entry = entry_for(history, search, parent.token, source), -1
+    track.previous, track.entry = entry_for(history, search, parent.label, source), -1
     track.start, track.end, track.mass = frame.number, frame.number + 1, math.exp(emitted)
 
 
@@ -167,7 +175,8 @@ def _copy_path(track: Record, source: Record) -> None:
 
 @inline
 def _rescore(settings: Record, prefix: Record) -> float:
-    prefix.score = prefix.acoustic + settings.lm_weight * prefix.text.lm_score + prefix.text.bonus + prefix.text.outlook
+    text = prefix.text
+    prefix.score = prefix.acoustic + settings.lm_weight * text.lm_score + text.bonus + text.outlook + text.credit
     return prefix.score
 
 
@@ -191,58 +200,84 @@ def _stay(settings: Record, prefix: Record, frame: Frame) -> None:
 
 
 @inline
-def _extend(job: Advance, frame: Frame, beam: Any, history: Any, search: Record, worker: int) -> int:
-    """Writes the promising new prefixes after the beam, and returns their number."""
-    settings, count, offset = job.language.settings[0], search.prefixes, worker * job.scratch_stride
+def _extend(
+    job: Advance, frame: Frame, beam: Any, history: Any, search: Record, side: int, candidates: int, worker: int
+) -> int:
+    """Writes the promising new prefixes after the main beam, or after the side beam, and returns their number."""
+    language, settings, offset = job.language, job.language.settings[0], worker * job.scratch_stride
     tokens, numbers, places = job.candidates + offset, job.numbers + offset, job.places + offset
-    candidates = _candidates(job, frame, tokens, numbers)
-    if candidates == 0:
-        return 0
-    slots, cutoff = 4 * count, _LOWEST
+    first, count = (job.pool_size, search.hopes) if side else (0, search.prefixes)
+    parents, cutoff = search.prefixes + side * search.hopes, _LOWEST
+    slots, gain = 4 * parents, settings.greatest_gain + job.greatest_hot_gain
     clear(places, slots)
-    for index in range(count):
+    for number in range(parents):  # a prefix that is in both beams counts as the side beam's
+        index = place_of(search, number, job.pool_size)
         places[_slot_of(places, slots, beam, beam[index].digest)] = index + 1
+    for index in range(search.prefixes):
         cutoff = max(cutoff, beam[index].score + frame.blank - settings.beam_threshold)
-    for index in range(count):
+    for index in range(first, first + count):
         if _log_probability(frame, beam[index].token) > _NEVER:
             parent = places[_slot_of(places, slots, beam, beam[index].parent)] - 1
             if parent >= 0:
                 _enter(beam[index].entering, beam[parent], beam[index].token, frame, history, search)
-    new, made = beam + count, 0
-    for index in range(count):
+    new, made = beam + first + count, 0
+    for number in range(parents):
+        index = place_of(search, number, job.pool_size)
         parent = beam[index]
-        ceiling = parent.score - parent.acoustic - min(parent.text.outlook, 0.0) + settings.greatest_gain
-        for candidate in range(candidates):
+        if side and places[_slot_of(places, slots, beam, parent.digest)] != index + 1:
+            continue
+        ceiling = parent.score - parent.acoustic - min(parent.text.outlook, 0.0) + gain
+        choices = 1 + readings_of(language, parent.text)
+        for option in range(candidates * choices):
+            choice, candidate = divmod(option, candidates) if choices > 1 else (0, option)
             token = tokens[candidate]
-            acoustic = _total_before(parent, token) + _log_probability(frame, token)
-            digest = mixed(parent.digest, token)
-            if acoustic + ceiling < cutoff or places[_slot_of(places, slots, beam, digest)]:
+            acoustic, label = (
+                _total_before(parent, token) + _log_probability(frame, token),
+                token + choice * job.classes,
+            )
+            if acoustic + ceiling < cutoff or (choices > 1 and not _may_choose(language, token, choice)):
+                continue
+            digest = mixed(parent.digest, label)
+            if places[_slot_of(places, slots, beam, digest)] > first:
                 continue
             new[made] = parent
             child = new[made]
             child.acoustic = acoustic
-            if not add_token(job.language, child.text, token) or not _rescore(settings, child) >= cutoff:
+            if not add_token(language, child.text, token, choice):
                 continue
-            child.token, child.digest, child.parent = token, digest, parent.digest
-            child.recent = parent.recent << 16 ^ (token + 1)
+            if side:
+                has_matched = child.text.matches > parent.text.matches
+                child.text.credit = 0.0 if has_matched else language.hot_states[child.text.hot_state].credit
+                if not (has_matched or child.text.credit > 0):
+                    continue
+            if not _rescore(settings, child) >= cutoff:
+                continue
+            child.token, child.label, child.digest, child.parent = token, label, digest, parent.digest
+            child.recent = parent.recent << 16 ^ (label + 1)
             _enter(child.in_label, parent, token, frame, history, search)
             child.after_blank.total = child.after_blank.best = child.entering.total = child.entering.best = _NEVER
             child.after_blank.previous = child.after_blank.entry = -1
-            cutoff, made = max(cutoff, child.score - settings.beam_threshold), made + 1
+            cutoff, made = cutoff if side else max(cutoff, child.score - settings.beam_threshold), made + 1
             if count + made == job.pool_size - 1:
                 made, cutoff = _keep_best(new, made, settings.beam_size, cutoff, numbers)
     return made
 
 
 @inline
-def _recombine(beam: Any, count: int, cutoff: float, history: Any, search: Record, places: Pointer) -> None:
+def _may_choose(language: Language, token: int, choice: int) -> bool:
+    """After a whole word of a lexicon with spellings. The separator must end it, and with none any token may."""
+    return language.settings[0].ends_anywhere or (choice > 0) == (language.parts[token].ends_word > 0)
+
+
+@inline
+def _recombine(beam: Any, count: int, cutoff: float, history: Any, search: Record, side: int, places: Pointer) -> None:
     """Gives each prefix that has a better one's future the score -inf."""
     slots = 2 * count
     clear(places, slots)
     for index in range(count):
         if beam[index].score < cutoff:
             continue
-        future = mixed(future_of(beam[index].text), beam[index].recent)
+        future = mixed(future_of(beam[index].text) + side * beam[index].text.hot_state, beam[index].recent)
         beam[index].future, slot = future, home_slot(future, slots)
         while places[slot] and beam[places[slot] - 1].future != future:
             slot = next_slot(slot, slots)
@@ -252,66 +287,103 @@ def _recombine(beam: Any, count: int, cutoff: float, history: Any, search: Recor
         if other >= 0:
             winner, loser = beam[places[slot] - 1], beam[index + other - (places[slot] - 1)]
             for track in (winner.after_blank, winner.in_label):
-                if track.total > _NEVER:
+                if track.total > _NEVER and not side:
                     add_fork(history, search, track, winner, loser)
             loser.score = _NEVER
 
 
 @inline
+def _promote(beam: Any, hopes: Any, search: Record, most: int) -> None:
+    """Moves each prefix of the side beam that has matched a hotword to the main one, unless that has it already."""
+    kept = 0
+    for index in range(search.hopes):
+        if hopes[index].text.credit > 0:
+            hopes[kept], kept = hopes[index], kept + 1
+            continue
+        is_new = search.prefixes < most
+        for other in range(search.prefixes):
+            is_new &= beam[other].digest != hopes[index].digest
+        if is_new:
+            beam[search.prefixes] = hopes[index]
+            search.prefixes += 1
+    search.hopes = kept
+
+
+@inline
 def _step(job: Advance, frame: Frame, beam: Any, history: Any, search: Record, worker: int) -> None:
     settings, offset, spare = job.language.settings[0], worker * job.scratch_stride, job.pool_size - 1
-    made = _extend(job, frame, beam, history, search, worker)
-    count, best, reserve = search.prefixes + made, _LOWEST, -1
-    for index in range(count):
-        if index < search.prefixes:
-            _stay(settings, beam[index], frame)
-        best = max(best, beam[index].score)
-        if settings.closed and may_end(settings, beam[index].text) and beam[index].score > _NEVER:
-            reserve = index if reserve < 0 or beam[index].score > beam[reserve].score else reserve
-    cutoff = max(best - settings.beam_threshold, _LOWEST)
-    if made and count > (1 if settings.prune else settings.beam_size):
-        _recombine(beam, count, cutoff, history, search, job.places + offset)
-    if reserve >= 0:  # the best prefix that is whole words is never pruned, so a lexicon always leaves an answer
-        beam[spare] = beam[reserve]
-        beam[reserve].score = _NEVER
-    search.prefixes = _keep_best(beam, count, settings.beam_size, cutoff, job.numbers + offset)[0]
-    if reserve >= 0:
-        beam[search.prefixes] = beam[spare]
-        search.prefixes += 1
+    candidates = _candidates(job, frame, job.candidates + offset, job.numbers + offset)
+    sides, made, hoped, cutoff = 1 + (job.language.hot_lists > 0), 0, 0, _LOWEST
+    for side in range(sides if candidates else 0):
+        found = _extend(job, frame, beam, history, search, side, candidates, worker)
+        made, hoped = (made, found) if side else (found, 0)
+    for side in range(sides):
+        own, old, new = (beam + job.pool_size, search.hopes, hoped) if side else (beam, search.prefixes, made)
+        best, reserve = _LOWEST, -1
+        for index in range(old + new):
+            if index < old:
+                _stay(settings, own[index], frame)
+            best = max(best, own[index].score)
+            if settings.closed and not side and may_end(settings, own[index].text) and own[index].score > _NEVER:
+                reserve = index if reserve < 0 or own[index].score > own[reserve].score else reserve
+        cutoff = cutoff if side else max(best - settings.beam_threshold, _LOWEST)
+        if new and old + new > (1 if settings.prune else settings.beam_size):
+            _recombine(own, old + new, cutoff, history, search, side, job.places + offset)
+        if reserve >= 0:  # the best prefix that is whole words is never pruned, so a lexicon always leaves an answer
+            own[spare] = own[reserve]
+            own[reserve].score = _NEVER
+        kept = _keep_best(own, old + new, settings.beam_size, cutoff, job.numbers + offset)[0]
+        if reserve >= 0:
+            own[kept], kept = own[spare], kept + 1
+        search.prefixes, search.hopes = (search.prefixes, kept) if side else (kept, search.hopes)
+    _promote(beam, beam + job.pool_size, search, 2 * settings.beam_size + 1)
 
 
 @inline
 def _finish(job: Advance, beam: Any, history: Any, search: Record) -> None:
     """Fills in the `final_` fields, and leaves the search able to go on."""
     settings, entries, spare = job.language.settings[0], search.entries, job.pool_size - 1
-    for index in range(search.prefixes):
-        prefix = beam[index]
-        beam[spare] = prefix
-        text, is_whole = beam[spare].text, may_end(settings, prefix.text)
-        prefix.final_lm_state = end_text(job.language, text)
-        prefix.final_lm_score = text.lm_score
-        prefix.final_score = prefix.acoustic + settings.lm_weight * text.lm_score + text.bonus if is_whole else _NEVER
-        prefix.final_entry = entry_for(history, search, prefix.token, likelier_track(beam[spare]))
+    for number in range(search.prefixes + search.hopes):
+        prefix = beam[place_of(search, number, job.pool_size)]
+        prefix.final_score, choices = _NEVER, readings_of(job.language, prefix.text)
+        for choice in range(min(choices, 1), choices + 1):
+            beam[spare] = prefix
+            text = beam[spare].text
+            state = end_text(job.language, text, choice)
+            score = prefix.acoustic + settings.lm_weight * text.lm_score + text.bonus
+            counts = may_end(settings, prefix.text) and (number < search.prefixes or text.matches > prefix.text.matches)
+            if counts and score > prefix.final_score:
+                prefix.final_score, prefix.final_lm_score, prefix.final_choice = score, text.lm_score, choice
+                prefix.final_lm_state, prefix.final_lm_high = state
+        prefix.final_entry = entry_for(history, search, prefix.label, likelier_track(beam[spare]))
     search.entries = entries
+
+
+@inline
+def _best_allowed(job: Advance, row: Pointer) -> float:
+    best = _NEVER
+    for token in range(job.classes):
+        best = max(best, row[token] if job.allowed[token] else _NEVER)
+    return best
 
 
 @Kernel
 def advance_search(job: Advance, sequence: int, worker: int) -> None:
     """Stops early at a frame that is no distribution, or when the history needs more room."""
     settings, search = job.language.settings[0], job.searches[sequence]
-    beam, history = job.beams + sequence * job.pool_size, job.histories + sequence * job.history_size
+    beam, history = job.beams + sequence * job.beam_stride, job.histories + sequence * job.history_size
     while search.position < job.lengths[sequence]:
         if search.entries - search.settled > job.unsettled_limit:
-            collect(history, search, beam, job.places + worker * job.scratch_stride)
+            collect(history, search, beam, job.pool_size, job.places + worker * job.scratch_stride)
         if search.entries + job.entries_a_frame > job.history_size:
             return
-        row = job.scores + (search.position * job.frame_stride + sequence * job.sequence_stride)
+        row = job.scores + (job.offsets[sequence] + search.position * job.frame_strides[sequence])
         top = row_maximum(row, job.classes)
-        normalizer = top + math.log(1.0 * row_exp_sum(row, job.classes, top, row + job.frame_stride))
+        normalizer = top + math.log(1.0 * row_exp_sum(row, job.classes, top, row + job.frame_strides[sequence]))
         if not _NEVER < normalizer < math.inf:
             search.bad_frame = search.frame
             return
-        floor = max(top - settings.token_threshold, _LOWEST)
+        floor = max((top if is_null(job.allowed) else _best_allowed(job, row)) - settings.token_threshold, _LOWEST)
         blank = row[settings.blank] - normalizer if settings.closed or row[settings.blank] >= floor else _NEVER
         _step(job, Frame(row, floor, normalizer, search.frame, blank), beam, history, search, worker)
         search.frame, search.position = search.frame + 1, search.position + 1

@@ -31,13 +31,19 @@ def add_fork(history: Any, search: Record, track: Record, winner: Record, loser:
     before = latest = likelier_track(loser).previous
     while latest >= 0 and history[latest].token == FORK:
         latest = history[latest].previous
-    if latest >= 0 and history[latest].end + (history[latest].token == winner.token) > track.start:
+    if latest >= 0 and history[latest].end + (history[latest].token == winner.label) > track.start:
         return  # the two would overlap in time
     entry = history[search.entries]
     entry.token, entry.start, entry.previous = FORK, before, track.previous
     entry.score, entry.acoustic = loser.score - winner.score, loser.acoustic - winner.acoustic
     entry.lm_score = loser.text.lm_score - winner.text.lm_score
     track.previous, search.entries = search.entries, search.entries + 1
+
+
+@inline
+def place_of(search: Record, number: int, pool_size: int) -> int:
+    """Of a prefix, counting those of the main beam and then those of the side beam."""
+    return number if number < search.prefixes else number - search.prefixes + pool_size
 
 
 @inline
@@ -52,11 +58,12 @@ def _moved(places: Pointer, first: int, entry: int) -> int:
 
 
 @noinline
-def collect(history: Any, search: Record, beam: Any, places: Pointer) -> None:
+def collect(history: Any, search: Record, beam: Any, pool_size: int, places: Pointer) -> None:
     """Drops the unsettled entries that no prefix leads to. Its cost does not depend on how long the input has been."""
     first = search.settled
     clear(places, search.entries - first)
-    for index in range(search.prefixes):
+    for number in range(search.prefixes + search.hopes):
+        index = place_of(search, number, pool_size)
         _mark(places, first, beam[index].after_blank.previous)
         _mark(places, first, beam[index].in_label.previous)
     for index in range(search.entries - 1, first - 1, -1):
@@ -72,7 +79,8 @@ def collect(history: Any, search: Record, beam: Any, places: Pointer) -> None:
                 entry.start = _moved(places, first, entry.start)
             history[kept], places[index - first] = entry, kept
             kept += 1
-    for index in range(search.prefixes):
+    for number in range(search.prefixes + search.hopes):
+        index = place_of(search, number, pool_size)
         after_blank, in_label = beam[index].after_blank, beam[index].in_label
         after_blank.previous = _moved(places, first, after_blank.previous)
         in_label.previous = _moved(places, first, in_label.previous)
@@ -82,13 +90,14 @@ def collect(history: Any, search: Record, beam: Any, places: Pointer) -> None:
 class Trace(NamedTuple):
     history: Annotated[Pointer, ENTRY]
     last: int
+    first: int  # it stops at this entry, or before any older one
     path: Int64s  # how many entries there are, and then each, from the last to the first
 
 
 @Kernel
 def trace(job: Trace, task: int, worker: int) -> None:
     entry, count = job.last, 0
-    while entry >= 0:
+    while entry >= job.first:
         count += 1
         job.path[count], entry = entry, job.history[entry].previous
     job.path[0] = count

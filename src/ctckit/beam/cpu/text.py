@@ -8,14 +8,17 @@ end. Unknown words in a row pay for <unk> once, so that running them together ga
 import math
 from typing import Annotated, Any, NamedTuple
 
+from ctckit.beam.cpu.automata import following
 from ctckit.beam.records import (
     BETWEEN_WORDS,
+    GAP,
     HOT_EDGE,
     HOT_STATE,
     LISTED,
+    PART,
+    READING,
     SETTINGS,
     SPELLING,
-    TOKEN,
     UNFINISHED,
     UNLISTED,
     WORD_MODEL,
@@ -24,20 +27,24 @@ from ctckit.runtime.compiler import Pointer
 from ctckit.runtime.cpu.hashing import SEED, home_slot, mixed, next_slot
 from ctckit.runtime.cpu.kernel import Bytes, Float32s, Int32s, Int64s, Kernel, inline, noinline
 from ctckit.runtime.cpu.records import Record
-from ctckit.text.ngram.query import Model, advance
+from ctckit.text.ngram.query import Model, follow
 
 _LN_10 = math.log(10)
-GAP = ord(" ")
 
 
 class Language(NamedTuple):
     model: Model
     settings: Annotated[Pointer, SETTINGS]
-    tokens: Annotated[Pointer, TOKEN]
-    token_letters: Bytes
-    token_symbols: Int32s
-    token_hot_symbols: Int32s
+    first_parts: Int32s  # of each token
+    parts: Annotated[Pointer, PART]
+    part_letters: Bytes
+    part_symbols: Int32s
+    part_hot_symbols: Int32s
     spellings: Annotated[Pointer, SPELLING]
+    readings: Annotated[Pointer, READING]
+    hot_lists: int
+    hot_spellings: Annotated[Pointer, SPELLING]
+    hot_spelling_slots: int
     hot_states: Annotated[Pointer, HOT_STATE]
     hot_edges: Annotated[Pointer, HOT_EDGE]
 
@@ -55,6 +62,7 @@ class Listing(NamedTuple):
     spellings: Annotated[Pointer, SPELLING]
     slots: int
     words: int
+    salt: int  # added to each digest
     text: Bytes
     word_starts: Int64s
     ids: Int32s
@@ -68,9 +76,9 @@ def list_words(job: Listing, task: int, worker: int) -> None:
         digest, end = SEED, job.word_starts[word + 1]
         for index in range(end if job.ids[word] == UNLISTED else job.word_starts[word], end):
             digest = mixed(digest, job.text[index])
-            entry = _spelling_slot(job.spellings, job.slots, digest)
+            entry = _spelling_slot(job.spellings, job.slots, digest + job.salt)
             if entry.digest == 0:
-                entry.digest, entry.outlook, entry.word = digest, -math.inf, UNFINISHED
+                entry.digest, entry.outlook, entry.word = digest + job.salt, -math.inf, UNFINISHED
             entry.outlook = max(entry.outlook, job.unigrams[word])
             if index + 1 == end:
                 entry.word = job.ids[word]
@@ -78,31 +86,17 @@ def list_words(job: Listing, task: int, worker: int) -> None:
 
 @inline
 def _score_symbol(language: Language, text: Record, symbol: int) -> None:
-    score, text.lm_state = advance(language.model, text.lm_state, symbol)
-    text.lm_score += _LN_10 * score + (
-        language.settings[0].unknown_shift if symbol == language.settings[0].unknown else 0
-    )
+    settings = language.settings[0]
+    score, text.lm_state, text.lm_high = follow(language.model, text.lm_state, text.lm_high, symbol)
+    text.lm_score += _LN_10 * score + (settings.unknown_shift if symbol == settings.unknown else 0)
 
 
-@inline
-def _follow_hotwords(language: Language, text: Record, symbol: int) -> None:
-    state = text.hot_state
-    if symbol == GAP and language.hot_states[state].at_gap:
-        return
-    while True:
-        low = language.hot_states[state].first_edge
-        high = end = low + language.hot_states[state].edges
-        while low < high:
-            middle = (low + high) >> 1
-            low, high = (middle + 1, high) if language.hot_edges[middle].symbol < symbol else (low, middle)
-        if low < end and language.hot_edges[low].symbol == symbol:
-            state = language.hot_edges[low].target
-            break
-        if state == 0:
-            break
-        state = language.hot_states[state].fallback
-    text.hot_state = state
-    text.bonus += language.hot_states[state].earned
+@noinline
+def _follow_hotwords(states: Any, edges: Any, text: Record, symbol: int) -> None:
+    state = following(states, edges, text.hot_state, symbol)
+    if state != text.hot_state or not states[state].at_gap:
+        text.hot_state, text.bonus = state, text.bonus + states[state].earned
+        text.matches += states[state].earned > 0
 
 
 @inline
@@ -110,37 +104,50 @@ def may_end(settings: Record, text: Record) -> bool:
     return not (settings.closed and text.word == UNFINISHED)
 
 
+@inline
+def readings_of(language: Language, text: Record) -> int:
+    """How many of a lexicon's words have the spelling so far, if it gives spellings."""
+    return language.readings[text.word].count if language.settings[0].has_readings and text.word >= 0 else 0
+
+
 @noinline
-def _end_word(language: Language, text: Record) -> None:
-    settings = language.settings[0]
+def _end_word(language: Language, text: Record, choice: int) -> None:
+    settings, word = language.settings[0], text.word
+    if choice:
+        reading = language.readings[word + choice - 1]
+        word = reading.word
+        if language.hot_lists:
+            _follow_hotwords(language.hot_states, language.hot_edges, text, reading.symbol)
     if settings.unit == WORD_MODEL:
-        is_unknown, before = text.word == UNFINISHED or text.word == UNLISTED, text.lm_score
-        _score_symbol(language, text, text.word if text.word >= 0 else settings.unknown)
+        is_unknown, before = word in (UNFINISHED, UNLISTED), text.lm_score
+        _score_symbol(language, text, word if word >= 0 else settings.unknown)
         if is_unknown:
-            text.lm_score = (before if text.after_unknown else text.lm_score) - settings.spelling_cost * (
-                text.letters + 1
-            )
+            spelling = settings.spelling_cost * (text.letters + 1)
+            text.lm_score = (before if text.after_unknown else text.lm_score) - spelling
         text.after_unknown = is_unknown and settings.spelling_cost > 0
-    if settings.first_hot_state:
-        _follow_hotwords(language, text, GAP)
+    if language.hot_lists:
+        _follow_hotwords(language.hot_states, language.hot_edges, text, GAP)
     text.word, text.spelling, text.letters = BETWEEN_WORDS, SEED, 0
 
 
 @inline
-def _spell(language: Language, text: Record, token: int) -> float:
-    """Adds a token's letters to the word, and returns its expected log probability."""
+def _spell(language: Language, text: Record, part: int) -> float:
+    """Adds a part's letters to the word, and returns its expected log probability."""
     settings, best = language.settings[0], -math.inf
     if text.word != UNLISTED:
-        for index in range(language.tokens[token].letters, language.tokens[token + 1].letters):
-            text.spelling = mixed(text.spelling, language.token_letters[index])
+        for index in range(language.parts[part].letters, language.parts[part + 1].letters):
+            text.spelling = mixed(text.spelling, language.part_letters[index])
         entry = _spelling_slot(language.spellings, settings.spelling_slots, text.spelling)
-        if entry.digest != 0:
-            text.word, best = entry.word, _LN_10 * entry.outlook
-        else:
-            text.word, text.spelling = UNLISTED, SEED
+        text.word, best = (entry.word, _LN_10 * entry.outlook) if entry.digest else (UNLISTED, best)
+        if language.hot_spelling_slots:
+            hot = _spelling_slot(language.hot_spellings, language.hot_spelling_slots, text.spelling + text.hot_list + 1)
+            if hot.digest:
+                text.word = hot.word if text.word in (UNLISTED, UNFINISHED) else text.word
+                best = max(best, _LN_10 * hot.outlook)
+        text.spelling = SEED if text.word == UNLISTED else text.spelling
     if settings.unit != WORD_MODEL:
         return 0.0
-    text.letters += language.tokens[token].characters
+    text.letters += language.parts[part].characters
     if text.word == UNLISTED:  # its letters' cost is now certain, and prefixes can merge whatever their number
         text.lm_score, text.letters = text.lm_score - settings.spelling_cost * text.letters, 0
     as_unknown = (0.0 if text.after_unknown else settings.unknown_outlook) - settings.spelling_cost * (text.letters + 1)
@@ -148,40 +155,42 @@ def _spell(language: Language, text: Record, token: int) -> float:
 
 
 @inline
-def add_token(language: Language, text: Record, token: int) -> bool:
-    """False if the lexicon has no word that goes on so."""
-    settings, own, following = language.settings[0], language.tokens[token], language.tokens[token + 1]
-    if not (own.ends_word or own.characters):
-        return True
-    if own.ends_word and text.word != BETWEEN_WORDS:
-        if not may_end(settings, text):
-            return False
-        _end_word(language, text)
-    expected = 0.0
-    if own.characters:
-        if text.word == BETWEEN_WORDS:
-            if settings.space >= 0 and text.started:
-                _score_symbol(language, text, settings.space)
-            text.bonus, text.word, text.started = text.bonus + settings.word_bonus, LISTED, True
-        if settings.spelling_slots:
-            expected = _spell(language, text, token)
-            if settings.closed and text.word == UNLISTED:
+def add_token(language: Language, text: Record, token: int, choice: int) -> bool:
+    """False if the lexicon has no word that goes on so. A `choice` first ends the word, as that reading."""
+    settings = language.settings[0]
+    for part in range(language.first_parts[token], language.first_parts[token + 1]):
+        own, later = language.parts[part], language.parts[part + 1]
+        if not (own.ends_word or own.characters):
+            continue
+        if (own.ends_word or choice) and text.word != BETWEEN_WORDS:
+            if not may_end(settings, text):
                 return False
-    for index in range(own.symbols, following.symbols):  # only a model of tokens has any
-        _score_symbol(language, text, language.token_symbols[index])
-    for index in range(own.hot_symbols, following.hot_symbols):
-        _follow_hotwords(language, text, language.token_hot_symbols[index])
-    text.outlook = settings.lm_weight * expected + language.hot_states[text.hot_state].credit
+            _end_word(language, text, choice)
+        text.outlook = 0.0
+        if own.characters:
+            if text.word == BETWEEN_WORDS:
+                if settings.space >= 0 and text.started:
+                    _score_symbol(language, text, settings.space)
+                text.bonus, text.word, text.started = text.bonus + settings.word_bonus, LISTED, True
+            if settings.spelling_slots:
+                expected = _spell(language, text, part)
+                if settings.closed and text.word == UNLISTED:
+                    return False
+                text.outlook = settings.lm_weight * expected
+        for index in range(own.symbols, later.symbols):  # only a model of tokens has any
+            _score_symbol(language, text, language.part_symbols[index])
+        for index in range(own.hot_symbols, later.hot_symbols if language.hot_lists else 0):
+            _follow_hotwords(language.hot_states, language.hot_edges, text, language.part_hot_symbols[index])
     return True
 
 
 @inline
-def end_text(language: Language, text: Record) -> int:
+def end_text(language: Language, text: Record, choice: int) -> tuple[int, int]:
     """Settles the last word and the end of the sentence. Returns the model's state between the two."""
     settings = language.settings[0]
     if text.word != BETWEEN_WORDS:
-        _end_word(language, text)
-    state = text.lm_state
+        _end_word(language, text, choice)
+    state = text.lm_state, text.lm_high
     if settings.end >= 0:
         _score_symbol(language, text, settings.end)
     return state
@@ -189,6 +198,6 @@ def end_text(language: Language, text: Record) -> int:
 
 @inline
 def future_of(text: Record) -> int:
-    """A digest that is equal for texts to which every continuation adds the same."""
-    digest = mixed(mixed(text.spelling, text.lm_state), text.hot_state)
+    """A digest that is equal for texts to which the model and the lexicon add the same, however they go on."""
+    digest = mixed(mixed(text.spelling, text.lm_state), text.lm_high)
     return mixed(digest, 4 * text.word + 2 * text.after_unknown + text.started)

@@ -61,7 +61,7 @@ def varying_as(arrays: Sequence[Any], others: Sequence[Any]) -> list[Any]:
 
 class XlaDevice(Device):
     address_of = staticmethod(_Address)  # type: ignore[assignment]
-    is_traced = True
+    is_host, is_traced = False, True
 
     def __init__(self, platform: str, gpus: dict[int, Gpu]) -> None:
         self.target, self._gpus, self.gpu = handler.target(platform), gpus, next(iter(gpus.values()), None)

@@ -62,6 +62,7 @@ class TorchDevice(Device):
 
 class CudaDevice(TorchDevice):
     gpu: Gpu
+    is_host = False
 
     def __init__(self, device: torch.device, gpu: Gpu) -> None:
         super().__init__(device)

@@ -20,6 +20,7 @@ from ctckit.text.error_rates import ErrorRates, error_rates, rates_of
 from ctckit.text.unicode import normalize_text
 
 _BYTES_AT_ONCE = 2 << 20
+MOST_SCORE_BYTES = 4 << 30
 
 
 class Misreading(NamedTuple):
@@ -74,15 +75,37 @@ def evaluate(
     listed: int = 0,
     loosely: bool = False,
     listener: Callable[[float], None] = lambda fraction: None,
+    nbest: int = 1,
 ) -> Tally:
-    """The tally of every process's `lines`. `loosely` passes over letter case and punctuation."""
+    """The tally of every process's `lines`. `loosely` passes over letter case and punctuation.
+
+    Of `nbest` readings, the one with the fewest word errors counts.
+    """
     tally, compared = Tally(listed), _loose if loosely else normalize_text
     by_width = lines.only(np.argsort(lines.index["width"], kind="stable"))
     for batch in batches_by_size(by_width, lambda line: line.columns.nbytes, _BYTES_AT_ONCE):
-        for line, found in zip(batch, recognizer._read([line.columns for line in batch], decoder), strict=True):
-            tally.add(line.name, compared(line.text), compared(found.text))
+        readings = recognizer._read_several([line.columns for line in batch], decoder, nbest)
+        for line, found in zip(batch, readings, strict=True):
+            text, texts = compared(line.text), [compared(each.text) for each in found]
+            tally.add(line.name, text, min(texts, key=lambda each: Levenshtein.distance(text.split(), each.split())))
         listener(tally.lines / len(lines))
     return functools.reduce(Tally.__add__, cluster.gather(tally))
+
+
+def scores_and_texts(
+    recognizer: Recognizer, lines: Lines, listener: Callable[[float], None]
+) -> tuple[list[np.ndarray], list[str]]:
+    """All lines' logits, on the host, and their transcripts."""
+    scores, texts, size = list[np.ndarray](), list[str](), 0
+    for batch in batches_by_size(lines, lambda line: line.columns.nbytes, _BYTES_AT_ONCE):
+        for indices, logits, frames in recognizer._batches([line.columns for line in batch]):
+            values, lengths = logits.float().cpu().numpy(), [None] if frames is None else frames.tolist()
+            scores += [values[:length, column] for column, length in enumerate(lengths)]
+            texts += [batch[index].text for index in indices]
+            if (size := size + values.nbytes) > MOST_SCORE_BYTES:
+                raise ValueError(f"the scores are over the limit of {MOST_SCORE_BYTES >> 30} GB; tune on fewer lines")
+        listener(len(texts) / len(lines))
+    return scores, texts
 
 
 def _loose(text: str) -> str:

@@ -69,6 +69,7 @@ def score_constants(dtype: str) -> Constants:
 class OpenClDevice(Device):
     """The queue of one array. Results are allocated as that array was."""
 
+    is_host = False
     address_of = staticmethod(lambda array: array)
 
     def __init__(self, array: Array) -> None:

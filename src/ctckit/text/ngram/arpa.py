@@ -22,7 +22,7 @@ MOST_PREAMBLE_LINES = 10_000
 _BLOCK_BYTES = 1 << 16
 _LINES_A_WRITE = 1 << 14
 _FOREIGN = {
-    b"mmap lm http": "a KenLM binary",
+    b"mmap lm http": "a KenLM binary that was then gzipped",
     b"Trie Language Model": "a CMU Sphinx binary",
     b"BZh": "compressed with bzip2",
     b"\xfd7zXZ": "compressed with xz",
@@ -94,7 +94,7 @@ def _blocks(file: IO[bytes]) -> Iterator[bytes]:
     block = read(_BLOCK_BYTES)
     for start, kind in _FOREIGN.items():
         if block.startswith(start):
-            raise ValueError(f"it is {kind}; give the ARPA text, plain or gzipped")
+            raise ValueError(f"it is {kind}; give ARPA text, plain or gzipped, or a KenLM binary as it was built")
     encoding = marked_encoding(block)
     decoder = codecs.getincrementaldecoder(encoding)() if encoding else None
     block, rest, only_returns = block.removeprefix(codecs.BOM_UTF8), b"", b"\n" not in block
@@ -149,6 +149,11 @@ class _Reader:
         """The counts. A preamble may quote the marks, so the header is the `\\data\\` that real counts follow."""
         counts: list[int] | None = None
         while (line := self.line()) is not None and self.progress["line"] <= MOST_PREAMBLE_LINES:
+            if re.fullmatch(r"(iarpa|qarpa|q?blmti?)(\s+\d+)*", line):
+                self.fail(
+                    f"it is IRSTLM's {line.split()[0]} format, whose numbers are not ARPA's; "
+                    "convert it with IRSTLM's `compile-lm --text=yes IN OUT`"
+                )
             if line == "\\data\\":
                 counts = []
             elif counts is not None and (match := re.fullmatch(r"ngram\s*(\d{1,9})\s*=\s*(\d{1,40})", line)):
@@ -179,7 +184,7 @@ class _Reader:
         parsing, used = self.parsing, int(model.word_starts[self.progress["words"]])
         if length == 1 and used + len(self.block) > len(model.text):
             model = model._replace(text=np.concatenate([model.text[:used], np.empty(used + len(self.block), np.uint8)]))
-        job = model.job() | {"block": np.frombuffer(self.block, np.uint8).ctypes.data, "size": len(self.block)}
+        job = tables.job_of(model) | {"block": np.frombuffer(self.block, np.uint8).ctypes.data, "size": len(self.block)}
         job |= {"length": length, "expected": expected, "progress": self.progress.ctypes.data}
         job |= addresses_of(self.scratch)
         self.filling.read_section.run(job)
@@ -227,7 +232,7 @@ def _read(file: IO[bytes], name: str, roomy: bool) -> tuple[Tables, Marks]:
     model = tables.allocate(room)
     reader.scratch |= {"tags": np.zeros(len(model.word_slots), np.uint8), "spare": tables.spare_room(model, counts)}
     model = reader.section(model, 1, counts[0])
-    marks = _marks(model)
+    marks = tables.marks_of(model)
     oddities = [
         f"it has no {mark}, so none is scored" for mark, id in zip(("<s>", "</s>"), marks[:2], strict=True) if id < 0
     ]
@@ -248,7 +253,7 @@ def _read(file: IO[bytes], name: str, roomy: bool) -> tuple[Tables, Marks]:
     for _ in reader.blocks:  # gzip's checksum is at the very end
         pass
     reader.scratch.clear()  # linking is when the most memory is in use
-    reader.filling.link.run(model.job())
+    reader.filling.link.run(tables.job_of(model))
     if count := int(reader.progress["positive"]):
         oddities.append(f"{count} of its log probabilities are above 0, and count as 0")
     if count := int(reader.progress["repeated"]):
@@ -258,9 +263,3 @@ def _read(file: IO[bytes], name: str, roomy: bool) -> tuple[Tables, Marks]:
     if oddities:
         warnings.warn(f"{name}: {'; '.join(oddities)}", stacklevel=4)
     return model, marks
-
-
-def _marks(model: Tables) -> Marks:
-    """In lower case or, as CMU's toolkit writes them, in upper."""
-    ids = tables.look_up(model, ["<s>", "</s>", "<unk>", "<S>", "</S>", "<UNK>"], -1, 0)[0].reshape(2, 3)
-    return Marks(*np.where(ids[0] >= 0, ids[0], ids[1]).tolist())

@@ -3,12 +3,14 @@
     P(w | h) = (count(hw) - discount(count(hw))) / count(h.) + backoff(h) * P(w | h without its first word)
 
 `backoff(h)` is what the discounts took from h, so each context sums to 1, and the recursion ends in the uniform
-distribution. Below the highest order, an n-gram's count is the number of different words seen before it.
+distribution. Below the highest order, an n-gram's count is the number of different words seen before it. A pruned
+n-gram gives all of its count to `backoff(h)`.
 """
 
 import array
 import os
-from collections.abc import Iterable
+import re
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -36,31 +38,47 @@ def characters(text: str) -> list[str]:
     return [SPACE if character == " " else character for character in " ".join(text.split())]
 
 
-def estimate(lines: Iterable[str], order: int, chars: bool, normalize: bool) -> tuple[list[str], list[Order]]:
+def words_of(text: str) -> list[str]:
+    """Only ASCII's white space parts words, as for KenLM."""
+    return re.findall(r"\S+", text, re.ASCII)
+
+
+def estimate(
+    lines: Iterable[str], order: int, chars: bool, normalize: bool, prune: Sequence[int] | None = None
+) -> tuple[list[str], list[Order]]:
     """What `arpa.write` takes. `NgramLM.estimate` describes the arguments."""
     if isinstance(lines, str | bytes | os.PathLike):
         raise TypeError("lines must be a list or a file of sentences, not one string or a path")
     if not isinstance(order, int | np.integer) or not 1 <= order <= HIGHEST_ORDER:
         raise ValueError(f"order must be a whole number from 1 to {HIGHEST_ORDER}, not {order!r}")
+    limits = [0] if prune is None else list(prune) if isinstance(prune, Iterable) else []
+    are_counts = all(isinstance(limit, int | np.integer) and limit >= 0 for limit in limits)
+    if not (are_counts and 1 <= len(limits) <= order and limits == sorted(limits)):
+        raise ValueError(f"prune must be from 1 to {order} counts that never fall, such as (0, 0, 1), not {prune!r}")
 
     def symbols(line: str) -> list[str]:
         if not isinstance(line, str):
             raise TypeError(f"each line must be text, not {type(line).__name__}")
         line = (normalize_text(line) if normalize else line).lstrip("\ufeff")
-        return characters(line) if chars else line.split()
+        return characters(line) if chars else words_of(line)
 
-    return _smoothed(map(symbols, lines), order)
+    return _smoothed(map(symbols, lines), limits + limits[-1:] * (order - len(limits)))
 
 
-def _smoothed(sentences: Iterable[list[str]], order: int) -> tuple[list[str], list[Order]]:
+def _smoothed(sentences: Iterable[list[str]], limits: list[int]) -> tuple[list[str], list[Order]]:
     words, text = _numbered(sentences)
-    seen = _count(text, len(words), order)
-    probabilities, backoffs = [np.full(1, 1 / (len(words) - 1))], []
+    seen = _count(text, len(words), len(limits))
+    kept = [grams.counts > limit for grams, limit in zip(seen, limits, strict=False)]
+    kept[0][[_UNKNOWN, _BEGIN, _END]] = True
+    probabilities, backoffs = [np.full(1, 1 / (kept[0].sum() - 1))], []
     for length, grams in enumerate(seen, 1):
         counts = grams.counts
         if length < len(seen):
             counts = np.where(grams.at_start, counts, np.bincount(seen[length].suffixes, minlength=len(counts)))
-        taken, shorter = _discounts(counts)[np.minimum(counts, 3)], probabilities[-1]
+        taken, shorter = (
+            np.where(kept[length - 1], _discounts(counts)[np.minimum(counts, 3)], counts),
+            probabilities[-1],
+        )
         totals = np.bincount(grams.contexts, counts, len(shorter))
         freed = np.bincount(grams.contexts, taken, len(shorter))
         backoffs.append(np.divide(freed, totals, out=np.ones(len(shorter)), where=totals > 0))
@@ -68,8 +86,11 @@ def _smoothed(sentences: Iterable[list[str]], order: int) -> tuple[list[str], li
         probabilities.append(own + backoffs[-1][grams.contexts] * shorter[grams.suffixes])
     probabilities[1][_BEGIN] = _NEVER
     weights = [*map(np.log10, backoffs[1:]), None]
-    rows = zip(seen, probabilities[1:], weights, strict=True)
-    return words, [Order(grams.contexts, grams.words, np.log10(own.clip(max=1)), weight) for grams, own, weight in rows]
+    places, orders = [np.zeros(1, np.int64), *[np.cumsum(keep) - 1 for keep in kept]], []
+    for grams, own, weight, keep, place in zip(seen, probabilities[1:], weights, kept, places, strict=False):
+        indices = place[grams.contexts[keep]], places[1][grams.words[keep]]
+        orders.append(Order(*indices, np.log10(own[keep].clip(max=1)), None if weight is None else weight[keep]))
+    return [word for word, keep in zip(words, kept[0].tolist(), strict=True) if keep], orders
 
 
 def _numbered(sentences: Iterable[list[str]]) -> tuple[list[str], np.ndarray]:

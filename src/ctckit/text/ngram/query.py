@@ -1,14 +1,17 @@
-"""Looks words and n-grams up in `tables.Tables`.
+"""Looks words and n-grams up in `tables.Tables`, and hands a KenLM binary's n-grams to `kenlm_query.py`.
 
 A large saved model is not read through when it is opened, so nothing here trusts the arrays' contents: every index is
 checked, and every loop ends.
 """
 
-from typing import NamedTuple
+from typing import Annotated, NamedTuple
 
 from ctckit.runtime.compiler import Pointer
 from ctckit.runtime.cpu.hashing import SEED, home_slot, mixed, next_slot
 from ctckit.runtime.cpu.kernel import Bytes, Float32s, Float64s, Int32s, Int64s, Kernel, inline, noinline
+from ctckit.runtime.cpu.memory import is_null
+from ctckit.text.ngram import kenlm_query
+from ctckit.text.ngram.tables import LEVEL
 
 
 class Model(NamedTuple):
@@ -24,6 +27,9 @@ class Model(NamedTuple):
     word_starts: Int64s
     text: Bytes
     text_size: int
+    content: Bytes  # a KenLM binary, or null
+    levels: Annotated[Pointer, LEVEL]
+    id_bits: int
 
 
 @inline
@@ -100,12 +106,39 @@ def advance(model: Model, state: int, word: int) -> tuple[float, int]:
     return total if found else total + model.probabilities[word], word if model.order > 1 else -1
 
 
+@inline
+def follow(model: Model, low: int, high: int, word: int) -> tuple[float, int, int]:
+    """`advance` for either kind of model, with the state in two halves."""
+    if is_null(model.content):
+        score, node = advance(model, low, word)
+        return score, node, node >> 63
+    binary = kenlm_query.Binary(model.content, model.levels, model.order, model.words, model.id_bits)
+    return kenlm_query.advance(binary, low, high, word)
+
+
+class Indexing(NamedTuple):
+    model: Model
+
+
+@Kernel
+def index_words(job: Indexing, task: int, worker: int) -> None:
+    """Fills `word_slots`, which must have more slots than there are words."""
+    model = job.model
+    for word in range(model.words):
+        start = model.word_starts[word]
+        slot = home_slot(word_digest(model.text + start, model.word_starts[word + 1] - start), model.word_slot_count)
+        while model.word_slots[slot]:
+            slot = next_slot(slot, model.word_slot_count)
+        model.word_slots[slot] = word + 1
+
+
 class Sentence(NamedTuple):
     model: Model
     letters: Bytes
     letter_starts: Int64s
     size: int
-    state: int
+    low: int
+    high: int
     unknown: int
     ids: Int64s  # -1 for a word that the model lacks
     scores: Float64s
@@ -113,9 +146,9 @@ class Sentence(NamedTuple):
 
 @Kernel
 def score_words(job: Sentence, task: int, worker: int) -> None:
-    state = job.state
+    low, high = job.low, job.high
     for index in range(job.size):
         start = job.letter_starts[index]
         word = word_id(job.model, job.letters + start, job.letter_starts[index + 1] - start)
         job.ids[index] = word
-        job.scores[index], state = advance(job.model, state, job.unknown if word < 0 else word)
+        job.scores[index], low, high = follow(job.model, low, high, job.unknown if word < 0 else word)

@@ -1,4 +1,4 @@
-"""The file that `NgramLM.save` writes, and that is mapped into memory to load it. docs/decoding.md has the layout."""
+"""The file that `NgramLM.save` writes, and that is mapped into memory to load it. See docs/language-models.md."""
 
 import json
 import mmap

@@ -3,16 +3,19 @@
 Every n-gram is a *node*. A unigram's node is its word's id. Each higher order has a hash table, keyed exactly by its
 context's node and its last word, and there the slot is the node. So the state of a sentence is one integer, whatever
 the order: the node of its longest ending that can be a context, or -1.
+
+A KenLM binary is not converted, but `Mapped`. Its state is the ids of the last words, side by side in one integer.
 """
 
 from typing import NamedTuple
 
 import numpy as np
 
-from ctckit.runtime.arrays import addresses_of
+from ctckit.runtime.arrays import addresses_of, record
 
 MOST_NODES = 2**31 - 1
 HIGHEST_ORDER = 255
+STATE_BITS = 127  # a kernel holds a state in two words
 NO_PROBABILITY = -100.0  # log10, of <unk> in a model that lacks it, as in KenLM
 # KenLM's tables take 24 bytes for each n-gram and 18 in the highest order. Ours take 20 and 12 over this.
 _FULLNESS = 0.88
@@ -30,16 +33,65 @@ class Tables(NamedTuple):
     word_starts: np.ndarray  # int64: where each word begins in `text`, then its end
     text: np.ndarray  # uint8: the words in UTF-8, end to end
 
-    def job(self) -> dict[str, int]:
-        """The fields of `query.Model`."""
-        sizes = {"order": len(self.starts) - 1, "words": len(self.word_starts) - 1}
-        sizes |= {"word_slot_count": len(self.word_slots), "text_size": len(self.text)}
-        return sizes | addresses_of(self._asdict())
+    @property
+    def order(self) -> int:
+        return len(self.starts) - 1
 
-    def spelled(self, ids: np.ndarray) -> list[str]:
-        text = self.text.data
-        bounds = zip(self.word_starts[ids].tolist(), self.word_starts[ids + 1].tolist(), strict=True)
-        return [str(text[start:end], "utf-8", "surrogateescape") for start, end in bounds]
+    def arrays(self) -> dict[str, np.ndarray]:
+        return self._asdict()
+
+    def state_after(self, word: int) -> int:
+        return word
+
+
+# One order of a KenLM binary. `start` and the last three are offsets into the file. `size` is a record's, in bytes, or
+# in bits for a trie's n-grams. Only a trie has the fields that count bits.
+LEVEL = record(
+    longs="start count size word_bits probability_bits backoff_bits pointer_bits high_count "
+    "highs probability_centres backoff_centres"
+)
+
+
+class Mapped:
+    """A KenLM binary, with its words and unigram probabilities as `Tables` has them."""
+
+    def __init__(
+        self, content: np.ndarray, levels: np.ndarray, unigrams: np.ndarray, word_starts: np.ndarray, text: np.ndarray
+    ) -> None:
+        from ctckit.text.ngram.query import index_words
+
+        self.content, self.levels, self.probabilities = content, levels, unigrams
+        self.word_slots, self.word_starts, self.text = np.zeros(2 * len(word_starts), np.int32), word_starts, text
+        index_words.run(job_of(self))
+
+    @property
+    def order(self) -> int:
+        return len(self.levels)
+
+    def arrays(self) -> dict[str, np.ndarray]:
+        return vars(self)
+
+    def state_after(self, word: int) -> int:
+        return -1 << len(self.probabilities).bit_length() | word
+
+
+def job_of(model: Tables | Mapped) -> dict[str, int]:
+    """The fields of `query.Model`."""
+    words = len(model.word_starts) - 1
+    job = dict.fromkeys([*Tables._fields, "content", "levels"], 0) | addresses_of(model.arrays())
+    job |= {"order": model.order, "words": words, "id_bits": words.bit_length()}
+    return job | {"word_slot_count": len(model.word_slots), "text_size": len(model.text)}
+
+
+def halves(state: int) -> tuple[int, int]:
+    """A state as a kernel holds it: the low word and the high one, both signed."""
+    return (state + 2**63) % 2**64 - 2**63, state >> 64
+
+
+def spelled(model: Tables | Mapped, ids: np.ndarray) -> list[str]:
+    text = model.text.data
+    bounds = zip(model.word_starts[ids].tolist(), model.word_starts[ids + 1].tolist(), strict=True)
+    return [str(text[start:end], "utf-8", "surrogateescape") for start, end in bounds]
 
 
 DTYPES = "<i8", "<i8", "<f4", "<f4", "<i4", "<i4", "<i8", "u1"
@@ -72,12 +124,19 @@ def packed(words: list[str]) -> tuple[np.ndarray, np.ndarray]:
     return np.frombuffer(b"".join(encoded), np.uint8), np.cumsum([0, *map(len, encoded)], dtype=np.int64)
 
 
-def look_up(model: Tables, words: list[str], state: int, unknown: int) -> tuple[np.ndarray, np.ndarray]:
+def look_up(model: Tables | Mapped, words: list[str], state: int, unknown: int) -> tuple[np.ndarray, np.ndarray]:
     """Each word's id, or -1, and its log10 probability after `state` and the words before it."""
     from ctckit.text.ngram.query import score_words
 
     arrays = dict(zip(("letters", "letter_starts"), packed(words), strict=True))
     arrays |= {"ids": np.empty(len(words), np.int64), "scores": np.empty(len(words))}
-    job = model.job() | {"size": len(words), "state": state, "unknown": unknown}
+    job = job_of(model) | {"size": len(words), "unknown": unknown}
+    job["low"], job["high"] = halves(state)
     score_words.run(job | addresses_of(arrays))
     return arrays["ids"], arrays["scores"]
+
+
+def marks_of(model: Tables | Mapped) -> Marks:
+    """In lower case or, as CMU's toolkit writes them, in upper."""
+    ids = look_up(model, ["<s>", "</s>", "<unk>", "<S>", "</S>", "<UNK>"], -1, 0)[0].reshape(2, 3)
+    return Marks(*np.where(ids[0] >= 0, ids[0], ids[1]).tolist())

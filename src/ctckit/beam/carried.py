@@ -1,0 +1,93 @@
+"""The language model that a Hugging Face folder carries, in the layout that pyctcdecode gave it.
+
+alphabet.json                 the tokens, with "" for the blank
+language_model/attrs.json     the weights
+language_model/unigrams.txt   the words, which we read from the model
+language_model/NAME           ARPA or a KenLM binary
+"""
+
+import json
+import math
+import os
+import re
+from pathlib import Path
+from typing import Any
+
+from ctckit.runtime.extras import needs_extra
+from ctckit.text.unicode import decode_text
+
+ALPHABET, FOLDER, WEIGHTS, WORDS = "alphabet.json", "language_model", "attrs.json", "unigrams.txt"
+USUAL_WEIGHTS = {"alpha": 0.5, "beta": 1.5, "unk_score_offset": -10.0, "score_boundary": True}
+_LARGEST_JSON_BYTES = 64 << 20
+
+
+def is_hub_name(model: str) -> bool:
+    """`owner/name`, where that is no path here."""
+    return bool(re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", model)) and not Path(model).parent.exists()
+
+
+def folder_of(model: str | os.PathLike[str], **download: Any) -> Path | None:
+    """For a name on the Hub, only the language model is fetched; None if it has none."""
+    if not is_hub_name(name := Path(model).as_posix()):
+        return Path(model)
+    with needs_extra("speech", "A model from the Hugging Face Hub"):
+        from huggingface_hub import errors, snapshot_download
+        from huggingface_hub import hf_hub_download as download_file
+    download.pop("allow_patterns", None)
+    try:
+        download_file(name, ALPHABET, **download)
+        return Path(snapshot_download(name, allow_patterns=[ALPHABET, f"{FOLDER}/*"], **download))
+    except errors.EntryNotFoundError:
+        return None
+    except Exception as error:  # the download client raises a dozen kinds
+        cause = str(error).strip().partition("\n")[0]
+        raise ValueError(f"{name} is no folder, and cannot be fetched: {cause}") from None
+
+
+def _read(path: Path) -> dict[str, Any]:
+    try:
+        if path.stat().st_size > _LARGEST_JSON_BYTES:
+            raise ValueError(f"it is over the limit of {_LARGEST_JSON_BYTES >> 20} MB")
+        if not isinstance(content := json.loads(decode_text(path.read_bytes())), dict):
+            raise ValueError("it is not a JSON object")
+    except (ValueError, RecursionError) as error:
+        raise ValueError(f"cannot read {path}: {error}") from None
+    return content
+
+
+def labels(folder: Path) -> list[str]:
+    found = _read(folder / ALPHABET).get("labels")
+    if not isinstance(found, list) or "" not in found:
+        raise ValueError(f'{folder / ALPHABET} has no list of labels with "" for the blank')
+    return found
+
+
+def model_file(folder: Path) -> Path | None:
+    """Of an ARPA file and the binary that was built from it, the binary."""
+    files = [path for path in sorted(folder.glob(f"{FOLDER}/[!._]*")) if path.name not in (WEIGHTS, WORDS)]
+    files = [path for path in files if path.suffix.lower() in (".bin", ".binary")] or files
+    if len(files) > 1:
+        raise ValueError(f"{folder / FOLDER} has both {files[0].name} and {files[1].name}; keep one model there")
+    return files[0] if files else None
+
+
+def weights(folder: Path) -> dict[str, Any]:
+    path = folder / FOLDER / WEIGHTS
+    found = USUAL_WEIGHTS | (_read(path) if path.exists() else {})
+    for name in USUAL_WEIGHTS:
+        if not isinstance(found[name], int | float):
+            raise ValueError(f"{path}: {name} must be a number, not {found[name]!r}")
+    return {name: found[name] for name in USUAL_WEIGHTS}
+
+
+def as_options(alpha: float, beta: float, unk_score_offset: float, score_boundary: bool) -> dict[str, Any]:
+    """For `BeamDecoder`. Its cost of spelling does the work of the usual offset."""
+    bonus = math.log(10) * (unk_score_offset - USUAL_WEIGHTS["unk_score_offset"])
+    return {"lm_weight": alpha, "word_bonus": beta, "unknown_bonus": bonus, "sentence_marks": bool(score_boundary)}
+
+
+def options(folder: Path | None) -> dict[str, Any]:
+    """Empty if it carries no model."""
+    if folder is None or (file := model_file(folder)) is None:
+        return {}
+    return {"lm": file} | as_options(**weights(folder))

@@ -1,0 +1,77 @@
+"""Builds and follows the hotwords' automata."""
+
+from typing import Annotated, Any, NamedTuple
+
+from ctckit.beam.records import GAP, HOT_EDGE, HOT_STATE, PUNCTUATION
+from ctckit.runtime.compiler import Pointer
+from ctckit.runtime.cpu.kernel import Float64s, Int32s, Int64s, Kernel, inline
+
+
+@inline
+def following(states: Any, edges: Any, state: int, symbol: int) -> int:
+    """The longest match that goes on with the symbol. Punctuation that none goes on with changes nothing."""
+    shorter = state
+    while not (symbol == GAP and states[state].at_gap):
+        low = states[shorter].first_edge
+        high = end = low + states[shorter].edges
+        while low < high:
+            middle = (low + high) >> 1
+            low, high = (middle + 1, high) if edges[middle].symbol < symbol else (low, middle)
+        if low < end and edges[low].symbol == symbol:
+            return edges[low].target
+        if states[shorter].fallback == shorter:
+            return state if symbol >= PUNCTUATION else shorter
+        shorter = states[shorter].fallback
+    return state
+
+
+class Building(NamedTuple):
+    lists: int
+    phrases: int  # sorted within each list; each ends in a gap
+    symbols: Int32s
+    starts: Int64s
+    weights: Float64s
+    reached: Int32s  # each phrase's state so far
+    waiting: Int32s  # the phrases that have more symbols
+    states: Annotated[Pointer, HOT_STATE]
+    edges: Annotated[Pointer, HOT_EDGE]  # the one that leads to a state has that state's number
+
+
+@inline
+def _add_state(job: Building, state: int, parent: int, symbol: int, fallback: int) -> None:
+    if job.states[parent].edges == 0:
+        job.states[parent].first_edge = state
+    job.states[parent].edges += 1
+    job.edges[state].symbol, job.edges[state].target = symbol, state
+    own, shorter = job.states[state], job.states[fallback]
+    own.fallback, own.at_gap, own.credit = fallback, symbol == GAP, shorter.credit
+    own.earned = 0.0 if fallback == job.states[parent].fallback else shorter.earned  # not again after punctuation
+
+
+@Kernel
+def build_automata(job: Building, task: int, worker: int) -> None:
+    """All phrases advance by a symbol at a time, so a state's edges are in order and its fallback is already whole.
+
+    A state's `credit` is an advance on its likeliest bonus.
+    """
+    for root in range(0, 2 * job.lists, 2):
+        job.states[root].fallback = root
+        _add_state(job, root + 1, root, GAP, root)
+    last, waiting, depth = 2 * job.lists - 1, job.phrases, 0
+    while waiting:
+        count, waiting, latest = waiting, 0, -1
+        for index in range(count):
+            phrase = job.waiting[index]
+            size, parent = job.starts[phrase + 1] - job.starts[phrase], job.reached[phrase]
+            symbol = job.symbols[job.starts[phrase] + depth]
+            if parent != latest or job.edges[last].symbol != symbol:
+                last, latest = last + 1, parent
+                fallback = following(job.states, job.edges, job.states[parent].fallback, symbol)
+                _add_state(job, last, parent, symbol, fallback)
+            job.reached[phrase], state = last, job.states[last]
+            if depth + 1 == size:
+                state.earned += job.weights[phrase]
+            else:
+                state.credit = max(state.credit, job.weights[phrase] * (depth + 1) / (size - 1))
+                job.waiting[waiting], waiting = phrase, waiting + 1
+        depth += 1

@@ -1,0 +1,65 @@
+"""The beam search that the reading commands' options ask for."""
+
+import re
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from ctckit.text.unicode import text_lines
+
+if TYPE_CHECKING:
+    from ctckit.beam import BeamDecoder
+    from ctckit.recognizer import Recognizer
+
+MOST_HOTWORDS = 1_000_000
+
+
+class Search(NamedTuple):
+    """None is what was not said."""
+
+    lm: Path | None
+    beam_size: int | None
+    hotwords: list[str] | None
+    hotwords_file: Path | None
+    hotword_weight: float | None
+    lexicon: Path | None
+    lm_weight: float | None = None
+    word_bonus: float | None = None
+    nbest: int = 1
+    greedy: bool = False
+
+    def decoder(self, recognizer: "Recognizer", model: Path) -> "BeamDecoder | None":
+        """With the language model that `model` carries, unless another is named. None means greedy decoding."""
+        from ctckit.beam import HOTWORD_WEIGHT, BeamDecoder, carried, lexicon
+        from ctckit.recognizer.models.pretrained import Pretrained
+
+        is_asked = self.lm or self.beam_size or self.hotwords or self.hotwords_file or self.lexicon or self.nbest > 1
+        if self.greedy:
+            if is_asked:
+                raise ValueError("--greedy leaves no search for --lm, --beam, --lexicon, --nbest or hotwords to act on")
+            return None
+        options: dict[str, Any] = {}
+        if self.lm is None and isinstance(recognizer._model, Pretrained):
+            options = carried.options(carried.folder_of(model))
+        if not (is_asked or options):
+            return None
+        weight = HOTWORD_WEIGHT if self.hotword_weight is None else self.hotword_weight
+        options["hotwords"] = dict.fromkeys(self.hotwords or [], weight) | _read_hotwords(self.hotwords_file, weight)
+        options["lexicon"] = lexicon.read_file(self.lexicon) if self.lexicon else None
+        given = {name: getattr(self, name) for name in ("lm", "beam_size", "lm_weight", "word_bonus")}
+        return BeamDecoder(
+            recognizer.vocabulary, **options | {name: each for name, each in given.items() if each is not None}
+        )
+
+
+def _read_hotwords(path: Path | None, weight: float) -> dict[str, float]:
+    """A phrase a line. A weight of its own may follow a tab, or a space and a colon."""
+    found = {}
+    for number, line in enumerate(text_lines(path) if path else (), 1):
+        phrase, *own = re.split(r"\s*(?:\t|\s:(?=\s*[-+.\d]))\s*", line.strip(), maxsplit=1)
+        if number > MOST_HOTWORDS:
+            raise ValueError(f"{path} is over the limit of {MOST_HOTWORDS:,} hotwords")
+        try:
+            found[phrase] = float(own[0].removeprefix(":")) if own else weight
+        except ValueError:
+            raise ValueError(f"{path}: line {number} has {own[0][:40]!r} where a weight belongs") from None
+    return found

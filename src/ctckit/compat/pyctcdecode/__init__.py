@@ -1,0 +1,253 @@
+"""pyctcdecode's `build_ctcdecoder` and its decoder. docs/from-pyctcdecode.md lists what differs."""
+
+import importlib.util
+import json
+import math
+import os
+import sys
+from collections.abc import Collection, Iterable
+from pathlib import Path
+from types import SimpleNamespace
+from typing import Any
+
+import numpy as np
+
+from ctckit.beam import BeamDecoder, batches, carried
+from ctckit.beam.batches import Found
+from ctckit.beam.hotwords import weighted
+from ctckit.compat.common import known_as
+from ctckit.compat.pyctcdecode.alphabet import Alphabet, alphabet_of, vocabulary_of
+from ctckit.runtime import checks
+from ctckit.runtime.files import replacing
+from ctckit.text.ngram import NgramLM
+from ctckit.text.ngram.tables import STATE_BITS, Mapped
+from ctckit.text.results import Hypothesis
+from ctckit.text.token_files import in_order
+from ctckit.text.vocabulary import Vocabulary
+
+__all__ = ["BeamSearchDecoderCTC", "build_ctcdecoder", "stand_in"]
+
+_DECODERS_KEPT = 8
+
+
+def build_ctcdecoder(
+    labels: Iterable[str],
+    kenlm_model_path: str | os.PathLike[str] | None = None,
+    unigrams: Collection[str] | None = None,
+    alpha: float = 0.5,
+    beta: float = 1.5,
+    unk_score_offset: float = -10.0,
+    lm_score_boundary: bool = True,
+) -> "BeamSearchDecoderCTC":
+    """The blank is `""`, `<pad>`, `[PAD]` or `_`, or else comes after the labels. `unigrams` is not needed.
+
+    Example:
+        >>> build_ctcdecoder([" ", "a", "b"]).decode(np.eye(4)[[1, 3, 1, 0, 2]])
+        'aa b'
+    """
+    lm = None if kenlm_model_path is None else NgramLM.load(kenlm_model_path)
+    decoder = BeamSearchDecoderCTC(vocabulary_of(names := in_order(labels)), lm)
+    decoder._blank_is_a_guess = "" not in names and len(names) == len(decoder._vocabulary)
+    decoder.reset_params(alpha, beta, unk_score_offset, lm_score_boundary)
+    return decoder
+
+
+class BeamSearchDecoderCTC:
+    """Takes `(T, C)` logits, log-probabilities or probabilities. `pool` is not used: batches run on threads."""
+
+    _ALPHABET_SERIALIZED_FILENAME, _LANGUAGE_MODEL_SERIALIZED_DIRECTORY = carried.ALPHABET, carried.FOLDER
+    _model_key, _blank_is_a_guess = "weights", False
+
+    def __init__(self, vocabulary: Vocabulary, lm: NgramLM | None) -> None:
+        self._vocabulary, self._lm = vocabulary, lm
+        self._weights = SimpleNamespace(**carried.USUAL_WEIGHTS)
+        self._decoders: dict[tuple[Any, ...], BeamDecoder] = {}
+
+    def reset_params(
+        self,
+        alpha: float | None = None,
+        beta: float | None = None,
+        unk_score_offset: float | None = None,
+        lm_score_boundary: bool | None = None,
+    ) -> None:
+        given = zip(carried.USUAL_WEIGHTS, (alpha, beta, unk_score_offset, lm_score_boundary), strict=True)
+        vars(self._weights).update({name: np.array(value).item() for name, value in given if value is not None})
+
+    def cleanup(self) -> None:
+        """Frees what was prepared for earlier calls. Dropping the decoder does so too."""
+        self._decoders = {}
+
+    def decode(
+        self,
+        logits: Any,
+        beam_width: int = 100,
+        beam_prune_logp: float = -10.0,
+        token_min_logp: float = -5.0,
+        hotwords: Iterable[str] | None = None,
+        hotword_weight: float = 10.0,
+        lm_start_state: int | None = None,
+    ) -> str:
+        limits = beam_width, beam_prune_logp, token_min_logp
+        return self._search([logits], 1, limits, hotwords, hotword_weight, lm_start_state)[0][0].hypothesis.text
+
+    def decode_beams(
+        self,
+        logits: Any,
+        beam_width: int = 100,
+        beam_prune_logp: float = -10.0,
+        token_min_logp: float = -5.0,
+        prune_history: bool = False,
+        hotwords: Iterable[str] | None = None,
+        hotword_weight: float = 10.0,
+        lm_start_state: int | None = None,
+    ) -> list[tuple[Any, ...]]:
+        """Best first: `(text, lm_state, [(word, (start, end)), ...], acoustic score, combined score)`."""
+        limits = beam_width, beam_prune_logp, token_min_logp
+        beams = self._search([logits], beam_width, limits, hotwords, hotword_weight, lm_start_state)[0]
+        return [
+            (found.text, None if self._lm is None else state, *_details(found))
+            for found, state, _ in _within(beams, beam_prune_logp)
+        ]
+
+    def decode_batch(
+        self,
+        pool: Any,
+        logits_list: Iterable[Any],
+        beam_width: int = 100,
+        beam_prune_logp: float = -10.0,
+        token_min_logp: float = -5.0,
+        hotwords: Iterable[str] | None = None,
+        hotword_weight: float = 10.0,
+    ) -> list[str]:
+        limits = beam_width, beam_prune_logp, token_min_logp
+        return [beams[0].hypothesis.text for beams in self._search(logits_list, 1, limits, hotwords, hotword_weight)]
+
+    def decode_beams_batch(
+        self,
+        pool: Any,
+        logits_list: Iterable[Any],
+        beam_width: int = 100,
+        beam_prune_logp: float = -10.0,
+        token_min_logp: float = -5.0,
+        prune_history: bool = False,
+        hotwords: Iterable[str] | None = None,
+        hotword_weight: float = 10.0,
+    ) -> list[list[tuple[Any, ...]]]:
+        """As `decode_beams` for each, without the `lm_state`."""
+        limits = beam_width, beam_prune_logp, token_min_logp
+        results = self._search(logits_list, beam_width, limits, hotwords, hotword_weight)
+        return [[(found.text, *_details(found)) for found, *_ in _within(beams, beam_prune_logp)] for beams in results]
+
+    def save_to_dir(self, filepath: str | os.PathLike[str]) -> None:
+        """In pyctcdecode's layout, which Hugging Face folders use."""
+        folder, inner = Path(filepath), Path(filepath, carried.FOLDER)
+        texts = {folder / carried.ALPHABET: json.dumps(self._alphabet._asdict())}
+        folder.mkdir(parents=True, exist_ok=True)
+        if self._lm is not None:
+            is_binary, earlier = isinstance(self._lm._tables, Mapped), carried.model_file(folder)
+            file = inner / ("lm.bin" if is_binary else "lm.arpa")
+            if earlier not in (None, file) and not (self._lm._mapped and self._lm._mapped[0] == earlier.resolve()):
+                raise ValueError(f"{inner} already has the model {earlier.name}; remove it, or choose another folder")
+            inner.mkdir(exist_ok=True)
+            if earlier in (None, file):
+                (self._lm.save if is_binary else self._lm.save_arpa)(file)
+            words = [word for index, word in enumerate(self._lm.words) if index not in self._lm._marks]
+            texts[inner / carried.WORDS] = "".join(f"{word}\n" for word in sorted(words))
+            texts[inner / carried.WEIGHTS] = json.dumps(vars(self._weights))
+        for path, text in texts.items():
+            with replacing(path) as out:
+                out.write(text.encode("utf-8", "surrogateescape"))
+
+    @classmethod
+    def load_from_dir(
+        cls, filepath: str | os.PathLike[str], unigram_encoding: str | None = None
+    ) -> "BeamSearchDecoderCTC":
+        folder = Path(filepath)
+        file = carried.model_file(folder)
+        decoder = cls(vocabulary_of(carried.labels(folder)), None if file is None else NgramLM.load(file))
+        decoder.reset_params(*carried.weights(folder).values())
+        return decoder
+
+    @classmethod
+    def load_from_hf_hub(cls, model_id: str, cache_dir: str | None = None, **kwargs: Any) -> "BeamSearchDecoderCTC":
+        """`kwargs` go to `huggingface_hub.snapshot_download`."""
+        if (folder := carried.folder_of(model_id, cache_dir=cache_dir, **kwargs)) is None:
+            raise ValueError(f"{model_id} has no {carried.ALPHABET}, so it carries no decoder")
+        return cls.load_from_dir(folder)
+
+    @property
+    def model_container(self) -> dict[str, SimpleNamespace]:
+        """Where transformers finds `alpha` and the other weights, to read and to set."""
+        return {self._model_key: self._weights}
+
+    @property
+    def _alphabet(self) -> Alphabet:
+        return alphabet_of(self._vocabulary)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, _decoders={})
+        if isinstance(old := self._weights, dict):  # from the first release
+            offset = old["unknown_bonus"] / math.log(10) + carried.USUAL_WEIGHTS["unk_score_offset"]
+            self._weights = SimpleNamespace(**carried.USUAL_WEIGHTS)
+            self.reset_params(old["lm_weight"], old["word_bonus"], offset, old["sentence_marks"])
+
+    def _search(
+        self,
+        inputs: Iterable[Any],
+        nbest: int,
+        limits: tuple[int, float, float],
+        hotwords: Iterable[str] | None,
+        weight: float,
+        state: int | None = None,
+    ) -> list[list[Found]]:
+        arrays = [*map(_logarithms, inputs)]
+        decoder = self._decoder(*limits, bool(arrays) and arrays[0].shape[1] == len(self._vocabulary) + 1)
+        for array in arrays:
+            decoder.vocabulary._check_classes("logits", array.shape[1])
+        if state is not None:
+            if not (isinstance(state, int) and abs(state) <= 2**STATE_BITS):
+                raise TypeError(f"lm_start_state must be a state that decode_beams returned, not {state!r}")
+            decoder = decoder._with()
+            decoder._first_lm_state = state
+        with known_as(scores="logits"):
+            batch = batches.read("scores", arrays, None, False, decoder.vocabulary)
+            return decoder._decode(batch, nbest, weighted(hotwords, weight))
+
+    def _decoder(self, width: int, beam_floor: float, token_floor: float, has_extra_class: bool) -> BeamDecoder:
+        """Scores with one class more have their blank last, and then a `<pad>` among the labels writes nothing."""
+        key = width, beam_floor, token_floor, has_extra_class, *vars(self._weights).values()
+        if (decoder := self._decoders.get(key)) is None:
+            vocabulary, options = self._vocabulary, carried.as_options(**vars(self._weights))
+            if has_extra_class and self._blank_is_a_guess:
+                vocabulary = Vocabulary([*vocabulary.tokens, ""], blank=-1)
+            options |= {"beam_threshold": max(-beam_floor, 0), "token_threshold": max(-token_floor, 0)}
+            with known_as(beam_size="beam_width", lm_weight="alpha", word_bonus="beta"):
+                decoder = BeamDecoder(vocabulary, lm=self._lm, beam_size=width, **options)
+            self._decoders = dict([*self._decoders.items(), (key, decoder)][-_DECODERS_KEPT:])
+        return decoder
+
+
+def stand_in() -> None:
+    """Makes `import pyctcdecode` give this module, so that transformers' `Wav2Vec2ProcessorWithLM` runs on it."""
+    for part in ("", ".alphabet", ".constants"):
+        sys.modules[f"pyctcdecode{part}"] = importlib.import_module(__name__ + part)
+    if importlib.util.find_spec("transformers"):
+        processing = importlib.import_module("transformers.models.wav2vec2_with_lm.processing_wav2vec2_with_lm")
+        vars(processing).update(is_pyctcdecode_available=lambda: True, is_kenlm_available=lambda: True)
+
+
+def _logarithms(logits: Any) -> np.ndarray:
+    scores = logits if isinstance(logits, np.ndarray) else checks.on_host("logits", logits)
+    if scores.ndim != 2:
+        raise ValueError(f"logits must be shaped (time, vocabulary), not {scores.shape}")
+    if scores.size and scores[0].min() >= 0 and scores.min() >= 0 and abs(scores.sum(1, float).mean() - 1) < 0.01:
+        return np.log(scores.clip(1e-15, dtype=np.float64))
+    return scores if scores.dtype.kind == "f" else scores.astype(np.float32)
+
+
+def _within(beams: list[Found], floor: float) -> list[Found]:
+    return [beam for beam in beams if beam.hypothesis.score >= beams[0].hypothesis.score + min(floor, 0)]
+
+
+def _details(found: Hypothesis) -> tuple[list[tuple[str, tuple[int, int]]], float, float]:
+    return [(word.text, (word.start, word.end)) for word in found.words], found.acoustic_score, found.score

@@ -1,0 +1,78 @@
+"""The decoder that `compat.torchaudio.ctc_decoder` makes. It needs torch."""
+
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ctckit.beam import BeamDecoder, BeamStream, batches
+from ctckit.compat.common import known_as, shaped
+from ctckit.runtime import checks
+from ctckit.text.results import Hypothesis
+
+
+class CTCHypothesis(NamedTuple):
+    tokens: Tensor
+    words: list[str]
+    score: float
+    timesteps: Tensor
+
+
+class CTCDecoder:
+    """`silence` is the class that parts words."""
+
+    def __init__(self, decoder: BeamDecoder, nbest: int, silence: int, sil_score: float, has_lexicon: bool) -> None:
+        self.nbest, self.blank = nbest, decoder.vocabulary.blank
+        self._decoder, self._silence, self._sil_score, self._has_lexicon = decoder, silence, sil_score, has_lexicon
+        self.decode_begin()
+
+    def __call__(self, emissions: Tensor, lengths: Tensor | None = None) -> list[list[CTCHypothesis]]:
+        scores, sums = self._scores(emissions, "BTC")
+        with known_as(scores="emissions"):
+            batch = batches.read("scores", scores, lengths, True, self._decoder.vocabulary)
+            results = self._decoder._decode(batch, self.nbest)
+        return [
+            [self._converted(found.hypothesis, found.starts, own[:length]) for found in each]
+            for each, own, length in zip(results, sums, batch.lengths, strict=True)
+        ]
+
+    def idxs_to_tokens(self, idxs: Tensor) -> list[str]:
+        return [self._decoder.vocabulary.tokens[int(index)] for index in idxs]
+
+    def decode_begin(self) -> None:
+        self._stream: BeamStream | None = None
+        self._sums = [np.zeros(0)]
+
+    def decode_step(self, emissions: Tensor) -> None:
+        scores, sums = self._scores(emissions, "TC")
+        self._stream = self._stream or self._decoder.stream()
+        self._stream.feed(scores)
+        self._sums.append(sums)
+
+    def decode_end(self) -> None:
+        """There is nothing to do before `get_final_hypothesis`."""
+
+    def get_final_hypothesis(self) -> list[CTCHypothesis]:
+        results = (self._stream or self._decoder.stream())._finish(self.nbest)
+        return [self._converted(found.hypothesis, found.starts, np.concatenate(self._sums)) for found in results]
+
+    def _scores(self, emissions: Tensor, axes: str) -> tuple[np.ndarray, np.ndarray]:
+        """Also each frame's log-sum, which our search takes away and torchaudio's scores include."""
+        scores = checks.on_host("emissions", shaped("emissions", emissions, axes))
+        self._decoder.vocabulary._check_classes("emissions", scores.shape[-1])
+        if self._sil_score:
+            scores = scores.copy()
+            scores[..., self._silence] += self._sil_score
+        return scores, torch.tensor(scores).logsumexp(-1).double().numpy()
+
+    def _converted(self, found: Hypothesis, starts: list[int], sums: np.ndarray) -> CTCHypothesis:
+        """torchaudio's path has a frame of silence added at each end."""
+        tokens, steps = [*found.ids], [start + 1 for start in starts]
+        if tokens[:1] == [self._silence] and steps[0] == 1:
+            tokens, steps = tokens[1:], steps[1:]
+        if not (tokens[-1:] == [self._silence] and steps[-1] == len(sums)):
+            tokens, steps = [*tokens, self._silence], [*steps, len(sums) + 1]
+        words = [word.text for word in found.words] if self._has_lexicon else []
+        score = found.score + float(sums.sum())
+        return CTCHypothesis(torch.LongTensor([self._silence, *tokens]), words, score, torch.IntTensor([0, *steps]))
