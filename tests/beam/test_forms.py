@@ -94,7 +94,7 @@ def test_a_model_that_hardly_fits_draws_a_warning():
 
 
 def test_allowed_classes():
-    scores = np.random.default_rng(0).normal(size=(5, 4)) + [0, 0, 20, 0]
+    scores = np.random.default_rng(0).normal(size=(5, 4)) + 20 * np.eye(4)[2]
     want = {ids: total for ids, (total, _) in reference.labellings(scores).items() if 2 not in ids}
     for allowed in ([1, 3], "ac", {"a", 3}, torch.tensor([3, 1])):
         found = BeamDecoder("_abc", allowed=allowed, beam_size=200, prune=False).decode(scores, nbest=200)

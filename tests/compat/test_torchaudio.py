@@ -2,8 +2,9 @@ import numpy as np
 import pytest
 import torch
 
-from ctckit.compat.torchaudio import RNNTLoss, TokenSpan, forced_align, merge_tokens, rnnt_loss
+from ctckit.compat.torchaudio import RNNTLoss, TokenSpan, ctc_decoder, forced_align, merge_tokens, rnnt_loss
 from tests.helpers import array, relative_error
+from tests.ngram.test_kenlm import BINARIES
 from tests.transducer.cases import ragged
 
 
@@ -57,3 +58,25 @@ def test_rnnt_loss_against_torchaudio(on_cuda, options):
     peers = theirs(*[each.to(place) for each in (logits, *labelling)], **options).cuda()
     torch.testing.assert_close(ours, peers, rtol=1e-5, atol=0)
     assert relative_error(*[torch.autograd.grad(loss, logits)[0] for loss in (ours, peers)]) < 2e-4
+
+
+@pytest.mark.parametrize(
+    "options, score",
+    [
+        ({"lexicon": None}, -0.2464),
+        ({"word_score": 0.5}, 1.2538),
+        ({"lm": BINARIES / "probing.bin", "lm_weight": 1.5, "sil_score": -0.25}, -6.9452),
+    ],
+)
+def test_the_decoder_gives_what_torchaudio_2_11_does(tmp_path, options, score):
+    (tmp_path / "lexicon").write_text("a a |\nb b |\nab a b |\nba b a |\ncab c a b |\n")
+    noise = torch.tensor(np.random.default_rng(0).normal(size=(13, 5))).float()
+    emissions = (6 * torch.eye(5)[[0, 4, 2, 2, 3, 1, 0, 3, 2, 1, 2, 1, 0]] + noise).log_softmax(1)
+    decoder = ctc_decoder(**{"lexicon": tmp_path / "lexicon", "tokens": list("-|abc"), "beam_size": 500} | options)
+    for chunk in emissions.split(4):
+        decoder.decode_step(chunk)
+    for best in (decoder(emissions[None])[0][0], decoder.get_final_hypothesis()[0]):
+        assert "".join(decoder.idxs_to_tokens(best.tokens)) == "|cab|ba|a||"
+        assert best.timesteps.tolist() == [0, 2, 3, 5, 6, 8, 9, 10, 11, 12, 14]
+        assert best.words == ([] if "lexicon" in options else ["cab", "ba", "a"])
+        assert best.score == pytest.approx(score, abs=0.003)  # its score takes in a few paths with more silences

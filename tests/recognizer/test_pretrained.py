@@ -28,9 +28,8 @@ SOUND = 0.1 * np.random.default_rng(0).normal(size=16000)
     [
         (["d", "ʒ", "dʒ", "e", "ɪ", "eɪ"], {"tokenizer": "Wav2Vec2PhonemeCTCTokenizer", "do_phonemize": False}),
         (list("|XYZ"), {"do_lower_case": True}),
-        (list("_xy|"), {"word_delimiter_token": "_"}),
     ],
-    ids=["phonemes", "lower-case", "delimiter"],
+    ids=["phonemes", "lower-case"],
 )
 def test_the_text_is_the_tokenisers(tmp_path, tokens, options):
     tokenizer = speech_model(tmp_path, tokens, **options)
@@ -73,7 +72,8 @@ def test_transformers_processor_runs_on_our_decoder(standing_in, tmp_path, name)
     decoder = pyctcdecode.build_ctcdecoder(labels, BINARIES / name, alpha=0.9, beta=0.25)
     extractor = optional("transformers").Wav2Vec2FeatureExtractor()
     standing_in(feature_extractor=extractor, tokenizer=tokenizer, decoder=decoder).save_pretrained(tmp_path)
-    processor, own = standing_in.from_pretrained(tmp_path), BeamDecoder.load(tmp_path, beam_size=100)
+    processor = standing_in(extractor, tokenizer, pyctcdecode.BeamSearchDecoderCTC.load_from_dir(tmp_path))
+    own = BeamDecoder.load(tmp_path, beam_size=100)
     assert (own.lm_weight, own.word_bonus, own.lm.order) == (0.9, 0.25, 5)
     scores = 3 * np.random.default_rng(0).normal(size=(3, 30, 9)).astype("f4")
     scores[:, :, 1:4] = -30

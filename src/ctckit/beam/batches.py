@@ -29,7 +29,7 @@ class Found(NamedTuple):
 
     hypothesis: Hypothesis
     lm_state: int  # before the end of the sentence
-    starts: list[int]  # each token's first frame
+    starts: np.ndarray  # each token's first frame
 
 
 def no_frames(dtype: str) -> Batch:

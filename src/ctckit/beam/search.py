@@ -24,6 +24,7 @@ _UNSETTLED = 4096  # history entries between two collections; they fit the secon
 _NANOSECONDS_A_FRAME = 300
 _PASTS_KEPT = 4  # a stream's best text may change behind the latest
 _NO_ENTRIES = np.zeros(0, np.int64)
+_TIMES = "start", "end", "confidence"
 _FINALS = "final_score", "acoustic", "final_lm_score", "final_lm_state", "final_lm_high", "final_choice", "final_entry"
 
 
@@ -83,7 +84,7 @@ class _Reading(NamedTuple):
     last_entry: int
     ending: np.ndarray
 
-    def hypothesis(self, text: str, ids: tuple[int, ...], words: tuple[Word, ...]) -> Hypothesis:
+    def hypothesis(self, text: str, ids: tuple[int, ...], words: Any) -> Hypothesis:
         return Hypothesis(text, ids, -self.cost, self.acoustic_score, self.lm_score, words)
 
 
@@ -171,13 +172,26 @@ class Searches:
             reading = heapq.heappop(waiting)
             own = self._trace(sequence, reading.last_entry)
             whole = np.concatenate([own, reading.ending])
-            ids, words, _, starts = self._spelled(history, whole, reading.choice)
-            hypothesis = reading.hypothesis(" ".join([word.text for word in words]), tuple(ids), tuple(words))
+            hypothesis, starts = self._written(reading, history, whole)
             if (key := hypothesis.text if self.plan.prunes else (hypothesis.ids, hypothesis.text)) not in found:
                 found[key] = Found(hypothesis, reading.lm_state, starts)
                 for other in _alternatives(history, reading, whole, len(own), serials) if len(found) < count else ():
                     heapq.heappush(waiting, other)
         return list(found.values())
+
+    def _written(self, reading: _Reading, history: np.ndarray, entries: np.ndarray) -> tuple[Hypothesis, np.ndarray]:
+        """Also its ids' first frames."""
+        if self.plan.language.spelled:
+            ids, words, _, starts = self._spelled(history, entries, reading.choice)
+            text = " ".join([word.text for word in words])
+            return reading.hypothesis(text, tuple(ids), tuple(words)), np.array(starts)
+        vocabulary, own = self.plan.vocabulary, history.take(entries[history["token"][entries] != FORK])
+        ids = own["token"].tolist()
+
+        def timed() -> tuple[Word, ...]:
+            return tuple(timed_words(vocabulary._group(ids), *[own[name].tolist() for name in _TIMES]))
+
+        return reading.hypothesis(vocabulary._text(ids), tuple(ids), timed), own["start"]
 
     def best_so_far(self) -> Hypothesis | None:
         """The first sequence's best. Only what follows a past that an earlier call found is traced and spelled."""
@@ -208,12 +222,12 @@ class Searches:
         entries, labels = entries[labels != FORK], labels[labels != FORK]
         ids = (labels % len(vocabulary) if lexicon else labels).tolist()
         groups = lexicon.group(labels.tolist(), choice) if lexicon else vocabulary._group(ids)
-        fields = [history[name][entries].tolist() for name in ("start", "end", "confidence")]
+        fields = [history[name][entries].tolist() for name in _TIMES]
         return ids, timed_words(groups, *fields), groups, fields[0]
 
     def _beam(self, sequence: int) -> list[_Reading]:
         """Best first, and so a heap."""
-        prefixes, hopes = self.searches[["prefixes", "hopes"]][sequence].tolist()
+        prefixes, hopes = self.searches["prefixes"][sequence], self.searches["hopes"][sequence]
         beam = self.beams[sequence, :prefixes]
         rows = list(zip(*[beam[name].tolist() for name in _FINALS], strict=True))
         if hopes:

@@ -66,9 +66,9 @@ class CTCDecoder:
             scores[..., self._silence] += self._sil_score
         return scores, torch.tensor(scores).logsumexp(-1).double().numpy()
 
-    def _converted(self, found: Hypothesis, starts: list[int], sums: np.ndarray) -> CTCHypothesis:
+    def _converted(self, found: Hypothesis, starts: np.ndarray, sums: np.ndarray) -> CTCHypothesis:
         """torchaudio's path has a frame of silence added at each end."""
-        tokens, steps = [*found.ids], [start + 1 for start in starts]
+        tokens, steps = [*found.ids], (starts + 1).tolist()
         if tokens[:1] == [self._silence] and steps[0] == 1:
             tokens, steps = tokens[1:], steps[1:]
         if not (tokens[-1:] == [self._silence] and steps[-1] == len(sums)):

@@ -75,6 +75,20 @@ def timed_words(
     return words
 
 
+class _OnDemand:
+    """A field that may be given as a function, which is called when the field is first read."""
+
+    def __get__(self, owner: object, _class: type) -> object:
+        if owner is None:
+            return self
+        if callable(words := vars(owner)["words"]):
+            words = vars(owner)["words"] = words()
+        return words
+
+    def __set__(self, owner: object, words: object) -> None:
+        vars(owner)["words"] = words
+
+
 @dataclass(frozen=True)
 class Hypothesis:
     """One reading of an input. Scores are natural logarithms; `acoustic_score` sums over all alignments."""
@@ -85,3 +99,10 @@ class Hypothesis:
     acoustic_score: float
     lm_score: float
     words: tuple[Word, ...]
+
+    def __getstate__(self) -> dict[str, object]:
+        return vars(self) | {"words": self.words}
+
+
+# Timing the words takes a third of a short search, and many callers want only the text.
+Hypothesis.words = _OnDemand()  # type: ignore[assignment]

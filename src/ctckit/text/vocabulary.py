@@ -62,7 +62,7 @@ class Vocabulary:
         texts = [pieces.GAP if token == self.separator else self._scheme.text(token) for token in self.tokens]
         texts = [text.lower() for text in texts] if self._lower_case else texts
         texts[self.blank] = ""
-        self._parts = list(map(pieces.parts_of, texts))
+        self._texts, self._parts = texts, list(map(pieces.parts_of, texts))
         self._has_bytes = pieces.has_bytes("".join(texts))
         # Special tokens lend no letters, and a byte is the last resort for spelling.
         special = [index for index in labels if pieces.is_special(self.tokens[index])]
@@ -181,6 +181,11 @@ class Vocabulary:
                     positions.append(position)
         words = [*words, (word, positions)] if word else words
         return [(pieces.whole(word), at) for word, at in words] if self._has_bytes else words
+
+    def _text(self, ids: Sequence[int]) -> str:
+        """`decode` for labels that are known to be classes."""
+        text = " ".join(filter(None, "".join([self._texts[index] for index in ids]).split(pieces.GAP)))
+        return pieces.whole(text) if self._has_bytes else text
 
     def _can_spell(self, text: str) -> bool:
         """Whether each character is among the tokens' letters, whole or byte by byte."""

@@ -14,7 +14,8 @@ import numpy as np
 from ctckit.runtime.arrays import addresses_of
 from ctckit.runtime.files import replacing
 from ctckit.text.ngram import tables
-from ctckit.text.ngram.tables import HIGHEST_ORDER, MOST_NODES, NO_PROBABILITY, Marks, Tables
+from ctckit.text.ngram.layout import NO_PROBABILITY
+from ctckit.text.ngram.tables import HIGHEST_ORDER, MOST_NODES, Marks, Tables
 from ctckit.text.unicode import marked_encoding
 
 LONGEST_LINE_BYTES = 1 << 20

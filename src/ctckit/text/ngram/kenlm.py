@@ -14,7 +14,8 @@ import numpy as np
 
 from ctckit.runtime.sizes import ceil_div, round_up
 from ctckit.text.ngram import tables
-from ctckit.text.ngram.tables import LEVEL, MOST_NODES, STATE_BITS, Mapped, Marks
+from ctckit.text.ngram.layout import LEVEL, NO_PROBABILITY
+from ctckit.text.ngram.tables import MOST_NODES, STATE_BITS, Mapped, Marks
 
 MAGIC = b"mmap lm http://k"
 _TITLE = b"mmap lm http://kheafield.com/code format version 5\n"
@@ -72,7 +73,7 @@ def read(file: IO[bytes]) -> tuple[Mapped, Marks, int]:
     if np.isnan(unigrams).any():
         raise ValueError("its unigrams are damaged")
     word_starts = np.concatenate([[0], ends - np.arange(len(ends))])
-    model = Mapped(content, levels, unigrams.clip(tables.NO_PROBABILITY), word_starts, spelled[spelled != 0])
+    model = Mapped(content, levels, unigrams.clip(NO_PROBABILITY), word_starts, spelled[spelled != 0])
     return model, tables.marks_of(model)._replace(unknown=0), zlib.crc32(spelled.data, zlib.crc32(levels.tobytes()))
 
 

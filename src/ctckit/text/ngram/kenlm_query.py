@@ -14,7 +14,7 @@ from ctckit.runtime.compiler import Pointer
 from ctckit.runtime.cpu.hashing import next_slot
 from ctckit.runtime.cpu.kernel import inline, noinline
 from ctckit.runtime.cpu.records import Record
-from ctckit.text.ngram.tables import NO_PROBABILITY
+from ctckit.text.ngram.layout import NO_PROBABILITY
 
 _KEY_FACTOR, _WORD_FACTOR = 8978948897894561157, 17894857484156487943 - 2**64
 _LARGEST_SCORE = 1e6

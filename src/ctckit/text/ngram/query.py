@@ -11,7 +11,7 @@ from ctckit.runtime.cpu.hashing import SEED, home_slot, mixed, next_slot
 from ctckit.runtime.cpu.kernel import Bytes, Float32s, Float64s, Int32s, Int64s, Kernel, inline, noinline
 from ctckit.runtime.cpu.memory import is_null
 from ctckit.text.ngram import kenlm_query
-from ctckit.text.ngram.tables import LEVEL
+from ctckit.text.ngram.layout import LEVEL
 
 
 class Model(NamedTuple):

@@ -11,12 +11,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ctckit.runtime.arrays import addresses_of, record
+from ctckit.runtime.arrays import addresses_of
 
 MOST_NODES = 2**31 - 1
 HIGHEST_ORDER = 255
 STATE_BITS = 127  # a kernel holds a state in two words
-NO_PROBABILITY = -100.0  # log10, of <unk> in a model that lacks it, as in KenLM
 # KenLM's tables take 24 bytes for each n-gram and 18 in the highest order. Ours take 20 and 12 over this.
 _FULLNESS = 0.88
 _GREATEST_FULLNESS = 0.92  # with the contexts that a file left out; past it, searches soon run through a whole table
@@ -42,14 +41,6 @@ class Tables(NamedTuple):
 
     def state_after(self, word: int) -> int:
         return word
-
-
-# One order of a KenLM binary. `start` and the last three are offsets into the file. `size` is a record's, in bytes, or
-# in bits for a trie's n-grams. Only a trie has the fields that count bits.
-LEVEL = record(
-    longs="start count size word_bits probability_bits backoff_bits pointer_bits high_count "
-    "highs probability_centres backoff_centres"
-)
 
 
 class Mapped:
