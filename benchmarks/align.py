@@ -1,25 +1,32 @@
 """Forced alignment against torchaudio on a GPU, and ctc-forced-aligner's kernel on the CPU; one utterance a call.
 
-The peer must be installed: `pip install --no-deps ctc-forced-aligner` is enough for the CPU.
+The peer must be installed: `pip install --no-deps ctc-forced-aligner` is enough for the CPU. Segments are compared
+with ctc-segmentation's, if that is installed.
 """
 
+import functools
 import importlib.util
 import runpy
 import tracemalloc
 from pathlib import Path
 
+import numpy as np
 import torch
 
 import ctckit
-from benchmarks import timing
+from benchmarks import DATA, timing
+from tests.align.transcripts import faulty, mistakes
 
 SHAPES = {"asr-char": (800, 32, 32, 200), "long": (20_000, 1, 32, 5000), "one hour": (180_000, 1, 32, 50_000)}
+EMISSIONS = DATA / "speech" / "wav2vec2-emissions.npz"
 
 
 def tables(device):
     if importlib.util.find_spec("torchaudio" if device.type == "cuda" else "ctc_forced_aligner"):
         yield "Forced alignment", (measure(name, device) for name in ("asr-char", "long"))
     yield "Forced alignment of an hour", (hour(device) for _ in range(1))
+    if device.type == "cpu" and EMISSIONS.exists():
+        yield "Cutting a recording into utterances", segments(device)
 
 
 def problem(name, device):
@@ -67,3 +74,43 @@ def hour(device):
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     return {"shape": "one hour", "ms": time / 1e3, "peak MB": peak / 2**20}
+
+
+def own_segments(scores, texts, tokens):
+    found = ctckit.align_segments(scores, texts, ctckit.Vocabulary(tokens))
+    return [(each.start, each.end, each.score) for each in found]
+
+
+def peers_segments(scores, texts, tokens):
+    import ctc_segmentation as peer
+
+    # Free blanks between lines are its own way to pass over speech that no line covers.
+    settings = peer.CtcSegmentationParameters(char_list=tokens, index_duration=1.0, blank_transition_cost_zero=True)
+    ids = [np.array(ctckit.Vocabulary(tokens).encode(text.upper().strip("."))) for text in texts]
+    truth, starts = peer.prepare_token_list(settings, ids)
+    timings, probabilities, _ = peer.ctc_segmentation(settings, scores, truth)
+    return peer.determine_utterance_segments(settings, starts, probabilities, timings, texts)
+
+
+def segments(device):
+    """Lines that are misplaced or misjudged in faulty transcripts. The peer is given its best threshold for each."""
+    with np.load(EMISSIONS) as file:
+        scores, tokens = torch.tensor(file["logits"]).float().log_softmax(1).numpy(), file["vocab"].tolist()
+        references, lengths = file["references"].tolist(), file["lengths"].tolist()
+    tools = {"ctckit": (own_segments, [-1])}
+    if importlib.util.find_spec("ctc_segmentation"):
+        tools["ctc-segmentation"] = peers_segments, -np.arange(0.25, 10, 0.25)
+    for copies, seeds in ((1, 10), (9, 1)):
+        cases, joined = [faulty(references * copies, seed) for seed in range(seeds)], np.tile(scores, (copies, 1))
+        for name, (find, thresholds) in tools.items():
+            routes = [functools.partial(find, joined, [text for text, _ in lines], tokens) for lines in cases]
+            wrong = [
+                min(
+                    mistakes(lines, [own[:2] if own[2] >= least else None for own in found], lengths * copies, 25)
+                    for least in thresholds
+                )
+                for lines, found in zip(cases, (route() for route in routes), strict=True)
+            ]
+            row = {"tool": name, "minutes": len(joined) / 3000, "lines": str(sum(map(len, cases)))}
+            seconds = timing.wall_times(routes[:1], device, rounds=1)[0] / 1e6
+            yield row | {"wrong": str(sum(wrong)), "most in one": str(max(wrong)), "s": seconds}

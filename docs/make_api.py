@@ -18,7 +18,7 @@ SECTIONS = {
     "Recurrent layers in JAX": "jax.lstm jax.gru",
     "Switching a model over": "accelerate restore patch_torch",
     "Beam search": "BeamDecoder beam.BeamStream Hypothesis NgramLM",
-    "Alignment": "forced_align Alignment align_text",
+    "Alignment": "forced_align Alignment align_text align_segments Segment",
     "Text": "Vocabulary Word error_rates ErrorRates",
     "Recognisers": "Recognizer",
 }

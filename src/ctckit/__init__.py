@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from ctckit import jax as jax
     from ctckit import nn as nn
     from ctckit.align import forced_align as forced_align
+    from ctckit.align.segments import align_segments as align_segments
     from ctckit.align.text import align_text as align_text
     from ctckit.beam import BeamDecoder as BeamDecoder
     from ctckit.greedy import greedy_decode as greedy_decode
@@ -33,6 +34,7 @@ if TYPE_CHECKING:
     from ctckit.text.ngram import NgramLM as NgramLM
     from ctckit.text.results import Alignment as Alignment
     from ctckit.text.results import Hypothesis as Hypothesis
+    from ctckit.text.results import Segment as Segment
     from ctckit.text.results import Tokens as Tokens
     from ctckit.text.results import Word as Word
     from ctckit.text.vocabulary import Vocabulary as Vocabulary
@@ -44,6 +46,7 @@ __version__ = "0.2.0"
 
 _MODULES = {
     "align": ["forced_align"],
+    "align.segments": ["align_segments"],
     "align.text": ["align_text"],
     "beam": ["BeamDecoder"],
     "greedy": ["greedy_decode"],
@@ -53,7 +56,7 @@ _MODULES = {
     "sequence": ["sequence_last", "sequence_mask", "sequence_reverse"],
     "text.error_rates": ["ErrorRates", "error_rates"],
     "text.ngram": ["NgramLM"],
-    "text.results": ["Alignment", "Hypothesis", "Tokens", "Word"],
+    "text.results": ["Alignment", "Hypothesis", "Segment", "Tokens", "Word"],
     "text.vocabulary": ["Vocabulary"],
     "transducer": ["joint_transducer_loss", "transducer_loss", "transducer_loss_and_grad"],
 }

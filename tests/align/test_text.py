@@ -2,8 +2,9 @@ import numpy as np
 import pytest
 
 from ctckit import Vocabulary, align_text
-from ctckit.align.text import _Speller
+from ctckit.align.spelling import Speller
 from tests.beam.cases import emissions, spelled
+from tests.helpers import optional
 
 SPEECH = Vocabulary(["_", "<unk>", "|", *"ABCDEFGHIJKLMNOPQRSTUVWXYZ'"])
 
@@ -58,7 +59,7 @@ CAPITALS = SPEECH.tokens
     ],
 )
 def test_spellings(tokens, word, spelling):
-    assert "".join([*tokens, "*"][label] for label in _Speller(Vocabulary(tokens)).labels(word)) == spelling
+    assert "".join([*tokens, "*"][label] for label in Speller(Vocabulary(tokens)).labels(word)) == spelling
 
 
 def test_untranscribed_speech_at_the_ends_is_skipped_on_request():
@@ -84,3 +85,29 @@ def test_real_speech_with_every_tenth_word_hidden_and_the_ends_untranscribed(rea
     found = align_text(scores, text, vocabulary, skip_ends=True)
     errors = np.array([max(abs(a.start - b.start), abs(a.end - b.end)) for a, b in zip(found, want, strict=True)])
     assert (errors <= 2).mean() > 0.98 and errors[0] == errors[-1] == 0
+
+
+@pytest.mark.parametrize(
+    "tokens, text, spelling",
+    [
+        ("_|iıkrz", "KIR İz", "kır|iz"),
+        ("_|IİKRZ", "kır iz", "KIR|İZ"),
+        ("_|ikrz", "KIR İz", "kir|iz"),
+        ("_|οδσς", "ΣΟΔΟΣ", "σοδος"),
+    ],
+)
+def test_letter_case_follows_the_vocabulary(tokens, text, spelling):
+    assert "".join(tokens[label] for label in Speller(Vocabulary(tokens), text).target(text.split())[0]) == spelling
+
+
+def test_other_scripts_are_romanised_and_keep_their_words():
+    optional("uroman")
+    found = spans("PRIVET_|MIR|NIHAO", "Привет, мир! 你好", romanize=True)
+    assert found == [(0, 6, False), (8, 11, False), (12, 17, False)]
+
+
+def test_a_tokenizer_chooses_the_pieces():
+    vocabulary, ids = Vocabulary(["_", "<s>", "<unk>", "▁ab", "▁a", "b", "c"]), {"ab": [1, 4, 5], "c": [1, 2]}
+    assert spans(["▁a", "b", "▁ab", "c"], "AB! c", vocabulary, tokenizer=ids.get) == [(0, 2, False), (2, 4, True)]
+    with pytest.raises(ValueError, match="tokenizer gives 7 for 'c'"):
+        spans("c", "c", vocabulary, tokenizer=lambda text: [7])

@@ -147,7 +147,7 @@ def test_beam_search_options(command, tmp_path):
         reading = json.loads(command("recognize", MODEL, LINE, "--format", "json", *options).out)
         bonus = reading["score"] - reading["acoustic_score"] - 0.5 * reading["lm_score"]
         assert reading["text"] == TEXT and bonus == pytest.approx(
-            {"--beam": 0, "--lm": 4.5, "--hotword": 6}[options[0]]
+            {"--beam": 0, "--lm": 4.5, "--hotword": 20}[options[0]]
         )
     assert "ctckit: warning: 0% of the hotwords" in command("recognize", MODEL, LINE, "--hotword", "é").err
 

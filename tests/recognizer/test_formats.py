@@ -25,7 +25,7 @@ def test_subrip():
     cues = list(optional("srt").parse(written := formats.subrip(transcript())))
     assert " ".join(cue.content for cue in cues).replace("\u2060", "").split() == AWKWARD.split()
     assert cues[0].start.total_seconds() == 3599 and "<b>" not in written and "{\\" not in written
-    assert "&amp; & -->" in " ".join(written.split()) and "<unk>" in written
+    assert "&amp; & -->" in " ".join(written.split()) and "<unk>" not in written
 
 
 def test_webvtt():
@@ -59,3 +59,33 @@ def test_cues_are_readable():
     for (start, end, lines), following in zip(cues, [*cues[1:], (1e9,)], strict=True):
         assert start < end <= min(start + 7, following[0]) and len(lines) <= 2 and max(map(len, lines)) <= 42
     assert len(cues) < 2000 / 3
+
+
+def cue_lines(text, seconds=0.45):
+    words = [TimedWord(word, seconds * at, seconds * (at + 1), 1, False) for at, word in enumerate(text.split())]
+    return list(formats.cues(Transcript("", 99, words)))
+
+
+@pytest.mark.parametrize(
+    "sentences",
+    [
+        ["They all asked Dr. Owl, J. R. Fox and the U.S. Navy.", "So, then, did I.", "Why?"],
+        ["चाय बहुत गरम है।", "هل هذا هو البيت؟", "Նա շատ լավ է։", "«Il fait très beau.»", "end"],
+    ],
+)
+def test_where_sentences_end(sentences):
+    assert [" ".join(lines) for *_, lines in cue_lines(" ".join(sentences))] == sentences
+
+
+@pytest.mark.parametrize("text", ["小猫在门口「睡觉」，" * 30, "แมวนอนอยู่หน้าประตู" * 20, "x" * 300])
+def test_scripts_without_spaces_keep_to_the_limits(text):
+    cues = cue_lines(text, 30)
+    lines = [line for *_, own in cues for line in own]
+    assert "".join(lines) == text and max(map(len, lines)) <= 42 and all(end - start < 7.001 for start, end, _ in cues)
+    assert not any(line[0] in "」，ู่" or line[-1] in "「แ" for line in lines)
+
+
+@pytest.mark.parametrize("word", ["<unk>", "<laughs>", "{y:i}a", "a\\Nb", "<3>"])
+def test_subrip_breaks_up_what_players_would_drop(word):
+    text = formats.subrip(Transcript("", 2, [TimedWord(word, 0, 1, 1, False)])).split("\n")[2]
+    assert text.replace("\u2060", "") == word != text

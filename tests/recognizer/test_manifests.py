@@ -34,6 +34,10 @@ FORMS = {
     "headless.tsv": "".join(f"{path}\t{text}\n" for path, text in ROWS),
     "windows.csv": table([(path.replace("/", "\\"), text.replace(" ", "\n")) for path, text in reversed(ROWS)]),
     "breaks.tsv": table([(path, text.replace(" ", "\n")) for path, text in ROWS], delimiter="\t"),
+    "headless.csv": "Lines of a book\n" + table([(*row, "", "") for row in ROWS], None),
+    "quotes.csv": table(header=None, quoting=csv.QUOTE_ALL),
+    "labels.csv": "filename,words\n" + "".join(f"{path},{text}\n" for path, text in ROWS),
+    "list.json": json.dumps([{"image": path, "text": text, "words": 3} for path, text in ROWS], indent=1),
     "lines.jsonl": "\ufeff" + objects(),
     "nemo.json": objects(duration=1.5).encode("utf-16"),
 }
@@ -78,7 +82,17 @@ def test_bad_rows_are_named_and_skipped(lines):
     )
     found, skipped = read(write(lines, "m.jsonl", "\n".join(rows)))
     assert [line.text for line in found] == ["1.50"] and len(skipped) == 3
-    assert "more cells" in read(write(lines, "m.csv", "book/0.png,a, b\nbook/1.png,c"))[1]["m.csv, line 1"]
+
+
+@pytest.mark.parametrize("separator", "\t,;| ")
+@pytest.mark.parametrize(
+    "texts",
+    [["image", "File"], ["a, b", "c; d"], ["path,text", "x"], ['"open', 'shut" b.png'], ["a|b", "{x}"], ["[", "a.txt"]],
+)
+def test_a_label_never_upsets_a_headerless_list(lines, separator, texts):
+    content = "".join(f"book/{at}.png{separator}{text}\r\n" for at, text in enumerate(texts))
+    found, skipped = read(write(lines, "m.txt", content))
+    assert [line.text for line in found] == texts and not skipped
 
 
 @pytest.mark.parametrize(
@@ -92,7 +106,9 @@ def test_bad_rows_are_named_and_skipped(lines):
         ("m.csv", "path,speaker\nbook/0.png,Ann", "no header with a column of files"),
         ("m.csv", 'path,text\nbook/0.png,"a\nbook/1.png,b"', "closes on line 3 takes in other rows"),
         ("m.csv", "path,text\n", "no rows with both"),
-        ("m.json", "[]", "one object on each line"),
+        ("m.json", "[]", "no rows with both"),
+        ("m.json", '{\n"a": {"wav"', "not whole JSON"),
+        ("m.txt", "a.png|Ann|a\nb.png|Bob|b", "3 columns; add a header"),
         ("m.csv", "path,text\na.png,a\nb.wav,b", "both images and recordings"),
     ],
 )
@@ -121,3 +137,58 @@ def test_the_layouts_of_speech_corpora(tmp_path):
     (clips / "1-2-1.LAB").write_text("ca")
     for path in (voice, nemo, clips):
         assert [line[1:] for line in contents(read(path)[0])] == [line[1:] for line in contents(librispeech)]
+
+
+def speechbrain(wav):
+    return {
+        "u1": {"wav": wav(0, 6400), "length": 0.4, "words": "ab"},
+        "u2": {"wav": wav(6400, 12800), "length": 0.4, "words": "ca"},
+    }
+
+
+TOOLKITS = {
+    "kaldi": {"wav.scp": "u1 wavs/u1.wav\nu2 flac -c -d -s wavs/u2.wav |\n", "text": "u1 ab\r\n\r\nu2\tca\r\n"},
+    "segments": {"wav.scp": "r wavs/all.wav", "text": "u1 ab\nu2 ca", "segments": "u2 r 0.4 -1\nu1 r 0.00 0.40"},
+    "ljspeech": {"metadata.csv": 'u1|"1|ab\nu2|2|ca\n'},
+    "wenet": {
+        "data.list": '{"wav": "wavs/u1.wav", "txt": "ab"}\n'
+        '{"wav": "wavs/all.wav", "txt": "ca", "start": 0.4, "end": 0.8}'
+    },
+    "speechbrain": {
+        "a.csv": "ID,duration,wav,start,stop,wrd\n"
+        "1,0.4,$data_root/wavs/all.wav,0,6400,ab\n2,0.4,wavs/all.wav,6400,12800,ca"
+    },
+    "speechbrain-json": {
+        "a.json": json.dumps(
+            speechbrain(lambda a, b: {"file": "{data_root}/wavs/all.wav", "start": a, "stop": b}), indent=2
+        )
+    },
+    "clock": {"a.csv": "File;Start Time;End Time;Text\nwavs/all.wav;0:00;0,4;ab\nwavs/all.wav;00:00:00.4;0:00,8;ca"},
+    "duration": {"a.tsv": "path\tstart\tduration\ttext\nwavs/all.wav\t0\t.4\tab\nwavs/all.wav\t.4\t.4\tca"},
+    "transcripts": {"a.csv": "wavs/u1.wav,1.txt\nwavs/u2.wav,2.TXT", "1.txt": "ab", "2.TXT": "0 6400 ca\n"},
+    "timit": {"wavs/u1.TXT": "0 6400 ab\n", "wavs/u2.TXT": "0 6400 ca\n"},
+}
+
+
+@pytest.mark.parametrize("name", TOOLKITS)
+def test_other_toolkits_lists(tmp_path, name):
+    (tmp_path / "wavs").mkdir()
+    for stem, text in (("u1", "ab"), ("u2", "ca"), ("all", "abca")):
+        soundfile.write(tmp_path / "wavs" / f"{stem}.wav", tones(text), 16000)
+    want = contents(read(write(tmp_path, "clean.csv", "wavs/u1.wav,ab\nwavs/u2.wav,ca"))[0])
+    first, *_ = (write(tmp_path, *pair) for pair in TOOLKITS[name].items())
+    found, skipped = read(first if first.stem == "a" else tmp_path)
+    assert sorted(line[1:] for line in contents(found)) == [line[1:] for line in want] and len(skipped) == (
+        name == "timit"
+    )
+
+
+def test_a_root_and_what_is_wrong_in_kaldis_lists(tmp_path):
+    (folder := tmp_path / "data" / "train").mkdir(parents=True)
+    soundfile.write(tmp_path / "a.wav", tones("ab"), 16000)
+    write(folder, "wav.scp", f"u1 a.wav\nu2 touch {tmp_path}/ran |")
+    write(folder, "text", "u1 ab\nu2 a\nu3 b")
+    with pytest.raises(ValueError, match="pass --root"):
+        read(folder)
+    found, skipped = read(folder.parent, "train", root=tmp_path)
+    assert len(found) == 1 and "none is run" in skipped["text, line 2"] and "no whole entry" in skipped["text, line 3"]

@@ -1,8 +1,6 @@
-"""Recordings: reading them, recognising and aligning them, and training on them."""
+"""Recordings: recognising and aligning them, and training on them."""
 
-import io
 import json
-import struct
 import tarfile
 import tracemalloc
 
@@ -19,31 +17,7 @@ from tests.beam.cases import emissions
 from tests.helpers import optional
 from tests.recognizer.conftest import tones
 from tests.recognizer.test_model import SPEECH_MODEL
-
-TEXT = "cab ba"
-
-
-def encoded(rate, channels, kind, subtype=None):
-    samples = np.repeat(tones(TEXT, rate)[:, None], channels, 1)
-    soundfile.write(file := io.BytesIO(), samples, rate, subtype, format=kind)
-    return file.getvalue()
-
-
-@pytest.mark.parametrize(
-    "form",
-    [
-        (16000, 1, "WAV"),
-        (44100, 2, "WAV", "FLOAT"),
-        (8000, 1, "WAV"),
-        (96000, 6, "FLAC"),
-        (22050, 2, "OGG"),
-        (48000, 2, "MP3"),
-    ],
-    ids=str,
-)
-def test_every_form_of_a_recording_reads_alike(form):
-    samples, want = audio.read(audio.Clip(encoded(*form)), 16000), tones(TEXT)
-    assert len(samples) == len(want) and np.abs(samples - want).max() < (0.1 if form[2] in ("OGG", "MP3") else 1e-3)
+from tests.recognizer.test_sound import TEXT, WAVE
 
 
 def test_arrays():
@@ -51,42 +25,6 @@ def test_arrays():
     inputs = [stereo, stereo.T, torch.tensor(stereo), (stereo[0] * 30000).astype(np.int16)]
     assert [found.text for found in model.recognize(inputs, sample_rate=8000)] == [TEXT] * 4
     assert model.recognize(np.zeros(1))[0].text == ""
-
-
-def noise(kind):
-    soundfile.write(file := io.BytesIO(), 0.1 * np.random.default_rng(0).normal(size=200_000), 16000, format=kind)
-    return file.getvalue()
-
-
-WAVE, MP3, OGG = encoded(16000, 1, "WAV"), noise("MP3"), noise("OGG")
-
-
-def test_blocks_join_without_a_seam_and_a_piped_wave_is_whole(monkeypatch):
-    monkeypatch.setattr(audio, "_BLOCK_SAMPLES", 7001)
-    np.testing.assert_allclose(audio.read(audio.Clip(MP3), 16000), soundfile.read(io.BytesIO(MP3))[0], atol=1e-6)
-    assert len(audio.read(audio.Clip(WAVE[:40] + b"\xff" * 4 + WAVE[44:]), 16000)) == len(tones(TEXT))
-
-
-@pytest.mark.parametrize(
-    "source, message",
-    [
-        (b"", "not a WAV"),
-        (WAVE[:44], "empty"),
-        (WAVE[:24] + struct.pack("<I", 1) + WAVE[28:], "sample rate is 1 Hz"),
-        (encoded(16000, 1, "FLAC")[:3000], "damaged"),
-        (WAVE[:9000], "stops before its end"),
-        (MP3[: len(MP3) // 2], "stops before its end"),
-        (OGG[: len(OGG) * 3 // 4], "stops before its end"),
-        (MP3 * 2, "only its first"),
-        (OGG + noise("OGG"), "only its first"),
-        (np.array([0, np.nan]), "NaN"),
-        (np.broadcast_to(np.float32(0), 25 * 3600 * 16000), "limit of 24 hours"),
-    ],
-    ids=range(11),
-)
-def test_bad_recordings(source, message):
-    with pytest.raises(ValueError, match=message):
-        audio.read(audio.Clip(source), 16000)
 
 
 def test_a_long_recording_is_read_in_windows_and_never_whole(command, tmp_path):

@@ -80,46 +80,61 @@ def _wildcard_score(job: Aligning, blank: float) -> float:
     return max(blank - job.penalty * SILENCE_SHARE, -job.penalty)
 
 
+@inline
+def step(job: Aligning, own: Lattice, frame: int, start: int, last: int, choices: Pointer, base: int) -> float:
+    """One frame for pairs `start` to `last`. It records choices from pair `base` on, unless that is negative.
+
+    Returns the score for passing over the frame, whatever is said in it.
+    """
+    row = own.rows + frame * job.frame_stride
+    blank, top = row[job.blank] - own.tops[frame], own.tops[frame]
+    for index in range(own.used_count):
+        own.emissions[own.used[index]] = row[own.used[index]] - top
+    own.emissions[job.classes] = _wildcard_score(job, blank)
+    below = load(own.labels + (start - LANES))
+    for pair in range(start, last + 1, LANES):
+        blanks, labels = load(own.blanks + pair), load(own.labels + pair)
+        previous, below = shift_up(below, labels), labels
+        entering = maximum(previous + load(own.barriers + pair), blanks)
+        if base >= 0:
+            choices[(pair - base) // LANES] = lane_bits(previous > blanks) | lane_bits(entering > labels) << 16
+        store(own.blanks + pair, maximum(previous, blanks) + blank)
+        store(own.labels + pair, maximum(entering, labels) + gather(own.emissions, own.target + pair))
+    return max(blank, -job.penalty)
+
+
+@inline
+def step_back(own: Lattice, choices: Pointer, base: int, state: int) -> int:
+    """The state a frame earlier. Label i is state 2i + 1."""
+    pair = state >> 1
+    choice = choices[(pair - base) // LANES] >> (pair & (LANES - 1))
+    if state & 1 == 0:
+        return state - (choice & 1)
+    return state - (choice >> 16 & 1) * (1 + (choice & 1 if own.barriers[pair] == 0 else 0))
+
+
 @noinline
 def _sweep(
     job: Aligning, own: Lattice, first: int, end: int, lowest: int, highest: int, horizon: int, base: int
 ) -> None:
     """Frames `first` to `end`, for paths that are in pairs `lowest` to `highest` at frame `horizon`.
 
-    Choices are recorded from pair `base` on, unless it is negative. Pairs that those paths cannot pass go stale.
+    Pairs that those paths cannot pass go stale.
     """
     for frame in range(first, end):
-        row = own.rows + frame * job.frame_stride
-        blank, top = row[job.blank] - own.tops[frame], own.tops[frame]
-        for index in range(own.used_count):
-            own.emissions[own.used[index]] = row[own.used[index]] - top
-        own.emissions[job.classes] = _wildcard_score(job, blank)
         before_first, before_last = own.blanks[0], max(own.blanks[own.size], own.labels[own.size - 1])
-        start = max(lowest - (horizon - frame), 0) & -LANES
-        below, choices = load(own.labels + (start - LANES)), own.choices + (frame - first) * job.choice_stride
-        for pair in range(start, min(highest, frame) + 1, LANES):
-            blanks, labels = load(own.blanks + pair), load(own.labels + pair)
-            previous, below = shift_up(below, labels), labels
-            entering = maximum(previous + load(own.barriers + pair), blanks)
-            if base >= 0:
-                choices[(pair - base) // LANES] = lane_bits(previous > blanks) | lane_bits(entering > labels) << 16
-            store(own.blanks + pair, maximum(previous, blanks) + blank)
-            store(own.labels + pair, maximum(entering, labels) + gather(own.emissions, own.target + pair))
+        start, choices = max(lowest - (horizon - frame), 0) & -LANES, own.choices + (frame - first) * job.choice_stride
+        passed = step(job, own, frame, start, min(highest, frame), choices, base)
         if job.skip_ends:
-            passed = max(blank, -job.penalty)
             own.blanks[0], own.blanks[own.size] = before_first + passed, before_last + passed
 
 
 @inline
 def _trace(job: Aligning, own: Lattice, first: int, end: int, base: int, state: int, states: Pointer) -> int:
-    """From the state at the segment's last frame to the one before its first. Label i is state 2i + 1."""
+    """From the state at the segment's last frame to the one before its first."""
     for frame in range(end - 1, first - 1, -1):
-        states[frame], pair = state, state >> 1
-        choice = own.choices[(frame - first) * job.choice_stride + (pair - base) // LANES] >> (pair & (LANES - 1))
-        if state & 1 == 0:
-            state -= choice & 1
-        elif choice >> 16 & 1:
-            state -= 1 + (choice & 1 if own.barriers[pair] == 0 else 0)
+        states[frame] = state
+        state = step_back(own, own.choices + (frame - first) * job.choice_stride, base, state)
     return state
 
 

@@ -10,7 +10,7 @@ import typer
 from typer import Argument, Option
 
 import ctckit
-from ctckit.cli import reading, training
+from ctckit.cli import aligning, reading, training
 from ctckit.cli.options import Overwrite, Split, check_new_file
 from ctckit.cli.status import INTERRUPTED
 from ctckit.runtime import cache
@@ -40,8 +40,10 @@ def options(version: Annotated[bool, Option("--version", help="Print the version
         raise typer.Exit
 
 
-for command in (training.demo, training.train, reading.evaluate, reading.recognize, reading.tune, reading.align):
+for command in (training.demo, training.train, reading.evaluate, reading.recognize, reading.tune):
     app.command()(command)
+app.command()(aligning.align)
+app.command()(aligning.segment)
 
 
 @app.command()
@@ -76,7 +78,9 @@ def lm(
 
 
 def _sentences(path: Path, split: str | None) -> Iterable[str]:
-    is_data = path.is_dir() or re.search(r"\.(tar(\.\w+)?|tgz|zip|([ct]sv|jsonl?|ndjson)(\.gz)?)$", path.name.lower())
+    is_data = path.is_dir() or re.search(
+        r"\.(tar(\.\w+)?|tgz|zip|([ct]sv|jsonl?|ndjson|list|scp)(\.gz)?)$", path.name.lower()
+    )
     if not (is_data or split):
         return text_lines(path)
     from ctckit.cli import progress

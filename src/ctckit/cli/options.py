@@ -15,6 +15,9 @@ Model = Annotated[
     Path, Argument(metavar="MODEL", help="A folder that `ctckit train` wrote, or a Hugging Face CTC speech model.")
 ]
 Split = Annotated[str | None, Option(metavar="NAME", help="Use only what lies under a folder of this name.")]
+Root = Annotated[
+    Path | None, Option(metavar="FOLDER", help="Where a list's relative paths begin. By default the list's folder.")
+]
 Device = Annotated[str | None, Option(metavar="D", help="cpu, cuda or cuda:N. By default the GPU, if there is one.")]
 Workers = Annotated[
     int | None,
@@ -51,6 +54,10 @@ class Format(enum.StrEnum):
     VTT = "vtt"
     CTM = "ctm"
     TEXTGRID = "textgrid"
+
+    @property
+    def is_subtitles(self) -> bool:
+        return self in (Format.SRT, Format.VTT)
 
 
 OutputFormat = Annotated[Format, Option("--format", case_sensitive=False, help="All but txt and json need speech.")]

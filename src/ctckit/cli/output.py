@@ -1,22 +1,28 @@
 """What the reading commands print and write."""
 
-import dataclasses
+import itertools
 import json
+import math
 import sys
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from ctckit.align.spelling import Speller
+from ctckit.align.text import align_words
 from ctckit.cli import progress
 from ctckit.cli.options import Format, check_new_file
+from ctckit.recognizer.data.transcripts import Cue, units
 from ctckit.recognizer.output import formats
 from ctckit.recognizer.recognizer import Recognizer
 from ctckit.recognizer.training.evaluation import Tally
 from ctckit.runtime.extras import needs_extra
 from ctckit.runtime.files import replacing, unwritable
 from ctckit.text.results import Hypothesis, Word
+from ctckit.text.unicode import printable
 
 _ONE_A_FILE = Format.SRT, Format.VTT, Format.TEXTGRID
+_WORD_FIELDS = "text", "start", "end", "confidence", "wildcard"
 
 
 class Reading(NamedTuple):
@@ -24,11 +30,27 @@ class Reading(NamedTuple):
     words: Sequence[Word]
     frames: int
     is_alignment: bool = False
+    joined: Sequence[bool] = ()  # for each word, whether no space comes before it
+    cues: Sequence[Cue] = ()
 
     @classmethod
     def of(cls, found: list[Hypothesis], frames: int = 0) -> "Reading":
-        best, *others = ({name: value for name, value in vars(each).items() if name != "words"} for each in found)
+        best, *others = (
+            {name: _finite(value) for name, value in vars(each).items() if name != "words"} for each in found
+        )
         return cls(best | {"alternatives": others} if others else best, found[0].words, frames)
+
+    def by_letters(self, scores: Any, recognizer: Recognizer) -> "Reading":
+        """With a time for each letter of the scripts that have no spaces, where subtitles may break."""
+        parts, joined = units(" ".join(word.text for word in self.words))
+        if not any(joined):
+            return self
+        return self._replace(words=align_words(scores, parts, Speller(recognizer.vocabulary), joined), joined=joined)
+
+
+def _finite(value: Any) -> Any:
+    """JSON has no NaN or infinity."""
+    return None if isinstance(value, float) and not math.isfinite(value) else value
 
 
 class Writer:
@@ -38,6 +60,8 @@ class Writer:
             raise ValueError("--plot draws one file; pass only one")
         if len(files) > 1 and form in _ONE_A_FILE and folder is None:
             raise ValueError(f"--format {form} holds one recording; pass only one, or pass --out-dir")
+        if plot and (str(files[0]) == "-" or files[0].is_fifo()):
+            raise ValueError("--plot reads its input a second time, so that must be a file")
         if plot:
             with needs_extra("plot", "--plot"):
                 from ctckit.recognizer.output import plotting
@@ -74,17 +98,24 @@ class Writer:
                     else json.dumps({"file": str(file), "error": reading}, ensure_ascii=False)
                 )
             return
-        words: Sequence[Any] = [formats.TimedWord(*dataclasses.astuple(word)) for word in reading.words]
+        words: Sequence[Any] = [
+            formats.TimedWord(word.text, word.start, word.end, _finite(word.confidence), word.wildcard, bool(joined))
+            for word, joined in itertools.zip_longest(reading.words, reading.joined)
+        ]
         if recognizer.sample_rate:
             words = [
                 word._replace(start=recognizer.seconds(word.start), end=recognizer.seconds(word.end)) for word in words
             ]
         if self._format in formats.WRITERS:
             text = formats.WRITERS[self._format](
-                formats.Transcript(file.stem, recognizer.seconds(reading.frames), words)
+                formats.Transcript(file.stem, recognizer.seconds(reading.frames), words, reading.cues)
             )
         elif self._format is Format.JSON:
-            fields = {"file": str(file), **reading.fields, "words": [word._asdict() for word in words]}
+            fields = {
+                "file": str(file),
+                **reading.fields,
+                "words": [dict(zip(_WORD_FIELDS, word, strict=False)) for word in words],
+            }
             text = json.dumps(fields, ensure_ascii=False) + "\n"
         elif reading.is_alignment:  # as Audacity reads labels
             text = "".join(f"{round(word.start, 3)}\t{round(word.end, 3)}\t{word.text}\n" for word in words)
@@ -123,4 +154,4 @@ def report(tally: Tally, skipped: int) -> str:
                 f"        text: {line.reference}",
                 f"        read: {line.hypothesis}",
             ]
-    return "\n".join(map(progress.printable, lines))
+    return "\n".join(map(printable, lines))

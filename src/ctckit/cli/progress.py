@@ -20,6 +20,7 @@ from ctckit.recognizer.training.cluster import Cluster, joined
 from ctckit.runtime import threads
 from ctckit.runtime.extras import needs_extra
 from ctckit.text.error_rates import ErrorRates
+from ctckit.text.unicode import printable
 
 # File names are users' text: never markup, and never broken across lines.
 _console = Console(stderr=True, markup=False, emoji=False, highlight=False, soft_wrap=True)
@@ -28,10 +29,6 @@ _MOST_WORKERS = 16
 
 def _shows_bars() -> bool:
     return _console.is_terminal and os.environ.get("RANK", "0") == "0"
-
-
-def printable(text: str) -> str:
-    return "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in text)
 
 
 def say(message: str) -> None:
@@ -78,11 +75,12 @@ def read(
     skipped: Skipped,
     workers: int | None,
     share: tuple[int, int] = (0, 1),
+    root: Path | None = None,
 ) -> Lines:
     if workers is None:
         workers = min(threads.cores() // int(os.environ.get("LOCAL_WORLD_SIZE", 1)), _MOST_WORKERS)
     with _console.status("Preparing the data") if _shows_bars() else contextlib.nullcontext():
-        return finding.read_lines(path, split, kinds, skipped, workers, share)
+        return finding.read_lines(path, split, kinds, skipped, workers, share, root)
 
 
 def tensorboard(folder: Path | None, checkpoint: Checkpoint | None, cluster: Cluster) -> Any:

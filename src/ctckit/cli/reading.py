@@ -1,9 +1,7 @@
-"""`ctckit evaluate`, `ctckit recognize`, `ctckit tune` and `ctckit align`."""
+"""`ctckit evaluate`, `ctckit recognize` and `ctckit tune`."""
 
 import dataclasses
 import json
-import os
-import re
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -28,6 +26,7 @@ from ctckit.cli.options import (
     OutputFormat,
     Overwrite,
     Plot,
+    Root,
     Split,
     Strict,
     WordBonus,
@@ -35,14 +34,12 @@ from ctckit.cli.options import (
 )
 from ctckit.cli.searching import Search
 from ctckit.cli.status import USER_ERROR
-from ctckit.text.unicode import text_lines
 
 if TYPE_CHECKING:
     from ctckit.cli.output import Reading
     from ctckit.recognizer import Recognizer
 
 _IMAGES_AT_ONCE = 256
-LARGEST_TEXT_BYTES = 16 << 20
 
 
 def evaluate(
@@ -68,6 +65,7 @@ def evaluate(
     workers: Workers = None,
     device: Device = None,
     strict: Strict = False,
+    root: Root = None,
 ) -> None:
     """Print a model's error rates, its commonest confusions and its worst lines."""
     from ctckit.cli import output, progress
@@ -80,7 +78,9 @@ def evaluate(
             lm, beam, hotwords, hotwords_file, hotword_weight, lexicon, lm_weight, word_bonus, nbest, greedy
         )
         decoder = search.decoder(recognizer, model)
-        lines = progress.read(data, split, [recognizer._model.input], skipped, workers, (cluster.rank, cluster.size))
+        lines = progress.read(
+            data, split, [recognizer._model.input], skipped, workers, (cluster.rank, cluster.size), root
+        )
         with progress.bar("reading") as update:
             tally = evaluation.evaluate(recognizer, lines, cluster, decoder, listed, loose, update, nbest)
         skips = sum(cluster.gather(skipped.count))
@@ -97,7 +97,9 @@ def evaluate(
 
 def recognize(
     model: Model,
-    files: Annotated[list[Path], Argument(metavar="FILE...", help="Images of one line each, or recordings.")],
+    files: Annotated[
+        list[Path], Argument(metavar="FILE...", help="Images of one line each, or recordings; - is standard input.")
+    ],
     output_format: OutputFormat = Format.TXT,
     out_dir: Annotated[
         Path | None, Option(metavar="FOLDER", help="Write a file there for each, and print none.")
@@ -137,7 +139,9 @@ def recognize(
         at_once = cluster.size * (1 if recognizer.sample_rate else _IMAGES_AT_ONCE)
         for start in range(0, len(files), at_once):
             paths = files[start : start + at_once]
-            shares = cluster.gather(_read(recognizer, paths[cluster.rank :: cluster.size], decoder, nbest))
+            shares = cluster.gather(
+                _read(recognizer, paths[cluster.rank :: cluster.size], decoder, nbest, output_format)
+            )
             for index, path in enumerate(paths):
                 reading = shares[index % cluster.size][index // cluster.size]
                 if isinstance(reading, str):
@@ -148,7 +152,7 @@ def recognize(
 
 
 def _read(
-    recognizer: "Recognizer", paths: list[Path], decoder: "ctckit.BeamDecoder | None", nbest: int
+    recognizer: "Recognizer", paths: list[Path], decoder: "ctckit.BeamDecoder | None", nbest: int, form: Format
 ) -> "list[Reading | str]":
     """A string says why a file cannot be read."""
     from ctckit.cli import output, progress
@@ -163,7 +167,8 @@ def _read(
                 continue
             with progress.bar(path.name) as update:
                 scores = recognizer._scores(path, listener=update)
-            results[index] = output.Reading.of(recognizer._decode_one(scores, decoder, nbest), len(scores))
+            reading = output.Reading.of(recognizer._decode_one(scores, decoder, nbest), len(scores))
+            results[index] = reading.by_letters(scores, recognizer) if form.is_subtitles else reading
         except (ValueError, OSError) as error:
             results[index] = reason(error)
     found = recognizer._read_several(list(lines.values()), decoder, nbest)
@@ -184,6 +189,7 @@ def tune(
     language: Language = None,
     workers: Workers = None,
     device: Device = None,
+    root: Root = None,
 ) -> None:
     """Print the --lm-weight and --word-bonus with the fewest errors on DATA, which neither model should have seen."""
     from ctckit.cli import progress
@@ -194,7 +200,7 @@ def tune(
     decoder = Search(lm, beam, hotwords, hotwords_file, hotword_weight, lexicon).decoder(recognizer, model)
     if decoder is None or decoder.lm is None:
         raise ValueError(f"{model} carries no language model; pass one with --lm")
-    lines = progress.read(data, split, [recognizer._model.input], progress.Skipped(), workers)
+    lines = progress.read(data, split, [recognizer._model.input], progress.Skipped(), workers, root=root)
     with progress.bar("reading") as update:
         scores, texts = evaluation.scores_and_texts(recognizer, lines, update)
     tuned, vocabulary = decoder.tune(scores, texts), recognizer.vocabulary
@@ -203,41 +209,3 @@ def tune(
     before, after = ([found[0].text for found in each.decode(scores)] for each in (decoder, tuned))
     for name, read in (("greedy", greedy), ("before", before), ("tuned", after)):
         print(f"{name + ':':<8}{progress.rates(ctckit.error_rates(texts, read))}")
-
-
-def align(
-    model: Model,
-    file: Annotated[Path, Argument(metavar="AUDIO", help="A recording, or an image of one line.")],
-    text: Annotated[str, Argument(metavar="TEXT", help="A file with what is said, or the words themselves.")],
-    output_format: OutputFormat = Format.TXT,
-    skip_ends: Annotated[bool, Option("--skip-ends", help="Pass over speech before and after the text.")] = False,
-    plot: Plot = None,
-    device: Device = None,
-    overwrite: Overwrite = False,
-    language: Language = None,
-) -> None:
-    """Print when each word of a known text is spoken."""
-    from ctckit.cli import output, progress
-    from ctckit.recognizer.recognizer import Recognizer, named
-
-    text, writer = _transcript(text), output.Writer([file], output_format, None, plot)
-    writer.check_destinations(overwrite)
-    recognizer = Recognizer.load(model, device, language=language)
-    writer.check_model(recognizer)
-    with named(file), progress.bar(file.name) as update:
-        scores = recognizer._scores(file, listener=update)
-        words = ctckit.align_text(scores, text, recognizer.vocabulary, skip_ends=skip_ends)
-    writer.write(
-        recognizer, file, output.Reading({"text": " ".join(text.split())}, words, len(scores), is_alignment=True)
-    )
-
-
-def _transcript(given: str) -> str:
-    """What looks like a file's name is one, so that a mistyped name is not aligned as a word."""
-    if os.path.exists(given) or re.search(r"\.(txt|lab|md)$|^\S*([/\\]\S*|\.[a-z]\w{2,7})$", given, re.IGNORECASE):
-        if os.path.getsize(given) > LARGEST_TEXT_BYTES:
-            raise ValueError(f"{given} is over the limit of {LARGEST_TEXT_BYTES >> 20} MB")
-        given = "".join(text_lines(Path(given)))
-    if not given.strip():
-        raise ValueError("the text is empty")
-    return given

@@ -8,7 +8,7 @@ import typer
 from typer import Option
 
 import ctckit
-from ctckit.cli.options import Data, Device, Overwrite, Split, Strict, Workers
+from ctckit.cli.options import Data, Device, Overwrite, Root, Split, Strict, Workers
 from ctckit.cli.status import USER_ERROR
 from ctckit.runtime.files import unwritable
 
@@ -76,6 +76,7 @@ def train(
     device: Device = None,
     strict: Strict = False,
     overwrite: Overwrite = False,
+    root: Root = None,
 ) -> None:
     """Train a recogniser on line images or on speech."""
     for name, value in (("--minutes", minutes), ("--learning-rate", learning_rate)):
@@ -97,9 +98,9 @@ def train(
         start = checkpoint.model if checkpoint else storage.load(base) if base else None
         kinds = [start.input] if start else [kind(Architecture.height) for kind in TRAINABLE.values()]
         log, skipped = progress.tensorboard(tensorboard, checkpoint, cluster), progress.Skipped(cluster.is_first)
-        lines, validation = progress.read(data, split, kinds, skipped, workers), None
+        lines, validation = progress.read(data, split, kinds, skipped, workers, root=root), None
         if valid or valid_split:
-            validation = progress.read(valid or data, valid_split, [lines.kind], skipped, workers)
+            validation = progress.read(valid or data, valid_split, [lines.kind], skipped, workers, root=root)
             lines = loop.without(lines, validation)
         lines = loop.trainable(lines, skipped)
         settings = loop.Settings(

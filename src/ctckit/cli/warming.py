@@ -18,6 +18,7 @@ def warm() -> Iterator[str]:
     decoder = ctckit.BeamDecoder("_ ab", lm=ctckit.NgramLM.estimate(["ab ba"], 2), hotwords=["ab"])
     for dtype in ("float32", "float64"):
         decoder.decode(np.zeros((2, 4), dtype))
+    ctckit.align_segments(np.zeros((2, 4)), ["a"], decoder.vocabulary)
     if importlib.util.find_spec("torch") is None:
         for dtype in ("float16", "float32", "float64"):
             yield f"{dtype} on the CPU"

@@ -1,6 +1,7 @@
 """Reads and aligns lines and recordings with a trained model."""
 
 import contextlib
+import math
 import os
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
@@ -113,9 +114,13 @@ class Recognizer:
         """One input's logits `(T, C)`, on the model's device."""
         return _each([source], lambda source: self._scores(source, sample_rate))[0]
 
-    def align(self, source: Any, text: str, *, skip_ends: bool = False, sample_rate: int | None = None) -> list[Word]:
+    def align(
+        self, source: Any, text: str, *, skip_ends: bool = False, sample_rate: int | None = None, romanize: bool = False
+    ) -> list[Word]:
         """`align_text` for one input."""
-        return align_text(self.scores(source, sample_rate=sample_rate), text, self.vocabulary, skip_ends=skip_ends)
+        return align_text(
+            self.scores(source, sample_rate=sample_rate), text, self.vocabulary, skip_ends=skip_ends, romanize=romanize
+        )
 
     def prepare(self, inputs: Any, *, sample_rate: int | None = None) -> dict[str, np.ndarray]:
         """What the model that `ctckit export` wrote takes for those inputs: `images` and `widths`."""
@@ -139,7 +144,7 @@ class Recognizer:
                 logits = logits_of(kind.of_samples(samples))
                 parts.append(logits[context if parts else 0 : None if is_last else size - context])
                 if listener is not None:
-                    listener(min(self.seconds(sum(map(len, parts))) / seconds, 1))
+                    listener(min(self.seconds(sum(map(len, parts))) / (seconds or math.inf), 1))
         return torch.cat(parts)
 
     def _read(self, rows: Sequence[np.ndarray], decoder: BeamDecoder | None = None) -> list[Hypothesis]:

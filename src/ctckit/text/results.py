@@ -64,6 +64,23 @@ class Word:
     wildcard: bool = False
 
 
+@dataclass(frozen=True)
+class Segment:
+    """Where a line of a transcript is spoken, in frames, the end exclusive.
+
+    Attributes:
+        score: The mean log-probability of a frame over the line's worst 50 frames, so 0 is best.
+        spoken: If false, the line was not found. It then has no frames and no words, and its score is `-inf`.
+    """
+
+    text: str
+    start: int
+    end: int
+    score: float
+    spoken: bool
+    words: tuple[Word, ...]
+
+
 def timed_words(
     groups: list[tuple[str, list[int]]], starts: list[int], ends: list[int], confidences: list[float] | None = None
 ) -> list[Word]:

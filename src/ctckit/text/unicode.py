@@ -12,6 +12,7 @@ from typing import Any
 
 LONGEST_LINE = 16 << 20  # characters
 _UNDECODED = re.compile("[\udc80-\udcff]")
+_CONTROLS = re.compile("[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff\ufffe\uffff]")
 # UTF-32's little-endian mark begins with UTF-16's, so it is tried first.
 _MARKS = (
     (codecs.BOM_UTF32_LE, "utf-32"),
@@ -28,6 +29,11 @@ def normalize_text(text: str) -> str:
     True
     """
     return " ".join(unicodedata.normalize("NFC", text).split())
+
+
+def printable(text: str) -> str:
+    """With control characters, and what else a terminal or XML cannot hold, written as escapes."""
+    return _CONTROLS.sub(lambda match: ascii(match[0])[1:-1], text)
 
 
 def marked_encoding(data: bytes) -> str | None:

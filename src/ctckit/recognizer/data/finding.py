@@ -1,5 +1,6 @@
 """Finds a data set's inputs and their transcripts, in a folder, an archive or a manifest."""
 
+import itertools
 import os
 import re
 import sqlite3
@@ -14,7 +15,8 @@ import numpy as np
 from ctckit.recognizer.data import manifests, preparing, sources
 from ctckit.recognizer.data.lines import INDEX, Lines, Store, restored, stored
 from ctckit.recognizer.data.preparing import Task, reason
-from ctckit.recognizer.features import audio
+from ctckit.recognizer.data.rows import Row
+from ctckit.recognizer.features import audio, images
 from ctckit.recognizer.features.inputs import Input, LineImages
 from ctckit.text.unicode import decode_text, normalize_text
 
@@ -26,13 +28,24 @@ Skip = Callable[[str, str], None]  # told the name of each line that cannot be u
 
 
 def read_lines(
-    path: Path, split: str | None, kinds: Sequence[Input], skip: Skip, workers: int = 0, share: tuple[int, int] = (0, 1)
+    path: Path,
+    split: str | None,
+    kinds: Sequence[Input],
+    skip: Skip,
+    workers: int = 0,
+    share: tuple[int, int] = (0, 1),
+    root: Path | None = None,
 ) -> Lines:
     """The usable lines of `path`, sorted by name, which must all be of one of `kinds`.
 
     With `split`, only those under a folder of that name. `share` is (i, n), for part i of n, which may be empty.
+    `root` is where a list's relative paths begin.
     """
-    reader = _Reader(path, split, kinds, skip, share)
+    if root is not None and not root.is_dir():
+        raise ValueError(f"--root {root} is not a folder")
+    if split and (listed := _list_in(path / split)):
+        path, split = listed, None
+    reader = _Reader(_list_in(path) or path, split, kinds, skip, share, root)
     try:
         for number, features in preparing.prepared(reader.listed() if reader.is_manifest else reader.found(), workers):
             reader.store.complete(number, features)
@@ -52,8 +65,27 @@ def read_transcript(data: bytes) -> str:
     return normalize_text(rows[0])
 
 
+def _spoken(transcript: str, kind_name: str) -> str:
+    """TIMIT's transcripts begin with the recording's first and last sample numbers."""
+    return transcript if kind_name == LineImages.name else re.sub(r"^0 [1-9]\d{3,6} (?=\D)", "", transcript)
+
+
 def _is_manifest(path: Path) -> bool:
     return path.is_file() and path.name.lower().removesuffix(".gz").endswith(manifests.SUFFIXES)
+
+
+def _list_in(folder: Path) -> Path | None:
+    """The list that a toolkit keeps in a data set's folder, unless the inputs have transcripts of their own."""
+    if not (listed := next(filter(os.path.isfile, (folder / name for name in manifests.USUAL_NAMES)), None)):
+        return None
+    for _, _, names in os.walk(folder):
+        stems = {
+            name.partition(".")[0] for name in map(str.lower, names) if name.endswith(images.SUFFIXES + audio.SUFFIXES)
+        }
+        for name in map(str.lower, names) if stems else ():
+            if name.endswith(LIST_SUFFIX) or (name.endswith(TRANSCRIPT_SUFFIXES) and name.partition(".")[0] in stems):
+                return None
+    return listed
 
 
 def _key(name: object) -> bytes:
@@ -62,9 +94,17 @@ def _key(name: object) -> bytes:
 
 class _Reader:
     def __init__(
-        self, path: Path, split: str | None, kinds: Sequence[Input], skip: Skip, share: tuple[int, int]
+        self,
+        path: Path,
+        split: str | None,
+        kinds: Sequence[Input],
+        skip: Skip,
+        share: tuple[int, int],
+        root: Path | None,
     ) -> None:
         self.path, self.split, self.kinds, self.skip, self.share = path, split, kinds, skip, share
+        # The second is Common Voice's, and Kaldi's paths begin where its scripts are run.
+        self.roots = [root] if root else [path.parent, path.parent / "clips", Path()]
         self.store, self.folders = Store(), set[str]()
         self.has_split = split is None or (path.is_dir() and path.resolve().name == split)
         self.takes_all, self.is_manifest = self.has_split, _is_manifest(path)
@@ -91,24 +131,34 @@ class _Reader:
 
     def listed(self) -> Iterator[Task]:
         """The inputs of a manifest."""
-        for count, row in enumerate(manifests.rows(self.path)):
+        rows = manifests.rows(self.path)
+        top = list(itertools.islice(rows, 50))
+        names_transcripts = all(row.fault or row.text.strip().lower().endswith(TRANSCRIPT_SUFFIXES) for row in top)
+        for count, row in enumerate(itertools.chain(top, rows)):
             if count == sources.MOST_FILES:
                 raise ValueError(f"{self.path} has more than {sources.MOST_FILES:,} rows, which is the limit")
             file, text = PurePosixPath(row.path.replace("\\", "/")), normalize_text(row.text)
             if not row.fault and not self._is_in_split(file.parts[:-1] if row.split is None else (row.split,)):
                 continue
+            kind, name = self._kind_of(file.name.lower()) or self.kinds[0], str(file)
             fault = row.fault or (None if text else "the transcript is empty")
+            if names_transcripts and not fault:
+                try:
+                    place = self._place(row.text.strip())
+                    entry = sources.Entry(file, place.stat().st_size, place.read_bytes)
+                    text = _spoken(read_transcript(entry.read(LARGEST_TRANSCRIPT_BYTES)), kind.name)
+                except (ValueError, OSError) as error:
+                    fault = f"{text}: {reason(error)}"
             if len(stored(text)) > LARGEST_TRANSCRIPT_BYTES or re.search("[\0\ud800-\udfff]", text):
                 fault = f"the transcript is not Unicode text of at most {LARGEST_TRANSCRIPT_BYTES:,} bytes"
             if fault:
                 if self.share[0] == 0:
-                    self.skip(f"{self.path.name}, line {row.line}", fault)
+                    self.skip(f"{'text' if self.path.suffix == '.scp' else self.path.name}, line {row.line}", fault)
                 continue
-            kind, name = self._kind_of(file.name.lower()) or self.kinds[0], str(file)
             name += f" at {row.offset:g} s" if row.offset is not None else ""
             number = self.store.add(name, kind, text)
             if self._is_ours(name):
-                yield Task(number, kind, self._source(file, kind, row))
+                yield Task(number, kind, self._source(kind, row))
 
     def paired(self) -> Lines:
         if not self.has_split:
@@ -117,7 +167,7 @@ class _Reader:
             raise ValueError(f"{self.path} has no {what} named {self.split!r}; its {what}s are: {present}")
         execute, pairs = self.store.execute, set()
         for number, name, kind_name, text in execute("SELECT id, name, kind, text FROM lines"):
-            if text is not None or self._pair(number, PurePosixPath(restored(name))):
+            if text is not None or self._pair(number, PurePosixPath(restored(name)), kind_name):
                 pairs.add(kind_name)
         if len(pairs) > 1:
             both = f"{self.path} has transcripts for both images and recordings"
@@ -137,7 +187,8 @@ class _Reader:
             if self._is_ours(restored(name)):
                 self.skip(restored(name), f"there is no {kind.noun} beside it")
         if not lines and self.share[1] == 1:
-            raise ValueError(f"none of the lines in {self.path} can be used")
+            hint = "; if its paths begin in another folder, pass --root" * self.is_manifest
+            raise ValueError(f"none of the lines in {self.path} can be used{hint}")
         return lines
 
     def _usable(self, kind: Input) -> Iterator[tuple[int, int, int]]:
@@ -152,7 +203,7 @@ class _Reader:
             elif text:
                 yield number, width, digest
 
-    def _pair(self, number: int, name: PurePosixPath) -> bool:
+    def _pair(self, number: int, name: PurePosixPath, kind_name: str) -> bool:
         """With a.png.gt.txt or a.gt.txt, which also serves OCRopus's a.bin.png and a.nrm.png."""
         stem = name.with_suffix("")
         stems = [name, stem, *([stem.with_suffix("")] if stem.suffix in (".bin", ".nrm", ".raw") else [])]
@@ -161,7 +212,7 @@ class _Reader:
                 "SELECT name, text, fault FROM transcripts WHERE key = ?", (key,)
             ).fetchone():
                 self.store.execute("UPDATE transcripts SET is_used = 1 WHERE key = ?", (key,))
-                self.store.execute("UPDATE lines SET text = ? WHERE id = ?", (found[1], number))
+                self.store.execute("UPDATE lines SET text = ? WHERE id = ?", (_spoken(found[1], kind_name), number))
                 if found[2] and self._is_ours(name):
                     self.skip(restored(found[0]), restored(found[2]))
                 return True
@@ -188,10 +239,13 @@ class _Reader:
         values = _key(stem + suffix), stored(name), text, fault and stored(fault), suffix in TRANSCRIPT_SUFFIXES[1:]
         self.store.execute("INSERT OR REPLACE INTO transcripts VALUES (?, ?, ?, ?, ?)", values)
 
-    def _source(self, file: PurePosixPath, kind: Input, row: manifests.Row) -> Path | audio.Clip:
-        places = self.path.parent / file, self.path.parent / "clips" / file  # the second is Common Voice's
-        place = next((place for place in places if os.path.exists(place)), places[0])
+    def _source(self, kind: Input, row: Row) -> Path | audio.Clip:
+        place = self._place(row.path)
         return place if isinstance(kind, LineImages) else audio.Clip(place, None, row.offset or 0, row.duration)
+
+    def _place(self, written: str) -> Path:
+        places = [(root / written.replace("\\", "/")).absolute() for root in self.roots]
+        return next(filter(os.path.exists, places), places[0])
 
     def _is_in_split(self, folders: Sequence[str]) -> bool:
         if not self.has_split and len(self.folders) < 1000:

@@ -1,79 +1,69 @@
-"""Reads manifests: CSV, TSV and JSON Lines files with a row for each input and its text."""
+"""Reads data lists: tables, JSON and Kaldi's folders, with a row for each input and its text.
+
+A table's header is a row that has a column name for the file and one for the text, above the first row that names a
+file. With no header, each row is a file, the separator that follows it in that first row, and then its text.
+"""
 
 import csv
-import functools
 import itertools
 import json
-import math
 import re
-import warnings
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
+from ctckit.recognizer.data.rows import PATH_COLUMNS, TEXT_COLUMNS, AmbiguityError, Row, has_column, plain, row_of
 from ctckit.recognizer.features import audio, images
 from ctckit.text.unicode import text_lines
 
-SUFFIXES = (".csv", ".tsv", ".txt", ".jsonl", ".json", ".ndjson")
-PATH_COLUMNS = (
-    *("path", "file", "file_path", "file_name", "audio_filepath", "audio_path", "audio_file", "audio"),
-    *("wav", "wav_filename", "image", "image_path", "image_file"),
-)
-TEXT_COLUMNS = ("text", "sentence", "transcript", "transcription", "ground_truth", "gt", "label")
+SUFFIXES = (".csv", ".tsv", ".txt", ".list", ".lst", ".jsonl", ".json", ".ndjson", "wav.scp")
+USUAL_NAMES = "wav.scp", "metadata.csv", "metadata.jsonl", "labels.csv", "data.list"  # in a data set's folder
+LARGEST_JSON_BYTES = 1 << 30  # of one document, which is read whole
 _SEPARATORS = "\t,;|"
 _MOST_TITLE_ROWS = 50
-_INPUT = re.compile(f'({"|".join(map(re.escape, images.SUFFIXES + audio.SUFFIXES))})[" ]*[\t,;|\r\n]', re.IGNORECASE)
+_ENDING = f"(?:{'|'.join(map(re.escape, images.SUFFIXES + audio.SUFFIXES))})"
+_INPUT = re.compile(_ENDING + r'(?:[" ]*([\t,;|\r\n]|$))', re.IGNORECASE)
+_FIRST_CELL = re.compile(rf'[^\t|]*?{_ENDING}(?:[" ]*([\t,;|])|"?( ))', re.IGNORECASE)
 _QUOTED = re.compile(r'"((?:[^"]|"")*)"')
-
-
-class Row(NamedTuple):
-    line: int
-    path: str = ""
-    text: str = ""
-    split: str | None = None
-    offset: float | None = None  # seconds into the recording, as NeMo gives it
-    duration: float | None = None
-    fault: str | None = None
+# The commands that Kaldi's recipes use only to decode a file.
+_DECODING = re.compile(r"(?:\S*/)?(?:flac(?: -[cds]+)+|sph2pipe -f wav(?: -p)?) +(\S+) *\|")
+Numbered = Iterable[tuple[int, str]]
 
 
 def rows(path: Path) -> Iterator[Row]:
-    lines = enumerate(text_lines(path), 1)
-    top = list(itertools.islice(((number, line) for number, line in lines if line.strip()), _MOST_TITLE_ROWS))
-    if top and re.match(r"\s*\[\s*([{\]]|$)", top[0][1]):
-        raise ValueError(f"{path} is one JSON list; a manifest has one object on each line")
-    for number, line in top:
-        if line.lstrip().startswith("{"):
-            return _objects(path, number)
-        for separator in _SEPARATORS:
-            names = list(map(_plain, _cells(line, separator)))
-            if _among(names, PATH_COLUMNS) and _among(names, TEXT_COLUMNS):
+    try:
+        yield from _kaldi(path) if path.name.lower().endswith(".scp") else _rows(path)
+    except AmbiguityError as error:
+        raise ValueError(f"{path} is ambiguous: {error}") from None
+
+
+def _filled(path: Path, after: int = 0) -> Numbered:
+    return (pair for pair in itertools.islice(enumerate(text_lines(path), 1), after, None) if pair[1].strip())
+
+
+def _rows(path: Path) -> Iterator[Row]:
+    top = list(itertools.islice(_filled(path), _MOST_TITLE_ROWS))
+    for at, (number, line) in enumerate(top):
+        if re.match(r'\s*(\{\s*("|$)|\[\s*([{\]]|$))', line):
+            return _objects(path, number - 1)
+        first = _FIRST_CELL.match(line)
+        for separator in "" if first else _SEPARATORS:
+            names = list(map(plain, _cells(line, separator)))
+            if has_column(names, PATH_COLUMNS) and has_column(names, TEXT_COLUMNS):
                 return _table(path, number, separator, names, line.startswith('"'))
-    # With a header that names only the files, the other column is not known to be the text.
-    has_header = any(_among(map(_plain, _cells(line, mark)), PATH_COLUMNS) for _, line in top for mark in _SEPARATORS)
-    for _, line in [] if has_header else top:
-        for separator in _SEPARATORS:
-            cells = _cells(line, separator)
-            if len(cells) == 2 and _INPUT.search(cells[0] + ","):
-                first = next(number for number, line in top if _INPUT.search(line))  # a row, if a faulty one
-                return _table(path, first - 1, separator, ["path", "text"], line.startswith('"'))
+        if first:
+            # With a header that names only the files, the other column is not known to be the text.
+            above = [plain(name) for _, row in top[:at] for name in _cells(row, first[1] or "\t")[:-1]]
+            if not has_column(above, PATH_COLUMNS):
+                return _headerless(path, top[at:], first[1] or " ")
+            break
+    if top and all("|" in line for _, line in top) and (path.parent / "wavs").is_dir():  # LJSpeech
+        cells = ((number, line.rstrip("\r\n").split("|")) for number, line in _filled(path))
+        return (Row(number, f"wavs/{own[0]}.wav", own[:3][-1] if own[1:] else "") for number, own in cells)
     raise ValueError(
-        f"{path} has no header with a column of files ({', '.join(PATH_COLUMNS)}) "
-        f"and one of texts ({', '.join(TEXT_COLUMNS)})"
+        f"{path} has no header with a column of files ({PATH_COLUMNS[0].replace(' ', ', ')}) "
+        f"and one of texts ({TEXT_COLUMNS[0].replace(' ', ', ')})"
     )
-
-
-def _plain(name: str) -> str:
-    return re.sub(r"[\s_-]", "", name.lower())
-
-
-@functools.cache  # asked for at every row of JSON Lines
-def _plain_columns(columns: tuple[str, ...]) -> frozenset[str]:
-    return frozenset(map(_plain, columns))
-
-
-def _among(names: Iterable[str], columns: tuple[str, ...]) -> list[str]:
-    wanted = _plain_columns(columns)
-    return [name for name in names if name in wanted]
 
 
 def _cells(line: str, separator: str) -> list[str]:
@@ -83,90 +73,124 @@ def _cells(line: str, separator: str) -> list[str]:
         return []
 
 
-def _columns(path: Path, names: list[str]) -> tuple[str, str]:
-    for kind, columns in (("file", PATH_COLUMNS), ("text", TEXT_COLUMNS)):
-        if len(found := _among(names, columns)) > 1:
-            raise ValueError(f"{path} is ambiguous: both {found[0]!r} and {found[1]!r} could be the {kind}; rename one")
-    return _among(names, PATH_COLUMNS)[0], _among(names, TEXT_COLUMNS)[0]
+def _headerless(path: Path, top: list[tuple[int, str]], separator: str) -> Iterator[Row]:
+    lines = [line for _, line in top if _FIRST_CELL.match(line)]
+    table = [_cells(line, separator) for line in lines]
+    is_prose = separator == " " or (separator in ",;" and any(f"{separator} " in line for line in lines))
+    width = len(table[0]) if len(table) > 1 and len(set(map(len, table))) == 1 else 2
+    if width > 2 and not any("".join(cells[2:]).strip() for cells in table):  # a spreadsheet's empty columns
+        return _table(path, top[0][0] - 1, separator, ["path", "text"], lines[0].startswith('"'))
+    if width > 2 and not is_prose:
+        raise AmbiguityError(f"its rows have {width} columns; add a header that names the file's and the text's")
+    return _pairs(_filled(path, top[0][0] - 1), separator, lines[0].startswith('"'))
 
 
-def _objects(path: Path, first: int) -> Iterator[Row]:
-    for number, line in itertools.islice(enumerate(text_lines(path), 1), first - 1, None):
-        if not line.strip():
-            continue
-        try:
-            fields = {
-                _plain(name): value
-                for name, value in json.loads(line.rstrip().removesuffix(","), parse_int=str, parse_float=str).items()
-            }
-        except (ValueError, AttributeError, RecursionError):
-            yield Row(number, fault="it is not a JSON object")
-            continue
-        if _among(fields, PATH_COLUMNS) and _among(fields, TEXT_COLUMNS):
-            yield _row(number, fields, _columns(path, list(fields)))
-        else:
-            yield Row(number, fault="it needs a key for the file, such as audio_filepath or path, and one for the text")
+def _pairs(lines: Numbered, separator: str, quotes_all: bool) -> Iterator[Row]:
+    """All that follows the file is its text."""
+    for number, line in _joined(lines, separator):
+        if line.strip(f" {separator}"):
+            first = _FIRST_CELL.match(line)
+            cut = (
+                first.end() - 1 if first and line[first.end() - 1] == separator else (line + separator).find(separator)
+            )
+            file, text = line[:cut].strip(' "'), line[cut + 1 :].strip()
+            yield row_of(number, {"path": file, "text": _unquoted(text, quotes_all or separator in ",;")})
+
+
+def _unquoted(cell: str, always: bool, needs_quotes: str = '""|[,;\r\n]') -> str:
+    """Between tabs or bars a quote is usually text. There, only a cell that had to be quoted loses its quotes."""
+    match = _QUOTED.fullmatch(cell)
+    return match[1].replace('""', '"') if match and (always or re.search(needs_quotes, match[1])) else cell
+
+
+def _joined(lines: Numbered, separator: str) -> Iterator[tuple[int, str]]:
+    """Rows, of which one with an open quote goes on over any lines that name no file."""
+    held, first = "", 0
+    for number, line in lines:
+        is_open = held.count('"') % 2 and f'{separator}"' in separator + held and len(held) < csv.field_size_limit()
+        if held and not (is_open and not (_INPUT.search(line) or _FIRST_CELL.match(line))):
+            yield first, held.rstrip("\r\n")
+            held = ""
+        held, first = held + line, first if held else number
+    yield from [(first, held.rstrip("\r\n"))] if held else []
 
 
 def _table(path: Path, header: int, separator: str, names: list[str], quotes_all: bool) -> Iterator[Row]:
-    columns, lines = _columns(path, names), itertools.islice(text_lines(path), header, None)
-    if {"start", "end"} <= set(names) and "offset" not in names:
-        warnings.warn(
-            f"{path}: start and end are not used; for part of a recording, give offset and duration", stacklevel=2
-        )
+    if names == ["filename", "words"]:  # EasyOCR's, in which a comma is not quoted
+        yield from _pairs(_filled(path, header), separator, quotes_all)
+        return
+    lines = itertools.islice(text_lines(path), header, None)
     reader = csv.reader(lines, delimiter=separator, skipinitialspace=True, strict=True)
-    # With these separators a quote is usually text, as in Common Voice. Only a cell that a spreadsheet would have
-    # quoted loses its quotes.
-    needs_quotes = re.compile('""' if "clientid" in names else '""|[,;\r\n]')
-    is_bare = separator in "\t|" and not quotes_all
-
-    def unquoted(cell: str) -> str:
-        match = _QUOTED.fullmatch(cell)
-        return match[1].replace('""', '"') if match and needs_quotes.search(match[1]) else cell
-
-    table = (
-        (list(map(unquoted, line.rstrip("\r\n").split(separator))) for line in _joined(lines)) if is_bare else reader
-    )
+    table: Iterable[tuple[int, list[str]]] = ((header + reader.line_num, cells) for cells in reader)
+    if separator in "\t|" and not quotes_all:
+        rule = ['""'] if "clientid" in names else []  # Common Voice's sentences are often in quotes of their own
+        table = (
+            (number, [_unquoted(cell, False, *rule) for cell in line.split(separator)])
+            for number, line in _joined(_filled(path, header), separator)
+        )
     number = header
     try:
-        for cells in table:
-            number = number + 1 + "".join(cells).count("\n") if is_bare else header + reader.line_num
+        for number, cells in table:
             if any(_INPUT.search(cell.partition("\n")[2]) for cell in cells):
                 raise ValueError(
                     f"{path}: a quote that closes on line {number} takes in other rows; double it, or remove it"
                 )
-            if any(cell.strip() for cell in cells[len(names) :]):
-                yield Row(
-                    number, fault=f"it has more cells than the header; put a text that holds {separator!r} in quotes"
-                )
-            elif any(cell.strip() for cell in cells):
-                yield _row(number, dict(itertools.zip_longest(names, cells, fillvalue="")), columns)
+            if "".join(cells[len(names) :]).strip():
+                fault = f"it has more cells than the header; put a text that holds {separator!r} in quotes"
+                yield Row(number, fault=fault)
+            elif "".join(cells).strip():
+                yield row_of(number, dict(itertools.zip_longest(names, cells, fillvalue="")))
     except csv.Error as error:
         raise ValueError(f"{path}: the quotes of the row after line {number} do not match ({error})") from None
 
 
-def _joined(lines: Iterable[str]) -> Iterator[str]:
-    """Rows, of which one with an open quote goes on over any lines that name no file."""
-    held = ""
-    for line in lines:
-        is_open = held.count('"') % 2 and re.search(r'(^|[\t|])"', held) and len(held) < csv.field_size_limit()
-        if held and not (is_open and not _INPUT.search(line)):
-            yield held
-            held = ""
-        held += line
-    yield from [held] if held else []
+def _parsed(text: str) -> Any:
+    """Numbers stay as they are written. None if it is not JSON."""
+    try:
+        return json.loads(text, parse_int=str, parse_float=str)
+    except (ValueError, RecursionError):
+        return None
 
 
-def _row(number: int, fields: dict[str, Any], columns: tuple[str, str]) -> Row:
-    file, text, split = fields[columns[0]], fields[columns[1]], fields.get("split")
-    if not (isinstance(file, str) and file.strip() and isinstance(text, str)):
-        return Row(number, fault="it needs both a file and a text")
-    times: list[float | None] = [None, None]
-    for index, name in enumerate(("offset", "duration") if "offset" in fields else ()):
-        try:
-            times[index] = seconds = float(str(fields[name]).replace(",", ".")) if fields.get(name) else None
-        except ValueError:
-            seconds = math.nan
-        if seconds is not None and not 0 <= seconds < 1e9:
-            return Row(number, fault=f"its {name} is {fields[name]!r}, not a number of seconds")
-    return Row(number, file.strip(), text, split.strip() if isinstance(split, str) else None, times[0], times[1])
+def _objects(path: Path, after: int) -> Iterator[Row]:
+    """An object on each line; or one document that lists them, or maps an id to each, as SpeechBrain's does."""
+    entries: Iterable[tuple[int, Any]] = ((at, _parsed(line.strip(" ,\r\n"))) for at, line in _filled(path, after))
+    top = [entry for _, entry in itertools.islice(_filled(path, after), 2)]
+    first = _parsed(top[0].strip(" ,\r\n"))
+    if not (isinstance(first, dict) and (top[1:] or has_column(map(plain, first), PATH_COLUMNS))):
+        text = bytearray()
+        for _, line in _filled(path, after):
+            text += line.encode()
+            if len(text) > LARGEST_JSON_BYTES:
+                raise ValueError(
+                    f"{path} is over the limit of {LARGEST_JSON_BYTES >> 30} GB; put an object on each line"
+                )
+        if (whole := _parsed(text.decode())) is not None:
+            entries = enumerate(whole.values() if isinstance(whole, dict) else whole, 1)
+        elif top[0].strip() in ("{", "["):
+            raise ValueError(f"{path} is not whole JSON")
+    for number, entry in entries:
+        if isinstance(entry, dict):
+            yield row_of(number, {plain(name): value for name, value in entry.items()})
+        else:
+            yield Row(number, fault="it is not a JSON object")
+
+
+def _kaldi(path: Path) -> Iterator[Row]:
+    """A row for each line of `text`. `segments`, if it is there, gives each utterance's recording, start and end."""
+
+    def pairs(file: Path) -> Iterator[tuple[int, str, str]]:
+        return ((number, (own := line.split(None, 1))[0], "".join(own[1:]).strip()) for number, line in _filled(file))
+
+    files, listed = {name: file for _, name, file in pairs(path)}, path.with_name("segments")
+    parts = {name: rest.split() for _, name, rest in pairs(listed)} if listed.exists() else None
+    for number, name, text in pairs(path.with_name("text")):
+        recording, *times = [name] if parts is None else parts.get(name) or [""]
+        file = decoded[1] if (decoded := _DECODING.fullmatch(files.get(recording, ""))) else files.get(recording)
+        if not file or (parts is not None and len(times) < 2):
+            yield Row(number, fault=f"{name} has no whole entry in {'wav.scp' if recording else 'segments'}")
+        elif file.endswith("|"):
+            yield Row(number, fault=f"wav.scp gives a command for {recording}, and none is run; name a file")
+        else:
+            bounds = {"start": times[0], "end": "" if times[1] == "-1" else times[1]} if times else {}
+            yield row_of(number, {"path": file, "text": text} | bounds)

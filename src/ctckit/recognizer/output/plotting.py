@@ -12,6 +12,7 @@ from ctckit.recognizer.features import audio, images
 from ctckit.recognizer.output.formats import TimedWord
 from ctckit.runtime.files import replacing
 from ctckit.text.results import Word
+from ctckit.text.unicode import printable
 
 SUFFIXES = ".png", ".jpg", ".jpeg", ".svg", ".pdf"
 ROW_SECONDS, MOST_ROWS = 8, 10
@@ -65,7 +66,13 @@ def _draw_row(
         axes.axvspan(word.start, word.end, color=colour, alpha=0.2, linewidth=0)
         if limits[0] <= middle < limits[1]:  # neighbours take turns in two lines, so that short words have room
             axes.text(
-                middle, 1.04 + 0.16 * (index % 2), word.text, ha="center", size=9, parse_math=False, in_layout=False
+                middle,
+                1.04 + 0.16 * (index % 2),
+                printable(word.text),
+                ha="center",
+                size=9,
+                parse_math=False,
+                in_layout=False,
             )
 
 

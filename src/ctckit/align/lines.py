@@ -1,0 +1,153 @@
+"""The best path through lines of text, any of which may be unspoken, with other speech between them. On the CPU.
+
+The lattice is cpu.py's. The blank before each line, and the one after the last, is a *gap*. A gap passes over speech at
+`penalty` a frame, and after each frame the path may move on from a gap to the next at that price, leaving a line out:
+
+    gap'[i] = max(max(gap[i], the last label of line i - 1) + the score for passing over, gap'[i - 1] - penalty)
+
+Python drives the sweep a stretch at a time, so it can report progress and be interrupted. A stretch whose choices do
+not fit in memory is swept with checkpoints, and its parts are traced from the last to the first. No score is positive,
+so a path to a known state can come only from states that score at least as much; that leaves each part few pairs.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from ctckit.align.cpu import Lattice, step, step_back
+from ctckit.runtime.arrays import addresses_of, word_of
+from ctckit.runtime.cpu.kernel import Bytes, Float32s, Float64s, Int32s, Int64s, Kernel
+from ctckit.runtime.sizes import ceil_div, round_up
+from ctckit.runtime.target import LANES
+
+CHOICE_BYTES = CHECKPOINT_BYTES = 32 << 20
+_PAIRS_A_CALL = 1 << 28  # a fifth of a second
+_WILDCARD_SURCHARGE = 1.05  # or a wildcard at a line's end would take all the speech that no line covers
+
+
+class Sweeping(NamedTuple):
+    scores: Float32s
+    frame_stride: int
+    classes: int
+    blank: int
+    penalty: float  # a wildcard's
+    gap_penalty: float
+    tops: Float64s
+    blanks: Float64s
+    labels: Float64s
+    barriers: Float64s
+    emissions: Float64s
+    target: Int32s
+    used: Int32s
+    used_count: int
+    gaps: Int64s  # their pairs, from `base` to `highest`
+    gap_count: int
+    gap_scores: Float64s
+    first: int
+    end: int
+    base: int
+    highest: int
+    state: int  # at the last frame, to trace back from; or -1 to sweep only
+    choices: Int32s
+    choice_stride: int
+    skips: Bytes  # for each frame and gap, whether the path came from the gap before
+    states: Int64s  # frame t's is at t + 1
+
+
+@Kernel
+def sweep_lines(job: Sweeping, _task: int, _worker: int) -> None:
+    own = Lattice(
+        job.scores, 0, 0, job.blanks, job.labels, job.barriers, job.tops, job.emissions, job.target, job.used,
+        job.used_count, job.choices,
+    )  # fmt: skip
+    state = job.state
+    for frame in range(job.first, job.end):
+        row = frame - job.first if state >= 0 else 0
+        for gap in range(job.gap_count):
+            job.gap_scores[gap] = max(job.blanks[job.gaps[gap]], job.labels[job.gaps[gap] - 1])
+        choices, base = job.choices + row * job.choice_stride, job.base if state >= 0 else -1
+        passed, skipping = max(step(job, own, frame, job.base, job.highest, choices, base), -job.gap_penalty), -math.inf
+        for gap in range(job.gap_count):
+            staying = job.gap_scores[gap] + passed
+            job.skips[row * job.gap_count + gap] = skipping > staying
+            job.blanks[job.gaps[gap]] = max(staying, skipping)
+            skipping = max(staying, skipping) - job.gap_penalty
+    gap = job.gap_count - 1
+    for frame in range(job.end - 1, job.first - 1 if state >= 0 else job.end, -1):
+        row = frame - job.first
+        while gap >= 0 and 2 * job.gaps[gap] > state:
+            gap -= 1
+        while gap > 0 and 2 * job.gaps[gap] == state and job.skips[row * job.gap_count + gap]:
+            gap, state = gap - 1, 2 * job.gaps[gap - 1]
+        job.states[frame + 1] = state
+        state = job.states[frame] = step_back(own, job.choices + row * job.choice_stride, job.base, state)
+
+
+class Search:
+    """`scores` are contiguous float32, `tops` each frame's best, and `lines` have at least one label each."""
+
+    def __init__(
+        self, scores: np.ndarray, tops: np.ndarray, lines: Sequence[Sequence[int]], blank: int, penalty: float
+    ) -> None:
+        self._gaps, classes = np.cumsum([0, *map(len, lines)]), scores.shape[1]
+        self.target = np.full(round_up(self._gaps[-1] + 1, LANES), classes, np.int32)
+        self.target[: self._gaps[-1]] = np.concatenate(lines)
+        barriers = np.where(self.target == np.roll(self.target, 1), -np.inf, 0)
+        barriers[self._gaps] = -np.inf  # so that every path passes through the gaps
+        self._values = np.full((2, LANES + len(self.target)), -np.inf)  # blanks and labels, after a vector of nothing
+        self._values[0, LANES + self._gaps] = -penalty * np.arange(len(self._gaps))
+        used, self._states = np.unique(self.target[self.target < classes]), np.empty(len(scores) + 1, np.int64)
+        self._arrays = {"scores": scores, "tops": tops, "barriers": barriers, "target": self.target, "used": used}
+        self._arrays |= {"blanks": self._values[0, LANES:], "labels": self._values[1, LANES:], "states": self._states}
+        self._arrays |= {"emissions": np.zeros(classes + 1), "gap_scores": np.empty(len(self._gaps))}
+        self._job = addresses_of(self._arrays) | {"frame_stride": classes, "classes": classes, "blank": blank}
+        self._job |= {"penalty": word_of(_WILDCARD_SURCHARGE * penalty), "gap_penalty": word_of(penalty)}
+        self._job["used_count"] = len(used)
+
+    def best_path(self, listener: Callable[[float], None]) -> np.ndarray:
+        """Each frame's state: 2i + 1 for label i of all the lines together, and an even number for a blank or a gap."""
+        self._trace(0, len(self._states) - 1, 0, 2 * int(self._gaps[-1]), listener)
+        listener(1.0)
+        return self._states[1:]
+
+    def _trace(self, first: int, end: int, base: int, state: int, listener: Callable[[float], None]) -> int:
+        """The state before frame `first`, whose values are in place from pair `base` on."""
+        highest, frames = state >> 1, end - first
+        width = round_up(highest + 1 - base, LANES)
+        if frames * (4 * width // LANES + len(self._gaps_between(base, highest))) <= CHOICE_BYTES or frames <= 1:
+            self._sweep(first, end, base, highest, state)
+            return int(self._states[first])
+        window = self._values[:, LANES + base : LANES + base + width]
+        spacing = max(ceil_div(frames, max(CHECKPOINT_BYTES // window.nbytes, 2)), min(frames // 2, 64))
+        starts, checkpoints, stride = range(first, end, spacing), [window.copy()], max(_PAIRS_A_CALL // width, 1)
+        for start in starts:
+            for frame in range(start, stop := min(start + spacing, end), stride):
+                self._sweep(frame, min(frame + stride, stop), base, highest, -1)
+                listener((frame - first) / frames)
+            checkpoints.append(window.copy())
+        for start in reversed(starts):
+            goal = checkpoints.pop()[state & 1, (state >> 1) - base]
+            window[:] = checkpoints[-1]
+            lowest = base + int((window.max(0) >= goal).argmax()) & -LANES
+            self._values[:, lowest : lowest + LANES] = -np.inf
+            state = self._trace(start, min(start + spacing, end), lowest, state, lambda share: None)
+        return state
+
+    def _gaps_between(self, base: int, highest: int) -> np.ndarray:
+        return self._gaps[self._gaps.searchsorted(base) : self._gaps.searchsorted(highest, "right")]
+
+    def _sweep(self, first: int, end: int, base: int, highest: int, state: int) -> None:
+        gaps, rows, stride = (
+            self._gaps_between(base, highest),
+            end - first if state >= 0 else 1,
+            (highest - base) // LANES + 1,
+        )
+        arrays = {
+            "gaps": gaps,
+            "choices": np.empty((rows, stride), np.int32),
+            "skips": np.empty((rows, len(gaps)), "u1"),
+        }
+        job = {"first": first, "end": end, "base": base, "highest": highest, "state": state, "choice_stride": stride}
+        sweep_lines.run(self._job | job | addresses_of(arrays) | {"gap_count": len(gaps)})

@@ -1,0 +1,107 @@
+"""Finds each line of a rough transcript in a long recording."""
+
+from collections.abc import Callable, Iterable
+from statistics import fmean
+
+import numpy as np
+
+from ctckit.align.spelling import Speller, Tokenizer
+from ctckit.align.text import one_recording, timed
+from ctckit.runtime import checks
+from ctckit.runtime.arrays import Array
+from ctckit.text.results import Segment
+from ctckit.text.vocabulary import Vocabulary
+
+STRETCH_FRAMES = 50  # a score is the mean over the worst so many
+# Passing over a frame of speech costs this share of what a wrong label would, whether the model is sure or hesitant.
+# So a line counts as spoken when most of it fits.
+_PENALTY_SHARE = 0.15
+_WRONGEST = 40.0
+_PAUSE_FRAMES = 15
+_VALUES_AT_ONCE = 1 << 22
+
+
+def align_segments(
+    scores: Array,
+    lines: Iterable[str],
+    vocabulary: Vocabulary,
+    *,
+    romanize: bool = False,
+    tokenizer: Tokenizer | None = None,
+    progress: Callable[[float], None] | None = None,
+) -> list[Segment]:
+    """One `Segment` for each of `lines`, in one recording's `(T, C)` scores. It runs on the CPU.
+
+    The lines must be in the order in which they are spoken. Speech that no line covers may lie between them, and a line
+    that is never spoken takes no frames. Their text is adapted as for `align_text`, which also explains `romanize` and
+    `tokenizer`. `progress` is called now and then with the share of the work that is done.
+
+    Example:
+        >>> vocabulary = Vocabulary("_abcd")
+        >>> found = align_segments(9 * np.eye(5)[[1, 2, 0, 4, 4, 0, 2, 1, 0]], ["ab", "cac", "ba"], vocabulary)
+        >>> [(each.text, each.start, each.end, each.spoken) for each in found]
+        [('ab', 0, 2, True), ('cac', 2, 2, False), ('ba', 6, 8, True)]
+    """
+    from ctckit.align.lines import Search
+
+    texts = [lines] if isinstance(lines, str) else list(lines)
+    if isinstance(lines, str) or not all(isinstance(text, str) for text in texts):
+        raise TypeError("lines must be a list of strings; for one text with line breaks, pass text.splitlines()")
+    values = np.ascontiguousarray(checks.on_host("scores", one_recording(scores, vocabulary)), np.float32)
+    speller, units = Speller(vocabulary, " ".join(texts), romanize, tokenizer), [text.split() for text in texts]
+    spellings = [speller.target(words) for words in units]
+    targets = [target for target, _ in spellings if target]
+    tops, best, penalty = _statistics(values, vocabulary.blank)
+    states, labels = np.zeros(len(values), np.int64), np.zeros(1, np.int32)
+    if targets and len(values):
+        search = Search(values, tops, targets, vocabulary.blank, penalty)
+        states, labels = search.best_path(progress or (lambda share: None)), search.target
+    path = np.where(states & 1, labels[states >> 1], vocabulary.blank)
+    is_wild, frames = path == speller.wildcard, np.arange(len(path))
+    logs = best + np.where(is_wild, -1, values[frames, np.where(is_wild, 0, path)] - tops)
+    is_speech, masses = values[:, vocabulary.blank] < tops, np.append(0, np.exp(logs).cumsum())
+    starts, ends = (states.searchsorted(2 * np.arange(len(labels)) + 1, side) for side in ("left", "right"))
+    confidences = (masses[ends] - masses[starts]) / np.maximum(ends - starts, 1)
+    following = np.append(starts[ends > starts], len(path))
+
+    segments, offset, reached = [], 0, 0
+    for text, words, (target, spans) in zip(texts, units, spellings, strict=True):
+        own, offset = slice(offset, offset + len(target)), offset + len(target)
+        if not target or ends[own.start] == starts[own.start]:
+            segments.append(Segment(text, reached, reached, -np.inf, False, ()))
+            continue
+        firsts, lasts = starts[own].tolist(), ends[own].tolist()
+        score = _worst_stretch(logs[firsts[0] : lasts[-1]])
+        # The search gives a wildcard at a line's end one frame. It stands for the speech up to the nearest pause.
+        if target[0] == speller.wildcard:
+            firsts[0] -= _speech_before_pause(is_speech[reached : firsts[0]][::-1])
+        if target[-1] == speller.wildcard:
+            lasts[-1] += _speech_before_pause(is_speech[lasts[-1] : following[following.searchsorted(lasts[-1])]])
+        found = timed(words, target, spans, speller.wildcard, firsts, lasts, confidences[own].tolist())
+        segments.append(Segment(text, firsts[0], reached := lasts[-1], score, True, tuple(found)))
+    return segments
+
+
+def _statistics(scores: np.ndarray, blank: int) -> tuple[np.ndarray, np.ndarray, float]:
+    """Each frame's best score and that class's log-probability, and the price of passing over a frame of speech."""
+    tops, best, distances = np.empty(len(scores)), np.empty(len(scores)), list[float]()
+    for first in range(0, len(scores), size := max(_VALUES_AT_ONCE // scores.shape[1], 1)):
+        rows, own = scores[first : first + size], slice(first, first + size)
+        tops[own] = top = rows.max(1)
+        for frame in np.flatnonzero(~np.isfinite(top))[:1]:
+            raise ValueError(f"scores: frame {first + frame} holds NaN or +inf, or only -inf")
+        below = top[:, None] - rows
+        best[own] = -np.log(np.exp(-below).sum(1, np.float64))
+        speech = below[below[:, blank] > 0][::4]
+        distances += np.quantile(speech.clip(max=_WRONGEST), 0.5, 1, method="higher").tolist()
+    return tops, best, _PENALTY_SHARE * max(fmean(distances or [0]), 1)
+
+
+def _worst_stretch(logs: np.ndarray) -> float:
+    return float(np.lib.stride_tricks.sliding_window_view(logs, min(STRETCH_FRAMES, len(logs))).mean(1).min())
+
+
+def _speech_before_pause(is_speech: np.ndarray) -> int:
+    """How many frames there are up to the last one of speech before the first pause."""
+    ends = np.append(0, np.flatnonzero(is_speech) + 1)
+    return int(ends[(np.diff(ends, append=np.inf) > _PAUSE_FRAMES).argmax()])

@@ -1,0 +1,74 @@
+"""`ctckit align` with subtitles and odd texts, and `ctckit segment`."""
+
+import gzip
+import json
+import xml.dom.minidom
+
+import numpy as np
+import pytest
+import soundfile
+
+from tests.helpers import optional
+from tests.recognizer.conftest import read, speech_model, tones
+from tests.recognizer.test_model import SPEECH_MODEL
+from tests.recognizer.test_sound import write_with_ffmpeg
+
+SUBRIP = "1\n00:01:00,000 --> 00:01:01,000\n<i>Cab</i>\nba\n\n\n2\n00:01:02,000 --> 00:01:03,000\n- Bc!\n"
+WEBVTT = "WEBVTT\n\nNOTE a\n\none\n01:00.000 --> 01:01.000 line:0\n<i>Cab</i>\nba\n\nNOTE b\n\n"
+WEBVTT += "01:02.000 --> 01:03.000\n- Bc!"
+
+
+@pytest.fixture
+def sound(tmp_path):
+    soundfile.write(tmp_path / "a.wav", tones("cab ba bc"), 16000)
+    return tmp_path / "a.wav"
+
+
+@pytest.mark.parametrize("content, encoding", [(SUBRIP, "utf-16"), (WEBVTT, "utf-8-sig")], ids=["srt", "vtt"])
+def test_subtitles_are_timed_anew_and_keep_their_cues(command, sound, content, encoding):
+    (text := sound.with_name("text")).write_text(content, encoding, newline="\r\n")
+    words = command("align", SPEECH_MODEL, sound, text).out
+    assert [line.split("\t")[2] for line in words.splitlines()] == ["Cab", "ba", "-", "Bc!"]
+    cues = list(optional("srt").parse(command("align", SPEECH_MODEL, sound, text, "--format", "srt").out))
+    assert [cue.content for cue in cues] == ["<i>Cab</i>\nba" if content is SUBRIP else "Cab\nba", "- Bc!"]
+    assert [cue.start.total_seconds() for cue in cues] == pytest.approx([0, 1.4], abs=0.15)
+
+
+def test_texts_that_are_refused(command, sound):
+    (big := sound.with_name("big.gz")).write_bytes(gzip.compress((b"ab " * 999 + b"\n") * 6000, 1))
+    (broken := sound.with_name("a.srt")).write_text(SUBRIP.replace("00:01:03,000", "soon"))
+    names = dict.fromkeys(["my talk.docx", "talk (2).SRT", "./my notes/talk", "talk.transcript"], "No such file")
+    for text, message in (names | {big: "over the limit", broken: "not whole SubRip"}).items():
+        assert message in command("align", SPEECH_MODEL, sound, text, status=2).err
+
+
+def test_control_characters_leave_a_plot_well_formed(command, sound):
+    command("align", SPEECH_MODEL, sound, "cab \x1b[mba", "--plot", sound.with_name("p.svg"))
+    assert xml.dom.minidom.parse(str(sound.with_name("p.svg"))).documentElement.tagName == "svg"
+
+
+@pytest.mark.xdist_group("wav2vec2")
+def test_chinese_subtitles_break_between_letters(command, tmp_path):
+    speech_model(tmp_path, list("|小猫在门口睡觉"))
+    soundfile.write(sound := tmp_path / "a.wav", 0.1 * np.random.default_rng(0).normal(size=200_000), 16000)
+    for arguments in (["recognize", tmp_path, sound], ["align", tmp_path, sound, text := "小猫在门口睡觉。" * 12]):
+        cues = list(optional("srt").parse(command(*arguments, "--format", "srt").out))
+        lines = [line for cue in cues for line in cue.content.splitlines()]
+        assert max(map(len, lines)) <= 42 and all((cue.end - cue.start).total_seconds() <= 7 for cue in cues)
+    assert "".join(lines) == text
+
+
+@pytest.mark.parametrize("with_clips", [False, True])
+def test_a_recording_becomes_a_data_set(command, tmp_path, with_clips):
+    said = ["cab ba", "abc abc a", "bc bac", "ca cab"]
+    samples = np.concatenate([part for text in said for part in (tones(text), np.zeros(8000))])
+    sound, text, out = write_with_ffmpeg(tmp_path / "a.m4a", samples, "ipod"), tmp_path / "a.txt", tmp_path / "a.jsonl"
+    text.write_text("cab ba\n\nbc bac\naaaa bbbb cccc\nca cab\n")
+    arguments = ["segment", SPEECH_MODEL, sound, text, "--out", out, *["--clips", tmp_path / "clips"] * with_clips]
+    assert "left out line 4, as it is not spoken" in command(*arguments).err
+    rows = [json.loads(line) for line in out.read_text().splitlines()]
+    assert [row["line"] for row in rows] == [1, 3, 5] and ("offset" in rows[0]) != with_clips
+    assert sorted(line.text for line in read(out)[0]) == ["bc bac", "ca cab", "cab ba"]
+    assert json.loads(command("evaluate", SPEECH_MODEL, out, "--json").out)["cer"] < 0.2
+    command("train", out, "--out", tmp_path / "model", "--epochs", 1)
+    assert "--overwrite" in command(*arguments, status=2).err
