@@ -1,6 +1,8 @@
 """The compile cache: shared between processes, damaged, or not writable."""
 
 import shutil
+import sys
+import threading
 from pathlib import Path
 
 import pytest
@@ -55,3 +57,18 @@ def test_a_constant_changed_in_another_folder_is_compiled_in(folder, tmp_path):
     options.write_text(options.read_text().replace("NONE, SUM, MEAN =", "SUM, MEAN, NONE ="))
     code = code.replace("[[0.0, 0.0]] * 2, [1]", "[[[0.0, 0.0]] * 2] * 2, [[1], [1]]")
     assert run_python(code, PYTHONPATH=str(tmp_path)) == "0.575"
+
+
+@pytest.mark.parametrize("is_terminal", [False, True])
+def test_a_long_wait_is_explained_once_on_a_terminal(folder, monkeypatch, capsys, is_terminal):
+    def build():
+        for timer in [thread for thread in threading.enumerate() if isinstance(thread, threading.Timer)]:
+            timer.join()
+        return b""
+
+    monkeypatch.setattr(cache, "_wait", cache._Wait())
+    monkeypatch.setattr(cache, "QUIET_SECONDS", 0.01)
+    monkeypatch.setattr(sys.stderr, "isatty", lambda: is_terminal)
+    for name in "ab":
+        cache.fetch(name, 1, build)
+    assert capsys.readouterr().err.count("compiling kernels") == is_terminal

@@ -8,10 +8,15 @@ import contextlib
 import hashlib
 import os
 import sys
+import threading
+import time
 import uuid
 from collections.abc import Callable
 from pathlib import Path
 
+import platformdirs
+
+QUIET_SECONDS = 2.0
 _CHECKSUM_BYTES = 32
 
 
@@ -19,26 +24,49 @@ def folder() -> Path | None:
     """Where entries live; None for an account that has no home."""
     if chosen := os.environ.get("CTCKIT_CACHE"):
         return Path(chosen)
-    if base := os.environ.get("LOCALAPPDATA" if sys.platform == "win32" else "XDG_CACHE_HOME"):
-        return Path(base, "ctckit")
-    try:
-        return Path.home() / ("Library/Caches" if sys.platform == "darwin" else ".cache") / "ctckit"
-    except RuntimeError:
-        return None
+    with contextlib.suppress(RuntimeError):
+        if (usual := platformdirs.user_cache_path("ctckit", appauthor=False, opinion=False)).is_absolute():
+            return usual
+    return None
+
+
+class _Wait:
+    """Says once, on a terminal, why nothing seems to happen."""
+
+    def __init__(self) -> None:
+        self._seconds, self._is_told = 0.0, False
+
+    def during(self, build: Callable[[], bytes]) -> bytes:
+        if self._is_told or not (sys.stderr and sys.stderr.isatty()):
+            return build()
+        start, timer = time.monotonic(), threading.Timer(QUIET_SECONDS - self._seconds, self._tell)
+        timer.start()
+        try:
+            return build()
+        finally:
+            timer.cancel()
+            self._seconds += time.monotonic() - start
+
+    def _tell(self) -> None:
+        self._is_told = True
+        print("ctckit: compiling kernels for this machine. They are cached for later runs.", file=sys.stderr)
+
+
+_wait = _Wait()
 
 
 def fetch(name: str, ingredients: object, build: Callable[[], bytes]) -> bytes:
     """The stored result of `build` for these ingredients. With no writable cache it is built every time."""
     home = folder()
     if home is None:
-        return build()
+        return _wait.during(build)
     path = home / f"{name}-{hashlib.sha256(repr(ingredients).encode()).hexdigest()[:32]}.bin"
     with contextlib.suppress(OSError):
         entry = path.read_bytes()
         code = entry[_CHECKSUM_BYTES:]
         if entry[:_CHECKSUM_BYTES] == hashlib.sha256(code).digest():
             return code
-    code = build()
+    code = _wait.during(build)
     aside = path.with_suffix(f".{uuid.uuid4().hex}.tmp")
     try:
         home.mkdir(parents=True, exist_ok=True)

@@ -22,14 +22,13 @@ from numba.core.base import BaseContext
 from numba.core.typing import Context, Signature
 from numba.extending import intrinsic
 
-from ctckit.runtime import cache, target
+from ctckit.runtime import cache, drafting, target
 
 Pointer: TypeAlias = Any  # a compiled function's pointer, which has no Python type
 Values = Sequence[ir.Value]
 Intrinsic = tuple[Signature, Callable[[BaseContext, ir.IRBuilder, Signature, Values], ir.Value]]
 I64 = ir.IntType(64)
-OPTIONS = {"error_model": "numpy", "_nrt": False, "no_rewrites": True}
-_PACKAGE, _ENTRY = Path(__file__).parents[1], "ctckit_entry"
+_PACKAGE = Path(__file__).parents[1]
 _compiling = threading.RLock()
 
 if hasattr(os, "register_at_fork"):
@@ -86,7 +85,7 @@ def load(name: str, files: Sequence[str], make: Callable[[], Callable[..., objec
         engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), target.machine())
         engine.add_object_file(llvm.ObjectFileRef.from_data(code))
         engine.finalize_object()
-        address = engine.get_function_address(_ENTRY)
+        address = engine.get_function_address(drafting.ENTRY)
         engine.detach()  # never freed: another thread may be inside the code when the interpreter ends
         return address
 
@@ -95,10 +94,7 @@ def _compile(function: Callable[..., object], signature: Signature) -> bytes:
     was_collecting = gc.isenabled()
     gc.disable()  # Numba makes objects by the million, and each full collection also walks all of torch's
     try:
-        compiled = numba.cfunc(signature, **OPTIONS)(function)
+        return drafting.machine_code(function, signature)
     finally:
         if was_collecting:
             gc.enable()
-    module = llvm.parse_assembly(compiled.inspect_llvm())
-    module.get_function(compiled.native_name).name = _ENTRY
-    return target.machine().emit_object(module)

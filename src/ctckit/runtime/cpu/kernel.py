@@ -20,7 +20,7 @@ from numba.core.base import BaseContext
 from numba.core.typing import Signature
 from numba.extending import intrinsic
 
-from ctckit.runtime import compiler
+from ctckit.runtime import compiler, drafting
 from ctckit.runtime.arrays import real_dtype
 from ctckit.runtime.compiler import I64, Pointer, Values
 from ctckit.runtime.cpu.memory import PointerType, count_up
@@ -41,7 +41,7 @@ Int64s = Annotated[Pointer, "int64"]
 Bytes = Annotated[Pointer, "uint8"]
 Hint: TypeAlias = Any  # one of those, int, float, or a NamedTuple of them
 
-_OPTIONS = compiler.OPTIONS | {"no_cpython_wrapper": True, "no_cfunc_wrapper": True}
+_OPTIONS = drafting.OPTIONS | {"no_cpython_wrapper": True, "no_cfunc_wrapper": True}
 inline = numba.njit(forceinline=True, **_OPTIONS)
 noinline = numba.njit(forceinline=False, **_OPTIONS)  # if unsaid, the option is inherited from the caller
 
@@ -136,8 +136,7 @@ class Kernel:
         return compiler.load(name, files, lambda: self._worker(dtype), types.void(PointerType("int64")))
 
     def _worker(self, dtype: str) -> Callable[[Pointer], None]:
-        # Inlined by Numba, since LLVM would optimise the whole kernel once on its own and then again in place.
-        run_task = numba.njit(inline="always", **_OPTIONS)(self._function)
+        run_task = inline(self._function)
         read_job = _job_reader(_numba_type(self._job_type, dtype))
 
         def work(words: Pointer) -> None:
