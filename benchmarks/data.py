@@ -13,6 +13,7 @@ from pathlib import Path
 from PIL import Image
 
 from ctckit.recognizer.data.rendering import demo_lines
+from ctckit.recognizer.features.inputs import LineImages
 
 SIZES = 4000, 40_000
 MEASURED = """
@@ -38,7 +39,7 @@ def write_archive(path, lines, count):
 
 def rows(device):
     lines = []
-    for line in demo_lines(1000, 0, 40)[0]:
+    for line in demo_lines(1000, 0, LineImages(40, True))[0]:
         Image.fromarray(255 - line.columns.T).save(file := io.BytesIO(), "PNG")
         lines.append((file.getvalue(), line.text.encode()))
     for count in (16, *SIZES):  # the first only fills the kernel cache

@@ -1,6 +1,7 @@
 """What several test files need."""
 
 import importlib
+import importlib.util
 import json
 import os
 import subprocess
@@ -94,3 +95,10 @@ def optional(module):
         return importlib.import_module(module)
     except ImportError:
         unavailable(f"needs {module}")
+
+
+def package_folder(name):
+    """Of a package that is installed only for its files."""
+    if (spec := importlib.util.find_spec(name)) is None:
+        unavailable(f"{name} is not installed")
+    return Path(spec.submodule_search_locations[0])

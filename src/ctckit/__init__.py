@@ -42,7 +42,7 @@ if TYPE_CHECKING:
     from ctckit.transducer import transducer_loss as transducer_loss
     from ctckit.transducer import transducer_loss_and_grad as transducer_loss_and_grad
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 _MODULES = {
     "align": ["forced_align"],

@@ -4,7 +4,10 @@ import json
 import re
 import shutil
 import tarfile
+import warnings
+from concurrent.futures import ThreadPoolExecutor
 
+import numpy as np
 import pytest
 import torch
 from PIL import Image
@@ -163,3 +166,17 @@ def test_a_character_model_of_the_training_text_lowers_the_error(command, ocr, t
     evaluation = "evaluate", model, data, "--split", "test", "--json"
     greedy, searched = (json.loads(command(*evaluation, *more).out) for more in ([], ["--lm", tmp_path / "lm.arpa"]))
     assert searched["cer"] < greedy["cer"]
+
+
+@pytest.mark.parametrize("allocate", [np.empty, torch.empty])
+def test_running_out_of_memory_is_one_line(command, monkeypatch, allocate):
+    monkeypatch.setattr(ctckit.Recognizer, "_read_several", lambda *_: allocate(1 << 58))
+    assert command("recognize", MODEL, LINE, status=2).err.startswith("ctckit: out of memory")
+
+
+def test_threads_leave_the_warning_filters_alone():
+    read = ctckit.Recognizer.load(MODEL).recognize
+    before = read(LINE) and list(warnings.filters)
+    with ThreadPoolExecutor(4) as pool:
+        assert {found[0].text for found in pool.map(read, [LINE] * 100)} == {TEXT}
+    assert warnings.filters == before

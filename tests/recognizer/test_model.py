@@ -19,7 +19,8 @@ from tests.recognizer.conftest import tones
 STORED = Path(__file__).parent / "models"
 MODEL, LINE, TEXT = STORED / "version-1", STORED / "line.png", "2718 904 356"
 SPEECH_MODEL = STORED / "version-2"  # trained on `tones`
-SAMPLES = {1: (LINE, TEXT), 2: (tones("cab ba"), "cab ba")}
+FRAMED_MODEL = STORED / "version-3"  # digits again
+SAMPLES = {1: (LINE, TEXT), 2: (tones("cab ba"), "cab ba"), 3: (LINE, TEXT)}
 
 
 @pytest.mark.parametrize("version", range(1, storage.VERSION + 1))
@@ -77,6 +78,7 @@ HUGE = {"height": 512, "channels": [4096] * 3, "hidden_size": 16384, "layers": 2
     [
         (storage.WEIGHTS, lambda content: content[:-9], "damaged"),
         (storage.WEIGHTS, lambda content: b"\x80\x04 a pickle", "damaged"),
+        (storage.WEIGHTS, lambda content: content[:-400] + b"\xff" * 400, "holds NaN"),
         (storage.DESCRIPTION, lambda content: content[:-9], "cannot be used"),
         (storage.DESCRIPTION, lambda content: b"[]", "its format is not"),
         (storage.DESCRIPTION, edited(version=99), "version is 99.*upgrade"),

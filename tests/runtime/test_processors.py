@@ -1,4 +1,7 @@
-"""The CPU kernels on other processors than this one. Also a pytest plugin, for the runs that it starts."""
+"""The CPU kernels on other processors than this one. Also a pytest plugin, for the runs that it starts.
+
+As a program it runs those tests in its own process, which is how `make test-aarch64` runs them under an emulator.
+"""
 
 import os
 import platform
@@ -23,8 +26,10 @@ TESTS = {
     "tests/rnn/test_values.py": "cpu and test_sizes",
     "tests/compat/test_paddle.py": "cpu and batch_step and dtype1",
     "tests/align/test_paths.py": "cpu and several_tiles",
+    "tests/align/test_segments.py": "without_labels",
     "tests/beam/test_search.py": "any_split and True",
 }
+CHOSEN = " or ".join(f"({Path(file).name} and ({tests}))" for file, tests in TESTS.items())
 AVX2 = "+avx,+avx2,+bmi,+bmi2,+f16c,+fma"
 
 
@@ -51,8 +56,7 @@ def pytest_configure():
 
 
 def run_tests(cache, *options, **variables):
-    chosen = " or ".join(f"({Path(file).name} and ({tests}))" for file, tests in TESTS.items())
-    arguments = "-m", "pytest", "-q", "-k", chosen, *options, *TESTS
+    arguments = "-m", "pytest", "-q", "-k", CHOSEN, *options, *TESTS
     assert " passed" in output_of(start_python(*arguments, CTCKIT_CACHE=os.fspath(cache), **variables))
     sources = "".join(path.read_text("utf-8") for path in Path(ctckit.__file__).parent.rglob("*.py"))
     assert {path.name.split("-")[1] for path in cache.glob("cpu-*")} >= set(re.findall(r"@Kernel\ndef (\w+)", sources))
@@ -67,3 +71,7 @@ def test_a_generic_processor_and_aarch64(tmp_path):
 @pytest.mark.skipif(target.LANES != 16, reason="only an AVX-512 machine needs a run of its own for AVX2")
 def test_avx2(tmp_path):
     run_tests(tmp_path, NUMBA_CPU_NAME="haswell", NUMBA_CPU_FEATURES=AVX2)
+
+
+if __name__ == "__main__":
+    raise SystemExit(pytest.main(["-v", "-k", CHOSEN, *TESTS]))

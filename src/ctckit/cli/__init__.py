@@ -2,6 +2,7 @@
 
 import io
 import os
+import re
 import sys
 import warnings
 
@@ -28,5 +29,12 @@ def main() -> None:
         path = getattr(error, "filename", None)
         message = f"{path}: {error.strerror}" if isinstance(error, OSError) and path else str(error)
         print(f"ctckit: {' '.join(message.splitlines())}", file=sys.stderr)
+        status = USER_ERROR
+    except (MemoryError, RuntimeError) as error:
+        if isinstance(error, RuntimeError) and not re.search(
+            "out of memory|allocate memory|not enough mem", str(error)
+        ):
+            raise
+        print("ctckit: out of memory; try a smaller --beam or --batch-size, or shorter inputs", file=sys.stderr)
         status = USER_ERROR
     sys.exit(status)

@@ -46,12 +46,17 @@ def align(
     (lines, cues), writer = transcripts.read(text), output.Writer([file], output_format, None, plot)
     writer.check_destinations(overwrite)
     recognizer, text = Recognizer.load(model, device, language=language), " ".join(filter(None, lines))
+    if output_format.is_layout:
+        raise ValueError(f"--format {output_format} is only for recognize")
     writer.check_model(recognizer)
     speller = Speller(recognizer.vocabulary, text, romanize)
     parts, joined = transcripts.units(text) if output_format.is_subtitles else (text.split(), [])
     with named(file), progress.bar(file.name) as update:
         scores = recognizer._scores(file, listener=update)
-        words = align_words(scores, parts, speller, joined, skip_ends)
+        if any(joined):
+            words = align_words(scores, parts, speller, joined, skip_ends)
+        else:
+            words = recognizer._aligned(scores, text, skip_ends, romanize)
     writer.write(recognizer, file, output.Reading({"text": text}, words, len(scores), True, joined, cues))
 
 

@@ -79,15 +79,15 @@ def lm(
 
 def _sentences(path: Path, split: str | None) -> Iterable[str]:
     is_data = path.is_dir() or re.search(
-        r"\.(tar(\.\w+)?|tgz|zip|([ct]sv|jsonl?|ndjson|list|scp)(\.gz)?)$", path.name.lower()
+        r"\.(tar(\.\w+)?|tgz|zip|([ct]sv|jsonl?|ndjson|list|scp|xml)(\.gz)?)$", path.name.lower()
     )
     if not (is_data or split):
         return text_lines(path)
     from ctckit.cli import progress
-    from ctckit.recognizer.features.inputs import TRAINABLE
+    from ctckit.recognizer.features.inputs import trainable_kinds
     from ctckit.recognizer.models.network import Architecture
 
-    kinds = [kind(Architecture.height) for kind in TRAINABLE.values()]
+    kinds = trainable_kinds(Architecture.height)
     return (line.text for line in progress.read(path, split, kinds, progress.Skipped(), None))
 
 

@@ -9,10 +9,11 @@ from typer import Argument, Option
 from ctckit.runtime.files import unwritable
 
 Data = Annotated[
-    Path, Argument(metavar="DATA", help="A folder, tar or zip of images or recordings with transcripts, or a manifest.")
+    Path, Argument(metavar="DATA", help="A folder, tar or zip of transcribed lines, pages or recordings, or a list.")
 ]
 Model = Annotated[
-    Path, Argument(metavar="MODEL", help="A folder that `ctckit train` wrote, or a Hugging Face CTC speech model.")
+    Path,
+    Argument(metavar="MODEL", help="A folder that `ctckit train` wrote, a Hugging Face speech model, or an ONNX file."),
 ]
 Split = Annotated[str | None, Option(metavar="NAME", help="Use only what lies under a folder of this name.")]
 Root = Annotated[
@@ -43,8 +44,14 @@ Greedy = Annotated[bool, Option("--greedy", help="Do not use the language model 
 Language = Annotated[str | None, Option(metavar="CODE", help="Which of a multilingual model's languages, such as fin.")]
 Overwrite = Annotated[bool, Option("--overwrite", help="Replace what is already there.")]
 Plot = Annotated[
-    Path | None, Option(metavar="FILE", help="Draw the words over the spectrogram or the line: PNG, SVG or PDF.")
+    Path | None, Option(metavar="FILE", help="Draw the words over the spectrogram, line or page: PNG, SVG or PDF.")
 ]
+
+
+class Direction(enum.StrEnum):
+    AUTO = "auto"
+    LTR = "ltr"
+    RTL = "rtl"
 
 
 class Format(enum.StrEnum):
@@ -54,17 +61,31 @@ class Format(enum.StrEnum):
     VTT = "vtt"
     CTM = "ctm"
     TEXTGRID = "textgrid"
+    ALTO = "alto"
+    PAGE = "page"
+    HOCR = "hocr"
+
+    @property
+    def is_layout(self) -> bool:
+        return self in (Format.ALTO, Format.PAGE, Format.HOCR)
+
+    @property
+    def suffix(self) -> str:
+        return {"textgrid": "TextGrid", "alto": "xml", "page": "xml"}.get(self, self)
 
     @property
     def is_subtitles(self) -> bool:
         return self in (Format.SRT, Format.VTT)
 
 
-OutputFormat = Annotated[Format, Option("--format", case_sensitive=False, help="All but txt and json need speech.")]
+OutputFormat = Annotated[
+    Format, Option("--format", case_sensitive=False, help="txt and json suit any model; the last three are for images.")
+]
 
 
 def check_new_file(path: Path, overwrite: bool) -> None:
-    if path.is_dir() or not path.absolute().parent.is_dir() or unwritable(path.absolute().parent):
+    is_stream = path.is_fifo() or path.is_char_device()
+    if not is_stream and (path.is_dir() or not path.absolute().parent.is_dir() or unwritable(path.absolute().parent)):
         raise ValueError(f"cannot write {path}: it must be a file in a writable folder")
     if path.exists() and not overwrite:
         raise ValueError(f"{path} already exists; pass --overwrite to replace it")

@@ -14,6 +14,7 @@ from ctckit.cli import progress
 from ctckit.cli.options import Format, check_new_file
 from ctckit.recognizer.data.transcripts import Cue, units
 from ctckit.recognizer.output import formats
+from ctckit.recognizer.pages.boxes import Boxed
 from ctckit.recognizer.recognizer import Recognizer
 from ctckit.recognizer.training.evaluation import Tally
 from ctckit.runtime.extras import needs_extra
@@ -32,6 +33,7 @@ class Reading(NamedTuple):
     is_alignment: bool = False
     joined: Sequence[bool] = ()  # for each word, whether no space comes before it
     cues: Sequence[Cue] = ()
+    boxes: Sequence[Boxed] = ()  # of an image's words
 
     @classmethod
     def of(cls, found: list[Hypothesis], frames: int = 0) -> "Reading":
@@ -47,6 +49,28 @@ class Reading(NamedTuple):
             return self
         return self._replace(words=align_words(scores, parts, Speller(recognizer.vocabulary), joined), joined=joined)
 
+    def timed(self, recognizer: Recognizer) -> list[formats.TimedWord]:
+        """In seconds for speech, and in frames for an image."""
+        time: Any = recognizer.seconds if recognizer.sample_rate else int
+        return [
+            formats.TimedWord(
+                word.text, time(word.start), time(word.end), _finite(word.confidence), word.wildcard, bool(joined)
+            )
+            for word, joined in itertools.zip_longest(self.words, self.joined)
+        ]
+
+    def as_json(self, recognizer: Recognizer) -> dict[str, Any]:
+        words: list[dict[str, Any]] = [dict(zip(_WORD_FIELDS, word, strict=False)) for word in self.timed(recognizer)]
+        for word, own in zip(words, self.boxes, strict=False):
+            characters = [
+                {"text": each.text, "confidence": each.confidence, "box": each.box} for each in own.characters
+            ]
+            word |= {"box": own.box, "characters": characters}
+        return self.fields | {"words": words}
+
+    def as_line(self) -> str:
+        return "\t".join(each["text"] for each in (self.fields, *self.fields.get("alternatives", []))) + "\n"
+
 
 def _finite(value: Any) -> Any:
     """JSON has no NaN or infinity."""
@@ -54,12 +78,23 @@ def _finite(value: Any) -> Any:
 
 
 class Writer:
-    def __init__(self, files: Sequence[Path], form: Format, folder: Path | None, plot: Path | None) -> None:
-        self._files, self._format, self._folder, self._plot = files, form, folder, plot
+    """`pages` has a name for each page of those files that have several."""
+
+    def __init__(
+        self,
+        files: Sequence[Path],
+        form: Format,
+        folder: Path | None,
+        plot: Path | None,
+        pages: dict[Path, list[str]] | None = None,
+    ) -> None:
+        self._files, self.format, self.folder, self.plot, self._pages = files, form, folder, plot, pages or {}
+        self._stems = [stem for file in files for stem in self._pages.get(file) or [file.stem]]
         if len(files) > 1 and plot:
             raise ValueError("--plot draws one file; pass only one")
-        if len(files) > 1 and form in _ONE_A_FILE and folder is None:
-            raise ValueError(f"--format {form} holds one recording; pass only one, or pass --out-dir")
+        if len(self._stems) > 1 and (form in _ONE_A_FILE or form.is_layout) and folder is None:
+            what = "page" if form.is_layout else "recording"
+            raise ValueError(f"--format {form} holds one {what}; pass only one, or pass --out-dir")
         if plot and (str(files[0]) == "-" or files[0].is_fifo()):
             raise ValueError("--plot reads its input a second time, so that must be a file")
         if plot:
@@ -67,16 +102,19 @@ class Writer:
                 from ctckit.recognizer.output import plotting
             if plot.suffix.lower() not in plotting.SUFFIXES:
                 raise ValueError(f"--plot must end in {', '.join(plotting.SUFFIXES)}")
-            self._plotting = plotting
+            self.plotting = plotting
 
     def check_destinations(self, overwrite: bool) -> None:
         """Before any work is done."""
-        paths = [self._plot] if self._plot else []
-        if self._folder:
-            if nearest := unwritable(self._folder):
-                raise ValueError(f"cannot write to {self._folder}: {nearest} is not a writable folder")
-            self._folder.mkdir(parents=True, exist_ok=True)
-            paths += [self._destination(self._folder, file) for file in self._files]
+        paths = [self.plot] if self.plot else []
+        if self.folder:
+            if nearest := unwritable(self.folder):
+                raise ValueError(f"cannot write to {self.folder}: {nearest} is not a writable folder")
+            self.folder.mkdir(parents=True, exist_ok=True)
+            paths += [self.folder / f"{stem}.{self.format.suffix}" for stem in self._stems]
+            paths += [
+                self.folder / f"{stem}.png" for own in self._pages.values() for stem in own if self.format.is_layout
+            ]
         taken = {file.resolve() for file in self._files}
         for path in paths:
             if path.resolve() in taken:
@@ -85,55 +123,41 @@ class Writer:
             check_new_file(path, overwrite)
 
     def check_model(self, recognizer: Recognizer) -> None:
-        if recognizer.sample_rate is None and self._format in formats.WRITERS:
-            raise ValueError(f"--format {self._format} needs times, but this model reads images; use txt or json")
+        if recognizer.sample_rate is None and self.format in formats.WRITERS:
+            raise ValueError(f"--format {self.format} needs times, but this model reads images; use txt or json")
+        if recognizer.sample_rate and self.format.is_layout:
+            raise ValueError(f"--format {self.format} is for images, but this model reads speech")
 
     def write(self, recognizer: Recognizer, file: Path, reading: Reading | str) -> None:
         """A string is the reason that the file could not be read."""
         if isinstance(reading, str):  # an empty line for a bad file keeps the others beside their inputs
-            if self._folder is None and self._format not in formats.WRITERS:
-                print(
-                    ""
-                    if self._format is Format.TXT
-                    else json.dumps({"file": str(file), "error": reading}, ensure_ascii=False)
-                )
+            if self.folder is None and self.format in (Format.TXT, Format.JSON):
+                error = json.dumps({"file": str(file), "error": reading}, ensure_ascii=False)
+                print(error if self.format is Format.JSON else "")
             return
-        words: Sequence[Any] = [
-            formats.TimedWord(word.text, word.start, word.end, _finite(word.confidence), word.wildcard, bool(joined))
-            for word, joined in itertools.zip_longest(reading.words, reading.joined)
-        ]
-        if recognizer.sample_rate:
-            words = [
-                word._replace(start=recognizer.seconds(word.start), end=recognizer.seconds(word.end)) for word in words
-            ]
-        if self._format in formats.WRITERS:
-            text = formats.WRITERS[self._format](
-                formats.Transcript(file.stem, recognizer.seconds(reading.frames), words, reading.cues)
-            )
-        elif self._format is Format.JSON:
-            fields = {
-                "file": str(file),
-                **reading.fields,
-                "words": [dict(zip(_WORD_FIELDS, word, strict=False)) for word in words],
-            }
-            text = json.dumps(fields, ensure_ascii=False) + "\n"
+        words = reading.timed(recognizer)
+        if self.format in formats.WRITERS:
+            transcript = formats.Transcript(file.stem, recognizer.seconds(reading.frames), words, reading.cues)
+            text = formats.WRITERS[self.format](transcript)
+        elif self.format is Format.JSON:
+            text = json.dumps({"file": str(file)} | reading.as_json(recognizer), ensure_ascii=False) + "\n"
         elif reading.is_alignment:  # as Audacity reads labels
             text = "".join(f"{round(word.start, 3)}\t{round(word.end, 3)}\t{word.text}\n" for word in words)
         else:
-            text = "\t".join(each["text"] for each in (reading.fields, *reading.fields.get("alternatives", []))) + "\n"
-        if self._folder is None:
+            text = reading.as_line()
+        self.put(file.stem, text)
+        if self.plot and recognizer.sample_rate:
+            self.plotting.draw_recording(file, words, self.plot)
+        elif self.plot:
+            self.plotting.draw_line(file, recognizer._model.input, reading.words, self.plot)
+
+    def put(self, stem: str, text: str) -> None:
+        if self.folder is None:
             sys.stdout.write(text)
             sys.stdout.flush()
         else:
-            with replacing(self._destination(self._folder, file)) as out:
+            with replacing(self.folder / f"{stem}.{self.format.suffix}") as out:
                 out.write(text.encode("utf-8", "backslashreplace"))
-        if self._plot and recognizer.sample_rate:
-            self._plotting.draw_recording(file, words, self._plot)
-        elif self._plot:
-            self._plotting.draw_line(recognizer._model.input.features(file), reading.words, self._plot)
-
-    def _destination(self, folder: Path, file: Path) -> Path:
-        return folder / f"{file.stem}.{'TextGrid' if self._format is Format.TEXTGRID else self._format}"
 
 
 def report(tally: Tally, skipped: int) -> str:

@@ -2,6 +2,8 @@
 
 import contextlib
 import os
+import sqlite3
+import tempfile
 import time
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
@@ -11,7 +13,7 @@ from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn, TimeRemainingColumn
 
 from ctckit.recognizer.data import finding
-from ctckit.recognizer.data.lines import Lines
+from ctckit.recognizer.data.lines import Lines, Store
 from ctckit.recognizer.features.inputs import Input
 from ctckit.recognizer.recognizer import pick_device
 from ctckit.recognizer.training import loop
@@ -81,6 +83,37 @@ def read(
         workers = min(threads.cores() // int(os.environ.get("LOCAL_WORLD_SIZE", 1)), _MOST_WORKERS)
     with _console.status("Preparing the data") if _shows_bars() else contextlib.nullcontext():
         return finding.read_lines(path, split, kinds, skipped, workers, share, root)
+
+
+def read_together(
+    cluster: Cluster,
+    path: Path,
+    split: str | None,
+    kinds: Sequence[Input],
+    skipped: Skipped,
+    workers: int | None,
+    root: Path | None,
+) -> Lines:
+    """`read`, by the first process of each machine alone. The others open a copy of what it prepared."""
+    if cluster.size == 1:
+        return read(path, split, kinds, skipped, workers, root=root)
+    leader, found = cluster.rank - int(os.environ.get("LOCAL_RANK", 0)), list[Any]()
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
+        try:
+            if cluster.rank == leader:
+                workers = min(threads.cores(), _MOST_WORKERS) if workers is None else workers
+                own = read(path, split, kinds, skipped, workers, root=root)
+                own.store.copy_to(copy := Path(folder, "lines"))
+                found = [copy, own.kind, own.index, skipped.count]
+        except (ValueError, OSError, sqlite3.OperationalError) as error:
+            found = [ValueError(str(error))]
+        everyones = cluster.gather(found)
+        for failure in (each[0] for each in everyones if len(each) == 1):
+            raise failure
+        copy, kind, index, skipped.count = everyones[leader]
+        lines = Lines(Store(copy), kind, index)
+        cluster.gather(None)  # so that all have opened the file before it goes
+    return lines
 
 
 def tensorboard(folder: Path | None, checkpoint: Checkpoint | None, cluster: Cluster) -> Any:

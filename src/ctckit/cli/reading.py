@@ -1,6 +1,7 @@
 """`ctckit evaluate`, `ctckit recognize` and `ctckit tune`."""
 
 import dataclasses
+import itertools
 import json
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -98,7 +99,8 @@ def evaluate(
 def recognize(
     model: Model,
     files: Annotated[
-        list[Path], Argument(metavar="FILE...", help="Images of one line each, or recordings; - is standard input.")
+        list[Path],
+        Argument(metavar="FILE...", help="Line images, PAGE XML or ALTO files, recordings, or folders of them."),
     ],
     output_format: OutputFormat = Format.TXT,
     out_dir: Annotated[
@@ -120,35 +122,84 @@ def recognize(
     plot: Plot = None,
     device: Device = None,
     overwrite: Overwrite = False,
+    page: Annotated[
+        bool, Option("--page", help="Images and PDFs are pages, in which Tesseract finds the lines.")
+    ] = False,
 ) -> None:
-    """Print the text of each image or recording, in order."""
+    """Print the text of each line, page or recording, in order."""
     if nbest > 1 and output_format not in (Format.TXT, Format.JSON):
         raise ValueError(f"--format {output_format} holds one reading; use txt or json with --nbest")
-    from ctckit.cli import output, progress
+    from ctckit.cli import output, pages, progress
     from ctckit.recognizer import Recognizer
+    from ctckit.recognizer.data.preparing import reason
+    from ctckit.recognizer.pages import opening
 
     with progress.processes(device) as cluster:
-        writer, skipped = output.Writer(files, output_format, out_dir, plot), progress.Skipped(cluster.is_first)
-        cluster.on_first(lambda: writer.check_destinations(overwrite))
         recognizer = Recognizer.load(model, cluster.device, language=language)
+        if page and recognizer.sample_rate:
+            raise ValueError(f"--page is for images, but {model} reads speech")
+        files = [file for path in files for file in _inputs(path, recognizer, page)]
+        if page and not all(map(opening.is_xml, files)):
+            opening.require_tesseract()
+        numbered = {file: opening.numbered_names(file) for file in files if page}
+        writer, skipped = (
+            output.Writer(files, output_format, out_dir, plot, numbered),
+            progress.Skipped(cluster.is_first),
+        )
         writer.check_model(recognizer)
+        cluster.on_first(lambda: writer.check_destinations(overwrite))
         search = Search(
             lm, beam, hotwords, hotwords_file, hotword_weight, lexicon, lm_weight, word_bonus, nbest, greedy
         )
         decoder = search.decoder(recognizer, model)
+
+        def is_page(path: Path) -> bool:
+            return not recognizer.sample_rate and (page or output_format.is_layout or opening.is_xml(path))
+
         at_once = cluster.size * (1 if recognizer.sample_rate else _IMAGES_AT_ONCE)
-        for start in range(0, len(files), at_once):
-            paths = files[start : start + at_once]
-            shares = cluster.gather(
-                _read(recognizer, paths[cluster.rank :: cluster.size], decoder, nbest, output_format)
-            )
-            for index, path in enumerate(paths):
-                reading = shares[index % cluster.size][index // cluster.size]
-                if isinstance(reading, str):
-                    skipped(str(path), reading)
-                if cluster.is_first:
-                    writer.write(recognizer, path, reading)
+        for are_pages, group in itertools.groupby(files, is_page):
+            while paths := list(itertools.islice(group, at_once)):
+                if are_pages:
+                    for path in paths if cluster.is_first else ():
+                        try:
+                            pages.read(recognizer, path, page, decoder, nbest, writer)
+                        except (ValueError, FileNotFoundError) as error:
+                            skipped(str(path), reason(error))
+                            writer.write(recognizer, path, reason(error))
+                    continue
+                own = paths[cluster.rank :: cluster.size]
+                shares = cluster.gather(_read(recognizer, own, decoder, nbest, output_format))
+                for index, path in enumerate(paths):
+                    reading = shares[index % cluster.size][index // cluster.size]
+                    if isinstance(reading, str):
+                        skipped(str(path), reading)
+                    if cluster.is_first:
+                        writer.write(recognizer, path, reading)
     raise typer.Exit(USER_ERROR if skipped.count else 0)
+
+
+def _inputs(path: Path, recognizer: "Recognizer", finds_lines: bool) -> list[Path]:
+    """A folder stands for its PAGE XML and ALTO files, or else for all that the model reads."""
+    from ctckit.recognizer.data import sources
+    from ctckit.recognizer.pages import layout, opening
+
+    def describes_page(file: Path) -> bool:
+        try:
+            opening.read_layout(file)
+        except (ValueError, OSError) as error:
+            return not isinstance(error, layout.NoLayoutError)
+        return True
+
+    if not path.is_dir():
+        return [path]
+    files, kind = sorted(path / entry.name for entry in sources.entries(path)), recognizer._model.input
+    described = (
+        [] if finds_lines or recognizer.sample_rate else list(filter(describes_page, filter(opening.is_xml, files)))
+    )
+    suffixes = (*kind.suffixes, *[".pdf"] * finds_lines)
+    if not (found := described or [file for file in files if file.suffix.lower() in suffixes]):
+        raise ValueError(f"{path} holds no {kind.noun}s")
+    return found
 
 
 def _read(
@@ -157,13 +208,16 @@ def _read(
     """A string says why a file cannot be read."""
     from ctckit.cli import output, progress
     from ctckit.recognizer.data.preparing import reason
+    from ctckit.recognizer.features.inputs import LineImages
+    from ctckit.recognizer.pages import opening
 
     results: dict[int, Reading | str] = {}
-    lines = {}
+    kind, cuts, sizes = recognizer._model.input, {}, []
     for index, path in enumerate(paths):
         try:
-            if recognizer.sample_rate is None:
-                lines[index] = recognizer._model.input.features(path)
+            if isinstance(kind, LineImages):
+                cuts[index] = kind.cut(image := opening.open_line(path))
+                sizes.append(image.size)
                 continue
             with progress.bar(path.name) as update:
                 scores = recognizer._scores(path, listener=update)
@@ -171,8 +225,14 @@ def _read(
             results[index] = reading.by_letters(scores, recognizer) if form.is_subtitles else reading
         except (ValueError, OSError) as error:
             results[index] = reason(error)
-    found = recognizer._read_several(list(lines.values()), decoder, nbest)
-    results.update(zip(lines, map(output.Reading.of, found), strict=True))
+    if cuts and form is Format.JSON:
+        for index, (found, boxes) in zip(
+            cuts, recognizer._read_boxed([*cuts.values()], sizes, decoder, nbest), strict=True
+        ):
+            results[index] = output.Reading.of(found)._replace(boxes=boxes)
+    elif cuts:
+        readings = recognizer._read_several(list(map(kind.features, cuts.values())), decoder, nbest)
+        results.update(zip(cuts, map(output.Reading.of, readings), strict=True))
     return [results[index] for index in range(len(paths))]
 
 

@@ -1,14 +1,15 @@
 """`ctckit demo` and `ctckit train`."""
 
+import dataclasses
 import math
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 from typer import Option
 
 import ctckit
-from ctckit.cli.options import Data, Device, Overwrite, Root, Split, Strict, Workers
+from ctckit.cli.options import Data, Device, Direction, Overwrite, Root, Split, Strict, Workers
 from ctckit.cli.status import USER_ERROR
 from ctckit.runtime.files import unwritable
 
@@ -36,8 +37,8 @@ def demo(
     place, model, picture = pick_device(device), out / "model", out / "readings.png"
     _check_destination(model, overwrite=picture.exists(), advice="choose another --out")
     progress.say("Rendering lines")
-    seen, unseen = rendering.demo_lines(2000, 300, Architecture.height)
-    lines, settings = Lines.of(seen, LineImages(Architecture.height)), loop.Settings(epochs=5)
+    seen, unseen = rendering.demo_lines(2000, 300, kind := LineImages(Architecture.height, True))
+    lines, settings = Lines.of(seen, kind), loop.Settings(epochs=5)
     progress.train(loop.Trainer(loop.new_model(lines, 0), lines, None, settings, Cluster(place)), model)
     readings = Recognizer.load(model, place)._read([line.columns for line in unseen])
     rendering.draw_readings(unseen[:12], readings[:12]).save(picture)
@@ -77,17 +78,30 @@ def train(
     strict: Strict = False,
     overwrite: Overwrite = False,
     root: Root = None,
+    valid_fraction: Annotated[
+        float | None, Option(metavar="F", help="Keep this share of DATA, such as 0.1, for validation.")
+    ] = None,
+    height: Annotated[
+        int | None, Option(min=16, max=512, metavar="N", help="Pixels that lines are scaled to, or mel bands; 40.")
+    ] = None,
+    hidden_size: Annotated[int | None, Option(min=1, max=4096, metavar="N", help="Units of the LSTM; 128.")] = None,
+    layers: Annotated[int | None, Option(min=1, max=16, metavar="N", help="Layers of the LSTM; 1.")] = None,
+    direction: Annotated[
+        Direction, Option(case_sensitive=False, help="Which way the lines run; auto goes by their letters.")
+    ] = Direction.AUTO,
 ) -> None:
-    """Train a recogniser on line images or on speech."""
+    """Train a recogniser on line images, on pages with PAGE XML or ALTO, or on speech."""
     for name, value in (("--minutes", minutes), ("--learning-rate", learning_rate)):
         if value is not None and not 0 < value < math.inf:
             raise ValueError(f"{name} must be above 0, not {value}")
-    if patience and not (valid or valid_split):
-        raise ValueError("--patience needs --valid or --valid-split")
+    if valid_fraction is not None and (valid or valid_split or not 0 < valid_fraction < 1):
+        raise ValueError("--valid-fraction must lie between 0 and 1, and takes the place of --valid and --valid-split")
+    if patience and not (valid or valid_split or valid_fraction):
+        raise ValueError("--patience needs --valid, --valid-split or --valid-fraction")
     if resume and overwrite:
         raise ValueError("--resume goes on with the earlier run and --overwrite replaces it; pass only one")
     from ctckit.cli import progress
-    from ctckit.recognizer.features.inputs import TRAINABLE
+    from ctckit.recognizer.features.inputs import trainable_kinds
     from ctckit.recognizer.models import storage
     from ctckit.recognizer.models.network import Architecture
     from ctckit.recognizer.training import loop
@@ -96,12 +110,24 @@ def train(
     with progress.processes(device) as cluster:
         checkpoint = _destination(out, resume, overwrite, cluster)
         start = checkpoint.model if checkpoint else storage.load(base) if base else None
-        kinds = [start.input] if start else [kind(Architecture.height) for kind in TRAINABLE.values()]
+        sizes = {"height": height, "hidden_size": hidden_size, "layers": layers}
+        given: dict[str, Any] = {name: size for name, size in sizes.items() if size}
+        architecture = dataclasses.replace(start.network.architecture if start else Architecture(), **given)
+        if start and architecture != start.network.architecture:
+            raise ValueError("--height, --hidden-size and --layers cannot change a model that is resumed or fine-tuned")
+        way = None if direction is Direction.AUTO else direction.value
+        if checkpoint and way and checkpoint.model.input.direction not in (way, None):
+            raise ValueError(f"cannot resume: the direction was {checkpoint.model.input.direction}")
+        kinds = [start.input] if start else trainable_kinds(architecture.height)
         log, skipped = progress.tensorboard(tensorboard, checkpoint, cluster), progress.Skipped(cluster.is_first)
-        lines, validation = progress.read(data, split, kinds, skipped, workers, root=root), None
+        lines, validation = progress.read_together(cluster, data, split, kinds, skipped, workers, root), None
         if valid or valid_split:
-            validation = progress.read(valid or data, valid_split, [lines.kind], skipped, workers, root=root)
-            lines = loop.without(lines, validation)
+            validation = progress.read_together(
+                cluster, valid or data, valid_split, [lines.kind], skipped, workers, root
+            )
+        elif valid_fraction:
+            validation = loop.held_out(lines, valid_fraction, seed)
+        lines = lines if validation is None else loop.without(lines, validation)
         lines = loop.trainable(lines, skipped)
         settings = loop.Settings(
             epochs,
@@ -114,7 +140,9 @@ def train(
             fine_tunes=base is not None,
             mixed_precision=mixed_precision and half_type(cluster.device) is not None,
         )
-        trainer = loop.Trainer(checkpoint or loop.new_model(lines, seed, start), lines, validation, settings, cluster)
+        trainer = loop.Trainer(
+            checkpoint or loop.new_model(lines, seed, start, architecture, way), lines, validation, settings, cluster
+        )
         progress.train(trainer, out, log)
         if cluster.is_first:
             print(out)

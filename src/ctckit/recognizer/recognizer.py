@@ -1,6 +1,7 @@
 """Reads and aligns lines and recordings with a trained model."""
 
 import contextlib
+import dataclasses
 import math
 import os
 from collections.abc import Callable, Iterator, Sequence
@@ -12,18 +13,24 @@ import torch
 from PIL import Image
 from torch import Tensor
 
+from ctckit.align import forced_align
 from ctckit.align.text import align_text
 from ctckit.beam import BeamDecoder
 from ctckit.frontends.torch import device_of
 from ctckit.greedy import greedy_decode
 from ctckit.loss import ctc_loss
 from ctckit.recognizer.features import audio, images
-from ctckit.recognizer.features.inputs import LineImages, Waveform
-from ctckit.recognizer.models import pretrained, storage
-from ctckit.recognizer.models.model import Model
+from ctckit.recognizer.features.framing import Cut
+from ctckit.recognizer.features.inputs import ColourLines, LineImages, Waveform
+from ctckit.recognizer.models import foreign, pretrained, storage
+from ctckit.recognizer.models.model import AnyModel
 from ctckit.recognizer.models.network import stack_lines
+from ctckit.recognizer.pages import boxes
 from ctckit.runtime.cuda.gpu import UnsupportedGpuError
 from ctckit.runtime.extras import MissingExtraError
+from ctckit.sequence import sequence_reverse
+from ctckit.text import direction
+from ctckit.text.pieces import GAP
 from ctckit.text.results import Hypothesis, Word
 from ctckit.text.unicode import normalize_text
 from ctckit.text.vocabulary import Vocabulary
@@ -56,7 +63,7 @@ def pick_device(name: str | torch.device | None) -> torch.device:
 class Recognizer:
     """A trained recogniser of text lines or of speech. Make one with `Recognizer.load`."""
 
-    def __init__(self, model: Model | pretrained.Pretrained) -> None:
+    def __init__(self, model: AnyModel) -> None:
         self._model = model
         self.vocabulary: Vocabulary = model.vocabulary
 
@@ -64,15 +71,18 @@ class Recognizer:
     def load(
         cls, model: str | os.PathLike[str], device: str | torch.device | None = None, *, language: str | None = None
     ) -> "Recognizer":
-        """Opens a folder that `ctckit train` wrote, or a Hugging Face CTC speech model by name or folder.
+        """Opens a folder that `ctckit train` wrote, a Hugging Face CTC speech model, or an ONNX file.
 
-        It runs on `device`, or else on the GPU if there is one. `language` chooses among those of a model such as MMS.
+        An ONNX file is one that `ctckit export` wrote or a PaddleOCR recogniser, and runs on the CPU. Any other model
+        runs on `device`, or else on the GPU if there is one. `language` chooses among those of a model such as MMS.
         """
         place, name = pick_device(device), Path(model).as_posix()
-        if not Path(model, storage.DESCRIPTION).exists() and pretrained.names_one(name):
+        if not Path(model, storage.DESCRIPTION).exists() and not name.endswith(".onnx") and pretrained.names_one(name):
             return cls(pretrained.Pretrained(name, place, language))
         if language is not None:
             raise ValueError(f"{name} has no languages to choose from")
+        if Path(model).suffix.lower() == ".onnx" and not Path(model).is_dir():
+            return cls(foreign.load(Path(model)))
         own = storage.load(Path(model))
         own.network.to(place)
         return cls(own)
@@ -111,20 +121,18 @@ class Recognizer:
         return _each(inputs, lambda source: self._decode_one(self._scores(source, sample_rate), decoder)[0])
 
     def scores(self, source: Any, *, sample_rate: int | None = None) -> Tensor:
-        """One input's logits `(T, C)`, on the model's device."""
+        """One input's logits `(T, C)`, on the model's device. They begin at the right if its lines do."""
         return _each([source], lambda source: self._scores(source, sample_rate))[0]
 
     def align(
         self, source: Any, text: str, *, skip_ends: bool = False, sample_rate: int | None = None, romanize: bool = False
     ) -> list[Word]:
         """`align_text` for one input."""
-        return align_text(
-            self.scores(source, sample_rate=sample_rate), text, self.vocabulary, skip_ends=skip_ends, romanize=romanize
-        )
+        return self._aligned(self.scores(source, sample_rate=sample_rate), text, skip_ends, romanize)
 
     def prepare(self, inputs: Any, *, sample_rate: int | None = None) -> dict[str, np.ndarray]:
         """What the model that `ctckit export` wrote takes for those inputs: `images` and `widths`."""
-        if isinstance(kind := self._model.input, Waveform):
+        if isinstance(kind := self._model.input, Waveform | ColourLines):
             raise ValueError("only a model that ctckit train wrote can be exported")
         rows = _each(inputs, lambda each: kind.features(audio.Clip(each, sample_rate) if self.sample_rate else each))
         ink, frames = stack_lines(rows, torch.device("cpu"))
@@ -132,7 +140,7 @@ class Recognizer:
 
     def _scores(self, source: Any, sample_rate: int | None = None, listener: Listener | None = None) -> Tensor:
         def logits_of(rows: np.ndarray) -> Tensor:
-            ((_, logits, frames),) = self._model.batches([rows])
+            ((_, logits, frames),) = self._scanned([rows])
             return logits[: frames[0], 0]
 
         if isinstance(kind := self._model.input, LineImages):
@@ -162,12 +170,56 @@ class Recognizer:
     def _batches(self, rows: Sequence[np.ndarray]) -> Iterator[tuple[list[int], Tensor, Tensor | None]]:
         if isinstance(self._model.input, Waveform):
             return (([index], self._scores(samples)[:, None], None) for index, samples in enumerate(rows))
-        return self._model.batches(rows)
+        return self._scanned(rows)
+
+    def _scanned(self, rows: Sequence[np.ndarray]) -> Iterator[tuple[list[int], Tensor, Tensor]]:
+        """With frames in the direction of reading, so that a decoder meets words as its language model knows them."""
+        for batch, logits, frames in self._model.batches(rows):
+            yield batch, sequence_reverse(logits, frames) if self._model.input.direction == "rtl" else logits, frames
+
+    def _read_boxed(
+        self, cuts: Sequence[Cut], sizes: Sequence[tuple[int, int]], decoder: BeamDecoder | None, nbest: int
+    ) -> list[tuple[list[Hypothesis], list[boxes.Boxed]]]:
+        """Also where the best reading's words lie, in images of those sizes."""
+        kind, vocabulary, results = self._model.input, self.vocabulary, {}
+        assert isinstance(kind, LineImages)
+        texts = [text.replace(GAP, " ") for text in vocabulary._texts]
+        for batch, logits, frames in self._scanned(list(map(kind.features, cuts))):
+            found = self._decode_as_scanned(logits, frames, decoder, nbest)
+            tokens = forced_align(logits, [list(each[0].ids) for each in found], frames, blank=vocabulary.blank).tokens
+            fields = map(tokens.unpadded, (tokens.ids, tokens.starts, tokens.ends, tokens.confidences))
+            for index, own, count, ids, *rest in zip(batch, found, frames.tolist(), *fields, strict=True):
+                read = list(map(boxes.Token, [texts[label] for label in ids], *rest))
+                results[index] = (
+                    list(map(self._as_read, own)),
+                    boxes.words(read, count, kind, cuts[index], sizes[index]),
+                )
+        return [results[index] for index in range(len(cuts))]
+
+    def _aligned(self, scores: Tensor, text: str, skip_ends: bool, romanize: bool) -> list[Word]:
+        way = self._model.input.direction
+        scan = direction.scanned(text := " ".join(text.split()), way) if way else text
+        words = align_text(scores, scan, self.vocabulary, skip_ends=skip_ends, romanize=romanize)
+        return words if scan == text else direction.words_as_read(words, text)
+
+    def _as_read(self, found: Hypothesis) -> Hypothesis:
+        if direction.scanned(found.text, way := self._model.input.direction) == found.text:
+            return found
+        text = direction.as_read(" ".join(word.text for word in found.words), way)
+        words, ids = tuple(direction.words_as_read(found.words, text)), found.ids
+        with contextlib.suppress(ValueError):
+            ids = tuple(self.vocabulary.encode(text))
+        return dataclasses.replace(found, text=normalize_text(text), ids=ids, words=words)
 
     def _decode_one(self, logits: Tensor, decoder: BeamDecoder | None, nbest: int = 1) -> list[Hypothesis]:
         return self._decode(logits[:, None], None, decoder, nbest)[0]
 
     def _decode(
+        self, logits: Tensor, frames: Tensor | None, decoder: BeamDecoder | None, nbest: int
+    ) -> list[list[Hypothesis]]:
+        return [list(map(self._as_read, each)) for each in self._decode_as_scanned(logits, frames, decoder, nbest)]
+
+    def _decode_as_scanned(
         self, logits: Tensor, frames: Tensor | None, decoder: BeamDecoder | None, nbest: int
     ) -> list[list[Hypothesis]]:
         if decoder is not None:

@@ -1,6 +1,7 @@
 """The one way in which text is normalised, and how text files are read."""
 
 import codecs
+import contextlib
 import gzip
 import io
 import re
@@ -36,7 +37,7 @@ def printable(text: str) -> str:
     return _CONTROLS.sub(lambda match: ascii(match[0])[1:-1], text)
 
 
-def marked_encoding(data: bytes) -> str | None:
+def _marked_encoding(data: bytes) -> str | None:
     """UTF-16 or UTF-32, if the data begins with the byte-order mark of one."""
     return next((name for mark, name in _MARKS if data.startswith(mark)), None)
 
@@ -44,7 +45,7 @@ def marked_encoding(data: bytes) -> str | None:
 def decode_text(data: bytes) -> str:
     """UTF-8, or what a byte-order mark says. Anything else is refused: a guess could change letters unseen."""
     try:
-        text = data.decode(marked_encoding(data) or "utf-8-sig")
+        text = data.decode(_marked_encoding(data) or "utf-8-sig")
     except UnicodeDecodeError as error:
         raise ValueError(f"byte {error.start} is not valid {error.encoding.upper()}; save it as UTF-8") from None
     if "\0" in text:
@@ -52,12 +53,22 @@ def decode_text(data: bytes) -> str:
     return text.lstrip("\ufeff").removesuffix("\x1a")
 
 
+@contextlib.contextmanager
+def as_text(raw: Any) -> Iterator[io.TextIOWrapper]:
+    """A buffered file, plain or gzipped. Line ends are kept, and bytes that are not UTF-8 become surrogates."""
+    file: Any = gzip.GzipFile(fileobj=raw, mode="rb") if raw.peek(2)[:2] == b"\x1f\x8b" else raw
+    text = io.TextIOWrapper(file, _marked_encoding(file.peek(4)) or "utf-8-sig", "surrogateescape", newline="")
+    try:
+        yield text
+    finally:
+        if not raw.closed:
+            text.detach()  # or it would close `raw`
+
+
 def text_lines(path: Path) -> Iterator[str]:
     """The lines of a file of any size, plain or gzipped, by `decode_text`'s rules. Each keeps its line end."""
-    with path.open("rb") as raw:
-        file: Any = gzip.GzipFile(fileobj=raw) if raw.peek(2)[:2] == b"\x1f\x8b" else raw
-        try:
-            text = io.TextIOWrapper(file, marked_encoding(file.peek(4)) or "utf-8-sig", "surrogateescape", newline="")
+    try:
+        with path.open("rb") as raw, as_text(raw) as text:
             for number, line in enumerate(iter(lambda: text.readline(LONGEST_LINE), ""), 1):
                 if len(line) == LONGEST_LINE:
                     raise ValueError(f"{path}: line {number} is over the limit of {LONGEST_LINE:,} characters")
@@ -66,5 +77,5 @@ def text_lines(path: Path) -> Iterator[str]:
                 if _UNDECODED.search(line):
                     raise ValueError(f"{path}: line {number} is not UTF-8 text; save the file as UTF-8")
                 yield line.lstrip("\ufeff").removesuffix("\x1a")
-        except (EOFError, zlib.error, gzip.BadGzipFile, UnicodeError) as error:
-            raise ValueError(f"{path} is damaged or cut short ({error})") from None
+    except (EOFError, zlib.error, gzip.BadGzipFile, UnicodeError) as error:
+        raise ValueError(f"{path} is damaged or cut short ({error})") from None

@@ -1,4 +1,4 @@
-"""Finds a data set's inputs and their transcripts, in a folder, an archive or a manifest."""
+"""Finds a data set's inputs and their transcripts, in a folder, an archive, a manifest or pages of XML."""
 
 import itertools
 import os
@@ -8,7 +8,7 @@ import unicodedata
 import warnings
 import zlib
 from collections.abc import Callable, Iterator, Sequence
-from pathlib import Path, PurePosixPath
+from pathlib import Path, PurePath, PurePosixPath
 
 import numpy as np
 
@@ -18,12 +18,14 @@ from ctckit.recognizer.data.preparing import Task, reason
 from ctckit.recognizer.data.rows import Row
 from ctckit.recognizer.features import audio, images
 from ctckit.recognizer.features.inputs import Input, LineImages
+from ctckit.recognizer.pages import layout
 from ctckit.text.unicode import decode_text, normalize_text
 
 # The first is ours. The others count only beside an input, as any folder may hold a README.txt.
 TRANSCRIPT_SUFFIXES = ".gt.txt", ".txt", ".lab"
 LIST_SUFFIX = ".trans.txt"  # LibriSpeech's: each line is a recording's name and its text
 LARGEST_TRANSCRIPT_BYTES, LARGEST_LIST_BYTES = 64 << 10, 16 << 20
+_LINE_MARK = ", text line "  # between the name of a page and a line's id
 Skip = Callable[[str, str], None]  # told the name of each line that cannot be used, and why
 
 
@@ -49,7 +51,10 @@ def read_lines(
     try:
         for number, features in preparing.prepared(reader.listed() if reader.is_manifest else reader.found(), workers):
             reader.store.complete(number, features)
-        return reader.paired()
+        reader.pair()
+        for number, features in preparing.prepared(reader.pages(), workers):
+            reader.store.complete(number, features)
+        return reader.lines()
     except sqlite3.OperationalError as error:
         raise ValueError(
             f"cannot keep the features in the temporary folder ({error}); set TMPDIR to a larger one"
@@ -72,6 +77,10 @@ def _spoken(transcript: str, kind_name: str) -> str:
 
 def _is_manifest(path: Path) -> bool:
     return path.is_file() and path.name.lower().removesuffix(".gz").endswith(manifests.SUFFIXES)
+
+
+def _is_xml(path: PurePath) -> bool:
+    return path.suffix.lower() == ".xml"
 
 
 def _list_in(folder: Path) -> Path | None:
@@ -105,16 +114,15 @@ class _Reader:
         self.path, self.split, self.kinds, self.skip, self.share = path, split, kinds, skip, share
         # The second is Common Voice's, and Kaldi's paths begin where its scripts are run.
         self.roots = [root] if root else [path.parent, path.parent / "clips", Path()]
-        self.store, self.folders = Store(), set[str]()
+        self.store, self.folders, self.paired_kinds, self.has_xml = Store(), set[str](), set[str](), False
         self.has_split = split is None or (path.is_dir() and path.resolve().name == split)
         self.takes_all, self.is_manifest = self.has_split, _is_manifest(path)
 
     def found(self) -> Iterator[Task]:
         """The inputs of a folder or an archive. Transcripts go to the store on the way."""
-        for entry in sources.entries(self.path):
-            if not self._is_in_split(entry.name.parts[:-1]):
-                continue
+        for entry in self._entries():
             name = entry.name.name.lower()
+            self.has_xml |= name.endswith(".xml")
             if name.endswith(LIST_SUFFIX):
                 self._add_list(entry)
             elif suffix := next(filter(name.endswith, TRANSCRIPT_SUFFIXES), None):
@@ -128,6 +136,46 @@ class _Reader:
                     self.store.add(str(entry.name), kind, fault=reason(error))
                 else:
                     yield Task(self.store.add(str(entry.name), kind), kind, content)
+
+    def pages(self) -> Iterator[Task]:
+        """The transcribed lines of PAGE XML and ALTO files, unless some inputs have transcripts of their own."""
+        kind = self._kind_of(".png")
+        if self.paired_kinds or not (self.has_xml and kind):
+            return
+        names = {restored(name) for (name,) in self.store.execute("SELECT name FROM lines")}
+        for table in ("lines", "features", "transcripts"):
+            self.store.execute(f"DELETE FROM {table}")
+        folder = self.path if self.path.is_dir() else self.path.parent if _is_xml(self.path) else None
+        exists = names.__contains__ if folder is None else lambda name: os.path.isfile(folder / name)
+        waiting: dict[str, Task | None] = {}
+        for entry in (entry for entry in self._entries() if _is_xml(entry.name)):
+            try:
+                page = layout.parse(entry.read(layout.LARGEST_XML_BYTES))
+                self.paired_kinds.add(kind.name)
+                image, lines = layout.image_of(page, str(entry.name), exists), [own for own in page.lines if own.text]
+                if lines and image in waiting:
+                    raise ValueError(f"another file already describes {image}")
+            except (ValueError, OSError) as error:
+                if self._is_ours(entry.name) and not isinstance(error, layout.NoLayoutError):
+                    self.skip(str(entry.name), reason(error))
+                continue
+            if lines:
+                waiting[image] = None
+            if lines and self._is_ours(entry.name):
+                numbers = [self.store.add(f"{entry.name}{_LINE_MARK}{own.id}", kind, own.text) for own in lines]
+                source = preparing.PageLines(b"", [own.outline for own in lines], page.size, page.is_in_pixels)
+                if folder is None:
+                    waiting[image] = Task(numbers[0], kind, source)
+                else:
+                    yield Task(numbers[0], kind, source._replace(image=folder / image))
+        for entry in self._entries() if folder is None else ():
+            if task := waiting.get(str(entry.name)):
+                yield task._replace(source=task.source._replace(image=entry.read()))
+
+    def _entries(self) -> Iterator[sources.Entry]:
+        if _is_xml(self.path) and self.path.is_file():
+            return iter([sources.Entry(PurePosixPath(self.path.name), self.path.stat().st_size, self.path.read_bytes)])
+        return (entry for entry in sources.entries(self.path) if self._is_in_split(entry.name.parts[:-1]))
 
     def listed(self) -> Iterator[Task]:
         """The inputs of a manifest."""
@@ -160,15 +208,17 @@ class _Reader:
             if self._is_ours(name):
                 yield Task(number, kind, self._source(kind, row))
 
-    def paired(self) -> Lines:
+    def pair(self) -> None:
+        for number, name, kind_name, text in self.store.execute("SELECT id, name, kind, text FROM lines"):
+            if text is not None or self._pair(number, PurePosixPath(restored(name)), kind_name):
+                self.paired_kinds.add(kind_name)
+
+    def lines(self) -> Lines:
         if not self.has_split:
             present = ", ".join(sorted(self.folders - {""})[:20]) or "none"
             what = "split" if self.is_manifest else "folder"
             raise ValueError(f"{self.path} has no {what} named {self.split!r}; its {what}s are: {present}")
-        execute, pairs = self.store.execute, set()
-        for number, name, kind_name, text in execute("SELECT id, name, kind, text FROM lines"):
-            if text is not None or self._pair(number, PurePosixPath(restored(name)), kind_name):
-                pairs.add(kind_name)
+        execute, pairs = self.store.execute, self.paired_kinds
         if len(pairs) > 1:
             both = f"{self.path} has transcripts for both images and recordings"
             if self.is_manifest:
@@ -257,4 +307,4 @@ class _Reader:
         return next((kind for kind in self.kinds if name.endswith(kind.suffixes)), None)
 
     def _is_ours(self, name: object) -> bool:
-        return zlib.crc32(stored(str(name))) % self.share[1] == self.share[0]
+        return zlib.crc32(stored(str(name).partition(_LINE_MARK)[0])) % self.share[1] == self.share[0]

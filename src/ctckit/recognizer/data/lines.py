@@ -1,8 +1,10 @@
 """A data set's features and texts, kept on disk. Memory holds only three integers for each line."""
 
+import contextlib
 import sqlite3
 import weakref
 from collections.abc import Iterable, Iterator
+from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
@@ -40,11 +42,18 @@ def restored(content: bytes) -> str:
 class Store:
     """A temporary database. SQLite unlinks its file at once where it can, so not even a kill leaves it behind."""
 
-    def __init__(self) -> None:
-        connection = sqlite3.connect("", check_same_thread=False)
-        connection.executescript(_SCHEMA)
-        self.execute = connection.execute
-        weakref.finalize(self, connection.close)
+    def __init__(self, copy: Path | None = None) -> None:
+        """A new one, or else a copy to read, whose file may then be unlinked."""
+        name = f"{copy.as_uri()}?immutable=1" if copy else ""
+        self._connection = sqlite3.connect(name, check_same_thread=False, uri=True)
+        self._connection.executescript("SELECT 1 FROM lines LIMIT 1" if copy else _SCHEMA)
+        self.execute = self._connection.execute
+        weakref.finalize(self, self._connection.close)
+
+    def copy_to(self, path: Path) -> None:
+        self._connection.commit()
+        with contextlib.closing(sqlite3.connect(path)) as other:
+            self._connection.backup(other)
 
     def add(self, name: str, kind: Input, text: str | None = None, fault: str | None = None) -> int:
         values = stored(name), kind.name, text, fault and stored(fault)
@@ -62,7 +71,7 @@ class Lines:
     """Some of a store's lines, in order. A line's features are read when it is asked for."""
 
     def __init__(self, store: Store, kind: Input, index: np.ndarray) -> None:
-        self._store, self.kind, self.index = store, kind, index
+        self.store, self.kind, self.index = store, kind, index
 
     @classmethod
     def of(cls, lines: Iterable[Line], kind: Input) -> "Lines":
@@ -78,7 +87,7 @@ class Lines:
 
     def __getitem__(self, position: int) -> Line:
         query = "SELECT name, packed, text FROM lines JOIN features USING (id) WHERE id = ?"
-        name, packed, text = self._store.execute(query, (int(self.index["id"][position]),)).fetchone()
+        name, packed, text = self.store.execute(query, (int(self.index["id"][position]),)).fetchone()
         return Line(restored(name), preparing.unpack(packed, self.kind), text)
 
     def __iter__(self) -> Iterator[Line]:
@@ -87,8 +96,8 @@ class Lines:
     def labels(self) -> Iterator[tuple[str, str]]:
         """Each line's name and text."""
         for number in self.index["id"]:
-            name, text = self._store.execute("SELECT name, text FROM lines WHERE id = ?", (int(number),)).fetchone()
+            name, text = self.store.execute("SELECT name, text FROM lines WHERE id = ?", (int(number),)).fetchone()
             yield restored(name), text
 
     def only(self, chosen: np.ndarray | slice) -> "Lines":
-        return Lines(self._store, self.kind, self.index[chosen])
+        return Lines(self.store, self.kind, self.index[chosen])

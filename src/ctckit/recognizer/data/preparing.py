@@ -1,7 +1,6 @@
 """Turns files into features, on worker processes once there are enough of them to pay for starting those."""
 
 import hashlib
-import itertools
 import multiprocessing
 import os
 import signal
@@ -11,13 +10,16 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
+from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
+from ctckit.recognizer.features import framing, images
 from ctckit.recognizer.features.inputs import Input
+from ctckit.recognizer.pages import layout
 
-WITHOUT_WORKERS = 500  # files, at the start
+WITHOUT_WORKERS = 500  # lines, at the start
 _FILES_A_TASK, _BYTES_A_TASK = 32, 8 << 20
 Item = TypeVar("Item")
 
@@ -26,6 +28,19 @@ class Task(NamedTuple):
     number: int
     kind: Input
     source: Any
+
+
+class PageLines(NamedTuple):
+    """A source of several lines, whose numbers follow their task's."""
+
+    image: Path | bytes
+    outlines: list[framing.Outline]
+    size: tuple[float, float] | None
+    is_in_pixels: bool
+
+    def cuts(self, height: int) -> list[framing.Cut]:
+        image = next(images.open_pages(self.image, self.size))
+        return framing.cut_lines(image, layout.in_pixels(self.outlines, self.size, self.is_in_pixels, image)[0], height)
 
 
 class Features(NamedTuple):
@@ -41,7 +56,7 @@ def pack(rows: np.ndarray) -> Features:
 
 
 def unpack(packed: bytes, kind: Input) -> np.ndarray:
-    return np.frombuffer(zlib.decompress(packed), kind.dtype).reshape(-1, kind.height)
+    return np.frombuffer(zlib.decompress(packed), kind.dtype).reshape(-1, kind.channels * kind.height)
 
 
 def reason(error: Exception) -> str:
@@ -51,11 +66,12 @@ def reason(error: Exception) -> str:
 
 def prepared(tasks: Iterable[Task], workers: int) -> Iterator[tuple[int, Features | str]]:
     """Each task's number, with its features or the reason that it has none. Few files are held at a time."""
-    tasks = iter(tasks)
-    for task in itertools.islice(tasks, WITHOUT_WORKERS if workers else None):
-        yield from _prepare([task])
-    if not workers:
-        return
+    tasks, count = iter(tasks), 0
+    while not workers or count < WITHOUT_WORKERS:
+        if (task := next(tasks, None)) is None:
+            return
+        yield from (results := _prepare([task]))
+        count += len(results)
     running: deque[Future] = deque()
     with ProcessPoolExecutor(workers, multiprocessing.get_context("spawn"), _follow_parent) as pool:
         try:
@@ -85,6 +101,8 @@ def batches_by_size(
 
 
 def _bytes_of(task: Task) -> int:
+    if isinstance(task.source, PageLines):
+        return _BYTES_A_TASK
     return len(task.source) if isinstance(task.source, bytes) else _BYTES_A_TASK // 8
 
 
@@ -92,9 +110,11 @@ def _prepare(batch: list[Task]) -> list[tuple[int, Features | str]]:
     results: list[tuple[int, Features | str]] = []
     for number, kind, source in batch:
         try:
-            results.append((number, pack(kind.features(source))))
+            lines = source.cuts(kind.height) if isinstance(source, PageLines) else [source]
+            results += enumerate([pack(kind.features(line)) for line in lines], number)
         except (ValueError, OSError) as error:
-            results.append((number, reason(error)))
+            count = len(source.outlines) if isinstance(source, PageLines) else 1
+            results += enumerate([reason(error)] * count, number)
     return results
 
 

@@ -10,7 +10,7 @@ import numpy as np
 from PIL import Image, ImageDraw, ImageFilter, ImageFont
 
 from ctckit.recognizer.data.lines import Line
-from ctckit.recognizer.features.images import line_columns
+from ctckit.recognizer.features.inputs import LineImages
 from ctckit.text.results import Hypothesis
 
 _WORDS = """
@@ -56,13 +56,13 @@ def render(text: str, rng: random.Random) -> Image.Image:
     return Image.fromarray((levels + grain).clip(0, 255).astype(np.uint8))
 
 
-def demo_lines(training: int, unseen: int, height: int) -> tuple[list[Line], list[Line]]:
+def demo_lines(training: int, unseen: int, kind: LineImages) -> tuple[list[Line], list[Line]]:
     """Two sets of lines with no text in common."""
     rng = random.Random(0)
     texts: dict[str, None] = {}
     while len(texts) < training + unseen:
         texts[_sentence(rng)] = None
-    lines = [Line(str(index), line_columns(render(text, rng), height), text) for index, text in enumerate(texts)]
+    lines = [Line(str(index), kind.features(render(text, rng)), text) for index, text in enumerate(texts)]
     return lines[:training], lines[training:]
 
 

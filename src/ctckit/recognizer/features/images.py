@@ -1,8 +1,9 @@
 """Turns a picture of a line of text into the columns that the network reads."""
 
+import contextlib
 import io
 import os
-import warnings
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -13,7 +14,7 @@ from ctckit.runtime.sizes import round_up
 
 SUFFIXES = (".png", ".jpg", ".jpeg", ".tif", ".tiff", ".bmp", ".gif", ".webp", ".pbm", ".pgm", ".ppm")
 _FORMATS = ("PNG", "JPEG", "TIFF", "BMP", "GIF", "WEBP", "PPM")
-LARGEST_PIXELS = 50_000_000
+LARGEST_PIXELS, LARGEST_PAGE_PIXELS = 50_000_000, 170_000_000
 LARGEST_ASPECT = 500  # width over height: about 1,500 characters
 FRAME_COLUMNS = 4  # of the scaled image
 MARGIN_COLUMNS = 4  # of paper, added at each end
@@ -22,14 +23,10 @@ MARGIN_COLUMNS = 4  # of paper, added at each end
 def line_columns(source: Any, height: int) -> np.ndarray:
     """`(width, height)` uint8, with 0 for paper and 255 for ink. The width is a whole number of frames.
 
-    `source` is a path, a file's bytes, a PIL image, or an `(H, W)` or `(H, W, channels)` array in any range.
+    The whole picture is scaled, as models of version 1 expect. `source` is a path,
+    a file's bytes, a PIL image, or an `(H, W)` or `(H, W, channels)` array in any range.
     """
-    grey = _grey(_open(source))
-    width = max(round(grey.width * height / grey.height), 1)
-    # Clipping the filter's overshoot would need the range first, so the filter is one that has none.
-    levels = np.asarray(grey.resize((width, height), Image.Resampling.HAMMING), np.float32).T
-    if not np.isfinite(levels).all():
-        raise ValueError("the image holds NaN or infinite values")
+    levels = np.asarray(scaled(solid_grey(open_line(source)), height), np.float32).T
     dark, light = float(levels.min()), float(levels.max())
     paper = float(np.median(levels))
     border = np.concatenate([levels[:, [0, -1]].ravel(), levels[[0, -1]].ravel()])
@@ -41,6 +38,20 @@ def line_columns(source: Any, height: int) -> np.ndarray:
     return with_margins(ink)
 
 
+def scaled(image: Image.Image, height: int) -> Image.Image:
+    # Clipping the filter's overshoot would need the range first, so the filter is one that has none.
+    width = max(round(image.width * height / image.height), 1)
+    return image.resize((width, height), Image.Resampling.HAMMING)
+
+
+def eight_bits(image: Image.Image) -> Image.Image:
+    """Grey, on a solid ground."""
+    if image.mode in ("1", "L", "P", "RGB", "CMYK") and not image.has_transparency_data:
+        return image.convert("L")
+    levels = np.asarray(solid_grey(image))
+    return Image.fromarray(np.rint((levels - levels.min()) / (np.ptp(levels) or 1) * 255).astype(np.uint8))
+
+
 def with_margins(ink: np.ndarray) -> np.ndarray:
     """`(width, height)` ink in 0..1 as uint8, with paper at each end and up to a whole number of frames."""
     width, height = ink.shape
@@ -49,7 +60,7 @@ def with_margins(ink: np.ndarray) -> np.ndarray:
     return columns
 
 
-def _open(source: Any) -> Image.Image:
+def open_line(source: Any) -> Image.Image:
     if is_tensor(source):
         source = source.detach().cpu().float().numpy()
     if isinstance(source, np.ndarray):
@@ -59,19 +70,36 @@ def _open(source: Any) -> Image.Image:
         return ImageOps.exif_transpose(source)
     if not isinstance(source, str | os.PathLike | bytes):
         raise TypeError(f"an input must be a path, an image or an array, not {type(source).__name__}")
-    with (
-        io.BytesIO(source) if isinstance(source, bytes) else open(source, "rb") as file,
-        warnings.catch_warnings(),
-    ):
-        warnings.simplefilter("ignore")  # Pillow's own warning about size comes after our limit
+    with opened(source) as image:
+        _check_size(*image.size)
+        return ImageOps.exif_transpose(image)
+
+
+def open_pages(
+    source: str | os.PathLike[str] | bytes, size: tuple[float, float] | None = None
+) -> Iterator[Image.Image]:
+    """Each page of a file, in `eight_bits`. It is turned as its EXIF says, unless only the unturned one has `size`."""
+    with opened(source) as image:
+        for number in range(page_count(image)):
+            image.seek(number)
+            _check_size(*image.size, LARGEST_PAGE_PIXELS)
+            upright = ImageOps.exif_transpose(image)
+            yield eight_bits(image if upright.size != size == image.size else upright)
+
+
+def page_count(image: Image.Image) -> int:
+    return getattr(image, "n_frames", 1) if image.format == "TIFF" else 1
+
+
+@contextlib.contextmanager
+def opened(source: str | os.PathLike[str] | bytes) -> Iterator[Image.Image]:
+    with io.BytesIO(source) if isinstance(source, bytes) else open(source, "rb") as file:
         try:
-            image = Image.open(file, formats=_FORMATS)
-            _check_size(*image.size)
-            return ImageOps.exif_transpose(image)
+            yield Image.open(file, formats=_FORMATS)
         except Image.UnidentifiedImageError:
             raise ValueError("not a PNG, JPEG, TIFF, BMP, GIF, WebP or PNM image") from None
         except Image.DecompressionBombError:
-            raise ValueError(f"the image is over the limit of {LARGEST_PIXELS:,} pixels") from None
+            raise ValueError(f"the image is over the limit of {LARGEST_PAGE_PIXELS:,} pixels") from None
         except (OSError, SyntaxError, EOFError) as error:
             raise ValueError(f"the image is damaged ({error})") from None
 
@@ -87,21 +115,23 @@ def _from_array(array: np.ndarray) -> Image.Image:
     return Image.fromarray(array)
 
 
-def _check_size(width: int, height: int) -> None:
-    if not 0 < width * height <= LARGEST_PIXELS:
-        raise ValueError(f"the image is {width} x {height}; it must have 1 to {LARGEST_PIXELS:,} pixels")
+def _check_size(width: int, height: int, most_pixels: int = LARGEST_PIXELS) -> None:
+    if not 0 < width * height <= most_pixels:
+        raise ValueError(f"the image is {width} x {height}; it must have 1 to {most_pixels:,} pixels")
+    if width > LARGEST_ASPECT * height:
+        raise ValueError(f"the image is {width} x {height}, over {LARGEST_ASPECT} times as wide as high")
 
 
-def _grey(image: Image.Image) -> Image.Image:
-    if image.width > LARGEST_ASPECT * image.height:
-        raise ValueError(f"the image is {image.width} x {image.height}, over {LARGEST_ASPECT} times as wide as high")
+def solid_grey(image: Image.Image) -> Image.Image:
     if image.mode == "F" or image.mode.startswith("I"):
-        return Image.fromarray(np.asarray(image, np.float32))
+        if not np.isfinite(levels := np.asarray(image, np.float32)).all():
+            raise ValueError("the image holds NaN or infinite values")
+        return Image.fromarray(levels)
     if image.mode == "LAB":
         return image.getchannel("L").convert("F")
     if not image.has_transparency_data:
         return image.convert("L").convert("F")
     shade, opacity = np.moveaxis(np.asarray(image.convert("RGBA").convert("LA"), np.float32), 2, 0)
     # The ground is white, unless all that shows is light and would vanish on it.
-    ground = 0 if shade[opacity > 127].min(initial=255) > 191 and opacity.min() < 128 else 255
+    ground = 0 if shade[opacity > (half := opacity.max() / 2)].min(initial=255) > 191 and opacity.min() <= half else 255
     return Image.fromarray(ground + (shade - ground) * opacity / 255)

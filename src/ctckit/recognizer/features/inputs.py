@@ -4,8 +4,10 @@ from dataclasses import dataclass
 from typing import Any, ClassVar
 
 import numpy as np
+from PIL.Image import Image
 
-from ctckit.recognizer.features import audio, images
+from ctckit.recognizer.features import audio, framing, images
+from ctckit.recognizer.features.framing import Cut, Frame
 
 LONGEST_UTTERANCE_SECONDS = 3600  # in a data set, whose recordings are each read whole
 
@@ -16,14 +18,49 @@ def _whole(source: Any, rate: int) -> np.ndarray:
 
 @dataclass(frozen=True)
 class LineImages:
+    """A model of version 1 sees the whole picture, and has no direction: its labels are matched from the left."""
+
     height: int
+    is_framed: bool = False
+    direction: str | None = None
+    frame_columns: int = images.FRAME_COLUMNS
     name: ClassVar = "line-image"
     noun: ClassVar = "image"
     suffixes: ClassVar = images.SUFFIXES
     dtype: ClassVar = np.uint8
+    channels: ClassVar = 1
+    margin_columns: ClassVar = images.MARGIN_COLUMNS
+
+    def cut(self, source: Any) -> Cut:
+        """At the model's height."""
+        if isinstance(source, Cut):
+            return source
+        image = images.open_line(source)
+        if self.is_framed:
+            return framing.cut_line(images.eight_bits(image), self.height)
+        return Cut(images.scaled(self._whole(image), self.height), Frame.of_box(0, 0, *image.size))
 
     def features(self, source: Any) -> np.ndarray:
-        return images.line_columns(source, self.height)
+        image = self.cut(source).image
+        return images.with_margins(framing.ink(image).T) if self.is_framed else images.line_columns(image, self.height)
+
+    def _whole(self, image: Image) -> Image:
+        return images.solid_grey(image)
+
+
+@dataclass(frozen=True)
+class ColourLines(LineImages):
+    """For PaddleOCR's models: each column is its pixels' blue, green and red."""
+
+    channels: ClassVar = 3
+    margin_columns: ClassVar = 0
+
+    def features(self, source: Any) -> np.ndarray:
+        pixels = np.asarray(self.cut(source).image.convert("RGB"))
+        return pixels[..., ::-1].swapaxes(0, 1).reshape(-1, self.channels * self.height)
+
+    def _whole(self, image: Image) -> Image:
+        return image if image.mode == "RGB" and not image.has_transparency_data else images.eight_bits(image)
 
 
 @dataclass(frozen=True)
@@ -32,6 +69,8 @@ class LogMel:
     name: ClassVar = "log-mel"
     noun: ClassVar = "recording"
     suffixes: ClassVar = audio.SUFFIXES
+    channels: ClassVar = 1
+    direction: ClassVar = None
     dtype: ClassVar = np.uint8
     rate: ClassVar = audio.MEL_RATE
     frame_samples: ClassVar = audio.MEL_HOP * images.FRAME_COLUMNS
@@ -54,6 +93,8 @@ class Waveform:
     name: ClassVar = "waveform"
     noun: ClassVar = "recording"
     suffixes: ClassVar = audio.SUFFIXES
+    channels: ClassVar = 1
+    direction: ClassVar = None
     dtype: ClassVar = np.float32
     margin_frames: ClassVar = 0
 
@@ -65,4 +106,8 @@ class Waveform:
 
 
 Input = LineImages | LogMel | Waveform
-TRAINABLE: dict[str, type[LineImages] | type[LogMel]] = {LineImages.name: LineImages, LogMel.name: LogMel}
+
+
+def trainable_kinds(height: int) -> list[Input]:
+    """What a new model may take. Its direction is settled once its texts are known."""
+    return [LineImages(height, True), LogMel(height)]

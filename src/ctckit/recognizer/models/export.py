@@ -15,6 +15,7 @@ from ctckit.nn import LSTM
 from ctckit.recognizer.features.images import FRAME_COLUMNS
 from ctckit.recognizer.models.model import Model
 from ctckit.recognizer.models.network import Network
+from ctckit.recognizer.models.storage import describe_input
 from ctckit.runtime.files import replacing
 from ctckit.sequence import sequence_reverse
 
@@ -80,6 +81,8 @@ def export(trained: Model, path: Path) -> None:
     for part in (model.graph, *model.graph.node, *model.graph.value_info, *model.graph.initializer):
         del part.metadata_props[:]  # the exporter's stack traces, which name the user's folders
     metadata = {"tokens": json.dumps(vocabulary.tokens), "blank": str(vocabulary.blank), "height": str(height)}
-    onnx.helper.set_model_props(model, metadata | {"input": trained.input.name})
+    onnx.helper.set_model_props(
+        model, metadata | {name: str(each) for name, each in describe_input(trained.input).items()}
+    )
     with replacing(path) as file:
         file.write(model.SerializeToString())

@@ -1,17 +1,34 @@
-"""A model of ctckit's own: the network, its vocabulary and its kind of input."""
+"""What a recogniser needs of any model, and a model of ctckit's own."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from typing import Protocol
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from ctckit.recognizer.features.inputs import LineImages, LogMel
+from ctckit.recognizer.features.inputs import Input, LineImages, LogMel
 from ctckit.recognizer.models.network import Network, stack_lines
 from ctckit.text.vocabulary import Vocabulary
 
 _BATCH_COLUMNS = 1 << 14
+
+
+class AnyModel(Protocol):
+    """Ours, Hugging Face's or an ONNX one. `input` turns a file into its rows, and says where its frames lie."""
+
+    @property
+    def vocabulary(self) -> Vocabulary: ...
+
+    @property
+    def input(self) -> Input: ...
+
+    @property
+    def device(self) -> torch.device: ...
+
+    def batches(self, rows: Sequence[np.ndarray]) -> Iterator[tuple[list[int], Tensor, Tensor]]:
+        """For each batch: which of `rows` it has, their logits `(T, B, C)` and their frame counts."""
 
 
 @dataclass(frozen=True)
@@ -26,7 +43,6 @@ class Model:
 
     @torch.no_grad()
     def batches(self, rows: Sequence[np.ndarray]) -> Iterator[tuple[list[int], Tensor, Tensor]]:
-        """For each batch of like widths: which of `rows` it has, their logits `(T, B, C)` and their frame counts."""
         self.network.eval()
         waiting = sorted(range(len(rows)), key=lambda index: -len(rows[index]))
         while waiting:

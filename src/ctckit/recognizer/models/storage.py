@@ -10,16 +10,16 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
-from ctckit.recognizer.features.inputs import TRAINABLE, LineImages, LogMel
+from ctckit.recognizer.features.inputs import LineImages, LogMel
 from ctckit.recognizer.models.model import Model
 from ctckit.recognizer.models.network import Architecture, Network
 from ctckit.runtime.files import replacing
+from ctckit.text.direction import DIRECTIONS
 from ctckit.text.unicode import decode_text
 from ctckit.text.vocabulary import Vocabulary
 
 DESCRIPTION, WEIGHTS = "ctckit.json", "model.safetensors"
-FORMAT, VERSION = "ctckit-recognizer", 2
-_VERSIONS = {LineImages.name: 1, LogMel.name: 2}  # a model is written in the oldest version that can hold it
+FORMAT, VERSION = "ctckit-recognizer", 3
 _LARGEST_DESCRIPTION_BYTES = 16 << 20
 _LIMITS = {"height": 512, "channels": 4096, "hidden_size": 16384, "layers": 64}
 
@@ -35,11 +35,29 @@ def holds_model(folder: Path) -> bool:
     return (folder / DESCRIPTION).exists() or (folder / WEIGHTS).exists()
 
 
+def describe_input(kind: LineImages | LogMel) -> dict[str, Any]:
+    """In the oldest version that can hold it."""
+    if isinstance(kind, LineImages) and kind.is_framed:
+        return {"version": 3, "input": kind.name, "direction": kind.direction}
+    return {"version": 2 if isinstance(kind, LogMel) else 1, "input": kind.name}
+
+
+def input_of(description: dict[str, Any], version: object, height: int) -> LineImages | LogMel:
+    if version not in range(1, VERSION + 1):
+        raise ValueError(f"its version is {version!r}, and this ctckit reads up to {VERSION}; upgrade ctckit")
+    if (kind := description.get("input", LineImages.name)) not in (LineImages.name, LogMel.name):
+        raise ValueError(f"its input is {kind!r}, not {LineImages.name} or {LogMel.name}")
+    if kind == LogMel.name or version != 3:
+        return LogMel(height) if kind == LogMel.name else LineImages(height)
+    if description["direction"] not in DIRECTIONS:
+        raise ValueError(f"its direction is {description['direction']!r}, not ltr or rtl")
+    return LineImages(height, True, description["direction"])
+
+
 def describe(model: Model) -> dict[str, Any]:
     return {
         "format": FORMAT,
-        "version": _VERSIONS[model.input.name],
-        "input": model.input.name,
+        **describe_input(model.input),
         "unicode": "NFC",
         "network": dataclasses.asdict(model.network.architecture),
         "blank": model.vocabulary.blank,
@@ -106,6 +124,8 @@ def build(description: Description, weights: dict[str, Tensor]) -> Model:
     for name in sorted({*expected, *weights}):
         if name not in weights or name not in expected or weights[name].shape != expected[name].shape:
             raise ValueError(f"it does not match its description, first at {name}")
+        if not weights[name].isfinite().all():
+            raise ValueError(f"{name} holds NaN or infinite values")
     network.to_empty(device="cpu").load_state_dict(weights)
     return Model(network.eval(), description.vocabulary, description.input)
 
@@ -113,8 +133,7 @@ def build(description: Description, weights: dict[str, Tensor]) -> Model:
 def checked(description: Any) -> Description:
     if not isinstance(description, dict) or description.get("format") != FORMAT:
         raise ValueError(f"its format is not {FORMAT!r}")
-    if (version := description["version"]) not in range(1, VERSION + 1):
-        raise ValueError(f"its version is {version!r}, and this ctckit reads up to {VERSION}; upgrade ctckit")
+    kind = input_of(description, description["version"], 0)
     sizes = {name: description["network"][name] for name in _LIMITS}
     sizes["channels"] = tuple(sizes["channels"])
     for name, limit in _LIMITS.items():
@@ -123,10 +142,11 @@ def checked(description: Any) -> Description:
             type(v) is int and 0 < v <= limit for v in values
         ):
             raise ValueError(f"{name} is {sizes[name]!r}; sizes must be whole numbers from 1 to {limit}")
+    if (context := description["network"].get("context", 0)) not in range(_LIMITS["layers"] + 1):
+        raise ValueError(f"context is {context!r}; it must be a whole number from 0 to {_LIMITS['layers']}")
     if not isinstance(description["tokens"], list):
         raise ValueError("tokens must be a list")
-    kind = description["input"] if version > 1 else LineImages.name
-    if kind not in TRAINABLE:
-        raise ValueError(f"its input is {kind!r}, not {' or '.join(TRAINABLE)}")
     vocabulary = Vocabulary(description["tokens"], blank=description["blank"])
-    return Description(Architecture(**sizes), vocabulary, TRAINABLE[kind](sizes["height"]))
+    return Description(
+        Architecture(**sizes, context=int(context)), vocabulary, dataclasses.replace(kind, height=sizes["height"])
+    )

@@ -1,4 +1,4 @@
-"""Draws words over the spectrogram of a recording, or over a line image."""
+"""Draws words over the spectrogram of a recording, a line image or a page."""
 
 import math
 import warnings
@@ -9,7 +9,9 @@ import numpy as np
 from matplotlib.figure import Figure
 
 from ctckit.recognizer.features import audio, images
+from ctckit.recognizer.features.inputs import Input, LineImages
 from ctckit.recognizer.output.formats import TimedWord
+from ctckit.recognizer.pages.writing import ReadPage
 from ctckit.runtime.files import replacing
 from ctckit.text.results import Word
 from ctckit.text.unicode import printable
@@ -42,11 +44,31 @@ def draw_recording(source: Path, words: Sequence[TimedWord], path: Path) -> None
     _save(figure, path)
 
 
-def draw_line(columns: np.ndarray, words: Sequence[Word], path: Path) -> None:
-    frames = len(columns) / images.FRAME_COLUMNS
+def draw_line(source: Path, kind: Input, words: Sequence[Word], path: Path) -> None:
+    assert isinstance(kind, LineImages)
+    columns = kind.features(source)
+    columns, is_reversed = columns if kind.channels == 1 else 255 - columns[:, 1::3], kind.direction == "rtl"
     figure = Figure((min(max(1.1 * len(columns) / columns.shape[1], 4), 60), 2.1), layout="constrained")
-    _draw_row(figure, (1, 0), columns, 1 / images.FRAME_COLUMNS, words, (0, frames))
+    limits = 0, len(columns) / kind.frame_columns
+    _draw_row(figure, (1, 0), columns[::-1] if is_reversed else columns, 1 / kind.frame_columns, words, limits)
     figure.axes[0].set_xlabel("frames")
+    figure.axes[0].xaxis.set_inverted(is_reversed)
+    _save(figure, path)
+
+
+def draw_page(pixels: np.ndarray, read: ReadPage, path: Path) -> None:
+    """Each word's box, and its text above it."""
+    height, width = pixels.shape
+    figure = Figure(tuple(16 * np.divide((width, height), max(width, height))))
+    axes = figure.add_axes((0, 0, 1, 1), frameon=False)
+    axes.imshow(pixels, "gray", alpha=0.7)
+    for word in (word for line in read.lines for word in line.words):
+        left, top, right, bottom = word.box
+        axes.fill([left, right, right, left], [top, top, bottom, bottom], color="tab:blue", alpha=0.12, linewidth=0)
+        size = min(0.4 * (bottom - top) * 16 * 72 / max(width, height), 20)
+        axes.text(
+            (left + right) / 2, top, printable(word.text), ha="center", size=size, color="darkred", parse_math=False
+        )
     _save(figure, path)
 
 

@@ -20,14 +20,14 @@ from ctckit.recognizer.features.images import FRAME_COLUMNS
 from ctckit.recognizer.features.inputs import LineImages
 from ctckit.recognizer.models import storage
 from ctckit.recognizer.models.model import Model
-from ctckit.recognizer.models.network import Architecture, Network, stack_lines
+from ctckit.recognizer.models.network import IMAGE_CONTEXT, Architecture, Network, stack_lines
 from ctckit.recognizer.recognizer import Recognizer
 from ctckit.recognizer.training import augmentation, checkpoints
 from ctckit.recognizer.training.checkpoints import Checkpoint, Position
 from ctckit.recognizer.training.cluster import Cluster
 from ctckit.recognizer.training.evaluation import evaluate
 from ctckit.recognizer.training.step import TrainingStep
-from ctckit.runtime.files import remove_leftovers
+from ctckit.text.direction import main_direction, shown
 from ctckit.text.error_rates import ErrorRates, error_rates
 from ctckit.text.vocabulary import Vocabulary
 
@@ -95,13 +95,27 @@ def without(lines: Lines, validation: Lines) -> Lines:
     return kept
 
 
-def new_model(lines: Lines, seed: int, base: Model | None = None) -> Model:
+def held_out(lines: Lines, fraction: float, seed: int) -> Lines:
+    """That share of the lines, and at least one."""
+    chosen = np.random.default_rng([seed, 2]).permutation(len(lines))[: max(round(fraction * len(lines)), 1)]
+    return lines.only(np.sort(chosen))
+
+
+def new_model(
+    lines: Lines,
+    seed: int,
+    base: Model | None = None,
+    architecture: Architecture | None = None,
+    direction: str | None = None,
+) -> Model:
     """For those lines' characters: from scratch, or from `base` with the new ones added after its own."""
     torch.manual_seed(seed)
     known = ["<blank>"] if base is None else base.vocabulary.tokens
     characters = {" "}.union(character for _, text in lines.labels() for character in text)
     vocabulary = Vocabulary([*known, *sorted(characters - set(known))], blank=base.vocabulary.blank if base else 0)
-    network = Network(base.network.architecture if base else Architecture(), len(vocabulary))
+    context = IMAGE_CONTEXT * (isinstance(lines.kind, LineImages) and lines.kind.is_framed)
+    architecture = dataclasses.replace(architecture or Architecture(), context=context)
+    network = Network(base.network.architecture if base else architecture, len(vocabulary))
     if base is not None:
         weights, fresh = base.network.state_dict(), network.state_dict()
         for name in ("classifier.weight", "classifier.bias"):
@@ -109,6 +123,11 @@ def new_model(lines: Lines, seed: int, base: Model | None = None) -> Model:
             weights[name] = torch.cat([weights[name], weights[name].mean(0).expand_as(fresh[name])[len(known) :]])
         network.load_state_dict(weights)
     kind: Any = base.input if base else lines.kind
+    own = direction or main_direction(text for _, text in lines.labels())
+    if isinstance(kind, LineImages) and kind.is_framed:
+        kind = dataclasses.replace(kind, direction=own)
+    elif isinstance(kind, LineImages) and own == "rtl":
+        raise ValueError("a model of version 1 cannot learn lines that run from right to left; train without --from")
     return Model(network, vocabulary, kind)
 
 
@@ -149,9 +168,6 @@ class Trainer:
 
     def run(self, folder: Path, report: Callable[[Progress], None]) -> None:
         self._folder = folder
-        if self.cluster.is_first:
-            for name in (storage.WEIGHTS, storage.DESCRIPTION, checkpoints.NAME):
-                remove_leftovers(folder / name)
         self._checkpoint()  # from now on the folder can always be resumed
         if self.settings.fine_tunes and self.validation and self.position.best_cer is None:
             self._validate_and_save()  # so that the model kept is never worse than the one given
@@ -203,11 +219,12 @@ class Trainer:
         ink, frames = distort(
             ink, torch.from_numpy(widths // FRAME_COLUMNS), torch.Generator().manual_seed(seed), share
         )
-        targets, weight = [vocabulary.encode(line.text) for line in lines], len(lines) * cluster.size / len(batch)
+        texts = [shown(line.text, self.model.input.direction) for line in lines]
+        targets, weight = list(map(vocabulary.encode, texts)), len(lines) * cluster.size / len(batch)
         loss, logits = self.step(ink, frames, targets, rate, weight)
         if is_reported:
             read = map(vocabulary.decode, greedy_decode(logits, frames, blank=vocabulary.blank).tolist())
-            own = loss.item(), weight * error_rates([line.text for line in lines], read).cer
+            own = loss.item(), weight * error_rates(texts, read).cer
             latest = np.mean(cluster.gather(own), 0)
             recent = latest if position.loss is None else 0.8 * np.array([position.loss, position.cer]) + 0.2 * latest
             position.loss, position.cer = recent.tolist()

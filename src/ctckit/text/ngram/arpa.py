@@ -1,11 +1,11 @@
 """Reads and writes ARPA files, a block at a time."""
 
-import codecs
 import gzip
+import itertools
 import re
 import warnings
 import zlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import IO, NamedTuple, NoReturn
 
@@ -16,7 +16,7 @@ from ctckit.runtime.files import replacing
 from ctckit.text.ngram import tables
 from ctckit.text.ngram.layout import NO_PROBABILITY
 from ctckit.text.ngram.tables import HIGHEST_ORDER, MOST_NODES, Marks, Tables
-from ctckit.text.unicode import marked_encoding
+from ctckit.text.unicode import as_text
 
 LONGEST_LINE_BYTES = 1 << 20
 MOST_PREAMBLE_LINES = 10_000
@@ -89,25 +89,19 @@ def orders_of(model: Tables) -> list[Order]:
 def _blocks(file: IO[bytes]) -> Iterator[bytes]:
     """The file from its start as UTF-8, in blocks that each end with a newline."""
     file.seek(0)
-    is_gzipped = file.read(2) == b"\x1f\x8b"
-    file.seek(0)
-    read: Callable[[int], bytes] = (gzip.GzipFile(fileobj=file, mode="rb") if is_gzipped else file).read
-    block = read(_BLOCK_BYTES)
-    for start, kind in _FOREIGN.items():
-        if block.startswith(start):
-            raise ValueError(f"it is {kind}; give ARPA text, plain or gzipped, or a KenLM binary as it was built")
-    encoding = marked_encoding(block)
-    decoder = codecs.getincrementaldecoder(encoding)() if encoding else None
-    block, rest, only_returns = block.removeprefix(codecs.BOM_UTF8), b"", b"\n" not in block
-    while block:
-        block = rest + (decoder.decode(block).encode() if decoder else block)
-        block = block.replace(b"\r", b"\n") if only_returns else block
-        end = block.rfind(b"\n") + 1
-        if len(rest := block[end:]) > LONGEST_LINE_BYTES:
-            raise ValueError(f"it has a line of over {LONGEST_LINE_BYTES >> 20} MB, so it is not ARPA text")
-        if end:
-            yield block[:end]
-        block = read(_BLOCK_BYTES)
+    with as_text(file) as text:
+        blocks = iter(lambda: text.read(_BLOCK_BYTES).encode("utf-8", "surrogateescape"), b"")
+        first, rest = next(blocks, b""), b""
+        for start, kind in _FOREIGN.items():
+            if first.startswith(start):
+                raise ValueError(f"it is {kind}; give ARPA text, plain or gzipped, or a KenLM binary as it was built")
+        for block in itertools.chain([first], blocks):
+            block = rest + (block if b"\n" in first else block.replace(b"\r", b"\n"))
+            end = block.rfind(b"\n") + 1
+            if len(rest := block[end:]) > LONGEST_LINE_BYTES:
+                raise ValueError(f"it has a line of over {LONGEST_LINE_BYTES >> 20} MB, so it is not ARPA text")
+            if end:
+                yield block[:end]
     if rest:
         yield rest + b"\n"
 

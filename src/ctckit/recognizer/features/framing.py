@@ -1,0 +1,239 @@
+"""Finds where the writing of a line lies, and cuts it out straight, centred and at a size that follows from its ink.
+
+So margins, skew, the colour of the paper and the tool that found the line make little difference to what a model sees.
+All images here are 8-bit grey.
+"""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+from PIL import Image, ImageDraw, ImageOps
+
+# A frame's height, in mean distances of the ink from its middle; but at most so many times the ink's whole height.
+_SPREADS, _EXTENTS = 8.0, 1.4
+_STEEPEST = 0.09  # five degrees
+_MEASURED_HEIGHT = 32  # pixels of a line that are enough to measure it
+_MOST_POINTS = 2500
+_WIDEST = 500  # heights
+_FAINTEST = 0.35  # of the darkest ink, for what is measured
+
+
+class Outline(NamedTuple):
+    """What a page's layout says of a line: `(N, 2)` points, of which one set may be empty."""
+
+    baseline: np.ndarray
+    polygon: np.ndarray
+
+
+class Frame(NamedTuple):
+    """A band in an image, as evenly spaced `(N, 2)` points along its two edges."""
+
+    top: np.ndarray
+    bottom: np.ndarray
+
+    @classmethod
+    def of_box(cls, left: float, top: float, right: float, bottom: float) -> "Frame":
+        return cls(*np.array([[[left, y], [right, y]] for y in (top, bottom)], float))
+
+    @property
+    def size(self) -> tuple[float, float]:
+        steps = np.diff(self.top + self.bottom, axis=0) / 2
+        return float(np.hypot(*steps.T).sum()), float(np.hypot(*(self.top - self.bottom).T).mean())
+
+    def points(self, along: np.ndarray, down: np.ndarray | float) -> np.ndarray:
+        """Both are shares, from 0 to 1 inside the band."""
+        place = along * (len(self.top) - 1)
+        first = place.astype(int).clip(0, len(self.top) - 2)
+        top, bottom = (edge[first] + (place - first)[:, None] * (edge[first + 1] - edge[first]) for edge in self)
+        return top + np.reshape(down, (-1, 1)) * (bottom - top)
+
+
+class Cut(NamedTuple):
+    """A straight line, dark on light, and where it came from."""
+
+    image: Image.Image
+    frame: Frame
+
+
+class _Fit(NamedTuple):
+    """In the pixels of a strip. The writing's middle is at `middle + slope * x`."""
+
+    left: float
+    right: float
+    middle: float
+    slope: float
+    height: float
+
+
+def cut_line(image: Image.Image, height: int) -> Cut:
+    image, whole = _dark_on_light(image), Frame.of_box(0, 0, *image.size)
+    return _cut(image, whole, _fit(image, None, _STEEPEST), height)
+
+
+def cut_lines(page: Image.Image, outlines: Sequence[Outline], height: int) -> list[Cut]:
+    """Along each line's baseline, or else within its polygon."""
+    found = []
+    for outline in outlines:
+        guide = _guide(outline, page.height / 50)
+        corners, reach = np.concatenate(guide), guide.size[1]
+        origin, end = (
+            (pick(corners, 0) + by).clip(0, page.size).astype(int) for pick, by in ((np.min, -reach), (np.max, reach))
+        )
+        near = _dark_on_light(page.crop((*origin.tolist(), *np.maximum(end, origin + 1).tolist())))
+        guide, mask = Frame(guide.top - origin, guide.bottom - origin), None
+        if len(outline.polygon) > 2:
+            ImageDraw.Draw(mask := Image.new("L", near.size)).polygon((outline.polygon - origin).ravel().tolist(), 255)
+            mask = _straight(mask, guide, 0)
+        fit = _fit(_straight(near, guide), mask, 0 if len(outline.baseline) > 1 else _STEEPEST)
+        found.append((near, guide, fit, origin))
+    # Most lines of a page are of one size, which all of them together show better than each alone.
+    usual, cuts = float(np.median([fit.height for *_, fit, _ in found] or [1])), []
+    for near, guide, fit, origin in found:
+        trust = min(0.25 + math.log(fit.height / usual) ** 2, 1)
+        image, frame = _cut(near, guide, fit._replace(height=usual * (fit.height / usual) ** trust), height)
+        cuts.append(Cut(image, Frame(frame.top + origin, frame.bottom + origin)))
+    return cuts
+
+
+def ink(image: Image.Image) -> np.ndarray:
+    """`(height, width)` from 0 for paper to 1 for the darkest ink, however the paper's shade varies."""
+    darkness = _darkness(np.asarray(image))
+    paper, darkest = _quantiles(darkness, 0.4, 0.997)
+    return (darkness.astype(np.float32) - paper) / max(darkest - paper, darkness.max() / 2, 1)
+
+
+def count_rows(image: Image.Image) -> int:
+    """Roughly how many lines of writing there are."""
+    small = _dark_on_light(image.reduce(math.ceil(image.height / 1000)))
+    darkness = _darkness(np.asarray(small), 15)
+    profile = (darkness > _FAINTEST * darkness.max()).sum(1)
+    return int((np.diff(profile > profile.max() / 4, prepend=False)).sum() + 1) // 2
+
+
+def _guide(outline: Outline, usual_height: float) -> Frame:
+    """A band that holds the whole line."""
+    baseline, polygon = outline
+    distances = np.append(0, np.hypot(*np.diff(baseline, axis=0).T).cumsum())
+    if distances[-1] < 1:
+        (left, top), (right, bottom) = polygon.min(0), polygon.max(0)
+        return Frame.of_box(left, top, max(right, left + 1), max(bottom, top + 1))
+    places = np.linspace(0, distances[-1], min(int(distances[-1] / usual_height), 60) + 2)
+    spine = np.stack([np.interp(places, distances, own) for own in baseline.T], 1)
+    tangents = np.gradient(spine, axis=0) + 1e-9
+    tangents /= np.hypot(*tangents.T)[:, None]
+    downs = tangents[:, ::-1] * (-1, 1)
+    above, below = usual_height, usual_height / 2
+    if len(polygon) > 2:
+        nearest = np.hypot(*(polygon[:, None] - spine).T).argmin(0)
+        depths = ((polygon - spine[nearest]) * downs[nearest]).sum(1)
+        above, below = max(-depths.min(), 1), max(depths.max(), 1)
+    if spine[-1, 0] < spine[0, 0] and (below > above or len(polygon) < 3):  # drawn from the right, not upside down
+        return _guide(Outline(baseline[::-1], polygon), usual_height)
+    spine += np.linspace(-1, 1, len(spine))[:, None] * tangents * (above + below) / 8
+    return Frame(spine - above * downs, spine + below * downs)
+
+
+def _fit(strip: Image.Image, mask: Image.Image | None, steepest: float) -> _Fit:
+    """At a small size, and again at a larger one if the line turns out to fill little of the strip."""
+    factor = max(strip.height // _MEASURED_HEIGHT, 1)
+    fit = _fit_reduced(strip, mask, steepest, factor)
+    finer = max(int(fit.height / _MEASURED_HEIGHT), factor // 12, 1)
+    return _fit_reduced(strip, mask, steepest, finer) if finer <= factor * 2 / 3 else fit
+
+
+def _fit_reduced(strip: Image.Image, mask: Image.Image | None, steepest: float, factor: int) -> _Fit:
+    darkness = _darkness(np.asarray(strip.reduce(factor)))
+    darkness = darkness if mask is None else darkness * (np.asarray(mask.reduce(factor)) > 127)
+    (darkest,) = _quantiles(darkness[darkness >= int(darkness.max() * _FAINTEST)], 0.9)
+    rows, columns = np.divmod(np.flatnonzero(darkness > max(int(darkest * _FAINTEST), 3)), darkness.shape[1])
+    if len(rows) < 4:
+        return _Fit(0, strip.width, strip.height / 2, 0, strip.height)
+    # A pixel's row is blurred, or rounding would favour no slope at all.
+    step = len(rows) // _MOST_POINTS + 1
+    x, y = columns[::step] + 0.5, rows[::step] + (np.arange(0, len(rows), step) // step * 0.618) % 1
+    weights = darkness[rows[::step], columns[::step]].clip(max=darkest) - darkest * _FAINTEST / 2
+    slope = _slope(x, y, weights, steepest) if steepest else 0.0
+    y -= slope * x
+    order = y.argsort()
+    y, weights = y[order], weights[order]
+    middle = float(y[(sums := weights.cumsum()).searchsorted(sums[-1] / 2)])
+    spread = float(np.median(abs(y - middle))) + 0.25
+    for _ in range(3):  # bits of the neighbouring lines drop out
+        own = abs(y - middle) <= 4 * spread
+        middle = float(np.average(y[own], weights=weights[own]))
+        spread = float(np.average(abs(y[own] - middle), weights=weights[own])) + 0.01
+    height = max(min(_SPREADS * spread, _EXTENTS * float(np.ptp(y[own]))), 8)
+    inside = columns[abs(rows + 0.5 - slope * columns - middle) < height / 2]
+    left, right = inside.min() - height / 10, inside.max() + 1 + height / 10
+    return _Fit(left * factor, right * factor, (middle - height / 32) * factor, slope, height * factor)
+
+
+def _slope(x: np.ndarray, y: np.ndarray, weights: np.ndarray, steepest: float) -> float:
+    """The one along which the ink lies in the fewest rows. A short line shows none."""
+
+    def sharpness(slope: float) -> float:
+        rows = y - slope * x
+        profile = np.convolve(np.bincount(((rows - rows.min()) / size).astype(int), weights), [1, 2, 3, 2, 1])
+        return float(profile @ profile) * (1 - abs(slope) / 4)
+
+    if np.ptp(x) < 12 * y.std():
+        return 0.0
+    best, size = 0.0, max(float(y.std()) / 12, 0.5)
+    for reach in (steepest, steepest / 7, steepest / 28):
+        best = max(best + reach * np.linspace(-1, 1, 11 if reach == steepest else 5), key=sharpness)
+    return float(best)
+
+
+def _cut(image: Image.Image, guide: Frame, fit: _Fit, new_height: int) -> Cut:
+    (width, height), x = guide.size, np.linspace(fit.left, fit.right, len(guide.top))
+    edges = (
+        guide.points((x - side * fit.slope) / width, (fit.middle + fit.slope * x + side) / height)
+        for side in (-fit.height / 2, fit.height / 2)
+    )
+    frame, scale = Frame(*edges), new_height / fit.height
+    size = min(max(round(scale * frame.size[0]), 1), _WIDEST * new_height), new_height
+    smaller = image.resize([max(round(min(scale, 1) * each), 1) for each in image.size], Image.Resampling.HAMMING)
+    scales = np.divide(smaller.size, image.size)
+    return Cut(_straight(smaller, Frame(frame.top * scales, frame.bottom * scales), size=size), frame)
+
+
+def _straight(
+    image: Image.Image, frame: Frame, fill: int | None = None, size: tuple[int, int] | None = None
+) -> Image.Image:
+    """What lies outside the image is as light as its lightest paper."""
+    width, height = size or (max(round(each), 1) for each in frame.size)
+    edges = np.linspace(0, width, len(frame.top)).round().astype(int).tolist()
+    quads = np.concatenate([frame.top[:-1], frame.bottom[:-1], frame.bottom[1:], frame.top[1:]], 1).tolist()
+    mesh = [((a, 0, b, height), quad) for a, b, quad in zip(edges, edges[1:], quads, strict=False) if b > a]
+    fill = int(np.asarray(image).max()) if fill is None else fill
+    filter_ = Image.Resampling.BICUBIC if size else Image.Resampling.NEAREST  # which is enough for measuring
+    return image.transform((width, height), Image.Transform.MESH, mesh, filter_, fillcolor=fill)
+
+
+def _dark_on_light(image: Image.Image) -> Image.Image:
+    """Ink is the rarer shade, both in the whole picture and among the strokes."""
+    levels = np.asarray(image)
+    border = np.concatenate([levels[:, [0, -1]].ravel(), levels[[0, -1]].ravel()])
+    is_dark = (
+        min(_quantiles(levels[::3, ::3], 0.5) + _quantiles(border, 0.5)) < (int(levels.min()) + int(levels.max())) / 2
+    )
+    return ImageOps.invert(image) if is_dark and _darkness(~levels).sum() < _darkness(levels).sum() else image
+
+
+def _quantiles(levels: np.ndarray, *shares: float) -> list[int]:
+    return np.bincount(levels.ravel()).cumsum().searchsorted(np.multiply(shares, levels.size)).tolist()
+
+
+def _darkness(levels: np.ndarray, window: int = 0) -> np.ndarray:
+    """How much darker each pixel is than the paper, which is what remains when all thin dark marks are closed."""
+    reach = (window or max(len(levels) * 2 // 5, 9)) // 2
+    paper = np.pad(levels, 2 * reach, "edge")
+    for pick in (np.maximum, np.minimum):
+        for _ in range(2):
+            covered = 1
+            while shift := min(covered, 2 * reach + 1 - covered):
+                paper, covered = pick(paper[:-shift], paper[shift:]), covered + shift
+            paper = paper.T.copy()
+    return paper - levels

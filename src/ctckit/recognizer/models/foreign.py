@@ -1,0 +1,109 @@
+"""ONNX models, run by ONNX Runtime on the CPU: those that `ctckit export` wrote, and PaddleOCR's recognisers."""
+
+import json
+import math
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ctckit.recognizer.features.images import FRAME_COLUMNS
+from ctckit.recognizer.features.inputs import ColourLines, Input
+from ctckit.recognizer.models import storage
+from ctckit.recognizer.models.network import stack_lines
+from ctckit.runtime.extras import needs_extra
+from ctckit.text import token_files
+from ctckit.text.direction import main_direction
+from ctckit.text.unicode import decode_text
+from ctckit.text.vocabulary import LARGEST_FILE_BYTES, Vocabulary
+
+_PADDLE_HEIGHT, _PADDLE_WIDTH = 48, 320  # its models learnt on lines that were padded to this width
+
+
+def load(path: Path) -> "Exported | Paddle":
+    with needs_extra("onnx", "An ONNX model"):
+        import onnxruntime
+    options, content = onnxruntime.SessionOptions(), path.read_bytes()
+    options.intra_op_num_threads, options.log_severity_level = torch.get_num_threads(), 4
+    try:
+        session = onnxruntime.InferenceSession(content, options, ["CPUExecutionProvider"])
+        names, metadata = [each.name for each in session.get_inputs()], session.get_modelmeta().custom_metadata_map
+        if names == ["images", "widths"] and "tokens" in metadata:
+            return Exported(session, metadata)
+        shapes = [each.shape for each in (*session.get_inputs(), *session.get_outputs())]
+        if list(map(len, shapes)) != [4, 3] or shapes[0][1] != 3:
+            raise ValueError("it is neither what ctckit export writes nor a PaddleOCR recogniser")
+        return Paddle(session, metadata, path)
+    except Exception as error:  # ONNX Runtime's errors have no common class
+        raise ValueError(f"{path} cannot be used: {str(error).strip().splitlines()[0]}") from None
+
+
+class Exported:
+    device = torch.device("cpu")
+
+    def __init__(self, session: Any, metadata: dict[str, str]) -> None:
+        self._session, version = session, int(metadata.get("version", 1))
+        self.vocabulary = Vocabulary(json.loads(metadata["tokens"]), blank=int(metadata["blank"]))
+        self.input: Input = storage.input_of(metadata, version, int(metadata["height"]))
+
+    def batches(self, rows: Sequence[np.ndarray]) -> Iterator[tuple[list[int], Tensor, Tensor]]:
+        for index, columns in enumerate(rows):
+            ink, frames = stack_lines([columns], self.device)
+            inputs = {"images": ink.mT.contiguous().numpy(), "widths": frames.numpy() * FRAME_COLUMNS}
+            yield [index], torch.from_numpy(self._session.run(None, inputs)[0]).transpose(0, 1), frames
+
+
+class Paddle:
+    device = torch.device("cpu")
+
+    def __init__(self, session: Any, metadata: dict[str, str], path: Path) -> None:
+        self._session, (first,) = session, session.get_inputs()
+        self._name, height = first.name, first.shape[2]
+        height = height if isinstance(height, int) and height > 0 else _PADDLE_HEIGHT
+        frames, classes = self._probabilities(np.zeros((_PADDLE_WIDTH, 3 * height), np.uint8)).shape
+        # Its blank comes first, and most models add a space at the end.
+        fitting = {tuple(each) for each in _dictionaries(metadata, path) if classes - len(each) in (1, 2)}
+        if len(fitting) != 1:
+            raise ValueError(f"put its dictionary, of {classes - 2} lines, beside it as {path.stem}.txt")
+        self.vocabulary = Vocabulary(["<blank>", *fitting.pop(), " "][:classes])
+        direction = main_direction(token for token in self.vocabulary.tokens if not token.isascii())
+        self.input: Input = ColourLines(height, False, direction, round(_PADDLE_WIDTH / frames))
+
+    def batches(self, rows: Sequence[np.ndarray]) -> Iterator[tuple[list[int], Tensor, Tensor]]:
+        """One at a time: these models' results change when they are padded."""
+        assert isinstance(self.input, ColourLines)
+        for index, columns in enumerate(rows):
+            own = self._probabilities(columns)[: math.ceil(len(columns) / self.input.frame_columns)]
+            yield [index], own.clamp(min=1e-30).log()[:, None], torch.tensor([len(own)])
+
+    def _probabilities(self, columns: np.ndarray) -> Tensor:
+        pixels = columns.reshape(len(columns), -1, 3).T.astype(np.float32) / 127.5 - 1
+        padded = np.pad(pixels, ((0, 0), (0, 0), (0, max(_PADDLE_WIDTH - len(columns), -len(columns) % 8))))
+        scores = torch.from_numpy(self._session.run(None, {self._name: padded[None]})[0][0])
+        return scores if scores.min() >= 0 else scores.softmax(1)
+
+
+def _dictionaries(metadata: dict[str, str], path: Path) -> Iterator[list[str]]:
+    """The one inside the model or named like it; failing those, any that lie beside it."""
+    own = path.with_suffix(".txt")
+    if "character" in metadata and not own.exists():
+        yield metadata["character"].removesuffix("\n").split("\n")
+        return
+    for file in [own] if own.exists() else [*path.parent.glob("*.txt"), *path.parent.glob("inference.yml")]:
+        if file.stat().st_size > LARGEST_FILE_BYTES:
+            continue
+        try:
+            text = decode_text(file.read_bytes())
+            yield token_files.parse(text, False, None, False) if file.suffix == ".txt" else _listed(text)
+        except ValueError:
+            if file == own:
+                raise
+
+
+def _listed(settings: str) -> list[str]:
+    with needs_extra("onnx", "PaddleOCR's inference.yml"):
+        import yaml
+    return list(yaml.load(settings, yaml.BaseLoader).get("PostProcess", {}).get("character_dict", []))

@@ -1,0 +1,69 @@
+"""Scripts that run from right to left, with numbers and Latin words inside them."""
+
+import json
+import random
+
+import numpy as np
+import pytest
+from PIL import Image
+
+from ctckit import BeamDecoder, Recognizer
+from ctckit.text import direction
+
+
+@pytest.mark.parametrize(
+    "text, way, shown",
+    [
+        ("אב 12 גד", "rtl", "דג 12 בא"),
+        ("אב abc def, ג.", "rtl", ".ג ,abc def בא"),
+        ("אב Windows 95 ג", "rtl", "ג Windows 95 בא"),
+        ("عدد 12% و 3.5", "rtl", "3.5 و %12 ددع"),
+        ("אָב (ג) 1-2", "rtl", "1-2 )ג( ב\u05b8א"),
+        ("say אב 12 גד now", "ltr", "say דג 12 בא now"),
+    ],
+)
+def test_orders(text, way, shown):
+    scan = direction.scanned(text, way)
+    assert direction.shown(text, way) == shown and direction.as_read(scan, way) == text
+    places = direction.places(text, scan)
+    assert sorted(places) == list(range(len(text))) and "".join(scan[at] for at in places) == text
+
+
+@pytest.mark.parametrize("letters", ["אבג", "عدو"])
+def test_what_is_read_looks_like_the_line(letters):
+    rng = random.Random(0)
+    for _ in range(500):
+        kinds = rng.choices([letters, "abc", "123"], [6, 1, 1], k=rng.randint(1, 8))
+        text = " ".join("".join(rng.choices(kind, k=3)) + rng.choice(["", "", ",", "."]) for kind in kinds)
+        read = direction.as_read(direction.scanned(text, "rtl"), "rtl")
+        assert read == text or {"abc", "123"} <= set(kinds)
+        assert sorted(read) == sorted(text)
+
+
+@pytest.mark.slow
+def test_a_model_learns_its_direction_and_answers_in_reading_order(command, tmp_path):
+    rng, letters = np.random.default_rng(0), "אבגדה123"
+    shapes = np.pad(np.kron(rng.random((8, 5, 3)) < 0.5, np.ones((1, 5, 4))), ((0, 0), (5, 5), (3, 3)))
+    glyphs = dict(zip(letters, shapes, strict=True)) | {" ": 0 * shapes[0]}
+    (data := tmp_path / "data").mkdir()
+    for index in range(200):
+        words = ["".join(rng.choice(list(own), 3)) for own in (letters[:5], letters[5:], letters[:5])]
+        shown = f"{words[2][::-1]} {words[1]} {words[0][::-1]}"
+        Image.fromarray(np.uint8(255 - 255 * np.hstack([glyphs[each] for each in shown]))).save(data / f"{index}.png")
+        (data / f"{index}.gt.txt").write_text(text := " ".join(words), "utf-8")
+    sizes = "--height", 24, "--hidden-size", 32, "--layers", 2, "--valid-fraction", 0.1
+    log = command("train", data, "--out", model := tmp_path / "model", "--epochs", 16, *sizes).err
+    description = json.loads((model / "ctckit.json").read_text("utf-8"))
+    assert "180 lines" in log and (description["direction"], description["network"]["layers"]) == ("rtl", 2)
+    assert json.loads(command("evaluate", model, data, "--json").out)["cer"] < 0.02
+    reading = json.loads(command("recognize", model, line := data / "199.png", "--format", "json").out)
+    lefts = [[each["box"][0] for each in word["characters"]] for word in reading["words"]]
+    assert reading["text"] == text and np.argsort(np.ravel(lefts)).tolist() == [8, 7, 6, 3, 4, 5, 2, 1, 0]
+    recognizer = Recognizer.load(model)
+    (best,) = recognizer.recognize(line, decoder=BeamDecoder(recognizer.vocabulary, hotwords=words[:1]))
+    assert best.text == recognizer.vocabulary.decode(best.ids) == text and best.score > best.acoustic_score + 9
+    assert [(own.text, own.start) for own in recognizer.align(line, text)] == [
+        (own.text, own.start) for own in best.words
+    ]
+    command("export", model, tmp_path / "model.onnx")
+    assert command("recognize", tmp_path / "model.onnx", line).out == text + "\n"

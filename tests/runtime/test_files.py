@@ -1,0 +1,43 @@
+import os
+import stat
+import sys
+
+import pytest
+
+from ctckit.runtime import files
+from ctckit.runtime.files import replacing
+
+pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="needs links, modes and pipes")
+
+
+def write(path, content=b"new"):
+    with replacing(path) as file:
+        file.write(content)
+
+
+def test_links_modes_and_pipes_are_kept(tmp_path):
+    write(real := tmp_path / "real", b"old")
+    real.chmod(0o600)
+    (link := tmp_path / "link").symlink_to(real)
+    write(link)
+    assert link.is_symlink() and real.read_bytes() == b"new" and stat.S_IMODE(real.stat().st_mode) == 0o600
+    os.mkfifo(pipe := tmp_path / "pipe")
+    with open(os.open(pipe, os.O_RDONLY | os.O_NONBLOCK), "rb") as reader:
+        write(pipe)
+        assert pipe.is_fifo() and reader.read() == b"new"
+
+
+def test_a_killed_writers_file_is_removed_but_not_a_live_ones(tmp_path):
+    (tmp_path / f".a.{'0' * 32}.tmp").write_text("half")
+    with replacing(path := tmp_path / "a") as slow:
+        files._leftovers.cache_clear()  # as in another process
+        write(path)
+        slow.write(b"last")
+    assert list(tmp_path.iterdir()) == [path] and path.read_bytes() == b"last"
+
+
+def test_a_failure_leaves_the_old_file(tmp_path):
+    write(path := tmp_path / "a", b"old")
+    with pytest.raises(KeyboardInterrupt), replacing(path):
+        raise KeyboardInterrupt
+    assert list(tmp_path.iterdir()) == [path] and path.read_bytes() == b"old"
