@@ -21,6 +21,8 @@ NEW_DEFAULTS = {
     ("BeamDecoder", "()", "hotword_weight"): repr(HOTWORD_WEIGHT),
     ("evaluate", "--lm-weight"): "None",  # 0.5, unless the model carries its own
     ("recognize", "--lm-weight"): "None",
+    ("train", "--batch-size"): "None",  # as before for earlier models, speech and resumed runs, like the next
+    ("train", "--dropout"): "None",
 }
 
 

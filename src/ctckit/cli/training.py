@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from ctckit.recognizer.training.checkpoints import Checkpoint
     from ctckit.recognizer.training.cluster import Cluster
 
-_RATE, _FINE_TUNING_RATE = 0.004, 0.001
+_FINE_TUNING_RATE = 0.001
 
 
 def demo(
@@ -38,7 +38,7 @@ def demo(
     _check_destination(model, overwrite=picture.exists(), advice="choose another --out")
     progress.say("Rendering lines")
     seen, unseen = rendering.demo_lines(2000, 300, kind := LineImages(Architecture.height, True))
-    lines, settings = Lines.of(seen, kind), loop.Settings(epochs=5)
+    lines, settings = Lines.of(seen, kind), dataclasses.replace(loop.usual_settings(kind, place), epochs=3)
     progress.train(loop.Trainer(loop.new_model(lines, 0), lines, None, settings, Cluster(place)), model)
     readings = Recognizer.load(model, place)._read([line.columns for line in unseen])
     rendering.draw_readings(unseen[:12], readings[:12]).save(picture)
@@ -56,18 +56,23 @@ def train(
         int | None, Option(min=1, metavar="N", help="Stop after N epochs that do not lower the validation error.")
     ] = None,
     epochs: Annotated[
-        int | None, Option(min=1, metavar="N", help="By default 12, or more for under 1,000 lines.")
+        int | None, Option(min=1, metavar="N", help="By default 8, or 12 for speech; more for few or hard lines.")
     ] = None,
     minutes: Annotated[float | None, Option(metavar="M", help="Fit the schedule into this much time.")] = None,
     base: Annotated[
         Path | None, Option("--from", metavar="MODEL", help="Fine-tune this model, adding any new characters.")
     ] = None,
     resume: Annotated[bool, Option("--resume", help="Go on from the checkpoint in --out, if there is one.")] = False,
-    batch_size: Annotated[int, Option(min=1, metavar="N", help="Lines in each step, for each process.")] = 8,
-    learning_rate: Annotated[
-        float | None, Option(metavar="R", help=f"At its peak. By default {_RATE}, or {_FINE_TUNING_RATE} with --from.")
+    batch_size: Annotated[
+        int | None, Option(min=1, metavar="N", help="Lines in a step, for each process; 8, or 4 images on the CPU.")
     ] = None,
-    dropout: Annotated[float, Option(min=0, max=0.9, metavar="P", help="After the LSTM.")] = 0.2,
+    learning_rate: Annotated[
+        float | None,
+        Option(metavar="R", help=f"At its peak; 0.005, 0.004 for speech, or {_FINE_TUNING_RATE} with --from."),
+    ] = None,
+    dropout: Annotated[
+        float | None, Option(min=0, max=0.9, metavar="P", help="After the LSTM; 0.1, or 0.2 for speech.")
+    ] = None,
     mixed_precision: Annotated[
         bool, Option(help="On a GPU, compute in bfloat16, or in float16 if it lacks that.")
     ] = True,
@@ -84,7 +89,9 @@ def train(
     height: Annotated[
         int | None, Option(min=16, max=512, metavar="N", help="Pixels that lines are scaled to, or mel bands; 40.")
     ] = None,
-    hidden_size: Annotated[int | None, Option(min=1, max=4096, metavar="N", help="Units of the LSTM; 128.")] = None,
+    hidden_size: Annotated[
+        int | None, Option(min=1, max=4096, metavar="N", help="Units of the LSTM; 64, or 128 for speech.")
+    ] = None,
     layers: Annotated[int | None, Option(min=1, max=16, metavar="N", help="Layers of the LSTM; 1.")] = None,
     direction: Annotated[
         Direction, Option(case_sensitive=False, help="Which way the lines run; auto goes by their letters.")
@@ -112,13 +119,12 @@ def train(
         start = checkpoint.model if checkpoint else storage.load(base) if base else None
         sizes = {"height": height, "hidden_size": hidden_size, "layers": layers}
         given: dict[str, Any] = {name: size for name, size in sizes.items() if size}
-        architecture = dataclasses.replace(start.network.architecture if start else Architecture(), **given)
-        if start and architecture != start.network.architecture:
+        if start and dataclasses.replace(start.network.architecture, **given) != start.network.architecture:
             raise ValueError("--height, --hidden-size and --layers cannot change a model that is resumed or fine-tuned")
         way = None if direction is Direction.AUTO else direction.value
         if checkpoint and way and checkpoint.model.input.direction not in (way, None):
             raise ValueError(f"cannot resume: the direction was {checkpoint.model.input.direction}")
-        kinds = [start.input] if start else trainable_kinds(architecture.height)
+        kinds = [start.input] if start else trainable_kinds(height or Architecture.height)
         log, skipped = progress.tensorboard(tensorboard, checkpoint, cluster), progress.Skipped(cluster.is_first)
         lines, validation = progress.read_together(cluster, data, split, kinds, skipped, workers, root), None
         if valid or valid_split:
@@ -129,19 +135,23 @@ def train(
             validation = loop.held_out(lines, valid_fraction, seed)
         lines = lines if validation is None else loop.without(lines, validation)
         lines = loop.trainable(lines, skipped)
+        usual = dataclasses.asdict(loop.usual_settings(lines.kind, cluster.device))
+        usual["batch_size"] *= cluster.size
+        usual |= checkpoint.run if checkpoint else {"learning_rate": _FINE_TUNING_RATE} if base else {}
         settings = loop.Settings(
             epochs,
             minutes,
             seed,
-            batch_size * cluster.size,
-            learning_rate or (_FINE_TUNING_RATE if base else _RATE),
-            dropout=dropout,
+            batch_size * cluster.size if batch_size else usual["batch_size"],
+            learning_rate or usual["learning_rate"],
+            usual["weight_decay"],
+            dropout=usual["dropout"] if dropout is None else dropout,
             patience=patience,
             fine_tunes=base is not None,
             mixed_precision=mixed_precision and half_type(cluster.device) is not None,
         )
         trainer = loop.Trainer(
-            checkpoint or loop.new_model(lines, seed, start, architecture, way), lines, validation, settings, cluster
+            checkpoint or loop.new_model(lines, seed, start, given, way), lines, validation, settings, cluster
         )
         progress.train(trainer, out, log)
         if cluster.is_first:

@@ -51,7 +51,7 @@ class Frame(NamedTuple):
 
 
 class Cut(NamedTuple):
-    """A straight line, dark on light, and where it came from."""
+    """A straight line, dark on white if this module cut it, and where it came from."""
 
     image: Image.Image
     frame: Frame
@@ -98,9 +98,8 @@ def cut_lines(page: Image.Image, outlines: Sequence[Outline], height: int) -> li
 
 
 def ink(image: Image.Image) -> np.ndarray:
-    """`(height, width)` from 0 for paper to 1 for the darkest ink, however the paper's shade varies."""
-    darkness = _darkness(np.asarray(image))
-    paper, darkest = _quantiles(darkness, 0.4, 0.997)
+    """A cut's `(height, width)`, from 0 for the paper and its grain to 1 for the darkest ink."""
+    paper, darkest = _quantiles(darkness := ~np.asarray(image), 0.4, 0.997)
     return (darkness.astype(np.float32) - paper) / max(darkest - paper, darkness.max() / 2, 1)
 
 
@@ -109,7 +108,12 @@ def count_rows(image: Image.Image) -> int:
     small = _dark_on_light(image.reduce(math.ceil(image.height / 1000)))
     darkness = _darkness(np.asarray(small), 15)
     profile = (darkness > _FAINTEST * darkness.max()).sum(1)
-    return int((np.diff(profile > profile.max() / 4, prepend=False)).sum() + 1) // 2
+    return len(np.unique(_bands(profile)[profile > profile.max() / 4]))
+
+
+def _bands(profile: np.ndarray) -> np.ndarray:
+    """For each row, a number that changes at every row with next to no ink."""
+    return (profile <= profile.max() / 12).cumsum()
 
 
 def _guide(outline: Outline, usual_height: float) -> Frame:
@@ -156,14 +160,14 @@ def _fit_reduced(strip: Image.Image, mask: Image.Image | None, steepest: float, 
     weights = darkness[rows[::step], columns[::step]].clip(max=darkest) - darkest * _FAINTEST / 2
     slope = _slope(x, y, weights, steepest) if steepest else 0.0
     y -= slope * x
-    order = y.argsort()
-    y, weights = y[order], weights[order]
-    middle = float(y[(sums := weights.cumsum()).searchsorted(sums[-1] / 2)])
-    spread = float(np.median(abs(y - middle))) + 0.25
-    for _ in range(3):  # bits of the neighbouring lines drop out
-        own = abs(y - middle) <= 4 * spread
+    # It starts from the band with most of the ink, so that bits of the neighbouring lines drop out.
+    bands = _bands(np.bincount(levels := (y - y.min()).astype(int), weights))[levels]
+    shares = np.bincount(bands, weights) / weights.sum()
+    own = (bands == shares.argmax()) | (shares.max() < 0.45)
+    for _ in range(3):
         middle = float(np.average(y[own], weights=weights[own]))
         spread = float(np.average(abs(y[own] - middle), weights=weights[own])) + 0.01
+        own = abs(y - middle) <= 4 * spread
     height = max(min(_SPREADS * spread, _EXTENTS * float(np.ptp(y[own]))), 8)
     inside = columns[abs(rows + 0.5 - slope * columns - middle) < height / 2]
     left, right = inside.min() - height / 10, inside.max() + 1 + height / 10
@@ -196,7 +200,10 @@ def _cut(image: Image.Image, guide: Frame, fit: _Fit, new_height: int) -> Cut:
     size = min(max(round(scale * frame.size[0]), 1), _WIDEST * new_height), new_height
     smaller = image.resize([max(round(min(scale, 1) * each), 1) for each in image.size], Image.Resampling.HAMMING)
     scales = np.divide(smaller.size, image.size)
-    return Cut(_straight(smaller, Frame(frame.top * scales, frame.bottom * scales), size=size), frame)
+    # The paper is made white, however it is shaded.
+    darkness = _darkness(levels := np.asarray(smaller), max(int(min(fit.height, new_height) / 2), 5))
+    flat = Image.fromarray(~(darkness * np.float32(255) / np.maximum(levels + darkness, 1)).astype(np.uint8))
+    return Cut(_straight(flat, Frame(frame.top * scales, frame.bottom * scales), 255, size), frame)
 
 
 def _straight(
@@ -213,13 +220,18 @@ def _straight(
 
 
 def _dark_on_light(image: Image.Image) -> Image.Image:
-    """Ink is the rarer shade, both in the whole picture and among the strokes."""
+    """Ink is the rarer shade, in the picture and along its border. Where those disagree, it is the thinner one."""
     levels = np.asarray(image)
     border = np.concatenate([levels[:, [0, -1]].ravel(), levels[[0, -1]].ravel()])
-    is_dark = (
-        min(_quantiles(levels[::3, ::3], 0.5) + _quantiles(border, 0.5)) < (int(levels.min()) + int(levels.max())) / 2
+    darkest, usual, lightest = _quantiles(levels[::2, ::2], 0.002, 0.5, 0.998)
+    votes = [(each - darkest) / max(lightest - darkest, 1) for each in (usual, *_quantiles(border, 0.5))]
+    if max(votes) < 0.25 or min(votes) >= 0.5:
+        return ImageOps.invert(image) if max(votes) < 0.25 and lightest > darkest else image
+    return (
+        ImageOps.invert(image)
+        if _darkness(~levels, len(levels)).sum() < _darkness(levels, len(levels)).sum()
+        else image
     )
-    return ImageOps.invert(image) if is_dark and _darkness(~levels).sum() < _darkness(levels).sum() else image
 
 
 def _quantiles(levels: np.ndarray, *shares: float) -> list[int]:

@@ -14,8 +14,6 @@ from ctckit.sequence import sequence_mask
 
 # Convolution libraries plan anew for every shape, so batches come in few widths.
 WIDTH_STEP = 32
-# With these, and a path around the LSTM, handwriting is learnt in half the time.
-IMAGE_CONTEXT = 2
 
 
 @dataclass(frozen=True)
@@ -25,6 +23,10 @@ class Architecture:
     hidden_size: int = 128
     layers: int = 1
     context: int = 0  # convolutions along the line, before the LSTM
+
+
+# With convolutions along the line and a path around the LSTM, handwriting is learnt in half the time.
+FOR_IMAGES = Architecture(channels=(16, 48, 64), hidden_size=64, context=3)
 
 
 class Network(torch.nn.Module):

@@ -16,15 +16,16 @@ from ctckit.recognizer.models.network import WIDTH_STEP
 from ctckit.runtime.sizes import round_up
 
 # Each is the most that is drawn either way; shifts are fractions of the height.
-_ZOOM, _STRETCH, _SLANT, _SHIFT, _WOBBLE, _WEIGHT = 0.18, 0.12, 0.15, 0.07, 0.025, 0.8
+_ZOOM, _STRETCH, _SLANT, _SHIFT, _WOBBLE, _WEIGHT = 0.1, 0.05, 0.08, 0.03, 0.01, 0.5
+_FADING, _HAZE = 0.35, 0.08
 _PITCH, _SPEED, _LOUDNESS, _TILT = 0.06, 0.15, 0.12, 0.1
 _MASKED_BANDS, _MASKED_COLUMNS, _COLUMNS_A_MASK = 0.15, 10, 100
 
 
 def distort(ink: Tensor, frames: Tensor, generator: torch.Generator, share: slice) -> tuple[Tensor, Tensor]:
-    """Scales, slants, shifts and warps each line, and thickens or thins its strokes."""
+    """Scales, slants, shifts and warps each line, thickens or thins its strokes, and fades it."""
     uniform = _uniform(generator, len(frames), share)
-    zoom, slant, shift, weight = uniform(4, 1, 1)
+    zoom, slant, shift, weight, fading, haze = uniform(6, 1, 1)
     stretch, frames, new_width = _draw_stretch(frames, _ZOOM / 2 + _STRETCH, generator)
     height = ink.shape[2]
     # The map is drawn on a coarse mesh, in pixels of the source.
@@ -36,7 +37,8 @@ def distort(ink: Tensor, frames: Tensor, generator: torch.Generator, share: slic
     moved = _sampled(ink, across, rows / torch.exp(_ZOOM * zoom) + _SHIFT * height * shift + wobble[1], new_width)
     # Bending the grey edges of strokes towards ink or paper changes their weight.
     bias = torch.exp(2 * _WEIGHT * weight).to(ink.device)
-    return moved / torch.lerp(bias, torch.ones_like(bias), moved), frames[share]
+    paper, darkest = (_HAZE * haze.clamp(min=0)).to(ink.device), (1 - _FADING * fading.clamp(min=0)).to(ink.device)
+    return torch.lerp(paper, darkest, moved / torch.lerp(bias, torch.ones_like(bias), moved)), frames[share]
 
 
 def distort_sound(ink: Tensor, frames: Tensor, generator: torch.Generator, share: slice) -> tuple[Tensor, Tensor]:

@@ -17,10 +17,10 @@ from ctckit.lattice.targets import frames_needed
 from ctckit.recognizer.data.finding import Skip
 from ctckit.recognizer.data.lines import Lines
 from ctckit.recognizer.features.images import FRAME_COLUMNS
-from ctckit.recognizer.features.inputs import LineImages
+from ctckit.recognizer.features.inputs import Input, LineImages
 from ctckit.recognizer.models import storage
 from ctckit.recognizer.models.model import Model
-from ctckit.recognizer.models.network import IMAGE_CONTEXT, Architecture, Network, stack_lines
+from ctckit.recognizer.models.network import FOR_IMAGES, Architecture, Network, stack_lines
 from ctckit.recognizer.recognizer import Recognizer
 from ctckit.recognizer.training import augmentation, checkpoints
 from ctckit.recognizer.training.checkpoints import Checkpoint, Position
@@ -31,7 +31,9 @@ from ctckit.text.direction import main_direction, shown
 from ctckit.text.error_rates import ErrorRates, error_rates
 from ctckit.text.vocabulary import Vocabulary
 
-DEFAULT_EPOCHS = 12
+DEFAULT_EPOCHS, IMAGE_EPOCHS = 12, 8
+# Images that still have so many errors after a quarter of the usual run, as handwriting does, get a longer one.
+HARD_CER, HARD_EPOCHS = 0.12, 22
 FEWEST_DEFAULT_STEPS = 1500  # a small data set gets more epochs: CTC needs some hundred steps to take hold
 MOST_FRAMES = 5010  # of one line: the widest image that is read, or 160 s of sound
 SECONDS_BETWEEN_CHECKPOINTS = 1, 300  # at least, when epochs are short; and at most, when they are long
@@ -67,6 +69,17 @@ class Progress:
     learning_rate: float
     ends_epoch: bool = False
     validation: ErrorRates | None = None
+
+
+def usual_settings(kind: Input, device: torch.device) -> Settings:
+    """Small batches learn more from each line, and on the CPU they cost no more."""
+    if _is_framed(kind):
+        return Settings(batch_size=4 if device.type == "cpu" else 8, learning_rate=5e-3, weight_decay=0.15, dropout=0.1)
+    return Settings()
+
+
+def _is_framed(kind: Input) -> bool:
+    return isinstance(kind, LineImages) and kind.is_framed
 
 
 def trainable(lines: Lines, skip: Skip) -> Lines:
@@ -105,7 +118,7 @@ def new_model(
     lines: Lines,
     seed: int,
     base: Model | None = None,
-    architecture: Architecture | None = None,
+    sizes: dict[str, Any] | None = None,
     direction: str | None = None,
 ) -> Model:
     """For those lines' characters: from scratch, or from `base` with the new ones added after its own."""
@@ -113,8 +126,7 @@ def new_model(
     known = ["<blank>"] if base is None else base.vocabulary.tokens
     characters = {" "}.union(character for _, text in lines.labels() for character in text)
     vocabulary = Vocabulary([*known, *sorted(characters - set(known))], blank=base.vocabulary.blank if base else 0)
-    context = IMAGE_CONTEXT * (isinstance(lines.kind, LineImages) and lines.kind.is_framed)
-    architecture = dataclasses.replace(architecture or Architecture(), context=context)
+    architecture = dataclasses.replace(FOR_IMAGES if _is_framed(lines.kind) else Architecture(), **sizes or {})
     network = Network(base.network.architecture if base else architecture, len(vocabulary))
     if base is not None:
         weights, fresh = base.network.state_dict(), network.state_dict()
@@ -124,7 +136,7 @@ def new_model(
         network.load_state_dict(weights)
     kind: Any = base.input if base else lines.kind
     own = direction or main_direction(text for _, text in lines.labels())
-    if isinstance(kind, LineImages) and kind.is_framed:
+    if _is_framed(kind):
         kind = dataclasses.replace(kind, direction=own)
     elif isinstance(kind, LineImages) and own == "rtl":
         raise ValueError("a model of version 1 cannot learn lines that run from right to left; train without --from")
@@ -153,7 +165,8 @@ class Trainer:
             self.step.restore(start.optimizer)
         # A last batch too small to give every process a line joins the one before.
         self.steps_an_epoch = max(math.ceil((len(lines) - cluster.size + 1) / settings.batch_size), 1)
-        usual = max(DEFAULT_EPOCHS, math.ceil(FEWEST_DEFAULT_STEPS / self.steps_an_epoch))
+        epochs = IMAGE_EPOCHS if _is_framed(lines.kind) else DEFAULT_EPOCHS
+        usual = max(epochs, math.ceil(FEWEST_DEFAULT_STEPS / self.steps_an_epoch))
         self.last_step = (self.settings.epochs or (math.inf if self.settings.minutes else usual)) * self.steps_an_epoch
 
     @property
@@ -196,10 +209,20 @@ class Trainer:
                     storage.save(self._folder, self.model)
                 self._checkpoint()
         self._require_finite(epoch)
+        is_default = not (self.settings.epochs or self.settings.minutes) and _is_framed(self.lines.kind)
+        if is_default and position.steps // self.steps_an_epoch == self.last_step // self.steps_an_epoch // 4:
+            self._lengthen_if_hard()
         rates = self._validate_and_save()
         if time.monotonic() - self._saved > SECONDS_BETWEEN_CHECKPOINTS[0]:
             self._checkpoint()
         report(dataclasses.replace(progress, ends_epoch=True, validation=rates))
+
+    def _lengthen_if_hard(self) -> None:
+        sample = self.lines.only(slice(self.cluster.rank, None, max(len(self.lines) // 100, 1) * self.cluster.size))
+        if evaluate(Recognizer(self.model), sample, self.cluster).rates.cer > HARD_CER:
+            epochs = int(self.last_step // self.steps_an_epoch * HARD_EPOCHS // IMAGE_EPOCHS)
+            self.settings = dataclasses.replace(self.settings, epochs=epochs)
+            self.last_step = epochs * self.steps_an_epoch
 
     def _shuffled(self, epoch: int) -> tuple[np.ndarray, np.ndarray]:
         """The lines in order of roughly their width, and the order in which to take their batches."""
