@@ -27,6 +27,7 @@ TESTS = {
     "tests/compat/test_paddle.py": "cpu and batch_step and dtype1",
     "tests/align/test_paths.py": "cpu and several_tiles",
     "tests/align/test_segments.py": "without_labels",
+    "tests/ngram/test_kenlm.py": "scores_are_kenlms",
     "tests/beam/test_search.py": "any_split and True",
 }
 CHOSEN = " or ".join(f"({Path(file).name} and ({tests}))" for file, tests in TESTS.items())

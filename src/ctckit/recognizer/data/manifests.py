@@ -97,7 +97,7 @@ def _pairs(lines: Numbered, separator: str, quotes_all: bool) -> Iterator[Row]:
             yield row_of(number, {"path": file, "text": _unquoted(text, quotes_all or separator in ",;")})
 
 
-def _unquoted(cell: str, always: bool, needs_quotes: str = '""|[,;\r\n]') -> str:
+def _unquoted(cell: str, always: bool, needs_quotes: str = '""|[,;\t\r\n]') -> str:
     """Between tabs or bars a quote is usually text. There, only a cell that had to be quoted loses its quotes."""
     match = _QUOTED.fullmatch(cell)
     return match[1].replace('""', '"') if match and (always or re.search(needs_quotes, match[1])) else cell

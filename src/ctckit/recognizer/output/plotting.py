@@ -61,10 +61,10 @@ def draw_page(pixels: np.ndarray, read: ReadPage, path: Path) -> None:
     height, width = pixels.shape
     figure = Figure(tuple(16 * np.divide((width, height), max(width, height))))
     axes = figure.add_axes((0, 0, 1, 1), frameon=False)
-    axes.imshow(pixels, "gray", alpha=0.7)
+    axes.imshow(pixels, "gray")
     for word in (word for line in read.lines for word in line.words):
         left, top, right, bottom = word.box
-        axes.fill([left, right, right, left], [top, top, bottom, bottom], color="tab:blue", alpha=0.12, linewidth=0)
+        axes.fill([left, right, right, left], [top, top, bottom, bottom], color="tab:blue", alpha=0.5, linewidth=0.5, fill=False)
         size = min(0.4 * (bottom - top) * 16 * 72 / max(width, height), 20)
         axes.text(
             (left + right) / 2, top, printable(word.text), ha="center", size=size, color="darkred", parse_math=False
