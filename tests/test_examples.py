@@ -3,6 +3,7 @@
 import itertools
 import re
 import runpy
+import shutil
 import tarfile
 from pathlib import Path
 
@@ -28,8 +29,8 @@ def run_page(page):
 def test_code_in_the_docs(page, tmp_path, monkeypatch, request, command):
     if "import pyopencl" in page.read_text("utf-8"):
         request.getfixturevalue("queue")  # skips where there is no driver
-    (tmp_path / "model").symlink_to(MODEL)
-    (tmp_path / "line.png").symlink_to(LINE)
+    shutil.copytree(MODEL, tmp_path / "model")
+    shutil.copy(LINE, tmp_path / "line.png")
     monkeypatch.chdir(tmp_path)
     if page.name == "onnx.md":
         command("export", "model", "model.onnx")

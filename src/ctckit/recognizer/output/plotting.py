@@ -64,7 +64,14 @@ def draw_page(pixels: np.ndarray, read: ReadPage, path: Path) -> None:
     axes.imshow(pixels, "gray")
     for word in (word for line in read.lines for word in line.words):
         left, top, right, bottom = word.box
-        axes.fill([left, right, right, left], [top, top, bottom, bottom], color="tab:blue", alpha=0.5, linewidth=0.5, fill=False)
+        axes.fill(
+            [left, right, right, left],
+            [top, top, bottom, bottom],
+            color="tab:blue",
+            alpha=0.5,
+            linewidth=0.5,
+            fill=False,
+        )
         size = min(0.4 * (bottom - top) * 16 * 72 / max(width, height), 20)
         axes.text(
             (left + right) / 2, top, printable(word.text), ha="center", size=size, color="darkred", parse_math=False
