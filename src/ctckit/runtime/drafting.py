@@ -4,19 +4,34 @@ Left to itself, Numba optimises every helper twice and makes machine code of it,
 each of its callers. That took over half of a first call's time.
 """
 
-from collections.abc import Callable
+import contextlib
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import llvmlite.binding as llvm
 import numba
-from numba.core import cgutils
+from numba import types
+from numba.core import cgutils, typed_passes, untyped_passes
 from numba.core.codegen import JITCodeLibrary
 from numba.core.compiler import Compiler
-from numba.core.typing import Signature
+from numba.core.compiler_lock import global_compiler_lock
+from numba.core.compiler_machinery import PassManager
+from numba.core.typing import Context, Signature
 
 from ctckit.runtime import target
 
 ENTRY = "ctckit_entry"
+# Kernels have no closures, exceptions or counted references, so these few of Numba's passes suffice.
+_PASSES = (
+    untyped_passes.TranslateByteCode,
+    untyped_passes.FixupArgs,
+    untyped_passes.IRProcessing,
+    untyped_passes.ReconstructSSA,
+    typed_passes.NopythonTypeInference,
+    typed_passes.PreLowerStripPhis,
+    typed_passes.NativeLowering,
+    typed_passes.NoPythonBackend,
+)
 
 
 class _Draft(JITCodeLibrary):
@@ -43,13 +58,40 @@ class _Drafting(Compiler):
         # Numba files a function under its executable, which must be some built-in. The context is a copy.
         self.state.targetctx.get_executable = lambda *_: object().__sizeof__
 
+    def define_pipelines(self) -> list[PassManager]:
+        manager = PassManager("drafting")
+        manager._ENFORCING = False  # or it would work out every variable's lifetime again after each pass
+        for each in _PASSES:
+            manager.add_pass(each)
+        manager.finalize()
+        return [manager]
+
 
 OPTIONS = {"error_model": "numpy", "_nrt": False, "no_rewrites": True, "pipeline_class": _Drafting}
 
 
+@contextlib.contextmanager
+def _remembering_signatures() -> Iterator[None]:
+    """Numba tries all that it knows of an operator at each use, and again in each round of its type inference."""
+    resolve, known = types.Function.get_call_type, {}
+
+    def remembered(function: types.Function, context: Context, arguments: tuple, keywords: dict) -> Signature:
+        if (key := (function, context, *arguments, *dict(keywords).items())) not in known:
+            known[key] = resolve(function, context, arguments, keywords)
+        return known[key]
+
+    with global_compiler_lock:  # so no other thread's compilation sees the change
+        types.Function.get_call_type = remembered
+        try:
+            yield
+        finally:
+            types.Function.get_call_type = resolve
+
+
 def machine_code(function: Callable[..., object], signature: Signature) -> bytes:
     """An object file, in which the function is a C function named ENTRY."""
-    compiled = numba.cfunc(signature, **OPTIONS)(function)
+    with _remembering_signatures():
+        compiled = numba.cfunc(signature, **OPTIONS)(function)
     libraries, module, machine = [compiled._library], llvm.parse_assembly(""), target.machine()
     module.triple, module.data_layout = machine.triple, str(machine.target_data)
     for library in libraries:
