@@ -67,7 +67,16 @@ class _Drafting(Compiler):
         return [manager]
 
 
-OPTIONS = {"error_model": "numpy", "_nrt": False, "no_rewrites": True, "pipeline_class": _Drafting}
+_OPTIONS = {"error_model": "numpy", "_nrt": False, "no_rewrites": True, "pipeline_class": _Drafting}
+
+
+def helper(function: Callable[..., object], inline: bool) -> Any:
+    """The function as kernels can call it."""
+    compiled = numba.njit(function, forceinline=inline, no_cpython_wrapper=True, no_cfunc_wrapper=True, **_OPTIONS)
+    template = compiled.get_call_template
+    # Each constant argument would count as a type of its own, for which the function is translated again.
+    compiled.get_call_template = lambda kinds, keywords: template(tuple(map(types.unliteral, kinds)), keywords)
+    return compiled
 
 
 @contextlib.contextmanager
@@ -91,7 +100,7 @@ def _remembering_signatures() -> Iterator[None]:
 def machine_code(function: Callable[..., object], signature: Signature) -> bytes:
     """An object file, in which the function is a C function named ENTRY."""
     with _remembering_signatures():
-        compiled = numba.cfunc(signature, **OPTIONS)(function)
+        compiled = numba.cfunc(signature, **_OPTIONS)(function)
     libraries, module, machine = [compiled._library], llvm.parse_assembly(""), target.machine()
     module.triple, module.data_layout = machine.triple, str(machine.target_data)
     for library in libraries:

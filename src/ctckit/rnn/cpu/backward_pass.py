@@ -7,8 +7,6 @@ order, so the sums over those rows come out the same however the batch was tiled
 
 from typing import NamedTuple
 
-import numpy as np
-
 from ctckit.rnn.cells.common import Retreat
 from ctckit.rnn.cells.simd import step_backward
 from ctckit.rnn.cpu.gemm import PANEL
@@ -113,7 +111,7 @@ def run_backward(job: Backward, task: int, worker: int) -> None:
         for slot in share(crew, tile.size):
             _begin_sequence(job, tile, slot, row(dc, slot))
 
-    active = np.int64(0)  # for a plain 0, Numba would compile the callees twice
+    active = 0
     for step in range(batch.lengths[sequence_in(tile, 0)] - 1, -1 - wants_state, -1):
         continuing, active = active, running(batch, tile, tile.size, step)
         while takes_part(crew):

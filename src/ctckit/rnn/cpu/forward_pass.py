@@ -7,8 +7,6 @@ m; with no projection, the two buffers then change places. A projection has a ro
 
 from typing import NamedTuple
 
-import numpy as np
-
 from ctckit.rnn.cells.common import SAVED_BLOCKS, Advance
 from ctckit.rnn.cells.simd import step_forward
 from ctckit.rnn.cpu.gemm import PANEL, panels_for
@@ -117,7 +115,7 @@ def run_forward(job: Forward, task: int, worker: int) -> None:
             load_state(row(c, slot), batch.padded, initial_c, state * batch.units, batch.units)
             copy(job.final_hidden + state * hidden, row(h, slot), hidden)
 
-    step = start = end = np.int64(0)  # for a plain 0, Numba would compile the callees twice
+    step = start = end = 0
     active = running(batch, tile, tile.size, step)
     while active > 0:
         begins_chunk = step == end
@@ -134,7 +132,7 @@ def run_forward(job: Forward, task: int, worker: int) -> None:
                 _fill(batch, z, rows, (input_bias, hidden_bias), 2 - batch.two_dz, first, last)
                 add_product(z, x, rows, job.input_weights, direction, left, right, spare)
             if batch.two_dz:
-                _fill(batch, hidden_z, active, (hidden_bias, hidden_bias), np.int64(1), first, last)
+                _fill(batch, hidden_z, active, (hidden_bias, hidden_bias), 1, first, last)
             count = active * (step > 0 or not is_null(job.initial_hidden))
             add_product(hidden_z, h, count, job.hidden_weights, direction, left, right, spare)
             for slot in range(active):

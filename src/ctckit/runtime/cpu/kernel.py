@@ -13,7 +13,6 @@ import typing
 from collections.abc import Callable, Mapping
 from typing import Annotated, Any, TypeAlias
 
-import numba
 from llvmlite import ir
 from numba import types
 from numba.core.base import BaseContext
@@ -41,9 +40,8 @@ Int64s = Annotated[Pointer, "int64"]
 Bytes = Annotated[Pointer, "uint8"]
 Hint: TypeAlias = Any  # one of those, int, float, or a NamedTuple of them
 
-_OPTIONS = drafting.OPTIONS | {"no_cpython_wrapper": True, "no_cfunc_wrapper": True}
-inline = numba.njit(forceinline=True, **_OPTIONS)
-noinline = numba.njit(forceinline=False, **_OPTIONS)  # if unsaid, the option is inherited from the caller
+inline = functools.partial(drafting.helper, inline=True)
+noinline = functools.partial(drafting.helper, inline=False)  # LLVM may still choose to
 
 _NEXT_WORKER, _NEXT_TASK, _WORKERS, _TASKS, _HEADER_WORDS = range(5)
 # The least work that pays for a thread: torch's are usually spinning, and our own have to be started.
