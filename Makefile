@@ -33,7 +33,7 @@ $(ARM)/.ready: | $(BIN)/pip
 		--platform manylinux_2_28_aarch64 --platform manylinux2014_aarch64 --no-deps torch==2.10.0
 	$(BIN)/pip install -q --target $(ARM)/site --python-version 3.12 --only-binary :all: --no-compile \
 		--platform manylinux_2_28_aarch64 --platform manylinux2014_aarch64 \
-		numba pytest platformdirs typing-extensions sympy networkx jinja2 fsspec filelock setuptools
+		numba pytest platformdirs lazy-loader typing-extensions sympy networkx jinja2 fsspec filelock setuptools
 	touch $@
 
 lint: .venv/.dev

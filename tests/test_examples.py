@@ -1,5 +1,6 @@
 """The examples, and the Python in the README and the docs, run as written."""
 
+import inspect
 import itertools
 import re
 import runpy
@@ -67,7 +68,8 @@ def test_the_losses_recipes():
 def test_the_api_reference_is_whole_and_current():
     generator = runpy.run_path(ROOT / "docs" / "make_api.py")
     assert generator["PAGE"].read_text("utf-8") == generator["page"](), "run python docs/make_api.py"
-    assert set(" ".join(generator["SECTIONS"].values()).split()) >= set(ctckit._HOMES)
+    public = {name for name in dir(ctckit) if not inspect.ismodule(getattr(ctckit, name))}
+    assert set(" ".join(generator["SECTIONS"].values()).split()) >= public
 
 
 def test_wav2vec2_step_matches_the_stock_loss(real_data, tmp_path):

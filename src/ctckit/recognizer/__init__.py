@@ -3,17 +3,6 @@
 Nothing is imported here, so that the processes that prepare data do not load torch.
 """
 
-from typing import TYPE_CHECKING, Any
+import lazy_loader
 
-if TYPE_CHECKING:
-    from ctckit.recognizer.recognizer import Recognizer
-
-__all__ = ["Recognizer"]
-
-
-def __getattr__(name: str) -> Any:
-    if name != "Recognizer":
-        raise AttributeError(f"module 'ctckit.recognizer' has no attribute {name!r}")
-    from ctckit.recognizer.recognizer import Recognizer
-
-    return Recognizer
+__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)

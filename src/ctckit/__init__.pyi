@@ -1,0 +1,46 @@
+# The package's names. `__init__.py` reads this list, as type checkers do.
+from . import align as align
+from . import beam as beam
+from . import cli as cli
+from . import compat as compat
+from . import frontends as frontends
+from . import greedy as greedy
+from . import jax as jax
+from . import loss as loss
+from . import nn as nn
+from . import recognizer as recognizer
+from . import runtime as runtime
+from . import sequence as sequence
+from . import text as text
+from . import transducer as transducer
+from .align import forced_align as forced_align
+from .align.segments import align_segments as align_segments
+from .align.text import align_text as align_text
+from .beam import BeamDecoder as BeamDecoder
+from .greedy import greedy_decode as greedy_decode
+from .loss import Problem as Problem
+from .loss import ctc_loss as ctc_loss
+from .loss import ctc_loss_and_grad as ctc_loss_and_grad
+from .loss import ctc_posteriors as ctc_posteriors
+from .loss import explain as explain
+from .nn import accelerate as accelerate
+from .nn import patch_torch as patch_torch
+from .nn import restore as restore
+from .recognizer import Recognizer as Recognizer
+from .sequence import sequence_last as sequence_last
+from .sequence import sequence_mask as sequence_mask
+from .sequence import sequence_reverse as sequence_reverse
+from .text.error_rates import ErrorRates as ErrorRates
+from .text.error_rates import error_rates as error_rates
+from .text.ngram import NgramLM as NgramLM
+from .text.results import Alignment as Alignment
+from .text.results import Hypothesis as Hypothesis
+from .text.results import Segment as Segment
+from .text.results import Tokens as Tokens
+from .text.results import Word as Word
+from .text.vocabulary import Vocabulary as Vocabulary
+from .transducer import joint_transducer_loss as joint_transducer_loss
+from .transducer import transducer_loss as transducer_loss
+from .transducer import transducer_loss_and_grad as transducer_loss_and_grad
+
+__version__: str

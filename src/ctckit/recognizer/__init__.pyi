@@ -1,0 +1,1 @@
+from .recognizer import Recognizer as Recognizer
