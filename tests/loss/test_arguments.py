@@ -126,7 +126,7 @@ def test_names_and_module(on):
         ({"reduction": "avg"}, ValueError, "reduction must be"),
         ({"logits": np.zeros(4)}, ValueError, r"logits must be shaped \(T, B, C\)"),
         ({"logits": np.zeros((4, 2, 3), int)}, TypeError, "logits must be float16"),
-        ({"logits": "scores"}, TypeError, "NumPy array or a torch tensor"),
+        ({"logits": "scores"}, TypeError, "NumPy array, a torch tensor or a JAX array"),
         ({"log_probs": np.zeros((4, 2, 3))}, TypeError, "exactly one of"),
     ],
 )

@@ -60,11 +60,9 @@ def test_one_bad_file_does_not_stop_the_rest(command, tmp_path):
     first, second = map(
         json.loads, command("recognize", MODEL, LINE, tmp_path, "--format", "json", status=2).out.splitlines()
     )
-    assert (first["file"], first["text"], first["words"][0]["text"]) == (
-        str(LINE),
-        TEXT,
-        "2718",
-    ) and "error" in second
+    assert (first["file"], first["text"], first["words"][0]["text"]) == (str(LINE), TEXT, "2718")
+    assert second["error"].startswith("the folder holds no")
+    assert "the folder holds no" in command("recognize", MODEL, tmp_path, "--format", "alto", status=2).err
 
 
 @pytest.mark.parametrize(

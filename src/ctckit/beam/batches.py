@@ -7,7 +7,7 @@ import numpy as np
 from ctckit.runtime import checks
 from ctckit.runtime.arrays import FLOAT_BYTES, Array, Integers, View
 from ctckit.runtime.devices import NUMPY
-from ctckit.runtime.frontends import as_array
+from ctckit.runtime.frontends import as_array, refuse_packed
 from ctckit.text.results import Hypothesis
 from ctckit.text.vocabulary import Vocabulary
 
@@ -39,6 +39,7 @@ def no_frames(dtype: str) -> Batch:
 def read(
     name: str, scores: Array, lengths: Integers, batch_first: bool, vocabulary: Vocabulary, warns: bool = True
 ) -> Batch:
+    refuse_packed(name, scores)
     is_list = isinstance(scores, list | tuple) and (not scores or any(getattr(each, "ndim", 0) == 2 for each in scores))
     arrays = [checks.on_host(name, as_array(name, each)) for each in (scores if is_list else [scores])]
     is_double, views = any(each.dtype == np.float64 for each in arrays), list[View]()

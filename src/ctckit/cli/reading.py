@@ -162,6 +162,7 @@ def recognize(
                 if are_pages:
                     for path in paths if cluster.is_first else ():
                         try:
+                            _refuse_folder(path, recognizer)
                             pages.read(recognizer, path, page, decoder, nbest, writer)
                         except (ValueError, FileNotFoundError) as error:
                             skipped(str(path), reason(error))
@@ -179,7 +180,7 @@ def recognize(
 
 
 def _inputs(path: Path, recognizer: "Recognizer", finds_lines: bool) -> list[Path]:
-    """A folder stands for its PAGE XML and ALTO files, or else for all that the model reads."""
+    """A folder stands for its PAGE XML and ALTO files, or for all that the model reads. If empty it stays."""
     from ctckit.recognizer.data import sources
     from ctckit.recognizer.pages import layout, opening
 
@@ -197,9 +198,12 @@ def _inputs(path: Path, recognizer: "Recognizer", finds_lines: bool) -> list[Pat
         [] if finds_lines or recognizer.sample_rate else list(filter(describes_page, filter(opening.is_xml, files)))
     )
     suffixes = (*kind.suffixes, *[".pdf"] * finds_lines)
-    if not (found := described or [file for file in files if file.suffix.lower() in suffixes]):
-        raise ValueError(f"{path} holds no {kind.noun}s")
-    return found
+    return described or [file for file in files if file.suffix.lower() in suffixes] or [path]
+
+
+def _refuse_folder(path: Path, recognizer: "Recognizer") -> None:
+    if path.is_dir():
+        raise ValueError(f"the folder holds no {recognizer._model.input.noun}s")
 
 
 def _read(
@@ -215,6 +219,7 @@ def _read(
     kind, cuts, sizes = recognizer._model.input, {}, []
     for index, path in enumerate(paths):
         try:
+            _refuse_folder(path, recognizer)
             if isinstance(kind, LineImages):
                 cuts[index] = kind.cut(image := opening.open_line(path))
                 sizes.append(image.size)
