@@ -117,6 +117,9 @@ def test_the_search_options(command, tmp_path):
     assert set(read("--lexicon", "cab\r\n\r\nb\r\n", *as_json)["text"].split()) == {"cab", "b"}
     found = read("--hotwords", "cab\t2.5\r\n\r\nba\r\nnever", "--hotword-weight", 4, *as_json)
     assert found["score"] - found["acoustic_score"] == pytest.approx(6.5)
+    for content, message in (("cab,2.5\n\nba; 3\n", "put a tab there"), ("cab\t2,5\n", "'2,5' where a weight")):
+        (tmp_path / "list").write_text(content)
+        assert message in command("recognize", SPEECH_MODEL, sound, "--hotwords", tmp_path / "list", status=2).err
     readings = command("recognize", SPEECH_MODEL, sound, "--nbest", 2, "--lexicon", tmp_path / "a.gt.txt", status=2)
     assert "ba" in readings.err  # a spelling of "cab", and no token
 

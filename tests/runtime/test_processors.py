@@ -46,6 +46,7 @@ def pytest_configure():
 
         def emit_both(module):
             text = re.sub(r'target (triple|datalayout) = ".*"|"target-(cpu|features)"="[^"]*"', "", str(module))
+            text = re.sub(r"[\w.]{500,}", lambda name: f"long.{hash(name[0])}", text)  # LLVM cannot read those back
             assert "llvm.x86" not in text
             assert arm.emit_object(llvm.parse_assembly(text))[18:20] == b"\xb7\0"  # ELF's number for aarch64
             return emit(module)

@@ -34,7 +34,7 @@ def forced_align(
         skip_ends: Lets the blanks before the first label and after the last pass over speech at that penalty.
 
     Example:
-        >>> alignment = forced_align(np.eye(3)[[1, 2, 2, 0, 0]], [1, 2])
+        >>> alignment = forced_align(9 * np.eye(3)[[1, 2, 2, 0, 0]], [1, 2])
         >>> alignment.path.tolist(), alignment.tokens.unpadded(alignment.tokens.ends)
         ([1, 2, 2, 0, 0], [1, 3])
     """

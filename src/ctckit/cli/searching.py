@@ -62,4 +62,6 @@ def _read_hotwords(path: Path | None, weight: float) -> dict[str, float]:
             found[phrase] = float(own[0].removeprefix(":")) if own else weight
         except ValueError:
             raise ValueError(f"{path}: line {number} has {own[0][:40]!r} where a weight belongs") from None
+    if any(found) and all(re.search(r'[^\d][,;]\s*"?[-+]?[\d.,]+"?$', phrase) for phrase in filter(None, found)):
+        raise ValueError(f"{path} seems to have a comma or semicolon before each weight; put a tab there")
     return found
