@@ -1,6 +1,6 @@
 """Beam search against ctc-beam-decoder, and reading language models against KenLM if it is installed.
 
-It needs the real data that the tests use.
+All but the first table need the real data that the tests use.
 """
 
 import functools
@@ -20,6 +20,7 @@ from benchmarks import DATA, timing
 
 MODEL = DATA / "lm" / "novels-4gram.arpa.gz"
 FRAMES_A_SECOND = 50
+MANY_CLASSES = (400, 32, 1024), (400, 256, 1024), (80, 256, 6625)  # T, B, C
 clock = time.perf_counter
 # In a new process, after a small model has loaded the code. Prints the seconds, and the kilobytes at the peak.
 LOADING = """
@@ -34,6 +35,7 @@ print(time.perf_counter() - start, resident("VmHWM:") - before)
 
 
 def tables(device):
+    yield "Beam search with many classes, over greedy decoding", many_classes(device)
     if device.type == "cpu" and MODEL.exists():
         yield "Beam search, in ms for a second of audio", searches(device)
         yield "Beam search by setting", settings(device)
@@ -42,6 +44,41 @@ def tables(device):
         yield "Loading language models", loading()
         if shutil.which("build_binary") and importlib.util.find_spec("kenlm"):
             yield "KenLM binaries", binaries(device)
+
+
+def made_up(frames, sequences, classes):
+    """Scores of texts from a Markov chain, a token 4-gram of other such texts, and the vocabulary."""
+    rng, labels = np.random.default_rng(0), frames // 3
+    tokens = ["<blank>"] + ["▁" * (classes < 2000 and index % 2) + chr(0x4E00 + index) for index in range(1, classes)]
+    successors, chain = rng.integers(1, classes, (classes, 8)), [np.ones(2000, int)]
+    while len(chain) < labels:
+        chain.append(successors[chain[-1], rng.integers(8, size=2000)])
+    chain = np.array(chain)
+    lm = ctckit.NgramLM.estimate([" ".join(tokens[index] for index in text) for text in chain.T[sequences:]], 4)
+    scores = rng.standard_normal((frames, sequences, classes), np.float32)
+    scores[..., 0] += 14
+    at = 3 * np.arange(labels)[:, None] + 1, np.arange(sequences)
+    rivals, is_close = rng.integers(1, classes, (labels, sequences)), rng.random((labels, sequences)) < 0.2
+    scores[*at, 0] -= 6
+    scores[*at, rivals] += np.where(is_close, 14, 7)
+    scores[*at, chain[:, :sequences]] = 14
+    return torch.from_numpy(scores), lm, ctckit.Vocabulary(tokens)
+
+
+def many_classes(device):
+    for shape in MANY_CLASSES:
+        on_host, lm, vocabulary = made_up(*shape)
+        decoder, scores = ctckit.BeamDecoder(vocabulary, lm=lm, lm_unit="token"), on_host.to(device)
+
+        def search(scores=scores, decoder=decoder):
+            return [found[0].text for found in decoder.decode(scores)]
+
+        def greedy(scores=scores, vocabulary=vocabulary):
+            return list(map(vocabulary.decode, ctckit.greedy_decode(scores).tolist()))
+
+        assert search() == search(on_host)
+        own, least = timing.wall_times([search, greedy], device, 0.5, 5)
+        yield {"T, B, C": str(shape), "ms": own / 1e3, "greedy ms": least / 1e3, "time over greedy's": own / least}
 
 
 @functools.cache

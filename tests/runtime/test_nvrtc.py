@@ -9,6 +9,7 @@ import torch
 
 import ctckit
 from ctckit.align import cuda as align
+from ctckit.beam import cuda as beam
 from ctckit.greedy import cuda as greedy
 from ctckit.loss import cuda as loss
 from ctckit.loss.options import Options
@@ -53,7 +54,7 @@ def variants(capability):
         durations = [(), (0, 1, 2, 3, 4), (), tuple(range(9))][(index + turn) % 4]
         yield transducer.PROGRAM, transducer.constants(dtype, [28, 100, 1025, 1152][index % 4], durations)
         yield align.PROGRAM, align.constants(dtype, reading)
-        yield greedy.PROGRAM, row_constants(dtype, reading)
+        yield from ((each.PROGRAM, row_constants(dtype, reading)) for each in (greedy, beam))
         yield single_step.PROGRAM, single_step.constants(dtype, activations)
         cell = CELLS[(index // 2 + turn) % len(CELLS)]
         peepholes = index % 2 == 0 and cell.peephole_rows > 0

@@ -11,6 +11,7 @@ import numpy as np
 
 from ctckit.beam import batches, carried, tuning
 from ctckit.beam import lexicon as lexicons
+from ctckit.beam.cuda import Pruning
 from ctckit.beam.fitting import UNITS
 from ctckit.beam.hotwords import Hotwords, for_each, weighted
 from ctckit.beam.language import Favoured, Language
@@ -173,13 +174,15 @@ class BeamDecoder:
 
         Args:
             scores: Logits or log-probabilities: `(T, B, C)`, `(B, T, C)` with `batch_first`, `(T, C)`, or a list of
-                `(T, C)` arrays of any lengths. Those on a GPU are copied to the host.
+                `(T, C)` arrays of any lengths. One tensor on a GPU is pruned there, and the search runs on the host.
             lengths: Frames in use; None means all.
             batch_first: Whether the batch axis of `scores` comes before time.
             nbest: How many texts to give.
             hotwords: In place of the decoder's own, for this call: one list or mapping, or one for each sequence.
         """
-        batch = batches.read("scores", scores, lengths, batch_first, self._vocabulary)
+        given = scores, lengths, batch_first, self._vocabulary
+        pruning = Pruning(self._settings["token_threshold"], self._allowed)
+        batch = batches.pruned(*given, pruning) or batches.read("scores", *given)
         results = [[found.hypothesis for found in each] for each in self._decode(batch, nbest, hotwords)]
         return results[0] if batch.is_single else results
 

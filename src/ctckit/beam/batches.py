@@ -1,11 +1,13 @@
 """Scores on the host, in the one form that the search's kernel takes, whether they came as one array or as a list."""
 
+import math
 from typing import NamedTuple
 
 import numpy as np
 
-from ctckit.runtime import checks
-from ctckit.runtime.arrays import FLOAT_BYTES, Array, Integers, View
+from ctckit.beam import cuda
+from ctckit.runtime import checks, frontends
+from ctckit.runtime.arrays import FLOAT_BYTES, Array, Integers, View, is_tensor, real_dtype
 from ctckit.runtime.devices import NUMPY
 from ctckit.runtime.frontends import as_array, refuse_packed
 from ctckit.text.results import Hypothesis
@@ -18,6 +20,7 @@ class Batch(NamedTuple):
     layout: np.ndarray  # rows of each sequence's offset, the stride of its frames, and its length
     is_single: bool
     owners: list[Array]
+    shortlists: cuda.Shortlists | None = None  # in place of the scores; `layout` then counts summaries
 
     @property
     def lengths(self) -> np.ndarray:
@@ -34,6 +37,25 @@ class Found(NamedTuple):
 
 def no_frames(dtype: str) -> Batch:
     return Batch(0, dtype, np.zeros((3, 1), np.int64), True, [])
+
+
+def pruned(
+    scores: Array, lengths: Integers, batch_first: bool, vocabulary: Vocabulary, pruning: cuda.Pruning
+) -> Batch | None:
+    """For a tensor on a GPU, of which pruning leaves little."""
+    if not (is_tensor(scores) and len(vocabulary) >= cuda.FEWEST_CLASSES and pruning.threshold < math.inf):
+        return None
+    if not frontends.torch.is_direct(scores) or (device := frontends.device_of(scores)).gpu is None:
+        return None
+    view = checks.scores_view("scores", scores, device, batch_first)
+    frames, sequences, classes = view.shape
+    vocabulary._check_classes("scores", classes)
+    lengths = checks.sequence_lengths("lengths", lengths, sequences, frames)
+    if not frames * sequences or (lists := cuda.shortlists(device, view, lengths, vocabulary.blank, pruning)) is None:
+        return None
+    layout = np.empty((3, sequences), np.int64)
+    layout[0], layout[1], layout[2] = frames * np.arange(sequences), 1, frames if lengths is None else lengths
+    return Batch(0, real_dtype(view.dtype), layout, scores.ndim == 2, [], lists)
 
 
 def read(

@@ -48,6 +48,10 @@ FORK = -1
 # the side beam.
 SEARCH = record("", "frame position prefixes hopes entries settled bad_frame")
 
+# A frame that a GPU has pruned: the logarithm of its exponentials' sum, the blank's score, and its range of candidates.
+SUMMARY = record("normalizer blank", "", "first count")
+CANDIDATE = record("score", "token")
+
 # A stretch of a token's text with no gap inside. `letters`, `symbols` and `hot_symbols` are where its UTF-8, model ids
 # and hotword characters begin, and the next part's say where they end.
 PART = record("", "", "ends_word characters letters symbols hot_symbols unused")

@@ -131,11 +131,16 @@ class Searches:
         size = workers * self.plan.scratch_stride
         scratch = np.empty(2 * size)
         address = scratch.ctypes.data
+        lists, rows = scores.shortlists, None
+        if lists is not None:
+            rows = np.full((workers, len(self.plan.vocabulary)), -np.inf, scores.dtype)
         job = (
             self.plan.job
             | self.favoured.job()
             | {
-                "scores": scores.address,
+                "scores": scores.address if rows is None else rows.ctypes.data,
+                "summaries": lists.summaries.ctypes.data if lists else 0,
+                "listed": lists.candidates.ctypes.data if lists else 0,
                 "offsets": (layout := scores.layout.ctypes.data),
                 "frame_strides": layout + scores.layout.strides[0],
                 "lengths": layout + 2 * scores.layout.strides[0],

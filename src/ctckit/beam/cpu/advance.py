@@ -21,13 +21,13 @@ beams, and gives the main one only those that match.
 import math
 from typing import Annotated, Any, NamedTuple
 
+from ctckit.beam.cpu.frames import Frames, close_frame, open_frame
 from ctckit.beam.cpu.history import add_fork, collect, entry_for, likelier_track, place_of
 from ctckit.beam.cpu.text import Language, add_token, end_text, future_of, may_end, readings_of
 from ctckit.beam.records import ENTRY, PREFIX, SEARCH
 from ctckit.runtime.compiler import Pointer
-from ctckit.runtime.cpu.exponential import row_exp_sum, row_maximum
 from ctckit.runtime.cpu.hashing import home_slot, mixed, next_slot
-from ctckit.runtime.cpu.kernel import Float64s, Int32s, Int64s, Kernel, Scores, inline, noinline
+from ctckit.runtime.cpu.kernel import Float64s, Int32s, Int64s, Kernel, inline, noinline
 from ctckit.runtime.cpu.memory import clear, is_null, load_first
 from ctckit.runtime.cpu.records import Record
 from ctckit.runtime.cpu.simd import any_lane
@@ -39,11 +39,7 @@ _LOWEST = -1e300  # the cutoff before there is any, which still turns away proba
 
 class Advance(NamedTuple):
     language: Language
-    scores: Scores
-    offsets: Int64s  # of each sequence's first frame
-    frame_strides: Int64s
-    classes: int
-    allowed: Int64s  # for each class; or null
+    frames: Frames
     greatest_hot_gain: float
     lengths: Int64s
     finish: int
@@ -124,11 +120,11 @@ def _keep_best(pool: Any, count: int, keep: int, cutoff: float, numbers: Pointer
 def _candidates(job: Advance, frame: Frame, tokens: Pointer, numbers: Pointer) -> int:
     """Lists the labels that may extend a prefix, in order."""
     settings, count = job.language.settings[0], 0
-    for start in range(0, job.classes, LANES):
-        scores = load_first(frame.row + start, job.classes - start, _NEVER)
+    for start in range(0, job.frames.classes, LANES):
+        scores = load_first(frame.row + start, job.frames.classes - start, _NEVER)
         if any_lane(scores > frame.floor - 1 - 1e-6 * abs(frame.floor)):
-            for token in range(start, min(start + LANES, job.classes)):
-                is_allowed = is_null(job.allowed) or job.allowed[token] != 0
+            for token in range(start, min(start + LANES, job.frames.classes)):
+                is_allowed = is_null(job.frames.allowed) or job.frames.allowed[token] != 0
                 tokens[count], numbers[count] = token, frame.row[token]
                 count += (frame.row[token] >= frame.floor) & (token != settings.blank) & is_allowed
     if count <= settings.most_tokens:
@@ -233,7 +229,7 @@ def _extend(
             token = tokens[candidate]
             acoustic, label = (
                 _total_before(parent, token) + _log_probability(frame, token),
-                token + choice * job.classes,
+                token + choice * job.frames.classes,
             )
             if acoustic + ceiling < cutoff or (choices > 1 and not _may_choose(language, token, choice)):
                 continue
@@ -359,14 +355,6 @@ def _finish(job: Advance, beam: Any, history: Any, search: Record) -> None:
     search.entries = entries
 
 
-@inline
-def _best_allowed(job: Advance, row: Pointer) -> float:
-    best = _NEVER
-    for token in range(job.classes):
-        best = max(best, row[token] if job.allowed[token] else _NEVER)
-    return best
-
-
 @Kernel
 def advance_search(job: Advance, sequence: int, worker: int) -> None:
     """Stops early at a frame that is no distribution, or when the history needs more room."""
@@ -377,15 +365,14 @@ def advance_search(job: Advance, sequence: int, worker: int) -> None:
             collect(history, search, beam, job.pool_size, job.places + worker * job.scratch_stride)
         if search.entries + job.entries_a_frame > job.history_size:
             return
-        row = job.scores + (job.offsets[sequence] + search.position * job.frame_strides[sequence])
-        top = row_maximum(row, job.classes)
-        normalizer = top + math.log(1.0 * row_exp_sum(row, job.classes, top, row + job.frame_strides[sequence]))
+        row, best, normalizer = open_frame(job.frames, sequence, search.position, settings.blank, worker)
         if not _NEVER < normalizer < math.inf:
             search.bad_frame = search.frame
             return
-        floor = max((top if is_null(job.allowed) else _best_allowed(job, row)) - settings.token_threshold, _LOWEST)
+        floor = max(best - settings.token_threshold, _LOWEST)
         blank = row[settings.blank] - normalizer if settings.closed or row[settings.blank] >= floor else _NEVER
         _step(job, Frame(row, floor, normalizer, search.frame, blank), beam, history, search, worker)
+        close_frame(job.frames, sequence, search.position, row)
         search.frame, search.position = search.frame + 1, search.position + 1
     if job.finish:
         _finish(job, beam, history, search)

@@ -2,7 +2,7 @@
 
 from ctckit.frontends.torch.decoding import forced_align, greedy_decode
 from ctckit.frontends.torch.devices import device_of
-from ctckit.frontends.torch.gate import dense, directly, in_place, to_numpy
+from ctckit.frontends.torch.gate import dense, directly, in_place, is_direct, to_numpy
 from ctckit.frontends.torch.joint import joint_transducer_loss
 from ctckit.frontends.torch.loss import ctc_loss, ctc_loss_and_grad
 from ctckit.frontends.torch.rnn import layer_on_gates
@@ -11,4 +11,4 @@ from ctckit.frontends.torch.transducer import transducer_loss, transducer_loss_a
 
 __all__ = ["ctc_loss", "ctc_loss_and_grad", "forced_align", "greedy_decode", "layer_on_gates", "move"]
 __all__ += ["joint_transducer_loss", "transducer_loss", "transducer_loss_and_grad"]
-__all__ += ["dense", "device_of", "directly", "in_place", "to_numpy"]
+__all__ += ["dense", "device_of", "directly", "in_place", "is_direct", "to_numpy"]
