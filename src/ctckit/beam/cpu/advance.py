@@ -63,6 +63,8 @@ class Frame(NamedTuple):
     normalizer: float
     number: int
     blank: float  # its log probability, which a lexicon cannot do without
+    first: int  # the range of classes to look for labels in
+    end: int
 
 
 @inline
@@ -120,10 +122,10 @@ def _keep_best(pool: Any, count: int, keep: int, cutoff: float, numbers: Pointer
 def _candidates(job: Advance, frame: Frame, tokens: Pointer, numbers: Pointer) -> int:
     """Lists the labels that may extend a prefix, in order."""
     settings, count = job.language.settings[0], 0
-    for start in range(0, job.frames.classes, LANES):
-        scores = load_first(frame.row + start, job.frames.classes - start, _NEVER)
+    for start in range(frame.first, frame.end, LANES):
+        scores = load_first(frame.row + start, frame.end - start, _NEVER)
         if any_lane(scores > frame.floor - 1 - 1e-6 * abs(frame.floor)):
-            for token in range(start, min(start + LANES, job.frames.classes)):
+            for token in range(start, min(start + LANES, frame.end)):
                 is_allowed = is_null(job.frames.allowed) or job.frames.allowed[token] != 0
                 tokens[count], numbers[count] = token, frame.row[token]
                 count += (frame.row[token] >= frame.floor) & (token != settings.blank) & is_allowed
@@ -365,13 +367,13 @@ def advance_search(job: Advance, sequence: int, worker: int) -> None:
             collect(history, search, beam, job.pool_size, job.places + worker * job.scratch_stride)
         if search.entries + job.entries_a_frame > job.history_size:
             return
-        row, best, normalizer = open_frame(job.frames, sequence, search.position, settings.blank, worker)
+        row, best, normalizer, first, end = open_frame(job.frames, sequence, search.position, settings.blank, worker)
         if not _NEVER < normalizer < math.inf:
             search.bad_frame = search.frame
             return
         floor = max(best - settings.token_threshold, _LOWEST)
         blank = row[settings.blank] - normalizer if settings.closed or row[settings.blank] >= floor else _NEVER
-        _step(job, Frame(row, floor, normalizer, search.frame, blank), beam, history, search, worker)
+        _step(job, Frame(row, floor, normalizer, search.frame, blank, first, end), beam, history, search, worker)
         close_frame(job.frames, sequence, search.position, row)
         search.frame, search.position = search.frame + 1, search.position + 1
     if job.finish:

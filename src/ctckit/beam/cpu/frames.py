@@ -20,23 +20,31 @@ class Frames(NamedTuple):
     listed: Annotated[Pointer, CANDIDATE]
 
 
+class Opened(NamedTuple):
+    row: Pointer
+    best: float  # of the scores that are allowed
+    normalizer: float
+    first: int  # no label outside first..end is possible
+    end: int
+
+
 @inline
-def open_frame(frames: Frames, sequence: int, position: int, blank: int, worker: int) -> tuple[Pointer, float, float]:
-    """The row, the best of its scores that are allowed, and the logarithm of its exponentials' sum."""
+def open_frame(frames: Frames, sequence: int, position: int, blank: int, worker: int) -> Opened:
     place = frames.offsets[sequence] + position * frames.frame_strides[sequence]
     if not is_null(frames.summaries):
         row, summary = frames.scores + worker * frames.classes, frames.summaries[place]
-        row[blank] = best = summary.blank
+        row[blank], best, first, end = summary.blank, summary.blank, frames.classes, 0
         for index in range(summary.first, summary.first + summary.count):
-            row[frames.listed[index].token], best = frames.listed[index].score, max(best, frames.listed[index].score)
-        return row, best, summary.normalizer
+            token, score = frames.listed[index].token, frames.listed[index].score
+            row[token], best, first, end = score, max(best, score), min(first, token), max(end, token + 1)
+        return Opened(row, best, summary.normalizer, first, end)
     row = frames.scores + place
     top = row_maximum(row, frames.classes)
     total = row_exp_sum(row, frames.classes, top, row + frames.frame_strides[sequence])
     best = top if is_null(frames.allowed) else -math.inf
     for token in range(0 if is_null(frames.allowed) else frames.classes):
         best = max(best, row[token] if frames.allowed[token] else -math.inf)
-    return row, best, top + math.log(1.0 * total)
+    return Opened(row, 1.0 * best, top + math.log(1.0 * total), 0, frames.classes)
 
 
 @inline
