@@ -25,25 +25,39 @@ class Gradient(NamedTuple):
     duration_gradient_stride: int
 
 
+class Node(NamedTuple):
+    """What a row's gradient depends on, besides its scores."""
+
+    shift: Vector
+    scale: Vector
+    highest: Vector
+    blank_share: Vector
+    label_share: Vector
+    label: int
+    weight: float
+
+
+@inline
+def _gradient(job: Gradient, at: Node, scores: Vector, start: int) -> Vector:
+    numbers = lane_numbers(scores) + start
+    taken = where(numbers == job.lattice.blank, at.blank_share, where(numbers == at.label, at.label_share, 0))
+    value = exp_negative(minimum(scores - at.shift, at.highest)) * at.scale - taken
+    return minimum(maximum(value, -job.clamp), job.clamp) * at.weight
+
+
 @inline
 def _write_row(job: Gradient, own: Pointer, label: int, weight: float, row: Pointer, result: Pointer) -> None:
     shift, scale, classes = splat(own, own[SOFTMAX]), splat(own, own[SOFTMAX + LANES]), job.lattice.classes
-    blank_share, label_share = splat(own, own[BLANK]), splat(own, own[LABEL])
     # With no scale the scores do not matter, and may be above the shift.
     highest = splat(own, 0 if own[SOFTMAX + LANES] > 0 else -math.inf)
-
-    def of(scores: Vector, start: int) -> Vector:
-        numbers = lane_numbers(shift) + start
-        taken = where(numbers == job.lattice.blank, blank_share, where(numbers == label, label_share, 0))
-        value = exp_negative(minimum(scores - shift, highest)) * scale - taken
-        return minimum(maximum(value, -job.clamp), job.clamp) * weight
-
+    at = Node(shift, scale, highest, splat(own, own[BLANK]), splat(own, own[LABEL]), label, weight)
     whole = classes & -LANES
     for start in range(0, whole, LANES):
         prefetch(row + (job.tile.column_stride + start))
-        store(result + start, of(load(row + start), start))
+        store(result + start, _gradient(job, at, load(row + start), start))
     if whole < classes:
-        store_first(result + whole, classes - whole, of(load_first(row + whole, classes - whole, -math.inf), whole))
+        rest = load_first(row + whole, classes - whole, -math.inf)
+        store_first(result + whole, classes - whole, _gradient(job, at, rest, whole))
 
 
 @Kernel
