@@ -1,5 +1,7 @@
 """Scores on a GPU are pruned there, and give what the search of all of them gives."""
 
+from unittest.mock import Mock
+
 import numpy as np
 import pytest
 import torch
@@ -7,6 +9,9 @@ import torch
 from ctckit import BeamDecoder, Vocabulary
 from ctckit.beam import batches, cuda
 from ctckit.beam.records import CANDIDATE, SUMMARY
+from ctckit.frontends.torch import devices
+from ctckit.runtime.cuda.gpu import UnsupportedGpuError
+from ctckit.runtime.extras import MissingExtraError
 from tests.helpers import FLOATS
 
 
@@ -75,6 +80,15 @@ def test_flat_scores_and_empty_batches_are_copied_whole(on_gpu):
     for shape in ((6, 2, 700), (0, 2, 700), (6, 0, 700)):
         scores = torch.randn(shape)
         assert decoder.decode(on_gpu.put(scores)) == decoder.decode(scores.numpy())
+
+
+@pytest.mark.parametrize("error", [UnsupportedGpuError, MissingExtraError])
+def test_scores_are_copied_from_a_gpu_that_cannot_run_the_kernel(on_gpu, monkeypatch, error):
+    decoder, scores = BeamDecoder(pieces(700)), peaky(6, 2, 700).float()
+    monkeypatch.setattr(devices, "_devices", {})
+    monkeypatch.setattr(devices, "_open", Mock(side_effect=error("no kernels here")))
+    assert decoder.decode(on_gpu.put(scores)) == decoder.decode(scores.numpy())
+    assert devices._open.called
 
 
 @pytest.mark.parametrize("classes, value", [(5, torch.nan), (699, torch.inf), (slice(None), -torch.inf)])

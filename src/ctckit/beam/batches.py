@@ -8,7 +8,9 @@ import numpy as np
 from ctckit.beam import cuda
 from ctckit.runtime import checks, frontends
 from ctckit.runtime.arrays import FLOAT_BYTES, Array, Integers, View, is_tensor, real_dtype
+from ctckit.runtime.cuda.gpu import UnsupportedGpuError
 from ctckit.runtime.devices import NUMPY
+from ctckit.runtime.extras import MissingExtraError
 from ctckit.runtime.frontends import as_array, refuse_packed
 from ctckit.text.results import Hypothesis
 from ctckit.text.vocabulary import Vocabulary
@@ -45,7 +47,10 @@ def pruned(
     """For a tensor on a GPU, of which pruning leaves little."""
     if not (is_tensor(scores) and len(vocabulary) >= cuda.FEWEST_CLASSES and pruning.threshold < math.inf):
         return None
-    if not frontends.torch.is_direct(scores) or (device := frontends.device_of(scores)).gpu is None:
+    try:
+        if not frontends.torch.is_direct(scores) or (device := frontends.device_of(scores)).gpu is None:
+            return None
+    except (MissingExtraError, UnsupportedGpuError):  # scores can still be copied from such a GPU
         return None
     view = checks.scores_view("scores", scores, device, batch_first)
     frames, sequences, classes = view.shape

@@ -369,6 +369,7 @@ def advance_search(job: Advance, sequence: int, worker: int) -> None:
             return
         row, best, normalizer, first, end = open_frame(job.frames, sequence, search.position, settings.blank, worker)
         if not _NEVER < normalizer < math.inf:
+            close_frame(job.frames, sequence, search.position, row)
             search.bad_frame = search.frame
             return
         floor = max(best - settings.token_threshold, _LOWEST)
