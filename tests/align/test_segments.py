@@ -15,17 +15,18 @@ def best_score(scores, lines, penalty):
     """Over every choice of lines, by the textbook recursion in which the blank before a line may pass over speech."""
     best = -np.inf
     for chosen in itertools.product([False, True], repeat=len(lines)):
-        states = ["gap"]
-        for line in itertools.compress(lines, chosen):
-            states += [*[each for label in line for each in (label, 0)][:-1], "gap"]
+        states, optional = ["gap"], set()  # a gap between lines that follow each other need not take a frame
+        for index in itertools.compress(range(len(lines)), chosen):
+            optional |= {len(states) - 1} if index and chosen[index - 1] else set()
+            states += [*[each for label in lines[index] for each in (label, 0)][:-1], "gap"]
         values = np.array([0.0] + [-np.inf] * (len(states) - 1))
         for row in scores:
             before, values = values, values.copy()
             for at, state in enumerate(states):
-                jumps = at > 1 and states[at - 1] == 0 and states[at - 2] != state
+                jumps = at > 1 and (states[at - 1] == 0 or at - 1 in optional) and states[at - 2] != state
                 values[at] = before[max(at - 1 - jumps, 0) : at + 1].max()
                 values[at] += max(row[0], -penalty) if state == "gap" else row[state]
-        best = max(best, values[-1] - penalty * chosen.count(False))
+        best = max(best, values[-2:].max() - penalty * chosen.count(False))
     return best
 
 
@@ -36,7 +37,8 @@ def test_the_path_is_the_best_however_it_is_split(monkeypatch, seed, choice_byte
     rng = np.random.default_rng(seed)
     lines = [rng.integers(1, 4, rng.integers(1, 14)).tolist() for _ in range(4)]
     said = [label for line in lines if rng.random() < 0.6 for label in [*line, 0, rng.integers(4)] for _ in range(2)]
-    scores = (3 * np.eye(4)[[1, *said, 0]] + rng.normal(size=(len(said) + 2, 4))).astype("f4")
+    said = [1, *said, 0] if seed % 2 else [1, *said][: max(len(said) - 3, 1)]  # the second ends with a line
+    scores = (3 * np.eye(4)[said] + rng.normal(size=(len(said), 4))).astype("f4")
     scores -= scores.max(1, keepdims=True)
     own = search.Search(scores, np.zeros(len(scores)), lines, 0, 1.5)
     states, gaps = own.best_path(lambda share: None), 2 * np.cumsum([0, *map(len, lines)])
@@ -51,6 +53,11 @@ def test_lines_without_labels_and_with_wildcards():
     assert [(each.start, each.end, each.spoken) for each in found] == [(0, 0, 0), (27, 42, 1), *[(42, 42, 0)] * 2]
     assert [(word.text, word.start, word.wildcard) for word in found[1].words][:2] == [("10", 27, 1), ("cats", 31, 0)]
     assert align_segments(scores, [], SPEECH) == [] and not align_segments(scores[:0], ["a"], SPEECH)[0].spoken
+
+
+def test_lines_that_touch_each_other_and_both_ends():
+    found = align_segments(spelled("ONETWO|THE|END", SPEECH), ["One", "two", "Big quiz", "the end", "Fizz"], SPEECH)
+    assert [(each.start, each.end) for each in found if each.spoken] == [(0, 3), (3, 6), (7, 14)]
 
 
 def test_bad_arguments():

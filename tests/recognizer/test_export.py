@@ -49,7 +49,7 @@ def test_export(command, tmp_path):
         alone = recognizer.scores(LINE)
         np.testing.assert_allclose(logits[0, : len(alone)], alone, atol=1e-3)  # whatever padding follows it
     assert "pass --overwrite" in command("export", MODEL, path, status=2).err
-    assert "writable folder" in command("export", MODEL, tmp_path / "no" / "model.onnx", status=2).err
+    assert "there is no folder" in command("export", MODEL, tmp_path / "no" / "model.onnx", status=2).err
 
 
 @pytest.mark.slow

@@ -5,6 +5,8 @@ The lattice is cpu.py's. The blank before each line, and the one after the last,
 
     gap'[i] = max(max(gap[i], the last label of line i - 1) + the score for passing over, gap'[i - 1] - penalty)
 
+Paths end in the last gap. One frame of silence is added for that, so that a line may end with the recording.
+
 Python drives the sweep a stretch at a time, so it can report progress and be interrupted. A stretch whose choices do
 not fit in memory is swept with checkpoints, and its parts are traced from the last to the first. No score is positive,
 so a path to a known state can come only from states that score at least as much; that leaves each part few pairs.
@@ -29,6 +31,8 @@ _WILDCARD_SURCHARGE = 1.05  # or a wildcard at a line's end would take all the s
 
 class Sweeping(NamedTuple):
     scores: Float32s
+    frames: int
+    silence: Float32s  # the scores of one frame more
     frame_stride: int
     classes: int
     blank: int
@@ -58,13 +62,21 @@ class Sweeping(NamedTuple):
 
 @Kernel
 def sweep_lines(job: Sweeping, _task: int, _worker: int) -> None:
-    own = Lattice(
-        job.scores, 0, 0, job.blanks, job.labels, job.barriers, job.tops, job.emissions, job.target, job.used,
-        job.used_count, job.choices,
-    )  # fmt: skip
-    state = job.state
+    rest = (
+        job.blanks,
+        job.labels,
+        job.barriers,
+        job.tops,
+        job.emissions,
+        job.target,
+        job.used,
+        job.used_count,
+        job.choices,
+    )
+    heard, state = Lattice(job.scores, 0, 0, *rest), job.state
+    silent = Lattice(job.silence + -job.frames * job.frame_stride, 0, 0, *rest)
     for frame in range(job.first, job.end):
-        row = frame - job.first if state >= 0 else 0
+        own, row = heard if frame < job.frames else silent, frame - job.first if state >= 0 else 0
         for gap in range(job.gap_count):
             job.gap_scores[gap] = max(job.blanks[job.gaps[gap]], job.labels[job.gaps[gap] - 1])
         choices, base = job.choices + row * job.choice_stride, job.base if state >= 0 else -1
@@ -82,7 +94,7 @@ def sweep_lines(job: Sweeping, _task: int, _worker: int) -> None:
         while gap > 0 and 2 * job.gaps[gap] == state and job.skips[row * job.gap_count + gap]:
             gap, state = gap - 1, 2 * job.gaps[gap - 1]
         job.states[frame + 1] = state
-        state = job.states[frame] = step_back(own, job.choices + row * job.choice_stride, job.base, state)
+        state = job.states[frame] = step_back(heard, job.choices + row * job.choice_stride, job.base, state)
 
 
 class Search:
@@ -95,22 +107,26 @@ class Search:
         self.target = np.full(round_up(self._gaps[-1] + 1, LANES), classes, np.int32)
         self.target[: self._gaps[-1]] = np.concatenate(lines)
         barriers = np.where(self.target == np.roll(self.target, 1), -np.inf, 0)
-        barriers[self._gaps] = -np.inf  # so that every path passes through the gaps
         self._values = np.full((2, LANES + len(self.target)), -np.inf)  # blanks and labels, after a vector of nothing
         self._values[0, LANES + self._gaps] = -penalty * np.arange(len(self._gaps))
-        used, self._states = np.unique(self.target[self.target < classes]), np.empty(len(scores) + 1, np.int64)
+        used, self._states = np.unique(self.target[self.target < classes]), np.empty(len(scores) + 2, np.int64)
+        silence, tops = np.where(np.arange(classes) == blank, 0, -np.inf).astype(np.float32), np.append(tops, 0)
         self._arrays = {"scores": scores, "tops": tops, "barriers": barriers, "target": self.target, "used": used}
         self._arrays |= {"blanks": self._values[0, LANES:], "labels": self._values[1, LANES:], "states": self._states}
-        self._arrays |= {"emissions": np.zeros(classes + 1), "gap_scores": np.empty(len(self._gaps))}
+        self._arrays |= {
+            "emissions": np.zeros(classes + 1),
+            "gap_scores": np.empty(len(self._gaps)),
+            "silence": silence,
+        }
         self._job = addresses_of(self._arrays) | {"frame_stride": classes, "classes": classes, "blank": blank}
         self._job |= {"penalty": word_of(_WILDCARD_SURCHARGE * penalty), "gap_penalty": word_of(penalty)}
-        self._job["used_count"] = len(used)
+        self._job |= {"used_count": len(used), "frames": len(scores)}
 
     def best_path(self, listener: Callable[[float], None]) -> np.ndarray:
         """Each frame's state: 2i + 1 for label i of all the lines together, and an even number for a blank or a gap."""
         self._trace(0, len(self._states) - 1, 0, 2 * int(self._gaps[-1]), listener)
         listener(1.0)
-        return self._states[1:]
+        return self._states[1:-1]
 
     def _trace(self, first: int, end: int, base: int, state: int, listener: Callable[[float], None]) -> int:
         """The state before frame `first`, whose values are in place from pair `base` on."""

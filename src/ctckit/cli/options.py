@@ -85,7 +85,9 @@ OutputFormat = Annotated[
 
 def check_new_file(path: Path, overwrite: bool) -> None:
     is_stream = path.is_fifo() or path.is_char_device()
-    if not is_stream and (path.is_dir() or not path.absolute().parent.is_dir() or unwritable(path.absolute().parent)):
+    if not path.absolute().parent.is_dir():
+        raise ValueError(f"cannot write {path}: there is no folder {path.parent}")
+    if not is_stream and (path.is_dir() or unwritable(path.absolute().parent)):
         raise ValueError(f"cannot write {path}: it must be a file in a writable folder")
     if path.exists() and not overwrite:
         raise ValueError(f"{path} already exists; pass --overwrite to replace it")
