@@ -33,7 +33,7 @@ from ctckit.text.vocabulary import Vocabulary
 
 DEFAULT_EPOCHS, IMAGE_EPOCHS = 12, 8
 # Images that still have so many errors after a quarter of the usual run, as handwriting does, get a longer one.
-HARD_CER, HARD_EPOCHS = 0.12, 22
+HARD_CER, HARD_EPOCHS = 0.12, 28
 FEWEST_DEFAULT_STEPS = 1500  # a small data set gets more epochs: CTC needs some hundred steps to take hold
 MOST_FRAMES = 5010  # of one line: the widest image that is read, or 160 s of sound
 SECONDS_BETWEEN_CHECKPOINTS = 1, 300  # at least, when epochs are short; and at most, when they are long
