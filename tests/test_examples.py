@@ -68,7 +68,7 @@ def test_the_losses_recipes():
 def test_the_api_reference_is_whole_and_current():
     generator = runpy.run_path(ROOT / "docs" / "make_api.py")
     assert generator["PAGE"].read_text("utf-8") == generator["page"](), "run python docs/make_api.py"
-    public = {name for name in dir(ctckit) if not inspect.ismodule(getattr(ctckit, name))}
+    public = {name for name in ctckit._NAMES if not inspect.ismodule(getattr(ctckit, name))}
     assert set(" ".join(generator["SECTIONS"].values()).split()) >= public
 
 

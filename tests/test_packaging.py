@@ -110,6 +110,12 @@ def test_the_help_imports_nothing_heavy():
     assert run_python("import sys, ctckit.recognizer.data.preparing; print('torch' in sys.modules)") == "False"
 
 
+def test_the_package_can_be_inspected_without_its_extras():
+    code = "import inspect, sys; sys.modules.update(torch=None, jax=None); import ctckit"
+    code += "; print({'ctc_loss', '__version__'} <= set(dict(inspect.getmembers(ctckit))))"
+    assert run_python(code) == "True"
+
+
 def test_a_name_can_be_first_used_under_torch_compile():
     compiled = "torch.compile(lambda x: ctckit.sequence_last(x), fullgraph=True, backend='eager')"
     assert run_python(f"import torch, ctckit; print({compiled}(torch.eye(2)))") == "tensor([0., 1.])"

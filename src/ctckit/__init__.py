@@ -12,7 +12,7 @@ from ctckit.runtime.extras import needs_extra
 
 __version__ = "0.3.0"
 
-_import, __dir__, _NAMES = lazy_loader.attach_stub(__name__, __file__)
+_import, _, _NAMES = lazy_loader.attach_stub(__name__, __file__)
 _EXTRAS = dict.fromkeys(["nn", "accelerate", "patch_torch", "restore"], "torch") | {"jax": "jax", "Recognizer": "cli"}
 
 # Packages are left out, and so are the names that need an extra, so that `import *` works without torch.
@@ -22,3 +22,8 @@ __all__ = sorted(set(_NAMES) - set(_EXTRAS) - set(os.listdir(__path__[0])))
 def __getattr__(name: str) -> Any:
     with needs_extra(_EXTRAS.get(name, "all"), f"ctckit.{name}"):
         return _import(name)
+
+
+def __dir__() -> list[str]:
+    """Without the names that need an extra, since `help` fetches each one."""
+    return sorted({*globals(), *__all__})
