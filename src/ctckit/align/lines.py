@@ -20,7 +20,8 @@ import numpy as np
 
 from ctckit.align.cpu import Lattice, step, step_back
 from ctckit.runtime.arrays import addresses_of, word_of
-from ctckit.runtime.cpu.kernel import Bytes, Float32s, Float64s, Int32s, Int64s, Kernel
+from ctckit.runtime.compiler import Pointer
+from ctckit.runtime.cpu.kernel import Bytes, Float32s, Float64s, Int32s, Int64s, Kernel, inline
 from ctckit.runtime.sizes import ceil_div, round_up
 from ctckit.runtime.target import LANES
 
@@ -60,21 +61,18 @@ class Sweeping(NamedTuple):
     states: Int64s  # frame t's is at t + 1
 
 
+@inline
+def _lattice(job: Sweeping, rows: Pointer) -> Lattice:
+    return Lattice(
+        rows, 0, 0, job.blanks, job.labels, job.barriers, job.tops, job.emissions, job.target, job.used,
+        job.used_count, job.choices,
+    )  # fmt: skip
+
+
 @Kernel
 def sweep_lines(job: Sweeping, _task: int, _worker: int) -> None:
-    rest = (
-        job.blanks,
-        job.labels,
-        job.barriers,
-        job.tops,
-        job.emissions,
-        job.target,
-        job.used,
-        job.used_count,
-        job.choices,
-    )
-    heard, state = Lattice(job.scores, 0, 0, *rest), job.state
-    silent = Lattice(job.silence + -job.frames * job.frame_stride, 0, 0, *rest)
+    heard, state = _lattice(job, job.scores), job.state
+    silent = _lattice(job, job.silence + -job.frames * job.frame_stride)  # so that the added frame's row is `silence`
     for frame in range(job.first, job.end):
         own, row = heard if frame < job.frames else silent, frame - job.first if state >= 0 else 0
         for gap in range(job.gap_count):

@@ -41,7 +41,7 @@ Bytes = Annotated[Pointer, "uint8"]
 Hint: TypeAlias = Any  # one of those, int, float, or a NamedTuple of them
 
 inline = functools.partial(drafting.helper, inline=True)
-noinline = functools.partial(drafting.helper, inline=False)  # LLVM may still choose to
+noinline = functools.partial(drafting.helper, inline=False)  # LLVM may still inline it
 
 _NEXT_WORKER, _NEXT_TASK, _WORKERS, _TASKS, _HEADER_WORDS = range(5)
 # The least work that pays for a thread: torch's are usually spinning, and our own have to be started.

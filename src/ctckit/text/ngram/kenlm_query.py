@@ -138,7 +138,7 @@ def _match(model: Binary, word: int, low: int, high: int, shortest: int) -> tupl
 def advance(model: Binary, low: int, high: int, word: int) -> tuple[float, int, int]:
     """log10 P(word | state), and the state after it."""
     bits = model.id_bits
-    length, score, _ = _match(model, np.int64(word), low, high, model.order)
+    length, score, _ = _match(model, np.int64(word), low, high, model.order)  # one type, so it compiles once
     newest, older_low, older_high = _pop(low, high, bits)
     if newest < model.words and length < model.order:
         score += _match(model, newest, older_low, older_high, length)[2]
