@@ -46,6 +46,7 @@ def operations():
         "joint": lambda x, n: ctckit.joint_transducer_loss(*joint_inputs(x), TARGETS, n),
         "lstm": lambda x, n: lstm(x, None, n)[0],
         "cell": lambda x, n: cell(x[0])[1],
+        "unbatched cell": lambda x, n: cell(x[0, 0])[1],  # which torch is never handed
         "gru": lambda x, n: gru(x, None, n)[0],
         "gru cell": lambda x, n: gru_cell(x[0], x[1, :, 1:]),
         "mask": lambda x, n: ctckit.sequence_mask(x, n, 7),
@@ -62,8 +63,10 @@ def operations():
 
 
 NAMES = list(operations())
+RECURRENT = "lstm", "cell", "unbatched cell", "gru", "gru cell"
 INDEXING = (
     "cell",
+    "unbatched cell",
     "gru cell",
     "mask in place",
     "transducer",
@@ -72,7 +75,7 @@ INDEXING = (
     "transducer gradient",
 )  # x, before the call
 each_operation = pytest.mark.parametrize("name", NAMES)
-each_differentiable = pytest.mark.parametrize("name", NAMES[:12])
+each_differentiable = pytest.mark.parametrize("name", NAMES[:13])
 
 
 def problem(on, frames=5, grad=False):
@@ -94,7 +97,7 @@ def test_jit_trace_serves_other_values_and_lengths(on, name):
         traced = torch.jit.trace(function, example)
     for other in (problem(on), problem(on, 9)):
         assert_close(traced(*other), function(*other))
-        if name in NAMES[:12]:
+        if name in NAMES[:13]:
             assert_close(gradient_of(traced, *other), gradient_of(function, *other))
 
 
@@ -193,7 +196,14 @@ def test_tensors_with_no_dense_memory_are_refused(on, name, spoil, error, messag
             function(*arguments)
 
 
-@pytest.mark.parametrize("name", [name for name in NAMES if name not in ("lstm", "cell", "gru", "gru cell", "greedy")])
+@pytest.mark.parametrize("spoiled", range(3))
+def test_a_cell_refuses_a_freed_input_or_state(spoiled):
+    x, h, c = [freed(torch.ones(2, 4)) if index == spoiled else torch.ones(2, 4) for index in range(3)]
+    with pytest.raises(RuntimeError, match=r"no values in memory|storage of size 0"):
+        LSTMCell(4, 4)(x, (h, c))
+
+
+@pytest.mark.parametrize("name", [name for name in NAMES if name not in (*RECURRENT, "greedy")])
 def test_a_tangent_is_never_dropped(on_hardware, name):
     function, (x, lengths) = operations()[name], problem(on_hardware)
     with forward_ad.dual_level():

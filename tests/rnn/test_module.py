@@ -2,6 +2,7 @@
 
 import copy
 import pickle
+from unittest import mock
 
 import pytest
 import torch
@@ -10,6 +11,7 @@ from torch.testing import assert_close
 
 import ctckit
 from ctckit.nn import GRU, LSTM, CTCLoss
+from ctckit.nn.recurrent import OneStep
 from tests.helpers import HALVES, output_of, relative_error, same_bits, start_python
 from tests.rnn.cases import call, count_states, each_kind, make, problem
 
@@ -111,9 +113,11 @@ def test_initialised_as_torch_is_with_peepholes_at_zero():
     assert ctckit.nn.LSTMCell(3, 5, peepholes=True).weight_peephole.shape == (3, 5)
 
 
-@pytest.mark.parametrize("batch", [(), (4,)])
+@pytest.mark.parametrize("batch, may_hand_over", [((), True), ((4,), True), ((4,), False)])
 @each_kind
-def test_cell(on, batch, kind):
+def test_cell(on, batch, may_hand_over, kind, monkeypatch):
+    if not may_hand_over:
+        monkeypatch.setattr(OneStep, "_by_torch", lambda *_: None)
     kind = getattr(ctckit.nn, f"{kind.__name__}Cell")
     theirs, ours = stock(kind)(3, 5).double(), kind(3, 5, device=on.device, dtype=torch.float64)
     ours.load_state_dict(theirs.state_dict())
@@ -124,6 +128,39 @@ def test_cell(on, batch, kind):
         return with_gradients(cell, state if count_states(cell) == 2 else [state], [x])
 
     assert_close(two_steps(ours, on.put(x, grad=True)), two_steps(theirs, x.requires_grad_()))
+
+
+@pytest.mark.parametrize(
+    "rows, units, mode, is_torchs",
+    [
+        (1, 256, torch.no_grad, True),
+        (7, 256, torch.no_grad, True),
+        (8, 256, torch.no_grad, False),
+        (64, 256, torch.no_grad, False),
+        (65, 256, torch.no_grad, True),
+        (8, 255, torch.no_grad, True),
+        (8, 256, torch.enable_grad, True),
+        (1, 4, lambda: torch.autocast("cpu"), False),
+    ],
+)
+@each_kind
+def test_a_plain_cell_on_the_cpu_hands_over_the_steps_that_torch_does_sooner(rows, units, mode, is_torchs, kind):
+    cell, x = getattr(ctckit.nn, f"{kind.__name__}Cell")(3, units), torch.randn(rows, 3)
+    want, name = stock(type(cell)).forward(cell, x), f"{kind.__name__.lower()}_cell"
+    with mode(), mock.patch.object(torch, name, wraps=getattr(torch, name)) as theirs:
+        got = cell(x)
+    assert theirs.called == is_torchs
+    torch.testing.assert_close(got[0].float(), want[0], rtol=0, atol=1e-5 if got[0].itemsize == 4 else 1e-2)
+
+
+@pytest.mark.parametrize("shape", [(1, 5), (4, 1), (4, 5, 1), (1, 4, 5), (5,)])
+@each_kind
+def test_a_cells_state_is_never_broadcast(on_hardware, shape, kind):
+    cell = getattr(ctckit.nn, f"{kind.__name__}Cell")(3, 5, device=on_hardware.device)
+    x, good, bad = (on_hardware.put(torch.zeros(size)) for size in ((4, 3), (4, 5), shape))
+    for state in [(good, bad), (bad, good)] if count_states(cell) == 2 else [bad]:
+        with pytest.raises(ValueError, match=r"_0 must be shaped \(4, 5\)"):
+            cell(x, state)
 
 
 @each_kind

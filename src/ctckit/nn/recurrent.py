@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.nn import functional
 from torch.nn.utils.rnn import PackedSequence, pack_padded_sequence, pad_packed_sequence
 
-from ctckit.frontends.torch.gate import dense, in_forward_mode, is_watched
+from ctckit.frontends.torch.gate import dense, in_forward_mode, is_plain, is_watched
 from ctckit.frontends.torch.rnn import run_stack
 from ctckit.nn.compiling import allow_tracing
 from ctckit.rnn.layer import ACTIVATIONS, Activations, Cell, Form, Settings
@@ -17,6 +17,8 @@ from ctckit.runtime.arrays import Integers
 from ctckit.runtime.frontends import refuse_packed
 
 States = Sequence[Any]  # h and c, each a tensor or None
+# A cell's step on the CPU packs the weights: fewer rows do not repay that, and with more, torch's product is as good.
+_OWN_BATCHES, _LEAST_OWN_UNITS = range(8, 65), 256
 
 
 def _layout(
@@ -190,8 +192,10 @@ class Layers(Recurrent):
 
 class OneStep(Recurrent):
     def _by_torch(self, input: Tensor, hx: Any) -> Any:
-        """On a GPU one step is bound by the host, where torch's C++ beats our Python. None if torch cannot take it."""
-        if not (type(input) is Tensor and input.is_cuda and input.dim() == 2) or is_watched() or in_forward_mode():
+        """One step is mostly bound by the host, where torch's C++ beats our Python. None if the step is ours."""
+        if type(input) is not Tensor or input.dim() != 2 or is_watched() or in_forward_mode():
+            return None
+        if not input.is_cuda and not self._torch_suits_the_cpu(input):
             return None
         two_states, own = self._cell.two_states, self._parameters
         activations = self.gate_activation, self.candidate_activation, self.state_activation
@@ -202,11 +206,20 @@ class OneStep(Recurrent):
                 zeros = input.new_zeros((input.shape[0], self.hidden_size))
                 hx = (zeros, zeros) if two_states else zeros
             weights: Any = own["weight_ih"], own["weight_hh"], own["bias_ih"], own["bias_hh"]
-            return torch.lstm_cell(input, hx, *weights) if two_states else (torch.gru_cell(input, hx, *weights), None)
+            if not two_states:
+                return torch.gru_cell(input, hx, *weights), None
+            # torch's products check that their operands have memory, but c enters none.
+            return torch.lstm_cell(input, hx, *weights) if is_plain(hx[1]) else None
         except torch.OutOfMemoryError:
             raise
-        except (KeyError, RuntimeError, TypeError):  # a replaced weight, or a mistake that our own checks word better
-            return None
+        except (AttributeError, LookupError, RuntimeError, TypeError):
+            return None  # a replaced weight, or a mistake that our own checks word better
+
+    def _torch_suits_the_cpu(self, input: Tensor) -> bool:
+        """Not for halves, which torch rounds after every operation, nor where our product is the quicker."""
+        if not input.is_cpu or input.itemsize < 4 or torch.is_autocast_enabled("cpu"):
+            return False
+        return self.hidden_size < _LEAST_OWN_UNITS or input.shape[0] not in _OWN_BATCHES or torch.is_grad_enabled()
 
     def _forward(self, input: Tensor, hx: object) -> States:
         if (states := self._by_torch(input, hx)) is not None:
