@@ -111,3 +111,15 @@ def test_a_transducer_learns_spoken_digits(real_data):
         ROOT / "examples" / "transducer_digits.py", real_data("speech/fsdd-digits.tar.gz"), OMP_NUM_THREADS="1"
     )
     assert float(output_of(script).split()[-2]) < 10
+
+
+@pytest.mark.slow
+def test_a_flax_recogniser_trains_alike_with_either_import(real_data, tmp_path):
+    with tarfile.open(real_data("ocr/ocr17-lines.tar.gz")) as whole, tarfile.open(tmp_path / "few.tar", "w") as few:
+        for split, lines in (("train", 64), ("test", 4)):
+            files = [member for member in whole if member.isfile() and f"/{split}/" in member.name]
+            for member in sorted(files, key=lambda member: member.name)[: 2 * lines]:
+                few.addfile(member, whole.extractfile(member))
+    script = start_python(ROOT / "examples" / "train_flax.py", tmp_path / "few.tar", "3", OMP_NUM_THREADS="1")
+    ours, stock = map(float, re.findall(r"loss (\S+),", output_of(script)))
+    assert ours == pytest.approx(stock, rel=0.01) and ours < 200  # untrained, it is 336
