@@ -9,6 +9,7 @@ from ctckit.align.spelling import Speller, Tokenizer
 from ctckit.align.text import one_recording, timed
 from ctckit.runtime import checks
 from ctckit.runtime.arrays import Array
+from ctckit.runtime.untraced import untraced
 from ctckit.text.results import Segment
 from ctckit.text.vocabulary import Vocabulary
 
@@ -21,6 +22,7 @@ _PAUSE_FRAMES = 15
 _VALUES_AT_ONCE = 1 << 22
 
 
+@untraced
 def align_segments(
     scores: Array,
     lines: Iterable[str],

@@ -9,10 +9,12 @@ from ctckit.lattice.targets import frames_needed
 from ctckit.loss import explain
 from ctckit.runtime.arrays import Array
 from ctckit.runtime.frontends import as_array
+from ctckit.runtime.untraced import untraced
 from ctckit.text.results import Word
 from ctckit.text.vocabulary import Vocabulary
 
 
+@untraced
 def align_text(
     scores: Array,
     text: str,

@@ -18,6 +18,7 @@ from ctckit.beam.language import Favoured, Language
 from ctckit.beam.lexicon import Lexicon
 from ctckit.runtime import checks
 from ctckit.runtime.arrays import Array, Integers
+from ctckit.runtime.untraced import untraced
 from ctckit.text.error_rates import error_rates
 from ctckit.text.ngram import NgramLM
 from ctckit.text.results import Hypothesis
@@ -32,6 +33,7 @@ _FEWEST_TOKENS = 32  # that pruning leaves in a frame, if they are within the th
 _BATCH_BYTES = 256 << 20  # of beams at once
 
 
+@untraced
 class BeamDecoder:
     """Finds the likeliest texts, summing over their alignments. Threads may share one, and it can be pickled.
 
@@ -266,6 +268,7 @@ class BeamDecoder:
         return search.Searches(self._plan, sequences, frames, favoured, first)
 
 
+@untraced
 class BeamStream:
     """However the frames are split into chunks, the result is that of one `decode`. Threads may share one."""
 

@@ -74,4 +74,4 @@ def warn_if_unused(vocabulary: Vocabulary, lm: NgramLM, sample: list[str], symbo
 
 
 def warn(message: str) -> None:
-    warnings.warn(message, stacklevel=6)
+    warnings.warn(message, stacklevel=7)

@@ -9,6 +9,7 @@ from ctckit.compat.common import beside, cast, feasible, flag, known_as, one_of,
 from ctckit.runtime import checks
 from ctckit.runtime.arrays import Array, Integers, is_tensor
 from ctckit.runtime.frontends import as_array
+from ctckit.runtime.untraced import untraced
 
 __all__ = ["CTCLoss", "GluonCTCLoss", "SequenceLast", "SequenceMask", "SequenceReverse", "contrib", "ctc_loss"]
 
@@ -145,6 +146,7 @@ def _rounded(name: str, values: Integers) -> Array:
     return np.trunc(array + np.copysign(0.5, array))
 
 
+@untraced
 def _losses(
     names: tuple[str, str], data: Array, label: Integers, lengths: Integers, label_lengths: Integers, is_first: bool
 ) -> Array:

@@ -10,6 +10,7 @@ from ctckit.greedy import greedy_decode
 from ctckit.runtime import checks
 from ctckit.runtime.arrays import Array, Integers, is_opencl, is_tensor
 from ctckit.runtime.frontends import device_of
+from ctckit.runtime.untraced import untraced
 
 __all__ = ["ctc_greedy_decoder", "ctc_greedy_decoder_seq_len", "ctc_loss"]
 
@@ -72,6 +73,7 @@ def ctc_greedy_decoder_seq_len(
     return _converted(tokens.ids, class_type), _converted(tokens.lengths, count_type)
 
 
+@untraced
 def ctc_loss(
     logits: Array,
     logit_length: Integers,

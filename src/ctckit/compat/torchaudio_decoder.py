@@ -9,6 +9,7 @@ from torch import Tensor
 from ctckit.beam import BeamDecoder, BeamStream, batches
 from ctckit.compat.common import known_as, shaped
 from ctckit.runtime import checks
+from ctckit.runtime.untraced import untraced
 from ctckit.text.results import Hypothesis
 
 
@@ -19,6 +20,7 @@ class CTCHypothesis(NamedTuple):
     timesteps: Tensor
 
 
+@untraced
 class CTCDecoder:
     """`silence` is the class that parts words."""
 

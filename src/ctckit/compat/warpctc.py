@@ -9,6 +9,7 @@ from ctckit import loss
 from ctckit.compat.common import feasible, flag, known_as, shaped, zero_unless
 from ctckit.runtime import checks
 from ctckit.runtime.arrays import Array, Integers, is_tensor
+from ctckit.runtime.untraced import untraced
 
 __all__ = ["CTCLoss"]
 
@@ -44,6 +45,7 @@ class CTCLoss(_Module):
         self.size_average = flag("size_average", size_average)
         self.length_average = flag("length_average", length_average)
 
+    @untraced
     def forward(self, acts: Array, labels: Integers, act_lens: Integers, label_lens: Integers) -> Array:
         """`acts` are logits `[T, N, C]`, and `labels` holds every item's label end to end."""
         acts, labels = shaped("acts", acts, "TNC"), checks.on_host("labels", labels)

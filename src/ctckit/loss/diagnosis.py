@@ -11,6 +11,7 @@ from ctckit.runtime import checks
 from ctckit.runtime.arrays import Array, Integers
 from ctckit.runtime.devices import NUMPY
 from ctckit.runtime.frontends import as_array
+from ctckit.runtime.untraced import untraced
 
 
 @dataclass(frozen=True)
@@ -21,6 +22,7 @@ class Problem:
     message: str
 
 
+@untraced
 def explain(
     logits: Array,
     targets: Integers,

@@ -28,6 +28,7 @@ from ctckit.recognizer.models.network import stack_lines
 from ctckit.recognizer.pages import boxes
 from ctckit.runtime.cuda.gpu import UnsupportedGpuError
 from ctckit.runtime.extras import MissingExtraError
+from ctckit.runtime.untraced import untraced
 from ctckit.sequence import sequence_reverse
 from ctckit.text import direction
 from ctckit.text.pieces import GAP
@@ -60,6 +61,7 @@ def pick_device(name: str | torch.device | None) -> torch.device:
     return device
 
 
+@untraced
 class Recognizer:
     """A trained recogniser of text lines or of speech. Make one with `Recognizer.load`."""
 

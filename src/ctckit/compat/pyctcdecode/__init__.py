@@ -19,6 +19,7 @@ from ctckit.compat.common import known_as
 from ctckit.compat.pyctcdecode.alphabet import Alphabet, alphabet_of, vocabulary_of
 from ctckit.runtime import checks
 from ctckit.runtime.files import replacing
+from ctckit.runtime.untraced import untraced
 from ctckit.text.ngram import NgramLM
 from ctckit.text.ngram.tables import STATE_BITS, Mapped
 from ctckit.text.results import Hypothesis
@@ -52,6 +53,7 @@ def build_ctcdecoder(
     return decoder
 
 
+@untraced
 class BeamSearchDecoderCTC:
     """Takes `(T, C)` logits, log-probabilities or probabilities. `pool` is not used: batches run on threads."""
 

@@ -9,10 +9,12 @@ from typing import Any
 import numpy as np
 
 from ctckit.runtime.files import replacing
+from ctckit.runtime.untraced import untraced
 from ctckit.text.ngram import arpa, estimation, kenlm, storage, tables
 from ctckit.text.ngram.tables import Mapped, Marks, Tables
 
 
+@untraced
 class NgramLM:
     """A model of any order. Make one with `load` or `estimate`.
 
