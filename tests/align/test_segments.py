@@ -55,6 +55,12 @@ def test_lines_without_labels_and_with_wildcards():
     assert align_segments(scores, [], SPEECH) == [] and not align_segments(scores[:0], ["a"], SPEECH)[0].spoken
 
 
+def test_a_line_of_wildcards_is_not_found_and_takes_nothing_from_its_neighbours():
+    scores = spelled("ONE|TWO" + "_" * 20 + "SOME|OTHER|SPEECH" + "_" * 20 + "THE|END", SPEECH)
+    found = align_segments(scores, ["One two", "Это не то", "♪ ♪", "e 1 2", "the end", "42"], SPEECH)
+    assert [each for each in found if each.spoken] == align_segments(scores, ["One two", "the end"], SPEECH)
+
+
 def test_lines_that_touch_each_other_and_both_ends():
     found = align_segments(spelled("ONETWO|THE|END", SPEECH), ["One", "two", "Big quiz", "the end", "Fizz"], SPEECH)
     assert [(each.start, each.end) for each in found if each.spoken] == [(0, 3), (3, 6), (7, 14)]

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 import soundfile
 
+from ctckit.recognizer.data import transcripts
 from tests.helpers import optional
 from tests.recognizer.conftest import read, speech_model, tones
 from tests.recognizer.test_model import SPEECH_MODEL
@@ -40,6 +41,22 @@ def test_texts_that_are_refused(command, sound):
     names = dict.fromkeys(["my talk.docx", "talk (2).SRT", "./my notes/talk", "talk.transcript"], "No such file")
     for text, message in (names | {big: "over the limit", broken: "not whole SubRip"}).items():
         assert message in command("align", SPEECH_MODEL, sound, text, status=2).err
+
+
+@pytest.mark.parametrize(
+    "content", ["0:00:01.000,0:00:02.000\ncab", "[00:01.00]cab", "Dialogue: 0,0:00:01.00,0:00:02.00,A,,0,0,0,,cab"]
+)
+def test_the_times_of_other_subtitles_are_not_words(content, tmp_path):
+    (tmp_path / "text").write_text(content)
+    with pytest.raises(ValueError, match="save it as SubRip"):
+        transcripts.read(str(tmp_path / "text"))
+
+
+def test_another_script_is_pointed_out(command, sound):
+    assert "try --romanize" in command("align", SPEECH_MODEL, sound, "это не то").err
+    (text := sound.with_name("text")).write_text("cab ba\nэто не то", "utf-8")
+    said = command("segment", SPEECH_MODEL, sound, text, "--out", sound.with_name("a.jsonl")).err
+    assert "line 2, as the model can spell too little" in said and "Kept 1 of 2" in said
 
 
 def test_control_characters_leave_a_plot_well_formed(command, sound):

@@ -109,12 +109,25 @@ def test_a_label_never_upsets_a_headerless_list(lines, separator, texts):
         ("m.json", "[]", "no rows with both"),
         ("m.json", '{\n"a": {"wav"', "not whole JSON"),
         ("m.txt", "a.png|Ann|a\nb.png|Bob|b", "3 columns; add a header"),
+        ("m.csv", 'a.png,a,a note\nb.png,"b, b",\nc.png,c,', "3 columns; add a header"),
         ("m.csv", "path,text\na.png,a\nb.wav,b", "both images and recordings"),
     ],
 )
 def test_a_manifest_that_cannot_be_read_names_the_cause(lines, name, content, message):
     with pytest.raises(ValueError, match=message):
         read(write(lines, name, content))
+
+
+@pytest.mark.parametrize(
+    "content, message",
+    [
+        ("book/0.png,a,Ann\nbook/1.png,b,Bob\nbook/2.png,c", "most texts hold ','"),
+        ("path,text,from,to\nbook/0.png,a,0,1\nbook/0.png,b,1,2", "line 3: all of book/0.png gets a second text"),
+    ],
+)
+def test_a_list_that_may_mean_something_else_gets_a_warning(lines, content, message):
+    with pytest.warns(UserWarning, match=message):
+        read(write(lines, "m.csv", content))
 
 
 def test_the_layouts_of_speech_corpora(tmp_path):
@@ -164,6 +177,7 @@ TOOLKITS = {
         )
     },
     "clock": {"a.csv": "File;Start Time;End Time;Text\nwavs/all.wav;0:00;0,4;ab\nwavs/all.wav;00:00:00.4;0:00,8;ca"},
+    "units": {"a.csv": "path,text,Start (s),end_time_ms\nwavs/all.wav,ab,0,400\nwavs/all.wav,ca,0.4,800"},
     "duration": {"a.tsv": "path\tstart\tduration\ttext\nwavs/all.wav\t0\t.4\tab\nwavs/all.wav\t.4\t.4\tca"},
     "transcripts": {"a.csv": "wavs/u1.wav,1.txt\nwavs/u2.wav,2.TXT", "1.txt": "ab", "2.TXT": "0 6400 ca\n"},
     "timit": {"wavs/u1.TXT": "0 6400 ab\n", "wavs/u2.TXT": "0 6400 ca\n"},

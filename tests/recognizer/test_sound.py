@@ -45,8 +45,8 @@ def test_every_form_of_a_recording_reads_alike(form):
     assert np.abs(samples[: len(want)] - want).max() < (0.1 if form[2] in ("OGG", "MP3") else 1e-3)
 
 
-def write_with_ffmpeg(path, samples, kind, delay=0):
-    """An MP4 also gets pictures, and its sound begins `delay` seconds after them."""
+def write_with_ffmpeg(path, samples, kind, delay=0, gap=0):
+    """An MP4 also gets pictures, and its sound begins `delay` seconds after them. A gap follows each 10 s."""
     with av.open(str(path), "w", kind, {"movflags": "faststart"} if kind in ("ipod", "mp4") else {}) as file:
         sound = file.add_stream(CODECS[kind], 16000, layout="mono")
         if kind == "mp4":
@@ -56,7 +56,7 @@ def write_with_ffmpeg(path, samples, kind, delay=0):
             file.mux(video.encode())
         for start in range(0, len(samples), 160_000):
             frame = av.AudioFrame.from_ndarray(samples[None, start : start + 160_000].astype("f4"), "flt", "mono")
-            frame.sample_rate, frame.pts = 16000, start + 16000 * delay
+            frame.sample_rate, frame.pts = 16000, start + 16000 * delay + start * gap // 10
             file.mux(sound.encode(frame))
         file.mux(sound.encode())
     return path
@@ -115,6 +115,28 @@ def test_a_videos_times_count_from_its_first_picture(tmp_path):
     assert np.corrcoef(samples[16000:][: len(NOISE)], NOISE)[0, 1] > 0.8
 
 
+@pytest.mark.parametrize("kind", ["matroska", "webm"])
+def test_a_gap_in_the_timestamps_is_silence(tmp_path, monkeypatch, kind):
+    monkeypatch.setattr(containers, "BLOCK_SAMPLES", 7001)
+    path = write_with_ffmpeg(tmp_path / "gap", np.tile(NOISE, 2), kind, gap=3)
+    for start, duration, loud in (
+        (0, None, [*range(10), *range(13, 23)]),
+        (9, 2, [0]),
+        (11, 4, [2, 3]),
+        (9, 6, [0, 4, 5]),
+    ):
+        samples = read(path, start, duration)
+        assert abs(len(samples) / 16000 - (duration or 23)) < 0.02
+        middles = samples[: len(samples) // 16000 * 16000].reshape(-1, 16000)[:, 6000:10000]
+        assert np.flatnonzero(middles.std(1) > 0.01).tolist() == loud
+
+
+def test_a_part_may_end_only_a_little_after_the_recording(noise):
+    assert len(read(noise("WAV"), 9, 1.5)) == 16000
+    with pytest.raises(ValueError, match=r"ends at 10\.0 s, before the end at 2800 s"):
+        read(noise("WAV"), 0, 2800)
+
+
 def test_an_mp3_with_no_header_and_a_piped_wave_are_whole(noise):
     assert len(read(noise("MP3")[1000:] + b"TAG" + bytes(125))) > 0.98 * len(NOISE)
     piped = WAVE[:4] + b"\xff" * 4 + WAVE[8:40] + b"\xff" * 4 + WAVE[44:]
@@ -139,12 +161,13 @@ def test_a_playlist_opens_no_other_file(tmp_path):
     [
         (b"", "not a WAV"),
         (WAVE[:44], "empty"),
+        (b"\0\0\0\x10ftypM4A \0\0\0\0\0\0\1\0mdat", "stops before its end"),
         (WAVE[:24] + struct.pack("<I", 1) + WAVE[28:], "sample rate is 1 Hz"),
         (np.array([0, np.nan]), "NaN"),
         (np.zeros(0), "empty"),
         (np.broadcast_to(np.float32(0), 25 * 3600 * 16000), "limit of 24 hours"),
     ],
-    ids=range(6),
+    ids=range(7),
 )
 def test_bad_recordings(source, message):
     with pytest.raises(ValueError, match=message):

@@ -36,7 +36,8 @@ def align_segments(
 
     The lines must be in the order in which they are spoken. Speech that no line covers may lie between them, and a line
     that is never spoken takes no frames. Their text is adapted as for `align_text`, which also explains `romanize` and
-    `tokenizer`. `progress` is called now and then with the share of the work that is done.
+    `tokenizer`. A line with more wildcards than tokens would fit any speech, so it is never found. `progress` is called
+    now and then with the share of the work that is done.
 
     Example:
         >>> vocabulary = Vocabulary("_abcd")
@@ -51,7 +52,7 @@ def align_segments(
         raise TypeError("lines must be a list of strings; for one text with line breaks, pass text.splitlines()")
     values = np.ascontiguousarray(checks.on_host("scores", one_recording(scores, vocabulary)), np.float32)
     speller, units = Speller(vocabulary, " ".join(texts), romanize, tokenizer), [text.split() for text in texts]
-    spellings = [speller.target(words) for words in units]
+    spellings = [each if speller.is_checkable(each[0]) else ([], []) for each in map(speller.target, units)]
     targets = [target for target, _ in spellings if target]
     tops, best, penalty = _statistics(values, vocabulary.blank)
     states, labels = np.zeros(len(values), np.int64), np.zeros(1, np.int32)

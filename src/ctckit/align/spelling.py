@@ -55,6 +55,11 @@ class Speller:
             target += labels
         return target, spans
 
+    def is_checkable(self, target: list[int]) -> bool:
+        """Wildcards fit any speech, so a text that is mostly those could be found anywhere."""
+        wildcards = target.count(self.wildcard)
+        return len(target) - wildcards - sum(map(target.count, self.gap)) >= max(wildcards, 1)
+
     def _labels(self, word: str) -> list[int]:
         letters, word = self.vocabulary._letters, word.lstrip("\ufeff")
         if not letters.issuperset(letter for letter in word if unicodedata.category(letter)[0] in "LM"):

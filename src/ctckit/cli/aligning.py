@@ -2,6 +2,7 @@
 
 import json
 import os
+import warnings
 import wave
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -21,6 +22,7 @@ Text = Annotated[
     str, Argument(metavar="TEXT", help="A text file, SubRip or WebVTT subtitles, or the words themselves.")
 ]
 Romanize = Annotated[bool, Option("--romanize", help="Spell other scripts in Latin letters, for a multilingual model.")]
+_UNSPELLED = "the model can spell too little of it (for another script, try --romanize)"
 _MARGIN_SECONDS = 0.25  # a model writes a letter for only a moment of its sound
 
 
@@ -51,6 +53,8 @@ def align(
     writer.check_model(recognizer)
     speller = Speller(recognizer.vocabulary, text, romanize)
     parts, joined = transcripts.units(text) if output_format.is_subtitles else (text.split(), [])
+    if not speller.is_checkable(speller.target(parts, joined)[0]):
+        warnings.warn(f"the text's times are guesses, as {_UNSPELLED}", stacklevel=1)
     with named(file), progress.bar(file.name) as update:
         scores = recognizer._scores(file, listener=update)
         if any(joined):
@@ -73,6 +77,7 @@ def segment(
     language: Language = None,
 ) -> None:
     """Find each line of a rough transcript in a long recording, and write those that fit as a data set."""
+    from ctckit.align.spelling import Speller
     from ctckit.cli import progress
     from ctckit.recognizer.data import transcripts
     from ctckit.recognizer.recognizer import Recognizer, named
@@ -113,9 +118,11 @@ def segment(
         rows[-1]["score"] = round(found[index].score, 3)
         if clips:
             _write_clip(names[index], file, start, end, recognizer.sample_rate)
+    speller = Speller(recognizer.vocabulary, " ".join(lines), romanize)
     for number, each in enumerate(found, 1):
         if each.text and not (each.spoken and each.score >= min_score):
             why = f"it scores {each.score:.2f}" if each.spoken else "it is not spoken"
+            why = why if speller.is_checkable(speller.target(each.text.split())[0]) else _UNSPELLED
             progress.say(f"left out line {number}, as {why}: {each.text[:60]}")
     if not rows:
         raise ValueError("no line fits the recording; check the model's language, or lower --min-score")

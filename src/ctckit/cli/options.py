@@ -79,7 +79,10 @@ class Format(enum.StrEnum):
 
 
 OutputFormat = Annotated[
-    Format, Option("--format", case_sensitive=False, help="txt and json suit any model; the last three are for images.")
+    Format,
+    Option(
+        "--format", case_sensitive=False, help="txt and json suit any model; the last three are for recognising images."
+    ),
 ]
 
 

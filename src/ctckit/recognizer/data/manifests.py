@@ -8,6 +8,7 @@ import csv
 import itertools
 import json
 import re
+import warnings
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
@@ -31,8 +32,14 @@ Numbered = Iterable[tuple[int, str]]
 
 
 def rows(path: Path) -> Iterator[Row]:
+    last, has_warned = Row(0), False
     try:
-        yield from _kaldi(path) if path.name.lower().endswith(".scp") else _rows(path)
+        for row in _kaldi(path) if path.name.lower().endswith(".scp") else _rows(path):
+            if row.path == last.path and row.text != last.text and row.offset is None and not has_warned:
+                advice = "for parts of a recording, name the columns start and end"
+                warnings.warn(f"{path}, line {row.line}: all of {row.path} gets a second text; {advice}", stacklevel=1)
+                has_warned = True
+            yield (last := row)
     except AmbiguityError as error:
         raise ValueError(f"{path} is ambiguous: {error}") from None
 
@@ -76,12 +83,17 @@ def _cells(line: str, separator: str) -> list[str]:
 def _headerless(path: Path, top: list[tuple[int, str]], separator: str) -> Iterator[Row]:
     lines = [line for _, line in top if _FIRST_CELL.match(line)]
     table = [_cells(line, separator) for line in lines]
-    is_prose = separator == " " or (separator in ",;" and any(f"{separator} " in line for line in lines))
+    is_prose = separator == " " or (
+        separator in ",;" and any(f"{separator} " in _QUOTED.sub("", line) for line in lines)
+    )
     width = len(table[0]) if len(table) > 1 and len(set(map(len, table))) == 1 else 2
     if width > 2 and not any("".join(cells[2:]).strip() for cells in table):  # a spreadsheet's empty columns
         return _table(path, top[0][0] - 1, separator, ["path", "text"], lines[0].startswith('"'))
     if width > 2 and not is_prose:
         raise AmbiguityError(f"its rows have {width} columns; add a header that names the file's and the text's")
+    if not is_prose and 2 * sum(len(cells) > 2 for cells in table) > len(table):
+        advice = "if that begins another column, add a header that names the file's and the text's"
+        warnings.warn(f"{path}: most texts hold {separator!r}; {advice}", stacklevel=1)
     return _pairs(_filled(path, top[0][0] - 1), separator, lines[0].startswith('"'))
 
 

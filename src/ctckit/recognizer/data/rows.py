@@ -6,6 +6,11 @@ import re
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
+
+def _with_units(names: str) -> str:
+    return " ".join(name + unit for name in names.split() for unit in ("_s", "_sec", "_seconds", "_ms"))
+
+
 # A name of a later group counts only where there is none of an earlier one.
 PATH_COLUMNS = (
     "path file file_path file_name audio_filepath audio_path audio_file audio wav wav_filename "
@@ -16,9 +21,9 @@ TEXT_COLUMNS = (
     "text sentence transcript transcription ground_truth gt label",
     "txt wrd words transcript_path text_path",
 )
-_START_COLUMNS = "offset", "start start_time begin start_ms"
-_END_COLUMNS = ("end end_time stop end_ms",)
-_DURATION_COLUMNS = "duration", "length duration_ms"
+_START_COLUMNS = "offset", "start start_time begin start_ms", _with_units("offset start start_time begin")
+_END_COLUMNS = "end end_time stop end_ms", _with_units("end end_time stop")
+_DURATION_COLUMNS = "duration", "length duration_ms", _with_units("duration")
 _FEWEST_SAMPLES_A_SECOND = 100
 _RATES = 1000, 8000, 11025, 16000, 22050, 24000, 32000, 44100, 48000, 96000
 
@@ -34,7 +39,7 @@ class Row(NamedTuple):
 
 
 def plain(name: str) -> str:
-    return re.sub(r"[\s_-]", "", name.lower())
+    return re.sub(r"[\s_()\[\]-]", "", name.lower())
 
 
 @functools.lru_cache(256)  # asked for at every row

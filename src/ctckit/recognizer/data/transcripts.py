@@ -16,6 +16,8 @@ _FILE_NAME = re.compile(
     r"^\S*([/\\]\S*|\.[a-z]\w{1,11})$|[\w)]\.[a-z][a-z\d]{1,4}$|^(\.{0,2}|~|\w:)[/\\]\w", re.IGNORECASE
 )
 _TIMES = re.compile(r"^[ \t]*[\d:]+:\d+(?:[.,]\d+)?[ \t]*-->", re.MULTILINE)
+# The lines of YouTube's SBV, of SubStation Alpha, and of LRC lyrics.
+_OTHER_TIMES = re.compile(r"^(?:(?:Dialogue:[^,]*,)?\d+:\d\d:\d\d\.\d+,\d+:\d\d:|\[\d+:\d\d\.\d+\])", re.MULTILINE)
 _TAGS = {"srt": re.compile(r"(?i)</?(?:[bius]|font)\b[^<>]*>|\{\\[^{}]*\}|\u2060"), "vtt": re.compile(r"<[^<>]*>")}
 _UNSPACED = r"\p{Han}\p{Hiragana}\p{Katakana}\p{Line_Break=Complex_Context}\p{Tibetan}"
 # A line may break before or after a letter of those scripts, but not before a closing mark or after an opening one.
@@ -49,6 +51,8 @@ def read(given: str) -> Text:
     elif _FILE_NAME.search(given):
         raise ValueError(f"{given}: No such file. If those are the words that are spoken, put them in a file")
     cues = _cues(content.strip(), given) if _TIMES.search(content) or content.lstrip().startswith("WEBVTT") else None
+    if cues is None and _OTHER_TIMES.search(content):
+        raise ValueError(f"{given[:200]} has the times of subtitles; save it as SubRip, WebVTT or plain text")
     lines = content.split("\n") if cues is None else [" ".join(cue.lines) for cue in cues]
     if not "".join(lines).strip():
         raise ValueError("the text is empty")

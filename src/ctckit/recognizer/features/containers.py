@@ -20,8 +20,11 @@ _GUESSED_LENGTH = "mp3", "aac", "ac3", "amr"  # from the file's size, unless a h
 _SLACK_SECONDS = {"mov": 0.25, "matroska": 0.25, "asf": 4, "avi": 2, "flv": 2, "mpeg": 2, "mpegts": 2}
 _UNKNOWN_SIZE = 0x7FFF0000  # from here on, what a file that was written to a pipe gives as its size
 _LEAD_IN_SECONDS = 0.5  # after a seek, a lossy decoder needs some frames to settle
+_GAP_SECONDS = 0.1, 3600  # a jump in the timestamps: less is rounding, and more is a clock that was set anew
+_OVERSHOOT_SECONDS = 1  # by which a part's end may lie past the recording's
 _TAIL_BYTES = 1 << 16
 BLOCK_SAMPLES = 1 << 18
+_UNKNOWN = "not a WAV, FLAC, OGG, MP3, M4A or other known recording or video"
 _CUT = "the recording is damaged: it stops before its end"
 _JOINED = "only its first part can be read, as with files that were joined; convert the parts to one file"
 
@@ -44,7 +47,8 @@ def opened(source: str | os.PathLike[str] | bytes) -> Iterator["Sound"]:
         try:
             container = av.open(file, "r", options={"format_whitelist": _FORMATS}, metadata_errors="ignore")
         except (av.FFmpegError, OSError):
-            raise ValueError("not a WAV, FLAC, OGG, MP3, M4A or other known recording or video") from None
+            _, is_mp4 = file.seek(4), file.read(4) == b"ftyp"  # whose index is often last
+            raise ValueError(_CUT if is_mp4 else _UNKNOWN) from None
         try:
             yield Sound(stack.enter_context(container), file, size, av.InvalidDataError)
         except av.FFmpegError as error:
@@ -65,7 +69,10 @@ class Sound:
         self._first, self.rate = first, first.sample_rate
 
     def blocks(self, offset: float, duration: float | None) -> Iterator[np.ndarray]:
-        """float32 `(samples, channels)`. Times count from the first sound, or from a video's first picture."""
+        """float32 `(samples, channels)`. Times count from the first sound, or from a video's first picture.
+
+        Where the timestamps show that sound is missing, there is silence, so that later times are a player's.
+        """
         origin = self._first.time or 0
         is_late = self._container.streams.video and _LEAD_IN_SECONDS / 10 < origin - self._start < 3600
         origin, first = self._start if is_late else origin, round(offset * self.rate)
@@ -79,12 +86,16 @@ class Sound:
             self._frames = self._decoded()
             frames = list(itertools.islice(self._frames, 1))
         position = round(((frames[0].time or 0) - origin) * self.rate) if frames else first
-        if position > first:
-            yield np.zeros((int(min(position, end)) - first, 1), np.float32)
+        yield from _silence(min(position, end) - first)
         held, size = list[np.ndarray](), 0
         for frame in itertools.chain(frames, self._frames):
             if frame.sample_rate != self.rate or frame.layout.nb_channels != self._first.layout.nb_channels:
                 raise ValueError(_JOINED)
+            gap = (frame.time or 0) - origin - position / self.rate
+            if self._format in _SLACK_SECONDS and _GAP_SECONDS[0] < gap < _GAP_SECONDS[1]:
+                yield from [np.concatenate(held)] if held else []
+                held, size, last, position = [], 0, position, position + round(gap * self.rate)
+                yield from _silence(min(position, end) - max(last, first))
             if position + frame.samples > first:
                 held.append(_samples(frame)[max(first - position, 0) : int(max(min(end - position, frame.samples), 0))])
                 size += held[-1].size
@@ -94,7 +105,9 @@ class Sound:
                 yield np.concatenate(held)
                 held, size = [], 0
         else:
-            self._check_whole(position / self.rate)
+            self._check_whole(seconds := position / self.rate)
+            if duration is not None and offset + duration > seconds + _OVERSHOOT_SECONDS:
+                raise ValueError(f"the recording ends at {seconds:.1f} s, before the end at {offset + duration:g} s")
         yield from [np.concatenate(held)] if held else []
 
     def _decoded(self) -> Iterator[Any]:
@@ -133,6 +146,11 @@ class Sound:
     def _bytes(self, start: int, size: int) -> bytes:
         self._file.seek(start)
         return self._file.read(size)
+
+
+def _silence(samples: float) -> Iterator[np.ndarray]:
+    for done in range(0, int(samples), BLOCK_SAMPLES):
+        yield np.zeros((min(int(samples) - done, BLOCK_SAMPLES), 1), np.float32)
 
 
 def _samples(frame: Any) -> np.ndarray:
