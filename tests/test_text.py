@@ -62,6 +62,12 @@ def test_load(tmp_path, name, text, encoding):
     assert list(Vocabulary.load(tmp_path / name).tokens) == TOKENS
 
 
+@pytest.mark.parametrize("text, add_blank", [("0 <blank>\n1\ta\n2 7\n3  \n", None), ("a 1\n7 2\n  3", "first")])
+def test_indices_that_come_first_or_begin_at_one(tmp_path, text, add_blank):
+    (tmp_path / "tokens").write_text(text)
+    assert Vocabulary.load(tmp_path / "tokens", add_blank=add_blank).tokens == ("<blank>", "a", "7", " ")
+
+
 @pytest.mark.parametrize(
     "content, message",
     [

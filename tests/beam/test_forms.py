@@ -149,6 +149,13 @@ def test_tuning_finds_better_weights(real_data):
     assert after < 0.085 < before and decoder.lm_weight == 4
     with pytest.raises(ValueError, match="one for each of the 60 references"):
         decoder.tune(utterances[:2], references)
+    with pytest.warns(UserWarning, match="the references' words .* the other letter case"):
+        decoder.tune(utterances[:1], [references[0].lower()])
+
+
+def test_an_empty_token_that_is_not_the_blank_is_pointed_out():
+    with pytest.warns(UserWarning, match="blank=3"):
+        BeamDecoder([" ", "a", "b", ""])
 
 
 def test_loading_what_a_folder_carries(tmp_path):

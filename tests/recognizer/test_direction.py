@@ -65,5 +65,9 @@ def test_a_model_learns_its_direction_and_answers_in_reading_order(command, tmp_
     assert [(own.text, own.start) for own in recognizer.align(line, text)] == [
         (own.text, own.start) for own in best.words
     ]
+    for entries in (words, [" ".join([word, *word]) for word in words]):
+        (lexicon := tmp_path / "words.txt").write_text("\n".join(entries), "utf-8")
+        favoured = command("recognize", model, line, "--lexicon", lexicon, "--hotword", words[1], "--format", "json")
+        assert json.loads(favoured.out)["text"] == text and words[1] != words[1][::-1]
     command("export", model, tmp_path / "model.onnx")
     assert command("recognize", tmp_path / "model.onnx", line).out == text + "\n"

@@ -187,7 +187,18 @@ def test_tesseract_finds_the_lines_of_bare_pages(command, tmp_path, name):
     assert not more or command("recognize", FRAMED_MODEL, out).out.splitlines() == TEXTS * 2
 
 
+def test_tags_on_letters_go_with_the_text_that_they_counted(command, tmp_path):
+    content = page_xml().replace(';}">\n', ';} person {offset:0; length:2;}">').replace(f">{TEXTS[1]}<", ">wrong<")
+    path = write(tmp_path, content.replace("<PcGts", "<!--a remark--><PcGts").encode())
+    result = command("recognize", FRAMED_MODEL, path, "--format", "page").out
+    tags = [line.element.get("custom") for line in layout.parse(result.encode()).lines]
+    assert ["person" in each for each in tags] == [True, False, True] and tags[1] == "readingOrder {index:1;}"
+    assert "<!--a remark-->" in result
+
+
 def test_hints_about_pages(command, tmp_path, monkeypatch):
+    (line := picture().crop(box(0))).save(tmp_path / "a.tif", save_all=True, append_images=[line])
+    assert "only the first page" in command("recognize", FRAMED_MODEL, tmp_path / "a.tif").err
     Image.fromarray(np.tile(picture(), (2, 1))).save(tmp_path / "a.png")
     assert "pass --page" in command("recognize", FRAMED_MODEL, tmp_path / "a.png", status=2).err
     monkeypatch.setenv("PATH", "")

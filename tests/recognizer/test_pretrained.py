@@ -120,6 +120,15 @@ def test_the_search_options(command, tmp_path):
     for content, message in (("cab,2.5\n\nba; 3\n", "put a tab there"), ("cab\t2,5\n", "'2,5' where a weight")):
         (tmp_path / "list").write_text(content)
         assert message in command("recognize", SPEECH_MODEL, sound, "--hotwords", tmp_path / "list", status=2).err
+    assert read("--lexicon", "taxi\tc a b |\nsheep\tb a |", *as_json)["text"] == "taxi sheep"
+    for name, content, status, message in (
+        ("--hotwords", "cab 40\nba:3", 0, "put a tab before it"),
+        ("--lexicon", "cab\t3\nba", 2, "a count after its words"),
+        ("--lexicon", "\n", 2, "list has no words"),
+    ):
+        (tmp_path / "list").write_text(content)
+        assert message in command("recognize", SPEECH_MODEL, sound, name, tmp_path / "list", status=status).err
+    assert "without a language model" in command("recognize", SPEECH_MODEL, sound, "--lm-weight", 2).err
     readings = command("recognize", SPEECH_MODEL, sound, "--nbest", 2, "--lexicon", tmp_path / "a.gt.txt", status=2)
     assert "ba" in readings.err  # a spelling of "cab", and no token
 

@@ -4,6 +4,7 @@ import copy
 import math
 import os
 import threading
+import warnings
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
@@ -12,7 +13,7 @@ import numpy as np
 from ctckit.beam import batches, carried, tuning
 from ctckit.beam import lexicon as lexicons
 from ctckit.beam.cuda import Pruning
-from ctckit.beam.fitting import UNITS
+from ctckit.beam.fitting import UNITS, warn_if_unspelled
 from ctckit.beam.hotwords import Hotwords, for_each, weighted
 from ctckit.beam.language import Favoured, Language
 from ctckit.beam.lexicon import Lexicon
@@ -89,6 +90,10 @@ class BeamDecoder:
         allowed: Integers | Iterable[int | str] = None,
     ) -> None:
         self._vocabulary = vocabulary if isinstance(vocabulary, Vocabulary) else Vocabulary(vocabulary)
+        tokens = self._vocabulary.tokens
+        if self._vocabulary is not vocabulary and tokens[0] and tokens.count("") == 1:
+            advice = f"if it is the empty token, pass Vocabulary(tokens, blank={tokens.index('')})"
+            warnings.warn(f"the blank is taken to be {tokens[0]!r}; {advice}", stacklevel=3)
         self._lm = NgramLM.load(lm) if isinstance(lm, str | os.PathLike) else lm
         if not isinstance(self._lm, NgramLM | None):
             raise TypeError(f"lm must be an NgramLM or its path, not {type(lm).__name__}")
@@ -204,6 +209,9 @@ class BeamDecoder:
         texts = [references] if isinstance(references, str) else list(references)
         if batch.is_single or not len(texts) == len(batch.lengths) > 0:
             raise ValueError(f"scores must be a list of (T, C) arrays, one for each of the {len(texts)} references")
+        if not self._language.spelled:
+            words = self._vocabulary._written(" ".join(map(str, texts))).split()
+            warn_if_unspelled("the references' words", words, self._vocabulary._can_spell, 0.5)
         by_words = sum(" " in str(text).strip() for text in texts) >= len(texts) / 2
 
         def errors(weight: float, bonus: float) -> tuple[int, int]:

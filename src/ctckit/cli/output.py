@@ -115,10 +115,12 @@ class Writer:
             paths += [
                 self.folder / f"{stem}.png" for own in self._pages.values() for stem in own if self.format.is_layout
             ]
-        taken = {file.resolve() for file in self._files}
+        inputs, taken = {file.resolve() for file in self._files}, set()
         for path in paths:
+            if path.resolve() in inputs:
+                raise ValueError(f"{path} is an input; choose another place for the results")
             if path.resolve() in taken:
-                raise ValueError(f"{path} is an input, or two inputs would both be written to it")
+                raise ValueError(f"two inputs would both be written to {path}; rename one, or read them separately")
             taken.add(path.resolve())
             check_new_file(path, overwrite)
 

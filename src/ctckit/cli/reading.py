@@ -35,6 +35,7 @@ from ctckit.cli.options import (
 )
 from ctckit.cli.searching import Search
 from ctckit.cli.status import USER_ERROR
+from ctckit.text.direction import scanned
 
 if TYPE_CHECKING:
     from ctckit.cli.output import Reading
@@ -268,6 +269,7 @@ def tune(
     lines = progress.read(data, split, [recognizer._model.input], progress.Skipped(), workers, root=root)
     with progress.bar("reading") as update:
         scores, texts = evaluation.scores_and_texts(recognizer, lines, update)
+    texts = [scanned(text, recognizer._model.input.direction) for text in texts]
     tuned, vocabulary = decoder.tune(scores, texts), recognizer.vocabulary
     print(f"--lm-weight {tuned.lm_weight:g} --word-bonus {tuned.word_bonus:g}")
     greedy = [vocabulary.decode(ctckit.greedy_decode(each, blank=vocabulary.blank).ids) for each in scores]

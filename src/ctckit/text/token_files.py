@@ -7,10 +7,11 @@ from typing import Any
 
 _SURE_BLANKS, _LIKELY_BLANKS = ("<blk>", "<blank>", "<ctc>"), ("<pad>", "[pad]")
 _INDEXED = re.compile(r"[ \t]{0,20}?([^ \t]+|[ \t])[ \t]+(-?[\d.]+(?:e[-+]?\d+)?)[ \t]*")
+_INDEX_FIRST = re.compile(r" {0,20}(\d+)[ \t]{1,20}([^ \t]+|[ \t])[ \t]{0,20}")
 
 
-def parse(text: str, must_be_json: bool, language: str | None, may_have_scores: bool) -> list[str]:
-    """`may_have_scores` lets SentencePiece's own list through, which has no blank."""
+def parse(text: str, must_be_json: bool, language: str | None, lacks_blank: bool) -> list[str]:
+    """`lacks_blank` lets SentencePiece's own list of scores through, and indices that begin at 1."""
     if must_be_json or re.match(r'\s*[\[{]\s*"[^"\r\n]*"\s*[,:\]]', text):
         return _from_json(json.loads(text), language)
     if language is not None:
@@ -19,16 +20,20 @@ def parse(text: str, must_be_json: bool, language: str | None, may_have_scores: 
     rows = [row for row in re.split(r"[\r\n]+", text) if row]
     pairs = [(match[1], match[2]) for match in map(_INDEXED.fullmatch, rows) if match]
     lone = [row for row in rows if row.strip(" \t") and not _INDEXED.fullmatch(row)]
+    after = [match[2] for at, row in enumerate(rows) if (match := _INDEX_FIRST.fullmatch(row)) and match[1] == str(at)]
+    if lone and len(after) == len(rows) > 1:
+        return after
     if len(pairs) < 2 or 2 * len(lone) > len(pairs):
         return [row.strip(" \t") or row[0] for row in rows]
     if not all(number.isdecimal() for _, number in pairs) and not lone:
-        if may_have_scores:
+        if lacks_blank:
             return [token for token, _ in pairs]
         raise ValueError("each line has a score after its token, as in SentencePiece's list; say add_blank")
     # Some writers' line for the space has only the separator before its index, and editors trim even that.
     if len(lone) > 1 or (lone and not lone[0].strip().isdecimal()):
         raise ValueError(f"most lines are a token and its index, but {lone[-1][:40]!r} is not")
-    return _by_index([(token, int(number)) for token, number in pairs + [(" ", row) for row in lone]])
+    numbered = [(token, int(number)) for token, number in pairs + [(" ", row) for row in lone]]
+    return _by_index(numbered, int(lacks_blank and min(index for _, index in numbered) == 1))
 
 
 def _from_json(content: Any, language: str | None) -> list[str]:
@@ -59,8 +64,8 @@ def in_order(tokens: Iterable[str] | Mapping[str, int]) -> list[str]:
     return _by_index(list(tokens.items())) if isinstance(tokens, Mapping) else list(tokens)
 
 
-def _by_index(pairs: list[tuple[str, int]]) -> list[str]:
-    if missing := set(range(len(pairs))) - {index for _, index in pairs}:
+def _by_index(pairs: list[tuple[str, int]], first: int = 0) -> list[str]:
+    if missing := set(range(first, first + len(pairs))) - {index for _, index in pairs}:
         raise ValueError(f"no token has index {min(missing)}")
     return [token for token, _ in sorted(pairs, key=lambda pair: pair[1])]
 

@@ -65,9 +65,10 @@ class Paddle:
         height = height if isinstance(height, int) and height > 0 else _PADDLE_HEIGHT
         frames, classes = self._probabilities(np.zeros((_PADDLE_WIDTH, 3 * height), np.uint8)).shape
         # Its blank comes first, and most models add a space at the end.
-        fitting = {tuple(each) for each in _dictionaries(metadata, path) if classes - len(each) in (1, 2)}
-        if len(fitting) != 1:
-            raise ValueError(f"put its dictionary, of {classes - 2} lines, beside it as {path.stem}.txt")
+        found = list(_dictionaries(metadata, path))
+        if len(fitting := {tuple(each) for each in found if classes - len(each) in (1, 2)}) != 1:
+            present = f"; the lists there now have {', '.join(str(len(each)) for each in found[:9])}" * bool(found)
+            raise ValueError(f"put its dictionary, of {classes - 2} lines, beside it as {path.stem}.txt{present}")
         self.vocabulary = Vocabulary(["<blank>", *fitting.pop(), " "][:classes])
         direction = main_direction(token for token in self.vocabulary.tokens if not token.isascii())
         self.input: Input = ColourLines(height, False, direction, round(_PADDLE_WIDTH / frames))

@@ -7,6 +7,7 @@ import math
 import os
 import shutil
 import subprocess
+import warnings
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -105,6 +106,8 @@ def open_line(path: Path) -> Image.Image:
         and (min(image.size) >= 1000 or framing.count_rows(images.eight_bits(image)) >= 5)
     ):
         raise ValueError("this looks like a page and not one line; pass --page, or its PAGE XML or ALTO file")
+    if path.suffix.lower() in (".tif", ".tiff") and numbered_names(path):
+        warnings.warn(f"only the first page of {path} is read; --page reads them all", stacklevel=1)
     return image
 
 

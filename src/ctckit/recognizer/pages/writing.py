@@ -23,6 +23,7 @@ from ctckit.text.unicode import printable
 _ALTO = "http://www.loc.gov/standards/alto/ns-v4#"
 _PAGE = "http://schema.primaresearch.org/PAGE/gts/pagecontent/2019-07-15"
 _XHTML = "http://www.w3.org/1999/xhtml"
+_TAG_OF_LETTERS = re.compile(r"\s?\b[\w-]+ ?\{[^{}]*\boffset:[^{}]*\}")  # Transkribus's, which counts in the old text
 
 
 class ReadLine(NamedTuple):
@@ -92,7 +93,7 @@ def _root(namespace: str, name: str) -> Element:
 
 
 def _serialized(root: Element, doctype: str | None = None) -> str:
-    text = etree.tostring(root, encoding="unicode", pretty_print=True, doctype=doctype)
+    text = etree.tostring(root.getroottree(), encoding="unicode", pretty_print=True, doctype=doctype)
     return f'<?xml version="1.0" encoding="UTF-8"?>\n{text}'
 
 
@@ -183,6 +184,8 @@ def page_xml(read: ReadPage) -> str:
     is_kept = read.page.format == "page" and not re.search("/20(09|10)-", read.page.root.tag)
     root, *elements = [read.page.root, *(line.element for line in read.page.lines)] if is_kept else _new_page_xml(read)
     for element, line in zip(elements, read.lines, strict=True):
+        if "custom" in element.attrib and element.findtext("{*}TextEquiv/{*}Unicode") != line.text:
+            element.set("custom", _TAG_OF_LETTERS.sub("", element.get("custom")).strip())
         _emptied(element, "Word", "TextEquiv")
         later = [child for child in element if name_of(child) in ("TextStyle", "UserDefined", "Labels")]
         for number, word in enumerate(line.words, 1):
