@@ -5,6 +5,7 @@ import copy
 import pytest
 import torch
 from torch.nn import functional
+from torch.nn.utils import parametrizations, parametrize
 from torch.testing import assert_close
 
 import ctckit
@@ -47,6 +48,29 @@ def test_what_torch_lacks_is_not_restored(module, setting):
     with pytest.raises(ValueError, match=f"special has {setting}"):
         ctckit.restore(model)
     assert type(model["plain"]) is LSTM
+
+
+def test_parametrized_layers_are_switched_both_ways():
+    stock, x = parametrizations.weight_norm(torch.nn.LSTM(3, 5), "weight_hh_l0"), torch.randn(4, 2, 3)
+    model = ctckit.accelerate(copy.deepcopy(stock))
+    assert isinstance(model, LSTM) and not isinstance(stock, LSTM)
+    assert_close(*[torch.autograd.grad(each(x)[0].sum(), list(each.parameters())) for each in (model, stock)])
+    assert type(parametrize.remove_parametrizations(ctckit.restore(model), "weight_hh_l0")) is torch.nn.LSTM
+    assert_close(model(x), stock(x))
+
+
+@pytest.mark.parametrize("kind", [torch.nn.LSTM, torch.nn.GRU])
+def test_the_output_may_be_changed_in_place_as_torchs_on_the_cpu(kind):
+    stock, x = kind(3, 5, 2, bidirectional=True).double(), torch.randn(4, 2, 3, dtype=float)
+    models = stock, ctckit.accelerate(copy.deepcopy(stock))
+    assert_close(*[torch.autograd.grad(each(x)[0].relu_().sum(), list(each.parameters())) for each in models])
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+@pytest.mark.parametrize("module", [LSTM(1, 1), GRUCell(1, 1), CTCLoss()], ids=str)
+def test_scripting_names_the_remedy(module):
+    with pytest.raises(NotImplementedError, match=r"ctckit\.restore"):
+        torch.jit.script(torch.nn.Sequential(module))
 
 
 def test_accelerate_warns_only_if_it_finds_nothing(recwarn):

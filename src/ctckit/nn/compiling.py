@@ -9,8 +9,15 @@ import importlib.machinery
 import sys
 from collections.abc import Sequence
 from types import ModuleType
+from typing import NoReturn
 
 _BUILDER = "torch._dynamo.variables.builder"
+
+
+def refuse_script(module: object) -> NoReturn:
+    """As `__prepare_scriptable__`, which `torch.jit.script` calls before it reads any source."""
+    name = type(module).__name__
+    raise NotImplementedError(f"torch.jit.script cannot compile ctckit's {name}; call ctckit.restore(model) first")
 
 
 def allow_tracing(ours: type) -> None:

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from ctckit.loss import ctc_loss
+from ctckit.nn.compiling import refuse_script
 from ctckit.runtime.arrays import Integers
 from ctckit.transducer import transducer_loss
 
@@ -21,6 +22,7 @@ class CTCLoss(torch.nn.CTCLoss):
     merge_repeated = True
     max_target_length: int | None = None
     delay_penalty = 0.0
+    __prepare_scriptable__ = refuse_script
 
     def __init__(
         self,

@@ -11,7 +11,7 @@ from torch.nn.utils.rnn import PackedSequence, pack_padded_sequence, pad_packed_
 
 from ctckit.frontends.torch.gate import dense, in_forward_mode, is_plain, is_watched
 from ctckit.frontends.torch.rnn import run_stack
-from ctckit.nn.compiling import allow_tracing
+from ctckit.nn.compiling import allow_tracing, refuse_script
 from ctckit.rnn.layer import ACTIVATIONS, Activations, Cell, Form, Settings
 from ctckit.runtime.arrays import Integers
 from ctckit.runtime.frontends import refuse_packed
@@ -62,6 +62,7 @@ class Recurrent(torch.nn.Module):
     candidate_activation = "tanh"
     state_activation = "tanh"
     output_gate_activation: str | None = None
+    __prepare_scriptable__ = refuse_script
 
     def _extras(self) -> list[str]:
         """The settings that torch's module lacks."""

@@ -6,6 +6,7 @@ from typing import TypeVar
 
 import torch
 from torch import Tensor
+from torch.nn.utils.parametrize import is_parametrized, type_before_parametrizations
 
 from ctckit.frontends.torch import ctc_loss, gate
 from ctckit.lattice.targets import Labelling
@@ -24,15 +25,16 @@ def accelerate(model: Model) -> Model:
     """Turns every `torch.nn.LSTM`, `LSTMCell`, `GRU`, `GRUCell` and `CTCLoss` in `model` into ours, in place.
 
     Each module stays the same object, so its parameters, its hooks and any optimiser carry on. Subclasses are
-    left alone, since they may compute something else. It returns `model`, and warns if it finds nothing.
+    left alone, since they may compute something else. It returns `model`, and warns if it finds nothing. Our `CTCLoss`
+    normalises its scores; if yours are not log-probabilities on purpose, set its `normalize` to False.
 
     Example:
         >>> type(accelerate(torch.nn.Sequential(torch.nn.LSTM(4, 8)))[0])
         <class 'ctckit.nn.lstm.LSTM'>
     """
     for module in model.modules():
-        if type(module) in _OURS:
-            module.__class__ = _OURS[type(module)]
+        if type_before_parametrizations(module) in _OURS:
+            _convert(module, _OURS)
     if not any(isinstance(module, tuple(_STOCK)) for module in model.modules()):
         names = ", ".join(kind.__name__ for kind in _OURS)
         advice = "if it calls F.ctc_loss, as Hugging Face's models do, use ctckit.patch_torch()"
@@ -48,15 +50,21 @@ def restore(model: Model) -> Model:
     Raises:
         ValueError: If a module has a setting that torch's lacks, such as peepholes. Nothing is changed then.
     """
-    ours = {name: module for name, module in model.named_modules() if type(module) in _STOCK}
+    ours = {name: each for name, each in model.named_modules() if type_before_parametrizations(each) in _STOCK}
     for name, module in ours.items():
         if extras := module._extras():
             raise ValueError(f"{name or 'the model'} has {', '.join(extras)}, which torch's own module lacks")
     for module in ours.values():
-        module.__class__ = _STOCK[type(module)]
+        _convert(module, _STOCK)
         if isinstance(module, torch.nn.RNNBase):
             module._init_flat_weights()  # cuDNN wants them side by side
     return model
+
+
+def _convert(module: torch.nn.Module, classes: dict[type, type]) -> None:
+    """A parametrized module has a subclass of its own, which holds a property for each such weight."""
+    kind, own = classes[type_before_parametrizations(module)], type(module)
+    module.__class__ = type(own.__name__, (kind,), dict(vars(own))) if is_parametrized(module) else kind
 
 
 def patch_torch() -> contextlib.AbstractContextManager[object]:

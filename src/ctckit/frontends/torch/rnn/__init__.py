@@ -102,7 +102,9 @@ class _Direct(torch.autograd.Function):
     def forward(ctx: Context, *arguments: Any) -> tuple[Tensor, ...]:
         *tensors, (call, addresses) = arguments
         ctx.call, results = call, call.forward(addresses, True)
-        ctx.save_for_backward(*tensors, results.output, results.saved, *operators.watched([call.lengths]))
+        # On the CPU, most of torch's layers let their caller change the output in place.
+        output = results.output.clone() if results.output.is_cpu else results.output
+        ctx.save_for_backward(*tensors, output, results.saved, *operators.watched([call.lengths]))
         ctx.set_materialize_grads(False)
         return tuple(results)
 
