@@ -4,6 +4,7 @@ import math
 from typing import Any
 
 import jax
+import numpy as np
 from flax import nnx
 from jax import numpy as jnp
 
@@ -27,6 +28,11 @@ def _described(cell: Any) -> tuple[dict[str, Array], dict[str, Any] | None]:
         raise NotImplementedError(
             f"ctckit runs flax's LSTMCell, OptimizedLSTMCell and GRUCell, not {type(cell).__name__}"
         )
+    for layer in inputs + hiddens:
+        if type(layer) is not nnx.Linear or layer.dot_general is not jax.lax.dot_general:
+            raise NotImplementedError(
+                f"ctckit reads a cell's kernels and biases alone, so it cannot run this {type(layer).__name__}"
+            )
     weights = {}
     for side, layers in (("ih", inputs), ("hh", hiddens)):
         weights[f"w_{side}"] = jnp.concatenate([layer.kernel[...].T for layer in layers])
@@ -48,7 +54,7 @@ def _run(
     """One layer, or two as the two directions. Returns the last carries, and the outputs in the inputs' order."""
     inputs = jnp.asarray(inputs)
     batch, steps = (inputs.shape[1:-1], len(inputs)) if time_major else (inputs.shape[:-2], inputs.shape[-2])
-    sequences, cell = math.prod(batch), layers[0].cell
+    sequences, cell, units = math.prod(batch), layers[0].cell, layers[0].cell.hidden_features
     described, carries = [_described(layer.cell) for layer in layers], list(carries)
     for index, layer in enumerate(layers):
         if carries[index] is None:
@@ -59,9 +65,9 @@ def _run(
     def joined(*parts: Array) -> Array:
         return (jnp.stack(parts) if len(parts) == 2 else parts[0]).astype(cell.dtype or parts[0].dtype)
 
-    state = jax.tree.map(lambda *parts: joined(*[part.reshape(sequences, -1) for part in parts]), *carries)
+    state = jax.tree.map(lambda *parts: joined(*[part.reshape(sequences, units) for part in parts]), *carries)
     given = jax.tree.map(joined, *[weights for weights, _ in described])
-    given |= {"lengths": None if lengths is None else jnp.reshape(jnp.asarray(lengths), sequences), "reverse": reverse}
+    given |= {"lengths": _flat(lengths, batch), "reverse": reverse}
     x = joined(inputs.reshape(*((steps, sequences) if time_major else (sequences, steps)), inputs.shape[-1]))
     x = x if cell.dtype else x.astype(jnp.result_type(x, given["w_ih"]))
     if (activations := described[0][1]) is None:
@@ -69,9 +75,14 @@ def _run(
     else:
         outputs, (h, c) = lstm(x, **given, **activations, state=state[::-1], batch_first=not time_major)
         last = c, h
-    last = jax.tree.map(lambda each: each.reshape(len(layers), *batch, cell.hidden_features), last)
+    dtype = jnp.result_type(outputs, jax.tree.leaves(carries)[0])  # a wider carry widens what flax's cells return
+    last = jax.tree.map(lambda each: each.reshape(len(layers), *batch, units).astype(dtype), last)
     carries = [jax.tree.map(lambda each, index=index: each[index], last) for index in range(len(layers))]
-    return carries, outputs.reshape(*inputs.shape[:-1], outputs.shape[-1])
+    return carries, outputs.reshape(*inputs.shape[:-1], outputs.shape[-1]).astype(dtype)
+
+
+def _flat(lengths: Array, batch: tuple[int, ...]) -> Array:
+    return None if lengths is None else jnp.broadcast_to(jnp.asarray(lengths), batch or np.shape(lengths)).ravel()
 
 
 def _chosen(module: object, **given: bool | None) -> list[bool]:
@@ -100,10 +111,9 @@ class RNN(nnx.RNN):
         (carry,), outputs = _run([self], inputs, [initial_carry], seq_lengths, rngs, time_major, reverse)
         if reverse and not keep_order:
             by_step = outputs if time_major else jnp.moveaxis(outputs, -2, 0)
-            lengths = None if seq_lengths is None else jnp.ravel(jnp.asarray(seq_lengths))
-            by_step = sequence_reverse(by_step.reshape(len(by_step), -1, by_step.shape[-1]), lengths).reshape(
-                by_step.shape
-            )
+            steps, *batch, units = by_step.shape
+            flat = by_step.reshape(steps, math.prod(batch), units)
+            by_step = sequence_reverse(flat, _flat(seq_lengths, tuple(batch))).reshape(by_step.shape)
             outputs = by_step if time_major else jnp.moveaxis(by_step, 0, -2)
         return (carry, outputs) if return_carry else outputs
 

@@ -41,7 +41,7 @@ def _lengths(name: str, paddings: Array, shape: tuple[int, ...]) -> Array:
     if paddings.shape != shape or len(shape) != 2:
         raise ValueError(f"{name} must have the two axes of what it pads, {list(shape)}, not {list(paddings.shape)}")
     lengths = (paddings == 0).sum(1)
-    is_suffix = (paddings == (numpy.arange(shape[1]) >= lengths[:, None])).all(1)
+    is_suffix = (paddings == (numpy.arange(shape[1])[None] >= lengths[:, None])).all(1)
     if numpy is np and not is_suffix.all():
         raise ValueError(f"{name} of sequence {is_suffix.argmin()} must be zeros and then ones")
     return numpy.where(is_suffix, lengths, -1)

@@ -171,6 +171,10 @@ class Stack:
         check_floats("input", dtype)
         self.dtype, self.form, names, cell = dtype, form, form.names, form.settings.cell
         projection, units = shapes[len(form.kinds) - 1] if "projection" in form.kinds else (0, shapes[1][-1])
+        if not projection and shapes[1][0] != cell.gates * units:  # every other shape follows from this one
+            raise ValueError(
+                f"the {cell.name.upper()}'s hidden weights must be shaped ({cell.gates} * H, H), not {tuple(shapes[1])}"
+            )
         self.layers: list[Layer] = []
         self.gradient_size, self.gradient_offsets = 0, list[dict[str, int]]()
         self.gradient_views = []  # for each parameter its shape, strides and offset

@@ -28,7 +28,9 @@ def test_optax_ctc_loss():
     both = [
         jax.value_and_grad(lambda *a, f=f: f(*a, blank_id=4) @ jnp.arange(1.0, 4)) for f in (ctc_loss, optax.ctc_loss)
     ]
-    assert_close(jax.jit(both[0])(logits, *given), both[1](logits, *given))
+    with jax.numpy_rank_promotion("raise"):
+        got = jax.jit(both[0])(logits, *given)
+    assert_close(got, both[1](logits, *given))
     assert ctc_loss(logits[:, :3], paddings[0][:, :3], *given[1:], blank_id=4)[0] == 1e5
     paddings[0][2, 1] = 1
     assert np.isnan(jax.jit(ctc_loss, static_argnames="blank_id")(logits, *given, blank_id=4)).tolist() == [
@@ -85,12 +87,27 @@ def test_flax_bidirectional(second):
     )
 
 
+@pytest.mark.parametrize("kind", [nnx.OptimizedLSTMCell, nnx.GRUCell])
+@pytest.mark.parametrize("param_dtype", [jnp.float32, jnp.bfloat16])
+def test_mixed_precision_returns_flaxs_types(kind, param_dtype):
+    mixed = cell(kind, dtype=jnp.bfloat16, param_dtype=param_dtype, recurrent_kernel_init=nnx.initializers.normal(0.3))
+    layers = [module(mixed, return_carry=True) for module in (flax.RNN, nnx.RNN)]
+    ours, theirs = (jax.tree.leaves(layer(normal(2, 5, 3))) for layer in layers)
+    assert [each.dtype for each in ours] == [each.dtype for each in theirs]
+    assert_allclose(ours[-1].astype("float32"), theirs[-1].astype("float32"), atol=0.03)
+
+
 def test_other_batch_shapes_types_and_cells():
     ours, theirs = (module(cell(nnx.LSTMCell, activation_fn=jax.nn.relu)) for module in (flax.RNN, nnx.RNN))
     for x in (normal(5, 3), normal(2, 2, 5, 3)):
         assert_close(ours(x, return_carry=True, reverse=True), theirs(x, return_carry=True, reverse=True))
-    assert flax.RNN(cell(nnx.GRUCell, dtype=jnp.bfloat16))(normal(2, 5, 3)).dtype == jnp.bfloat16
+    x, one_length = normal(2, 5, 3), {"seq_lengths": jnp.array([3]), "reverse": True}
+    assert_close(ours(x, **one_length)[:, :3], theirs(x, **one_length)[:, :3])
+    assert ours(x[:0], reverse=True).shape == (0, 5, 4)
+    adapted = cell(nnx.GRUCell)
+    adapted.dense_i = nnx.LoRALinear(3, 12, lora_rank=2, rngs=nnx.Rngs(0))
     for other, message in (
+        (adapted, "cannot run this LoRALinear"),
         (cell(nnx.SimpleCell), "not SimpleCell"),
         (cell(nnx.GRUCell, gate_fn=jnp.tanh), "usual activations"),
     ):

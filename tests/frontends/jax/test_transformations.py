@@ -102,6 +102,42 @@ def test_other_derivatives_are_refused():
         jax.jvp(lambda x: model(weights, x, *rest), (x,), (x,))
 
 
+def test_a_loss_that_comes_with_its_gradient_is_not_silently_constant():
+    x = jnp.ones((1, 3, 2, 4))
+    for loss, scores in ((ctckit.ctc_loss_and_grad, x[0, :, 0]), (ctckit.transducer_loss_and_grad, x)):
+        with pytest.raises(NotImplementedError, match="comes with its gradient"):
+            jax.grad(lambda x, loss=loss: loss(x, [[1]])[0].sum())(scores)
+
+
+def test_strict_promotion_is_the_callers_affair():
+    weights, x, targets, lengths = problem()
+
+    def everything(x, targets, lengths):
+        scores = ctckit.jax.lstm(x, *weights, lengths=lengths, batch_first=True)[0].swapaxes(0, 1)
+        loss = ctckit.ctc_loss(scores, targets.ravel(), lengths, jnp.full(4, 2))
+        tokens = ctckit.greedy_decode(scores, lengths, allowed=targets[0])
+        return loss, (tokens, ctckit.forced_align(scores, targets, lengths), ctckit.sequence_last(scores, lengths))
+
+    both = jax.value_and_grad(everything, has_aux=True), jax.value_and_grad(model)
+    want = both[0](x, targets, lengths), both[1](weights, x, targets, lengths)
+    with jax.numpy_rank_promotion("raise"), jax.numpy_dtype_promotion("strict"):
+        got = jax.jit(both[0])(x, targets, lengths), jax.jit(both[1])(weights, x, targets, lengths)
+    assert_close(got, want)
+
+
+def test_traced_targets_end_to_end_may_have_a_tail():
+    x, loss = problem()[1].swapaxes(0, 1), jax.jit(functools.partial(ctckit.ctc_loss, reduction="none"))
+    want = ctckit.ctc_loss(x, [[1, 2], [], [2], [1]], reduction="none")
+    assert_close(loss(x, jnp.array([1, 2, 2, 1, 0, 0]), None, jnp.array([2, 0, 1, 1])), want)
+    assert np.isnan(loss(x, jnp.array([1, 2, 2, 1]), None, jnp.array([2, -1, 1, 1]))).tolist() == [False, *[True] * 3]
+
+
+def test_export_as_the_manual_gives_it():
+    loss, x = jax.jit(lambda x: ctckit.ctc_loss(x, [1])), problem()[1][0]
+    check = jax.export.DisabledSafetyCheck.custom_call("ctckit_cpu")
+    assert_close(jax.export.export(loss, platforms=["cpu"], disabled_checks=[check])(x).call(x), loss(x))
+
+
 def test_concrete_arrays_are_read_on_the_host():
     scores, vocabulary = 9 * jnp.eye(4, dtype="bfloat16")[jnp.array([2, 1, 3])], ctckit.Vocabulary("_ ab")
     assert ctckit.BeamDecoder(vocabulary).decode(scores)[0].text == "a b"
@@ -127,7 +163,9 @@ def test_concrete_arrays_are_read_on_the_host():
         (lambda x: ctckit.transducer_loss(x[None], [[1, 2]]), ValueError, "sequence 0"),
         (lambda x: ctckit.sequence_mask(x, [1, 1], inplace=True), TypeError, "cannot be masked in place"),
         (lambda x: ctckit.jax.gru(x, x[:3, 0], x[:3, :1, 0], state=x), ValueError, r"state must be shaped \(2, 1\)"),
-        (lambda x: ctckit.jax.lstm(x, x[:3, 0], x[:3, :1, 0]), ValueError, r"must be shaped \(4, 3\)"),
+        (lambda x: ctckit.jax.lstm(x, x[:3, 0], x[:4, :1, 0]), ValueError, r"must be shaped \(4, 3\)"),
+        (lambda x: ctckit.jax.lstm(x, x[:4, 0].T, x[:4, :1, 0].T), ValueError, r"shaped \(4 \* H, H\), not \(1, 4\)"),
+        (lambda x: jax.jit(ctckit.ctc_loss)(x, [[1], [1, 2]]), ValueError, "targets has rows of unequal length"),
         (lambda x: ctckit.jax.lstm(x, x[0], x[0], gate_activation="gelu"), ValueError, "gate_activation must be"),
     ],
 )

@@ -165,11 +165,13 @@ def test_a_bad_traced_value_marks_its_sequence_alone(on, argument, value):
             ctckit.ctc_loss(logits, targets, frames, lengths),
         )
         others = ctckit.transducer_loss(joined, targets, frames, lengths, reduction="none")
-        output = ctckit.jax.gru(logits, jnp.ones((6, 5)), jnp.ones((6, 2)), lengths=frames)[0].sum((0, 2))
+        output, h = ctckit.jax.gru(logits, jnp.ones((6, 5)), jnp.ones((6, 2)), lengths=frames)
         by_sequence = losses, others, abs(gradient).sum((0, 2)), alignment.scores, alignment.tokens.lengths
-        return total, jnp.stack([*by_sequence, ctckit.greedy_decode(logits, frames).lengths, output], 1)
+        return total, jnp.stack(
+            [*by_sequence, ctckit.greedy_decode(logits, frames).lengths, output.sum((0, 2)), h.sum(1)], 1
+        )
 
     (total, got), (_, want) = everything(*bad), everything(*good)
-    expected = [np.nan, np.nan, 0, -np.inf, -1, *([-1, np.nan] if argument == 2 else want[0, 5:])]
+    expected = [np.nan, np.nan, 0, -np.inf, -1, *([-1, np.nan, np.nan] if argument == 2 else want[0, 5:])]
     np.testing.assert_array_equal(got, [expected, want[1]])
     assert np.isnan(total) and np.isfinite(want).all()

@@ -25,7 +25,9 @@ def dense(name: str, array: Array) -> Array:
 
 def to_numpy(name: str, array: Array) -> np.ndarray:
     if isinstance(array, jax.core.Tracer):
-        raise NotImplementedError(f"{name} is read on the host here, which a trace cannot record")
+        raise NotImplementedError(
+            f"{name} is read on the host here, which a trace cannot record; is every array of this call JAX's?"
+        )
     return np.asarray(array.astype("float32") if array.dtype == jnp.bfloat16 else array)
 
 
@@ -42,11 +44,12 @@ def is_unread(values: object) -> bool:
 
 @contextlib.contextmanager
 def beside(array: Array) -> Iterator[None]:
-    """Around a public call, whose kernels are then those of the array's platform."""
+    """Around a public call, whose kernels are then those of the array's platform, with JAX's usual promotions."""
     if any(jax.typeof(array).sharding.spec):
         raise NotImplementedError("an array that is sharded over an explicit axis must be passed inside jax.shard_map")
+    own = contextlib.nullcontext() if _device_of(array) is None else jax.default_device(_device_of(array).platform)
     try:
-        with contextlib.nullcontext() if _device_of(array) is None else jax.default_device(_device_of(array).platform):
+        with own, jax.numpy_rank_promotion("allow"), jax.numpy_dtype_promotion("standard"):
             yield
     except TypeError as error:
         if "forward-mode" in str(error):
@@ -58,6 +61,8 @@ def as_int32(name: str, values: Any) -> Any:
     """A fraction, or a number too large, becomes a value that no length or label can have."""
     if not is_unread(values):
         return checks.whole_numbers(name, values).clip(-NOT_WHOLE, NOT_WHOLE).astype(np.int32)
+    if isinstance(values, list | tuple) and len({jnp.asarray(row).shape for row in values}) > 1:
+        raise ValueError(f"{name} has rows of unequal length; pad them into one array before they are traced")
     values = jax.lax.stop_gradient(jnp.asarray(values))
     if jnp.issubdtype(values.dtype, jnp.floating):
         return jnp.where(values == jnp.trunc(values), values.astype("int32"), NOT_WHOLE)

@@ -1,7 +1,7 @@
 """The CTC and transducer losses."""
 
 import functools
-from typing import Any
+from typing import Any, NoReturn
 
 import jax
 from jax import Array
@@ -30,7 +30,18 @@ def ctc_loss(logits: Array, labelling: Labelling, options: Options) -> Array:
 def ctc_loss_and_grad(logits: Array, labelling: Labelling, options: Options, posteriors: bool) -> tuple[Array, Array]:
     with beside(logits):
         labelling = _ctc_rules(logits, options).read(labelling)
-        return _ctc_loss(jax.lax.stop_gradient(logits), labelling, _static(options), posteriors)
+        logits = jax.lax.stop_gradient(logits) if posteriors else _underived(logits)
+        return _ctc_loss(logits, labelling, _static(options), posteriors)
+
+
+def _refuse_derivative(*_: object) -> NoReturn:
+    raise NotImplementedError(
+        "a loss that comes with its gradient cannot be differentiated; call ctc_loss or transducer_loss under jax.grad"
+    )
+
+
+_underived = jax.custom_jvp(lambda scores: scores)  # stop_gradient would make a model silently learn nothing
+_underived.defjvp(_refuse_derivative)
 
 
 def _static(options: Any) -> Any:
@@ -74,7 +85,8 @@ def transducer_loss(logits: Array, timing: Any, labelling: Labelling, options: T
 
 
 def transducer_loss_and_grad(logits: Array, timing: Any, labelling: Labelling, options: TransducerOptions) -> tuple:
-    return _begin_transducer(*jax.lax.stop_gradient((logits, timing)), labelling, options, True)
+    logits, timing = _underived((logits, timing))
+    return _begin_transducer(logits, timing, labelling, options, True)
 
 
 def _transducer_rules(logits: Array, options: TransducerOptions) -> Rules:

@@ -64,9 +64,10 @@ def _layer(x: Array, weights: list, states: list, lengths: Any, batch_first: boo
     arrays += [each[direction] for direction in range(form.directions) for each in present.values()]
     arrays = [None if each is None else each.astype(real if i == 2 else computed) for i, each in enumerate(arrays)]
     lengths, is_bad = guarded(lengths, len(x))
-    output, *finals = _recur(form, devices.varying_as(arrays, [*arrays, lengths]), lengths)
-    output = output if lengths is None else jnp.where(is_bad[:, None], jnp.nan, output)
-    finals = [each if is_pair else each[0] for each in finals if each is not None]
+    found = _recur(form, devices.varying_as(arrays, [*arrays, lengths]), lengths)
+    results = [each for each in found if each is not None]
+    output, *finals = results if lengths is None else [jnp.where(is_bad[:, None], jnp.nan, each) for each in results]
+    finals = [each if is_pair else each[0] for each in finals]
     return tuple([each.astype(dtype) for each in (output.swapaxes(0, 1) if batch_first else output, *finals)])
 
 
