@@ -35,7 +35,6 @@ from ctckit.cli.options import (
 )
 from ctckit.cli.searching import Search
 from ctckit.cli.status import USER_ERROR
-from ctckit.text.direction import scanned
 
 if TYPE_CHECKING:
     from ctckit.cli.output import Reading
@@ -261,6 +260,7 @@ def tune(
     from ctckit.cli import progress
     from ctckit.recognizer import Recognizer
     from ctckit.recognizer.training import evaluation
+    from ctckit.text.direction import scanned
 
     recognizer = Recognizer.load(model, device, language=language)
     decoder = Search(lm, beam, hotwords, hotwords_file, hotword_weight, lexicon).decoder(recognizer, model)

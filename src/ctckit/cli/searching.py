@@ -5,7 +5,6 @@ import warnings
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from ctckit.text.direction import scanned
 from ctckit.text.unicode import text_lines
 
 if TYPE_CHECKING:
@@ -34,6 +33,7 @@ class Search(NamedTuple):
         """With the language model that `model` carries, unless another is named. None means greedy decoding."""
         from ctckit.beam import HOTWORD_WEIGHT, BeamDecoder, carried
         from ctckit.recognizer.models.pretrained import Pretrained
+        from ctckit.text.direction import scanned
 
         is_asked = self.lm or self.beam_size or self.hotwords or self.hotwords_file or self.lexicon or self.nbest > 1
         if self.greedy:
@@ -60,6 +60,7 @@ class Search(NamedTuple):
 
 def _read_lexicon(path: Path, direction: str | None) -> "Lexicon":
     from ctckit.beam.lexicon import read_file
+    from ctckit.text.direction import scanned
 
     if not (entries := read_file(path)):
         raise ValueError(f"{path} has no words")
