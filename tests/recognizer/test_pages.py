@@ -209,6 +209,12 @@ def translucent(image):
     return Image.fromarray(np.dstack([0 * np.asarray(image)] * 3 + [(0.45 * (255 - np.asarray(image))).astype("u1")]))
 
 
+def crowded(image):
+    """With half of another line above it and below, as a loose crop has."""
+    levels, half = np.asarray(image), image.height // 2
+    return Image.fromarray(np.vstack([levels[-half:, ::-1], levels, levels[:half, ::-1]]))
+
+
 SPOILED = {
     "margins": lambda image: ImageOps.expand(image, (150, 60, 20, 2 * image.height), 255),
     "skew": lambda image: image.rotate(2, Image.Resampling.BICUBIC, True, fillcolor=255),
@@ -222,6 +228,14 @@ SPOILED = {
 @pytest.mark.parametrize("name", SPOILED)
 def test_a_spoiled_line_reads_like_a_clean_one(name):
     assert Recognizer.load(FRAMED_MODEL).recognize(SPOILED[name](Image.open(LINE).convert("L")))[0].text == TEXT
+
+
+@pytest.mark.parametrize("gap", [1, 2, 4])
+def test_bits_of_the_neighbouring_lines_are_not_read(gap):
+    line = Image.open(LINE).convert("L")
+    inked = np.flatnonzero((np.asarray(line) < 128).any(1))
+    tight = line.crop((0, inked[0] - gap, line.width, inked[-1] + 1 + gap))
+    assert Recognizer.load(FRAMED_MODEL).recognize(crowded(tight))[0].text == TEXT
 
 
 @pytest.mark.slow
@@ -238,6 +252,8 @@ def test_spoiling_real_lines_costs_under_a_point(ocr):
     clean = ctckit.error_rates(texts, recognizer.recognize(images)).cer
     for name, spoil in SPOILED.items():
         assert ctckit.error_rates(texts, recognizer.recognize(list(map(spoil, images)))).cer <= clean + 0.01, name
+    # Where these lines already had bits of their neighbours, they now have two.
+    assert ctckit.error_rates(texts, recognizer.recognize(list(map(crowded, images)))).cer <= clean + 0.05
 
 
 def test_real_pages_read_alike_from_page_xml_and_alto(real_data):

@@ -162,12 +162,16 @@ def _fit_reduced(strip: Image.Image, mask: Image.Image | None, steepest: float, 
     y -= slope * x
     # It starts from the band with most of the ink, so that bits of the neighbouring lines drop out.
     bands = _bands(np.bincount(levels := (y - y.min()).astype(int), weights))[levels]
-    shares = np.bincount(bands, weights) / weights.sum()
-    own = (bands == shares.argmax()) | (shares.max() < 0.45)
+    is_main = bands == np.bincount(bands, weights).argmax()
+    # A lesser band that an edge cuts through is a neighbour, however near. Tall letters' tips have less ink there.
+    profile = np.bincount(rows, minlength=len(darkness))
+    cutting = [edge for edge in (0, len(darkness) - 1) if profile[edge] > profile.max() / 7]
+    may_join = is_main | ~np.isin(bands, bands[np.isin(rows[::step], cutting)])
+    own = is_main if weights[is_main].sum() >= 0.45 * weights[may_join].sum() else may_join
     for _ in range(3):
         middle = float(np.average(y[own], weights=weights[own]))
         spread = float(np.average(abs(y[own] - middle), weights=weights[own])) + 0.01
-        own = abs(y - middle) <= 4 * spread
+        own = may_join & (abs(y - middle) <= 4 * spread)
     height = max(min(_SPREADS * spread, _EXTENTS * float(np.ptp(y[own]))), 8)
     inside = columns[abs(rows + 0.5 - slope * columns - middle) < height / 2]
     left, right = inside.min() - height / 10, inside.max() + 1 + height / 10
