@@ -159,11 +159,16 @@ def test_a_character_model_of_the_training_text_lowers_the_error(command, ocr, t
     data, model = ocr
     with tarfile.open(data) as archive:
         texts = [archive.extractfile(file).read() for file in archive if re.search("/train/.*txt$", file.name)]
+        archive.extractall(tmp_path / "coarse", [file for file in archive if "/test/" in file.name], filter="data")
+    # Sharp lines leave so few errors that the gain is less than what two runs of training differ by.
+    for path in (tmp_path / "coarse").rglob("*.png"):
+        image = Image.open(path).convert("L")
+        image.resize((image.width * 14 // image.height, 14)).save(path)
     (tmp_path / "text").write_bytes(b"\n".join(texts))
     command("lm", tmp_path / "text", "--chars", "--out", tmp_path / "lm.arpa")
-    evaluation = "evaluate", model, data, "--split", "test", "--json"
+    evaluation = "evaluate", model, tmp_path / "coarse", "--json"
     greedy, searched = (json.loads(command(*evaluation, *more).out) for more in ([], ["--lm", tmp_path / "lm.arpa"]))
-    assert searched["cer"] < greedy["cer"]
+    assert searched["cer"] < 0.85 * greedy["cer"]
 
 
 @pytest.mark.parametrize("allocate", [np.empty, torch.empty])
