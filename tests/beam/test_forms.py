@@ -121,18 +121,28 @@ def test_a_list_of_arrays_is_a_batch():
             call()
 
 
+@pytest.mark.parametrize("options", [{}, {"hotwords": ["cab", "a tab"]}, {"lexicon": ["cab", "a"]}], ids=str)
+def test_the_best_of_a_batch_are_those_of_its_sequences(options):
+    rng, decoder = np.random.default_rng(0), BeamDecoder(LETTERS, lm=NgramLM.estimate(TEXT, 2), beam_size=4, **options)
+    arrays = [2 * rng.normal(size=(frames, 9)) for frames in (0, 1, *rng.integers(60, size=30), 2000)]
+    arrays[5] = np.where(np.arange(9) == 5, 0, np.full((3, 9), -np.inf))  # only "d", which the lexicon lacks
+    found = decoder.decode(arrays)
+    assert found == [decoder.decode(each, nbest=2)[:1] for each in arrays]
+    assert bool(found[5]) == ("lexicon" not in options)
+
+
 @pytest.mark.parametrize("tokens", ["_ abc", ["_", "▁a", "b", "▁c▁a", "c"], ["_", "a@@", "b", "c@@", "a"]], ids=str)
 def test_the_best_so_far_is_traced_only_back_to_a_settled_word(tokens, monkeypatch):
     monkeypatch.setattr(search, "_UNSETTLED", 200)
     decoder, scores = BeamDecoder(tokens, hotwords=["ab"]), 2 * np.random.default_rng(0).normal(size=(1500, 5))
-    stream, traced, trace = decoder.stream(), [], search.Searches._trace
+    stream, traced, trace = decoder.stream(), [], search._traced
     for end in range(10, 1501, 10):
         stream.feed(scores[end - 10 : end])
         with monkeypatch.context() as patch:
-            patch.setattr(search.Searches, "_trace", lambda *given: traced.append(trace(*given)) or traced[-1])
+            patch.setattr(search, "_traced", lambda *given: traced.append(trace(*given)) or traced[-1])
             best = stream.best()
         assert end % 70 or best == decoder.decode(scores[:end])[0]
-    assert len(best.ids) > 700 and np.mean([*map(len, traced[-50:])]) < 150
+    assert len(best.ids) > 700 and np.mean([len(path) for path, _ in traced[-50:]]) < 150
 
 
 def test_tuning_finds_better_weights(real_data):

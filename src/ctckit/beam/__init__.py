@@ -258,7 +258,7 @@ class BeamDecoder:
             part = batch._replace(layout=batch.layout[:, first : first + at_once])
             searches = self._searches(len(part.lengths), frames, favoured, first)
             searches.advance(part, True)
-            results += [searches.hypotheses(sequence, nbest) for sequence in range(len(part.lengths))]
+            results += searches.hypotheses(nbest)
         return results
 
     def _favour(self, hotwords: Any, sequences: int) -> Favoured:
@@ -321,7 +321,7 @@ class BeamStream:
         with self._turn:
             self._searches.advance(batches.no_frames(self._dtype or "float32"), True)
             self._is_open = False
-            return self._searches.hypotheses(0, count)
+            return self._searches.hypotheses(count)[0]
 
 
 def _number(name: str, value: object, least: float = -1e6, most: float = 1e6) -> float:

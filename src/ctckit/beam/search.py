@@ -84,6 +84,12 @@ class _Reading(NamedTuple):
     last_entry: int
     ending: np.ndarray
 
+    @classmethod
+    def final(cls, serial: int, *finals: Any) -> "_Reading":
+        """From a prefix's fields, in the order of _FINALS."""
+        score, acoustic, lm_score, low, high, choice, entry = finals
+        return cls(-score, serial, acoustic, lm_score, high << 64 | low % 2**64, choice, entry, _NO_ENTRIES)
+
     def hypothesis(self, text: str, ids: tuple[int, ...], words: Any) -> Hypothesis:
         return Hypothesis(text, ids, -self.cost, self.acoustic_score, self.lm_score, words)
 
@@ -168,35 +174,59 @@ class Searches:
             grown.view(np.uint8)[:, : self.histories[0].nbytes] = self.histories.view(np.uint8)
             self.histories = grown
 
-    def hypotheses(self, sequence: int, count: int) -> list[Found]:
-        """The best of a finished search."""
+    def hypotheses(self, count: int) -> list[list[Found]]:
+        """The best of each finished search."""
+        if count == 1 and len(self.searches) > 1 and not self.plan.language.spelled:
+            return self._best_of_each()
+        return [self._ranked(sequence, count) for sequence in range(len(self.searches))]
+
+    def _best_of_each(self) -> list[list[Found]]:
+        """All at once, as reading the searches one by one takes longer than their threads took to run them."""
+        places, pool_size = np.arange(self.beams.shape[1]), self.plan.pool_size
+        prefixes, hopes = self.searches["prefixes"][:, None], self.searches["hopes"][:, None]
+        in_use = places < np.where(places < pool_size, prefixes, pool_size + hopes)
+        scores = np.where(in_use, self.beams["final_score"], -math.inf)
+        best, has_path = (np.arange(len(scores)), scores.argmax(1)), scores.max(1) > -math.inf
+        finals = [self.beams[name][best].tolist() for name in _FINALS]
+        paths, counts = _traced(self.histories, np.where(has_path, finals[-1], -1).tolist())
+        entries = self.histories.take(paths)
+        labels = np.flatnonzero(entries["token"] != FORK)
+        entries, ends = entries.take(labels), [0, *labels.searchsorted(counts.cumsum()).tolist()]
+        return [
+            [self._of_labels(_Reading.final(0, *row), entries[start:end])] if is_found else []
+            for is_found, start, end, *row in zip(has_path.tolist(), ends[:-1], ends[1:], *finals, strict=True)
+        ]
+
+    def _ranked(self, sequence: int, count: int) -> list[Found]:
         found: dict[object, Found] = {}
         history = self.histories[sequence]
         waiting, serials = self._beam(sequence), itertools.count(2 * self.plan.pool_size)
         while waiting and len(found) < count:
             reading = heapq.heappop(waiting)
-            own = self._trace(sequence, reading.last_entry)
+            own, _ = _traced(history, [reading.last_entry])
             whole = np.concatenate([own, reading.ending])
-            hypothesis, starts = self._written(reading, history, whole)
+            hypothesis = (written := self._written(reading, history, whole)).hypothesis
             if (key := hypothesis.text if self.plan.prunes else (hypothesis.ids, hypothesis.text)) not in found:
-                found[key] = Found(hypothesis, reading.lm_state, starts)
+                found[key] = written
                 for other in _alternatives(history, reading, whole, len(own), serials) if len(found) < count else ():
                     heapq.heappush(waiting, other)
         return list(found.values())
 
-    def _written(self, reading: _Reading, history: np.ndarray, entries: np.ndarray) -> tuple[Hypothesis, np.ndarray]:
-        """Also its ids' first frames."""
-        if self.plan.language.spelled:
-            ids, words, _, starts = self._spelled(history, entries, reading.choice)
-            text = " ".join([word.text for word in words])
-            return reading.hypothesis(text, tuple(ids), tuple(words)), np.array(starts)
-        vocabulary, own = self.plan.vocabulary, history.take(entries[history["token"][entries] != FORK])
-        ids = own["token"].tolist()
+    def _written(self, reading: _Reading, history: np.ndarray, entries: np.ndarray) -> Found:
+        if not self.plan.language.spelled:
+            return self._of_labels(reading, history.take(entries[history["token"][entries] != FORK]))
+        ids, words, _, starts = self._spelled(history, entries, reading.choice)
+        text = " ".join([word.text for word in words])
+        return Found(reading.hypothesis(text, tuple(ids), tuple(words)), reading.lm_state, np.array(starts))
+
+    def _of_labels(self, reading: _Reading, own: np.ndarray) -> Found:
+        """From a copy of its entries, with no forks among them."""
+        vocabulary, ids = self.plan.vocabulary, own["token"].tolist()
 
         def timed() -> tuple[Word, ...]:
             return tuple(timed_words(vocabulary._group(ids), *[own[name].tolist() for name in _TIMES]))
 
-        return reading.hypothesis(vocabulary._text(ids), tuple(ids), timed), own["start"]
+        return Found(reading.hypothesis(vocabulary._text(ids), tuple(ids), timed), reading.lm_state, own["start"])
 
     def best_so_far(self) -> Hypothesis | None:
         """The first sequence's best. Only what follows a past that an earlier call found is traced and spelled."""
@@ -205,7 +235,7 @@ class Searches:
         reading, history = beam[0], self.histories[0]
         while True:
             past = self._pasts[-1] if self._pasts else _Past()
-            entries = self._trace(0, reading.last_entry, past.entry)
+            entries, _ = _traced(history, [reading.last_entry], past.entry)
             if not self._pasts or entries[:1].tolist() == [past.entry]:
                 break
             self._pasts = self._pasts[:-1]
@@ -237,18 +267,15 @@ class Searches:
         rows = list(zip(*[beam[name].tolist() for name in _FINALS], strict=True))
         if hopes:
             rows += self.beams[sequence, self.plan.pool_size :][:hopes][list(_FINALS)].tolist()
-        return sorted(
-            [
-                _Reading(-score, serial, acoustic, lm_score, high << 64 | low % 2**64, choice, entry, _NO_ENTRIES)
-                for serial, (score, acoustic, lm_score, low, high, choice, entry) in enumerate(rows)
-                if score > -math.inf
-            ]
-        )
+        return sorted([_Reading.final(serial, *row) for serial, row in enumerate(rows) if row[0] > -math.inf])
 
-    def _trace(self, sequence: int, last: int, first: int = 0) -> np.ndarray:
-        path, history = np.empty(max(last - first, 0) + 2, np.int64), self.histories[sequence].ctypes.data
-        trace.run({"history": history, "last": last, "first": first, "path": path.ctypes.data})
-        return path[path[0] : 0 : -1]
+
+def _traced(histories: np.ndarray, lasts: list[int], first: int = 0) -> tuple[np.ndarray, np.ndarray]:
+    """Each history's path up to its last entry, end to end as places in the flattened array, and their lengths."""
+    paths, counts = np.empty(sum([max(last + 1 - first, 0) for last in lasts]), np.int64), np.array(lasts, np.int64)
+    job = {"histories": histories.ctypes.data, "history_size": histories.shape[-1], "sequences": len(lasts)}
+    trace.run(job | {"lasts": counts.ctypes.data, "first": first, "paths": paths.ctypes.data})
+    return paths[: sum(counts.tolist())][::-1], counts
 
 
 def _alternatives(

@@ -88,16 +88,20 @@ def collect(history: Any, search: Record, beam: Any, pool_size: int, places: Poi
 
 
 class Trace(NamedTuple):
-    history: Annotated[Pointer, ENTRY]
-    last: int
-    first: int  # it stops at this entry, or before any older one
-    path: Int64s  # how many entries there are, and then each, from the last to the first
+    histories: Annotated[Pointer, ENTRY]
+    history_size: int
+    sequences: int
+    lasts: Int64s  # where each sequence's path ends. It is replaced by the number of entries on that path.
+    first: int  # a path stops at this entry, or before any older one
+    paths: Int64s  # end to end and all reversed, as places among the entries of all the histories
 
 
 @Kernel
 def trace(job: Trace, task: int, worker: int) -> None:
-    entry, count = job.last, 0
-    while entry >= job.first:
-        count += 1
-        job.path[count], entry = entry, job.history[entry].previous
-    job.path[0] = count
+    count = 0
+    for sequence in range(job.sequences - 1, -1, -1):
+        entry, start, before = job.lasts[sequence], sequence * job.history_size, count
+        while entry >= job.first:
+            job.paths[count], entry = start + entry, job.histories[start + entry].previous
+            count += 1
+        job.lasts[sequence] = count - before
