@@ -35,35 +35,45 @@ extern "C" int launch(void* kernel, void** given, unsigned blocks, unsigned thre
   return shim::launch(blocks, threads, shared, cluster, resident, reversed);
 }
 """
-_FLAGS = "-std=c++20 -O1 -w -shared -fPIC -fno-strict-aliasing -fwrapv -ffp-contract=off -U_FORTIFY_SOURCE -I."
+_FLAGS = "-std=c++20 -w -fPIC -fno-strict-aliasing -fwrapv -ffp-contract=off -U_FORTIFY_SOURCE -I."
 _FLAGS += " -fno-gnu-unique"  # or all the libraries would share the first one's inline variables
 _RESIDENT_BLOCKS = 3  # of a launch that promises nothing: few, so that a wait for a later block deadlocks
 _DATA_TYPES = {0: torch.float32, 1: torch.float64, 2: torch.float16, 14: torch.bfloat16}
 CONTEXT, STREAM, HANDLE = 0x1000, 0x2000, 0x3000  # a device's own is this plus its index
 
 
-@functools.cache
-def _library(program, constants, edit):
-    files = program.headers | {"runtime/cuda/ptx.cuh": Path(__file__).with_name("ptx.cuh").read_text()}
-    files[program.path.name] = program.source + _ENTRY
-    for name in [name for name in files if edit and Path(name).name == edit[0]]:
-        assert edit[1] in files[name]
-        files[name] = files[name].replace(*edit[1:])
-    defines = [f"-D{name}={int(value) if isinstance(value, bool) else value}" for name, value in constants]
-    with tempfile.TemporaryDirectory() as folder:
-        output = Path(folder, "kernels.so")
+def _own(*names):
+    return {name: Path(__file__).with_name(name).read_bytes() for name in names}
 
-        def build():
-            for name, text in files.items():
-                Path(folder, name).parent.mkdir(parents=True, exist_ok=True)
-                Path(folder, name).write_text(text)
-            command = ["g++", *_FLAGS.split(), *defines, "-x", "c++", program.path.name, "-o", "built.so"]
+
+def _built(name, files, *arguments):
+    def build():
+        with tempfile.TemporaryDirectory() as folder:
+            for path, content in files.items():
+                Path(folder, path).parent.mkdir(parents=True, exist_ok=True)
+                Path(folder, path).write_bytes(content)
+            command = ["g++", *_FLAGS.split(), *arguments, "-o", "built"]
             result = subprocess.run(command, cwd=folder, capture_output=True, text=True)
             assert result.returncode == 0, result.stderr
-            return Path(folder, "built.so").read_bytes()
+            return Path(folder, "built").read_bytes()
 
-        output.write_bytes(cache.fetch(f"shim-{program.path.stem}", (files, defines, _FLAGS), build))
-        return ctypes.CDLL(str(output))
+    return cache.fetch(f"shim-{name}", (files, arguments, _FLAGS), build)
+
+
+@functools.cache
+def _library(program, constants, edit):
+    texts = program.headers | {program.path.name: program.source + _ENTRY}
+    for name in [name for name in texts if edit and Path(name).name == edit[0]]:
+        assert edit[1] in texts[name]
+        texts[name] = texts[name].replace(*edit[1:])
+    files = {name: text.encode() for name, text in texts.items()} | _own("fibers.h")
+    files["runtime/cuda/ptx.cuh"] = _own("ptx.cuh")["ptx.cuh"]
+    files["fibers.o"] = _built("fibers", _own("fibers.h", "fibers.cpp"), "-O2", "-c", "fibers.cpp")
+    defines = [f"-D{name}={int(value) if isinstance(value, bool) else value}" for name, value in constants]
+    code = _built(program.path.stem, files, "-O1", "-shared", *defines, "fibers.o", "-x", "c++", program.path.name)
+    with tempfile.TemporaryDirectory() as folder:
+        (path := Path(folder, "kernels.so")).write_bytes(code)
+        return ctypes.CDLL(str(path))
 
 
 def _read(layout, address):
