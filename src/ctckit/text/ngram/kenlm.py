@@ -61,19 +61,18 @@ def read(file: IO[bytes]) -> tuple[Mapped, Marks, int]:
     else:
         _find_trie(levels, cursor, counts, structure in (_QUANTISED, _BOTH), structure in (_CHOPPED, _BOTH))
     spelled = content[cursor.offset :]
-    ends = np.flatnonzero(spelled == 0)
+    words = len(spelled) - int(np.count_nonzero(spelled))
     # The header's count leaves out an <unk> that KenLM added to hash tables.
-    is_whole = len(ends) == counts[0] or (len(ends) == counts[0] + 1 and structure < _TRIE)
-    if not is_whole or ends[-1] != len(spelled) - 1 or bytes(spelled[: ends[0]]) != b"<unk>":
+    is_whole = words == counts[0] or (words == counts[0] + 1 and structure < _TRIE)
+    if not is_whole or spelled[-1] or bytes(spelled[:6]) != b"<unk>\0":
         raise ValueError("its words are not where its header says; it is cut short or damaged")
-    if order > (highest := STATE_BITS // len(ends).bit_length() + 1):
+    if order > (highest := STATE_BITS // words.bit_length() + 1):
         raise ValueError(f"with so many words, a KenLM binary's order may be at most {highest}; give the ARPA file")
     first, size = int(levels[0]["start"]), int(levels[0]["size"])
-    unigrams = -abs(np.ndarray(len(ends), "<f4", content.data, first, (size,)))
+    unigrams = np.copysign(np.ndarray(words, "<f4", content.data, first, (size,)), -1)
     if np.isnan(unigrams).any():
         raise ValueError("its unigrams are damaged")
-    word_starts = np.concatenate([[0], ends - np.arange(len(ends))])
-    model = Mapped(content, levels, unigrams.clip(NO_PROBABILITY), word_starts, spelled[spelled != 0])
+    model = Mapped(content, levels, np.maximum(unigrams, NO_PROBABILITY, out=unigrams), spelled)
     return model, tables.marks_of(model)._replace(unknown=0), zlib.crc32(spelled.data, zlib.crc32(levels.tobytes()))
 
 

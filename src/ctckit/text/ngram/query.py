@@ -118,18 +118,22 @@ def follow(model: Model, low: int, high: int, word: int) -> tuple[float, int, in
 
 class Indexing(NamedTuple):
     model: Model
+    spelled: Bytes  # the words, each ended by a zero
 
 
 @Kernel
 def index_words(job: Indexing, task: int, worker: int) -> None:
-    """Fills `word_slots`, which must have more slots than there are words."""
-    model = job.model
+    """Fills `text`, `word_starts` and `word_slots`, which must have more slots than there are words."""
+    model, end = job.model, 0
     for word in range(model.words):
-        start = model.word_starts[word]
-        slot = home_slot(word_digest(model.text + start, model.word_starts[word + 1] - start), model.word_slot_count)
+        digest = SEED
+        while end < model.text_size and job.spelled[end + word] != 0:
+            model.text[end] = job.spelled[end + word]
+            digest, end = mixed(digest, model.text[end]), end + 1
+        slot = home_slot(digest, model.word_slot_count)
         while model.word_slots[slot]:
             slot = next_slot(slot, model.word_slot_count)
-        model.word_slots[slot] = word + 1
+        model.word_slots[slot], model.word_starts[word + 1] = word + 1, end
 
 
 class Sentence(NamedTuple):

@@ -46,14 +46,14 @@ class Tables(NamedTuple):
 class Mapped:
     """A KenLM binary, with its words and unigram probabilities as `Tables` has them."""
 
-    def __init__(
-        self, content: np.ndarray, levels: np.ndarray, unigrams: np.ndarray, word_starts: np.ndarray, text: np.ndarray
-    ) -> None:
+    def __init__(self, content: np.ndarray, levels: np.ndarray, unigrams: np.ndarray, spelled: np.ndarray) -> None:
+        """`spelled` has a word for each unigram, and a zero after each word."""
         from ctckit.text.ngram.query import index_words
 
-        self.content, self.levels, self.probabilities = content, levels, unigrams
-        self.word_slots, self.word_starts, self.text = np.zeros(2 * len(word_starts), np.int32), word_starts, text
-        index_words.run(job_of(self))
+        self.content, self.levels, self.probabilities, words = content, levels, unigrams, len(unigrams)
+        self.word_slots, self.word_starts = np.zeros(2 * words + 2, np.int32), np.zeros(words + 1, np.int64)
+        self.text = np.empty(len(spelled) - words, np.uint8)
+        index_words.run(job_of(self) | {"spelled": spelled.ctypes.data})
 
     @property
     def order(self) -> int:
