@@ -31,6 +31,14 @@ def run(lines):
     return "train", lines, "--valid-split", "held", "--batch-size", 2, "--seed", 5, "--device", "cpu", "--out"
 
 
+@pytest.mark.parametrize("hard_cer, epochs", [(100, {"cpu": 8, "cuda": 8}), (-1, {"cpu": 28, "cuda": 84})])
+def test_hard_lines_get_a_longer_run(command, lines, tmp_path, monkeypatch, on_hardware, hard_cer, epochs):
+    monkeypatch.setattr(loop, "FEWEST_DEFAULT_STEPS", 1)
+    monkeypatch.setattr(loop, "HARD_CER", hard_cer)
+    log = command("train", lines, "--device", on_hardware.name, "--out", tmp_path / "model").err
+    assert int(re.findall(r"epoch (\d+)", log)[-1]) == epochs[on_hardware.name]
+
+
 def test_resuming_after_any_step_ends_where_an_unbroken_run_does(command, run, tmp_path, monkeypatch):
     command(*run, tmp_path / "whole", "--epochs", 3)
     monkeypatch.setattr(loop, "SECONDS_BETWEEN_CHECKPOINTS", (0, 0))

@@ -33,7 +33,7 @@ from ctckit.text.vocabulary import Vocabulary
 
 DEFAULT_EPOCHS, IMAGE_EPOCHS = 12, 8
 # Images that still have so many errors after a quarter of the usual run, as handwriting does, get a longer one.
-HARD_CER, HARD_EPOCHS = 0.12, 28
+HARD_CER, HARD_EPOCHS, HARD_GPU_EPOCHS = 0.12, 28, 84
 FEWEST_DEFAULT_STEPS = 1500  # a small data set gets more epochs: CTC needs some hundred steps to take hold
 MOST_FRAMES = 5010  # of one line: the widest image that is read, or 160 s of sound
 SECONDS_BETWEEN_CHECKPOINTS = 1, 300  # at least, when epochs are short; and at most, when they are long
@@ -220,7 +220,8 @@ class Trainer:
     def _lengthen_if_hard(self) -> None:
         sample = self.lines.only(slice(self.cluster.rank, None, max(len(self.lines) // 100, 1) * self.cluster.size))
         if evaluate(Recognizer(self.model), sample, self.cluster).rates.cer > HARD_CER:
-            epochs = int(self.last_step // self.steps_an_epoch * HARD_EPOCHS // IMAGE_EPOCHS)
+            hard = HARD_GPU_EPOCHS if self.cluster.device.type == "cuda" else HARD_EPOCHS
+            epochs = int(self.last_step // self.steps_an_epoch * hard // IMAGE_EPOCHS)
             self.settings = dataclasses.replace(self.settings, epochs=epochs)
             self.last_step = epochs * self.steps_an_epoch
 
