@@ -44,7 +44,8 @@ class Setup:
             self.settings[name] = settings[name]
         self._recipe = vocabulary, language, settings, lm_state, allowed
         self.prunes = bool(settings["prune"])
-        self.empty_prefix = prefix = np.zeros((), PREFIX)
+        self.empty_prefix = np.zeros(PREFIX.itemsize, np.uint8)
+        prefix = self.empty_prefix.view(PREFIX)
         prefix["token"], prefix["label"], prefix["digest"] = -1, -1, SEED
         for name in ("after_blank", "in_label", "entering"):
             prefix[name]["previous"] = prefix[name]["entry"] = -1
@@ -115,7 +116,7 @@ class Searches:
         self.plan, self.searches, self.favoured, self._first = plan, np.zeros(sequences, SEARCH), favoured, first
         self.searches["prefixes"], self.searches["bad_frame"] = 1, -1
         self.beams = np.empty((sequences, plan.pool_size * (2 if favoured.lists else 1)), PREFIX)
-        self.beams[:, 0] = plan.empty_prefix
+        self.beams.view(np.uint8)[:, : PREFIX.itemsize] = plan.empty_prefix  # NumPy copies records field by field
         if favoured.lists:
             lists, text = np.arange(first, first + sequences) % favoured.lists, self.beams[:, 0]["text"]
             text["hot_list"], text["hot_state"] = lists, 2 * lists + 1
@@ -204,7 +205,7 @@ class Searches:
         while waiting and len(found) < count:
             reading = heapq.heappop(waiting)
             own, _ = _traced(history, [reading.last_entry])
-            whole = np.concatenate([own, reading.ending])
+            whole = np.concatenate([own, reading.ending]) if len(reading.ending) else own
             hypothesis = (written := self._written(reading, history, whole)).hypothesis
             if (key := hypothesis.text if self.plan.prunes else (hypothesis.ids, hypothesis.text)) not in found:
                 found[key] = written
