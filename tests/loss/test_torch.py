@@ -8,7 +8,7 @@ from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
 from ctckit import ctc_loss, ctc_loss_and_grad
-from tests.helpers import relative_error, same_bits
+from tests.helpers import relative_error, run_python, same_bits
 from tests.loss.cases import ragged
 
 CASE = ragged(14, 3, 6, 4)
@@ -147,6 +147,17 @@ def test_never_waits_for_the_gpu(on_cuda, labels):
         torch.cuda.set_sync_debug_mode("default")
         torch.use_deterministic_algorithms(False)
     assert all(same_bits(got[0], want[0]) and same_bits(got[1], want[1]) for got in results)
+
+
+def test_a_first_backward_pass_through_a_linear_layer_does_not_warn(on_cuda):
+    code = """
+import warnings, torch, ctckit
+layer, x = torch.nn.Linear(8, 5, device="cuda"), torch.randn(6, 1, 8, device="cuda")
+with warnings.catch_warnings(record=True) as caught:
+    ctckit.ctc_loss(layer(x), [[1, 2]]).backward()
+print([str(each.message) for each in caught])
+"""
+    assert run_python(code) == "[]"
 
 
 def test_side_stream(on_cuda):

@@ -4,6 +4,7 @@ import contextlib
 import ctypes
 import subprocess
 import types
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -36,11 +37,22 @@ def test_the_second_gpu_gets_its_own_context_stream_and_handle(on_shim, shim, mo
     assert on_shim.driver.contexts == (before or [shim.CONTEXT + 1])  # cuBLAS needs one, so a thread with none keeps it
 
 
-def test_a_failed_launch_is_explained_and_leaves_the_context_as_it_was(on_shim):
+def test_each_thread_is_left_with_the_current_gpus_context(on_shim, shim):
+    def contexts_after_a_call():
+        ctckit.greedy_decode(torch.zeros(2, 1, 3))
+        return on_shim.driver.contexts
+
+    for _ in range(2):
+        with ThreadPoolExecutor(1) as thread:
+            assert thread.submit(contexts_after_a_call).result() == [shim.CONTEXT]
+
+
+def test_a_failed_launch_is_explained_and_leaves_the_context_as_it_was(on_shim, shim):
+    on_shim.driver.contexts[:] = before = [shim.CONTEXT + 1]
     on_shim.driver.properties[97] = 0  # no launch may now have shared memory
     with pytest.raises(RuntimeError, match="CUDA driver error 999 in cuLaunchKernelEx: AssertionError"):
         ctckit.ctc_loss(torch.zeros(2, 1, 3), [[1]])
-    assert on_shim.driver.contexts == [] and on_shim.driver.launches == ["upload", "read_rows"]
+    assert on_shim.driver.contexts == before and on_shim.driver.launches == ["upload", "read_rows"]
 
 
 def test_a_training_step_is_captured_on_its_own_device(monkeypatch):

@@ -4,6 +4,7 @@ import ctypes
 import functools
 import mmap
 import sys
+import threading
 from collections.abc import Callable, Sequence
 
 import numpy as np
@@ -66,9 +67,13 @@ class CudaDevice(TorchDevice):
 
     def __init__(self, device: torch.device, gpu: Gpu) -> None:
         super().__init__(device)
-        self.gpu, self._index = gpu, device.index
+        self.gpu, self._index, self._thread = gpu, device.index, threading.local()
 
     def context(self) -> tuple[int, int, int, int]:
+        if not hasattr(self._thread, "has_context") and cuda.current_device() == self._index:
+            # As torch's own kernels do. On autograd's thread the next operation may be cuBLAS's, which would warn.
+            self.gpu.ensure_context()
+            self._thread.has_context = True
         # The public spelling, torch.cuda.current_stream, costs more than a launch.
         return torch._C._cuda_getCurrentRawStream(self._index), 1, 0, 0
 
