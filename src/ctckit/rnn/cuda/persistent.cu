@@ -8,7 +8,8 @@
 // Bound by:  the latency of a step's exchange, product and cells. Global loads run a step ahead, from lines that
 //            were asked into the L2 some steps earlier.
 // Barriers:  the exchange (see exchange.cuh) and one block barrier a step, between product and cells. Forwards,
-//            the next product cannot start until every warp has read its sums, as it needs their h. Backwards,
+//            another lies between the cells' reading of the sums and the next product. It is the exchange's own,
+//            except in a cluster, which takes one while its messages are on their way. Backwards,
 //            dz alternates between two buffers, as a warp may still be multiplying when another has its dh.
 //            So does dz's scale. The maxima it comes from are read between a barrier of their own and the step's.
 // Scales:    if operands are scaled, a block's weights share one power of two. h has one for each sequence,
@@ -193,6 +194,7 @@ RESIDENT_KERNEL(THREADS) recurrence(const GRID_CONSTANT Job job) {
         unsigned index = threadIdx.x + i * THREADS;
         inbox.of(step)[index / ROW_MESSAGES * Gates::STRIDE + index % ROW_MESSAGES] = message;
       });
+    if constexpr (EXCHANGE == WITHIN_CLUSTER) __syncthreads();
     inbox.wait(step);
     product.multiply(inbox.of(step), [&](int tile, int octet, const float* sums) {
       partials[partials_at + tile * TILE_VECTORS + 32 * octet] = as_vector(sums);
