@@ -102,7 +102,7 @@ def exact(module, x, state, lengths, upstream):
     return {name: value for name, value in results.items() if state or name not in ("h_0", "c_0")}
 
 
-def problem(on, module, steps, sequences, scale=1.0, h_scale=1.0, ragged=True, has_state=True):
+def problem(on, module, steps, sequences, scale=1.0, h_scale=1.0, ragged=True, has_state=True, mean=0.0):
     """If ragged, one sequence is full, one empty, and the padding of x and of the upstream gradient is NaN."""
     dtype, directions = module.weight_ih_l0.dtype, 1 + module.bidirectional
     lengths = [steps, 0, *torch.randint(steps + 1, (sequences,)).tolist()][:sequences] if ragged else None
@@ -112,7 +112,7 @@ def problem(on, module, steps, sequences, scale=1.0, h_scale=1.0, ragged=True, h
         x[length:, sequence] = d_output[length:, sequence] = torch.nan
     (h, d_h), (c, d_c) = torch.randn(2, rows, sequences, hidden), torch.randn(2, rows, sequences, module.hidden_size)
     state = (on.put(h_scale * h / 2, dtype, grad=True), on.put(c, dtype, grad=True)) if has_state else None
-    upstream, count = [on.put(scale * d, dtype) for d in (d_output, d_h, d_c)], count_states(module)
+    upstream, count = [on.put(scale * (d + mean), dtype) for d in (d_output, d_h, d_c)], count_states(module)
     return on.put(x, dtype, grad=True), state and state[:count], lengths, upstream[: 1 + count]
 
 

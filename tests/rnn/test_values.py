@@ -100,13 +100,9 @@ def test_sizes(on, steps, sequences, inputs, units, kind):
 @pytest.mark.parametrize("dtype", [torch.float16, torch.float32], ids=str)
 @each_kind
 def test_every_size_on_tensor_cores(on_cuda, units, dtype, kind):
-    assert_exact(
-        on_cuda,
-        make(on_cuda, 24, units, dtype, bidirectional=units < 1500, kind=kind),
-        6,
-        50 if units < 700 else 11,
-        True,
-    )
+    module = make(on_cuda, 24, units, dtype, bidirectional=units < 1500, kind=kind)
+    # One unit's bias gradient is three or four sums. Of terms around 0 they can all cancel, and leave only rounding.
+    assert_exact(on_cuda, module, 6, 50 if units < 700 else 11, True, mean=float(units == 1))
 
 
 @pytest.mark.parametrize("shift", range(5))
