@@ -42,8 +42,9 @@ lint: .venv/.dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
+# The profiler slows every later launch, and the loss is the first to use it.
 bench: .venv/.dev
-	$(BIN)/python -m benchmarks lstm models gru digits step loss transducer in_jax greedy mask opencl beam align data start
+	$(BIN)/python -m benchmarks lstm models gru digits step transducer in_jax beam align loss greedy mask opencl data start
 
 $(BIN)/pip:
 	$(PYTHON) -m venv .venv
