@@ -126,11 +126,10 @@ def index_words(job: Indexing, task: int, worker: int) -> None:
     """Fills `text`, `word_starts` and `word_slots`, which must have more slots than there are words."""
     model, end = job.model, 0
     for word in range(model.words):
-        digest = SEED
+        start = end
         while end < model.text_size and job.spelled[end + word] != 0:
-            model.text[end] = job.spelled[end + word]
-            digest, end = mixed(digest, model.text[end]), end + 1
-        slot = home_slot(digest, model.word_slot_count)
+            model.text[end], end = job.spelled[end + word], end + 1
+        slot = home_slot(word_digest(model.text + start, end - start), model.word_slot_count)
         while model.word_slots[slot]:
             slot = next_slot(slot, model.word_slot_count)
         model.word_slots[slot], model.word_starts[word + 1] = word + 1, end
