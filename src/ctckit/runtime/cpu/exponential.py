@@ -82,6 +82,11 @@ def row_maximum(row: Pointer, count: int) -> float:
 def row_exp_sum(row: Pointer, count: int, shift: float, next_row: Pointer) -> float:
     """The sum of exp(row - shift). `next_row` is fetched into the cache meanwhile."""
     total = splat(row, 0)
+    if 2 * LANES < count < 4 * LANES:  # as an alphabet is; exponentials overlap only where LLVM sees them in a row
+        for start in range(0, 4 * LANES, LANES):
+            prefetch(next_row + start)
+            total += exp_negative(load_first(row + start, count - start, -math.inf) - shift)
+        return sum_of_lanes(total)
     start = 0
     while start + LANES <= count:
         prefetch(next_row + start)

@@ -51,13 +51,15 @@ def _write_row(job: Gradient, own: Pointer, label: int, weight: float, row: Poin
     # With no scale the scores do not matter, and may be above the shift.
     highest = splat(own, 0 if own[SOFTMAX + LANES] > 0 else -math.inf)
     at = Node(shift, scale, highest, splat(own, own[BLANK]), splat(own, own[LABEL]), label, weight)
-    whole = classes & -LANES
-    for start in range(0, whole, LANES):
+    if classes < LANES:
+        store_first(result, classes, _gradient(job, at, load_first(row, classes, -math.inf), 0))
+        return
+    # The last vector overlaps its neighbour, as a masked store is slow. It is read first: the result may be the row.
+    last = _gradient(job, at, load(row + (classes - LANES)), classes - LANES)
+    for start in range(0, classes - LANES, LANES):
         prefetch(row + (job.tile.column_stride + start))
         store(result + start, _gradient(job, at, load(row + start), start))
-    if whole < classes:
-        rest = load_first(row + whole, classes - whole, -math.inf)
-        store_first(result + whole, classes - whole, _gradient(job, at, rest, whole))
+    store(result + (classes - LANES), last)
 
 
 @Kernel

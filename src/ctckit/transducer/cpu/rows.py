@@ -28,7 +28,10 @@ class Rows(NamedTuple):
 
 @inline
 def _write_arc(plane: Pointer, score: float, extra: float) -> None:
-    plane[0], as_integers(plane)[LANES] = split_log(score - extra if score > LOWEST_SCORE else -math.inf)
+    if extra == 0 and score > LOWEST_SCORE:  # the sweep's exponential takes any such score
+        plane[0], as_integers(plane)[LANES] = score, 0
+    else:
+        plane[0], as_integers(plane)[LANES] = split_log(score - extra if score > LOWEST_SCORE else -math.inf)
 
 
 @Kernel
