@@ -56,6 +56,9 @@ def _run(
     batch, steps = (inputs.shape[1:-1], len(inputs)) if time_major else (inputs.shape[:-2], inputs.shape[-2])
     sequences, cell, units = math.prod(batch), layers[0].cell, layers[0].cell.hidden_features
     described, carries = [_described(layer.cell) for layer in layers], list(carries)
+    from_zeros = all(
+        carry is None and layer.cell.carry_init is None for carry, layer in zip(carries, layers, strict=True)
+    )
     for index, layer in enumerate(layers):
         if carries[index] is None:
             carries[index] = layer.cell.initialize_carry(
@@ -71,9 +74,11 @@ def _run(
     x = joined(inputs.reshape(*((steps, sequences) if time_major else (sequences, steps)), inputs.shape[-1]))
     x = x if cell.dtype else x.astype(jnp.result_type(x, given["w_ih"]))
     if (activations := described[0][1]) is None:
-        outputs, last = gru(x, **given, state=state, batch_first=not time_major)
+        outputs, last = gru(x, **given, state=None if from_zeros else state, batch_first=not time_major)
     else:
-        outputs, (h, c) = lstm(x, **given, **activations, state=state[::-1], batch_first=not time_major)
+        outputs, (h, c) = lstm(
+            x, **given, **activations, state=None if from_zeros else state[::-1], batch_first=not time_major
+        )
         last = c, h
     dtype = jnp.result_type(outputs, jax.tree.leaves(carries)[0])  # a wider carry widens what flax's cells return
     last = jax.tree.map(lambda each: each.reshape(len(layers), *batch, units).astype(dtype), last)

@@ -108,6 +108,11 @@ class Wanted(NamedTuple):
     parameters: bool
     state: bool
 
+    @classmethod
+    def of(cls, needs: Sequence[bool]) -> "Wanted":
+        """From whether each of a stack's arrays needs one."""
+        return cls(needs[0], any(needs[3:]), needs[1] or needs[2])
+
 
 class Form(NamedTuple):
     """How to read a stack's arrays: x, the initial h and c or None, then the parameters by layer, direction and kind.

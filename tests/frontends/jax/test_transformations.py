@@ -51,6 +51,20 @@ def test_vmap_scan_and_remat():
     assert_close([gradient.sum(0) for gradient in each], want[1])
 
 
+@pytest.mark.parametrize("result", range(3), ids=["output", "h", "c"])
+def test_each_gradient_of_a_layer_alone_is_as_among_all(result):
+    weights, x, _, lengths = problem()
+    given = x, *weights, jnp.cos(x[:, :4, 0]), jnp.sin(x[:, :4, 1])
+
+    def total(x, w_ih, w_hh, h, c, used):
+        found = jax.tree.leaves(ctckit.jax.lstm(x, w_ih, w_hh, state=(h, c), lengths=lengths, batch_first=True))
+        return sum((index == result) * jnp.sin(found[index]).sum() for index in used)
+
+    want = jax.grad(total, range(5))(*given, range(3))
+    for index in (0, 1, 3, 0, 4, 2):  # some come twice, as JAX then reuses what it traced
+        assert_close(jax.grad(total, index)(*given, [result]), want[index])
+
+
 def test_a_batch_over_two_devices():
     weights, *batch = problem()
     want, mesh, rows = (

@@ -71,20 +71,33 @@ def _layer(x: Array, weights: list, states: list, lengths: Any, batch_first: boo
     return tuple([each.astype(dtype) for each in (output.swapaxes(0, 1) if batch_first else output, *finals)])
 
 
-def _forward(form: Form, arrays: list, lengths: Any, saves: bool = True) -> tuple[tuple, Any]:
+def _run(form: Form, arrays: list, lengths: Any, saves: bool) -> plan.Results:
     device = devices.current()
-    results = plan.Call(device, arrays, lengths, form).forward([*map(device.address, arrays)], saves)
-    return results[:3], (arrays, lengths, results.output, results.saved)
+    return plan.Call(device, arrays, lengths, form).forward([*map(device.address, arrays)], saves)
 
 
-def _backward(form: Form, kept: Any, upstream: tuple) -> tuple[list, None]:
-    (arrays, lengths, output, saved), device = kept, devices.current()
-    call, wanted = plan.Call(device, arrays, lengths, form), Wanted(True, True, arrays[1] is not None)
+def _forward(form: Form, primals: list, lengths: Any) -> tuple[tuple, Any]:
+    needs = [each is not None and each.perturbed for each in primals]
+    arrays, lengths = jax.custom_derivatives.custom_vjp_primal_tree_values((primals, lengths))
+    results = _run(form, arrays, lengths, True)
+    # As a shape. In the residuals' tree it would go stale: JAX keeps one tree for all derivatives of a jitted function.
+    wanted = jnp.zeros((0, *map(int, Wanted.of(needs))))
+    return results[:3], (arrays, lengths, results.output, results.saved, wanted)
+
+
+def _backward(form: Form, kept: Any, given: tuple) -> tuple[list, None]:
+    """Gradients that are known to be zero are not read, and those that nothing needs are not made."""
+    (arrays, lengths, output, saved, flags), device = kept, devices.current()
+    upstream = [None if isinstance(each, jax.custom_derivatives.SymbolicZero) else each for each in given]
+    upstream[0] = jnp.zeros_like(output) if upstream[0] is None else upstream[0]
+    call, wanted = plan.Call(device, arrays, lengths, form), Wanted(*map(bool, flags.shape[1:]))
     found = call.backward([*map(device.address, (*arrays, output, saved, *upstream))], wanted)
-    views = call.stack.gradient_views
-    parameters = [found.d_parameters[start : start + math.prod(shape)].reshape(shape) for shape, _, start in views]
+    parameters = [
+        found.d_parameters[start : start + math.prod(shape)].reshape(shape) if wanted.parameters else None
+        for shape, _, start in call.stack.gradient_views
+    ]
     return [found.dx, found.d_initial_hidden, found.d_initial_cell, *parameters], None
 
 
-_recur = jax.custom_vjp(lambda form, arrays, lengths: _forward(form, arrays, lengths, False)[0], (0,))
-_recur.defvjp(_forward, _backward)
+_recur = jax.custom_vjp(lambda form, arrays, lengths: _run(form, arrays, lengths, False)[:3], (0,))
+_recur.defvjp(_forward, _backward, symbolic_zeros=True)

@@ -14,9 +14,9 @@ from ctckit.frontends.torch.devices import DTYPES, NAMES, device_of, runs_on_gpu
 from ctckit.frontends.torch.gate import Context
 from ctckit.frontends.torch.operators import as_tensor
 from ctckit.frontends.torch.rnn import definition, layered, onnx, registered
-from ctckit.frontends.torch.rnn.registered import addresses_of, begin, by_input, float32_precision, wanted_of
+from ctckit.frontends.torch.rnn.registered import addresses_of, begin, by_input, float32_precision
 from ctckit.rnn import plan
-from ctckit.rnn.layer import Form, Inputs, Settings, Stack
+from ctckit.rnn.layer import Form, Inputs, Settings, Stack, Wanted
 from ctckit.rnn.plan import Results
 from ctckit.runtime import checks
 from ctckit.runtime.arrays import Integers, real_dtype
@@ -117,7 +117,7 @@ class _Direct(torch.autograd.Function):
         addresses = gate.dense_addresses(tensors)
         if torch.is_grad_enabled() or not (addresses or gate.is_direct(*tensors)):
             return *_through_operators(call, saved[:-2], needs, upstream), None
-        found = call.backward(addresses or addresses_of(tensors := _dense(tensors)), wanted_of(needs))
+        found = call.backward(addresses or addresses_of(tensors := _dense(tensors)), Wanted.of(needs))
         return *by_input(call.stack, needs, found), None
 
 

@@ -37,10 +37,6 @@ def addresses_of(tensors: Sequence[Tensor | None]) -> list[int]:
     return [0 if each is None else each.data_ptr() for each in tensors]
 
 
-def wanted_of(needs: Sequence[bool]) -> Wanted:
-    return Wanted(needs[0], any(needs[3:]), needs[1] or needs[2])
-
-
 def by_input(stack: Stack, needs: Sequence[bool], found: Gradients) -> list[Tensor | None]:
     """A gradient for each of a stack's tensors that needs one."""
     first, whole = (found.dx, found.d_initial_hidden, found.d_initial_cell), found.d_parameters
@@ -51,7 +47,7 @@ def by_input(stack: Stack, needs: Sequence[bool], found: Gradients) -> list[Tens
 
 def _by_name(inputs: Inputs, settings: Settings, needs: Inputs, found: Gradients) -> Inputs:
     named = {"x": found.dx, "initial_hidden": found.d_initial_hidden, "initial_cell": found.d_initial_cell}
-    if wanted_of(needs).parameters:
+    if Wanted.of(needs).parameters:
         shapes = _described(inputs, settings)[1].layers[0].parameters()
         parts = found.d_parameters.split_with_sizes([math.prod(shape) for shape in shapes.values()])
         named |= {name: part.view(shape) for (name, shape), part in zip(shapes.items(), parts, strict=True)}
@@ -144,7 +140,7 @@ def _first_derivative(ctx: Context, d_output: Tensor | None, *others: Tensor | N
         saved = forward(inputs, lengths, ctx.settings, True).saved
     upstream = Results(torch.zeros_like(output) if d_output is None else d_output, *others)
     results = Results(output, None, None, saved)
-    found = _call_backward(inputs, lengths, ctx.settings, results, upstream, wanted_of(needs))
+    found = _call_backward(inputs, lengths, ctx.settings, results, upstream, Wanted.of(needs))
     return *_by_name(inputs, ctx.settings, needs, found), *[None] * (len(ctx.needs_input_grad) - INPUTS)
 
 
