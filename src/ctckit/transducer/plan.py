@@ -6,14 +6,14 @@ that starts at column 0. For logits that exist, that is all of them.
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from ctckit.lattice.delay import penalty_word
 from ctckit.lattice.reduction import NONE, reduction_number
-from ctckit.lattice.targets import PLACED, Labelling, read_batch
+from ctckit.lattice.targets import PLACED, Batch, Labelling, read_batch
 from ctckit.runtime import checks
 from ctckit.runtime.arrays import FLOAT_BYTES, Array, View, real_dtype, word_of
 from ctckit.runtime.cuda.gpu import Gpu
@@ -25,6 +25,8 @@ from ctckit.transducer import cpu, cuda
 from ctckit.transducer.options import Options
 
 Views = Sequence[View]  # a tile's logits, and then those of its durations if there are any
+ShortCut = Callable[..., Batch | None]  # a front end's, for the labellings that it can check sooner than `read_batch`
+_NO_CLAMP = word_of(math.inf)
 
 
 class Kind(NamedTuple):
@@ -116,6 +118,7 @@ class Call:
                 f"the logits are {tuple(shape)}; neither C nor B * T * (U + 1) may be over {checks.LARGEST_AXIS}"
             )
         self.device, self.shape, self.options, self.kind = device, shape, options, Kind.of(dtype, classes, options)
+        sigma, penalty, fastemit = options.sigma, options.delay_penalty, options.fastemit
         self.job = {
             "sequences": sequences,
             "frames": frames,
@@ -124,15 +127,20 @@ class Call:
             "reduction": reduction_number(options.reduction),
             "zero_infinity": options.zero_infinity,
             "normalize": options.normalize,
-            "sigma": word_of(checks.finite("sigma", options.sigma, 0)),
-            "delay_penalty": penalty_word(options.delay_penalty, frames, columns - 1),
-            "fastemit": word_of(checks.finite("fastemit", options.fastemit, 0)),
-            "clamp": word_of(options.clamp if options.clamp > 0 else math.inf),
+            "sigma": 0 if sigma == 0 else word_of(checks.finite("sigma", sigma, 0)),
+            "delay_penalty": 0 if penalty == 0 else penalty_word(penalty, frames, columns - 1),
+            "fastemit": 0 if fastemit == 0 else word_of(checks.finite("fastemit", fastemit, 0)),
+            "clamp": word_of(options.clamp) if options.clamp > 0 else _NO_CLAMP,
         }
 
-    def read(self, labelling: Labelling) -> None:
+    def read(self, labelling: Labelling, short_cut: ShortCut | None = None) -> None:
         """Needed for the loss, but not for the gradient."""
         sequences, frames, columns, classes = self.shape
+        found = short_cut and short_cut(self.device, labelling, frames, sequences, classes, self.job["blank"])
+        if found and found[0]["width"] < columns:
+            batch, self.uploads, self.held = found
+            self._labelled = self.job | batch
+            return
         bound = columns - 1 if self.device.holds(labelling.target_lengths) else None
         sizes = View(0, (frames, sequences, classes), (0, 0, 1), self.kind.dtype, None)
         batch, self.uploads, self.held = read_batch(self.device, sizes, labelling, self.options.blank, bound)
@@ -145,7 +153,8 @@ class Call:
 
     def loss(self, views: Views) -> tuple[Array, Array]:
         """The loss, and what `gradients` takes."""
-        results = self._run(_tile(views, (0, 0)), True, True)
+        self._whole = _tile(views, (0, 0))
+        results = self._run(self._whole, True, True)
         return results["result"], results["saved"]
 
     def new_saved(self) -> Array:
@@ -165,23 +174,22 @@ class Call:
         return results
 
     def gradients(
-        self, saved: Array, logits: View, upstream: Array = None, origin: Sequence[int] | None = None
+        self, saved: Array, logits: View | None, upstream: Array = None, origin: Sequence[int] | None = None
     ) -> list[Array]:
         """Those of the logits and the durations. A tile, which has an `origin`, is overwritten with them instead.
 
-        A tile is dense but for its last axis, where the durations follow the classes.
+        A tile is dense but for its last axis, where the durations follow the classes. With no `logits`, they are where
+        `loss` read them.
         """
-        device, job = self.device, self.job | _tile([logits], origin or (0, 0))
-        job["duration_scores"] = (
-            0 if origin is None else logits.address + self.kind.classes * FLOAT_BYTES[self.kind.dtype]
-        )
+        device, job = self.device, self.job | (self._whole if logits is None else _tile([logits], origin or (0, 0)))
+        job["duration_scores"] = 0 if origin is None else job["scores"] + self.shape[3] * FLOAT_BYTES[self.kind.dtype]
         job["saved"], job["upstream"] = device.address(saved), device.address(upstream)
         job["upstream_stride"] = device.view(upstream).strides[0] if upstream is not None and upstream.ndim else 0
         return list(plan_for(device, _backward, self.kind, origin is not None).run(job).values())
 
     def loss_and_gradients(self, views: Views) -> tuple[Array, ...]:
         losses, saved = self.loss(views)
-        return losses, *self.gradients(saved, views[0])
+        return losses, *self.gradients(saved, None)
 
 
 def dense_rows(device: Device, array: Array) -> View:
@@ -191,10 +199,15 @@ def dense_rows(device: Device, array: Array) -> View:
 
 
 def checked(
-    device: Device, logits: Array, duration_logits: Array, labelling: Labelling, options: Options
+    device: Device,
+    logits: Array,
+    duration_logits: Array,
+    labelling: Labelling,
+    options: Options,
+    short_cut: ShortCut | None = None,
 ) -> tuple[Call, Views]:
     timing = None if duration_logits is None else (duration_logits.shape, device.dtype(duration_logits))
     check_shapes(shape := logits.shape, dtype := device.dtype(logits), timing, options)
     call = Call(device, shape, dtype, options)
-    call.read(labelling)
+    call.read(labelling, short_cut)
     return call, [dense_rows(device, each) for each in (logits, duration_logits) if each is not None]

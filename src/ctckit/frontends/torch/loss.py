@@ -37,8 +37,14 @@ def ctc_loss_and_grad(logits: Tensor, labelling: Labelling, options: Options, po
 def _checked(logits: Tensor, labelling: Labelling, options: Options) -> tuple[plan.Call, Tensor]:
     """Also the logits that the call reads, which are a copy if the last axis was not dense."""
     device, dtype = device_of(logits), NAMES[logits.dtype]
-    if dtype in FLOAT_BYTES and (batch := read_usual(device, logits, labelling, options)):
-        return plan.Call(device, dtype, logits.shape[2], True, options, batch), logits
+    if dtype in FLOAT_BYTES and logits.ndim == 3 and options.max_target_length is None:
+        shape, strides, (time, row) = logits.shape, logits.stride(), (1, 0) if options.batch_first else (0, 1)
+        if strides[2] == 1 and (
+            batch := read_usual(device, labelling, shape[time], shape[row], shape[2], options.blank)
+        ):
+            job = batch[0]
+            job["scores"], job["frame_stride"], job["sequence_stride"] = logits.data_ptr(), strides[time], strides[row]
+            return plan.Call(device, dtype, shape[2], True, options, batch), logits
     call, view = plan.checked(device, logits, labelling, options)
     return call, view.owner
 

@@ -9,6 +9,7 @@ from torch import Tensor
 from ctckit.frontends.torch import gate, operators
 from ctckit.frontends.torch.devices import NAMES, device_of, runs_on_gpu
 from ctckit.frontends.torch.gate import Context
+from ctckit.frontends.torch.usual import read_usual
 from ctckit.lattice.targets import Labelling
 from ctckit.runtime.steps import Output
 from ctckit.transducer import plan
@@ -52,7 +53,7 @@ def _checked(
 ) -> tuple[plan.Call, plan.Views]:
     if duration_logits is not None and duration_logits.device != logits.device:
         raise ValueError(f"duration_logits is on {duration_logits.device}, but logits is on {logits.device}")
-    return plan.checked(device_of(logits), logits, duration_logits, labelling, options)
+    return plan.checked(device_of(logits), logits, duration_logits, labelling, options, read_usual)
 
 
 class _Direct(torch.autograd.Function):
@@ -60,17 +61,24 @@ class _Direct(torch.autograd.Function):
     def forward(ctx: Context, logits: Tensor, _: Tensor | None, checked: tuple[plan.Call, plan.Views]) -> Tensor:
         ctx.call, views = checked
         result, saved = ctx.call.loss(views)
+        ctx.memory = (*views[0][:3], logits.dtype, saved.data_ptr()) if views[0].owner is logits else None
         ctx.save_for_backward(saved, logits)
         return result
 
     @staticmethod
     def backward(ctx: Context, upstream: Tensor) -> tuple[Tensor | None, ...]:
         (saved, logits), call = ctx.saved_tensors, ctx.call
-        if torch.is_grad_enabled() or not gate.is_direct(logits, saved, upstream):
+        is_direct = not torch.is_grad_enabled() and gate.is_direct(upstream)
+        if (
+            is_direct
+            and (logits.data_ptr(), logits.shape, logits.stride(), logits.dtype, saved.data_ptr()) == ctx.memory
+        ):
+            found = call.gradients(saved, None, upstream)
+        elif not (is_direct and gate.is_direct(logits, saved)):
             found = _gradients(upstream, saved, logits, *call.options)
         elif logits.shape != call.shape or NAMES[logits.dtype] != call.kind.dtype:
             raise RuntimeError("the logits have another shape or type than in the forward pass")
-        else:
+        else:  # they were recomputed or offloaded, or the call read a copy
             found = call.gradients(saved, plan.dense_rows(call.device, logits), upstream)
         return found[0], found[1] if call.kind.durations else None, None
 

@@ -1,4 +1,4 @@
-"""A short cut through `read_batch` for the call that training loops make: 3-D logits, and int64 tensors for the rest.
+"""A short cut through `read_batch` for the losses as training loops call them: padded targets and lengths as tensors.
 
 On a GPU that call is bound by the host, and Python runs 2.6 times slower than usual around autograd's hand-over between
 threads. So values on the host are checked and copied in one native call. Any other form, and any mistake, is left to
@@ -19,7 +19,6 @@ from torch import Tensor
 from ctckit.frontends.torch.devices import TorchDevice
 from ctckit.frontends.torch.gate import is_plain
 from ctckit.lattice.targets import Batch, Labelling
-from ctckit.loss.options import Options
 from ctckit.loss.plan import Call
 from ctckit.runtime import compiler
 from ctckit.runtime.arrays import Array
@@ -54,48 +53,44 @@ def _copier() -> Callable[..., int]:
     return ctypes.CFUNCTYPE(ctypes.c_int64, *[ctypes.c_void_p] * 5)(address)
 
 
-def read_usual(device: TorchDevice, logits: Tensor, labelling: Labelling, options: Options) -> Batch | None:
-    """`logits` have passed the gate."""
+def read_usual(
+    device: TorchDevice, labelling: Labelling, frames: int, sequences: int, classes: int, blank: int
+) -> Batch | None:
+    """Its job lacks the scores' fields. Tensors are int64, or int32 if they are on the GPU."""
     tensors: tuple[Tensor, Tensor, Tensor] = labelling  # type: ignore[assignment]
     for each in tensors:
-        if not (type(each) is Tensor and each.dtype is torch.int64 and is_plain(each) and each.is_contiguous()):
+        if not (type(each) is Tensor and is_plain(each) and each.is_contiguous()):
             return None
-    (labels, input_lengths, target_lengths), blank = tensors, options.blank
-    if logits.ndim != 3 or labels.ndim != 2 or type(blank) is not int or options.max_target_length is not None:
+        if not (each.dtype is torch.int64 or (each.dtype is torch.int32 and device.holds(each))):
+            return None
+    labels, input_lengths, target_lengths = tensors
+    if labels.ndim != 2 or type(blank) is not int:
         return None
-    (frames, sequences, classes), (frame_stride, sequence_stride, class_stride) = logits.shape, logits.stride()
-    if options.batch_first:
-        frames, sequences, frame_stride, sequence_stride = sequences, frames, sequence_stride, frame_stride
     (rows, stride), place = labels.shape, input_lengths.device
     if not (
         input_lengths.shape == target_lengths.shape == (rows,) == (sequences,)
         and 0 <= blank < classes <= LARGEST_AXIS
         and 0 < frames * sequences <= LARGEST_AXIS
-        and class_stride == 1
         and stride <= LARGEST_AXIS
         and labels.device == device.device
         and target_lengths.device == place
         and trusted(device) is device
     ):
         return None
-    found = input_lengths.data_ptr(), target_lengths.data_ptr(), labels.data_ptr()
+    found = [each.data_ptr() | (each.dtype is torch.int32) for each in (input_lengths, target_lengths, labels)]
     if device.holds(input_lengths):
-        width, uploads, held = (
-            stride,
-            b"",
-            {"labels": labels, "input_lengths": input_lengths, "target_lengths": target_lengths},
-        )
+        width, uploads = stride, b""
+        held = {"labels": labels, "input_lengths": input_lengths, "target_lengths": target_lengths}
     elif input_lengths.is_cpu:
         on_cpu = device.gpu is None
         uploads, held = (
             (bytes(8 * sequences * (2 + stride)), {}) if on_cpu else (bytes(8 * sequences), {"labels": labels})
         )
         width = _copier()(uploads, *found, _SIZES(sequences, frames, stride, classes, blank, on_cpu))
-        found = (~0, ~(8 * sequences), ~(16 * sequences)) if on_cpu else (~1, ~(4 * sequences | 1), found[2])
+        found = [~0, ~(8 * sequences), ~(16 * sequences)] if on_cpu else [~1, ~(4 * sequences | 1), found[2]]
     else:
         return None
     job = {"frames": frames, "sequences": sequences, "width": width, "blank": blank, "label_stride": stride}
-    job["scores"], job["frame_stride"], job["sequence_stride"] = logits.data_ptr(), frame_stride, sequence_stride
     job["input_lengths"], job["target_lengths"], job["labels"] = found
     job["label_count"], job["label_starts"] = sequences * stride, 0
     return None if width < 0 else (job, uploads, held)

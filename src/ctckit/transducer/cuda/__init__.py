@@ -16,6 +16,8 @@ _MOST_LOADS = 36  # that a lane has in flight
 
 def _reading(classes: int) -> tuple[int, int]:
     """Long rows are cut into equal parts, as 2^n tokens and a blank would else leave a part with one class."""
+    if classes <= 32:
+        return 4, 8  # few lanes, as each repeats the work on its node's arcs
     if classes <= 256:
         return row_reading(classes)
     return WARP, ceil_div(classes, WARP * ceil_div(classes, WARP * _MOST_LOADS))
