@@ -23,6 +23,8 @@ _MULTIPLIES_A_NANOSECOND = 33
 # How many sequences a tile needs to hide the reading of the weights, from a core's own cache and from further off.
 _CACHED_BYTES, _ROWS_IF_CACHED, _ROWS_IF_NOT = 1 << 19, 4, 24
 _LEAST_NANOSECONDS_A_SLICE = 3000  # in one step; a round costs a crew about one microsecond
+# Each member of a crew reads all of h from the others' caches. Rather than have narrower slices, tiles get smaller.
+_LEAST_COLUMNS, _LEAST_CREW_ROWS = 256, 8
 _LEAST_WEIGHT_TASKS = 32
 
 
@@ -47,7 +49,8 @@ def divide(layer: Layer, sequences: Int, workers: Int, most_slices: int) -> tupl
         layer.gates * layer.hidden + layer.units * layer.projection,
     )
     least_rows = _ROWS_IF_CACHED if recurrent * FLOAT_BYTES[layer.dtype] <= _CACHED_BYTES else _ROWS_IF_NOT
-    full_tiles = larger(sequences // least_rows, 1)
+    crews = smaller(ceil_div(threads, max(layer.gates // _LEAST_COLUMNS, 1)), sequences // _LEAST_CREW_ROWS)
+    full_tiles = larger(larger(sequences // least_rows, crews), 1)
     nanoseconds = recurrent * larger(sequences // full_tiles, least_rows // 2) // _MULTIPLIES_A_NANOSECOND
     slices = smaller(smaller(threads // full_tiles, most_slices), nanoseconds // _LEAST_NANOSECONDS_A_SLICE)
     slices = larger(slices, 1)
