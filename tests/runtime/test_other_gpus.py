@@ -47,8 +47,24 @@ def test_each_thread_is_left_with_the_current_gpus_context(on_shim, shim):
             assert thread.submit(contexts_after_a_call).result() == [shim.CONTEXT]
 
 
+def test_kernels_wait_for_torchs_work_in_a_green_context(on_cuda):
+    if not getattr(optional("torch.cuda.green_contexts"), "SUPPORTED", False):
+        pytest.skip("this torch has no green contexts")
+    code = """
+import torch, ctckit
+from torch.cuda.green_contexts import GreenContext
+x, lengths = torch.zeros(9, 2, 4, device="cuda"), torch.tensor([9, 9], device="cuda")
+(context := GreenContext.create(num_sms=16, device_id=0)).set_context()
+for value in (1, 2, 3):
+    torch.cuda._sleep(100_000_000)
+    last = ctckit.sequence_last(x.fill_(value), lengths)
+    print(last.sum().item())
+"""
+    assert run_python(code).split() == ["8.0", "16.0", "24.0"]
+
+
 def test_a_failed_launch_is_explained_and_leaves_the_context_as_it_was(on_shim, shim):
-    on_shim.driver.contexts[:] = before = [shim.CONTEXT + 1]
+    on_shim.driver.contexts[:] = before = [shim.CONTEXT + 1, shim.CONTEXT]
     on_shim.driver.properties[97] = 0  # no launch may now have shared memory
     with pytest.raises(RuntimeError, match="CUDA driver error 999 in cuLaunchKernelEx: AssertionError"):
         ctckit.ctc_loss(torch.zeros(2, 1, 3), [[1]])

@@ -10,6 +10,7 @@ from ctckit.runtime import threads
 from ctckit.runtime.arrays import Array, View
 from ctckit.runtime.cuda.gpu import Gpu
 
+RunContext = tuple[int, int, int, int, int]
 _name_of = functools.cache(lambda dtype: dtype.name)  # NumPy works it out anew each time
 
 
@@ -22,10 +23,10 @@ class Device:
     record: Callable[..., dict[str, Array]]
     address_of: Callable[[Array], int] = staticmethod(operator.attrgetter("ctypes.data"))
 
-    def context(self) -> tuple[int, int, int, int]:
-        """The stream, the most threads, and `threads.team`."""
+    def context(self) -> RunContext:
+        """The stream, the CUDA context or 0 for the primary one, the most threads, and `threads.team`."""
         count = threads.available()
-        return 0, count, *threads.team(count)
+        return 0, 0, count, *threads.team(count)
 
     def blas_handle(self) -> int:
         """cuBLAS's, on a GPU."""

@@ -29,7 +29,7 @@ class Repeat(NamedTuple):
 class Steps:
     def __init__(self) -> None:
         # What each run is told, in the order of `Device.context`, and the uploads that it brings.
-        self.context = self.stream, self.threads, self.team, self.openmp = Size(), Size(), Size(), Size()
+        self.context = self.stream, self.cuda_context, self.threads, self.team, self.openmp = [Size() for _ in range(5)]
         self.upload_bytes, self.uploads = Size(), Size()
         self.uploaded: Int = self.uploads  # where kernels find them
         self.outputs: dict[str, Output] = {}

@@ -136,7 +136,8 @@ def _add(key: int, ordinal: int, plan: Plan, job: Job, addresses: list[_Address]
         handle = _blas_handle(gpu)
         steps.call(function_address(gpu.cublas, "cublasSetStream_v2"), handle, steps.stream)
     plan.write(steps, {name: Size(ADD, value, 0) for name, value in job.items()}, gpu)
-    fixed = {steps.threads: threads.available(), steps.team: 0, steps.openmp: 0, steps.upload_bytes: 0, _BLAS: handle}
+    fixed = dict.fromkeys((steps.cuda_context, steps.team, steps.openmp, steps.upload_bytes), 0)
+    fixed |= {steps.threads: threads.available(), _BLAS: handle}
     given = dict.fromkeys([steps.stream, *addresses, *steps.addresses.values()], ALIGNMENT) | fixed
     instructions = Instructions(list(given), steps)
     handler.add(

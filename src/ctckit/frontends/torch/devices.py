@@ -4,7 +4,6 @@ import ctypes
 import functools
 import mmap
 import sys
-import threading
 from collections.abc import Callable, Sequence
 
 import numpy as np
@@ -15,7 +14,7 @@ from ctckit.frontends.torch import gate
 from ctckit.runtime import threads
 from ctckit.runtime.arrays import NOT_WHOLE, Array, View
 from ctckit.runtime.cuda.gpu import Gpu
-from ctckit.runtime.devices import Device
+from ctckit.runtime.devices import Device, RunContext
 from ctckit.runtime.extras import needs_extra
 from ctckit.runtime.sizes import round_up
 
@@ -42,9 +41,9 @@ class TorchDevice(Device):
         self.device = device
         self.allocator = functools.cache(self.allocator)  # type: ignore[method-assign]
 
-    def context(self) -> tuple[int, int, int, int]:
+    def context(self) -> RunContext:
         count = torch.get_num_threads()
-        return 0, count, *threads.team(count)
+        return 0, 0, count, *threads.team(count)
 
     def allocator(self, dtype: str) -> Callable[[Sequence[int]], Tensor]:
         # `new_empty` has no keywords to parse, which makes it about twice as quick as `torch.empty`.
@@ -67,15 +66,13 @@ class CudaDevice(TorchDevice):
 
     def __init__(self, device: torch.device, gpu: Gpu) -> None:
         super().__init__(device)
-        self.gpu, self._index, self._thread = gpu, device.index, threading.local()
+        self.gpu, self._index = gpu, device.index
 
-    def context(self) -> tuple[int, int, int, int]:
-        if not hasattr(self._thread, "has_context") and cuda.current_device() == self._index:
-            # As torch's own kernels do. On autograd's thread the next operation may be cuBLAS's, which would warn.
-            self.gpu.ensure_context()
-            self._thread.has_context = True
+    def context(self) -> RunContext:
+        # The thread's own context may be a green one, whose default stream is not the primary context's.
+        own = self.gpu.ensure_context() if cuda.current_device() == self._index else 0
         # The public spelling, torch.cuda.current_stream, costs more than a launch.
-        return torch._C._cuda_getCurrentRawStream(self._index), 1, 0, 0
+        return torch._C._cuda_getCurrentRawStream(self._index), own, 1, 0, 0
 
     def blas_handle(self) -> int:
         if cuda.current_device() != self._index:

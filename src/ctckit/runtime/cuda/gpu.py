@@ -1,4 +1,4 @@
-"""One GPU, through the CUDA driver and in its primary context: loads kernels, and writes launches into plans."""
+"""One GPU, through the CUDA driver: loads kernels into its primary context, and writes launches into plans."""
 
 import contextlib
 import ctypes
@@ -12,7 +12,7 @@ from ctypes import byref, c_char_p, c_int, c_void_p
 import numpy as np
 
 from ctckit.runtime.cuda.program import WARP, Constants, Launch, Program
-from ctckit.runtime.sizes import Int, Job, block, ceil_div
+from ctckit.runtime.sizes import Int, Job, block, ceil_div, where
 from ctckit.runtime.steps import UPLOAD_BYTES, Steps
 
 OLDEST_CAPABILITY = 75
@@ -74,8 +74,10 @@ class Gpu:
     @contextlib.contextmanager
     def issuing(self, steps: Steps) -> Iterator[None]:
         """Around a plan's steps: enters the context, and first copies the run's uploads to the device."""
-        # The caller's context may be another GPU's, and autograd's threads may have none.
-        self._step(steps, "cuCtxPushCurrent_v2", self._context.value or 0)
+        # The caller's context may be another GPU's.
+        self._step(
+            steps, "cuCtxPushCurrent_v2", where(steps.cuda_context > 0, steps.cuda_context, self._context.value or 0)
+        )
         steps.uploaded = steps.scratch({"uploads": steps.upload_bytes})["uploads"]
         with steps.repeat(ceil_div(steps.upload_bytes, UPLOAD_BYTES)) as index:
             start = index * UPLOAD_BYTES
@@ -96,11 +98,12 @@ class Gpu:
         with steps.when(size):
             self._step(steps, "cuMemsetD8Async", address, 0, size, steps.stream)
 
-    def ensure_context(self) -> None:
-        """Gives this thread a context if it has none, as torch would with a warning."""
+    def ensure_context(self) -> int:
+        """This thread's. Autograd's may have none, and get one here, or else torch's next cuBLAS call would warn."""
         self._driver.cuCtxGetCurrent(byref(current := c_void_p()))
         if not current:
-            self._call("cuCtxSetCurrent", self._context)
+            self._call("cuCtxSetCurrent", current := self._context)
+        return current.value or 0
 
     def _launch(self, steps: Steps, program: Program, constants: Constants, arguments: Int, launch: Launch) -> None:
         attribute = block(*_attribute(launch)) if launch.cooperative or launch.cluster > 1 else 0
