@@ -28,13 +28,16 @@ class Card(NamedTuple):
     l2_bytes: int
 
 
-# CTCKIT_PLAN_FOR names one of these, to try its divisions on a larger card: a T4, an A100, an RTX 3090, 4090 or 5090.
+# CTCKIT_PLAN_FOR names one of these, to try its divisions on a larger card. The first five are a T4, an A100, and the
+# RTX 3090, 4090 and 5090.
 CARDS = {
     "sm_75": Card(75, 40, 64 << 10, 0, 4 << 20),
     "sm_80": Card(80, 108, 163 << 10, 0, 40 << 20),
     "sm_86": Card(86, 82, 99 << 10, 0, 6 << 20),
     "sm_89": Card(89, 128, 99 << 10, 0, 72 << 20),
     "sm_120": Card(120, 170, 99 << 10, 8, 96 << 20),
+    "rtx3060": Card(86, 28, 99 << 10, 0, 3 << 20),
+    "rtx4060": Card(89, 24, 99 << 10, 0, 24 << 20),
 }
 
 
