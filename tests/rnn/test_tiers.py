@@ -184,6 +184,16 @@ def test_least_steps_is_where_the_costs_cross(on_gpu, units):
     assert persistent.of(least // 2) > stepwise.of(least // 2)
 
 
+@pytest.mark.parametrize("steps", [1, 2, 3, 9])
+@each_kind
+def test_weight_gradients_from_transposed_rows(on_gpu, tune, steps, kind):
+    """With 5 sequences, no product, one or all of them have the 11 rows. Two layers reuse the scratch memory."""
+    tune(tiers, "choose", lambda *arguments: tiers.Tier(True, transposes=True))
+    tune(costs, "rows_worth_transposing", lambda *sizes: 11)
+    module = make(on_gpu, 7, 10, torch.float32, num_layers=2, bidirectional=True, kind=kind)
+    assert_exact(on_gpu, module, steps, 5, tf32=True)
+
+
 @pytest.mark.parametrize("name", division.CARDS)
 def test_plans_fit_other_cards(on_gpu, monkeypatch, name):
     monkeypatch.setenv("CTCKIT_PLAN_FOR", name)

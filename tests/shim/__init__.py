@@ -221,6 +221,12 @@ class Driver:
     def cublasSetStream_v2(self, handle, stream):
         """pp"""
 
+    def cublasSgeam(self, handle, flip_a, flip_b, m, n, alpha, a, a_stride, beta, b, b_stride, c, c_stride):
+        """piiiippippipi"""
+        self._check_owner(handle, HANDLE)
+        assert _read("f", alpha) + _read("f", beta) == (1, 0) and (b, b_stride, flip_b) == (c, c_stride, 0)
+        _matrix(c, torch.float32, c_stride, m, n).copy_(_matrix(a, torch.float32, a_stride, m, n, flip_a))
+
     def cublasGemmEx(self, handle, flip_a, flip_b, m, n, k, alpha, a, a_type, a_stride, b, b_type, b_stride, *rest):
         """piiiiippiipiippiiii"""
         beta, c, c_type, c_stride, compute, _ = rest

@@ -2,6 +2,7 @@
 
 import functools
 
+from ctckit.rnn.cuda import costs
 from ctckit.rnn.cuda.division import THREADS, THROUGH_L2, WITHIN_CLUSTER, Division
 from ctckit.rnn.cuda.tiers import Tier
 from ctckit.rnn.layer import DIRECTION_PREFIXES, SAVED_GATES, Cell, Layer, Settings, Wanted
@@ -9,7 +10,7 @@ from ctckit.runtime.arrays import FLOAT_BYTES, Array, real_dtype
 from ctckit.runtime.cuda.cublas import Matrix, Products
 from ctckit.runtime.cuda.gpu import Gpu
 from ctckit.runtime.cuda.program import WARP, Constants, Launch, Program
-from ctckit.runtime.sizes import Int, Job, carve, ceil_div, larger, room_for, smaller, where
+from ctckit.runtime.sizes import Int, Job, carve, ceil_div, larger, room_for, round_up, smaller, where
 from ctckit.runtime.steps import Steps
 from ctckit.sequence import cuda as sequence
 from ctckit.sequence.modes import MASK
@@ -48,7 +49,8 @@ class _Pass:
     def __init__(self, steps: Steps, gpu: Gpu, job: Job, layer: Layer, tier: Tier) -> None:
         self.steps, self.gpu, self.layer, self.tier = steps, gpu, layer, tier
         self.job = {**job, "reverse": layer.settings.reverse}
-        self.multiply = Products(steps, gpu, job["blas"], layer.dtype, tier.tf32).multiply
+        self.products = Products(steps, gpu, job["blas"], layer.dtype, tier.tf32)
+        self.multiply = self.products.multiply
         self.multiply_each = functools.partial(self.multiply, batch=layer.directions)
         self.size, self.real = FLOAT_BYTES[layer.dtype], FLOAT_BYTES[real_dtype(layer.dtype)]
         self.rows, self.states = job["steps"] * job["sequences"], layer.directions * layer.units * job["sequences"]
@@ -203,6 +205,20 @@ class Backward(_Pass):
         with self.steps.when(d_initial.address):
             self.multiply_each(d_initial, dz, weights, sizes, add=1)
 
+    def _sum_over_rows(
+        self, address: Int, dz: Matrix, x: Matrix, gates: int, width: int, rows: Int, add: Int = 0
+    ) -> None:
+        """A weight's gradient, `dz.T @ x`."""
+        result = Matrix(address, width)
+        if least := self.tier.transposes and costs.rows_worth_transposing(gates, width):
+            many, stride = rows > least - 1, round_up(rows, WARP)
+            with self.steps.when(many), self.steps.temporarily():
+                copy = Matrix(self.scratch(many * stride * (width * self.size)), stride)
+                self.products.transpose(copy, x, rows, width)
+                self.multiply(result, dz.T, copy.T, (gates, width, rows), add=add)
+            rows = where(many, 0, rows)
+        self.multiply(result, dz.T, x, (gates, width, rows), add=add)
+
     def _weight_gradients(self, has_dx: bool) -> None:
         job, layer, is_ragged = self.job, self.layer, self.job["ragged"]
         inputs, hidden, gates, from_state = layer.inputs, layer.hidden, layer.gates, job["initial_hidden"] > 0
@@ -213,8 +229,8 @@ class Backward(_Pass):
             masked = job["dx"] if has_dx else self.scratch(is_ragged * self.rows * inputs * self.size)
             with self.steps.when(is_ragged):
                 self.copy_x_masked(masked)
-            dz, x = self.by_step(job["dz"], gates).T, Matrix(where(is_ragged, masked, job["x"]), inputs)
-            self.multiply(Matrix(job["d_input_weights"], inputs), dz, x, (layer.directions * gates, inputs, self.rows))
+            dz, x = self.by_step(job["dz"], gates), Matrix(where(is_ragged, masked, job["x"]), inputs)
+            self._sum_over_rows(job["d_input_weights"], dz, x, layer.directions * gates, inputs, self.rows)
         with self.steps.when(job["steps"] * from_state):
             dz, initial = self.by_state(job["step_dz"], gates).T, self.by_state(job["initial_hidden"], hidden)
             result = Matrix(job["d_hidden_weights"], hidden, batch_stride=gates * hidden)
@@ -224,8 +240,8 @@ class Backward(_Pass):
             backwards = int(direction == 1 or layer.settings.reverse)
             dz = self.by_step(job["hidden_dz"], gates, direction, 1 - backwards)
             previous = self.by_step(job["output"], hidden, direction, backwards)
-            result = Matrix(job[f"d_{prefix}hidden_weights"], hidden)
-            self.multiply(result, dz.T, previous, (gates, hidden, self.rows - job["sequences"]), add=from_state)
+            address, rows = job[f"d_{prefix}hidden_weights"], self.rows - job["sequences"]
+            self._sum_over_rows(address, dz, previous, gates, hidden, rows, add=from_state)
         if layer.projection:
             result = Matrix(job["d_projection"], layer.units, batch_stride=hidden * layer.units)
             dh, unprojected = (

@@ -24,6 +24,7 @@ _EXCHANGES = {
 _MULTIPLIES = {"float16": 2600, "bfloat16": 2600, "tf32": 1300, "float32": 165, "float64": 100}
 _PLAIN_MULTIPLIES, _MEMORY_BYTES = 80, 12
 _LAUNCH, _CUBLAS_CALL = 4000, 12000  # on the host
+_TRANSPOSED_GAIN, _TRANSPOSING = 3.5e-6, 4e-3  # for a multiply-add and for an element, on the whole card
 FOLDING = 250_000  # torch's operations around a layer whose projection is folded in
 
 
@@ -62,6 +63,12 @@ def stepwise(card: Card, layer: Layer, sequences: int, backward: bool, tf32: boo
     cells = (4.4 if backward else 2.9) * layer.directions * layer.units * sequences
     on_device = _LAUNCH * (1 + calls) + (max(multiplying, reading) + cells) / card.multiprocessors
     return Cost(0, max(on_device, _LAUNCH * (1 + backward) + calls * _CUBLAS_CALL))
+
+
+def rows_worth_transposing(gates: int, width: int) -> int:
+    """From how many a weight's gradient gains more than it costs to transpose them first; 0 if it never does."""
+    gain = width * (gates * _TRANSPOSED_GAIN - _TRANSPOSING)
+    return int(_LAUNCH / gain) + 1 if gain > 0 else 0
 
 
 def one_step_pays(card: Card, layer: Layer, sequences: int) -> bool:

@@ -19,6 +19,7 @@ class Tier(NamedTuple):
     division: Division | None = None  # None is stepwise
     least_steps: int = 0  # fewer go stepwise all the same
     one_step: bool = False  # a forward pass of one step, all in one kernel
+    transposes: bool = False  # Hopper's quick TF32 products need an operand whose depth is dense in memory
 
 
 def choose(gpu: Gpu, stack: Stack, steps: int, sequences: int, backward: bool) -> Tier:
@@ -35,10 +36,12 @@ def _choose(gpu: Gpu, name: str | None, stack: Stack, one_step: bool, sequences:
         return Tier(tf32, one_step=is_plain and costs.one_step_pays(card, layer, sequences))
     division, cost = quickest(gpu, card, layer, sequences, backward)
     gain = costs.stepwise(card, layer, sequences, backward, tf32).step - cost.step
+    tier = Tier(tf32, transposes=backward and tf32 and card.capability == 90)
     if gain <= 0:
-        return Tier(tf32)
+        return tier
     least = math.ceil(cost.start / gain)
-    return Tier(tf32, division, 0 if least <= 2 else 1 << round(math.log2(least)))  # few values, so few plans
+    least = 0 if least <= 2 else 1 << round(math.log2(least))  # few values, so few plans
+    return tier._replace(division=division, least_steps=least)
 
 
 def folding_pays(gpu: Gpu, layer: Layer, steps: int, sequences: int) -> bool:

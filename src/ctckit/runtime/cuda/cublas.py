@@ -35,13 +35,22 @@ class Products:
         self._steps, self._handle, self._dtype, self._library = steps, handle, dtype, gpu.cublas
         for_float32 = _COMPUTE_TF32 if allow_tf32 else _COMPUTE_32F_PEDANTIC
         self._compute = {"float64": _COMPUTE_64F, "float32": for_float32}.get(dtype, _COMPUTE_32F)
+        (self._one,) = struct.unpack("q", struct.pack("d" if dtype == "float64" else "f4x", 1))
+
+    def transpose(self, to: Matrix, source: Matrix, rows: Int, columns: Int) -> None:
+        """Of float32 values. The sizes are the source's."""
+        self._steps.call(
+            function_address(self._library, "cublasSgeam"),
+            *(self._handle, True, False, rows, columns, block(self._one), source.address, source.row_stride),
+            *(block(0), to.address, to.row_stride, to.address, to.row_stride),
+            explain=lambda status: f"cuBLAS failed with status {status} on a transposition",
+        )
 
     def multiply(
         self, c: Matrix, a: Matrix, b: Matrix, sizes: Sequence[Int], add: Int = 0, wide: bool = False, batch: int = 1
     ) -> None:
         """`c = a @ b`, for (rows, columns, depth). `add` adds to `c`, and `wide` makes it float32 beside halves."""
         (rows, columns, depth), kind, dtype = sizes, _DATA_TYPES[self._dtype], self._dtype
-        (one,) = struct.unpack("q", struct.pack("d" if dtype == "float64" else "f4x", 1))
 
         def words(matrix: Matrix, kind: int) -> list[Int]:
             return [matrix.address, kind, matrix.row_stride, *[matrix.batch_stride] * (batch > 1)]
@@ -50,8 +59,8 @@ class Products:
             # cuBLAS is column-major, so it is asked for the transpose: c^T = b^T a^T.
             self._steps.call(
                 function_address(self._library, "cublasGemmStridedBatchedEx" if batch > 1 else "cublasGemmEx"),
-                *(self._handle, b.transposed, a.transposed, columns, rows, depth, block(one)),
-                *(*words(b, kind), *words(a, kind), block(one * add)),
+                *(self._handle, b.transposed, a.transposed, columns, rows, depth, block(self._one)),
+                *(*words(b, kind), *words(a, kind), block(self._one * add)),
                 *words(c, 0 if wide and dtype != "float64" else kind),
                 *(*[batch] * (batch > 1), self._compute, _DEFAULT_ALGORITHM),
                 explain=lambda status: f"cuBLAS failed with status {status} on a {dtype} product",
