@@ -124,6 +124,16 @@ def test_compiled_checkpointed_and_under_autocast(on_hardware, durations):
 
 
 @each_kind
+def test_logits_that_autograd_moved_are_read_where_they_now_are(on, durations):
+    case = ragged(2, 6, 3, 5, durations=durations)
+    logits, *labelling = case.on(on, True)
+    with torch.autograd.graph.saved_tensors_hooks(lambda each: each.detach().clone(), lambda each: each):
+        loss = transducer_loss(logits, *labelling, 0, "sum", **case.timing(on))
+    logits.data.fill_(torch.nan)
+    assert_allclose(array(torch.autograd.grad(loss, logits)[0]), case.exact()[1], atol=1e-6)
+
+
+@each_kind
 def test_a_graph_replays_other_lengths_and_nothing_waits(on_cuda, durations):
     first, second = (ragged(4, 20, 9, 30, durations=durations, seed=seed) for seed in range(2))
     arguments, timing, graph = first.on(on_cuda, True), first.timing(on_cuda), torch.cuda.CUDAGraph()
