@@ -67,6 +67,7 @@ def main():
     parser.add_argument("operations", nargs="+", choices=OPERATIONS, metavar="OPERATION", help=", ".join(OPERATIONS))
     parser.add_argument("--device", choices=["cpu", "cuda"], help="only this one")
     parser.add_argument("--threads", type=int, help="for both sides on the CPU")
+    parser.add_argument("--multiprocessors", type=int, metavar="N", help="of the GPU, for both sides; a multiple of 8")
     parser.add_argument("--only", default="", metavar="TEXT", help="only the tables with this in their title")
     parser.add_argument("--json", type=Path, metavar="FILE", help="also write the figures there")
     options = parser.parse_args()
@@ -74,6 +75,13 @@ def main():
         parser.error("there is no GPU here")
     if options.threads:
         torch.set_num_threads(options.threads)
+    if options.multiprocessors:
+        from torch.cuda.green_contexts import GreenContext
+
+        torch.zeros(1, device="cuda")  # a green context is a part of the primary one, which this opens
+        context = GreenContext.create(num_sms=options.multiprocessors, device_id=0)
+        context.set_context()
+        torch.autograd.set_multithreading_enabled(False)  # autograd's own thread would have the whole card
     results = {}
     for name in [options.device] if options.device else ["cpu", "cuda"][: 1 + torch.cuda.is_available()]:
         device = torch.device(name)

@@ -58,13 +58,15 @@ class Mode(NamedTuple):
     card: str = ""
 
 
-TRUE_FLOAT32 = Mode(torch.float32, 1e-5)
+TF32, TRUE_FLOAT32 = Mode(torch.float32, 2e-3, "tf32"), Mode(torch.float32, 1e-5)
 GPU_MODES = {
-    "TF32": Mode(torch.float32, 2e-3, "tf32"),
+    "TF32": TF32,
     "float16": Mode(torch.float16, 4e-3),
     "bfloat16": Mode(torch.bfloat16, 3e-2),
     "true float32": TRUE_FLOAT32,
     "true float32 on sm_75's plan": TRUE_FLOAT32._replace(card="sm_75"),
+    "TF32 on rtx3060's plan": TF32._replace(card="rtx3060"),
+    "TF32 on rtx4060's plan": TF32._replace(card="rtx4060"),
 }
 
 
@@ -80,7 +82,7 @@ def main_tables(device, kind):
 
 def tables(device):
     yield from main_tables(device, "LSTM")
-    mode = GPU_MODES["TF32"] if device.type == "cuda" else TRUE_FLOAT32
+    mode = TF32 if device.type == "cuda" else TRUE_FLOAT32
     yield "LSTM with peepholes or lengths", (layers(*item, device, mode) for item in VARIANTS.items())
 
 
