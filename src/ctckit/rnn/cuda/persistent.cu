@@ -104,6 +104,9 @@ DEVICE void fill_padding(const Cell& cell, const Job& job, const Columns& column
 using Gates = Product<GATES * UNIT_TILES, ceil_div(BLOCKS* BLOCK_UNITS, 16 * PER_WORD), FORWARD_ROW_WARPS>;
 constexpr int WARP_MESSAGES = 8 / PER_WORD;  // for 16 units of two sequences
 constexpr int ROW_MESSAGES = BLOCKS * BLOCK_UNITS / (4 * PER_WORD), MESSAGES = SEQUENCES * ROW_MESSAGES;
+// A mailbox has a row for each sequence. The smallest blocks would share its cache lines, which slows a step by a
+// tenth, so each of those has its messages together.
+constexpr bool BY_BLOCK = EXCHANGE == THROUGH_L2 && BLOCK_UNITS == 16 && SEQUENCES == 8;
 using HiddenInbox = Inbox<SEQUENCES * Gates::STRIDE, MESSAGES>;
 constexpr int PARTIAL_VECTORS = GATES * UNIT_TILES * TILE_VECTORS, STAGING_VECTORS = WARPS * CELLS * WARP_MESSAGES;
 static_assert(16 * (HiddenInbox::SHARED_VECTORS + Gates::DEPTH_WARPS * PARTIAL_VECTORS + STAGING_VECTORS +
@@ -159,12 +162,13 @@ RESIDENT_KERNEL(THREADS) recurrence(const GRID_CONSTANT Job job) {
       pinned(Gates::depth_warp() * PARTIAL_VECTORS + Gates::first_tile() * TILE_VECTORS + Gates::own_slot());
 
   // A warp's h goes through shared memory to be cut into messages; each lane then sends one of them to some blocks.
-  constexpr int DESTINATION_STRIDE = EXCHANGE == THROUGH_L2 ? ROW_MESSAGES : Gates::STRIDE, HALF = WARP_MESSAGES / 2;
+  constexpr int HALF = WARP_MESSAGES / 2, TILE_STRIDE = BY_BLOCK ? SEQUENCES * HALF : HALF;
+  constexpr int DESTINATION_STRIDE = BY_BLOCK ? HALF : EXCHANGE == THROUGH_L2 ? ROW_MESSAGES : Gates::STRIDE;
   int part = lane % WARP_MESSAGES, first_rank = pinned(lane / WARP_MESSAGES);
   int staged_at = pinned(operand_offset(threadIdx.x / 32 * CELLS * 32 + lane)),
       message_at = pinned(threadIdx.x / 32 * CELLS * WARP_MESSAGES + part);
   int destination = pinned((self.column(0) / 2 * 2 + part / HALF) * DESTINATION_STRIDE +
-                           (self.rank * UNIT_TILES + self.unit_tile) * HALF + part % HALF);
+                           (self.rank * UNIT_TILES + self.unit_tile) * TILE_STRIDE + part % HALF);
   auto send_h = [&](int round) {
 #pragma unroll
     for (int i = 0; i < CELLS; i++) {
@@ -192,7 +196,9 @@ RESIDENT_KERNEL(THREADS) recurrence(const GRID_CONSTANT Job job) {
     if constexpr (EXCHANGE == THROUGH_L2)
       poll<MESSAGES, THREADS, 1>(mailbox + (step & 1) * MESSAGES, threadIdx.x, step, [&](int i, uint4 message) {
         unsigned index = threadIdx.x + i * THREADS;
-        inbox.of(step)[index / ROW_MESSAGES * Gates::STRIDE + index % ROW_MESSAGES] = message;
+        unsigned row = BY_BLOCK ? index / HALF % SEQUENCES : index / ROW_MESSAGES;
+        unsigned column = BY_BLOCK ? index / TILE_STRIDE * HALF + index % HALF : index % ROW_MESSAGES;
+        inbox.of(step)[row * Gates::STRIDE + column] = message;
       });
     if constexpr (EXCHANGE == WITHIN_CLUSTER) __syncthreads();
     inbox.wait(step);
