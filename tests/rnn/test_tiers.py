@@ -9,6 +9,7 @@ from ctckit.nn import GRU
 from ctckit.rnn.cuda import costs, division, tiers
 from ctckit.rnn.cuda.division import HALVES, SCALED, SPLIT, TF32, THROUGH_L2, WITHIN_BLOCK, WITHIN_CLUSTER, Division
 from ctckit.rnn.layer import LINEAR, Activations, Form, Settings, Stack
+from ctckit.runtime.cuda import cublas
 from ctckit.runtime.sizes import ceil_div
 from tests.helpers import same_bits
 from tests.rnn.cases import assert_exact, each_kind, make, problem, run
@@ -42,6 +43,7 @@ def force(monkeypatch, exchange, block_units, tile, operands=HALVES, **card):
         (torch.float32, SCALED, 150, WITHIN_CLUSTER, 64, 16),
         (torch.float16, HALVES, 150, THROUGH_L2, 16, 16),
         (torch.bfloat16, SCALED, 48, THROUGH_L2, 16, 8),
+        (torch.float32, SPLIT, 40, THROUGH_L2, 16, 8),
         (torch.bfloat16, HALVES, 100, THROUGH_L2, 32, 32),
         (torch.float32, SPLIT, 70, THROUGH_L2, 32, 32),
         (torch.float32, TF32, 270, THROUGH_L2, 32, 8),  # a long h: four tiles a warp
@@ -192,6 +194,13 @@ def test_weight_gradients_from_transposed_rows(on_gpu, tune, steps, kind):
     tune(costs, "rows_worth_transposing", lambda *sizes: 11)
     module = make(on_gpu, 7, 10, torch.float32, num_layers=2, bidirectional=True, kind=kind)
     assert_exact(on_gpu, module, steps, 5, tf32=True)
+
+
+@each_kind
+def test_long_products_one_direction_at_a_time(on_gpu, tune, kind):
+    tune(tiers, "choose", lambda *arguments: tiers.Tier(False))
+    tune(cublas, "LEAST_UNBATCHED_DEPTH", 1)
+    assert_exact(on_gpu, make(on_gpu, 7, 10, torch.float32, bidirectional=True, proj_size=3, kind=kind), 4, 5)
 
 
 @pytest.mark.parametrize("name", division.CARDS)

@@ -7,6 +7,7 @@ import struct
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from ctckit.runtime.arrays import FLOAT_BYTES
 from ctckit.runtime.cuda.gpu import Gpu, function_address
 from ctckit.runtime.sizes import Int, block
 from ctckit.runtime.steps import Steps
@@ -15,6 +16,8 @@ _DATA_TYPES = {"float32": 0, "float64": 1, "float16": 2, "bfloat16": 14}
 # Pedantic, because plain float32 turns into TF32 when the handle's owner has allowed that.
 _COMPUTE_32F, _COMPUTE_32F_PEDANTIC, _COMPUTE_64F, _COMPUTE_TF32 = 68, 69, 70, 77
 _DEFAULT_ALGORITHM = -1
+# In true float32 a batch of long products takes up to 2.6 times as long as they do one by one (on an H200).
+LEAST_UNBATCHED_DEPTH = 2048
 
 
 class Matrix(NamedTuple):
@@ -28,6 +31,9 @@ class Matrix(NamedTuple):
     @property
     def T(self) -> "Matrix":
         return self._replace(transposed=not self.transposed)
+
+    def in_batch(self, index: int, dtype: str) -> "Matrix":
+        return self._replace(address=self.address + index * FLOAT_BYTES[dtype] * self.batch_stride)
 
 
 class Products:
@@ -51,6 +57,12 @@ class Products:
     ) -> None:
         """`c = a @ b`, for (rows, columns, depth). `add` adds to `c`, and `wide` makes it float32 beside halves."""
         (rows, columns, depth), kind, dtype = sizes, _DATA_TYPES[self._dtype], self._dtype
+
+        is_long = isinstance(depth, int) and depth >= LEAST_UNBATCHED_DEPTH
+        if batch > 1 and is_long and self._compute == _COMPUTE_32F_PEDANTIC:
+            for index in range(batch):
+                self.multiply(c.in_batch(index, dtype), a.in_batch(index, dtype), b.in_batch(index, dtype), sizes, add)
+            return
 
         def words(matrix: Matrix, kind: int) -> list[Int]:
             return [matrix.address, kind, matrix.row_stride, *[matrix.batch_stride] * (batch > 1)]
