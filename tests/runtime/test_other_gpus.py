@@ -47,14 +47,22 @@ def test_each_thread_is_left_with_the_current_gpus_context(on_shim, shim):
             assert thread.submit(contexts_after_a_call).result() == [shim.CONTEXT]
 
 
-def test_kernels_wait_for_torchs_work_in_a_green_context(on_cuda):
-    if not getattr(optional("torch.cuda.green_contexts"), "SUPPORTED", False):
+OTHER_CONTEXTS = {
+    "green": "from torch.cuda.green_contexts import GreenContext\n"
+    "(kept := GreenContext.create(num_sms=16, device_id=0)).set_context()",
+    "as PyCUDA makes": "assert not ctypes.CDLL('libcuda.so.1').cuCtxCreate_v2(ctypes.byref(ctypes.c_void_p()), 0, 0)",
+}
+
+
+@pytest.mark.parametrize("kind", OTHER_CONTEXTS)
+def test_kernels_wait_for_torchs_work_in_another_context(on_cuda, kind):
+    if kind == "green" and not optional("torch.cuda.green_contexts").SUPPORTED:
         pytest.skip("this torch has no green contexts")
-    code = """
-import torch, ctckit
-from torch.cuda.green_contexts import GreenContext
+    code = f"""
+import ctypes, torch, ctckit
+torch.cuda.synchronize()
+{OTHER_CONTEXTS[kind]}
 x, lengths = torch.zeros(9, 2, 4, device="cuda"), torch.tensor([9, 9], device="cuda")
-(context := GreenContext.create(num_sms=16, device_id=0)).set_context()
 for value in (1, 2, 3):
     torch.cuda._sleep(100_000_000)
     last = ctckit.sequence_last(x.fill_(value), lengths)

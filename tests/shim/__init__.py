@@ -169,18 +169,23 @@ class Driver:
         """p"""
         self.contexts[-1:] = [context]
 
-    def cuModuleLoadData(self, result, image):
-        """pp"""
+    def cuLibraryLoadData(self, result, image, *options):
+        """ppppippi"""
         c_int64.from_address(result).value = self._handle(
             (self._handles[int(c_char_p(image).value)], self.contexts[-1])
         )
 
-    def cuModuleGetFunction(self, result, module, name):
+    def cuLibraryGetKernel(self, result, library, name):
         """ppp"""
-        c_int64.from_address(result).value = self._handle((*self._handles[module], c_char_p(name).value.decode()))
+        c_int64.from_address(result).value = self._handle((*self._handles[library], c_char_p(name).value.decode()))
 
-    def cuFuncSetAttribute(self, function, number, value):
-        """pii"""
+    def cuKernelSetAttribute(self, number, value, kernel, device):
+        """iipi"""
+        self._check_owner(device, 0)
+
+    def cuKernelGetFunction(self, result, kernel):
+        """pp"""
+        c_int64.from_address(result).value = kernel
 
     def cuMemsetD8Async(self, address, value, size, stream):
         """pipp"""

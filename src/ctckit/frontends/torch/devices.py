@@ -69,7 +69,7 @@ class CudaDevice(TorchDevice):
         self.gpu, self._index = gpu, device.index
 
     def context(self) -> RunContext:
-        # The thread's own context may be a green one, whose default stream is not the primary context's.
+        # torch works in the thread's context. A green one, or PyCUDA's, has a default stream of its own.
         own = self.gpu.ensure_context() if cuda.current_device() == self._index else 0
         # The public spelling, torch.cuda.current_stream, costs more than a launch.
         return torch._C._cuda_getCurrentRawStream(self._index), own, 1, 0, 0

@@ -1,4 +1,4 @@
-"""One GPU, through the CUDA driver: loads kernels into its primary context, and writes launches into plans."""
+"""One GPU, through the CUDA driver: loads kernels, and writes launches into plans."""
 
 import contextlib
 import ctypes
@@ -63,7 +63,7 @@ class Gpu:
         self.multiprocessors, self.l2_bytes = self._property(_MULTIPROCESSORS), self._property(_L2_BYTES)
         self.shared_bytes = self._property(_SHARED_BYTES_OPT_IN)  # the most that a block may ask for
         self._call("cuDevicePrimaryCtxRetain", byref(self._context), self._device)
-        self._module, self._loading = functools.cache(self._load), threading.Lock()
+        self._library, self._loading = functools.cache(self._load), threading.Lock()
         self.resident_clusters = functools.cache(self._resident_clusters)
 
     @functools.cached_property
@@ -108,8 +108,8 @@ class Gpu:
     def _launch(self, steps: Steps, program: Program, constants: Constants, arguments: Int, launch: Launch) -> None:
         attribute = block(*_attribute(launch)) if launch.cooperative or launch.cluster > 1 else 0
         configuration = block(*_configuration(launch, steps.stream, attribute))
-        function = self._function(program, constants, launch.kernel)
-        self._step(steps, "cuLaunchKernelEx", configuration, function.value or 0, arguments, 0)
+        kernel, _ = self._kernel(program, constants, launch.kernel)
+        self._step(steps, "cuLaunchKernelEx", configuration, kernel.value or 0, arguments, 0)
 
     def _step(self, steps: Steps, name: str, *arguments: Int) -> None:
         steps.call(function_address(self._driver, name), *arguments, explain=functools.partial(self._explain, name))
@@ -137,25 +137,27 @@ class Gpu:
     def _load(self, program: Program, constants: Constants) -> c_void_p:
         from ctckit.runtime.cuda import nvrtc
 
-        self._call("cuModuleLoadData", byref(module := c_void_p()), nvrtc.image(program, constants, self.capability))
-        return module
+        image, no_options = nvrtc.image(program, constants, self.capability), (None, None, 0)
+        self._call("cuLibraryLoadData", byref(library := c_void_p()), image, *no_options, *no_options)
+        return library
 
-    def _function(self, program: Program, constants: Constants, kernel: str) -> c_void_p:
-        """Allowed all the shared memory and the largest clusters."""
+    def _kernel(self, program: Program, constants: Constants, name: str) -> tuple[c_void_p, c_void_p]:
+        """Its handle for any context, and for the primary one. It may have all shared memory and any cluster."""
         with self._loading, self.current():
-            module = self._module(program, constants)
-            self._call("cuModuleGetFunction", byref(function := c_void_p()), module, kernel.encode())
-            self._call("cuFuncSetAttribute", function, _MOST_DYNAMIC_SHARED_BYTES, self.shared_bytes)
+            library = self._library(program, constants)
+            self._call("cuLibraryGetKernel", byref(kernel := c_void_p()), library, name.encode())
+            self._call("cuKernelSetAttribute", _MOST_DYNAMIC_SHARED_BYTES, self.shared_bytes, kernel, self._device)
             if self.capability >= 90:
-                self._call("cuFuncSetAttribute", function, _LARGE_CLUSTERS_ALLOWED, 1)
-        return function
+                self._call("cuKernelSetAttribute", _LARGE_CLUSTERS_ALLOWED, 1, kernel, self._device)
+            self._call("cuKernelGetFunction", byref(function := c_void_p()), kernel)  # loads it now, not in a launch
+        return kernel, function
 
     def _resident_clusters(self, size: int) -> int:
         """How many clusters of `size` blocks run at once, at one block a multiprocessor; 0 if none can."""
         if self.capability < 90:
             return 0
         launch = Launch("placeholder", size, 256, self.shared_bytes, size)
-        function, attribute = self._function(UPLOAD, UPLOAD_CONSTANTS, launch.kernel), np.array(_attribute(launch))
+        function, attribute = self._kernel(UPLOAD, UPLOAD_CONSTANTS, launch.kernel)[1], np.array(_attribute(launch))
         configuration = struct.pack("7q", *_configuration(launch, 0, attribute.ctypes.data))
         with self.current():
             refused = self._driver.cuOccupancyMaxActiveClusters(byref(count := c_int()), function, configuration)
