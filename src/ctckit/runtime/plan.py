@@ -1,9 +1,9 @@
 """A plan is all that an operation does on a device, worked out once from types and options, and run in one call."""
 
-import contextlib
 import functools
 from collections.abc import Callable, Hashable, Mapping
 
+from ctckit.runtime import huge_pages
 from ctckit.runtime.arrays import Array
 from ctckit.runtime.cuda.gpu import Gpu
 from ctckit.runtime.devices import Device
@@ -35,7 +35,7 @@ class Plan:
             self.run = functools.partial(device.record, self)
 
     def write(self, steps: Steps, job: Job, gpu: Gpu | None) -> None:
-        with gpu.issuing(steps) if gpu else contextlib.nullcontext():
+        with gpu.issuing(steps) if gpu else huge_pages.for_outputs(steps):
             self.build(steps, job, gpu, *self.options)
 
     def _first_run(self, job: Mapping[str, int], uploads: bytes = b"") -> dict[str, Array]:

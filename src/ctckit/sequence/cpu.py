@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+from ctckit.runtime import huge_pages
 from ctckit.runtime.compiler import Pointer
 from ctckit.runtime.cpu.kernel import Bytes, Int64s, Kernel, inline, workers_for
 from ctckit.runtime.cpu.memory import as_words, copy, is_null, splat, store
@@ -76,4 +77,5 @@ def move(steps: Steps, job: Job) -> None:
     task_rows = ceil_div(_BYTES_A_TASK, size + 64)
     tasks = ceil_div(rows, task_rows)
     workers = workers_for(steps, tasks, rows * (size // 10 + 5))
+    huge_pages.ask_for(steps, job["result"], rows * size * (1 - job["in_place"]))
     move_rows.launch(steps, "uint8", tasks, workers, {**job, "task_rows": task_rows})

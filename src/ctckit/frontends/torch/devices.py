@@ -1,9 +1,6 @@
 """torch's devices: its allocator, thread count, streams and cuBLAS handle."""
 
-import ctypes
 import functools
-import mmap
-import sys
 from collections.abc import Callable, Sequence
 
 import numpy as np
@@ -16,22 +13,11 @@ from ctckit.runtime.arrays import NOT_WHOLE, Array, View
 from ctckit.runtime.cuda.gpu import Gpu
 from ctckit.runtime.devices import Device, RunContext
 from ctckit.runtime.extras import needs_extra
-from ctckit.runtime.sizes import round_up
 
 DTYPES = {str(t).removeprefix("torch."): t for t in vars(torch).values() if isinstance(t, torch.dtype)}
 NAMES = {dtype: name for name, dtype in DTYPES.items()}
-_HUGE_PAGE = 2 << 20
-_libc = ctypes.CDLL(None) if sys.platform == "linux" else None
 # Up to this many host integers ride in kernel arguments, which is quicker than pinning a copy.
 _MOST_INLINE_INTEGERS = 4096
-
-
-def _in_huge_pages(tensor: Tensor) -> Tensor:
-    """Faulting in small pages takes longer than any of our kernels takes to fill them."""
-    if _libc is not None and tensor.nbytes >= 2 * _HUGE_PAGE:
-        start, size = round_up(tensor.data_ptr(), mmap.PAGESIZE), tensor.nbytes - mmap.PAGESIZE
-        _libc.madvise(ctypes.c_void_p(start), ctypes.c_size_t(size), mmap.MADV_HUGEPAGE)
-    return tensor
 
 
 class TorchDevice(Device):
@@ -47,8 +33,7 @@ class TorchDevice(Device):
 
     def allocator(self, dtype: str) -> Callable[[Sequence[int]], Tensor]:
         # `new_empty` has no keywords to parse, which makes it about twice as quick as `torch.empty`.
-        new_empty = torch.empty(0, dtype=DTYPES[dtype], device=self.device).new_empty
-        return new_empty if self.gpu or _libc is None else lambda shape: _in_huge_pages(new_empty(shape))
+        return torch.empty(0, dtype=DTYPES[dtype], device=self.device).new_empty
 
     def dtype(self, array: Tensor) -> str:
         return NAMES[array.dtype]
