@@ -10,6 +10,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from ctckit.runtime.arrays import FLOAT_BYTES
+from ctckit.runtime.cuda.gpu import function_address
 from ctckit.runtime.sizes import Int, round_up
 from ctckit.runtime.steps import Steps
 
@@ -19,7 +20,7 @@ _LEAST_BYTES = 4 << 20  # two huge pages, so that one lies wholly inside
 def ask_for(steps: Steps, address: Int, size: Int) -> None:
     """Before new memory is first written. A refusal does no harm."""
     if sys.platform == "linux":
-        madvise = ctypes.cast(ctypes.CDLL(None).madvise, ctypes.c_void_p).value or 0
+        madvise = function_address(ctypes.CDLL(None), "madvise")
         with steps.when(size - (_LEAST_BYTES - 1)):
             steps.call(madvise, round_up(address, mmap.PAGESIZE), size - mmap.PAGESIZE, mmap.MADV_HUGEPAGE)
 

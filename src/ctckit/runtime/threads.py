@@ -11,6 +11,7 @@ import functools
 import os
 import sys
 
+from ctckit.runtime.cuda.gpu import function_address
 from ctckit.runtime.environment import setting
 
 _forked = False
@@ -41,7 +42,7 @@ def team(threads: int) -> tuple[int, int]:
 @functools.cache
 def _openmp(library: str) -> int:
     try:
-        return ctypes.cast(ctypes.CDLL(library).GOMP_parallel, ctypes.c_void_p).value or 0
+        return function_address(ctypes.CDLL(library), "GOMP_parallel")
     except (OSError, AttributeError):
         return 0
 
