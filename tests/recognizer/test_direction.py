@@ -19,6 +19,7 @@ from ctckit.text import direction
         ("אב Windows 95 ג", "rtl", "ג Windows 95 בא"),
         ("عدد 12% و 3.5", "rtl", "3.5 و %12 ددع"),
         ("אָב (ג) 1-2", "rtl", "1-2 )ג( ב\u05b8א"),
+        ("1) «אב»", "rtl", "»בא« )1"),
         ("say אב 12 גד now", "ltr", "say דג 12 בא now"),
     ],
 )
@@ -38,6 +39,19 @@ def test_what_is_read_looks_like_the_line(letters):
         read = direction.as_read(direction.scanned(text, "rtl"), "rtl")
         assert read == text or {"abc", "123"} <= set(kinds)
         assert sorted(read) == sorted(text)
+
+
+def test_a_line_of_one_direction_is_scanned_as_it_is_read():
+    rng = random.Random(0)
+    for _ in range(200):
+        text = "".join(rng.choices("אבعد\u05b8\u064e ()[]«»<.", k=rng.randint(1, 12)))
+        assert direction.scanned(text, "rtl") == text == direction.as_read(text, "rtl")
+
+
+def test_a_library_that_mirrors_brackets_is_refused(monkeypatch):
+    monkeypatch.setattr("bidi.get_display", lambda text, base_dir: text[::-1].translate(str.maketrans("()", ")(")))
+    with pytest.raises(ImportError, match=r"python-bidi<0\.7"):
+        direction.as_read("אב (ג)", "rtl")
 
 
 @pytest.mark.slow

@@ -8,7 +8,7 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 from statistics import fmean
 
-from ctckit.runtime.extras import needs_extra
+from ctckit.runtime.extras import MissingExtraError, needs_extra
 from ctckit.text.results import Word
 
 DIRECTIONS = "ltr", "rtl"
@@ -22,11 +22,16 @@ def main_direction(texts: Iterable[str]) -> str:
 
 
 def shown(text: str, direction: str | None) -> str:
-    """From left to right, by Unicode's bidirectional algorithm. With no direction nothing is moved."""
+    """From left to right, by Unicode's bidirectional algorithm. With no direction nothing is moved.
+
+    Models store their labels in this form: brackets are not mirrored, and a mark is moved like any letter.
+    """
     if direction is None or (direction == "ltr" and max(text, default="") < "\u0590"):
         return text
     with needs_extra("cli", "Text that runs from right to left"):
         from bidi import get_display
+    if get_display("(", base_dir="R") != "(":
+        raise MissingExtraError('This python-bidi would swap the brackets of a text: run pip install "python-bidi<0.7"')
     return str(get_display(text, base_dir=direction[0].upper()))
 
 
