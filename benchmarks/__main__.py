@@ -14,6 +14,7 @@ OPERATIONS = (
     "transducer",
     "output_layer",
     "transducer_search",
+    "transducer_beam",
     "transcription",
     "lstm",
     "models",

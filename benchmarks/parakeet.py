@@ -4,6 +4,7 @@ The first use fetches the model and runs its encoder, and keeps the results as f
 """
 
 import functools
+import json
 import os
 import tarfile
 from pathlib import Path
@@ -15,6 +16,7 @@ from torch import nn
 NAME = "nvidia/parakeet-tdt-0.6b-v3"
 _ROOT = Path(__file__).parents[1]
 _KEPT = _ROOT / "build" / "benchmarks" / "parakeet.safetensors"
+_KEPT_TEXTS = _KEPT.with_suffix(".json")
 _DATA = Path(os.environ.get("CTCKIT_TEST_DATA", _ROOT.parent / "shared" / "data"))
 _WIDTH, _CLASSES, _DURATIONS = 640, 8193, 5
 
@@ -52,6 +54,31 @@ def _prepare():
         tensors[f"frames.{number:02}"] = encoded.pooler_output[0, : encoded.attention_mask.sum()]
     _KEPT.parent.mkdir(parents=True, exist_ok=True)
     save_file({name: values.half().contiguous() for name, values in tensors.items()}, _KEPT)
+
+
+@functools.cache
+def _texts():
+    if not _KEPT_TEXTS.exists():
+        import transformers
+
+        with tarfile.open(_DATA / "speech" / "librispeech-test-other.tar") as archive:
+            lists = [archive.extractfile(each).read().decode() for each in archive if each.name.endswith(".txt")]
+            names = [Path(name).stem for name in sorted(archive.getnames()) if name.endswith(".flac")]
+        spoken = dict(row.split(" ", 1) for text in lists for row in text.splitlines())
+        pieces = transformers.AutoTokenizer.from_pretrained(NAME).convert_ids_to_tokens(range(_CLASSES))
+        _KEPT_TEXTS.parent.mkdir(parents=True, exist_ok=True)
+        _KEPT_TEXTS.write_text(json.dumps({"tokens": pieces, "transcripts": {name: spoken[name] for name in names}}))
+    return json.loads(_KEPT_TEXTS.read_text())
+
+
+def tokens():
+    """Each class's piece, with the blank last."""
+    return _texts()["tokens"]
+
+
+def transcripts():
+    """Each utterance's name and text, in the order of `frames`."""
+    return _texts()["transcripts"]
 
 
 def modules():

@@ -22,14 +22,15 @@ RNNT_CLASSES = 1025
 class Model(NamedTuple):
     modules: nn.ModuleDict
     durations: tuple
+    tokens: list
 
     @property
     def blank(self):
         return self.modules.embedding.num_embeddings - 1
 
-    def decoder(self):
-        vocabulary = ctckit.Vocabulary(map(str, range(self.blank + 1)), blank=self.blank)
-        return ctckit.TransducerDecoder(vocabulary, **self.modules, activation="relu", durations=self.durations or None)
+    def decoder(self, **options):
+        options |= {"activation": "relu", "durations": self.durations or None}
+        return ctckit.TransducerDecoder(ctckit.Vocabulary(self.tokens, blank=self.blank), **self.modules, **options)
 
 
 def tables(device):
@@ -44,7 +45,7 @@ def tables(device):
 
 @functools.cache
 def tdt():
-    return Model(parakeet.modules(), DURATIONS)
+    return Model(parakeet.modules(), DURATIONS, parakeet.tokens())
 
 
 @functools.cache
@@ -58,7 +59,7 @@ def rnnt():
     joint = nn.Linear(modules.joint.in_features, RNNT_CLASSES)
     joint.load_state_dict({name: values[kept] for name, values in modules.joint.state_dict().items()})
     modules.joint = joint
-    return Model(modules, ())
+    return Model(modules, (), [tdt().tokens[label] for label in kept])
 
 
 def batch_of(size, device, dtype):
@@ -169,7 +170,10 @@ def floor(layers, device, labels=2000):
     parts = {"embedding": nn.Embedding(11, 16), "predictor": nn.LSTM(16, 16, layers), "projection": nn.Linear(16, 16)}
     modules = nn.ModuleDict(parts | {"joint": nn.Linear(16, 11 + len(DURATIONS))}).to(device, torch.bfloat16)
     modules.joint.bias[10], modules.joint.bias[12] = -100, 100
-    decoder, encoded = Model(modules, DURATIONS).decoder(), torch.randn(labels, 16, device=device).bfloat16()
+    decoder, encoded = (
+        Model(modules, DURATIONS, [*"abcdefghij_"]).decoder(),
+        torch.randn(labels, 16, device=device).bfloat16(),
+    )
     timing.require(decoder.tokens(encoded).lengths == labels, "a frame has no label")
     (took,) = timing.wall_times([lambda: decoder.tokens(encoded)], device)
     exchanges = layers + 3

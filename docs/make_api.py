@@ -13,7 +13,7 @@ PAGE = Path(__file__).with_name("api.md")
 SECTIONS = {
     "Loss": "ctc_loss linear_ctc_loss ctc_loss_and_grad ctc_posteriors explain Problem nn.CTCLoss",
     "Transducer losses": "transducer_loss transducer_loss_and_grad joint_transducer_loss nn.TransducerLoss",
-    "Decoding a transducer": "TransducerDecoder nn.transducer_decoder.TransducerStream",
+    "Decoding a transducer": "TransducerDecoder nn.transducer_streams.TransducerStream",
     "Greedy decoding and sequences": "greedy_decode Tokens sequence_mask sequence_last sequence_reverse",
     "Recurrent layers": "nn.LSTM nn.LSTMCell nn.GRU nn.GRUCell",
     "Recurrent layers in JAX": "jax.lstm jax.gru",

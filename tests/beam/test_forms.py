@@ -11,7 +11,7 @@ import torch
 
 import ctckit
 from ctckit import BeamDecoder, NgramLM, Vocabulary
-from ctckit.beam import reference, search
+from ctckit.beam import readings, reference, search
 from tests.beam.cases import LETTERS, emissions, spelled
 
 LN_10 = math.log(10)
@@ -135,11 +135,11 @@ def test_the_best_of_a_batch_are_those_of_its_sequences(options):
 def test_the_best_so_far_is_traced_only_back_to_a_settled_word(tokens, monkeypatch):
     monkeypatch.setattr(search, "_UNSETTLED", 200)
     decoder, scores = BeamDecoder(tokens, hotwords=["ab"]), 2 * np.random.default_rng(0).normal(size=(1500, 5))
-    stream, traced, trace = decoder.stream(), [], search._traced
+    stream, traced, trace = decoder.stream(), [], readings._traced
     for end in range(10, 1501, 10):
         stream.feed(scores[end - 10 : end])
         with monkeypatch.context() as patch:
-            patch.setattr(search, "_traced", lambda *given: traced.append(trace(*given)) or traced[-1])
+            patch.setattr(readings, "_traced", lambda *given: traced.append(trace(*given)) or traced[-1])
             best = stream.best()
         assert end % 70 or best == decoder.decode(scores[:end])[0]
     assert len(best.ids) > 700 and np.mean([len(path) for path, _ in traced[-50:]]) < 150
@@ -159,8 +159,10 @@ def test_tuning_finds_better_weights(real_data):
     assert after < 0.085 < before and decoder.lm_weight == 4
     with pytest.raises(ValueError, match="one for each of the 60 references"):
         decoder.tune(utterances[:2], references)
-    with pytest.warns(UserWarning, match="the references' words .* the other letter case"):
-        decoder.tune(utterances[:1], [references[0].lower()])
+    typed = decoder.tune(utterances[::3], [text.capitalize() + "." for text in references[::3]])
+    assert (typed.lm_weight, typed.word_bonus) == (tuned.lm_weight, tuned.word_bonus)
+    with pytest.warns(UserWarning, match="0% of the references' words can be spelled"):
+        decoder.tune(utterances[:1], ["слово"])
 
 
 def test_an_empty_token_that_is_not_the_blank_is_pointed_out():

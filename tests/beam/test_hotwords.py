@@ -102,3 +102,23 @@ def test_rare_words_of_real_speech(real_data):
     lists = [own + rng.choice(rare, 100 - len(own)).tolist() for own in lists]
     found = BeamDecoder(vocabulary, lm=lm).decode(utterances, hotwords=lists)
     assert ctckit.error_rates(references, [best for (best,) in found]).word_errors <= 57
+
+
+@pytest.mark.parametrize(
+    ("spoken", "written"),
+    [
+        ("a bad cart", "a bad cart"),
+        ("bad cart a", "bad cart a"),
+        ("a cart", "a card"),
+        ("bad a", "bat a"),
+        ("bad rat", "bat rat"),
+        ("a bad", "a bat"),
+        ("bad bad cart", "bat bad cart"),
+        ("tar a rad", "tar a rad"),
+        ("a rad tar a", "a rat tab a"),
+        ("dab dab", "dab dab"),
+    ],
+)
+def test_a_lexicon_borrows_words_only_within_a_whole_phrase(spoken, written):
+    decoder = BeamDecoder(LETTERS, lexicon=["a", "card", "bat", "rat", "tab"], beam_size=64, hotword_weight=1)
+    assert decoder.decode(spelled(spoken), hotwords=["bad cart", "tar a rad", "dab"])[0].text == written

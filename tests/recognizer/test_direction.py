@@ -5,9 +5,12 @@ import random
 
 import numpy as np
 import pytest
+import torch
 from PIL import Image
 
+import ctckit
 from ctckit import BeamDecoder, Recognizer
+from ctckit.recognizer import reading_order
 from ctckit.text import direction
 
 
@@ -85,3 +88,25 @@ def test_a_model_learns_its_direction_and_answers_in_reading_order(command, tmp_
         assert json.loads(favoured.out)["text"] == text and words[1] != words[1][::-1]
     command("export", model, tmp_path / "model.onnx")
     assert command("recognize", tmp_path / "model.onnx", line).out == text + "\n"
+
+
+@pytest.mark.parametrize("unit", ["word", "character"])
+@pytest.mark.parametrize(
+    ("text", "way"),
+    [("אב 1948 בא", "rtl"), ("אב new york בא", "rtl"), ("1141", "rtl"), ("new אב בבא york", "ltr"), ("אב", "rtl")],
+)
+def test_a_language_model_sees_a_line_as_it_is_typed(text, way, unit):
+    """At every letter the model slightly prefers the one that the mirrored stretch has there."""
+    vocabulary = ctckit.Vocabulary(["<blank>", *sorted(set(text + " "))])
+    scan, lines = direction.scanned(text, way), [text] * 20 + [text[::-1][:1]]
+    spelled = [" ".join("<space>" if each == " " else each for each in line) for line in lines]
+    lm = ctckit.NgramLM.estimate(lines if unit == "word" else spelled, 4)
+    logits = torch.zeros(2 * len(scan) + 3, 2, len(vocabulary))
+    logits[:, :, 0] = 12
+    for place, (own, rival) in enumerate(zip(scan, text, strict=True)):
+        logits[2 * place, 0, vocabulary.tokens.index(rival)] = 20.1 if " " not in own + rival else 0
+        logits[2 * place, 0, vocabulary.tokens.index(own)] = 20
+    decoder = BeamDecoder(vocabulary, lm=lm, lm_unit="word" if unit == "word" else "token", lm_weight=1)
+    (found,), (empty,) = reading_order.search(decoder, logits, torch.tensor([2 * len(scan), 3]), 1, way)
+    assert (found.text, empty.text) == (scan, "") and found.words[0].start == 0
+    assert found.lm_score == pytest.approx(np.log(10) * lm.score(text if unit == "word" else spelled[0]), abs=1e-4)

@@ -80,6 +80,26 @@ def test_every_format_and_what_needs_a_ctc_model(command, tmp_path):
         Recognizer.load(model).scores(sound)
 
 
+def test_the_commands_take_every_search_option(command, tmp_path):
+    saved(model := tmp_path / "model")
+    soundfile.write(sound := tmp_path / "a.wav", noise(3), 16000)
+    readings = command("recognize", model, sound, "--nbest", 4, "--format", "json").out
+    first, *others = [each["text"] for each in json.loads(readings)["alternatives"]]
+    word = next(word for text in others for word in text.split() if word not in first.split())
+    (hotwords := tmp_path / "hot.txt").write_text(f"{word.upper()}\t12\nhhhhhh\n")
+    assert word in command("recognize", model, sound, "--hotwords", hotwords, "--beam", 8).out.split()
+    (lexicon := tmp_path / "words.txt").write_text("one ▁a\ntwo ▁b c\nthree ▁d\n", "utf-8")
+    words = json.loads(command("recognize", model, sound, "--lexicon", lexicon, "--format", "json").out)["words"]
+    assert words and {word["text"] for word in words} <= {"one", "two", "three"}
+
+    (tmp_path / "a.gt.txt").write_text(others[0])
+    assert json.loads(command("evaluate", model, tmp_path, "--nbest", 4, "--json").out)["wer"] == 0
+    ctckit.NgramLM.estimate([others[0]] * 3, 3).save_arpa(lm := tmp_path / "a.arpa")
+    weights, *_, tuned = command("tune", model, tmp_path, "--lm", lm).out.splitlines()
+    wer = json.loads(command("evaluate", model, tmp_path, "--lm", lm, *weights.split(), "--json").out)["wer"]
+    assert wer < 0.6 and f"{wer:.2%} word errors" in tuned
+
+
 def test_subtitles_break_between_letters_of_a_script_without_spaces(command, tmp_path):
     saved(model := tmp_path / "model", letters=[chr(0x4E00 + index) * (1 + index % 2) for index in range(16)])
     soundfile.write(sound := tmp_path / "a.wav", noise(25), 16000)

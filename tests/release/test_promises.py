@@ -10,7 +10,7 @@ import pytest
 import torch
 
 from ctckit import BeamDecoder, NgramLM
-from ctckit.beam import HOTWORD_WEIGHT
+from ctckit.beam.hotwords import HOTWORD_WEIGHT
 from tests.helpers import needs_torchscript
 from tests.release import record
 

@@ -35,6 +35,7 @@ from ctckit.runtime.cuda.program import row_constants, row_reading
 from ctckit.sequence import cuda as sequence
 from ctckit.transducer import cuda as transducer
 from ctckit.transducer_search import cuda as search
+from ctckit.transducer_search.beam import cuda as search_beam
 from ctckit.transducer_search.cuda import division as search_division
 from ctckit.transducer_search.network import CONVOLUTION, Network
 from tests.helpers import unavailable
@@ -97,6 +98,7 @@ def searches(capability, turn):
     divided = next(filter(None, (search_division.quickest(network, card, tiling) for tiling in tilings)))
     yield search.program("alone", cell), search.constants(network)
     yield search.program("pipeline", cell), search.constants(network) + divided.constants
+    yield search_beam.program(cell), search.constants(network)
 
 
 @pytest.fixture

@@ -31,6 +31,7 @@ TESTS = {
     "tests/align/test_paths.py": "cpu and several_tiles",
     "tests/align/test_segments.py": "without_labels",
     "tests/ngram/test_kenlm.py": "scores_are_kenlms",
+    "tests/transducer_search/test_beam.py": "cpu and every_text and rnnt",
     "tests/beam/test_search.py": "any_split and True",
 }
 CHOSEN = " or ".join(f"({Path(file).name} and ({tests}))" for file, tests in TESTS.items())

@@ -105,7 +105,7 @@ def test_a_batch_larger_than_all_that_is_in_hand_at_once(on_hardware, shape):
     """That is 128 sequences on the CPU, and 32 tiles of 16 on a GPU."""
     lengths = torch.randint(0, 5, (600,)).tolist()
     decoder, encoded = decoder_of(shape, on_hardware.device), frames_of(shape, lengths, on_hardware.device)
-    assert len(lengths) > cpu.MOST_SLOTS
+    assert len(lengths) > cpu.network.MOST_SLOTS
     assert_each_step_is_nearly_the_best(decoder, encoded, lengths, 1e-4)
 
 

@@ -8,19 +8,16 @@ import warnings
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
-import numpy as np
-
-from ctckit.beam import batches, carried, tuning
-from ctckit.beam import lexicon as lexicons
+from ctckit.beam import batches, carried, released
 from ctckit.beam.cuda import Pruning
-from ctckit.beam.fitting import UNITS, warn_if_unspelled
-from ctckit.beam.hotwords import Hotwords, for_each, weighted
-from ctckit.beam.language import Favoured, Language
+from ctckit.beam.hotwords import HOTWORD_WEIGHT, Hotwords
+from ctckit.beam.language import Favoured
 from ctckit.beam.lexicon import Lexicon
+from ctckit.beam.scoring import Limits, Scoring, TextOptions
 from ctckit.runtime import checks
 from ctckit.runtime.arrays import Array, Integers
+from ctckit.runtime.spares import Spares
 from ctckit.runtime.untraced import untraced
-from ctckit.text.error_rates import error_rates
 from ctckit.text.ngram import NgramLM
 from ctckit.text.results import Hypothesis
 from ctckit.text.vocabulary import Vocabulary
@@ -29,9 +26,9 @@ if TYPE_CHECKING:
     from ctckit.beam.search import Searches, Setup
 
 WIDEST_BEAM = 1_000_000
-HOTWORD_WEIGHT = 10.0  # more helps a short list a little, and makes a long one write words that were not said
 _FEWEST_TOKENS = 32  # that pruning leaves in a frame, if they are within the threshold
 _BATCH_BYTES = 256 << 20  # of beams at once
+_SPARES = Spares()
 
 
 @untraced
@@ -64,6 +61,7 @@ class BeamDecoder:
     Example:
         Each frame's best class is the blank, but three paths spell "a":
 
+        >>> import numpy as np
         >>> best, second = BeamDecoder(["<blank>", "a"]).decode(np.log([[0.65, 0.35]] * 2), nbest=2)
         >>> best.text, round(math.exp(best.score), 4), second.text
         ('a', 0.5775, '')
@@ -89,50 +87,30 @@ class BeamDecoder:
         sentence_marks: bool = True,
         allowed: Integers | Iterable[int | str] = None,
     ) -> None:
-        self._vocabulary = vocabulary if isinstance(vocabulary, Vocabulary) else Vocabulary(vocabulary)
-        tokens = self._vocabulary.tokens
-        if self._vocabulary is not vocabulary and tokens[0] and tokens.count("") == 1:
+        own_vocabulary = vocabulary if isinstance(vocabulary, Vocabulary) else Vocabulary(vocabulary)
+        tokens = own_vocabulary.tokens
+        if own_vocabulary is not vocabulary and tokens[0] and tokens.count("") == 1:
             advice = f"if it is the empty token, pass Vocabulary(tokens, blank={tokens.index('')})"
             warnings.warn(f"the blank is taken to be {tokens[0]!r}; {advice}", stacklevel=3)
-        self._lm = NgramLM.load(lm) if isinstance(lm, str | os.PathLike) else lm
-        if not isinstance(self._lm, NgramLM | None):
-            raise TypeError(f"lm must be an NgramLM or its path, not {type(lm).__name__}")
-        if lm_unit is not None and lm_unit not in UNITS:
-            raise ValueError(f"lm_unit must be 'word', 'token', 'id' or None, not {lm_unit!r}")
-        self._beam_size = checks.count("beam_size", beam_size, most=WIDEST_BEAM)
-        self._lm_weight, self._word_bonus = _number("lm_weight", lm_weight, 0), _number("word_bonus", word_bonus)
-        self._hotword_weight = _number("hotword_weight", hotword_weight)
-        self._phrases: dict[str, float] | None = weighted(hotwords, self._hotword_weight)
-        self._allowed = None if allowed is None else _allowed_mask(self._vocabulary, allowed)
-        words = lexicons.read(self._vocabulary, lexicon)
-        self._language = language = Language(self._vocabulary, self._lm, lm_unit, words)
-        limits = {"token_threshold": token_threshold, "beam_threshold": beam_threshold}
-        usual = {"token_threshold": 5, "beam_threshold": 10} if words is None else {"beam_threshold": 25}
-        self._settings = language.settings | {
-            name: _number(name, usual.get(name, math.inf) if limit is None else limit, 0, math.inf)
-            if prune
-            else math.inf
-            for name, limit in limits.items()
-        }
-        begin, end = (self._lm._first_state, self._lm._marks.end) if self._lm and sentence_marks else (-1, -1)
-        bonus, unknown_bonus = 0 if self._lm is None else self._word_bonus, _number("unknown_bonus", unknown_bonus)
-        for name in ("unknown_shift", "unknown_outlook"):
-            self._settings[name] = self._settings.get(name, 0) + unknown_bonus
-        self._settings |= {
-            "lm_weight": self._lm_weight,
-            "word_bonus": bonus,
-            "spelling_cost": language.spelling_cost
-            if spelling_cost is None
-            else _number("spelling_cost", spelling_cost, 0),
-            "beam_size": self._beam_size,
-            "most_tokens": max(self._beam_size, _FEWEST_TOKENS) if prune and words is None else len(self._vocabulary),
-            "prune": bool(prune),
-            "blank": self._vocabulary.blank,
-            "end": end,
-        }
-        self._first_lm_state = begin
+        options = TextOptions(
+            lm=lm,
+            lm_weight=lm_weight,
+            word_bonus=word_bonus,
+            lexicon=lexicon,
+            hotwords=hotwords,
+            hotword_weight=hotword_weight,
+            lm_unit=lm_unit,
+            spelling_cost=spelling_cost,
+            unknown_bonus=unknown_bonus,
+            sentence_marks=sentence_marks,
+            allowed=allowed,
+        ).checked(own_vocabulary)
+        size = checks.count("beam_size", beam_size, most=WIDEST_BEAM)
+        usual = Limits(size, max(size, _FEWEST_TOKENS), token_threshold=5, beam_threshold=10, prune=bool(prune))
+        if lexicon is not None:
+            usual = usual._replace(most_tokens=len(tokens), token_threshold=math.inf, beam_threshold=25)
+        self._scoring = Scoring(own_vocabulary, options, usual.overruled(token_threshold, beam_threshold, len(tokens)))
         self._plan: Setup | None = None
-        self._prepare()
 
     @classmethod
     def load(cls, model: str | os.PathLike[str], **options: Any) -> "BeamDecoder":
@@ -148,23 +126,23 @@ class BeamDecoder:
 
     @property
     def vocabulary(self) -> Vocabulary:
-        return self._vocabulary
+        return self._scoring.vocabulary
 
     @property
     def lm(self) -> NgramLM | None:
-        return self._lm
+        return self._scoring.lm
 
     @property
     def beam_size(self) -> int:
-        return self._beam_size
+        return int(self._scoring.settings["beam_size"])
 
     @property
     def lm_weight(self) -> float:
-        return self._lm_weight
+        return self._scoring.settings["lm_weight"]
 
     @property
     def word_bonus(self) -> float:
-        return self._word_bonus
+        return self._scoring.word_bonus
 
     def decode(
         self,
@@ -187,11 +165,9 @@ class BeamDecoder:
             nbest: How many texts to give.
             hotwords: In place of the decoder's own, for this call: one list or mapping, or one for each sequence.
         """
-        given = scores, lengths, batch_first, self._vocabulary
-        pruning = Pruning(self._settings["token_threshold"], self._allowed)
-        batch = batches.pruned(*given, pruning) or batches.read("scores", *given)
-        results = [[found.hypothesis for found in each] for each in self._decode(batch, nbest, hotwords)]
-        return results[0] if batch.is_single else results
+        found, is_single = self._found(scores, lengths, batch_first, nbest, hotwords)
+        results = [[each.hypothesis for each in own] for own in found]
+        return results[0] if is_single else results
 
     def stream(self, hotwords: Hotwords = None) -> "BeamStream":
         """A search of one sequence that takes its frames as they come. `hotwords` replace the decoder's own."""
@@ -203,77 +179,56 @@ class BeamDecoder:
         It decodes them about 90 times, and counts word errors, or those of characters where there are no spaces. Use
         texts that neither model was trained on.
         """
-        if self._lm is None:
+        if self.lm is None:
             raise ValueError("there is nothing to tune without a language model")
-        batch = batches.read("scores", list(scores), None, False, self._vocabulary)
+        batch = batches.read("scores", list(scores), None, False, self.vocabulary)
         texts = [references] if isinstance(references, str) else list(references)
         if batch.is_single or not len(texts) == len(batch.lengths) > 0:
             raise ValueError(f"scores must be a list of (T, C) arrays, one for each of the {len(texts)} references")
-        if not self._language.spelled:
-            words = self._vocabulary._written(" ".join(map(str, texts))).split()
-            warn_if_unspelled("the references' words", words, self._vocabulary._can_spell, 0.5)
-        by_words = sum(" " in str(text).strip() for text in texts) >= len(texts) / 2
-
-        def errors(weight: float, bonus: float) -> tuple[int, int]:
-            found = self._with(lm_weight=weight, word_bonus=bonus)._decode(batch, 1)
-            rates = error_rates(texts, [each[0].hypothesis if each else "" for each in found])
-            return rates.word_errors * by_words, rates.character_errors
-
-        weight, bonus = tuning.best_weights(errors, (self._lm_weight, self._word_bonus))
-        return self._with(lm_weight=weight, word_bonus=bonus)
+        tuned = self._scoring.tuned(texts, lambda scoring: self._scored_by(scoring)._decode(batch, 1))
+        return self._scored_by(tuned)
 
     def _with(self, **settings: float) -> "BeamDecoder":
-        """A copy that shares the tables, with other values for some of the kernel's settings."""
+        """Returns a copy that shares the tables, with other values for some of the kernel's settings."""
+        return self._scored_by(self._scoring.changed(**settings))
+
+    def _scored_by(self, scoring: Scoring) -> "BeamDecoder":
         other = copy.copy(self)
-        other._settings, other._plan = self._settings | settings, None
-        other._lm_weight = settings.get("lm_weight", self._lm_weight)
-        other._word_bonus = settings.get("word_bonus", self._word_bonus)
-        other._prepare()
+        other._scoring, other._plan = scoring, None
         return other
 
-    def _prepare(self) -> None:
-        """Works out what depends on the weights."""
-        settings, language = self._settings, self._language
-        unknown_bonus = settings["unknown_shift"] - language.settings.get("unknown_shift", 0)
-        gain = max(settings["word_bonus"], 0) + settings["lm_weight"] * max(unknown_bonus, 0)
-        settings["greatest_gain"] = gain * max(language.most_words_a_token, 1)
-        if self._phrases is not None:
-            self._favoured = language.favour([self._phrases], settings["lm_weight"] * settings["spelling_cost"])
-
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state)
-        if "_favoured" not in state:  # from the first release
-            self._favoured = Favoured(*vars(self._language)["released_hotwords"])
-            self._phrases, self._allowed, self._hotword_weight = None, None, HOTWORD_WEIGHT
+        vars(self).update(released.decoder_state(state))
+
+    def _found(
+        self, scores: Array, lengths: Integers, batch_first: bool, nbest: int, hotwords: Any
+    ) -> tuple[list[list[batches.Found]], bool]:
+        """Returns each sequence's best, and whether one sequence was given bare."""
+        given = scores, lengths, batch_first, self.vocabulary
+        pruning = Pruning(self._scoring.settings["token_threshold"], self._scoring.allowed)
+        batch = batches.pruned(*given, pruning) or batches.read("scores", *given)
+        return self._decode(batch, nbest, hotwords), batch.is_single
 
     def _decode(self, batch: batches.Batch, nbest: int, hotwords: Any = None) -> list[list[batches.Found]]:
-        nbest, sequences, frames = (
-            checks.count("nbest", nbest),
-            len(batch.lengths),
-            max([0, *batch.lengths.tolist()]),
-        )
-        favoured, results = self._favour(hotwords, sequences), []
-        at_once = max(_BATCH_BYTES // (2000 * self._beam_size + 400 * frames), 16)
+        nbest = checks.count("nbest", nbest)
+        sequences, frames = len(batch.lengths), max([0, *batch.lengths.tolist()])
+        favoured, results = self._scoring.favour(hotwords, sequences), []
+        at_once = max(_BATCH_BYTES // (2000 * self.beam_size + 400 * frames), 16)
         for first in range(0, sequences, at_once):
             part = batch._replace(layout=batch.layout[:, first : first + at_once])
-            searches = self._searches(len(part.lengths), frames, favoured, first)
+            searches = self._searches(len(part.lengths), frames, favoured, first, _SPARES)
             searches.advance(part, True)
             results += searches.hypotheses(nbest)
+            searches.give_back(_SPARES)
         return results
 
-    def _favour(self, hotwords: Any, sequences: int) -> Favoured:
-        if hotwords is None:
-            return self._favoured
-        letter_cost = self._lm_weight * self._settings["spelling_cost"]
-        return self._language.favour(for_each(hotwords, sequences, self._hotword_weight), letter_cost)
-
-    def _searches(self, sequences: int, frames: int, favoured: Favoured, first: int = 0) -> "Searches":
+    def _searches(self, sequences: int, frames: int, favoured: Favoured, first: int, spares: Spares) -> "Searches":
         import ctckit.beam.search as search
 
         if self._plan is None:
-            recipe = self._vocabulary, self._language, self._settings, self._first_lm_state, self._allowed
-            self._plan = search.Setup(*recipe)
-        return search.Searches(self._plan, sequences, frames, favoured, first)
+            own = self._scoring
+            self._plan = search.Setup(own.vocabulary, own.language, own.settings, own.first_lm_state, own.allowed)
+        return search.Searches(self._plan, sequences, frames, favoured, first, spares)
 
 
 @untraced
@@ -281,7 +236,8 @@ class BeamStream:
     """However the frames are split into chunks, the result is that of one `decode`. Threads may share one."""
 
     def __init__(self, decoder: BeamDecoder, hotwords: Hotwords = None) -> None:
-        self._decoder, self._searches = decoder, decoder._searches(1, 1024, decoder._favour(hotwords, 1))
+        self._decoder = decoder
+        self._searches = decoder._searches(1, 1024, decoder._scoring.favour(hotwords, 1), 0, Spares())
         self._dtype: str | None = None
         self._is_open = True
         self._turn = threading.Lock()  # the kernel rewrites the beam and may move the history, without the GIL
@@ -322,20 +278,3 @@ class BeamStream:
             self._searches.advance(batches.no_frames(self._dtype or "float32"), True)
             self._is_open = False
             return self._searches.hypotheses(count)[0]
-
-
-def _number(name: str, value: object, least: float = -1e6, most: float = 1e6) -> float:
-    if not isinstance(value, int | float | np.number) or not least <= value <= most:
-        raise ValueError(f"{name} must be a number from {least:g} to {most:g}, not {value!r}")
-    return float(value)
-
-
-def _allowed_mask(vocabulary: Vocabulary, allowed: Any) -> np.ndarray:
-    if isinstance(allowed, str | list | tuple | set | frozenset | range):
-        names = {each for each in allowed if isinstance(each, str)}
-        names = {vocabulary.separator if name == " " and vocabulary.separator else name for name in names}
-        if missing := names - set(vocabulary.tokens):
-            raise ValueError(f"allowed holds {min(missing)!r}, which is not a token")
-        named = [index for index, token in enumerate(vocabulary.tokens) if token in names]
-        allowed = [each for each in allowed if not isinstance(each, str)] + named
-    return checks.allowed_mask(allowed, len(vocabulary), vocabulary.blank)

@@ -34,7 +34,7 @@ class Found(NamedTuple):
 
     hypothesis: Hypothesis
     lm_state: int  # before the end of the sentence
-    starts: np.ndarray  # each token's first frame
+    labels: np.ndarray  # a LABEL for each token
 
 
 def no_frames(dtype: str) -> Batch:

@@ -52,8 +52,8 @@ def shortlists(
     integers = {"lengths": lengths, "allowed": pruning.allowed}
     uploads = device.place(job, integers)
     plan_for(device, _build, scores.dtype, row_reading(classes)).run(job, uploads)
-    copied = checks.on_host("scores", memory[:head])
+    copied = device.fetched(memory[:head])
     if (count := copied[:_COUNTER_BYTES].view(np.int64).item()) > room:
         return None
-    candidates = checks.on_host("scores", memory[head : head + count * CANDIDATE.itemsize])
+    candidates = device.fetched(memory[head : head + count * CANDIDATE.itemsize])
     return Shortlists(copied[_COUNTER_BYTES:], candidates)

@@ -14,6 +14,9 @@ from ctckit.runtime.arrays import addresses_of
 from ctckit.text import pieces
 
 Hotwords: TypeAlias = Iterable[str] | Mapping[str, float] | None
+HOTWORD_WEIGHT = 10.0  # more helps a short list a little, and makes a long one write words that were not said
+_SHORT_LIST, _SHORT_LIST_WEIGHT, _LEAST_WEIGHT = 100, 8.0, 1.0  # docs/decoding.md says how they were chosen
+_FULL_LETTERS = 4
 _UNSPACED_SCRIPTS = "CJK", "HIRAGANA", "KATAKANA", "HALFWIDTH KATAKANA", "THAI", "LAO", "KHMER", "MYANMAR", "TIBETAN"
 _CJK_LEADS = "\udce3\udce4\udce5\udce6\udce7\udce8\udce9"  # the first bytes of kana and of the common ideographs
 END = "\n"  # of a phrase
@@ -48,22 +51,39 @@ def is_unspaced(letter: str) -> bool:
     return unicodedata.name(letter, "").startswith(_UNSPACED_SCRIPTS)
 
 
-def weighted(hotwords: Hotwords, default: float) -> dict[str, float]:
-    """Each phrase, with single spaces, and its bonus."""
+def _usual_weights(phrases: list[str]) -> list[float]:
+    """Returns a transducer's bonuses. The longer the list, the less likely is each, and a short word fits anywhere."""
+    weight = max(_SHORT_LIST_WEIGHT - math.log(max(len(phrases) / _SHORT_LIST, 1)), _LEAST_WEIGHT)
+    weights = [weight] * len(phrases)
+    for index, phrase in enumerate(phrases):
+        if len(phrase) < _FULL_LETTERS:
+            letters = sum(2 if is_unspaced(letter) else 1 for letter in phrase)
+            weights[index] *= min(letters / _FULL_LETTERS, 1)
+    return weights
+
+
+def weighted(hotwords: Hotwords, default: float | None) -> dict[str, float]:
+    """Returns each phrase, with single spaces, and its bonus. With no default, that follows from their number."""
     phrases = [hotwords] if isinstance(hotwords, str) else [] if hotwords is None else list(hotwords)
     for phrase in phrases:
         if not isinstance(phrase, str):
             raise TypeError(f"a hotword must be text, not {phrase!r}")
-    for phrase, weight in hotwords.items() if isinstance(hotwords, Mapping) else ():
-        if not (isinstance(weight, int | float | np.number) and math.isfinite(weight)):
-            raise ValueError(f"the weight of the hotword {phrase!r} must be a finite number, not {weight!r}")
-    weights = map(float, hotwords.values()) if isinstance(hotwords, Mapping) else [default] * len(phrases)
-    found = dict(zip([" ".join(phrase.split()) for phrase in phrases], weights, strict=True))
+    spaced = map(" ".join, map(str.split, phrases))
+    if isinstance(hotwords, Mapping):
+        for phrase, weight in hotwords.items():
+            if not (isinstance(weight, int | float | np.number) and math.isfinite(weight)):
+                raise ValueError(f"the weight of the hotword {phrase!r} must be a finite number, not {weight!r}")
+        found = dict(zip(spaced, map(float, hotwords.values()), strict=True))
+    elif default is None:
+        distinct = list(dict.fromkeys(spaced))
+        found = dict(zip(distinct, _usual_weights(distinct), strict=True))
+    else:
+        found = dict.fromkeys(spaced, default)
     found.pop("", None)
     return found
 
 
-def for_each(hotwords: Any, sequences: int, default: float) -> list[dict[str, float]]:
+def for_each(hotwords: Any, sequences: int, default: float | None) -> list[dict[str, float]]:
     """From one list or mapping, the only entry; from one for each sequence, theirs."""
     if not isinstance(hotwords, str | Mapping):
         hotwords = list(hotwords)

@@ -1,6 +1,7 @@
 """Joins a vocabulary to a language model, a lexicon and hotwords, as the tables that `cpu/text.py` reads."""
 
 import functools
+import itertools
 import math
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
@@ -30,6 +31,7 @@ class Favoured(NamedTuple):
     hot_edges: np.ndarray
     hot_spellings: np.ndarray  # what they add to a lexicon
     greatest_gain: float
+    folds_case: np.ndarray | None = None  # for each list
 
     def job(self) -> dict[str, int]:
         arrays = {name: getattr(self, name) for name in ("hot_states", "hot_edges", "hot_spellings")}
@@ -70,6 +72,7 @@ class Language:
         if adapts and not self.spelled:
             self._adapt(lexicon, has_gaps)  # type: ignore[arg-type]
         self.arrays = self._token_tables(symbols) | {"readings": np.zeros(0, records.READING)}
+        self._fold_symbols()
         if isinstance(lexicon, Spelled):
             self.arrays["spellings"] = self._readings(lexicon)
         else:
@@ -87,9 +90,15 @@ class Language:
         if state.pop("_in_upper_case", False):
             state["_spelling_case"] = state["_model_case"] = matching.UPPER
         vars(self).update(state)
+        self._fold_symbols()
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name != "_ids_in_case"}
+        return {name: value for name, value in vars(self).items() if name not in ("_ids_in_case", "_folded_symbols")}
+
+    def _fold_symbols(self) -> None:
+        """Works out the tokens' symbols for hotwords that match in any case."""
+        text = "".join(map(chr, self.arrays["part_hot_symbols"].tolist()))
+        self._folded_symbols = np.array([*map(ord, matching.in_case(text, matching.LOWER))], np.int32)
 
     def _adapt(self, lexicon: Sequence[str] | None, has_gaps: bool) -> None:
         """Fits case and punctuation to the words that are listed: the lexicon's, or else a word model's."""
@@ -115,7 +124,8 @@ class Language:
         assert self._lm is not None
         if self._model_case is None:
             return self._lm._ids(words)
-        return np.array([self._ids_in_case.get(matching.in_case(word, self._model_case), -1) for word in words], int)
+        cased = matching.in_case("\n".join(words), self._model_case).split("\n")
+        return np.fromiter(map(self._ids_in_case.get, cased, itertools.repeat(-1)), int, len(words))
 
     @functools.cached_property
     def _ids_in_case(self) -> dict[str, int]:
@@ -127,37 +137,44 @@ class Language:
         return dict(zip(words, ids.tolist(), strict=True))
 
     def job(self) -> dict[str, int]:
-        return tables.job_of(_NO_MODEL if self._lm is None else self._lm._tables) | addresses_of(self.arrays)
+        arrays = self.arrays | {"part_folded_symbols": self._folded_symbols}
+        return tables.job_of(_NO_MODEL if self._lm is None else self._lm._tables) | addresses_of(arrays)
 
     def favour(self, lists: Sequence[Mapping[str, float]], letter_cost: float) -> Favoured:
         """A match also gives back `letter_cost` for each letter of its words that a word model lacks."""
         if not any(lists):
             return NO_HOTWORDS
-        if not self.spelled:
-            lists = [matching.spellable(each, self._vocabulary, self._marks - self._listed_marks) for each in lists]
-        weights = np.array([weight for phrases in lists for weight in phrases.values()])
-        texts = [hotwords.END.join([*phrases, ""]) for phrases in lists]
         if self.spelled:
-            return self._favour_readings(self.spelled, lists, weights)
-        texts = [
-            text if text.isascii() and not self._vocabulary._lower_case else self._as_written(text) for text in texts
-        ]
+            return self._favour_readings(self.spelled, lists)
+        unseen = self._marks - self._listed_marks
+        fitted = [matching.spellable(phrases, self._vocabulary, unseen) for phrases in lists]
+        texts = [self._as_written(hotwords.END.join([*own.phrases, ""])) for own in fitted]
+        weights = _weights_of([own.phrases for own in fitted])
+        folds_case = np.array([own.folds_case for own in fitted])
         phrases, spellings = "".join(texts).split(hotwords.END)[:-1], _NO_SPELLINGS
-        fitting.warn_if_unspelled("the hotwords", phrases, self._vocabulary._can_spell, 1)
+        fitting.warn_if_unspelled("the hotwords", phrases, self.can_spell, 1)
+        owners = np.repeat(np.arange(len(fitted)), [len(own.phrases) for own in fitted])
         if self.settings["closed"]:
-            owners = np.repeat(np.arange(len(lists)), [*map(len, lists)]).tolist()
             words: list[list[str]] = [[] for _ in lists]
-            for phrase, weight, owner in zip(phrases, weights.tolist(), owners, strict=True):
-                words[owner] += phrase.split(" ") * (weight > 0)
+            for phrase, weight, owner in zip(phrases, weights.tolist(), owners.tolist(), strict=True):
+                if weight > 0:
+                    words[owner] += " ".join(matching.forms_of(phrase) if folds_case[owner] else [phrase]).split(" ")
             spellings = _listed([(*self._entries(own, own), number + 1) for number, own in enumerate(words)])
         elif self.settings["unit"] == WORD_MODEL:
-            weights = weights + (weights > 0) * letter_cost * self._unknown_letters(phrases)
-        return _favoured([text.translate(self._symbols) for text in texts], weights, spellings)
+            letters = self._unknown_letters(phrases)
+            if self._model_case is None and folds_case.any():  # the model may know a name only with its capital
+                fewest = np.minimum(letters, self._unknown_letters([*map(str.title, phrases)]))
+                letters = np.where(folds_case[owners], fewest, letters)
+            weights = weights + (weights > 0) * letter_cost * letters
+        symbols = [text.translate(self._symbols) for text in texts]
+        return _favoured(symbols, weights, spellings)._replace(folds_case=folds_case)
 
     def _as_written(self, text: str) -> str:
+        if text.isascii() and not self._vocabulary._lower_case:
+            return text
         return hotwords.END.join(map(self._vocabulary._written, text.split(hotwords.END)))
 
-    def _favour_readings(self, lexicon: Spelled, lists: Sequence[Mapping[str, float]], weights: np.ndarray) -> Favoured:
+    def _favour_readings(self, lexicon: Spelled, lists: Sequence[Mapping[str, float]]) -> Favoured:
         """Each word is one symbol, so its spellings all match and its homophones do not."""
 
         def symbols(phrase: str) -> str:
@@ -165,12 +182,14 @@ class Language:
                 raise ValueError(f"the hotword {missing[0]!r} has no spelling in the lexicon")
             return " ".join(chr(FIRST_SYMBOL + lexicon.numbers[word]) for word in phrase.split()) + hotwords.END
 
-        return _favoured(["".join(map(symbols, phrases)) for phrases in lists], weights, _NO_SPELLINGS)
+        return _favoured(["".join(map(symbols, phrases)) for phrases in lists], _weights_of(lists), _NO_SPELLINGS)
 
     def _unknown_letters(self, phrases: list[str]) -> np.ndarray:
         """For each phrase; a word's end counts as a letter."""
         words = " ".join(phrases).split(" ")
         letters = (np.fromiter(map(len, words), int, len(words)) + 1) * (self._model_ids(words) < 0)
+        if len(words) == len(phrases):
+            return letters
         return np.add.reduceat(letters, np.cumsum([0, *[phrase.count(" ") + 1 for phrase in phrases[:-1]]]))
 
     def _cased(self, text: str) -> str:
@@ -190,14 +209,15 @@ class Language:
         self.settings["unknown_outlook"] = math.log(10) * self._unknown_unigram
         if unit == "word":
             if not self.spelled:
-                fitting.warn_if_unspelled("the language model's symbols", sample, self._can_spell, 0.25)
+                fitting.warn_if_unspelled("the language model's symbols", sample, self.can_spell, 0.25)
             return None
         symbols = self._token_symbols(lm, unit)
         used = [symbol for index, own in enumerate(symbols) if index != vocabulary.blank for symbol in own]
         fitting.warn_if_unused(lm, sample, used)
         return symbols
 
-    def _can_spell(self, text: str) -> bool:
+    def can_spell(self, text: str) -> bool:
+        """Says whether the tokens have the text's letters, in either case."""
         return any(map(self._vocabulary._can_spell, (text, text.lower(), text.upper())))
 
     def _symbol_ids(self, lm: NgramLM, symbols: list[str]) -> list[int]:
@@ -266,7 +286,7 @@ class Language:
         """The lexicon's words, or else a word model's."""
         if lexicon is not None:
             written = [*map(self._vocabulary._written, lexicon)]
-            fitting.warn_if_unspelled("the lexicon's words", written, self._can_spell, 0.25)
+            fitting.warn_if_unspelled("the lexicon's words", written, self.can_spell, 0.25)
             return _listed([(*self._entries(written, written, list(lexicon)), 0)])
         if self._lm is None or self.settings["unit"] != WORD_MODEL:
             return _NO_SPELLINGS
@@ -297,6 +317,10 @@ class Language:
                 )
         firsts = (counts.cumsum() - counts).astype(np.int32)
         return _listed([(*tables.packed(list(lexicon.readings)), firsts, np.maximum.reduceat(unigrams, firsts), 0)])
+
+
+def _weights_of(lists: Sequence[Mapping[str, float]]) -> np.ndarray:
+    return np.fromiter(itertools.chain.from_iterable(phrases.values() for phrases in lists), float)
 
 
 def _favoured(lists: list[str], weights: np.ndarray, spellings: np.ndarray) -> Favoured:

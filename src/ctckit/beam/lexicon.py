@@ -85,9 +85,15 @@ def read_file(path: Path) -> list[str] | dict[str, list[Spelling]]:
     return entries if is_spelled else list(entries)
 
 
-def read(vocabulary: Vocabulary, lexicon: Lexicon) -> list[str] | Spelled | None:
+def copied(lexicon: Lexicon) -> Lexicon:
     if isinstance(lexicon, str | bytes | os.PathLike):
         raise TypeError("lexicon must be a list of words, not one string or a path")
+    if lexicon is None:
+        return None
+    return dict(lexicon) if isinstance(lexicon, Mapping) else list(lexicon)
+
+
+def read(vocabulary: Vocabulary, lexicon: Lexicon) -> list[str] | Spelled | None:
     if lexicon is None:
         return None
     # A mapping to anything else, such as counts, is a list of its keys.

@@ -6,6 +6,7 @@ Only what is looked up changes. The text that is written keeps its capitals and 
 import functools
 import unicodedata
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import NamedTuple
 
 from ctckit.text.vocabulary import Vocabulary
 
@@ -16,6 +17,10 @@ _WITHIN_WORDS = "'’-‐"
 
 
 def cases_of(words: Iterable[str]) -> frozenset[str]:
+    words = list(words)
+    whole = "".join(words)
+    if whole.islower() or whole.isupper():
+        return frozenset([LOWER if whole.islower() else UPPER])
     cased = [word for word in words if word.lower() != word.upper()]
     counts = {LOWER: sum(word != word.upper() for word in cased), UPPER: sum(word != word.lower() for word in cased)}
     return frozenset(case for case, count in counts.items() if count > _LEAST_SHARE * len(cased))
@@ -32,9 +37,13 @@ def common_case(written: frozenset[str], listed: frozenset[str]) -> str | None:
 
 
 def in_case(text: str, case: str | None) -> str:
-    return text if case is None else text.upper() if case == UPPER else text.lower().replace("ς", "σ")
+    """In lower case each letter stays one letter, and does not depend on its neighbours."""
+    if case == LOWER:
+        return text.replace("İ", "i").lower().replace("ς", "σ")
+    return text.upper() if case == UPPER else text
 
 
+@functools.cache
 def is_mark(letter: str) -> bool:
     return unicodedata.category(letter).startswith("P")
 
@@ -62,21 +71,48 @@ def parted(parts: list[Part], marks: frozenset[str], listed: frozenset[str]) -> 
     return found
 
 
-def spellable(phrases: Mapping[str, float], vocabulary: Vocabulary, unseen: frozenset[str]) -> dict[str, float]:
-    """Returns the hotwords in each form in which the model may write them, without marks that it cannot write."""
-    written, listed = _cases_of_letters(vocabulary._letters), cases_of(phrases)
-    marks = [letter for letter in set("".join(phrases)) if is_mark(letter)]
+class Spellable(NamedTuple):
+    """A list of hotwords as the model's texts are to meet them."""
+
+    phrases: Mapping[str, float]
+    folds_case: bool  # if so they are in lower case, and match a text in any
+
+
+def spellable(phrases: Mapping[str, float], vocabulary: Vocabulary, unseen: frozenset[str]) -> Spellable:
+    """Brings hotwords to the model's case, and drops the marks that it cannot write or that are `unseen`."""
+    # The list is worked on as one text, since a call may bring thousands of phrases.
+    given = text = "\n".join(phrases)
+    written = _cases_of_letters(vocabulary._letters)
+    differs = common_case(written, cases_of(phrases)) is not None
+    folds_case = differs and written == {LOWER, UPPER}
+    if differs:
+        text = in_case(text, LOWER) if folds_case else text.upper() if written == {UPPER} else text.lower()
+    marks = [] if text.replace("\n", "").isalnum() else list(filter(is_mark, set(text)))
     gaps = {ord(mark): " " for mark in marks if mark in unseen or not (mark in "'’" or vocabulary._can_spell(mark))}
-    if not gaps and common_case(written, listed) is None:
-        return dict(phrases)
-    forms: list[Callable[[str], str]]
-    if written == {LOWER, UPPER}:
-        forms = [str] if listed == written else [str.lower, str.capitalize, str.title, str.upper]
+    if text == given and not gaps:
+        found = phrases
     else:
-        forms = [str.upper if written == {UPPER} else str.lower if written else str]
-    found: dict[str, float] = {}
-    for phrase, weight in phrases.items():
-        words = " ".join(phrase.translate(gaps).split())
-        cased = [each for each in (form(words) for form in forms) if vocabulary._can_spell(each)]
-        found |= dict.fromkeys(cased or [words or phrase], weight)
-    return found
+        own = text.split("\n")
+        own = [" ".join(phrase.translate(gaps).split()) or phrase for phrase in own] if gaps else own
+        found = dict(zip(own, phrases.values(), strict=True))
+    if folds_case and vocabulary._has_bytes and not text.isascii():  # a letter's bytes cannot be folded one by one
+        found = {_ascii_lower(form): weight for phrase, weight in found.items() for form in forms_of(phrase)}
+    return Spellable(found, folds_case)
+
+
+def forms_of(phrase: str) -> list[str]:
+    """Returns the ways in which a model with both cases may write a phrase that was folded."""
+    lower = phrase.upper().lower() if "σ" in phrase else phrase
+    return [lower, lower.capitalize(), lower.title(), lower.upper()]
+
+
+def _ascii_lower(text: str) -> str:
+    return "".join(letter.lower() if letter.isascii() else letter for letter in text)
+
+
+def comparable(references: Sequence[str], letters: frozenset[str]) -> Callable[[str], str]:
+    """Returns a function that takes from a text the case and the punctuation that only one side can have."""
+    case = common_case(cases_of(letters), cases_of(word for text in references for word in text.split()))
+    unshared = set("".join(references)) ^ letters
+    gaps = {ord(mark): " " for mark in unshared if is_mark(mark) and mark not in "'’"}
+    return lambda text: " ".join(in_case(text, case).translate(gaps).split())

@@ -19,20 +19,21 @@ TRACK = record("total best mass", "", "start end previous entry")
 #   word              what it would be if it ended now: an id in the model, or one of the kinds below
 #   lm_state, lm_high the halves of the model's state
 #   matches           how many hotwords have earned a bonus; `hot_list` is the list that they come from
+#   folds_case        whether that list matches in any case
+#   is_borrowed       whether the lexicon has the unfinished word only from a hotword; cpu/text.py explains `owed`
 TEXT = record(
     "lm_score bonus outlook credit",
     "spelling lm_state lm_high",
-    "hot_state hot_list matches word letters after_unknown started unused",
+    "hot_state hot_list matches word letters after_unknown started is_borrowed owed folds_case",
 )
 BETWEEN_WORDS, UNFINISHED, UNLISTED, LISTED = range(-1, -5, -1)  # UNFINISHED begins a word; LISTED is not the model's
 
 # `digest` and `parent` identify the labels, with and without the last, and `recent` holds the last four. `entering` and
-# `future` are scratch. The `final_` fields are for an input that ends now. `label` is the token, or what
-# `lexicon.Spelled` makes of it.
+# `future` are scratch. `label` is the token, or what `lexicon.Spelled` makes of it.
 PREFIX = record(
-    "score acoustic final_score final_lm_score",
-    "digest parent recent future final_lm_state final_lm_high",
-    "token label final_entry final_choice",
+    "score acoustic",
+    "digest parent recent future",
+    "token label",
     after_blank=TRACK,
     in_label=TRACK,
     entering=TRACK,
@@ -43,6 +44,13 @@ PREFIX = record(
 # then that prefix's own history, and the scores say how it compared.
 ENTRY = record("confidence score acoustic lm_score", "", "token start end previous")
 FORK = -1
+
+# A text as it would end now. The model's state is that before the end of the sentence, `entry` is its history's last,
+# and `choice` is its last word's reading.
+FINAL = record("score acoustic lm_score", "lm_state lm_high", "entry choice")
+
+# A step of a path that has been traced, and the history entry that it was copied from.
+LABEL = record("confidence", "", "token start end entry")
 
 # One sequence's search. Entries below `settled` have been through a collection and stay where they are. `hopes` counts
 # the side beam.
@@ -62,8 +70,9 @@ SPELLING = np.dtype([("digest", "i8"), ("outlook", "f4"), ("word", "i4")], align
 # One of the `count` words that a lexicon spells alike: its id in the model or LISTED, and its symbol for hotwords.
 READING = record("", "", "word count symbol unused")
 
-# A state of the hotwords' automaton, whose edges are a sorted range of HOT_EDGE.
-HOT_STATE = record("earned credit", "", "fallback first_edge edges at_gap")
+# A state of the hotwords' automaton, whose edges are a sorted range of HOT_EDGE. It stands for so many whole `words`,
+# of which the longest hotword that ends there with a bonus has `matched_words`.
+HOT_STATE = record("earned credit", "", "fallback first_edge edges at_gap words matched_words")
 HOT_EDGE = record("", "", "symbol target")
 GAP, PUNCTUATION = ord(" "), 0x100000  # among the symbols; all from the second on are punctuation
 

@@ -29,7 +29,7 @@ Lm = Annotated[
     Path | None,
     Option(metavar="FILE", help="An n-gram model, ARPA or KenLM's binary. By default the one MODEL carries."),
 ]
-Beam = Annotated[int | None, Option(min=1, metavar="N", help="Search this many prefixes; by default 16.")]
+Beam = Annotated[int | None, Option(min=1, metavar="N", help="Texts to keep; 16, or 4 for a transducer.")]
 Hotwords = Annotated[list[str] | None, Option("--hotword", metavar="W", help="A word or phrase to favour. Repeatable.")]
 HotwordsFile = Annotated[
     Path | None, Option("--hotwords", metavar="FILE", help="One a line, perhaps with a tab and its own weight.")
@@ -38,8 +38,8 @@ HotwordWeight = Annotated[float | None, Option(metavar="X", help="The bonus for 
 LexiconFile = Annotated[
     Path | None, Option(metavar="FILE", help="The only words to write, one a line, perhaps each with its tokens.")
 ]
-LmWeight = Annotated[float | None, Option(metavar="X", help="How much the language model counts; 0.5, or MODEL's.")]
-WordBonus = Annotated[float | None, Option(metavar="X", help="Added for each word, with a model; 1.5, or MODEL's.")]
+LmWeight = Annotated[float | None, Option(metavar="X", help="How much the language model counts.")]
+WordBonus = Annotated[float | None, Option(metavar="X", help="Added for each word, with a language model.")]
 Greedy = Annotated[bool, Option("--greedy", help="Do not use the language model that MODEL carries.")]
 Language = Annotated[str | None, Option(metavar="CODE", help="Which of a multilingual model's languages, such as fin.")]
 Channel = Annotated[

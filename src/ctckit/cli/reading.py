@@ -311,10 +311,11 @@ def tune(
     root: Root = None,
 ) -> None:
     """Print the --lm-weight and --word-bonus with the fewest errors on DATA, which neither model should have seen."""
+    import torch
+
     from ctckit.cli import progress
     from ctckit.recognizer import Recognizer
     from ctckit.recognizer.training import evaluation
-    from ctckit.text.direction import scanned
 
     recognizer = Recognizer.load(model, device, language=language)
     decoder = Search(lm, beam, hotwords, hotwords_file, hotword_weight, lexicon).decoder(recognizer, model)
@@ -323,10 +324,17 @@ def tune(
     lines = progress.read(data, split, [recognizer._model.input], progress.Skipped(), workers, root=root)
     with progress.bar("reading") as update:
         scores, texts = evaluation.scores_and_texts(recognizer, lines, update)
-    texts = [scanned(text, recognizer._model.input.direction) for text in texts]
-    tuned, vocabulary = decoder.tune(scores, texts), recognizer.vocabulary
+    inputs: list
+    if isinstance(decoder, ctckit.BeamDecoder):
+        inputs, vocabulary = scores, recognizer.vocabulary
+        greedy = [vocabulary.decode(ctckit.greedy_decode(each, blank=vocabulary.blank).ids) for each in scores]
+    else:
+        inputs = [torch.from_numpy(each).to(recognizer.device) for each in scores]
+        greedy = [best.text for (best,) in recognizer.decoder().decode(inputs)]
+    tuned = decoder.tune(inputs, texts)
     print(f"--lm-weight {tuned.lm_weight:g} --word-bonus {tuned.word_bonus:g}")
-    greedy = [vocabulary.decode(ctckit.greedy_decode(each, blank=vocabulary.blank).ids) for each in scores]
-    before, after = ([found[0].text for found in each.decode(scores)] for each in (decoder, tuned))
+    before, after = ([found[0].text for found in each.decode(inputs)] for each in (decoder, tuned))
+    compared = decoder._scoring.comparison_with(texts)
     for name, read in (("greedy", greedy), ("before", before), ("tuned", after)):
-        print(f"{name + ':':<8}{progress.rates(ctckit.error_rates(texts, read))}")
+        rates = ctckit.error_rates(map(compared, texts), map(compared, read))
+        print(f"{name + ':':<8}{progress.rates(rates)}")

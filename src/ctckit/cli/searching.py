@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from ctckit.text.unicode import text_lines
 
 if TYPE_CHECKING:
-    from ctckit.beam import BeamDecoder
     from ctckit.beam.lexicon import Lexicon
     from ctckit.recognizer import Recognizer
+    from ctckit.recognizer.recognizer import Decoder
 
 MOST_HOTWORDS = 1_000_000
 
@@ -29,11 +29,11 @@ class Search(NamedTuple):
     nbest: int = 1
     greedy: bool = False
 
-    def decoder(self, recognizer: "Recognizer", model: Path) -> "BeamDecoder | None":
+    def decoder(self, recognizer: "Recognizer", model: Path) -> "Decoder | None":
         """With the language model that `model` carries, unless another is named. None means greedy decoding."""
-        from ctckit.beam import HOTWORD_WEIGHT, BeamDecoder, carried
+        from ctckit.beam import carried
+        from ctckit.beam.hotwords import HOTWORD_WEIGHT, weighted
         from ctckit.recognizer.models.pretrained import Pretrained
-        from ctckit.text.direction import scanned
 
         is_asked = self.lm or self.beam_size or self.hotwords or self.hotwords_file or self.lexicon or self.nbest > 1
         if self.greedy:
@@ -47,45 +47,41 @@ class Search(NamedTuple):
             warnings.warn("--lm-weight and --word-bonus do nothing without a language model", stacklevel=1)
         if not (is_asked or options):
             return None
-        recognizer._require_ctc("a beam search")
-        weight = HOTWORD_WEIGHT if self.hotword_weight is None else self.hotword_weight
-        hotwords = dict.fromkeys(self.hotwords or [], weight) | _read_hotwords(self.hotwords_file, weight)
-        way = recognizer._model.input.direction  # the search meets letters in the order in which they are scanned
-        options["hotwords"] = {scanned(phrase, way): own for phrase, own in hotwords.items()}
-        options["lexicon"] = _read_lexicon(self.lexicon, way) if self.lexicon else None
+        is_ctc = recognizer._transducer is None
+        weight = HOTWORD_WEIGHT if self.hotword_weight is None and is_ctc else self.hotword_weight
+        listed = dict.fromkeys(self.hotwords or []) | _read_hotwords(self.hotwords_file)
+        own_weights = {phrase: own for phrase, own in listed.items() if own is not None}
+        options["hotwords"] = weighted(list(listed), weight) | weighted(own_weights, weight)
+        options["lexicon"] = _read_lexicon(self.lexicon) if self.lexicon else None
         given = {name: getattr(self, name) for name in ("lm", "beam_size", "lm_weight", "word_bonus")}
-        return BeamDecoder(
-            recognizer.vocabulary, **options | {name: each for name, each in given.items() if each is not None}
-        )
+        return recognizer.decoder(**options | {name: each for name, each in given.items() if each is not None})
 
 
-def _read_lexicon(path: Path, direction: str | None) -> "Lexicon":
+def _read_lexicon(path: Path) -> "Lexicon":
     from ctckit.beam.lexicon import read_file
-    from ctckit.text.direction import scanned
 
     if not (entries := read_file(path)):
         raise ValueError(f"{path} has no words")
     if isinstance(entries, list):
-        return [scanned(word, direction) for word in entries]
+        return entries
     spellings = [each for own in entries.values() for each in own if isinstance(each, list)]
     if all(re.fullmatch(r"[\d.]+", " ".join(each)) for each in spellings):
         raise ValueError(f"{path} seems to have a count after its words, where only a spelling may follow")
     if all(each[1:][-1:] == ["|"] for each in spellings):  # flashlight's mark of a word's end, whatever the model's is
         for each in spellings:
             each.pop()
-    scans = ((word, scanned(word, direction), own) for word, own in entries.items())
-    return {scan: [each[::-1] for each in own] if word != scan == word[::-1] else own for word, scan, own in scans}
+    return entries
 
 
-def _read_hotwords(path: Path | None, weight: float) -> dict[str, float]:
+def _read_hotwords(path: Path | None) -> dict[str, float | None]:
     """A phrase a line. A weight of its own may follow a tab, or a space and a colon."""
-    found = {}
+    found: dict[str, float | None] = {}
     for number, line in enumerate(text_lines(path) if path else (), 1):
         phrase, *own = re.split(r"\s*(?:\t|\s:(?=\s*[-+.\d]))\s*", line.strip(), maxsplit=1)
         if number > MOST_HOTWORDS:
             raise ValueError(f"{path} is over the limit of {MOST_HOTWORDS:,} hotwords")
         try:
-            found[phrase] = float(own[0].removeprefix(":")) if own else weight
+            found[phrase] = float(own[0].removeprefix(":")) if own else None
         except ValueError:
             raise ValueError(f"{path}: line {number} has {own[0][:40]!r} where a weight belongs") from None
     numbered = [re.search(r'\D([,;: ])\s*"?[-+]?[\d.,]+"?$', phrase) for phrase in filter(None, found)]

@@ -10,7 +10,6 @@ from ctckit.beam import BeamDecoder, BeamStream, batches
 from ctckit.compat.common import known_as, shaped
 from ctckit.runtime import checks
 from ctckit.runtime.untraced import untraced
-from ctckit.text.results import Hypothesis
 
 
 class CTCHypothesis(NamedTuple):
@@ -35,7 +34,7 @@ class CTCDecoder:
             batch = batches.read("scores", scores, lengths, True, self._decoder.vocabulary)
             results = self._decoder._decode(batch, self.nbest)
         return [
-            [self._converted(found.hypothesis, found.starts, own[:length]) for found in each]
+            [self._converted(found, own[:length]) for found in each]
             for each, own, length in zip(results, sums, batch.lengths, strict=True)
         ]
 
@@ -57,7 +56,7 @@ class CTCDecoder:
 
     def get_final_hypothesis(self) -> list[CTCHypothesis]:
         results = (self._stream or self._decoder.stream())._finish(self.nbest)
-        return [self._converted(found.hypothesis, found.starts, np.concatenate(self._sums)) for found in results]
+        return [self._converted(found, np.concatenate(self._sums)) for found in results]
 
     def _scores(self, emissions: Tensor, axes: str) -> tuple[np.ndarray, np.ndarray]:
         """Also each frame's log-sum, which our search takes away and torchaudio's scores include."""
@@ -68,9 +67,10 @@ class CTCDecoder:
             scores[..., self._silence] += self._sil_score
         return scores, torch.tensor(scores).logsumexp(-1).double().numpy()
 
-    def _converted(self, found: Hypothesis, starts: np.ndarray, sums: np.ndarray) -> CTCHypothesis:
+    def _converted(self, result: batches.Found, sums: np.ndarray) -> CTCHypothesis:
         """torchaudio's path has a frame of silence added at each end."""
-        tokens, steps = [*found.ids], (starts + 1).tolist()
+        found = result.hypothesis
+        tokens, steps = [*found.ids], (result.labels["start"] + 1).tolist()
         if tokens[:1] == [self._silence] and steps[0] == 1:
             tokens, steps = tokens[1:], steps[1:]
         if not (tokens[-1:] == [self._silence] and steps[-1] == len(sums)):

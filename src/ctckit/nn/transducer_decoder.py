@@ -1,32 +1,47 @@
 """Decodes a transducer: all at once, or as its frames come."""
 
-import threading
-from collections.abc import Iterable, Sequence
+import copy
+import functools
+import math
+import os
+from collections.abc import Iterable
 from typing import Any
 
-import numpy as np
-import torch
 from torch import Tensor, nn
 
-from ctckit.frontends.torch import gate
+from ctckit.beam.batches import Found
+from ctckit.beam.hotwords import Hotwords, for_each
+from ctckit.beam.lexicon import Lexicon
+from ctckit.beam.scoring import Limits, Scoring, TextOptions
 from ctckit.nn import hugging_face
+from ctckit.nn.transducer_inputs import Encoded, as_batch, tokens_on_host
 from ctckit.nn.transducer_modules import Modules
+from ctckit.nn.transducer_streams import TransducerStream
 from ctckit.output_layer.options import read_activation
 from ctckit.runtime import checks
 from ctckit.runtime.arrays import Integers
+from ctckit.runtime.spares import Spares
 from ctckit.runtime.untraced import untraced
-from ctckit.text.results import Hypothesis, TimedReading, Tokens, TokenTimes
+from ctckit.text.ngram import NgramLM
+from ctckit.text.results import TimedReading, Tokens
 from ctckit.text.vocabulary import Vocabulary
 from ctckit.transducer.options import read_durations
-from ctckit.transducer_search.network import Found, Rules, State
+from ctckit.transducer_search.beam import Searches, Sizes
+from ctckit.transducer_search.network import Rules
 
 MOST_SYMBOLS = 1000
-Encoded = Tensor | Sequence[Tensor]
+WIDEST_BEAM = 100_000
+_USUAL_BEAM = 4
+_THRESHOLD_A_DOUBLING = 2.5
+_FEWEST_TOKENS = 8  # that pruning leaves for a text at a frame, if they are within the threshold
+_LEXICON_TOKENS = 64
+_WORD_COST = 5.0  # what a language model takes for a usual word
+_SPARES = Spares()
 
 
 @untraced
 class TransducerDecoder:
-    """Decodes an RNN-T or a TDT model greedily, in one kernel. Threads may share one, and it can be pickled.
+    """Decodes an RNN-T or a TDT model, greedily or by beam search. Threads may share one, and it can be pickled.
 
     The logits at a frame are `joint(activation(encoded[t] + projection(predictor(embedding(labels so far)))))`. The
     modules' weights are read at each call. The modules are not called, so their hooks and dropout do not act.
@@ -42,6 +57,24 @@ class TransducerDecoder:
         durations: For TDT, how many frames each of the joint's last rows stands for.
         max_symbols: After so many labels on one frame, the search moves on by one.
         start: The label that primes the predictor from a zero state. By default it is the blank.
+        beam_size: How many texts are kept at each frame. With None the search is greedy, unless there is a language
+            model, a lexicon, `allowed`, a hotword or an `nbest` above 1; then it is 4.
+        lm: An `NgramLM` or its path. This and the other options are `BeamDecoder`'s, with defaults for transducers.
+        lm_weight: Multiplies the model's natural logarithm.
+        word_bonus: Added for each word. By default it is 5 times `lm_weight`, which is what a usual word costs.
+        lexicon: If given, the only words that may be written, besides the hotwords.
+        hotwords: Words or phrases to favour, or a mapping of each to its own bonus.
+        prune: If false, only `beam_size` limits the search.
+        hotword_weight: The bonus for each whole match. By default it is 8 for up to 100 hotwords, and less for more.
+        token_threshold: Pruning drops labels this far below the best class. By default 12, or `beam_threshold`'s
+            default if that is more. With a lexicon there is none.
+        beam_threshold: Pruning drops texts this far below the best. By default 5 for a beam of 4 and 2.5 more for each
+            doubling, and 25 with a lexicon.
+        lm_unit: `"word"`, `"token"` or `"id"`. By default it is told from the model's symbols.
+        spelling_cost: What each character of a word that a word model lacks takes from `lm_score`.
+        unknown_bonus: Added to `lm_score` along with each `<unk>`.
+        sentence_marks: Whether the text begins at `<s>` and ends with `</s>`.
+        allowed: The classes that may be written, by index or by token. The blank always may.
 
     Example:
         >>> _ = torch.manual_seed(0)
@@ -64,6 +97,21 @@ class TransducerDecoder:
         durations: Iterable[int] | None = None,
         max_symbols: int = 10,
         start: int | None = None,
+        beam_size: int | None = None,
+        lm: NgramLM | str | os.PathLike[str] | None = None,
+        lm_weight: float = 0.2,
+        word_bonus: float | None = None,
+        lexicon: Lexicon = None,
+        hotwords: Hotwords = None,
+        prune: bool = True,
+        hotword_weight: float | None = None,
+        token_threshold: float | None = None,
+        beam_threshold: float | None = None,
+        lm_unit: str | None = None,
+        spelling_cost: float | None = None,
+        unknown_bonus: float = 0.0,
+        sentence_marks: bool = True,
+        allowed: Integers | Iterable[int | str] = None,
     ) -> None:
         self._arguments: dict[str, Any] = {
             "vocabulary": vocabulary if isinstance(vocabulary, Vocabulary) else Vocabulary(vocabulary),
@@ -75,6 +123,10 @@ class TransducerDecoder:
             "durations": read_durations(durations) or None,
             "max_symbols": checks.count("max_symbols", max_symbols, most=MOST_SYMBOLS),
             "start": None if start is None else checks.count("start", start, least=0),
+            "beam_size": None if beam_size is None else checks.count("beam_size", beam_size, most=WIDEST_BEAM),
+            "prune": bool(prune),
+            "token_threshold": token_threshold,
+            "beam_threshold": beam_threshold,
         }
         own_durations = self._arguments["durations"] or ()
         self._modules = Modules(embedding, predictor, projection, joint, read_activation(activation), own_durations)
@@ -82,6 +134,29 @@ class TransducerDecoder:
         self._rules = Rules(blank, blank if start is None else int(start), int(max_symbols))
         network, _ = self._modules.read(self._rules)
         self.vocabulary._check_classes("joint, besides its durations," if own_durations else "joint", network.classes)
+
+        options = TextOptions(
+            lm=lm,
+            lm_weight=lm_weight,
+            word_bonus=0 if word_bonus is None else word_bonus,
+            lexicon=lexicon,
+            hotwords=hotwords,
+            hotword_weight=hotword_weight,
+            lm_unit=lm_unit,
+            spelling_cost=spelling_cost,
+            unknown_bonus=unknown_bonus,
+            sentence_marks=sentence_marks,
+            allowed=allowed,
+        ).checked(self.vocabulary)
+        self._options = options._replace(word_bonus=_WORD_COST * options.lm_weight) if word_bonus is None else options
+        size = self._arguments["beam_size"] or _USUAL_BEAM
+        threshold = _THRESHOLD_A_DOUBLING * math.log2(max(size, _USUAL_BEAM))
+        usual = Limits(size, max(size, _FEWEST_TOKENS), max(threshold, 12), threshold, bool(prune))
+        if lexicon is not None:
+            usual = usual._replace(most_tokens=max(size, _LEXICON_TOKENS), token_threshold=math.inf, beam_threshold=25)
+        self._limits = usual.overruled(token_threshold, beam_threshold, network.classes)
+        if self._needs_beam(1, None):
+            _ = self._scoring  # a greedy search needs none of its tables
 
     @classmethod
     def from_model(cls, model: nn.Module, vocabulary: Any, **options: Any) -> "TransducerDecoder":
@@ -107,7 +182,12 @@ class TransducerDecoder:
         return cls(vocabulary, **arguments)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {"version": 1, "arguments": self._arguments}
+        return {"version": 1, "arguments": self._arguments | self._options._asdict()}
+
+    def __copy__(self) -> "TransducerDecoder":
+        other = object.__new__(type(self))
+        vars(other).update(vars(self))
+        return other
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         TransducerDecoder.__init__(self, **state["arguments"])
@@ -116,8 +196,25 @@ class TransducerDecoder:
     def vocabulary(self) -> Vocabulary:
         return self._arguments["vocabulary"]
 
+    @property
+    def lm(self) -> NgramLM | None:
+        return self._options.lm  # type: ignore[return-value]
+
+    @property
+    def beam_size(self) -> int | None:
+        """It is None for a decoder that is greedy unless a call asks for more."""
+        return self._limits.beam_size if self._needs_beam(1, None) else None
+
+    @property
+    def lm_weight(self) -> float:
+        return self._options.lm_weight
+
+    @property
+    def word_bonus(self) -> float:
+        return self._options.word_bonus
+
     def tokens(self, encoded: Encoded, lengths: Integers = None) -> Tokens:
-        """Returns each sequence's labels with their frames and probabilities, on the device and with no wait for it.
+        """Returns the greedy labels with their frames and probabilities, on the device and with no wait for it.
 
         A row has room for `T * max_symbols` labels. A token ends after its duration, or one frame if that is more.
         A sequence whose logits hold NaN or +inf gets the length -1.
@@ -126,125 +223,104 @@ class TransducerDecoder:
             encoded: The encoder's output, already projected: `(B, T, J)`, `(T, J)`, or a list of `(T, J)` tensors.
             lengths: Frames in use; None means all. Later frames are never read.
         """
-        batch, lengths, is_single = _as_batch("encoded", encoded, lengths)
+        batch, lengths, is_single = as_batch("encoded", encoded, lengths)
         found = self._modules.search(self._rules, batch, lengths)
         fields = found.ids, found.counts, found.starts, found.ends, found.confidences
         return Tokens(*[(field[0] if is_single else field).to(batch.device) for field in fields])
 
-    def decode(self, encoded: Encoded, lengths: Integers = None) -> list:
-        """Returns a list of one `Hypothesis` for each sequence; for one sequence, its list.
+    def decode(
+        self,
+        encoded: Encoded,
+        lengths: Integers = None,
+        *,
+        nbest: int = 1,
+        hotwords: Hotwords | Iterable[Hotwords] = None,
+    ) -> list:
+        """Returns up to `nbest` `Hypothesis` for each sequence, best first; for one sequence, its list.
 
-        It takes what `tokens` takes. A hypothesis's scores are the log-probability of the path that was taken.
+        In a greedy search the scores are the log-probability of the path that was taken. A beam search sums over a
+        text's paths. Its list is empty only if `-inf` logits leave no path.
+
+        Args:
+            encoded: As for `tokens`.
+            lengths: As for `tokens`.
+            nbest: How many texts to give.
+            hotwords: In place of the decoder's own, for this call: one list or mapping, or one for each sequence.
         """
+        nbest = checks.count("nbest", nbest)
         if isinstance(encoded, list | tuple) and not encoded:
             return []
-        batch, lengths, is_single = _as_batch("encoded", encoded, lengths)
-        results = [list(map(self.vocabulary._hypothesis, own)) for own in self._readings(batch, lengths, 1)]
+        batch, lengths, is_single = as_batch("encoded", encoded, lengths)
+        lists = None if hotwords is None else for_each(hotwords, len(batch), self._options.hotword_weight)
+        if self._needs_beam(nbest, lists and any(lists)):
+            found = self._search_beams(self._scoring, batch, lengths, nbest, lists)
+            results = [[each.hypothesis for each in own] for own in found]
+        else:
+            results = [[self.vocabulary._hypothesis(reading)] for reading in self._search_greedily(batch, lengths)]
         return results[0] if is_single else results
 
-    def _readings(self, batch: Tensor, lengths: Integers, nbest: int) -> list[list[TimedReading]]:
+    def stream(self, hotwords: Hotwords = None) -> TransducerStream:
+        """Returns a search of one sequence that takes its frames as they come. `hotwords` replace the decoder's own."""
+        return TransducerStream(self, hotwords)
+
+    def tune(self, encoded: Iterable[Tensor], references: Iterable[str]) -> "TransducerDecoder":
+        """Returns a copy with the `lm_weight` and `word_bonus` that make the fewest errors on these `(T, J)` frames.
+
+        It decodes them about 90 times, and counts errors as `BeamDecoder.tune` does.
+        """
+        if self.lm is None:
+            raise ValueError("there is nothing to tune without a language model")
+        sequences, texts = list(encoded), [references] if isinstance(references, str) else list(references)
+        if not len(texts) == len(sequences) > 0:
+            raise ValueError(f"encoded must be a list of (T, J) tensors, one for each of the {len(texts)} references")
+        batch, lengths, _ = as_batch("encoded", sequences, None)
+        tuned = copy.copy(self)
+        tuned._scoring = self._scoring.tuned(texts, lambda scoring: self._search_beams(scoring, batch, lengths, 1))
+        lm_weight, word_bonus = tuned._scoring.settings["lm_weight"], tuned._scoring.word_bonus
+        tuned._options = self._options._replace(lm_weight=lm_weight, word_bonus=word_bonus)
+        return tuned
+
+    def _needs_beam(self, nbest: int, hotwords: object) -> bool:
+        """`hotwords` are those of the call, or None for the decoder's own."""
+        options = self._options
+        restrictions = self._arguments["beam_size"], options.lm, options.lexicon, options.allowed
+        has_hotwords = bool(options.hotwords if hotwords is None else hotwords)
+        return nbest > 1 or has_hotwords or any(each is not None for each in restrictions)
+
+    @functools.cached_property
+    def _scoring(self) -> Scoring:
+        return Scoring(self.vocabulary, self._options, self._limits)
+
+    def _search_greedily(self, batch: Tensor, lengths: Integers) -> list[TimedReading]:
         found = self._modules.search(self._rules, batch, lengths)
-        pairs = zip(_on_host("encoded", found), found.scores.tolist(), strict=True)
-        return [[TimedReading(tokens, score, score)] for tokens, score in pairs]
+        pairs = zip(tokens_on_host("encoded", found), found.scores.tolist(), strict=True)
+        return [TimedReading(tokens, score, score) for tokens, score in pairs]
 
-    def stream(self) -> "TransducerStream":
-        """Returns a search of one sequence that takes its frames as they come."""
-        return TransducerStream(self)
+    def _search_beams(
+        self,
+        scoring: Scoring,
+        batch: Tensor,
+        lengths: Integers,
+        nbest: int,
+        hotwords: list[dict[str, float]] | None = None,
+    ) -> list[list[Found]]:
+        sequences, frames, _ = batch.shape
+        lengths = checks.sequence_lengths("lengths", lengths, sequences, frames)
+        favoured = scoring.favoured if hotwords is None else scoring.favoured_for(hotwords)
+        network, _ = self._modules.read(self._rules)
+        at_once, results = Sizes.of(scoring, network, favoured).sequences_at_once(network), []
+        for first in range(0, sequences, at_once):
+            part = batch[first : first + at_once]
+            own_lengths = None if lengths is None else lengths[first : first + at_once]
+            searches = Searches(scoring, network, favoured, len(part), first, _SPARES)
+            self._modules.search_beams(self._rules, searches, "encoded", part, own_lengths)
+            results += searches.hypotheses(nbest)
+            searches.give_back()
+        return results
 
-
-@untraced
-class TransducerStream:
-    """However the frames are split into chunks, the result is that of one `decode`. Threads may share one."""
-
-    def __init__(self, decoder: TransducerDecoder) -> None:
-        self._decoder = decoder
-        self._state: State | None = None
-        self._parts: list[TokenTimes] = []
-        self._frames = 0
-        self._score = 0.0
-        self._is_open = True
-        self._turn = threading.Lock()
-
-    def __getstate__(self) -> dict[str, Any]:
-        with self._turn:
-            parts = [tuple(part) for part in self._parts]
-            state = None if self._state is None else self._state._asdict()
-            so_far = {"parts": parts, "frames": self._frames, "score": self._score, "is_open": self._is_open}
-        return {"version": 1, "decoder": self._decoder, "state": state, **so_far}
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        TransducerStream.__init__(self, state["decoder"])
-        self._state = None if state["state"] is None else State(**state["state"])
-        self._parts = [TokenTimes(*part) for part in state["parts"]]
-        self._frames, self._score, self._is_open = state["frames"], state["score"], state["is_open"]
-
-    def feed(self, chunk: Tensor) -> None:
-        """Takes the next `(T, J)` frames. A chunk that raises an error leaves the stream as it was."""
-        batch, _, is_single = _as_batch("chunk", chunk, None)
-        if not is_single:
-            raise ValueError(f"chunk must be shaped (T, J), not a batch of {len(batch)}")
-        with self._turn:
-            if not self._is_open:
-                raise ValueError("this stream is finished; make another with decoder.stream()")
-            found = self._decoder._modules.search(self._decoder._rules, batch, None, self._state)
-            (tokens,) = _on_host("chunk", found)
-            if len(tokens.ids):
-                self._parts.append(tokens.later_by(self._frames))
-            self._state, self._score = found.state, found.scores.item()
-            self._frames += len(chunk)
-
-    def best(self) -> Hypothesis:
-        """Returns the reading so far. The stream goes on."""
-        with self._turn:
-            self._parts = [TokenTimes.joined(self._parts)]
-            return self._decoder.vocabulary._hypothesis(TimedReading(self._parts[0], self._score, self._score))
-
-    def finish(self) -> list[Hypothesis]:
-        """Ends the stream, and returns a list of its one reading."""
-        with self._turn:
-            self._is_open = False
-        return [self.best()]
-
-
-def _as_batch(name: str, encoded: Encoded, lengths: Integers) -> tuple[Tensor, Integers, bool]:
-    """Returns `(B, T, J)` frames, their lengths, and whether one sequence was given bare."""
-    if isinstance(encoded, list | tuple):
-        return *_padded(name, encoded, lengths), False
-    frames = _checked_frames(name, encoded, "(B, T, J) or (T, J)", ranks=(2, 3))
-    is_single = frames.dim() == 2
-    return frames[None] if is_single else frames, lengths, is_single
-
-
-def _padded(name: str, sequences: Sequence[Tensor], lengths: Integers) -> tuple[Tensor, Integers]:
-    if not sequences:
-        raise ValueError(f"{name} is an empty list")
-    for index, frames in enumerate(sequences):
-        _checked_frames(f"{name}[{index}]", frames, "(T, J)", ranks=(2,))
-        if (frames.shape[1], frames.device) != (sequences[0].shape[1], sequences[0].device):
-            raise ValueError(f"{name}[{index}] differs from {name}[0] in its width or its device")
-    present = np.array([len(frames) for frames in sequences])
-    used = present if lengths is None else checks.sequence_lengths("lengths", lengths, len(present), present.max())
-    for index in np.flatnonzero(used > present)[:1]:
-        raise ValueError(f"lengths of sequence {index} is {used[index]}, but it has {present[index]} frames")
-    return nn.utils.rnn.pad_sequence([frames.detach() for frames in sequences], batch_first=True), used
-
-
-def _checked_frames(name: str, frames: object, layout: str, ranks: tuple[int, ...]) -> Tensor:
-    if not isinstance(frames, Tensor):
-        raise TypeError(f"{name} must be a torch tensor, not {type(frames).__name__}")
-    if not frames.is_floating_point():
-        raise TypeError(f"{name} must hold floats, not {frames.dtype}")
-    if gate.dense(name, frames).dim() not in ranks:
-        raise ValueError(f"{name} must be shaped {layout}, not {tuple(frames.shape)}")
-    return frames
-
-
-def _on_host(name: str, found: Found) -> list[TokenTimes]:
-    """Returns each sequence's tokens. Raises if one has failed."""
-    counts = found.counts.tolist()
-    if -1 in counts:
-        cause = "its length is out of range, or its logits hold NaN or +inf"
-        raise ValueError(f"sequence {counts.index(-1)} of {name} cannot be decoded: {cause}")
-    longest = max(counts, default=0)
-    ids, starts, ends = torch.stack([each[:, :longest] for each in (found.ids, found.starts, found.ends)]).cpu().numpy()
-    return TokenTimes.of_rows(ids, starts, ends, found.confidences[:, :longest].contiguous().cpu().numpy(), counts)
+    def _readings(self, batch: Tensor, lengths: Integers, nbest: int) -> list[list[TimedReading]]:
+        """Returns what `decode` does, with each token's times."""
+        if not self._needs_beam(nbest, None):
+            return [[reading] for reading in self._search_greedily(batch, lengths)]
+        found = self._search_beams(self._scoring, batch, lengths, nbest)
+        return [[self._scoring.timed_reading(each) for each in own] for own in found]

@@ -1,7 +1,9 @@
 """Reads a transducer's torch modules as the network and the weights that its search takes."""
 
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import NamedTuple, TypeVar
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn.utils.prune import BasePruningMethod
@@ -16,7 +18,9 @@ from ctckit.rnn import layer as recurrent
 from ctckit.rnn.layer import Activations
 from ctckit.runtime import checks
 from ctckit.runtime.arrays import Integers
+from ctckit.runtime.devices import Device
 from ctckit.transducer_search import plan
+from ctckit.transducer_search.beam import Call, Searches
 from ctckit.transducer_search.network import (
     CONVOLUTION,
     LONGEST_CONTEXT,
@@ -28,6 +32,7 @@ from ctckit.transducer_search.network import (
     Weights,
 )
 
+T = TypeVar("T")
 _OPERATION = "a transducer's search"
 _MOST_WEIGHTS = 2**31 - 1  # of one matrix; the GPU's kernels count them in 32 bits
 _EMBEDDING_ALIGNMENT = 16  # bytes, which the GPU reads at once
@@ -51,7 +56,30 @@ class Modules(NamedTuple):
     durations: tuple[int, ...]
 
     def search(self, rules: Rules, encoded: Tensor, lengths: Integers, state: State | None = None) -> Found:
-        """Searches `(B, T, J)` frames with the weights as they are now."""
+        """Searches `(B, T, J)` frames greedily, with the weights as they are now."""
+
+        def run(device: Device, network: Network, weights: Weights, frames: Tensor) -> Found:
+            own_state = None if state is None else State(*[each.to(frames.device) for each in state])
+            return plan.search(device, network, weights, rules, frames, lengths, own_state)
+
+        return self._on_plain_memory(rules, encoded, run)
+
+    def search_beams(
+        self, rules: Rules, searches: Searches, name: str, encoded: Tensor, lengths: np.ndarray | None
+    ) -> None:
+        """Takes beam searches through their next `(B, T, J)` frames, which errors call `name`."""
+
+        def run(device: Device, network: Network, weights: Weights, frames: Tensor) -> None:
+            if searches.states is not None:
+                searches.states = searches.states.to(frames.device)
+            view = checks.scores_view(name, frames, device, batch_first=True)
+            searches.advance(Call(device, network, weights, rules, view, name), lengths)
+
+        self._on_plain_memory(rules, encoded, run)
+
+    def _on_plain_memory(
+        self, rules: Rules, encoded: Tensor, run: Callable[[Device, Network, Weights, Tensor], T]
+    ) -> T:
         with torch.no_grad():
             network, weights = self.read(rules)
             if encoded.shape[2] != network.joint_size:
@@ -59,15 +87,13 @@ class Modules(NamedTuple):
             if encoded.device != weights.joint.device:
                 raise ValueError(f"encoded is on {encoded.device}, but the weights are on {weights.joint.device}")
 
-            def on_plain_memory(own_encoded: Tensor, *tensors: Tensor | None) -> Found:
-                dense = [None if tensor is None else tensor.contiguous() for tensor in tensors]
-                own_weights = _gathered(dense)
+            def on_dense_weights(frames: Tensor, *tensors: Tensor | None) -> T:
+                own_weights = _gathered([None if tensor is None else tensor.contiguous() for tensor in tensors])
                 if own_weights.embedding.data_ptr() % _EMBEDDING_ALIGNMENT:
                     own_weights = own_weights._replace(embedding=own_weights.embedding.clone())
-                own_state = None if state is None else State(*[each.to(own_encoded.device) for each in state])
-                return plan.search(device_of(own_encoded), network, own_weights, rules, own_encoded, lengths, own_state)
+                return run(device_of(frames), network, own_weights, frames)
 
-            return gate.directly(_OPERATION, on_plain_memory, encoded.to(weights.joint.dtype), *_listed(weights))
+            return gate.directly(_OPERATION, on_dense_weights, encoded.to(weights.joint.dtype), *_listed(weights))
 
     def read(self, rules: Rules) -> tuple[Network, Weights]:
         """Checks the modules, and that they fit one another and the rules."""

@@ -21,6 +21,7 @@ from ctckit.frontends.torch import device_of
 from ctckit.greedy import greedy_decode
 from ctckit.loss import ctc_loss
 from ctckit.nn.transducer_decoder import TransducerDecoder
+from ctckit.recognizer import reading_order
 from ctckit.recognizer.features import audio, images
 from ctckit.recognizer.features.framing import Cut
 from ctckit.recognizer.features.inputs import ColourLines, LineImages, Waveform
@@ -44,6 +45,7 @@ from ctckit.text.vocabulary import Vocabulary
 # A CTC model reads a long recording in windows, each of which keeps only what has this much sound on both sides.
 WINDOW_SECONDS, CONTEXT_SECONDS = 30, 4
 CTC_MODEL = "nvidia/parakeet-ctc-0.6b"  # to suggest where a transducer cannot serve
+_LONGEST_ENCODED_SECONDS = 120  # of a recording that a transducer is tuned on, which is not read in pieces
 _BLANKS_LEAD = 1.0  # over the other classes where sound is lost, so that no word moves there without need
 Decoder = BeamDecoder | TransducerDecoder
 
@@ -345,12 +347,22 @@ class Recognizer:
         return [found[index] for index in range(len(rows))]
 
     def _batches(self, rows: Sequence[np.ndarray]) -> Iterator[tuple[list[int], Tensor, Tensor | None]]:
-        if isinstance(self._model.input, Waveform):
-            return (([index], self._scores(audio.Clip(samples))[:, None], None) for index, samples in enumerate(rows))
-        return self._scanned(rows)
+        """Yields what a decoder takes, in reading order: CTC's logits, or a transducer's encoded frames."""
+        if self._transducer is not None:
+            if max(map(len, rows)) > _LONGEST_ENCODED_SECONDS * self._transducer.input.rate:
+                raise ValueError(f"a recording is over the limit of {_LONGEST_ENCODED_SECONDS} s; tune on utterances")
+            sounds = [audio.read(audio.Clip(row), self._transducer.input.rate) for row in rows]
+            yield from self._transducer.batches([*map(self._transducer.features, sounds)])
+        elif isinstance(self._model.input, Waveform):
+            for index, samples in enumerate(rows):
+                yield [index], self._scores(audio.Clip(samples))[:, None], None
+        else:
+            for batch, logits, frames in self._scanned(rows):
+                order = reading_order.frame_order(logits, frames, self.vocabulary, self._model.input.direction)
+                yield batch, reading_order.reordered(logits, order), frames
 
     def _scanned(self, rows: Sequence[np.ndarray]) -> Iterator[tuple[list[int], Tensor, Tensor]]:
-        """With frames in the direction of reading, so that a decoder meets words as its language model knows them."""
+        """Yields batches whose frames run in the line's main direction."""
         for batch, logits, frames in self._model.batches(rows):
             yield batch, sequence_reverse(logits, frames) if self._model.input.direction == "rtl" else logits, frames
 
@@ -399,7 +411,7 @@ class Recognizer:
     ) -> list[list[Hypothesis]]:
         if decoder is not None:
             assert isinstance(decoder, BeamDecoder)
-            return decoder.decode(logits, frames, nbest=nbest)
+            return reading_order.search(decoder, logits, frames, nbest, self._model.input.direction)
         blank = self.vocabulary.blank
         tokens = greedy_decode(logits, frames, blank=blank, confidence=True)
         labels, texts = tokens.tolist(), self.vocabulary.decode(tokens)

@@ -52,6 +52,14 @@ class Device:
     def empty(self, shape: Sequence[int], dtype: str) -> Array:
         return self.allocator(dtype)(shape)
 
+    def mailbox(self, size: int) -> np.ndarray:
+        """Returns new bytes on the host, which this device's kernels can read and write at the same address."""
+        return np.empty(size, np.uint8)
+
+    def fetched(self, array: Array) -> np.ndarray:
+        """Returns the device's bytes on the host, once its kernels have written them."""
+        return array
+
     def zeroed(self, array: Array) -> Array:
         array[...] = 0
         return array

@@ -67,6 +67,10 @@ class Steps:
         """The job, with real addresses for those fields, which `Device.place` gave."""
         return {**job, **{name: where(job[name] < 0, self.uploaded - 1 - job[name], job[name]) for name in names}}
 
+    def use_threads(self, threads: Int, team: Int, openmp: Int) -> None:
+        """Gives later CPU kernels those threads, as `Device.context` would. A GPU's context says nothing of them."""
+        self.threads, self.team, self.openmp = threads, team, openmp  # type: ignore[assignment]
+
     def call(self, function: Int, *arguments: Int, explain: Callable[[int], str] | None = None) -> None:
         """After a call has failed, only those with no status are still made."""
         self.body.append(Call(function, arguments, explain))

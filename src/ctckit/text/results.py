@@ -77,6 +77,7 @@ class TimedReading(NamedTuple):
     score: float
     acoustic_score: float
     lm_score: float = 0.0
+    words: "tuple[Word, ...] | None" = None  # if they are a lexicon's, and not what the tokens write
 
 
 @dataclass(frozen=True, eq=False)
@@ -136,15 +137,19 @@ def timed_words(
 class _OnDemand:
     """A field that may be given as a function, which is called when the field is first read."""
 
+    def __init__(self, name: str) -> None:
+        self._name = name
+
     def __get__(self, owner: object, _class: type) -> object:
         if owner is None:
             return self
-        if callable(words := vars(owner)["words"]):
-            words = vars(owner)["words"] = words()
-        return words
+        value = vars(owner)[self._name]
+        if callable(value):
+            value = vars(owner)[self._name] = value()
+        return value
 
-    def __set__(self, owner: object, words: object) -> None:
-        vars(owner)["words"] = words
+    def __set__(self, owner: object, value: object) -> None:
+        owner.__dict__[self._name] = value
 
 
 @dataclass(frozen=True)
@@ -159,8 +164,9 @@ class Hypothesis:
     words: tuple[Word, ...]
 
     def __getstate__(self) -> dict[str, object]:
-        return vars(self) | {"words": self.words}
+        return vars(self) | {"ids": self.ids, "words": self.words}
 
 
-# Timing the words takes a third of a short search, and many callers want only the text.
-Hypothesis.words = _OnDemand()  # type: ignore[assignment]
+# Listing the ids and timing the words take longer than a search on many threads, and most callers want only the text.
+Hypothesis.ids = _OnDemand("ids")  # type: ignore[assignment]
+Hypothesis.words = _OnDemand("words")  # type: ignore[assignment]

@@ -242,6 +242,8 @@ class Vocabulary:
             return tuple(timed_words(self._group(ids), *times))
 
         scores = reading.score, reading.acoustic_score, reading.lm_score
+        if reading.words is not None:
+            return Hypothesis(" ".join(word.text for word in reading.words), tuple(ids), *scores, reading.words)
         return Hypothesis(self.decode(ids), tuple(ids), *scores, timed)  # type: ignore[arg-type]
 
     def _timed_parts(self, tokens: TokenTimes, parts: Sequence[str]) -> list[Word]:

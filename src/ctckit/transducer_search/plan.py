@@ -3,7 +3,7 @@
 import numpy as np
 
 from ctckit.runtime import checks
-from ctckit.runtime.arrays import Array, Integers, real_dtype
+from ctckit.runtime.arrays import Array, Integers, View, real_dtype
 from ctckit.runtime.cuda.gpu import Gpu
 from ctckit.runtime.devices import Device, uploaded_at
 from ctckit.runtime.interruption import interruptibly
@@ -49,6 +49,20 @@ def _check_state(device: Device, state: State, outputs: dict[str, Output]) -> No
             raise ValueError("the predictor has changed its size or its dtype since the stream began")
 
 
+def network_job(
+    device: Device, weights: Weights, encoded: View, integers: dict[str, Array | None]
+) -> tuple[dict[str, int], bytes]:
+    """Returns the fields that say where the frames, the weights and `integers` are, and the uploads for each run."""
+    job = {"encoded": encoded.address, "frame_stride": encoded.strides[0], "sequence_stride": encoded.strides[1]}
+    for name in ("embedding", "projection", "projection_bias", "joint", "joint_bias"):
+        job[name] = device.address(getattr(weights, name))
+    uploads = device.place(job, integers)
+    uploads += bytes(-len(uploads) % 8)
+    job["layers"] = uploaded_at(len(uploads))
+    uploads += np.array([[*map(device.address, layer)] for layer in weights.layers], np.int64).tobytes()
+    return job, uploads
+
+
 def search(
     device: Device,
     network: Network,
@@ -65,25 +79,18 @@ def search(
     if capacity > checks.LARGEST_AXIS:
         raise ValueError(f"{frames} frames times max_symbols={rules.max_symbols} is over {checks.LARGEST_AXIS}")
 
-    job = {"encoded": view.address, "frame_stride": view.strides[0], "sequence_stride": view.strides[1]}
-    job |= {"frames": frames, "sequences": sequences, "capacity": capacity}
-    job |= {"blank": rules.blank, "start": rules.start, "max_symbols": rules.max_symbols}
-    job["keeps_blanks"] = rules.most_steps is not None
-    for name in ("embedding", "projection", "projection_bias", "joint", "joint_bias"):
-        job[name] = device.address(getattr(weights, name))
-    if state is not None:
-        _check_state(device, state, _outputs(job, network))
-    for name in State._fields:
-        job[f"given_{name}"] = 0 if state is None else device.address(getattr(state, name))
-
     integers = {
         "lengths": checks.sequence_lengths("lengths", lengths, sequences, frames, checks.trusted(device)),
         "durations": np.array(network.durations or [0], np.int64),
     }
-    uploads = device.place(job, integers)
-    uploads += bytes(-len(uploads) % 8)
-    job["layers"] = uploaded_at(len(uploads))
-    uploads += np.array([[*map(device.address, layer)] for layer in weights.layers], np.int64).tobytes()
+    job, uploads = network_job(device, weights, view, integers)
+    job |= {"frames": frames, "sequences": sequences, "capacity": capacity}
+    job |= {"blank": rules.blank, "start": rules.start, "max_symbols": rules.max_symbols}
+    job["keeps_blanks"] = rules.most_steps is not None
+    if state is not None:
+        _check_state(device, state, _outputs(job, network))
+    for name in State._fields:
+        job[f"given_{name}"] = 0 if state is None else device.address(getattr(state, name))
 
     gpu = device.usable_gpu()
     plan = plan_for(device, _build, network, None if gpu is None else division.choose(gpu, network, sequences))

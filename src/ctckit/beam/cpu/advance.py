@@ -23,18 +23,25 @@ from typing import Annotated, Any, NamedTuple
 
 from ctckit.beam.cpu.frames import Frames, close_frame, open_frame
 from ctckit.beam.cpu.history import add_fork, collect, entry_for, likelier_track, place_of
-from ctckit.beam.cpu.text import Language, add_token, end_text, future_of, may_end, readings_of
-from ctckit.beam.records import ENTRY, PREFIX, SEARCH
+from ctckit.beam.cpu.selection import LOWEST, NEVER, keep_best, least_kept, log_add
+from ctckit.beam.cpu.text import (
+    Language,
+    add_token,
+    finish_text,
+    future_of,
+    is_whole,
+    may_choose,
+    readings_of,
+    worth_of,
+)
+from ctckit.beam.records import ENTRY, FINAL, PREFIX, SEARCH
 from ctckit.runtime.compiler import Pointer
 from ctckit.runtime.cpu.hashing import home_slot, mixed, next_slot
-from ctckit.runtime.cpu.kernel import Float64s, Int32s, Int64s, Kernel, inline, noinline
+from ctckit.runtime.cpu.kernel import Float64s, Int32s, Int64s, Kernel, inline
 from ctckit.runtime.cpu.memory import clear, is_null, load_first
 from ctckit.runtime.cpu.records import Record
 from ctckit.runtime.cpu.simd import any_lane
 from ctckit.runtime.target import LANES
-
-_NEVER = -math.inf
-_LOWEST = -1e300  # the cutoff before there is any, which still turns away probability 0
 
 
 class Advance(NamedTuple):
@@ -42,7 +49,7 @@ class Advance(NamedTuple):
     frames: Frames
     greatest_hot_gain: float
     lengths: Int64s
-    finish: int
+    finals: Annotated[Pointer, FINAL]  # for each sequence a pool's worth; null unless the input is to end here
     searches: Annotated[Pointer, SEARCH]
     beams: Annotated[Pointer, PREFIX]  # for each sequence a pool, or two with hotwords
     beam_stride: int
@@ -69,53 +76,7 @@ class Frame(NamedTuple):
 
 @inline
 def _log_probability(frame: Frame, token: int) -> float:
-    return frame.row[token] - frame.normalizer if token >= 0 and frame.row[token] >= frame.floor else _NEVER
-
-
-@inline
-def _log_add(a: float, b: float) -> float:
-    high, low = max(a, b), min(a, b)
-    return high if low == _NEVER else high + math.log1p(math.exp(low - high))
-
-
-@noinline
-def _threshold(numbers: Pointer, count: int, keep: int) -> tuple[float, int]:
-    """The least of the `keep` greatest, and how many of those are equal to it. Reorders the numbers."""
-    low, high = 0, count - 1
-    while low < high:
-        pivot, left, right = numbers[keep - 1], low, high
-        while left <= right:
-            while numbers[left] > pivot:
-                left += 1
-            while numbers[right] < pivot:
-                right -= 1
-            if left <= right:
-                numbers[left], numbers[right] = numbers[right], numbers[left]
-                left, right = left + 1, right - 1
-        low, high = left if right < keep - 1 else low, right if keep - 1 < left else high
-    ties = 0
-    for index in range(keep):
-        ties += numbers[index] == numbers[keep - 1]
-    return numbers[keep - 1], ties
-
-
-@noinline
-def _keep_best(pool: Any, count: int, keep: int, cutoff: float, numbers: Pointer) -> tuple[int, float]:
-    """Packs at most `keep` prefixes that reach the cutoff, the earlier of equals first. Gives count and cutoff."""
-    passing, ties = 0, count
-    for index in range(count):
-        numbers[passing] = pool[index].score
-        passing += pool[index].score >= cutoff
-    if passing > keep:
-        cutoff, ties = _threshold(numbers, passing, keep)
-    kept = 0
-    for index in range(count):
-        score = pool[index].score
-        if score > cutoff or (score == cutoff and ties > 0):
-            if kept != index:
-                pool[kept] = pool[index]
-            kept, ties = kept + 1, ties - (score == cutoff)
-    return kept, cutoff
+    return frame.row[token] - frame.normalizer if token >= 0 and frame.row[token] >= frame.floor else NEVER
 
 
 @inline
@@ -123,7 +84,7 @@ def _candidates(job: Advance, frame: Frame, tokens: Pointer, numbers: Pointer) -
     """Lists the labels that may extend a prefix, in order."""
     settings, count = job.language.settings[0], 0
     for start in range(frame.first, frame.end, LANES):
-        scores = load_first(frame.row + start, frame.end - start, _NEVER)
+        scores = load_first(frame.row + start, frame.end - start, NEVER)
         if any_lane(scores > frame.floor - 1 - 1e-6 * abs(frame.floor)):
             for token in range(start, min(start + LANES, frame.end)):
                 is_allowed = is_null(job.frames.allowed) or job.frames.allowed[token] != 0
@@ -131,7 +92,7 @@ def _candidates(job: Advance, frame: Frame, tokens: Pointer, numbers: Pointer) -
                 count += (frame.row[token] >= frame.floor) & (token != settings.blank) & is_allowed
     if count <= settings.most_tokens:
         return count
-    least, ties = _threshold(numbers, count, settings.most_tokens)
+    least, ties = least_kept(numbers, count, settings.most_tokens)
     kept = 0
     for index in range(count):
         tokens[kept], score = tokens[index], frame.row[tokens[index]]
@@ -173,8 +134,7 @@ def _copy_path(track: Record, source: Record) -> None:
 
 @inline
 def _rescore(settings: Record, prefix: Record) -> float:
-    text = prefix.text
-    prefix.score = prefix.acoustic + settings.lm_weight * text.lm_score + text.bonus + text.outlook + text.credit
+    prefix.score = prefix.acoustic + worth_of(settings, prefix.text) + prefix.text.credit
     return prefix.score
 
 
@@ -186,14 +146,14 @@ def _stay(settings: Record, prefix: Record, frame: Frame) -> None:
     if in_label.best > after_blank.best:
         _copy_path(after_blank, in_label)
     after_blank.total, after_blank.best = prefix.acoustic + blank, after_blank.best + blank
-    in_label.total, in_label.best = _log_add(in_label.total + repeat, entering.total), in_label.best + repeat
+    in_label.total, in_label.best = log_add(in_label.total + repeat, entering.total), in_label.best + repeat
     if entering.best > in_label.best:
         _copy_path(in_label, entering)
-    elif in_label.best > _NEVER:
+    elif in_label.best > NEVER:
         in_label.end, in_label.mass = frame.number + 1, in_label.mass + math.exp(repeat)
-    entering.total = entering.best = _NEVER
+    entering.total = entering.best = NEVER
     after_blank.entry = in_label.entry = -1
-    prefix.acoustic = _log_add(after_blank.total, in_label.total)
+    prefix.acoustic = log_add(after_blank.total, in_label.total)
     _rescore(settings, prefix)
 
 
@@ -205,7 +165,7 @@ def _extend(
     language, settings, offset = job.language, job.language.settings[0], worker * job.scratch_stride
     tokens, numbers, places = job.candidates + offset, job.numbers + offset, job.places + offset
     first, count = (job.pool_size, search.hopes) if side else (0, search.prefixes)
-    parents, cutoff = search.prefixes + side * search.hopes, _LOWEST
+    parents, cutoff = search.prefixes + side * search.hopes, LOWEST
     slots, gain = 4 * parents, settings.greatest_gain + job.greatest_hot_gain
     clear(places, slots)
     for number in range(parents):  # a prefix that is in both beams counts as the side beam's
@@ -214,7 +174,7 @@ def _extend(
     for index in range(search.prefixes):
         cutoff = max(cutoff, beam[index].score + frame.blank - settings.beam_threshold)
     for index in range(first, first + count):
-        if _log_probability(frame, beam[index].token) > _NEVER:
+        if _log_probability(frame, beam[index].token) > NEVER:
             parent = places[_slot_of(places, slots, beam, beam[index].parent)] - 1
             if parent >= 0:
                 _enter(beam[index].entering, beam[parent], beam[index].token, frame, history, search)
@@ -233,7 +193,7 @@ def _extend(
                 _total_before(parent, token) + _log_probability(frame, token),
                 token + choice * job.frames.classes,
             )
-            if acoustic + ceiling < cutoff or (choices > 1 and not _may_choose(language, token, choice)):
+            if acoustic + ceiling < cutoff or (choices > 1 and not may_choose(language, token, choice)):
                 continue
             digest = mixed(parent.digest, label)
             if places[_slot_of(places, slots, beam, digest)] > first:
@@ -253,18 +213,12 @@ def _extend(
             child.token, child.label, child.digest, child.parent = token, label, digest, parent.digest
             child.recent = parent.recent << 16 ^ (label + 1)
             _enter(child.in_label, parent, token, frame, history, search)
-            child.after_blank.total = child.after_blank.best = child.entering.total = child.entering.best = _NEVER
+            child.after_blank.total = child.after_blank.best = child.entering.total = child.entering.best = NEVER
             child.after_blank.previous = child.after_blank.entry = -1
             cutoff, made = cutoff if side else max(cutoff, child.score - settings.beam_threshold), made + 1
             if count + made == job.pool_size - 1:
-                made, cutoff = _keep_best(new, made, settings.beam_size, cutoff, numbers)
+                made, cutoff = keep_best(new, made, settings.beam_size, cutoff, numbers)
     return made
-
-
-@inline
-def _may_choose(language: Language, token: int, choice: int) -> bool:
-    """After a whole word of a lexicon with spellings. The separator must end it, and with none any token may."""
-    return language.settings[0].ends_anywhere or (choice > 0) == (language.parts[token].ends_word > 0)
 
 
 @inline
@@ -285,9 +239,9 @@ def _recombine(beam: Any, count: int, cutoff: float, history: Any, search: Recor
         if other >= 0:
             winner, loser = beam[places[slot] - 1], beam[index + other - (places[slot] - 1)]
             for track in (winner.after_blank, winner.in_label):
-                if track.total > _NEVER and not side:
+                if track.total > NEVER and not side:
                     add_fork(history, search, track, winner, loser)
-            loser.score = _NEVER
+            loser.score = NEVER
 
 
 @inline
@@ -311,26 +265,26 @@ def _promote(beam: Any, hopes: Any, search: Record, most: int) -> None:
 def _step(job: Advance, frame: Frame, beam: Any, history: Any, search: Record, worker: int) -> None:
     settings, offset, spare = job.language.settings[0], worker * job.scratch_stride, job.pool_size - 1
     candidates = _candidates(job, frame, job.candidates + offset, job.numbers + offset)
-    sides, made, hoped, cutoff = 1 + (job.language.hot_lists > 0), 0, 0, _LOWEST
+    sides, made, hoped, cutoff = 1 + (job.language.hot_lists > 0), 0, 0, LOWEST
     for side in range(sides if candidates else 0):
         found = _extend(job, frame, beam, history, search, side, candidates, worker)
         made, hoped = (made, found) if side else (found, 0)
     for side in range(sides):
         own, old, new = (beam + job.pool_size, search.hopes, hoped) if side else (beam, search.prefixes, made)
-        best, reserve = _LOWEST, -1
+        best, reserve = LOWEST, -1
         for index in range(old + new):
             if index < old:
                 _stay(settings, own[index], frame)
             best = max(best, own[index].score)
-            if settings.closed and not side and may_end(settings, own[index].text) and own[index].score > _NEVER:
+            if settings.closed and not side and is_whole(settings, own[index].text) and own[index].score > NEVER:
                 reserve = index if reserve < 0 or own[index].score > own[reserve].score else reserve
-        cutoff = cutoff if side else max(best - settings.beam_threshold, _LOWEST)
+        cutoff = cutoff if side else max(best - settings.beam_threshold, LOWEST)
         if new and old + new > (1 if settings.prune else settings.beam_size):
             _recombine(own, old + new, cutoff, history, search, side, job.places + offset)
         if reserve >= 0:  # the best prefix that is whole words is never pruned, so a lexicon always leaves an answer
             own[spare] = own[reserve]
-            own[reserve].score = _NEVER
-        kept = _keep_best(own, old + new, settings.beam_size, cutoff, job.numbers + offset)[0]
+            own[reserve].score = NEVER
+        kept = keep_best(own, old + new, settings.beam_size, cutoff, job.numbers + offset)[0]
         if reserve >= 0:
             own[kept], kept = own[spare], kept + 1
         search.prefixes, search.hopes = (search.prefixes, kept) if side else (kept, search.hopes)
@@ -338,22 +292,15 @@ def _step(job: Advance, frame: Frame, beam: Any, history: Any, search: Record, w
 
 
 @inline
-def _finish(job: Advance, beam: Any, history: Any, search: Record) -> None:
-    """Fills in the `final_` fields, and leaves the search able to go on."""
-    settings, entries, spare = job.language.settings[0], search.entries, job.pool_size - 1
+def _finish(job: Advance, beam: Any, history: Any, search: Record, finals: Any) -> None:
+    """Writes how each prefix would end now, and leaves the search able to go on."""
+    entries, spare = search.entries, job.pool_size - 1
     for number in range(search.prefixes + search.hopes):
-        prefix = beam[place_of(search, number, job.pool_size)]
-        prefix.final_score, choices = _NEVER, readings_of(job.language, prefix.text)
-        for choice in range(min(choices, 1), choices + 1):
-            beam[spare] = prefix
-            text = beam[spare].text
-            state = end_text(job.language, text, choice)
-            score = prefix.acoustic + settings.lm_weight * text.lm_score + text.bonus
-            counts = may_end(settings, prefix.text) and (number < search.prefixes or text.matches > prefix.text.matches)
-            if counts and score > prefix.final_score:
-                prefix.final_score, prefix.final_lm_score, prefix.final_choice = score, text.lm_score, choice
-                prefix.final_lm_state, prefix.final_lm_high = state
-        prefix.final_entry = entry_for(history, search, prefix.label, likelier_track(beam[spare]))
+        place = place_of(search, number, job.pool_size)
+        must_match = number >= search.prefixes  # the main beam has the side beam's other texts, or has dropped them
+        finish_text(job.language, beam + place, beam + spare, must_match, finals[number])
+        beam[spare] = beam[place]
+        finals[number].entry = entry_for(history, search, beam[place].label, likelier_track(beam[spare]))
     search.entries = entries
 
 
@@ -368,14 +315,14 @@ def advance_search(job: Advance, sequence: int, worker: int) -> None:
         if search.entries + job.entries_a_frame > job.history_size:
             return
         row, best, normalizer, first, end = open_frame(job.frames, sequence, search.position, settings.blank, worker)
-        if not _NEVER < normalizer < math.inf:
+        if not NEVER < normalizer < math.inf:
             close_frame(job.frames, sequence, search.position, row)
             search.bad_frame = search.frame
             return
-        floor = max(best - settings.token_threshold, _LOWEST)
-        blank = row[settings.blank] - normalizer if settings.closed or row[settings.blank] >= floor else _NEVER
+        floor = max(best - settings.token_threshold, LOWEST)
+        blank = row[settings.blank] - normalizer if settings.closed or row[settings.blank] >= floor else NEVER
         _step(job, Frame(row, floor, normalizer, search.frame, blank, first, end), beam, history, search, worker)
         close_frame(job.frames, sequence, search.position, row)
         search.frame, search.position = search.frame + 1, search.position + 1
-    if job.finish:
-        _finish(job, beam, history, search)
+    if not is_null(job.finals):
+        _finish(job, beam, history, search, job.finals + sequence * job.pool_size)

@@ -45,7 +45,9 @@ def _add_state(job: Building, state: int, parent: int, symbol: int, fallback: in
     job.edges[state].symbol, job.edges[state].target = symbol, state
     own, shorter = job.states[state], job.states[fallback]
     own.fallback, own.at_gap, own.credit = fallback, symbol == GAP, shorter.credit
-    own.earned = 0.0 if fallback == job.states[parent].fallback else shorter.earned  # not again after punctuation
+    own.words = 0 if fallback == parent else job.states[parent].words + (symbol == GAP)
+    if fallback != job.states[parent].fallback:  # not again after punctuation
+        own.earned, own.matched_words = shorter.earned, shorter.matched_words
 
 
 @Kernel
@@ -71,6 +73,8 @@ def build_automata(job: Building, task: int, worker: int) -> None:
             job.reached[phrase], state = last, job.states[last]
             if depth + 1 == size:
                 state.earned += job.weights[phrase]
+                if job.weights[phrase] > 0:
+                    state.matched_words = state.words
             else:
                 state.credit = max(state.credit, job.weights[phrase] * (depth + 1) / (size - 1))
                 job.waiting[waiting], waiting = phrase, waiting + 1

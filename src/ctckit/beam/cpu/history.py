@@ -2,10 +2,10 @@
 
 from typing import Annotated, Any, NamedTuple
 
-from ctckit.beam.records import ENTRY, FORK
+from ctckit.beam.records import ENTRY, FORK, LABEL
 from ctckit.runtime.compiler import Pointer
 from ctckit.runtime.cpu.kernel import Int64s, Kernel, inline, noinline
-from ctckit.runtime.cpu.memory import clear
+from ctckit.runtime.cpu.memory import clear, is_null
 from ctckit.runtime.cpu.records import Record
 
 
@@ -26,6 +26,17 @@ def likelier_track(prefix: Record) -> Record:
 
 
 @inline
+def new_fork(history: Any, search: Record, own: int, other: int, winner: Record, loser: Record) -> int:
+    """Returns an entry that follows the winner's `own`, and offers the loser's `other` in its place."""
+    entry = history[search.entries]
+    entry.token, entry.start, entry.previous = FORK, other, own
+    entry.score, entry.acoustic = loser.score - winner.score, loser.acoustic - winner.acoustic
+    entry.lm_score = loser.text.lm_score - winner.text.lm_score
+    search.entries += 1
+    return search.entries - 1
+
+
+@inline
 def add_fork(history: Any, search: Record, track: Record, winner: Record, loser: Record) -> None:
     """Notes that the loser's labels could stand before the track's last, so that n-best lists can have them."""
     before = latest = likelier_track(loser).previous
@@ -33,11 +44,7 @@ def add_fork(history: Any, search: Record, track: Record, winner: Record, loser:
         latest = history[latest].previous
     if latest >= 0 and history[latest].end + (history[latest].token == winner.label) > track.start:
         return  # the two would overlap in time
-    entry = history[search.entries]
-    entry.token, entry.start, entry.previous = FORK, before, track.previous
-    entry.score, entry.acoustic = loser.score - winner.score, loser.acoustic - winner.acoustic
-    entry.lm_score = loser.text.lm_score - winner.text.lm_score
-    track.previous, search.entries = search.entries, search.entries + 1
+    track.previous = new_fork(history, search, track.previous, before, winner, loser)
 
 
 @inline
@@ -47,61 +54,75 @@ def place_of(search: Record, number: int, pool_size: int) -> int:
 
 
 @inline
-def _mark(places: Pointer, first: int, entry: int) -> None:
-    if entry >= first:
-        places[entry - first] = 1
+def mark(places: Pointer, search: Record, entry: int) -> None:
+    """Notes that a hypothesis leads to an entry. `places` has one for each unsettled entry, cleared at first."""
+    if entry >= search.settled:
+        places[entry - search.settled] = 1
 
 
 @inline
-def _moved(places: Pointer, first: int, entry: int) -> int:
-    return places[entry - first] if entry >= first else entry
+def moved(places: Pointer, search: Record, entry: int) -> int:
+    """Returns where `compact` has put an entry."""
+    return places[entry - search.settled] if entry >= search.settled else entry
+
+
+@noinline
+def compact(history: Any, search: Record, places: Pointer) -> None:
+    """Drops the unsettled entries that no marked one leads to. The caller settles the rest once it has looked."""
+    first = search.settled
+    for index in range(search.entries - 1, first - 1, -1):
+        if places[index - first]:
+            mark(places, search, history[index].previous)
+            mark(places, search, history[index].start if history[index].token == FORK else -1)
+    kept = first
+    for index in range(first, search.entries):
+        if places[index - first]:
+            entry = history[index]
+            entry.previous = moved(places, search, entry.previous)
+            if entry.token == FORK:
+                entry.start = moved(places, search, entry.start)
+            history[kept], places[index - first] = entry, kept
+            kept += 1
+    search.entries = kept
 
 
 @noinline
 def collect(history: Any, search: Record, beam: Any, pool_size: int, places: Pointer) -> None:
     """Drops the unsettled entries that no prefix leads to. Its cost does not depend on how long the input has been."""
-    first = search.settled
-    clear(places, search.entries - first)
+    clear(places, search.entries - search.settled)
     for number in range(search.prefixes + search.hopes):
-        index = place_of(search, number, pool_size)
-        _mark(places, first, beam[index].after_blank.previous)
-        _mark(places, first, beam[index].in_label.previous)
-    for index in range(search.entries - 1, first - 1, -1):
-        if places[index - first]:
-            _mark(places, first, history[index].previous)
-            _mark(places, first, history[index].start if history[index].token == FORK else -1)
-    kept = first
-    for index in range(first, search.entries):
-        if places[index - first]:
-            entry = history[index]
-            entry.previous = _moved(places, first, entry.previous)
-            if entry.token == FORK:
-                entry.start = _moved(places, first, entry.start)
-            history[kept], places[index - first] = entry, kept
-            kept += 1
+        prefix = beam[place_of(search, number, pool_size)]
+        mark(places, search, prefix.after_blank.previous)
+        mark(places, search, prefix.in_label.previous)
+    compact(history, search, places)
     for number in range(search.prefixes + search.hopes):
-        index = place_of(search, number, pool_size)
-        after_blank, in_label = beam[index].after_blank, beam[index].in_label
-        after_blank.previous = _moved(places, first, after_blank.previous)
-        in_label.previous = _moved(places, first, in_label.previous)
-    search.entries = search.settled = kept
+        prefix = beam[place_of(search, number, pool_size)]
+        prefix.after_blank.previous = moved(places, search, prefix.after_blank.previous)
+        prefix.in_label.previous = moved(places, search, prefix.in_label.previous)
+    search.settled = search.entries
 
 
 class Trace(NamedTuple):
     histories: Annotated[Pointer, ENTRY]
     history_size: int
-    sequences: int
-    lasts: Int64s  # where each sequence's path ends. It is replaced by the number of entries on that path.
+    lasts: Int64s  # where each sequence's path ends
     first: int  # a path stops at this entry, or before any older one
-    paths: Int64s  # end to end and all reversed, as places among the entries of all the histories
+    keeps_forks: int
+    labels: Annotated[Pointer, LABEL]  # the paths, end to end; or null, to count their steps
+    sizes: Int64s  # takes those counts. With `labels`, it holds where each path ends there.
 
 
 @Kernel
-def trace(job: Trace, task: int, worker: int) -> None:
-    count = 0
-    for sequence in range(job.sequences - 1, -1, -1):
-        entry, start, before = job.lasts[sequence], sequence * job.history_size, count
-        while entry >= job.first:
-            job.paths[count], entry = start + entry, job.histories[start + entry].previous
+def trace(job: Trace, sequence: int, worker: int) -> None:
+    history, index, count = job.histories + sequence * job.history_size, job.lasts[sequence], 0
+    while index >= job.first:
+        entry = history[index]
+        if entry.token != FORK or job.keeps_forks:
             count += 1
-        job.lasts[sequence] = count - before
+            if not is_null(job.labels):
+                label = job.labels[job.sizes[sequence] - count]
+                label.token, label.start, label.end = entry.token, entry.start, entry.end
+                label.confidence, label.entry = entry.confidence, index
+        index = entry.previous
+    if is_null(job.labels):
+        job.sizes[sequence] = count

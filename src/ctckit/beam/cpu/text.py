@@ -3,6 +3,9 @@
 With a word model, a word's probability is known only at its end. Until then the best unigram that it could still
 become stands in for it. A word that the model lacks costs <unk>, and `spelling_cost` for each character and for its
 end. Unknown words in a row pay for <unk> once, so that running them together gains next to nothing.
+
+A lexicon may borrow a word from the hotwords, but only within a whole phrase. `owed` counts the words from the first
+borrowed one on, and the text is dropped unless a match covers that many.
 """
 
 import math
@@ -30,6 +33,7 @@ from ctckit.runtime.cpu.records import Record
 from ctckit.text.ngram.query import Model, follow
 
 _LN_10 = math.log(10)
+_UNPAID = -1  # `owed`, once the phrase that a word was borrowed from can no longer match
 
 
 class Language(NamedTuple):
@@ -40,6 +44,7 @@ class Language(NamedTuple):
     part_letters: Bytes
     part_symbols: Int32s
     part_hot_symbols: Int32s
+    part_folded_symbols: Int32s
     spellings: Annotated[Pointer, SPELLING]
     readings: Annotated[Pointer, READING]
     hot_lists: int
@@ -94,14 +99,41 @@ def _score_symbol(language: Language, text: Record, symbol: int) -> None:
 @noinline
 def _follow_hotwords(states: Any, edges: Any, text: Record, symbol: int) -> None:
     state = following(states, edges, text.hot_state, symbol)
-    if state != text.hot_state or not states[state].at_gap:
-        text.hot_state, text.bonus = state, text.bonus + states[state].earned
-        text.matches += states[state].earned > 0
+    if state == text.hot_state and states[state].at_gap and not text.is_borrowed:
+        return
+    text.hot_state, text.bonus = state, text.bonus + states[state].earned
+    text.matches += states[state].earned > 0
+    if symbol == GAP and (text.owed > 0 or (text.is_borrowed and text.owed == 0)):
+        text.owed += 1
+    if symbol == GAP:
+        text.is_borrowed = False
+    if text.owed > states[state].words:
+        text.owed = _UNPAID
+    elif 0 < text.owed <= states[state].matched_words:
+        text.owed = 0
 
 
 @inline
-def may_end(settings: Record, text: Record) -> bool:
+def _word_may_end(settings: Record, text: Record) -> bool:
     return not (settings.closed and text.word == UNFINISHED)
+
+
+@inline
+def is_whole(settings: Record, text: Record) -> bool:
+    """Says whether the text is sure to satisfy the lexicon if it ends now."""
+    return _word_may_end(settings, text) and not (text.is_borrowed or text.owed)
+
+
+@inline
+def worth_of(settings: Record, text: Record) -> float:
+    """Returns what the text adds to a hypothesis's acoustic score while it may still go on."""
+    return settings.lm_weight * text.lm_score + text.bonus + text.outlook
+
+
+@inline
+def may_choose(language: Language, token: int, choice: int) -> bool:
+    """After a whole word of a lexicon with spellings, the separator must end it. With none, any token may."""
+    return language.settings[0].ends_anywhere or (choice > 0) == (language.parts[token].ends_word > 0)
 
 
 @inline
@@ -141,8 +173,9 @@ def _spell(language: Language, text: Record, part: int) -> float:
         text.word, best = (entry.word, _LN_10 * entry.outlook) if entry.digest else (UNLISTED, best)
         if language.hot_spelling_slots:
             hot = _spelling_slot(language.hot_spellings, language.hot_spelling_slots, text.spelling + text.hot_list + 1)
+            text.is_borrowed = hot.digest != 0 and text.word in (UNLISTED, UNFINISHED)
             if hot.digest:
-                text.word = hot.word if text.word in (UNLISTED, UNFINISHED) else text.word
+                text.word = hot.word if text.is_borrowed else text.word
                 best = max(best, _LN_10 * hot.outlook)
         text.spelling = SEED if text.word == UNLISTED else text.spelling
     if settings.unit != WORD_MODEL:
@@ -163,7 +196,7 @@ def add_token(language: Language, text: Record, token: int, choice: int) -> bool
         if not (own.ends_word or own.characters):
             continue
         if (own.ends_word or choice) and text.word != BETWEEN_WORDS:
-            if not may_end(settings, text):
+            if not _word_may_end(settings, text):
                 return False
             _end_word(language, text, choice)
         text.outlook = 0.0
@@ -179,13 +212,14 @@ def add_token(language: Language, text: Record, token: int, choice: int) -> bool
                 text.outlook = settings.lm_weight * expected
         for index in range(own.symbols, later.symbols):  # only a model of tokens has any
             _score_symbol(language, text, language.part_symbols[index])
+        hot_symbols = language.part_folded_symbols if text.folds_case else language.part_hot_symbols
         for index in range(own.hot_symbols, later.hot_symbols if language.hot_lists else 0):
-            _follow_hotwords(language.hot_states, language.hot_edges, text, language.part_hot_symbols[index])
-    return True
+            _follow_hotwords(language.hot_states, language.hot_edges, text, hot_symbols[index])
+    return text.owed != _UNPAID
 
 
 @inline
-def end_text(language: Language, text: Record, choice: int) -> tuple[int, int]:
+def _end_text(language: Language, text: Record, choice: int) -> tuple[int, int]:
     """Settles the last word and the end of the sentence. Returns the model's state between the two."""
     settings = language.settings[0]
     if text.word != BETWEEN_WORDS:
@@ -197,7 +231,28 @@ def end_text(language: Language, text: Record, choice: int) -> tuple[int, int]:
 
 
 @inline
+def finish_text(language: Language, hypothesis: Any, spare: Any, must_match: bool, final: Record) -> None:
+    """Writes all of a FINAL but its entry, with the last word's best reading. Both pointers are to hypotheses.
+
+    With `must_match` the text counts only if its end completes a hotword.
+    """
+    settings, own, text = language.settings[0], hypothesis[0], spare[0].text
+    final.score, final.acoustic = -math.inf, own.acoustic
+    choices = readings_of(language, own.text)
+    for choice in range(min(choices, 1), choices + 1):
+        spare[0] = own
+        lm_state, lm_high = _end_text(language, text, choice)
+        score = own.acoustic + settings.lm_weight * text.lm_score + text.bonus
+        is_allowed = _word_may_end(settings, own.text) and text.owed == 0
+        if is_allowed and (text.matches > own.text.matches or not must_match) and score > final.score:
+            final.score, final.lm_score, final.choice = score, text.lm_score, choice
+            final.lm_state, final.lm_high = lm_state, lm_high
+
+
+@inline
 def future_of(text: Record) -> int:
     """A digest that is equal for texts to which the model and the lexicon add the same, however they go on."""
     digest = mixed(mixed(text.spelling, text.lm_state), text.lm_high)
+    if text.owed or text.is_borrowed:  # whether it may go on then depends on the hotword under way
+        digest = mixed(mixed(digest, text.hot_state), text.owed)
     return mixed(digest, 4 * text.word + 2 * text.after_unknown + text.started)

@@ -210,7 +210,7 @@ class BeamSearchDecoderCTC:
             if not (isinstance(state, int) and abs(state) <= 2**STATE_BITS):
                 raise TypeError(f"lm_start_state must be a state that decode_beams returned, not {state!r}")
             decoder = decoder._with()
-            decoder._first_lm_state = state
+            decoder._scoring.first_lm_state = state
         with known_as(scores="logits"):
             batch = batches.read("scores", arrays, None, False, decoder.vocabulary)
             return decoder._decode(batch, nbest, weighted(hotwords, weight))

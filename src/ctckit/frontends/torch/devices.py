@@ -88,6 +88,13 @@ class CudaDevice(TorchDevice):
         self.gpu.ensure_context()
         return cuda.current_blas_handle()
 
+    def mailbox(self, size: int) -> np.ndarray:
+        # torch keeps pinned memory for later calls, so no page has to be faulted in.
+        return torch.empty(size, dtype=torch.uint8, device="cpu", pin_memory=self.device.type == "cuda").numpy()
+
+    def fetched(self, array: Tensor) -> np.ndarray:
+        return torch.from_numpy(self.mailbox(len(array))).copy_(array).numpy()
+
     def holds(self, values: object) -> bool:
         return isinstance(values, Tensor) and values.device == self.device
 

@@ -6,6 +6,7 @@ for a whole piece, above all one that begins within a word. So a piece in which 
 and read again.
 """
 
+import dataclasses
 import heapq
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
@@ -115,9 +116,12 @@ class PieceReader:
 def _placed(reading: TimedReading, start: int, end: int) -> TimedReading:
     """Moves the tokens to a piece's place. A duration may reach past its end, and so may the padding of a short one."""
     tokens = reading.tokens.later_by(start)
-    return reading._replace(
-        tokens=tokens._replace(starts=tokens.starts.clip(max=end - 1), ends=tokens.ends.clip(max=end))
+    tokens = tokens._replace(starts=tokens.starts.clip(max=end - 1), ends=tokens.ends.clip(max=end))
+    words = reading.words and tuple(
+        dataclasses.replace(word, start=min(word.start + start, end - 1), end=min(word.end + start, end))
+        for word in reading.words
     )
+    return reading._replace(tokens=tokens, words=words)
 
 
 class _Choice(NamedTuple):
@@ -146,4 +150,5 @@ def _whole(choice: _Choice) -> TimedReading:
         choice = choice.earlier
     tokens = TokenTimes.joined([reading.tokens for reading in reversed(readings)])
     acoustic_score = sum(reading.acoustic_score for reading in readings)
-    return TimedReading(tokens, score, acoustic_score, sum(reading.lm_score for reading in readings))
+    words = tuple(word for reading in reversed(readings) for word in reading.words or ()) or None
+    return TimedReading(tokens, score, acoustic_score, sum(reading.lm_score for reading in readings), words)

@@ -129,8 +129,12 @@ class Gpu:
             self._step(steps, "cuStreamIsCapturing", steps.stream, capture_status)
             with steps.when(1 - steps.load(capture_status)):
                 self._step(steps, "cuMemcpyDtoHAsync_v2", value, address, 8, steps.stream)
-                self._step(steps, "cuStreamSynchronize", steps.stream)
+                self.wait(steps)
         return steps.load(value)
+
+    def wait(self, steps: Steps) -> None:
+        """Makes the host wait for all that the stream has been given."""
+        self._step(steps, "cuStreamSynchronize", steps.stream)
 
     def ensure_context(self) -> int:
         """This thread's. Autograd's may have none, and get one here, or else torch's next cuBLAS call would warn."""

@@ -4,29 +4,25 @@ A label is bound by reading the weights. So all the sequences in hand take each 
 shares out the rows of each matrix. A sequence that ends gives its slot to the next.
 """
 
-from ctckit.rnn.layer import CELLS
 from ctckit.runtime.arrays import FLOAT_BYTES, real_dtype
 from ctckit.runtime.cpu.crew import BOARD_WORDS, Crew, share, takes_part
-from ctckit.runtime.cpu.kernel import Kernel, inline, noinline, workers_for
+from ctckit.runtime.cpu.kernel import Kernel, inline, noinline
 from ctckit.runtime.cpu.memory import clear, is_null, read_count
-from ctckit.runtime.sizes import Job, larger, round_up, smaller
+from ctckit.runtime.sizes import Job, larger, smaller
 from ctckit.runtime.steps import Steps
-from ctckit.runtime.target import LANES
+from ctckit.transducer_search.cpu import network as layers
 from ctckit.transducer_search.cpu import progress
-from ctckit.transducer_search.cpu.job import TALLY, Search, slot_at
-from ctckit.transducer_search.cpu.network import advance_layer, convolve, project, score
+from ctckit.transducer_search.cpu.job import TALLY, Search
+from ctckit.transducer_search.cpu.network import Places, slot_at
 from ctckit.transducer_search.network import Network
 
-MOST_SLOTS = 128  # more sequences would not read the weights less often, and would leave the second-level cache
 _LONGEST_WINDOW = 4
-_WEIGHTS_A_NANOSECOND, _MULTIPLIES_A_NANOSECOND = 8, 50
-_NANOSECONDS_A_MEMBER = 6000  # of a step, which has about six meetings of the crew
 
 
 @inline
 def _refill(job: Search, number: int) -> bool:
     """Replaces a slot's sequence once it has ended. Returns whether the slot has a new one."""
-    tally, slot, is_new = job.tally[0], slot_at(job, number), False
+    tally, slot, is_new = job.tally[0], slot_at(job.network, number), False
     while job.occupants[number] < 0 or not progress.goes_on(job, job.occupants[number]):
         if job.occupants[number] >= 0:
             progress.finish(job, job.occupants[number], slot)
@@ -60,6 +56,18 @@ def _list_work(job: Search) -> None:
     tally.window = max(min(job.wanted_columns // max(tally.searching, 1), _LONGEST_WINDOW), 1)
 
 
+@inline
+def _activate_windows(job: Search, crew: Crew) -> None:
+    """Makes the joint's input for each frame of each sequence's window."""
+    window = job.tally[0].window
+    for index in range(job.tally[0].searching):
+        sequence, slot = job.occupants[job.searching[index]], slot_at(job.network, job.searching[index])
+        own = job.progress[sequence]
+        for ahead in range(window):
+            frame = min(own.frame + ahead, own.length - 1)
+            layers.activate(job.network, index * window + ahead, slot.predicted, sequence, frame, crew)
+
+
 @Kernel
 def prepare_transducer_search(job: Search, task: int, worker: int) -> None:
     clear(job.board, job.members * BOARD_WORDS)
@@ -82,60 +90,25 @@ def transducer_search(job: Search, member: int, worker: int) -> None:
                     job.last_step[0] = step
         if read_count(job.last_step) == step:  # a member that is behind must not look at the lists
             return
-        for layer in range(job.layer_count):
-            while takes_part(crew):
-                if job.cell < 0:
-                    convolve(job, crew)
-                else:
-                    advance_layer(job, layer, crew)
+        layers.advance_predictor(job.network, Places(job.advancing, job.tally[0].advancing), crew)
         while takes_part(crew):
-            project(job, crew)
+            layers.project(job.network, Places(job.projecting, job.tally[0].projecting), crew)
+            _activate_windows(job, crew)
         while takes_part(crew):
-            score(job, crew)
+            layers.score(job.network, Places(job.column_numbers, job.tally[0].searching * job.tally[0].window), crew)
         while takes_part(crew):
             for index in share(crew, job.tally[0].searching):
                 number = job.searching[index]
-                progress.choose(job, job.occupants[number], slot_at(job, number), index * job.tally[0].window)
+                progress.choose(job, job.occupants[number], slot_at(job.network, number), index * job.tally[0].window)
         step += 1
 
 
-def _sizes(network: Network) -> dict[str, int]:
-    """Returns the fields of the job that follow from the network."""
-    padded_units = round_up(network.units, LANES)
-    unit_vectors = 3 * network.layers + 2 * network.cell.gates
-    slot_values = unit_vectors * padded_units + network.joint_size + network.context * network.embedding_size
-    sizes = {name: value for name, value in network._asdict().items() if name in Search._fields and name != "layers"}
-    del sizes["durations"]
-    return (
-        sizes
-        | network.cell_activations._asdict()
-        | {
-            "cell": CELLS.index(network.cell) if network.is_recurrent else -1,
-            "gates": network.cell.gates,
-            "takes_summed_z": not network.cell.two_dz,
-            "layer_count": network.layers,
-            "duration_count": len(network.durations),
-            "padded_units": padded_units,
-            "slot_stride": _odd_lines(slot_values),
-            "column_stride": _odd_lines(network.joint_size + network.outputs),
-            "wanted_columns": 8 if network.durations else 16,  # RNN-T meets a blank on every frame
-        }
-    )
-
-
-def _odd_lines(values: int) -> int:
-    """Rounds up to an odd number of cache lines, so that the same vector of many slots falls into different sets."""
-    return round_up(values, 16) | 16
-
-
 def search(steps: Steps, job: Job, network: Network) -> None:
-    sizes, real_bytes = _sizes(network), FLOAT_BYTES[real_dtype(network.dtype)]
-    slots = smaller(job["sequences"], MOST_SLOTS)
+    sizes, real_bytes = layers.sizes_of(network), FLOAT_BYTES[real_dtype(network.dtype)]
+    sizes["wanted_columns"] = 8 if network.durations else 16  # RNN-T meets a blank on every frame
+    slots = smaller(job["sequences"], layers.MOST_SLOTS)
     columns = larger(slots, sizes["wanted_columns"])
-    weights = network.weight_count
-    step_nanoseconds = weights // _WEIGHTS_A_NANOSECOND + slots * weights // _MULTIPLIES_A_NANOSECOND
-    most_members = larger(step_nanoseconds // _NANOSECONDS_A_MEMBER, 1)
-    members = workers_for(steps, most_members, step_nanoseconds * job["frames"])
+    members = layers.crew_size(steps, network, slots, job["frames"])
 
     parts = dict.fromkeys(["occupants", "searching", "advancing", "projecting"], 8 * slots)
     parts |= {

@@ -17,14 +17,18 @@ _ALONE_THREADS = 512
 _CHOICE_BYTES = 48  # at most, of the Choice that each warp of alone.cu hands in
 
 
+def cell_file(cell: Cell) -> str:
+    folder = "transducer_search/cuda" if cell == CONVOLUTION else "rnn/cells"
+    return f"{folder}/{cell.name}.cuh"
+
+
 @functools.cache
 def program(name: str, cell: Cell) -> Program:
-    folder = "transducer_search/cuda" if cell == CONVOLUTION else "rnn/cells"
-    return Program(__file__, f"{name}.cu", CELL_FILE=f"{folder}/{cell.name}.cuh")
+    return Program(__file__, f"{name}.cu", CELL_FILE=cell_file(cell))
 
 
 def constants(network: Network) -> Constants:
-    """Returns what both programs must define."""
+    """Returns what every program of a search must define."""
     named = network._asdict() | network.cell_activations._asdict()
     del named["cell"], named["cell_activations"]
     named["gates"] = network.cell.gates

@@ -1,0 +1,227 @@
+"""Takes hypotheses out of a sequence's pool, frame by frame, and chooses among them."""
+
+from typing import Any
+
+from ctckit.beam.cpu.history import compact, mark, moved, new_fork
+from ctckit.beam.cpu.selection import LOWEST, NEVER, least_kept, log_add
+from ctckit.beam.cpu.text import finish_text, future_of, is_whole
+from ctckit.runtime.cpu.hashing import home_slot, mixed, next_slot
+from ctckit.runtime.cpu.kernel import inline, noinline
+from ctckit.runtime.cpu.memory import clear
+from ctckit.runtime.cpu.records import Record
+from ctckit.transducer_search.beam.job import Beam, Beams
+
+NO_FRAME = 2**31 - 1
+
+
+@inline
+def earliest_frame(beam: Beam, least: int) -> int:
+    """Returns the first frame from `least` on at which a hypothesis waits, or NO_FRAME."""
+    earliest = NO_FRAME
+    for index in range(beam.search.waiting):
+        frame = beam.pool[index].frame
+        earliest = min(earliest, frame if frame >= least else NO_FRAME)
+    return earliest
+
+
+@inline
+def best_score(hypotheses: Any, count: int) -> float:
+    best = LOWEST
+    for index in range(count):
+        best = max(best, hypotheses[index].score)
+    return best
+
+
+@inline
+def _merge(kept: Record, other: Record) -> None:
+    acoustic = log_add(kept.acoustic, other.acoustic)
+    kept.score += acoustic - kept.acoustic
+    kept.acoustic, kept.by_blank = acoustic, log_add(kept.by_blank, other.by_blank)
+    if other.best > kept.best:
+        kept.best, kept.entry, kept.is_unrecorded = other.best, other.entry, other.is_unrecorded
+        kept.start, kept.end, kept.confidence = other.start, other.end, other.confidence
+
+
+@noinline
+def _gather(beam: Beam, first_frame: int, last_frame: int, taken: Any) -> int:
+    """Copies those that wait at these frames to `taken`, with equal texts merged. Returns their number."""
+    slots, count = 2 * beam.search.waiting, 0
+    clear(beam.places, slots)
+    for index in range(beam.search.waiting):
+        own = beam.pool[index]
+        if not first_frame <= own.frame <= last_frame:
+            continue
+        slot = home_slot(own.digest, slots)
+        while beam.places[slot] and taken[beam.places[slot] - 1].digest != own.digest:
+            slot = next_slot(slot, slots)
+        if beam.places[slot]:
+            _merge(taken[beam.places[slot] - 1], own)
+        else:
+            taken[count] = own
+            count += 1
+            beam.places[slot] = count
+    return count
+
+
+@inline
+def _remove(beam: Beam, frame: int) -> None:
+    kept = 0
+    for index in range(beam.search.waiting):
+        if beam.pool[index].frame != frame:
+            beam.pool[kept] = beam.pool[index]
+            kept += 1
+    beam.search.waiting = kept
+
+
+@inline
+def _rank(own: Record, for_hotwords: bool) -> float:
+    if own.is_kept or (for_hotwords and not own.text.credit > 0):
+        return NEVER
+    return own.score + own.text.credit if for_hotwords else own.score
+
+
+@inline
+def _keep_more(beam: Beam, taken: Any, count: int, keep: int, floor: float, for_hotwords: bool) -> None:
+    """Marks the best that reach the floor and are not marked yet, the earlier of equals first."""
+    passing, ties = 0, count
+    for index in range(count):
+        beam.numbers[passing] = _rank(taken[index], for_hotwords)
+        passing += beam.numbers[passing] >= floor
+    if passing > keep:
+        floor, ties = least_kept(beam.numbers, passing, keep)
+    for index in range(count):
+        rank = _rank(taken[index], for_hotwords)
+        if rank > floor or (rank == floor and ties > 0):
+            taken[index].is_kept = True
+            ties -= rank == floor
+
+
+@inline
+def _best_whole(settings: Record, hypotheses: Any, count: int) -> int:
+    """Returns the place of the best that would satisfy the lexicon, or -1."""
+    best, score = -1, NEVER
+    for index in range(count):
+        if hypotheses[index].score > score and is_whole(settings, hypotheses[index].text):
+            best, score = index, hypotheses[index].score
+    return best
+
+
+@noinline
+def _choose(job: Beams, beam: Beam, taken: Any, count: int, floor: float, keeps_a_whole: bool) -> int:
+    """Packs the best of one frame's hypotheses, and returns their number."""
+    settings = job.language.settings[0]
+    for index in range(count):
+        taken[index].is_kept = False
+    _keep_more(beam, taken, count, settings.beam_size, floor, False)
+    if job.hopes:
+        _keep_more(beam, taken, count, job.hopes, floor, True)
+    reserve = _best_whole(settings, taken, count) if keeps_a_whole else -1
+    kept = 0
+    for index in range(count):
+        if taken[index].is_kept or index == reserve:
+            taken[kept] = taken[index]
+            kept += 1
+    return kept
+
+
+@inline
+def _record_label(beam: Beam, own: Record) -> None:
+    if own.is_unrecorded:
+        entry = beam.history[beam.search.entries]
+        entry.token, entry.start, entry.end = own.label, own.start, own.end
+        entry.confidence, entry.previous = own.confidence, own.entry
+        own.entry, own.is_unrecorded = beam.search.entries, False
+        beam.search.entries += 1
+
+
+@inline
+def _recombine(beam: Beam, count: int, floor: float) -> None:
+    """Gives each hypothesis in hand that has a better one's future the score -inf, and makes it a fork of that one."""
+    hand, places, slots = beam.hand, beam.places, 2 * count
+    clear(places, slots)
+    for index in range(count):
+        own = hand[index]
+        if own.score + own.text.credit < floor:
+            continue
+        own.future = mixed(future_of(own.text) + own.text.hot_state, own.recent)
+        slot = home_slot(own.future, slots)
+        while places[slot] and hand[places[slot] - 1].future != own.future:
+            slot = next_slot(slot, slots)
+        if not places[slot]:
+            places[slot] = index + 1
+            continue
+        winner, loser = hand[places[slot] - 1], own
+        if own.score > winner.score:
+            winner, loser = own, winner
+            places[slot] = index + 1
+        _record_label(beam, winner)
+        _record_label(beam, loser)
+        winner.entry = new_fork(beam.history, beam.search, winner.entry, loser.entry, winner, loser)
+        loser.score = NEVER
+
+
+@inline
+def open_frame(job: Beams, beam: Beam, frame: int) -> None:
+    """Takes the best of those that wait at the earliest frame in hand, and drops the others there."""
+    settings, search = job.language.settings[0], beam.search
+    count = _gather(beam, frame, frame, beam.hand)
+    _remove(beam, frame)
+    # One that waits at a later frame has already paid for more sound, so it may set the floor.
+    best = max(best_score(beam.hand, count), best_score(beam.pool, search.waiting))
+    floor = max(best - settings.beam_threshold, LOWEST)
+    if count > (1 if settings.prune else settings.beam_size):
+        _recombine(beam, count, floor)
+    is_last_chance = settings.closed and _best_whole(settings, beam.pool, search.waiting) < 0
+    search.opened = _choose(job, beam, beam.hand, count, floor, is_last_chance)
+    for index in range(search.opened):
+        _record_label(beam, beam.hand[index])
+
+
+@noinline
+def trim(job: Beams, beam: Beam) -> None:
+    """Leaves in the pool only what could be taken in hand at each frame. It works behind those that are in hand."""
+    search, taken = beam.search, beam.hand + beam.search.opened
+    frame = earliest_frame(beam, 0)
+    while frame != NO_FRAME:
+        count = _gather(beam, frame, frame, taken)
+        _remove(beam, frame)
+        for index in range(_choose(job, beam, taken, count, LOWEST, job.language.settings[0].closed != 0)):
+            beam.pool[search.waiting] = taken[index]
+            search.waiting += 1
+        frame = earliest_frame(beam, frame + 1)
+
+
+@noinline
+def collect(beam: Beam) -> None:
+    """Drops the unsettled history that no hypothesis leads to."""
+    search = beam.search
+    clear(beam.places, search.entries - search.settled)
+    for index in range(search.waiting):
+        mark(beam.places, search, beam.pool[index].entry)
+    compact(beam.history, search, beam.places)
+    for index in range(search.waiting):
+        beam.pool[index].entry = moved(beam.places, search, beam.pool[index].entry)
+    search.settled = search.entries
+
+
+@noinline
+def finish(job: Beams, beam: Beam) -> None:
+    """Writes how each text would end now, and leaves the search able to go on."""
+    search, finals = beam.search, job.finals + beam.sequence * job.pool_size
+    entries, spare = search.entries, beam.hand + job.pool_size
+    floor = max(best_score(beam.pool, search.waiting) - job.language.settings[0].beam_threshold, LOWEST)
+    for may_overshoot in (False, True):
+        search.entries = entries
+        search.finals = _gather(beam, search.end, NO_FRAME if may_overshoot else search.end, beam.hand)
+        is_enough = may_overshoot
+        for index in range(search.finals):
+            own = beam.hand[index]
+            if not may_overshoot:
+                own.score, own.acoustic = own.score + (own.by_blank - own.acoustic), own.by_blank
+            finish_text(job.language, beam.hand + index, spare, False, finals[index])
+            _record_label(beam, own)
+            finals[index].entry = own.entry
+            is_enough |= own.score >= floor and finals[index].score > NEVER
+        if is_enough:
+            break
+    search.entries = entries
