@@ -88,8 +88,10 @@ def speed(make_model, size, device, dtype):
     short, long = (
         model.decoder(lm=language_model(), hotwords=words) for words in (lists[0], never_spoken(LONG_LIST_SIZE))
     )
-    found = [[best.text for (best,) in each.decode(encoded, lengths)] for each in (model.decoder(), short)]
-    timing.require(ctckit.error_rates(*[list(map(plain, texts)) for texts in found]).wer < 0.15, "the texts differ")
+    in_float32 = make_model()._replace(modules=copy.deepcopy(make_model().modules).to(device))
+    exact = in_float32.decoder(lm=language_model(), hotwords=lists[0])
+    found = [[best.text for (best,) in each.decode(encoded, lengths)] for each in (exact, short)]
+    timing.require(ctckit.error_rates(*found).cer < 0.05, "the texts differ from float32's")
 
     def texts(decoder, hotwords=None):
         return lambda: [best.text for (best,) in decoder.decode(encoded, lengths, hotwords=hotwords)]

@@ -10,7 +10,7 @@ import pytest
 import torch
 
 from ctckit import cli
-from ctckit.frontends.torch import devices, gate
+from ctckit.frontends.torch import devices, gate, rnn
 from ctckit.output_layer import tiling
 from ctckit.runtime import plan
 from ctckit.runtime.devices import Device
@@ -107,6 +107,22 @@ def poisoned(allocator):
     return for_dtype
 
 
+def poisoned_again(allocator):
+    """A small workspace is kept from call to call."""
+
+    def for_device(device):
+        allocate = allocator(device)
+
+        def poison(size):
+            workspace = allocate(size)
+            workspace[:size] = 0xFF
+            return workspace
+
+        return poison if device.is_host else allocate
+
+    return for_device
+
+
 def gated(method):
     """No tensor's address is taken unless it is plain memory."""
 
@@ -118,6 +134,7 @@ def gated(method):
 
 
 Device.allocator, devices.TorchDevice.allocator = map(poisoned, (Device.allocator, devices.TorchDevice.allocator))
+Device.workspace_allocator = poisoned_again(Device.workspace_allocator)
 devices.TorchDevice.view = gated(devices.TorchDevice.view)
 devices.TorchDevice.address_of = staticmethod(gated(devices.TorchDevice.address_of))
 
@@ -133,10 +150,14 @@ def tune(monkeypatch):
 
     def change(owner, name, value):
         monkeypatch.setattr(owner, name, value)
+        forget()
+
+    def forget():
         plan.plan_for.cache_clear()
+        rnn._calls.clear()
 
     yield change
-    plan.plan_for.cache_clear()
+    forget()
 
 
 @pytest.fixture

@@ -183,6 +183,16 @@ def utterances(real_data):
 
 @pytest.mark.slow
 @pytest.mark.xdist_group("parakeet")
+def test_a_hotword_teaches_parakeet_a_name(parakeet, utterances, command, monkeypatch, tmp_path):
+    monkeypatch.setattr(Recognizer, "load", lambda *_, **__: parakeet)
+    soundfile.write(talk := tmp_path / "talk.mp3", utterances["1688-142285-0005"][0], 16000)
+    (names := tmp_path / "names.txt").write_text("Helstone\nThornton\n")
+    assert "Helstone" not in command("recognize", PARAKEET, talk).out
+    assert command("recognize", PARAKEET, talk, "--hotwords", names).out.endswith("shoppy at Helstone.\n")
+
+
+@pytest.mark.slow
+@pytest.mark.xdist_group("parakeet")
 @pytest.mark.filterwarnings("ignore:Using the model-agnostic default")
 def test_parakeets_labels_and_frames_are_those_of_generate(parakeet, utterances, request):
     """On four utterances, or with --every-utterance on all."""

@@ -30,6 +30,7 @@ TESTS = {
     "tests/compat/test_paddle.py": "cpu and batch_step and dtype1",
     "tests/align/test_paths.py": "cpu and several_tiles",
     "tests/align/test_segments.py": "without_labels",
+    "tests/test_text.py": "batch",
     "tests/ngram/test_kenlm.py": "scores_are_kenlms",
     "tests/transducer_search/test_beam.py": "cpu and every_text and rnnt",
     "tests/beam/test_search.py": "any_split and True",

@@ -175,7 +175,7 @@ def test_a_sequence_does_not_depend_on_its_batch_or_on_what_is_asked_early(on, s
     hotwords = [[f"w{3 * (index % 6)}t4"] if index % 2 else None for index in range(len(lengths))]
     together = decoder.decode(encoded, lengths, hotwords=hotwords)
     assert on.name == "shim" or together == decoder.decode(encoded, lengths, hotwords=hotwords)
-    monkeypatch.setattr(beam, "_guesses", lambda *_: beam.Guesses(6, 100.0))
+    monkeypatch.setattr(beam, "_GUESS_MARGIN", -1.0)
     monkeypatch.setattr(beam, "_MOST_ROUNDS", 3)
     for index in range(4):
         (alone,) = decoder.decode(encoded[index, : lengths[index]], hotwords=hotwords[index] or [])
@@ -186,6 +186,19 @@ def test_a_sequence_does_not_depend_on_its_batch_or_on_what_is_asked_early(on, s
         assert [own.ids for (own,) in decoder.decode(encoded, lengths, hotwords=hotwords)] == [
             own.ids for (own,) in together
         ]
+
+
+@pytest.mark.parametrize("stride", [1, 256])
+def test_the_likeliest_labels_are_found_wherever_they_lie(on, stride):
+    """On a GPU, labels 256 apart are one thread's. Equal ones are listed in order."""
+    shape = Shape(classes=2100, durations=(1,))
+    modules, likely = modules_of(shape, blank_bias=-99), [5 + stride * index for index in range(8)]
+    with torch.no_grad():
+        modules.joint.weight.zero_()
+        modules.joint.bias[likely] = torch.tensor([9.0, 12, 10, 10, 11, 13, 8, 7])
+    decoder = decoder_of(shape, on.device, modules=modules, beam_size=16, token_threshold=6.5, beam_threshold=30)
+    found = decoder.decode(frames_of(shape, [1], on.device)[0], nbest=8)
+    assert [each.ids for each in found] == [(likely[index],) for index in (5, 1, 4, 2, 3, 0, 6, 7)]
 
 
 CLOSE = ["a", " ", "c", "a", "r", {"d": 0.7, "t": 0.3}]

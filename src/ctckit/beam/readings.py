@@ -13,8 +13,8 @@ from ctckit.beam.cpu.history import trace
 from ctckit.beam.lexicon import Spelled
 from ctckit.beam.records import FORK, LABEL
 from ctckit.runtime import threads
-from ctckit.text.results import Hypothesis, Word, timed_words
-from ctckit.text.vocabulary import Vocabulary
+from ctckit.text.results import Hypothesis, TimedReading, TokenTimes, Word, timed_words
+from ctckit.text.vocabulary import TokenSpelling, Vocabulary
 
 _NANOSECONDS_AN_ENTRY = 10
 _PASTS_KEPT = 4  # a stream's best text may change behind the latest
@@ -48,10 +48,18 @@ class _Reading(NamedTuple):
     last_entry: int
     ending: np.ndarray
 
+    @property
+    def scores(self) -> tuple[float, float, float]:
+        return -self.cost, self.acoustic_score, self.lm_score
+
+
+def _joined_state(low: int, high: int) -> int:
+    return high << 64 | low % 2**64
+
 
 def _reading_of(final: tuple, serial: int) -> _Reading:
     score, acoustic, lm_score, lm_state, lm_high, entry, choice = final
-    return _Reading(-score, serial, acoustic, lm_score, lm_high << 64 | lm_state % 2**64, choice, entry, _NO_LABELS)
+    return _Reading(-score, serial, acoustic, lm_score, _joined_state(lm_state, lm_high), choice, entry, _NO_LABELS)
 
 
 class Past(NamedTuple):
@@ -66,21 +74,6 @@ class Past(NamedTuple):
         texts = [word.text for word in words]
         text = " ".join([self.text, *texts] if self.words else texts)
         return Past(entry, text, self.ids + tuple(ids), self.words + tuple(words))
-
-
-class _Spelling:
-    """Works a hypothesis's ids and words out of its labels, once they are asked for."""
-
-    __slots__ = "_labels", "_vocabulary"
-
-    def __init__(self, vocabulary: Vocabulary, labels: np.ndarray) -> None:
-        self._vocabulary, self._labels = vocabulary, labels
-
-    def ids(self) -> tuple[int, ...]:
-        return tuple(self._labels["token"].tolist())
-
-    def words(self) -> tuple[Word, ...]:
-        return tuple(_timed(self._vocabulary._group(self.ids()), self._labels))
 
 
 class Reader:
@@ -121,7 +114,7 @@ class Reader:
                 del pasts[:-_PASTS_KEPT]
                 break
         whole = past.followed_by(0, ids, words)
-        return _found(beam[0], whole.text, whole.ids, whole.words, labels).hypothesis
+        return Hypothesis(whole.text, whole.ids, *beam[0].scores, whole.words)
 
     def _best_of_each(self, ends: Ends) -> list[list[Found]]:
         """Reads all at once, as reading the searches one by one takes longer than their threads took to run them."""
@@ -133,10 +126,14 @@ class Reader:
         labels, bounds = _traced(ends.histories, np.where(has_path, best["entry"], -1).tolist())
         texts = self._vocabulary._texts_of_runs(labels["token"], bounds)
 
-        results: list[list[Found]] = [[] for _ in texts]
-        for sequence, final in zip(np.flatnonzero(has_path).tolist(), best[has_path].tolist(), strict=True):
-            own = labels[bounds[sequence] : bounds[sequence + 1]]
-            results[sequence].append(self._on_demand(_reading_of(final, 0), texts[sequence], own))
+        tokens, results = _token_times(labels), list[list[Found]]()
+        for text, final, first, end in zip(texts, best.tolist(), bounds, bounds[1:], strict=False):
+            score, acoustic_score, lm_score, lm_state, lm_high, _, _ = final
+            spelling = TokenSpelling(self._vocabulary, tokens, first, end)
+            hypothesis = Hypothesis._of_spelling(text, score, acoustic_score, lm_score, spelling)
+            results.append([Found(hypothesis, _joined_state(lm_state, lm_high), labels[first:end])])
+        for sequence in np.flatnonzero(~has_path):
+            results[sequence] = []
         return results
 
     def _ranked(self, ends: Ends, sequence: int, count: int) -> list[Found]:
@@ -159,14 +156,12 @@ class Reader:
 
     def _spelled_out(self, reading: _Reading, labels: np.ndarray) -> Found:
         if not self._lexicon:
-            return self._on_demand(reading, self._vocabulary.decode(labels["token"]), labels)
+            hypothesis = self._vocabulary._hypothesis(TimedReading(_token_times(labels), *reading.scores))
+            return Found(hypothesis, reading.lm_state, labels)
         ids, groups = self._grouped(labels, reading.choice)
         text = " ".join([word for word, _ in groups])
-        return _found(reading, text, tuple(ids), tuple(_timed(groups, labels)), labels)
-
-    def _on_demand(self, reading: _Reading, text: str, labels: np.ndarray) -> Found:
-        spelling = _Spelling(self._vocabulary, labels)
-        return _found(reading, text, spelling.ids, spelling.words, labels)
+        hypothesis = Hypothesis(text, tuple(ids), *reading.scores, tuple(_timed(groups, labels)))
+        return Found(hypothesis, reading.lm_state, labels)
 
     def _grouped(self, labels: np.ndarray, last_choice: int) -> tuple[list[int], list[tuple[str, list[int]]]]:
         """Returns the ids, and each word's text with the positions of its tokens."""
@@ -176,10 +171,8 @@ class Reader:
         return tokens, self._vocabulary._group(tokens)
 
 
-def _found(reading: _Reading, text: str, ids: object, words: object, labels: np.ndarray) -> Found:
-    """`ids` and `words` may be functions that give them."""
-    hypothesis = Hypothesis(text, ids, -reading.cost, reading.acoustic_score, reading.lm_score, words)  # type: ignore[arg-type]
-    return Found(hypothesis, reading.lm_state, labels)
+def _token_times(labels: np.ndarray) -> TokenTimes:
+    return TokenTimes(labels["token"], labels["start"], labels["end"], labels["confidence"])
 
 
 def _timed(groups: list[tuple[str, list[int]]], labels: np.ndarray) -> list[Word]:

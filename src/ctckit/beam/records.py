@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from ctckit.runtime.arrays import record
+from ctckit.runtime.arrays import apart, record
 
 # A prefix's paths that end in one way: in a blank, or within its last label.
 #   total, best       the log probabilities of all of them, and of the likeliest
@@ -54,7 +54,7 @@ LABEL = record("confidence", "", "token start end entry")
 
 # One sequence's search. Entries below `settled` have been through a collection and stay where they are. `hopes` counts
 # the side beam.
-SEARCH = record("", "frame position prefixes hopes entries settled bad_frame")
+SEARCH = apart(record("", "frame position prefixes hopes entries settled bad_frame"))
 
 # A frame that a GPU has pruned: the logarithm of its exponentials' sum, the blank's score, and its range of candidates.
 SUMMARY = record("normalizer blank", "", "first count")

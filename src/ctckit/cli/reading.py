@@ -6,7 +6,7 @@ import itertools
 import json
 from collections.abc import Generator, Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 from typer import Argument, Option
@@ -324,7 +324,7 @@ def tune(
     lines = progress.read(data, split, [recognizer._model.input], progress.Skipped(), workers, root=root)
     with progress.bar("reading") as update:
         scores, texts = evaluation.scores_and_texts(recognizer, lines, update)
-    inputs: list
+    inputs: Any
     if isinstance(decoder, ctckit.BeamDecoder):
         inputs, vocabulary = scores, recognizer.vocabulary
         greedy = [vocabulary.decode(ctckit.greedy_decode(each, blank=vocabulary.blank).ids) for each in scores]

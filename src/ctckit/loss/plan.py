@@ -87,14 +87,27 @@ class Call:
         results = plan_for(device, _forward, *self._kind, self.batched, saves).run(job, self.batch.uploads)
         return results["result"] if job["sequences"] else device.zeroed(results["result"]), results.get("saved")
 
+    def has_read(self, address: int, strides: tuple[int, ...]) -> bool:
+        """Says whether `loss` read the logits from that memory, with the strides in the caller's order."""
+        job = self.batch.job
+        if address != job.get("scores"):
+            return False
+        if self.options.batch_first:
+            return strides == (job["sequence_stride"], job["frame_stride"], 1)
+        return strides == (job["frame_stride"], job["sequence_stride"], 1)
+
     def gradient(
-        self, logits: View, saved: Array, upstream: Array = None, posteriors: bool = False, dense: bool = False
+        self, logits: View | None, saved: Array, upstream: Array = None, posteriors: bool = False, dense: bool = False
     ) -> Array:
-        """Unless `dense`, its axes lie in memory as the logits' do, which saves autograd a copy."""
-        if logits.shape != self.shape or logits.dtype != self.dtype:
-            raise RuntimeError("the logits have another shape or type than in the forward pass")
+        """Unless `dense`, its axes lie in memory as the logits' do, which saves autograd a copy.
+
+        With None for the logits, they are where `loss` read them.
+        """
         device, job, batch_first = self.device, self.batch.job.copy(), self.options.batch_first
-        job["scores"], (job["frame_stride"], job["sequence_stride"], _) = logits.address, logits.strides
+        if logits is not None:
+            if logits.shape != self.shape or logits.dtype != self.dtype:
+                raise RuntimeError("the logits have another shape or type than in the forward pass")
+            job["scores"], (job["frame_stride"], job["sequence_stride"], _) = logits.address, logits.strides
         job["saved"], job["upstream"], job["posteriors"] = device.address(saved), device.address(upstream), posteriors
         job["upstream_stride"] = device.view(upstream).strides[0] if upstream is not None and upstream.ndim else 0
         batch_major = batch_first if dense else job["frame_stride"] < job["sequence_stride"]

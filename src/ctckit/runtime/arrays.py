@@ -64,6 +64,13 @@ def record(floats: str = "", longs: str = "", integers: str = "", **nested: np.d
     return dtype
 
 
+def apart(dtype: np.dtype) -> np.dtype:
+    """Returns the record with room after it, so that threads which write to neighbours share no cache line."""
+    names = dtype.names or ()
+    layout = {"names": names, "formats": [dtype[name] for name in names], "itemsize": dtype.itemsize + 128}
+    return np.dtype(layout, align=True)  # type: ignore[call-overload]
+
+
 def word_of(number: float) -> int:
     """A float64 as a field of a job."""
     return struct.unpack("q", struct.pack("d", number))[0]

@@ -2,6 +2,7 @@
 
 import functools
 import operator
+import threading
 from collections.abc import Callable, Sequence
 
 import numpy as np
@@ -11,6 +12,7 @@ from ctckit.runtime.arrays import Array, View
 from ctckit.runtime.cuda.gpu import Gpu
 
 RunContext = tuple[int, int, int, int, int]
+_KEPT_WORKSPACE_BYTES = 1 << 16  # for each thread on the host, where allocating is a tenth of a small call
 _name_of = functools.cache(lambda dtype: dtype.name)  # NumPy works it out anew each time
 
 
@@ -48,6 +50,24 @@ class Device:
     def allocator(self, dtype: str) -> Callable[[Sequence[int]], Array]:
         """A function from a shape to a new array."""
         return functools.partial(np.empty, dtype=dtype)
+
+    def workspace_allocator(self) -> Callable[[int], Array]:
+        """Returns a function from a size in bytes to memory that is needed only while a plan runs."""
+        allocate: Callable[..., Array] = self.allocator("uint8")
+        kept = vars(self).setdefault("_kept_workspaces", threading.local())
+        if not self.is_host:
+            return allocate
+
+        def workspace(size: int) -> Array:
+            if size > _KEPT_WORKSPACE_BYTES:
+                return allocate(size)
+            try:
+                return kept.memory
+            except AttributeError:
+                kept.memory = allocate(_KEPT_WORKSPACE_BYTES)
+                return kept.memory
+
+        return workspace
 
     def empty(self, shape: Sequence[int], dtype: str) -> Array:
         return self.allocator(dtype)(shape)

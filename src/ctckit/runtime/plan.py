@@ -58,7 +58,11 @@ class Plan:
             results=", ".join(f"{name!r}: {name}" for name in steps.outputs if name != "workspace"),
         )
         scope: dict = {f"new_{name}": device.allocator(output.dtype) for name, output in steps.outputs.items()}
-        scope |= {"context": device.context, "address_of": device.address_of}
+        scope |= {
+            "new_workspace": device.workspace_allocator(),
+            "context": device.context,
+            "address_of": device.address_of,
+        }
         exec(source, scope := scope | {"pack": instructions.pack, "execute": instructions.run})
         self.run = scope["run"]
         return self.run(job, uploads)

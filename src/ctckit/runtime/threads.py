@@ -34,15 +34,19 @@ def available() -> int:
 def team(threads: int) -> tuple[int, int]:
     """The size of torch's team and the address of the function that starts it; zeros if it cannot give `threads`."""
     torch = sys.modules.get("torch")
-    if _forked or not torch or (size := torch.get_num_threads()) < threads:
-        return 0, 0
-    return size, _openmp(torch._C.__file__)
+    size = torch.get_num_threads() if torch else 0
+    return whole_team(size) if size >= threads else (0, 0)
+
+
+def whole_team(size: int) -> tuple[int, int]:
+    """Returns what `team` does, for a caller that knows torch's thread count."""
+    return (0, 0) if _forked else (size, _openmp())
 
 
 @functools.cache
-def _openmp(library: str) -> int:
+def _openmp() -> int:
     try:
-        return function_address(ctypes.CDLL(library), "GOMP_parallel")
+        return function_address(ctypes.CDLL(sys.modules["torch"]._C.__file__), "GOMP_parallel")
     except (OSError, AttributeError):
         return 0
 

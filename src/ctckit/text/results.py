@@ -1,8 +1,8 @@
 """What decoders and recognisers return."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import NamedTuple
+from dataclasses import dataclass, fields
+from typing import NamedTuple, Protocol
 
 import numpy as np
 
@@ -134,8 +134,16 @@ def timed_words(
     return words
 
 
+class Spelling(Protocol):
+    """Works out the fields of a `Hypothesis` that most callers never read."""
+
+    def ids(self) -> tuple[int, ...]: ...
+
+    def words(self) -> tuple[Word, ...]: ...
+
+
 class _OnDemand:
-    """A field that may be given as a function, which is called when the field is first read."""
+    """A field that a hypothesis's spelling gives when it is first read."""
 
     def __init__(self, name: str) -> None:
         self._name = name
@@ -143,13 +151,13 @@ class _OnDemand:
     def __get__(self, owner: object, _class: type) -> object:
         if owner is None:
             return self
-        value = vars(owner)[self._name]
-        if callable(value):
-            value = vars(owner)[self._name] = value()
-        return value
+        known = vars(owner)
+        if self._name not in known:
+            known[self._name] = getattr(known["_spelling"], self._name)()
+        return known[self._name]
 
     def __set__(self, owner: object, value: object) -> None:
-        owner.__dict__[self._name] = value
+        vars(owner)[self._name] = value
 
 
 @dataclass(frozen=True)
@@ -164,7 +172,15 @@ class Hypothesis:
     words: tuple[Word, ...]
 
     def __getstate__(self) -> dict[str, object]:
-        return vars(self) | {"ids": self.ids, "words": self.words}
+        return {field.name: getattr(self, field.name) for field in fields(self)}
+
+    @classmethod
+    def _of_spelling(
+        cls, text: str, score: float, acoustic_score: float, lm_score: float, spelling: Spelling
+    ) -> "Hypothesis":
+        self = object.__new__(cls)
+        vars(self).update(text=text, score=score, acoustic_score=acoustic_score, lm_score=lm_score, _spelling=spelling)
+        return self
 
 
 # Listing the ids and timing the words take longer than a search on many threads, and most callers want only the text.

@@ -1,13 +1,12 @@
 """The names of a recogniser's classes, and the way between text and labels."""
 
 import copy
-import itertools
 import os
 import re
 import unicodedata
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import Any, overload
+from typing import Any, NamedTuple, overload
 
 import numpy as np
 
@@ -72,7 +71,7 @@ class Vocabulary:
         texts = ["" if token in self._unwritten else text for token, text in zip(self.tokens, texts, strict=True)]
         texts[self.blank] = ""
         self._texts, self._parts = texts, list(map(pieces.parts_of, texts))
-        self._text_table = np.array([*texts, ""], object)  # the last is what -1, the padding, picks
+        self._joiner: Any = None  # made when a batch is first decoded
         self._has_bytes = pieces.has_bytes("".join(texts))
         # Special tokens lend no letters, and a byte is the last resort for spelling.
         special = [index for index in labels if pieces.is_special(self.tokens[index])]
@@ -219,13 +218,16 @@ class Vocabulary:
         ids = on_host("ids", tokens.ids if is_opencl(tokens.ids) else tokens.ids[:, :longest])[:, :longest]
         if ids.max(initial=0) >= len(self):
             raise self._out_of_range(ids[ids.max(1).argmax()].tolist())
-        rows = self._text_table[np.maximum(ids, -1)].tolist()
-        return [self._spaced(row[:count]) for row, count in zip(rows, counts.tolist(), strict=True)]
+        is_label = (ids >= 0) & (np.arange(longest) < counts[:, None])
+        return self._texts_of_runs(ids[is_label], [0, *is_label.sum(1).cumsum().tolist()])
 
     def _texts_of_runs(self, ids: np.ndarray, bounds: Sequence[int]) -> list[str]:
         """Returns the text of the labels between each bound and the next."""
-        texts = self._text_table[ids].tolist()
-        return [self._spaced(texts[start:end]) for start, end in itertools.pairwise(bounds)]
+        from ctckit.text.batch_texts import Joiner
+
+        self._joiner = self._joiner or Joiner(self._texts)
+        texts = self._joiner.texts(ids, bounds)
+        return list(map(pieces.whole, texts)) if self._has_bytes else texts
 
     def _spaced(self, token_texts: list[str]) -> str:
         """Joins the tokens' texts, with one space between two words."""
@@ -235,16 +237,13 @@ class Vocabulary:
 
     def _hypothesis(self, reading: TimedReading) -> Hypothesis:
         """Spells a reading out. Its words are timed when they are first read."""
-        tokens, ids = reading.tokens, reading.tokens.ids.tolist()
-
-        def timed() -> tuple[Word, ...]:
-            times = tokens.starts.tolist(), tokens.ends.tolist(), tokens.confidences.tolist()
-            return tuple(timed_words(self._group(ids), *times))
-
         scores = reading.score, reading.acoustic_score, reading.lm_score
-        if reading.words is not None:
-            return Hypothesis(" ".join(word.text for word in reading.words), tuple(ids), *scores, reading.words)
-        return Hypothesis(self.decode(ids), tuple(ids), *scores, timed)  # type: ignore[arg-type]
+        if reading.words is None:
+            return Hypothesis._of_spelling(
+                self.decode(reading.tokens.ids), *scores, TokenSpelling(self, reading.tokens)
+            )
+        text = " ".join(word.text for word in reading.words)
+        return Hypothesis(text, tuple(reading.tokens.ids.tolist()), *scores, reading.words)
 
     def _timed_parts(self, tokens: TokenTimes, parts: Sequence[str]) -> list[Word]:
         """Returns the parts into which the tokens' text was cut, each with the frames of the tokens that wrote it."""
@@ -296,3 +295,19 @@ class Vocabulary:
 
     def _key(self, text: str) -> str:
         return pieces.GAP.join(map(pieces.as_bytes, text.split(pieces.GAP))) if self._has_bytes else text
+
+
+class TokenSpelling(NamedTuple):
+    """Gives the ids and the timed words of the tokens from `first` to `end`."""
+
+    vocabulary: Vocabulary
+    tokens: TokenTimes
+    first: int = 0
+    end: int | None = None
+
+    def ids(self) -> tuple[int, ...]:
+        return tuple(self.tokens.ids[self.first : self.end].tolist())
+
+    def words(self) -> tuple[Word, ...]:
+        ids, *times = (field[self.first : self.end].tolist() for field in self.tokens)
+        return tuple(timed_words(self.vocabulary._group(ids), *times))

@@ -30,7 +30,7 @@ class TorchDevice(Device):
 
     def context(self) -> RunContext:
         count = torch.get_num_threads()
-        return 0, 0, count, *threads.team(count)
+        return 0, 0, count, *threads.whole_team(count)
 
     def allocator(self, dtype: str) -> Callable[[Sequence[int]], Tensor]:
         # `new_empty` has no keywords to parse, which makes it about twice as quick as `torch.empty`.
@@ -50,7 +50,7 @@ class TorchDevice(Device):
         if not type(labels) is type(input_lengths) is type(target_lengths) is Tensor:
             return None
         tensors = labels, input_lengths, target_lengths
-        addresses = gate.dense_addresses(tensors)
+        addresses = gate.addresses_if_dense(tensors)
         if addresses is None:
             return None
         if not labels.dtype is input_lengths.dtype is target_lengths.dtype is torch.int64:

@@ -61,8 +61,11 @@ def is_direct(first: Tensor, *others: Tensor | None) -> bool:
 
 def dense_addresses(tensors: Sequence[Tensor | None]) -> list[int] | None:
     """`is_direct`, `is_contiguous` and `data_ptr` in one pass, with 0 for None. It gives up on all that is unusual."""
-    if is_watched() or in_forward_mode():
-        return None
+    return None if is_watched() or in_forward_mode() else addresses_if_dense(tensors)
+
+
+def addresses_if_dense(tensors: Sequence[Tensor | None]) -> list[int] | None:
+    """Does the same within a call that is known to run on real memory."""
     addresses = []
     try:
         for each in tensors:

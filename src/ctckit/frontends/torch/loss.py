@@ -62,8 +62,10 @@ class _Ctc(Loss):
         return plan.outputs(job, dtype, one_each, saves, on_gpu)
 
     def gradients(self, call: Any, inputs: Inputs, saved: Any, upstream: Tensor, wanted: Sequence[bool] | None) -> list:
-        view = checks.scores_view("logits", inputs[0], call.device, call.options.batch_first)
-        return [call.gradient(view, saved, upstream, dense=wanted is None)]
+        logits, view = inputs[0], None
+        if not call.has_read(logits.data_ptr(), logits.stride()):  # autograd may have recomputed or offloaded them
+            view = checks.scores_view("logits", logits, call.device, call.options.batch_first)
+        return [call.gradient(view, saved, upstream, False, wanted is None)]
 
 
 _ctc = _Ctc()

@@ -152,7 +152,7 @@ class _Direct(torch.autograd.Function):
     def forward(ctx: Context, loss: Loss, checked: tuple[Any, Any], *inputs: Tensor | None) -> Tensor:
         call, views = checked
         result, saved = call.loss(views, True)
-        ctx.loss, ctx.call = loss, call
+        ctx.loss_and_call = loss, call
         kept = inputs[: loss.inputs_kept]
         labels = operators.watched(call.batch.held.values()) if loss.reads_labels_again and call.batch.held else ()
         ctx.save_for_backward(saved, *kept, *labels)
@@ -160,7 +160,7 @@ class _Direct(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Context, upstream: Tensor) -> tuple[Tensor | None, ...]:
-        loss, call, wanted = ctx.loss, ctx.call, ctx.needs_input_grad[2:]
+        (loss, call), wanted = ctx.loss_and_call, ctx.needs_input_grad[2:]
         saved, *inputs = ctx.saved_tensors[: 1 + loss.inputs_kept]
         if not torch.is_grad_enabled() and gate.is_direct(upstream, saved, *inputs):
             return None, None, *loss.gradients(call, inputs, saved, upstream, wanted)

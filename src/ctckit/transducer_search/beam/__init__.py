@@ -28,10 +28,12 @@ from ctckit.transducer_search.beam.requests import join_requests
 from ctckit.transducer_search.network import Network, Rules, Weights
 from ctckit.transducer_search.plan import network_job
 
-TUNE = {"hopes": 0.5, "margin": 0.0, "ahead": 0, "rows": 16}
 # A language model charges for words and not for the blank, so it would choose the blank wherever that is possible.
 _BLANK_THRESHOLD = 2.0
 _DURATION_SHARE = 0.2  # of the beam's threshold. Other durations mostly lead to the same text, at twice the work.
+# What a round asks for early: so many rows at most for a narrow beam, for texts within that margin of the best. RNN-T
+# meets a blank on every frame, so its texts also look ahead. On an H200 that halves its time.
+_FEWEST_ROWS, _GUESS_MARGIN, _FRAMES_AHEAD = 16, 5.0, 3
 LAST_FRAME = 2**31 - 64  # frames are counted in 32 bits, and a duration may pass the end
 _UNSETTLED = 1024  # history entries between two collections
 _NANOSECONDS_A_ROUND = 4000  # of one sequence's search
@@ -68,10 +70,10 @@ class Sizes(NamedTuple):
     @classmethod
     def of(cls, scoring: Scoring, network: Network, favoured: Favoured) -> "Sizes":
         beam_size, most_tokens = int(scoring.settings["beam_size"]), int(scoring.settings["most_tokens"])
-        hopes = math.ceil(beam_size * TUNE["hopes"]) if favoured.lists else 0
+        hopes = ceil_div(beam_size, 2) if favoured.lists else 0
         in_hand = beam_size + hopes + bool(scoring.settings["closed"])
         trimmed = in_hand * (max(network.durations, default=1) + 1)
-        most_rows = max(in_hand, TUNE["rows"])
+        most_rows = max(in_hand, _FEWEST_ROWS)
         return cls(
             hopes=hopes,
             in_hand=in_hand,
@@ -88,17 +90,6 @@ class Sizes(NamedTuple):
         values = self.slot_count * self.state_stride + self.most_rows * (network.outputs + 8 * network.units)
         on_host = 2 * self.pool_size * HYPOTHESIS.itemsize + 8 * self.answer_count * self.answer_stride
         return max(_BATCH_BYTES // (values * FLOAT_BYTES[real_dtype(network.dtype)] + on_host), 1)
-
-
-class Guesses(NamedTuple):
-    """Which answers a round asks for before they are needed."""
-
-    frames_ahead: int  # for each text in hand
-    margin: float  # how far below the best a text may be
-
-
-def _guesses(device: Device, network: Network, sequences: int) -> Guesses:
-    return Guesses(TUNE["ahead"], TUNE["margin"])
 
 
 def _build(steps: Steps, job: Job, gpu: Gpu | None, network: Network) -> None:
@@ -237,8 +228,8 @@ class Searches:
         numbers |= {"most_tokens": settings["most_tokens"], "token_threshold": word_of(settings["token_threshold"])}
         numbers["blank_threshold"] = word_of(_BLANK_THRESHOLD if settings["prune"] and self._scoring.lm else math.inf)
         numbers["duration_threshold"] = word_of(_DURATION_SHARE * settings["beam_threshold"])
-        guesses = _guesses(device, network, sequences)
-        numbers |= {"frames_ahead": guesses.frames_ahead, "guess_margin": word_of(guesses.margin)}
+        numbers["frames_ahead"] = 0 if network.durations else _FRAMES_AHEAD
+        numbers["guess_margin"] = word_of(_GUESS_MARGIN)
         numbers["scratch_stride"] = arrays["places"].shape[1]
         numbers["threads"] = threads.available()
         numbers["team"], numbers["openmp"] = threads.team(numbers["threads"])

@@ -154,7 +154,9 @@ KERNEL(THREADS) advance_cells(const GRID_CONSTANT Job job) {
 KERNEL(THREADS) activate_rows(const GRID_CONSTANT Job job) {
   int number = blockIdx.x;
   RowRequest row = job.rows[number];
-  auto projected = [&](i64 step, int k) { return job.sums[step * rows_of(PROJECTION) + k] + bias_at(job.projection_bias, k); };
+  auto projected = [&](i64 step, int k) {
+    return job.sums[step * rows_of(PROJECTION) + k] + bias_at(job.projection_bias, k);
+  };
   auto kept = [&](int slot) { return state_of(job, slot) + (STATE_SIZE - JOINT_SIZE); };
   const Score* frame = job.encoded + row.slot / job.slot_count * job.sequence_stride + row.frame * job.frame_stride;
   Score* operand = operand_of(job, JOINT, number);
@@ -200,41 +202,54 @@ DEVICE Label best_of_block(Label own, Label (&of_warps)[WARPS]) {
 
 DEVICE double normalizer_of(const Softmax& softmax) { return softmax.top + log((double)softmax.sum); }
 
-KERNEL(THREADS) answer_rows(const GRID_CONSTANT Job job) {
-  constexpr int AT_ONCE = 8;  // loads in flight
-  Exchange& exchange = *(Exchange*)shared_memory();
-  const Real* sums = job.sums + (i64)blockIdx.x * rows_of(JOINT);
-  double* answer = job.answers + job.rows[blockIdx.x].answer * job.answer_stride;
-  auto logit_of = [&](int row) { return sums[row] + bias_at(job.joint_bias, row); };
+DEVICE Real logit_of(const Job& job, int row) {
+  return job.sums[(i64)blockIdx.x * rows_of(JOINT) + row] + bias_at(job.joint_bias, row);
+}
 
-  // Reads this thread's classes, and returns the first label among them that comes after `bound`.
-  auto scan = [&](Label bound, auto use) {
-    Label best{-infinity(), CLASSES};
-    for (int first = threadIdx.x; first < CLASSES; first += AT_ONCE * THREADS) {
-      Real logits[AT_ONCE];
+// A thread seldom holds more than two of a row's likeliest labels, so it seldom reads its classes again.
+struct TwoLabels {
+  Label first{-infinity(), CLASSES}, second{-infinity(), CLASSES};
+};
+
+// Reads this thread's classes, and returns the first labels among them that come after `bound`.
+template <bool ADDS_THEM>
+DEVICE TwoLabels best_after(const Job& job, Label bound, Softmax& softmax) {
+  constexpr int AT_ONCE = smaller(ceil_div(CLASSES, THREADS), 12);  // loads in flight
+  TwoLabels best;
+  for (int first = threadIdx.x; first < CLASSES; first += AT_ONCE * THREADS) {
+    Real logits[AT_ONCE];
 #pragma unroll
-      for (int i = 0; i < AT_ONCE; i++) logits[i] = first + i * THREADS < CLASSES ? logit_of(first + i * THREADS) : -infinity();
-      use(logits);
+    for (int i = 0; i < AT_ONCE; i++)
+      logits[i] = first + i * THREADS < CLASSES ? logit_of(job, first + i * THREADS) : -infinity();
+    if (ADDS_THEM) softmax.add(logits);
 #pragma unroll
-      for (int i = 0; i < AT_ONCE; i++) {
-        Label label{logits[i], first + i * THREADS};
-        bool is_better = label.precedes(best) && bound.precedes(label) && label.token != job.blank;
-        if (is_better && job.allowed.get(label.token, 1)) best = label;
-      }
+    for (int i = 0; i < AT_ONCE; i++) {
+      Label label{logits[i], first + i * THREADS};
+      if (!(label.logit > best.second.logit) || label.token == job.blank) continue;
+      if (!(ADDS_THEM || bound.precedes(label)) || !job.allowed.get(label.token, 1)) continue;
+      bool is_first = label.logit > best.first.logit;
+      best.second = is_first ? best.first : label;
+      best.first = is_first ? label : best.first;
     }
-    return best;
-  };
+  }
+  return best;
+}
 
+KERNEL(THREADS) answer_rows(const GRID_CONSTANT Job job) {
+  Exchange& exchange = *(Exchange*)shared_memory();
+  double* answer = job.answers + job.rows[blockIdx.x].answer * job.answer_stride;
   Softmax classes, durations;
-  Label own = scan(Label{infinity(), -1}, [&](const Real(&logits)[AT_ONCE]) { classes.add(logits); });
+  TwoLabels own = best_after<true>(job, Label{}, classes);
+  bool has_second = true;
   classes.join_lanes();
-  if (threadIdx.x % 32 == 0) exchange.tops[threadIdx.x / 32] = classes.top, exchange.sums[threadIdx.x / 32] = classes.sum;
-  Label best = best_of_block(own, exchange.bests[0]);
+  if (threadIdx.x % 32 == 0)
+    exchange.tops[threadIdx.x / 32] = classes.top, exchange.sums[threadIdx.x / 32] = classes.sum;
+  Label best = best_of_block(own.first, exchange.bests[0]);
   int lane = threadIdx.x % 32;
   classes = lane < WARPS ? Softmax{exchange.tops[lane], exchange.sums[lane]} : Softmax{};
   classes.join_lanes();
   for (int index = lane; index < DURATIONS; index += 32) {
-    Real logit[] = {logit_of(CLASSES + index)};
+    Real logit[] = {logit_of(job, CLASSES + index)};
     durations.add(logit);
   }
   durations.join_lanes();
@@ -242,18 +257,23 @@ KERNEL(THREADS) answer_rows(const GRID_CONSTANT Job job) {
   bool is_sound = fabs(normalizer + timing) < infinity();
 
   // Each word of the answer is written by the thread of its number, so that few packets cross the bus.
-  Real blank = logit_of(job.blank);
+  Real blank = logit_of(job, job.blank);
   double floor = fmax(best.logit, blank) - job.token_threshold, word = 0;
   if (threadIdx.x == BLANK) word = blank - normalizer;
   int duration = (int)threadIdx.x - FIRST_DURATION;
-  if (duration >= 0 && duration < DURATIONS) word = logit_of(CLASSES + duration) - timing;
+  if (duration >= 0 && duration < DURATIONS) word = logit_of(job, CLASSES + duration) - timing;
   int listed = 0;
   for (; is_sound && listed < job.most_tokens && best.logit >= floor && best.logit > -infinity(); listed++) {
     int place = FIRST_LISTED + 2 * listed;
     if (threadIdx.x == place % THREADS) (place < THREADS ? word : answer[place]) = best.token;
-    if (threadIdx.x == (place + 1) % THREADS) (place + 1 < THREADS ? word : answer[place + 1]) = best.logit - normalizer;
-    if (own.token == best.token) own = scan(best, [](const Real(&)[AT_ONCE]) {});
-    best = best_of_block(own, exchange.bests[(listed + 1) % 2]);
+    if (threadIdx.x == (place + 1) % THREADS)
+      (place + 1 < THREADS ? word : answer[place + 1]) = best.logit - normalizer;
+    if (own.first.token == best.token) {
+      if (has_second) own.first = own.second;
+      else own = best_after<false>(job, best, classes);
+      has_second = !has_second;
+    }
+    best = best_of_block(own.first, exchange.bests[(listed + 1) % 2]);
   }
   if (threadIdx.x == LISTED) word = is_sound ? listed : -1;
   if (threadIdx.x < FIRST_LISTED + 2 * listed) answer[threadIdx.x] = word;

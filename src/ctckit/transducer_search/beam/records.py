@@ -1,7 +1,7 @@
 """The records of a transducer's beam search, and the messages between the search and the network."""
 
 from ctckit.beam.records import TEXT
-from ctckit.runtime.arrays import record
+from ctckit.runtime.arrays import apart, record
 
 # A text that waits at a frame.
 #   acoustic, best      the log probabilities of all its paths to that frame, and of the likeliest
@@ -26,7 +26,9 @@ HYPOTHESIS = record(
 #   slots, answers      how many of each have ever been used
 #   steps, rows         what it asks of the network in this round
 #   status, finals      one of the following, and how many texts it ended with
-SEARCH = record("", "frame depth first end waiting opened entries settled slots answers steps rows status finals")
+SEARCH = apart(
+    record("", "frame depth first end waiting opened entries settled slots answers steps rows status finals")
+)
 SEARCHING, DONE, NEEDS_HISTORY, FAILED = range(4)
 
 # A step of the predictor is a row of int32: the slot to write, the slot to start from or -1, and the recent labels.

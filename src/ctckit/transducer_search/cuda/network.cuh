@@ -3,7 +3,7 @@
 #pragma once
 #include CELL_FILE
 
-constexpr bool IS_RECURRENT = GATES > 1;  // or else the predictor is a convolution
+constexpr bool IS_RECURRENT = GATES > 1;                // or else the predictor is a convolution
 constexpr int FIRST_INPUTS = CONTEXT * EMBEDDING_SIZE;  // the recent labels' embeddings, end to end
 
 struct LayerWeights {

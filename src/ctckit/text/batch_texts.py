@@ -1,0 +1,59 @@
+"""Joins the tokens of many sequences into their texts at once. Python's own `join` takes ten times as long."""
+
+from collections.abc import Sequence
+from itertools import pairwise
+from typing import NamedTuple
+
+import numpy as np
+
+from ctckit.runtime.arrays import addresses_of
+from ctckit.runtime.cpu.kernel import Int32s, Int64s, Kernel
+from ctckit.text.pieces import GAP
+
+_GAP, _SPACE = ord(GAP), ord(" ")
+
+
+class Joining(NamedTuple):
+    letters: Int32s  # of all tokens, end to end
+    letter_starts: Int64s
+    ids: Int32s
+    sequences: int
+    bounds: Int64s  # between the sequences' ids; they are replaced by those between their texts
+    texts: Int32s
+
+
+@Kernel
+def join_tokens(job: Joining, task: int, worker: int) -> None:
+    size, first = 0, job.bounds[0]
+    job.bounds[0] = 0
+    for sequence in range(job.sequences):
+        start, end, owes_space = size, job.bounds[sequence + 1], False
+        for token in range(first, end):
+            for index in range(job.letter_starts[job.ids[token]], job.letter_starts[job.ids[token] + 1]):
+                letter = job.letters[index]
+                if letter != _GAP:
+                    job.texts[size] = _SPACE
+                    size += owes_space
+                    job.texts[size] = letter
+                    size += 1
+                owes_space = letter == _GAP and size > start
+        first, job.bounds[sequence + 1] = end, size
+
+
+class Joiner:
+    """Takes each class's text, with GAP where a word ends."""
+
+    def __init__(self, texts: Sequence[str]) -> None:
+        self._sizes = np.array([*map(len, texts)], np.int64)
+        letters = np.frombuffer("".join(texts).encode("utf-32-le", "surrogatepass"), "<i4")
+        self._tables = {"letters": letters, "letter_starts": np.concatenate([[0], self._sizes.cumsum()])}
+
+    def texts(self, ids: np.ndarray, bounds: Sequence[int]) -> list[str]:
+        """Returns the text of the classes between each bound and the next, with one space between two words."""
+        ids = np.ascontiguousarray(ids, np.int32)
+        letters, ends = np.empty(self._sizes.take(ids).sum() + 1, np.int32), np.array(bounds, np.int64)
+        arrays = self._tables | {"ids": ids, "bounds": ends, "texts": letters}
+        join_tokens.run(addresses_of(arrays) | {"sequences": len(bounds) - 1})
+        letters[ends[-1]] = _SPACE  # NumPy would drop a NUL at the end
+        whole = letters[: ends[-1] + 1].view(f"U{ends[-1] + 1}").item()
+        return [whole[start:end] for start, end in pairwise(ends.tolist())]
