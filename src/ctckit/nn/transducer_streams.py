@@ -1,27 +1,43 @@
 """A transducer's searches of one sequence that take its frames as they come."""
 
 import threading
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 from torch import Tensor
 
 from ctckit.beam.hotwords import Hotwords, weighted
+from ctckit.beam.scoring import Scoring, TextOptions
 from ctckit.nn.transducer_inputs import as_batch, tokens_on_host
+from ctckit.nn.transducer_modules import Modules
 from ctckit.runtime import checks
 from ctckit.runtime.spares import Spares
 from ctckit.runtime.untraced import untraced
 from ctckit.text.results import Hypothesis, TimedReading, TokenTimes
+from ctckit.text.vocabulary import Vocabulary
 from ctckit.transducer_search.beam import Searches
-from ctckit.transducer_search.network import State
+from ctckit.transducer_search.network import Rules, State
 
-if TYPE_CHECKING:
-    from ctckit.nn.transducer_decoder import TransducerDecoder
+
+class Decoder(Protocol):
+    """What a stream needs of its `TransducerDecoder`."""
+
+    _modules: Modules
+    _rules: Rules
+    _options: TextOptions
+
+    @property
+    def vocabulary(self) -> Vocabulary: ...
+
+    @property
+    def _scoring(self) -> Scoring: ...
+
+    def _needs_beam(self, nbest: int, hotwords: object) -> bool: ...
 
 
 class _Greedy:
     """Keeps the search's state and the tokens so far."""
 
-    def __init__(self, decoder: "TransducerDecoder") -> None:
+    def __init__(self, decoder: Decoder) -> None:
         self._decoder = decoder
         self._state: State | None = None
         self._parts: list[TokenTimes] = []
@@ -57,7 +73,7 @@ class _Greedy:
 
 
 class _Beam:
-    def __init__(self, decoder: "TransducerDecoder", hotwords: dict[str, float] | None) -> None:
+    def __init__(self, decoder: Decoder, hotwords: dict[str, float] | None) -> None:
         self._decoder, self._hotwords = decoder, hotwords
         network, weights = decoder._modules.read(decoder._rules)
         favoured = decoder._scoring.favour(hotwords, 1)
@@ -93,7 +109,7 @@ class _Beam:
 class TransducerStream:
     """However the frames are split into chunks, the result is that of one `decode`. Threads may share one."""
 
-    def __init__(self, decoder: "TransducerDecoder", hotwords: Hotwords = None) -> None:
+    def __init__(self, decoder: Decoder, hotwords: Hotwords = None) -> None:
         phrases = None if hotwords is None else weighted(hotwords, decoder._options.hotword_weight)
         self._decoder = decoder
         self._search = _Beam(decoder, phrases) if decoder._needs_beam(1, phrases) else _Greedy(decoder)
