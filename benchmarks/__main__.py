@@ -18,6 +18,7 @@ OPERATIONS = (
     "transcription",
     "lstm",
     "models",
+    "recurrent_cases",
     "gru",
     "digits",
     "in_jax",

@@ -68,6 +68,7 @@ GPU_MODES = {
     "TF32 on rtx3060's plan": TF32._replace(card="rtx3060"),
     "TF32 on rtx4060's plan": TF32._replace(card="rtx4060"),
 }
+CPU_MODES = {"float32": TRUE_FLOAT32, "bfloat16": GPU_MODES["bfloat16"]}
 
 
 def main_tables(device, kind):
@@ -75,7 +76,7 @@ def main_tables(device, kind):
     models = [
         (name, each._replace(kind=kind)) for name, each in MODELS.items() if on_gpu or name not in TOO_LARGE_FOR_A_CPU
     ]
-    for label, mode in (GPU_MODES if on_gpu else {"float32": TRUE_FLOAT32}).items():
+    for label, mode in (GPU_MODES if on_gpu else CPU_MODES).items():
         yield f"{kind} in published models, {label}", (layers(*item, device, mode) for item in models)
     yield f"{kind}Cell in a loop of {CELL_STEPS}", (cells(name, *sizes, device, kind) for name, sizes in CELLS.items())
 

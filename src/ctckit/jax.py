@@ -1,7 +1,7 @@
 """Recurrent layers for JAX, as functions of their weights. ctckit's other functions take JAX arrays as they are."""
 
 from ctckit.frontends.jax.rnn import run_layer
-from ctckit.rnn.layer import GRU, LSTM, Activations, Settings
+from ctckit.rnn.layer import GRU, LSTM, Activations, Bounds, Settings
 from ctckit.runtime.arrays import Array, Integers
 
 __all__ = ["gru", "lstm"]
@@ -16,6 +16,7 @@ def lstm(
     *,
     state: tuple[Array, Array] | None = None,
     lengths: Integers = None,
+    resets: Array = None,
     reverse: bool = False,
     batch_first: bool = False,
     peepholes: Array = None,
@@ -24,7 +25,7 @@ def lstm(
     state_activation: str = "tanh",
     output_gate_activation: str | None = None,
 ) -> tuple[Array, tuple[Array, Array]]:
-    """One LSTM layer. Returns `output, (h, c)`. Lengths, peepholes and activations mean what they do for `nn.LSTM`.
+    """One LSTM layer. Returns `output, (h, c)`. Its options mean what they do for `nn.LSTM`.
 
     Weights with a leading axis of 2 are the two directions, which run at once. The states then have that axis too, and
     the output has both directions' units side by side.
@@ -35,13 +36,14 @@ def lstm(
         w_hh: `(4 H, H)`.
         b_ih: `(4 H,)` or None, as is `b_hh`.
         state: The initial `(h, c)`, each `(B, H)`. None means zeros.
+        resets: `(T, B)` booleans, or `(B, T)` with `batch_first`: where a new sequence begins.
         peepholes: `(3, H)`.
     """
     if state is not None and not (isinstance(state, tuple | list) and [each is None for each in state] == [False] * 2):
         raise TypeError("state must be a pair of arrays, (h, c)")
     activations = Activations.named(gate_activation, candidate_activation, state_activation, output_gate_activation)
     weights, settings = (w_ih, w_hh, b_ih, b_hh, peepholes), Settings(activations, bool(reverse), cell=LSTM)
-    output, h, c = run_layer(x, weights, state or (None, None), lengths, bool(batch_first), settings)
+    output, h, c = run_layer(x, weights, state or (None, None), Bounds(lengths, resets), bool(batch_first), settings)
     return output, (h, c)
 
 
@@ -54,6 +56,7 @@ def gru(
     *,
     state: Array = None,
     lengths: Integers = None,
+    resets: Array = None,
     reverse: bool = False,
     batch_first: bool = False,
 ) -> tuple[Array, Array]:
@@ -62,5 +65,7 @@ def gru(
     Arguments are `lstm`'s, but with three gates (reset, update, candidate), and `h` alone for the state.
     """
     settings = Settings(Activations(), bool(reverse), cell=GRU)
-    output, h = run_layer(x, (w_ih, w_hh, b_ih, b_hh, None), (state, None), lengths, bool(batch_first), settings)
+    output, h = run_layer(
+        x, (w_ih, w_hh, b_ih, b_hh, None), (state, None), Bounds(lengths, resets), bool(batch_first), settings
+    )
     return output, h

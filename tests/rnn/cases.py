@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import itertools
 
 import numpy as np
 import pytest
@@ -41,22 +42,49 @@ def count_states(module):
     return 2 if isinstance(module, torch.nn.LSTM | torch.nn.LSTMCell) else 1
 
 
-def call(module, x, state=None, *lengths, parameters=None):
+def call(module, x, state=None, *lengths, parameters=None, **options):
     """The output and each final state. `state` is a sequence for a GRU too."""
     arguments = x, (state[0] if count_states(module) == 1 else tuple(state)) if state else None, *lengths
-    output, final = torch.func.functional_call(module, parameters, arguments) if parameters else module(*arguments)
+    if parameters:
+        output, final = torch.func.functional_call(module, parameters, arguments, options)
+    else:
+        output, final = module(*arguments, **options)
     return (output, final) if count_states(module) == 1 else (output, *final)
 
 
-def run(module, x, state, lengths, upstream):
+def run(module, x, state, lengths, upstream, **options):
     """The results, then the gradients of x, of the states if they are given, and of each parameter."""
-    results = call(module, x, state, lengths)
+    results = call(module, x, state, lengths, **options)
     leaves = {"x": x, **dict(zip(("h_0", "c_0"), state or (), strict=False)), **dict(module.named_parameters())}
     gradients = torch.autograd.grad(results, list(leaves.values()), upstream)
     return dict(zip(("output", "h_n", "c_n"), results, strict=False)) | dict(zip(leaves, gradients, strict=True))
 
 
-def exact(module, x, state, lengths, upstream):
+def in_episodes(definition, rows, weights, states, starts):
+    """The reference, run anew from zeros at each of the steps in `starts`."""
+    outputs, passes, edges = [], [], sorted({0, *starts, len(rows)})
+    for first, end in itertools.pairwise(edges if len(rows) else [0, 0]):
+        states = [*map(np.zeros_like, states)] if first in starts else states
+        output, *states, backward = definition(rows[first:end], weights, *states)
+        outputs.append(output)
+        passes.append((first, end, backward))
+
+    def gradients(d_output, *d_states):
+        dx, totals = [], None
+        for first, end, backward in reversed(passes):
+            own_dx, d_weights, *d_states = backward(d_output[first:end], *d_states)
+            d_states = [*map(np.zeros_like, d_states)] if first in starts else d_states
+            totals = [
+                own if total is None else total + own
+                for total, own in zip(totals or [None] * 6, d_weights, strict=True)
+            ]
+            dx.insert(0, own_dx)
+        return np.concatenate(dx), totals, *d_states
+
+    return np.concatenate(outputs), *states, gradients
+
+
+def exact(module, x, state, lengths, upstream, resets=None):
     x, d_output, *d_final = map(array, (x, *upstream))
     initial, letters = [*map(array, state)] if state else [*map(np.zeros_like, d_final)], "hc"[: len(d_final)]
     parameters = {name: array(parameter) for name, parameter in module.named_parameters()}
@@ -82,7 +110,11 @@ def exact(module, x, state, lengths, upstream):
             order, suffix = -1 if direction or module.reverse else 1, f"_l{layer}{'_reverse' * direction}"
             at = layer * len(directions) + direction, sequence
             weights = Weights(*[parameters.get(name + suffix) for name in NAMES])
-            output, *final, backward = definition(rows[::order], weights, *[each[at] for each in initial])
+            begun = [] if resets is None else np.flatnonzero(resets[: len(rows), sequence].cpu()).tolist()
+            starts = begun if order == 1 else [len(rows) - step for step in begun if step]
+            output, *final, backward = in_episodes(
+                definition, rows[::order], weights, [each[at] for each in initial], starts
+            )
             put("n", at, final)
             outputs.append(output[::order])
             passes.append((order, suffix, at, backward))
@@ -116,14 +148,16 @@ def problem(on, module, steps, sequences, scale=1.0, h_scale=1.0, ragged=True, h
     return on.put(x, dtype, grad=True), state and state[:count], lengths, upstream[: 1 + count]
 
 
-def assert_exact(on, module, steps, sequences, tf32=False, scale=1.0, h_scale=1.0, **kinds):
+def assert_exact(on, module, steps, sequences, tf32=False, scale=1.0, h_scale=1.0, resets=0, **kinds):
+    """`resets` is the share of steps that have one."""
     arguments = problem(on, module, steps, sequences, scale, h_scale, **kinds)
+    options = {"resets": (torch.rand(steps, sequences) < resets).to(on.device)} if resets else {}
     dtype = module.weight_ih_l0.dtype
     with float32_precision("tf32" if tf32 else "ieee"):
-        got = run(module, *arguments)
+        got = run(module, *arguments, **options)
         with torch.no_grad():
-            assert torch.equal(call(module, *arguments[:3])[0], got["output"])
-    for name, want in exact(module, *arguments).items():
+            assert torch.equal(call(module, *arguments[:3], **options)[0], got["output"])
+    for name, want in exact(module, *arguments, **options).items():
         assert got[name].dtype == dtype
         error = relative_error(got[name], want) / module.num_layers  # the bounds are for a layer
         assert error < ERROR["tf32" if tf32 and dtype == torch.float32 else dtype], (name, error, module)

@@ -58,6 +58,22 @@ def test_forced_plan(on_gpu, monkeypatch, dtype, operands, units, exchange, bloc
 
 
 @pytest.mark.parametrize(
+    "dtype, operands, units, exchange, block_units, tile",
+    [
+        (torch.float32, SPLIT, 40, WITHIN_BLOCK, 64, 16),
+        (torch.bfloat16, HALVES, 70, WITHIN_CLUSTER, 16, 8),
+        (torch.float16, HALVES, 100, THROUGH_L2, 32, 32),
+    ],
+    ids=str,
+)
+@each_kind
+def test_resets_with_each_exchange(on_gpu, monkeypatch, dtype, operands, units, exchange, block_units, tile, kind):
+    force(monkeypatch, exchange, block_units, tile, operands)
+    module = make(on_gpu, 5, units, dtype, bidirectional=True, peepholes=True, kind=kind)
+    assert_exact(on_gpu, module, 6, tile + 3, resets=0.3)
+
+
+@pytest.mark.parametrize(
     "dtype, operands, units, exchange, block_units",
     [(torch.float32, SPLIT, 100, WITHIN_BLOCK, 128), (torch.float16, HALVES, 450, THROUGH_L2, 64)],
     ids=str,

@@ -71,7 +71,9 @@ def variants(capability):
         yield single_step.PROGRAM, single_step.constants(dtype, activations)
         cell = CELLS[(index // 2 + turn) % len(CELLS)]
         peepholes = index % 2 == 0 and cell.peephole_rows > 0
-        layer = rnn.constants(dtype, 100, 1 + index % 2, peepholes, Settings(activations, False, cell=cell))
+        layer = rnn.constants(
+            dtype, 100, 1 + index % 2, peepholes, Settings(activations, False, cell=cell, has_resets=index < 3)
+        )
         yield from ((rnn.program(name, cell), layer) for name in ("stepwise", "one_step", "totals"))
     tiers = [(WITHIN_BLOCK, 1, 64, 8), (THROUGH_L2, 7, 16, 16)] + [(WITHIN_CLUSTER, 4, 32, 8)] * (capability >= 90)
     formats = [("float16", HALVES), ("float32", SPLIT), ("bfloat16", SCALED)]
@@ -80,7 +82,7 @@ def variants(capability):
     for index, (dtype, operands) in enumerate(formats, turn):
         streamed = [(THROUGH_L2, 10, 32, 8)] * (operands == SPLIT)
         for tier, cell in itertools.product([tiers[index % len(tiers)], *streamed], CELLS):
-            settings = Settings(Activations(), False, cell=cell)
+            settings = Settings(Activations(), False, cell=cell, has_resets=index % 2 == 0)
             layer = rnn.constants(dtype, tier[1] * tier[2] - 12, 2, cell.peephole_rows > 0, settings)
             for division in (Division(backward, operands, *tier, card, cell.gates) for backward in (False, True)):
                 yield rnn.program("persistent", cell), layer + division.constants

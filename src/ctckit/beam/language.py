@@ -12,6 +12,7 @@ from ctckit.beam import fitting, hotwords, matching, records
 from ctckit.beam.lexicon import FIRST_SYMBOL, Spelled
 from ctckit.beam.matching import is_mark
 from ctckit.beam.records import LISTED, NO_MODEL, TOKEN_MODEL, UNLISTED, WORD_MODEL
+from ctckit.beam.released_language import language_state
 from ctckit.runtime.arrays import addresses_of, word_of
 from ctckit.text.ngram import NgramLM, tables
 from ctckit.text.vocabulary import Vocabulary
@@ -84,8 +85,6 @@ class Language:
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         if "spelled" not in state:  # from the first release
-            from ctckit.beam.released import language_state
-
             state = language_state(state, Language)
         if state.pop("_in_upper_case", False):
             state["_spelling_case"] = state["_model_case"] = matching.UPPER

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from ctckit.beam import records
-from ctckit.beam.hotwords import HOTWORD_WEIGHT, Symbols
+from ctckit.beam.hotwords import HOTWORD_WEIGHT
 from ctckit.beam.language import Favoured, Language
 from ctckit.beam.scoring import Scoring
 
@@ -16,21 +16,6 @@ def converted(old: np.ndarray, dtype: np.dtype) -> np.ndarray:
     for name in set(dtype.names or ()) & set(old.dtype.names or ()):
         new[name] = converted(old[name], dtype[name]) if dtype[name].names else old[name]
     return new
-
-
-def language_state(old: dict[str, Any], build: Any) -> dict[str, Any]:
-    """Its lexicon and hotwords survive only as tables, so those are kept, and the rest is built again."""
-    unit = {records.WORD_MODEL: "word", records.TOKEN_MODEL: "token"}.get(old["settings"]["unit"])
-    state = vars(build(old["_vocabulary"], old["_lm"], unit, None, adapts=False))
-    state["arrays"]["spellings"] = old["arrays"]["spellings"]
-    state["settings"] |= {name: old["settings"][name] for name in ("closed", "spelling_slots")}
-    states, edges = old["arrays"]["hot_states"], old["arrays"]["hot_edges"].copy()
-    edges["symbol"] = [ord(Symbols(True, False)[code].strip(" ") or " ") for code in edges["symbol"].tolist()]
-    edges = edges[np.lexsort((edges["symbol"], np.repeat(np.arange(len(states)), states["edges"])))]
-    lists = old["settings"]["first_hot_state"]
-    return state | {
-        "released_hotwords": (lists, states, edges, old["arrays"]["spellings"][:0], old["greatest_hot_gain"])
-    }
 
 
 def decoder_state(state: dict[str, Any]) -> dict[str, Any]:

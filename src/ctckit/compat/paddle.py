@@ -12,7 +12,7 @@ import numpy as np
 
 from ctckit.compat.common import beside, cast, flag, one_of, shaped
 from ctckit.rnn import plan, single_step
-from ctckit.rnn.layer import CLAMPED_SIGMOID, LINEAR, RELU, TANH, Activations, Inputs, Settings
+from ctckit.rnn.layer import CLAMPED_SIGMOID, LINEAR, RELU, TANH, Activations, Bounds, Inputs, Settings
 from ctckit.runtime import checks
 from ctckit.runtime.arrays import Array, Integers, is_tensor, real_dtype
 from ctckit.runtime.extras import needs_extra
@@ -180,7 +180,7 @@ def _run_layer(
     if (frontend := frontend_of(x)) is not None:
         call, (output, _, final_cell, saved) = frontend.layer_on_gates(arrays, lengths, form)
     else:
-        call = plan.Call(device, arrays, lengths, form)
+        call = plan.Call(device, arrays, Bounds(lengths), form)
         output, _, final_cell, saved = call.forward([*map(device.address, arrays)], saves=True)
         saved = saved.view(working)
     # A step's c is the one that the next began with.

@@ -9,7 +9,7 @@ from torch.types import Device
 
 from ctckit.nn.recurrent import Layers, OneStep
 from ctckit.rnn import layer
-from ctckit.runtime.arrays import Integers
+from ctckit.runtime.arrays import Array, Integers
 
 
 class GRU(Layers, torch.nn.GRU):
@@ -46,10 +46,15 @@ class GRU(Layers, torch.nn.GRU):
         self._set_reverse(reverse)
 
     def forward(
-        self, input: Tensor | PackedSequence, hx: Tensor | None = None, lengths: Integers = None
+        self,
+        input: Tensor | PackedSequence,
+        hx: Tensor | None = None,
+        lengths: Integers = None,
+        *,
+        resets: Array = None,
     ) -> tuple[Any, Tensor]:
-        """Returns `output, h_n`, as torch does. `lengths` means what it does for `LSTM`."""
-        output, (h, _) = self._forward(input, hx, lengths)
+        """Returns `output, h_n`, as torch does. `lengths` and `resets` mean what they do for `LSTM`."""
+        output, (h, _) = self._forward(input, hx, lengths, resets)
         return output, h
 
 

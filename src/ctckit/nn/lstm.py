@@ -10,7 +10,7 @@ from torch.types import Device
 from ctckit.nn.recurrent import Layers, OneStep, Recurrent, suffixes
 from ctckit.rnn import layer
 from ctckit.rnn.layer import Activations
-from ctckit.runtime.arrays import Integers
+from ctckit.runtime.arrays import Array, Integers
 
 State = tuple[Tensor, Tensor]
 
@@ -87,14 +87,17 @@ class LSTM(_Options, Layers, torch.nn.LSTM):
         )
 
     def forward(
-        self, input: Tensor | PackedSequence, hx: State | None = None, lengths: Integers = None
+        self, input: Tensor | PackedSequence, hx: State | None = None, lengths: Integers = None, *, resets: Array = None
     ) -> tuple[Any, State]:
         """Returns `output, (h_n, c_n)`, as torch does.
 
         `lengths` gives each sequence's steps in use, in any order, on any device. Past its length a sequence's
         input is ignored and its output is 0; its final states are those of its last real step.
+
+        `resets` holds booleans, shaped as the input without its last axis. Where one is true a new sequence begins
+        from a zero state, in every layer and in both directions.
         """
-        output, (h, c) = self._forward(input, hx, lengths)
+        output, (h, c) = self._forward(input, hx, lengths, resets)
         return output, (h, c)
 
 

@@ -14,8 +14,8 @@ from ctckit.frontends.torch.gate import dense, is_plain
 from ctckit.frontends.torch.internals import in_forward_mode, is_watched
 from ctckit.frontends.torch.rnn import run_stack
 from ctckit.nn.compiling import allow_tracing, refuse_script
-from ctckit.rnn.layer import ACTIVATIONS, Activations, Cell, Form, Settings
-from ctckit.runtime.arrays import Integers
+from ctckit.rnn.layer import ACTIVATIONS, Activations, Bounds, Cell, Form, Settings
+from ctckit.runtime.arrays import Array, Integers
 from ctckit.runtime.frontends import refuse_packed
 
 States = Sequence[Any]  # h and c, each a tensor or None
@@ -144,6 +144,17 @@ def _in_order(states: States, order: Tensor | None) -> States:
     return [each if each is None or order is None else each.index_select(1, order) for each in states]
 
 
+def _checked_resets(resets: Array, x: Tensor, batch_first: bool) -> Tensor:
+    """Returns them as dense `(T, B)` booleans beside x."""
+    resets = dense("resets", resets) if isinstance(resets, Tensor) else torch.tensor(resets, device="cpu")
+    if not torch.jit.is_tracing() and resets.shape != x.shape[:-1]:
+        raise ValueError(f"resets must be shaped {tuple(x.shape[:-1])}, as the input is, not {tuple(resets.shape)}")
+    if resets.dtype != torch.bool and resets.numel():
+        raise TypeError(f"resets must hold booleans, not {resets.dtype}; compare it with 0 first")
+    resets = resets.to(x.device, torch.bool)
+    return (resets[:, None] if x.dim() == 2 else resets.T if batch_first else resets).contiguous()
+
+
 class Layers(Recurrent):
     batch_first: bool
     bidirectional: bool
@@ -159,24 +170,29 @@ class Layers(Recurrent):
     def flatten_parameters(self) -> None:
         """Does nothing: the kernels read each parameter where it is."""
 
-    def _forward(self, input: Tensor | PackedSequence, hx: object, lengths: Integers) -> tuple[Any, States]:
+    def _forward(
+        self, input: Tensor | PackedSequence, hx: object, lengths: Integers, resets: Array
+    ) -> tuple[Any, States]:
         if isinstance(input, PackedSequence):
             if lengths is not None:
                 raise ValueError("lengths cannot be given with a PackedSequence, which has its own")
+            if resets is not None:
+                raise ValueError("resets cannot be given with a PackedSequence; pass a padded input and lengths")
             return self._forward_packed(input, hx)
         x = self._checked_input(input, self.weight_ih_l0, (2, 3))  # type: ignore[arg-type]
+        bounds = Bounds(lengths, None if resets is None else _checked_resets(resets, x, self.batch_first))
         if x.dim() == 2:
-            output, states = self._run(x[:, None], _indexed(self._initial(hx), (slice(None), None)), lengths)
+            output, states = self._run(x[:, None], _indexed(self._initial(hx), (slice(None), None)), bounds)
             return output[:, 0], _indexed(states, (slice(None), 0))
         x = x.transpose(0, 1) if self.batch_first else x
-        output, states = self._run(x, self._initial(hx, x.shape[1]), lengths)
+        output, states = self._run(x, self._initial(hx, x.shape[1]), bounds)
         return output.transpose(0, 1) if self.batch_first else output, states
 
     def _forward_packed(self, packed: PackedSequence, hx: object) -> tuple[PackedSequence, States]:
         order, inverse = packed.sorted_indices, packed.unsorted_indices
         x, lengths = pad_packed_sequence(PackedSequence(packed.data, packed.batch_sizes))
         x = self._checked_input(x, self.weight_ih_l0, (2, 3))  # type: ignore[arg-type]
-        output, states = self._run(x, _in_order(self._initial(hx, x.shape[1]), order), lengths)
+        output, states = self._run(x, _in_order(self._initial(hx, x.shape[1]), order), Bounds(lengths))
         result = PackedSequence(pack_padded_sequence(output, lengths).data, packed.batch_sizes, order, inverse)
         return result, _in_order(states, inverse)
 
@@ -184,16 +200,16 @@ class Layers(Recurrent):
         leading = self.num_layers * (2 if self.bidirectional else 1), *batch
         return self._checked_states(hx, leading, self.proj_size or self.hidden_size)
 
-    def _run(self, x: Tensor, states: States, lengths: Integers) -> tuple[Tensor, States]:
+    def _run(self, x: Tensor, states: States, bounds: Bounds) -> tuple[Tensor, States]:
         form, parameters = self._stack(self.num_layers, self.bidirectional, self.proj_size > 0)
         if not (self.training and self.dropout and self.num_layers > 1):
-            output, h, c = run_stack([x, *states, *parameters], lengths, form)
+            output, h, c = run_stack([x, *states, *parameters], bounds, form)
             return output, (h, c)
         hiddens, cells, count = [], [], len(form.names)
         for layer in range(self.num_layers):
             own = _indexed(states, slice(layer * form.directions, (layer + 1) * form.directions))
             x = functional.dropout(x, self.dropout) if layer else x
-            x, h, c = run_stack([x, *own, *parameters[layer * count : (layer + 1) * count]], lengths, form)
+            x, h, c = run_stack([x, *own, *parameters[layer * count : (layer + 1) * count]], bounds, form)
             hiddens.append(h)
             cells.append(c)
         return x, (torch.cat(hiddens), None if c is None else torch.cat(cells))
@@ -237,5 +253,5 @@ class OneStep(Recurrent):
         x = self._checked_input(input, parameters[0], (1, 2))  # type: ignore[arg-type]
         tensors = [x, *self._checked_states(hx, x.shape[:-1], self.hidden_size)]
         if x.dim() == 2:
-            return run_stack(tensors + parameters, None, form)[::2]
-        return _indexed(run_stack([*_indexed(tensors, None), *parameters], None, form)[::2], 0)
+            return run_stack(tensors + parameters, Bounds(), form)[::2]
+        return _indexed(run_stack([*_indexed(tensors, None), *parameters], Bounds(), form)[::2], 0)

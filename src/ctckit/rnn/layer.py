@@ -5,7 +5,7 @@ import math
 from collections.abc import Sequence
 from typing import Generic, NamedTuple, TypeVar
 
-from ctckit.runtime.arrays import Array
+from ctckit.runtime.arrays import Array, Integers
 from ctckit.runtime.checks import check_floats
 from ctckit.runtime.sizes import round_up
 
@@ -14,6 +14,7 @@ SIGMOID, TANH, RELU, LINEAR, HARD_SIGMOID, CLAMPED_SIGMOID = range(6)  # the las
 SAVED_GATES = 4  # values that a unit keeps at each step for the backward pass, besides the old c
 DIRECTION_PREFIXES = "", "second_"
 KINDS = "input_weights", "hidden_weights", "input_bias", "hidden_bias", "peepholes", "projection"  # of parameters
+MATRICES = "input_weights", "hidden_weights", "projection"
 _GRADIENT_ALIGNMENT = 64  # elements; cuBLAS is slow on matrices that start just anywhere
 
 T = TypeVar("T")
@@ -99,6 +100,16 @@ class Settings(NamedTuple):
     reverse: bool  # of a layer with one direction; the second of two always runs backwards
     allow_tf32: bool | None = None  # None leaves it to the framework's own setting
     cell: Cell = LSTM
+    # A `Call` works these two out from its arrays.
+    has_resets: bool = False
+    has_half_matrices: bool = False  # on the CPU: they are bfloat16, and all else is float32
+
+
+class Bounds(NamedTuple):
+    """Where a batch's sequences end, and where new ones begin within its rows."""
+
+    lengths: Integers = None
+    resets: Array = None  # (T, B) booleans, dense and beside x
 
 
 class Wanted(NamedTuple):

@@ -8,9 +8,9 @@ import numpy as np
 from ctckit.rnn import cpu, cuda
 from ctckit.rnn.cuda import tiers
 from ctckit.rnn.cuda.tiers import Tier
-from ctckit.rnn.layer import DIRECTION_PREFIXES, KINDS, Form, Stack, Wanted
-from ctckit.runtime import checks
-from ctckit.runtime.arrays import FLOAT_BYTES, Array, Integers, real_dtype
+from ctckit.rnn.layer import DIRECTION_PREFIXES, KINDS, Bounds, Form, Stack, Wanted
+from ctckit.runtime import checks, target
+from ctckit.runtime.arrays import FLOAT_BYTES, Array, real_dtype
 from ctckit.runtime.cuda.gpu import Gpu
 from ctckit.runtime.devices import Device
 from ctckit.runtime.plan import Builder, Plan, plan_for
@@ -35,6 +35,11 @@ class Gradients(NamedTuple):
 _STATES = "initial_hidden", "final_hidden", "initial_cell", "final_cell"
 _FOR_BACKWARD = "output", "saved", "d_output", "d_final_hidden", "d_final_cell"
 _ABSENT = {prefix + kind: 0 for prefix in DIRECTION_PREFIXES for kind in KINDS}
+
+
+def multiplies_halves_on_cpu(dtype: str) -> bool:
+    """Says whether the CPU takes the matrices of such a layer as they are. All else it takes as float32."""
+    return dtype == "bfloat16" and target.MULTIPLIES_BFLOAT16
 
 
 def _shapes(job: Job, stack: Stack) -> list[tuple[Int, ...]]:
@@ -134,21 +139,32 @@ def _backward(steps: Steps, job: Job, gpu: Gpu | None, stack: Stack, wanted: Wan
 class Call:
     """Arrays are as `Form` lists them, dense and of one dtype, except that the initial cell state is never a half.
 
-    Once checked, it runs on the addresses of those arrays, or of any like them; an absent one's is 0.
+    On the CPU the matrices may be bfloat16 beside float32. Once checked, it runs on the addresses of those arrays, or
+    of any like them; an absent one's is 0.
     """
 
-    def __init__(self, device: Device, arrays: Sequence[Array], lengths: Integers, form: Form) -> None:
-        self.device, self.stack = device, Stack.of(arrays, device.dtype(arrays[0]), form)
+    def __init__(self, device: Device, arrays: Sequence[Array], bounds: Bounds, form: Form) -> None:
+        (lengths, resets), dtype = bounds, device.dtype(arrays[0])
+        has_half_matrices = device.gpu is None and device.dtype(arrays[4]) != dtype
+        if resets is not None or has_half_matrices:
+            settings = form.settings._replace(has_resets=resets is not None, has_half_matrices=has_half_matrices)
+            form = form._replace(settings=settings)
+        self.device, self.stack, self.resets = device, Stack.of(arrays, dtype, form), resets
         self.steps, self.sequences = (1, *arrays[0].shape)[-3:-1]
         if self.steps * self.sequences >= checks.LARGEST_AXIS:  # kernels and cuBLAS number rows in 32 bits
             raise ValueError(f"a batch must have fewer than {checks.LARGEST_AXIS} steps in all")
         self._job = {"steps": self.steps, "sequences": self.sequences, "ragged": lengths is not None, "lengths": 0}
+        self._job["resets"] = device.address(resets)
         self.lengths, self._uploads, self._plans = lengths, b"", dict[Hashable, tuple[Plan, bool]]()
         if lengths is not None:
             trusted = checks.trusted(device)
             self.lengths = checks.sequence_lengths("lengths", lengths, self.sequences, self.steps, trusted, "steps")
             self._integers = {"lengths": self.lengths}
             self._uploads = device.place(self._job, self._integers)
+
+    @property
+    def bounds(self) -> Bounds:
+        return Bounds(self.lengths, self.resets)
 
     def forward(self, addresses: Sequence[int], saves: bool) -> Results:
         return Results(**self._run(_forward, saves, self.stack.fields, addresses))

@@ -117,9 +117,11 @@ def test_the_sequence_functions(on, batch_first):
     ],
     ids=str,
 )
-def test_the_layers(on, kind, dtype, options):
+@pytest.mark.parametrize("has_resets", [False, True])
+def test_the_layers(on, kind, dtype, options, has_resets):
     module = rnn.make(on, 5, 24, dtype, kind, **options)
     x, state, lengths, upstream = problem = rnn.problem(on, module, 9, 4)
+    resets = torch.rand(9, 4) < 0.3 if has_resets else None
     ends = ["_l0", "_l0_reverse"][: 1 + module.bidirectional]
     names = dict(zip(("w_ih", "w_hh", "b_ih", "b_hh", "peepholes"), rnn.NAMES, strict=False))
 
@@ -135,14 +137,15 @@ def test_the_layers(on, kind, dtype, options):
 
     def layer(x, state, weights):
         function, state = (ctckit.jax.gru, state[0]) if len(state) == 1 else (ctckit.jax.lstm, state)
-        return jax.tree.leaves(function(x, **weights, state=state, lengths=jnp.array(lengths), reverse=module.reverse))
+        bounds = {"lengths": jnp.array(lengths), "resets": jnp.array(resets.numpy()) if has_resets else None}
+        return jax.tree.leaves(function(x, **weights, state=state, **bounds, reverse=module.reverse))
 
     given = x, [*map(by_direction, state)], weights_in(dict(module.named_parameters()))
     with jax.default_matmul_precision("highest"), rnn.float32_precision("ieee"):
         results, pull_back = jax.vjp(jax.jit(layer), *jax.tree.map(to_jax, given))
         gradients = pull_back([to_jax(upstream[0]), *[to_jax(by_direction(each)) for each in upstream[1:]]])
         jax.block_until_ready(gradients)  # the shim runs one kernel at a time
-        found = rnn.run(module, *problem)
+        found = rnn.run(module, *problem, resets=resets)
     states = [[by_direction(found[f"{letter}_{end}"]) for letter in "hc"[: len(state)]] for end in "n0"]
     want = [found["output"], *states[0]], (found["x"], states[1], weights_in(found))
     for own, other in zip(jax.tree.leaves((results, gradients)), jax.tree.leaves(want), strict=True):

@@ -13,9 +13,9 @@ from ctckit.frontends.jax import devices
 from ctckit.frontends.jax.arguments import beside, guarded, read_lengths
 from ctckit.frontends.jax.symbolic import jitted
 from ctckit.rnn import plan
-from ctckit.rnn.layer import KINDS, Form, Settings, Wanted
+from ctckit.rnn.layer import KINDS, MATRICES, Bounds, Form, Settings, Wanted
 from ctckit.runtime import checks
-from ctckit.runtime.arrays import Integers, real_dtype
+from ctckit.runtime.arrays import real_dtype
 
 # JAX's precisions that TF32 satisfies. Any other, those to come included, gets true float32.
 _AT_MOST_TF32 = re.compile(
@@ -29,7 +29,7 @@ def allows_tf32(precision: str | None) -> bool:
 
 
 def run_layer(
-    x: Any, weights: Sequence[Any], states: Sequence[Any], lengths: Integers, batch_first: bool, settings: Settings
+    x: Any, weights: Sequence[Any], states: Sequence[Any], bounds: Bounds, batch_first: bool, settings: Settings
 ) -> tuple[Array, ...]:
     """`weights` are as KINDS lists them, or None. Returns the output and the cell's one or two states."""
     x, weights, states = jax.tree.map(
@@ -52,13 +52,23 @@ def run_layer(
             raise ValueError(f"a state must be shaped {wanted}, not {each.shape}")
     settings = settings._replace(allow_tf32=allows_tf32(jax.default_matmul_precision.value))
     with beside(x):
-        return _layer(
-            x, weights, states, read_lengths("lengths", lengths, sequences, steps, "steps"), batch_first, settings
-        )
+        lengths = read_lengths("lengths", bounds.lengths, sequences, steps, "steps")
+        return _layer(x, weights, states, Bounds(lengths, _checked_resets(bounds.resets, x)), batch_first, settings)
+
+
+def _checked_resets(given: Any, x: Array) -> Array | None:
+    if given is None:
+        return None
+    resets = jnp.asarray(given)
+    if resets.shape != x.shape[:2]:
+        raise ValueError(f"resets must be shaped {x.shape[:2]}, as x is, not {resets.shape}")
+    if resets.dtype != bool and resets.size != 0:
+        raise TypeError(f"resets must hold booleans, not {resets.dtype}; compare it with 0 first")
+    return resets
 
 
 @jitted(first_static=4)
-def _layer(x: Array, weights: list, states: list, lengths: Any, batch_first: bool, settings: Settings) -> tuple:
+def _layer(x: Array, weights: list, states: list, bounds: Any, batch_first: bool, settings: Settings) -> tuple:
     x, is_pair = x.swapaxes(0, 1) if batch_first else x, weights[0].ndim == 3
     dtype = jnp.result_type(x, *[each for each in weights if each is not None])
     real = real_dtype(dtype.name)
@@ -71,42 +81,49 @@ def _layer(x: Array, weights: list, states: list, lengths: Any, batch_first: boo
     form = Form(tuple(present), 1 + is_pair, settings)
     arrays = [x, *[each if each is None or is_pair else each[None] for each in states]]
     arrays += [each[direction] for direction in range(form.directions) for each in present.values()]
-    arrays = [None if each is None else each.astype(real if i == 2 else computed) for i, each in enumerate(arrays)]
-    lengths, is_bad = guarded(lengths, len(x))
-    found = _recur(form, devices.varying_as(arrays, [*arrays, lengths]), lengths)
+    of_matrices = dtype if plan.multiplies_halves_on_cpu(dtype.name) else computed
+    dtypes = [computed, computed, real] + [
+        of_matrices if kind in MATRICES else computed for kind in present
+    ] * form.directions
+    arrays = [None if each is None else each.astype(own) for each, own in zip(arrays, dtypes, strict=True)]
+    lengths, is_bad = guarded(bounds.lengths, len(x))
+    resets = None if bounds.resets is None else (bounds.resets.T if batch_first else bounds.resets).astype("uint8")
+    found = _recur(form, devices.varying_as(arrays, [*arrays, lengths, resets]), Bounds(lengths, resets))
     results = [each for each in found if each is not None]
     output, *finals = results if lengths is None else [jnp.where(is_bad[:, None], jnp.nan, each) for each in results]
     finals = [each if is_pair else each[0] for each in finals]
     return tuple([each.astype(dtype) for each in (output.swapaxes(0, 1) if batch_first else output, *finals)])
 
 
-def _run(form: Form, arrays: list, lengths: Any, saves: bool) -> plan.Results:
+def _run(form: Form, arrays: list, bounds: Bounds, saves: bool) -> plan.Results:
     device = devices.current()
-    return plan.Call(device, arrays, lengths, form).forward([*map(device.address, arrays)], saves)
+    return plan.Call(device, arrays, bounds, form).forward([*map(device.address, arrays)], saves)
 
 
-def _forward(form: Form, primals: list, lengths: Any) -> tuple[tuple, Any]:
+def _forward(form: Form, primals: list, bounds: Bounds) -> tuple[tuple, Any]:
     needs = [each is not None and each.perturbed for each in primals]
-    arrays, lengths = jax.custom_derivatives.custom_vjp_primal_tree_values((primals, lengths))
-    results = _run(form, arrays, lengths, True)
+    arrays, bounds = jax.custom_derivatives.custom_vjp_primal_tree_values((primals, bounds))
+    results = _run(form, arrays, bounds, True)
     # As a shape. In the residuals' tree it would go stale: JAX keeps one tree for all derivatives of a jitted function.
     wanted = jnp.zeros((0, *map(int, Wanted.of(needs))))
-    return results[:3], (arrays, lengths, results.output, results.saved, wanted)
+    return results[:3], (arrays, bounds, results.output, results.saved, wanted)
 
 
 def _backward(form: Form, kept: Any, given: tuple) -> tuple[list, None]:
     """Gradients that are known to be zero are not read, and those that nothing needs are not made."""
-    (arrays, lengths, output, saved, flags), device = kept, devices.current()
+    (arrays, bounds, output, saved, flags), device = kept, devices.current()
     upstream = [None if isinstance(each, jax.custom_derivatives.SymbolicZero) else each for each in given]
     upstream[0] = jnp.zeros_like(output) if upstream[0] is None else upstream[0]
-    call, wanted = plan.Call(device, arrays, lengths, form), Wanted(*map(bool, flags.shape[1:]))
+    call, wanted = plan.Call(device, arrays, bounds, form), Wanted(*map(bool, flags.shape[1:]))
     found = call.backward([*map(device.address, (*arrays, output, saved, *upstream))], wanted)
     parameters = [
-        found.d_parameters[start : start + math.prod(shape)].reshape(shape) if wanted.parameters else None
-        for shape, _, start in call.stack.gradient_views
+        found.d_parameters[start : start + math.prod(shape)].reshape(shape).astype(array.dtype)
+        if wanted.parameters
+        else None
+        for (shape, _, start), array in zip(call.stack.gradient_views, arrays[3:], strict=True)
     ]
     return [found.dx, found.d_initial_hidden, found.d_initial_cell, *parameters], None
 
 
-_recur = jax.custom_vjp(lambda form, arrays, lengths: _run(form, arrays, lengths, False)[:3], (0,))
+_recur = jax.custom_vjp(lambda form, arrays, bounds: _run(form, arrays, bounds, False)[:3], (0,))
 _recur.defvjp(_forward, _backward, symbolic_zeros=True)

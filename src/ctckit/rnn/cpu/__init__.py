@@ -3,7 +3,7 @@
 import numpy as np
 
 from ctckit.rnn.cells.common import SAVED_BLOCKS
-from ctckit.rnn.cpu import gradients, weights
+from ctckit.rnn.cpu import gradients, paired, weights
 from ctckit.rnn.cpu.backward_pass import run_backward
 from ctckit.rnn.cpu.forward_pass import run_forward
 from ctckit.rnn.cpu.gradients import ADDED_AT_ONCE, BLOCK_DEPTH, BLOCK_ROWS, LEAST_SPLIT_ROWS
@@ -21,7 +21,7 @@ _LARGEST_TILE = 48  # sequences; their gates then stay in the second-level cache
 _CHUNK_ROWS = 96
 _MULTIPLIES_A_NANOSECOND = 33
 # How many sequences a tile needs to hide the reading of the weights, from a core's own cache and from further off.
-_CACHED_BYTES, _ROWS_IF_CACHED, _ROWS_IF_NOT = 1 << 19, 4, 24
+_ROWS_IF_CACHED, _ROWS_IF_NOT = 4, 24
 _LEAST_NANOSECONDS_A_SLICE = 3000  # in one step; a round costs a crew about one microsecond
 # Each member of a crew reads all of h from the others' caches. Rather than have narrower slices, tiles get smaller.
 _LEAST_COLUMNS, _LEAST_CREW_ROWS = 256, 8
@@ -48,7 +48,7 @@ def divide(layer: Layer, sequences: Int, workers: Int, most_slices: int) -> tupl
         larger(workers // layer.directions, 1),
         layer.gates * layer.hidden + layer.units * layer.projection,
     )
-    least_rows = _ROWS_IF_CACHED if recurrent * FLOAT_BYTES[layer.dtype] <= _CACHED_BYTES else _ROWS_IF_NOT
+    least_rows = _ROWS_IF_CACHED if recurrent * FLOAT_BYTES[layer.dtype] <= weights.CACHED_BYTES else _ROWS_IF_NOT
     crews = smaller(ceil_div(threads, max(layer.gates // _LEAST_COLUMNS, 1)), sequences // _LEAST_CREW_ROWS)
     full_tiles = larger(larger(sequences // least_rows, crews), 1)
     nanoseconds = recurrent * larger(sequences // full_tiles, least_rows // 2) // _MULTIPLIES_A_NANOSECOND
@@ -95,11 +95,11 @@ def _workspace(steps: Steps, job: Job, layer: Layer, scratch: Int, rows_of_gates
 
 
 def _prepare(steps: Steps, job: dict[str, Int], layer: Layer, transposed: bool, **uses: Int) -> Int:
-    """Adds those weights to the job. Returns the room that packing any of their panels takes."""
+    """Adds those weights to the job. Returns the room that a product with any of them takes."""
     room: Int = 0
     for kind, count in uses.items():
         job |= weights.prepare(steps, job, layer, kind, transposed, count)
-        room = larger(room, job[f"{kind}.panel_size"])
+        room = larger(room, job[f"{kind}.spare_size"])
     return room
 
 
@@ -134,7 +134,8 @@ def backward(steps: Steps, job: Job, layer: Layer, wanted: Wanted) -> None:
 def _gradients(steps: Steps, job: dict[str, Int], layer: Layer, of_x: bool, of_parameters: bool) -> None:
     rows, directions, workers = job["steps"] * job["sequences"], layer.directions, job["workers"]
     inputs, hidden, units = (round_up(size, PANEL) for size in (layer.inputs, layer.hidden, layer.units))
-    row_blocks, packed_rows = ceil_div(rows, BLOCK_ROWS), rows * of_parameters
+    row_blocks, in_pairs = ceil_div(rows, BLOCK_ROWS), layer.settings.has_half_matrices
+    packed_rows = of_parameters * (round_up(rows, paired.DEPTH_GRAIN) // 2 if in_pairs else rows)
     spare = _prepare(steps, job, layer, False, input_weights=row_blocks * of_x)
     job["dx_panels"] = larger(ceil_div(inputs // PANEL, ceil_div(4 * workers, larger(row_blocks, 1))), 1)
     gate_blocks = (1 + layer.cell.two_dz) * ceil_div(layer.cell.gates * job["padded"], BLOCK_ROWS)
@@ -143,7 +144,7 @@ def _gradients(steps: Steps, job: dict[str, Int], layer: Layer, of_x: bool, of_p
     job["matrix_size"] = size = directions * (
         layer.gates * (layer.inputs + layer.hidden) + layer.units * layer.projection
     )
-    splits = larger(smaller(job["most_splits"], ceil_div(packed_rows, LEAST_SPLIT_ROWS)), 1)
+    splits = larger(smaller(job["most_splits"], ceil_div(rows * of_parameters, LEAST_SPLIT_ROWS)), 1)
     job["weight_tasks"] = splits * directions * blocks * of_parameters
     job |= _reals(
         steps,
@@ -153,6 +154,7 @@ def _gradients(steps: Steps, job: dict[str, Int], layer: Layer, of_x: bool, of_p
         packed_unprojected=packed_rows * (directions * units * job["projects"]),
         parts=(splits - 1) * size,
     )
+    spare = larger(spare, in_pairs * paired.room_for(BLOCK_DEPTH))
     job |= _workspace(steps, job, layer, BLOCK_ROWS * (BLOCK_DEPTH + max(inputs + hidden, units) + LANES) + spare)
     gradients.pack_inputs.launch(steps, layer.dtype, row_blocks * of_parameters, workers, job)
     tasks = job["weight_tasks"] + row_blocks * ceil_div(inputs // PANEL, job["dx_panels"]) * of_x

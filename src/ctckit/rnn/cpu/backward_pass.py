@@ -16,6 +16,7 @@ from ctckit.rnn.cpu.tiles import (
     add,
     fetch_ahead,
     frames_onward,
+    is_fresh_step,
     load_state,
     locate,
     running,
@@ -137,6 +138,10 @@ def run_backward(job: Backward, task: int, worker: int) -> None:
                 own = Retreat(saved, row(dm, slot), row(dc, slot), row(dz, slot), sums)
                 step_backward(batch.cell, tile.cells, first, last, own)
                 _keep_dz(job, tile, row(dz, slot), used, frame, first, last)
+                if first < last and is_fresh_step(batch, tile, slot, step):  # so nothing goes to the step before
+                    clear(row(dc, slot) + first, last - first)
+                    for gate in range(batch.gates):
+                        clear(row(dz, slot) + (gate * batch.padded + first), last - first)
                 following = (frame - frames_onward(batch, tile)) * batch.directions + direction
                 fetch_ahead(job.d_output + (following * hidden + first), last - first)
 

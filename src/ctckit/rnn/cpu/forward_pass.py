@@ -3,6 +3,7 @@
 A crew takes one direction of a tile through every step, and a part is a slice of the units. The input's product is
 made a chunk of steps ahead, and is still in the cache when it is needed. A round reads all of h and writes a slice of
 m; with no projection, the two buffers then change places. A projection has a round of its own, for the way back.
+Where the next step starts afresh, whoever writes a slice of the state clears it once it has gone to the output.
 """
 
 from typing import NamedTuple
@@ -15,6 +16,7 @@ from ctckit.rnn.cpu.tiles import (
     Tiling,
     fetch_ahead,
     frames_onward,
+    is_fresh_step,
     load_state,
     locate,
     running,
@@ -111,8 +113,9 @@ def run_forward(job: Forward, task: int, worker: int) -> None:
     while takes_part(crew):
         for slot in share(crew, tile.size):
             state = direction * batch.sequences + sequence_in(tile, slot)
-            load_state(row(h, slot), hidden, job.initial_hidden, state * hidden, hidden)
-            load_state(row(c, slot), batch.padded, initial_c, state * batch.units, batch.units)
+            is_kept = not is_fresh_step(batch, tile, slot, 0)
+            load_state(row(h, slot), hidden, job.initial_hidden, state * hidden, hidden * is_kept)
+            load_state(row(c, slot), batch.padded, initial_c, state * batch.units, batch.units * is_kept)
             copy(job.final_hidden + state * hidden, row(h, slot), hidden)
 
     step = start = end = 0
@@ -147,6 +150,9 @@ def run_forward(job: Forward, task: int, worker: int) -> None:
                     _add_gates(batch, row(z, slot), job.x + frame * batch.gates * batch.units, first, last)
                 own = Advance(row(z, slot), row(hidden_z, slot), row(m, slot), row(c, slot), output, saved)
                 step_forward(batch.cell, tile.cells, first, last, own)
+                if is_fresh_step(batch, tile, slot, step + 1):
+                    clear(row(c, slot) + first, max(last - first, 0))
+                    clear(row(m, slot) + first, 0 if batch.projects else max(last - first, 0))
         while batch.projects and takes_part(crew):
             panels = share(crew, job.projection.panels)
             first, last = panels.start * PANEL, panels.stop * PANEL
@@ -156,6 +162,8 @@ def run_forward(job: Forward, task: int, worker: int) -> None:
             for slot in range(active if first < last else 0):
                 to = _output(job, tile, locate(batch, tile, slot, step)[1]) + first
                 copy(to, row(h, slot) + first, min(last, hidden) - first)
+                if is_fresh_step(batch, tile, slot, step + 1):
+                    clear(row(h, slot) + first, last - first)
         if not batch.projects:
             h, m = m, h
         z, step = Rows(row(z, active), z.stride), step + 1

@@ -7,9 +7,10 @@ split as well. Where they split follows from the sizes alone, and `add_up` adds 
 from typing import NamedTuple
 
 from ctckit.rnn.cells.common import SAVED_BLOCKS
+from ctckit.rnn.cpu import paired
 from ctckit.rnn.cpu.backward_pass import Deltas
-from ctckit.rnn.cpu.tiles import Batch, add, fetch_ahead
-from ctckit.rnn.cpu.weights import Operand, Rows, add_product, pack_columns, row
+from ctckit.rnn.cpu.tiles import Batch, add, fetch_ahead, starts_afresh
+from ctckit.rnn.cpu.weights import Operand, Rows, add_product, is_paired, pack_columns, row
 from ctckit.runtime.compiler import Pointer
 from ctckit.runtime.cpu.gemm import PANEL, multiply, panels_for
 from ctckit.runtime.cpu.kernel import Kernel, Reals, inline, noinline
@@ -58,38 +59,54 @@ def _sequence_of(row_starts: Pointer, used: int, sequence: int) -> int:
 
 
 @inline
-def _packed(batch: Batch, packed: Pointer, direction: int, width: int) -> Pointer:
-    return packed + direction * panels_for(width) * batch.row_starts[batch.sequences] * PANEL
+def _panel_size(job: Gradients) -> int:
+    """Of an operand whose k runs over the rows of dz."""
+    rows = job.batch.row_starts[job.batch.sequences]
+    return PANEL * (paired.pairs_in(rows) if job.input_weights.is_paired else rows)
+
+
+@inline
+def _packed(job: Gradients, packed: Pointer, direction: int, width: int) -> Pointer:
+    return packed + direction * panels_for(width) * _panel_size(job)
 
 
 @noinline
-def _pack_row(packed: Pointer, rows: int, source: Pointer, count: int, width: int) -> None:
-    for first in range(0, width, PANEL):
-        pack_columns(packed + first * rows, source + first, count - first)
+def _pack_row(job: Gradients, packed: Pointer, used: int, row: Pointer, count: int, width: int, spare: Pointer) -> None:
+    size, is_last = _panel_size(job), used + 1 == job.batch.row_starts[job.batch.sequences]
+    for panel in range(panels_for(width)):
+        start, first = packed + panel * size, panel * PANEL
+        if is_paired(job.input_weights):
+            paired.pack_row(start + used // 2 * PANEL, used % 2 == 1, row + first, count - first, spare)
+            padding = (used // 2 + 1) * PANEL
+            clear(start + padding, size - padding if is_last else 0)
+        else:
+            pack_columns(start + used * PANEL, row + first, count - first)
 
 
 @Kernel
 def pack_inputs(job: Gradients, task: int, worker: int) -> None:
     """Packs what a block of rows was fed."""
     batch, hidden, sequence = job.batch, job.batch.hidden, 0
-    rows = batch.row_starts[batch.sequences]
+    rows, spare = batch.row_starts[batch.sequences], batch.scratch + worker * batch.scratch_stride
     for used in range(task * BLOCK_ROWS, min((task + 1) * BLOCK_ROWS, rows)):
         sequence = _sequence_of(batch.row_starts, used, sequence)
-        time, offset = used - batch.row_starts[sequence], used * PANEL
+        time = used - batch.row_starts[sequence]
         source = job.x + (time * batch.sequences + sequence) * batch.inputs
         fetch_ahead(source + 2 * batch.sequences * batch.inputs, batch.inputs)
-        _pack_row(job.packed_x + offset, rows, source, batch.inputs, batch.inputs)
+        _pack_row(job, job.packed_x, used, source, batch.inputs, batch.inputs, spare)
         for direction in range(batch.directions):
             before, count = time + 1 if direction or batch.reverse else time - 1, hidden
             source = job.output + ((before * batch.sequences + sequence) * batch.directions + direction) * hidden
             if not 0 <= before < batch.lengths[sequence]:
                 source = job.initial_hidden + (direction * batch.sequences + sequence) * hidden
                 count = 0 if is_null(job.initial_hidden) else hidden
-            _pack_row(_packed(batch, job.packed_previous, direction, hidden) + offset, rows, source, count, hidden)
+            if starts_afresh(batch, sequence, time, direction == 1 or batch.reverse != 0):
+                count = 0
+            _pack_row(job, _packed(job, job.packed_previous, direction, hidden), used, source, count, hidden, spare)
             if batch.projects:
                 source = batch.saved + ((direction * rows + used) * batch.saved_size + SAVED_BLOCKS * batch.padded)
-                packed = _packed(batch, job.packed_unprojected, direction, batch.units)
-                _pack_row(packed + offset, rows, source, batch.units, batch.units)
+                packed = _packed(job, job.packed_unprojected, direction, batch.units)
+                _pack_row(job, packed, used, source, batch.units, batch.units, spare)
 
 
 @inline
@@ -113,7 +130,7 @@ def _weight_gradients(job: Gradients, task: int, scratch: Pointer) -> None:
     if is_second:
         dz, first = dz + columns, first - (columns + BLOCK_ROWS - 1) // BLOCK_ROWS * BLOCK_ROWS
     if not (is_second and batch.projects):
-        previous, has_x = _packed(batch, job.packed_previous, direction, hidden), is_second or not batch.two_dz
+        previous, has_x = _packed(job, job.packed_previous, direction, hidden), is_second or not batch.two_dz
         factors = (
             Factor(job.packed_x, batch.inputs * has_x, result + direction * gates * batch.inputs),
             Factor(
@@ -122,7 +139,7 @@ def _weight_gradients(job: Gradients, task: int, scratch: Pointer) -> None:
         )
     else:
         result = result + (directions * gates * (batch.inputs + hidden) + direction * hidden * units)
-        unprojected = _packed(batch, job.packed_unprojected, direction, units)
+        unprojected = _packed(job, job.packed_unprojected, direction, units)
         factors = Factor(unprojected, units, result), Factor(unprojected, 0, result)
         columns = padded = units = hidden
     count, left = min(BLOCK_ROWS, columns - first), scratch
@@ -131,6 +148,14 @@ def _weight_gradients(job: Gradients, task: int, scratch: Pointer) -> None:
     clear(sums.start, count * sums.stride)
     for start in range(span.start, span.stop, BLOCK_DEPTH):
         depth = min(BLOCK_DEPTH, span.stop - start)
+        if is_paired(job.input_weights):
+            spare, size = row(sums, BLOCK_ROWS), _panel_size(job)
+            paired.round_columns(spare, dz + (start * job.deltas.dz_stride + first), job.deltas.dz_stride, count, depth)
+            for index, factor in enumerate(factors):
+                to, right = sums.start + index * second_column, factor.packed + start // 2 * PANEL
+                panels, uses_amx = panels_for(factor.width), job.input_weights.uses_amx
+                paired.add_product(to, sums.stride, spare, count, depth, right, size, panels, uses_amx)
+            continue
         for k in range(depth):
             fetch_ahead(dz + ((start + k + 8) * job.deltas.dz_stride + first), count)
             copy(left + k * BLOCK_ROWS, dz + ((start + k) * job.deltas.dz_stride + first), count)

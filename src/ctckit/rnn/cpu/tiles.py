@@ -10,7 +10,7 @@ from typing import NamedTuple
 from ctckit.rnn.cells.common import Cells
 from ctckit.runtime.compiler import Pointer
 from ctckit.runtime.cpu.crew import BOARD_WORDS, Crew
-from ctckit.runtime.cpu.kernel import Int64s, Kernel, Reals, inline, noinline
+from ctckit.runtime.cpu.kernel import Bytes, Int64s, Kernel, Reals, inline, noinline
 from ctckit.runtime.cpu.memory import clear, is_null, load_first, prefetch_for_later, store, store_first
 from ctckit.runtime.target import LANES
 
@@ -33,6 +33,7 @@ class Batch(NamedTuple):
     directions: int
     reverse: int
     lengths: Int64s
+    resets: Bytes  # (T, B), or null
     order: Int64s  # sequences, longest first
     row_starts: Int64s  # (B + 1,): where each sequence's steps begin, when all lie end to end
     saved: Reals  # (D, rows, saved_size): the cell's values, the old c, and h before any projection; null for inference
@@ -112,6 +113,25 @@ def locate(batch: Batch, tile: Tile, slot: int, step: int) -> tuple[int, int]:
     sequence = sequence_in(tile, slot)
     time = batch.lengths[sequence] - 1 - step if tile.backwards else step
     return batch.row_starts[sequence] + time, time * batch.sequences + sequence
+
+
+@inline
+def starts_afresh(batch: Batch, sequence: int, time: int, backwards: bool) -> bool:
+    """Says whether that direction reads a frame in use from a zero state."""
+    begun = time + backwards  # running backwards, a sequence is entered from the one that begins after it
+    if is_null(batch.resets) or not 0 <= time <= begun < batch.lengths[sequence]:
+        return False
+    return batch.resets[begun * batch.sequences + sequence] != 0
+
+
+@inline
+def is_fresh_step(batch: Batch, tile: Tile, slot: int, step: int) -> bool:
+    if is_null(batch.resets):
+        return False
+    sequence = sequence_in(tile, slot)
+    return starts_afresh(
+        batch, sequence, batch.lengths[sequence] - 1 - step if tile.backwards else step, tile.backwards
+    )
 
 
 @inline

@@ -5,16 +5,20 @@ They are never kept packed between calls, since nothing tells when a parameter h
 
 from typing import NamedTuple
 
+from ctckit.rnn.cpu import paired
 from ctckit.rnn.layer import DIRECTION_PREFIXES, Layer
 from ctckit.runtime.arrays import FLOAT_BYTES
 from ctckit.runtime.compiler import Pointer
+from ctckit.runtime.cpu import amx
 from ctckit.runtime.cpu.gemm import PANEL, multiply, panels_for
 from ctckit.runtime.cpu.kernel import Kernel, Reals, inline, noinline
-from ctckit.runtime.cpu.memory import is_null, load_first, prefetch, store, transpose
-from ctckit.runtime.sizes import Int, Job, ceil_div, round_up
+from ctckit.runtime.cpu.memory import as_bfloat16, is_null, load_first, prefetch, splat, store, transpose
+from ctckit.runtime.cpu.simd import is_double
+from ctckit.runtime.sizes import Int, Job, ceil_div, round_up, smaller
 from ctckit.runtime.steps import Steps
 from ctckit.runtime.target import LANES
 
+CACHED_BYTES = 1 << 19  # of weights that stay in a core's own cache
 _MOST_USES_UNPACKED = 2
 _ROWS_AHEAD = 16
 
@@ -36,6 +40,8 @@ class Operand(NamedTuple):
     panels: int
     panel_size: int
     packed: Reals  # (D, panels, panel_size), or null
+    is_paired: int  # if so the sources are bfloat16, and a panel holds pairs of them
+    uses_amx: int
 
 
 def prepare(steps: Steps, job: Job, layer: Layer, kind: str, transposed: bool, uses: Int) -> dict[str, Int]:
@@ -44,12 +50,25 @@ def prepare(steps: Steps, job: Job, layer: Layer, kind: str, transposed: bool, u
     padded = blocks * round_up(height // blocks, LANES)
     depth, columns = (width, padded) if transposed else (padded, width)
     panels, panel_size = ceil_div(columns, PANEL), round_up(depth, LANES) * PANEL
+    in_pairs = layer.settings.has_half_matrices
+    if in_pairs:
+        panel_size = round_up(depth, paired.DEPTH_GRAIN) // 2 * PANEL
     tasks = layer.directions * panels * (uses > _MOST_USES_UNPACKED) * (depth > 0)
     packed = steps.scratch({"": tasks * panel_size * FLOAT_BYTES[layer.dtype]})[""] * (tasks > 0)
     fields = job[kind], job[DIRECTION_PREFIXES[1] + kind], blocks, height // blocks, width, transposed
-    operand = Operand(*fields, depth, panels, panel_size, packed)._asdict()
-    pack_weights.launch(steps, layer.dtype, tasks, job["workers"], operand)
+    operand = Operand(*fields, depth, panels, panel_size, packed, in_pairs, in_pairs and amx.is_usable())._asdict()
+    # Weights that one core's cache holds are best packed by the one thread that will read them.
+    is_small = layer.directions * panels * panel_size * FLOAT_BYTES[layer.dtype] <= CACHED_BYTES
+    workers = smaller(job["workers"], job["members"]) if is_small else job["workers"]
+    pack_weights.launch(steps, layer.dtype, tasks, workers, operand)
+    operand["spare_size"] = panel_size + in_pairs * paired.room_for(depth)
     return {f"{kind}.{name}": value for name, value in operand.items()}
+
+
+@inline
+def is_paired(weights: Operand) -> bool:
+    """It is a constant in float64, whose kernels then lack the code."""
+    return not is_double(splat(weights.source, 0)) and weights.is_paired != 0
 
 
 @noinline
@@ -60,8 +79,37 @@ def pack_columns(packed: Pointer, row: Pointer, count: int) -> None:
 
 
 @noinline
+def _pack_pairs(weights: Operand, source: Pointer, panel: int, packed: Pointer) -> None:
+    rows, width = weights.rows, weights.width
+    if weights.transposed:
+        for column in range(0, PANEL, LANES):
+            vector, block = divmod((panel * PANEL + column) // LANES, weights.blocks)
+            first = min(vector * LANES, rows - 1)
+            start = source + (block * rows + first) * width
+            following = start + (rows if block + 1 < weights.blocks else LANES - block * rows) * width
+            for pair in range(0, paired.pairs_in(width), LANES):
+                for line in range(0, 2 * LANES * LANES, 32):
+                    prefetch(following + (2 * pair * LANES + line))
+                square = packed + (pair * PANEL + column)
+                paired.pack_square(square, start + 2 * pair, width, rows - first, width - 2 * pair)
+        return
+    padded, count = weights.depth // weights.blocks, width - panel * PANEL
+    for pair in range(paired.pairs_in(weights.depth)):
+        block, row = divmod(2 * pair, padded)
+        start = source + ((block * rows + row) * width + panel * PANEL)
+        for line in range(0, PANEL, 32):
+            prefetch(start + (_ROWS_AHEAD * width + line))
+            prefetch(start + ((_ROWS_AHEAD + 1) * width + line))
+        left = rows - row if block < weights.blocks else 0
+        paired.pack_two_rows(packed + pair * PANEL, start, count * (left > 0), start + width, count * (left > 1))
+
+
+@noinline
 def _pack(weights: Operand, direction: int, panel: int, packed: Pointer) -> None:
     source, rows, width = weights.second_source if direction else weights.source, weights.rows, weights.width
+    if is_paired(weights):
+        _pack_pairs(weights, as_bfloat16(source), panel, paired.words_of(packed))
+        return
     if weights.transposed:
         for column in range(0, PANEL, LANES):
             vector, block = divmod((panel * PANEL + column) // LANES, weights.blocks)
@@ -98,13 +146,33 @@ def row(rows: Rows, index: int) -> Pointer:
 
 
 @noinline
+def _add_paired_product(
+    result: Rows, left: Rows, count: int, weights: Operand, direction: int, panels: range, spare: Pointer
+) -> None:
+    size, depth, is_packed = weights.panel_size, weights.depth, not is_null(weights.packed)
+    at_once, rounded = max(len(panels), 1) if is_packed else 1, spare + size
+    for top in range(0, count, paired.MOST_ROWS):
+        rows = min(count - top, paired.MOST_ROWS)
+        paired.round_rows(rounded, row(left, top), left.stride, rows, depth)
+        for panel in range(panels.start, panels.stop, at_once):
+            right = weights.packed + (direction * weights.panels + panel) * size if is_packed else spare
+            if not is_packed:
+                _pack(weights, direction, panel, spare)
+            to = row(result, top) + panel * PANEL
+            paired.add_product(to, result.stride, rounded, rows, depth, right, size, at_once, weights.uses_amx)
+
+
+@noinline
 def add_product(
     result: Rows, left: Rows, count: int, weights: Operand, direction: int, first: int, last: int, spare: Pointer
 ) -> None:
-    """result += left @ weights, in `count` rows and whole panels of columns. `spare` has room for a panel."""
+    """result += left @ weights, in `count` rows and whole panels of columns. `spare` has `spare_size` reals."""
     first, last = first // PANEL, panels_for(last)
     size, is_packed = weights.panel_size, not is_null(weights.packed)
     at_once = max(last - first, 1) if is_packed else 1
+    if is_paired(weights):
+        _add_paired_product(result, left, count * (first < last), weights, direction, range(first, last), spare)
+        return
     for panel in range(first, last if count else first, at_once):
         right = weights.packed + (direction * weights.panels + panel) * size if is_packed else spare
         if not is_packed:

@@ -25,6 +25,7 @@ def program(name: str, cell: Cell) -> Program:
 
 def constants(dtype: str, units: int, directions: int, peepholes: bool, settings: Settings) -> Constants:
     named = {"dtype": dtype, "units": units, "directions": directions, "peepholes": peepholes}
+    named["resets"] = settings.has_resets
     named |= settings.activations._asdict() | dict(zip(Cell._fields[1:], settings.cell[1:], strict=True))
     return tuple((name.upper(), value) for name, value in named.items())
 
@@ -219,6 +220,16 @@ class Backward(_Pass):
             rows = where(many, 0, rows)
         self.multiply(result, dz.T, x, (gates, width, rows), add=add)
 
+    def _carried_states(self) -> Job:
+        """Returns copies of the output and the initial h, with zeros where a reset keeps them from the next step."""
+        job, row_bytes = self.job, self.layer.directions * self.layer.hidden * self.size
+        copies = self.steps.scratch({"output": self.rows * row_bytes, "initial_hidden": job["sequences"] * row_bytes})
+        job = job | {"carried_output": copies["output"], "carried_initial": copies["initial_hidden"]}
+        rows = (self.rows + job["sequences"]) * self.layer.directions
+        launch = Launch("carry_states", ceil_div(rows * WARP, _TOTALS_THREADS), _TOTALS_THREADS)
+        self.launch("totals", job | {"projection": self.layer.projection}, launch)
+        return copies
+
     def _weight_gradients(self, has_dx: bool) -> None:
         job, layer, is_ragged = self.job, self.layer, self.job["ragged"]
         inputs, hidden, gates, from_state = layer.inputs, layer.hidden, layer.gates, job["initial_hidden"] > 0
@@ -231,15 +242,16 @@ class Backward(_Pass):
                 self.copy_x_masked(masked)
             dz, x = self.by_step(job["dz"], gates), Matrix(where(is_ragged, masked, job["x"]), inputs)
             self._sum_over_rows(job["d_input_weights"], dz, x, layer.directions * gates, inputs, self.rows)
+        carried = self._carried_states() if layer.settings.has_resets else job
         with self.steps.when(job["steps"] * from_state):
-            dz, initial = self.by_state(job["step_dz"], gates).T, self.by_state(job["initial_hidden"], hidden)
+            dz, initial = self.by_state(job["step_dz"], gates).T, self.by_state(carried["initial_hidden"], hidden)
             result = Matrix(job["d_hidden_weights"], hidden, batch_stride=gates * hidden)
             self.multiply_each(result, dz, initial, (gates, hidden, job["sequences"]))
         for direction, prefix in enumerate(DIRECTION_PREFIXES[: layer.directions]):
             # A step starts from its neighbour's output. At the edge of the padding one of the two factors is 0.
             backwards = int(direction == 1 or layer.settings.reverse)
             dz = self.by_step(job["hidden_dz"], gates, direction, 1 - backwards)
-            previous = self.by_step(job["output"], hidden, direction, backwards)
+            previous = self.by_step(carried["output"], hidden, direction, backwards)
             address, rows = job[f"d_{prefix}hidden_weights"], self.rows - job["sequences"]
             self._sum_over_rows(address, dz, previous, gates, hidden, rows, add=from_state)
         if layer.projection:

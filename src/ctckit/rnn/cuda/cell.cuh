@@ -6,6 +6,9 @@
 //   retreat   takes those values back, writes SUMMED_ROWS gradients, and returns the old c's. They are those of
 //             W_ih x, then of W_hh h if TWO_DZ, and then of the peepholes.
 // Unless TWO_STATES, c starts as h does, and its gradient ends as a part of h's.
+//
+// A *fresh* step follows a reset. Its W_hh h is worked out like any other and then replaced by zeros, so that the
+// exchange need not know of resets. Backwards, the same is done to the gradients that it would pass on.
 #pragma once
 #include CELL_FILE
 #include "rnn/cuda/job.cuh"
@@ -36,6 +39,7 @@ struct Columns {
   Score *gates, *saved, *output, *dz, *hidden_dz;
   const Score* d_output;
   Real* cells;
+  const bool* resets;
 
   DEVICE Columns(const Job& job, int unit)
       : gates(job.gates + unit),
@@ -44,7 +48,8 @@ struct Columns {
         dz(job.dz + unit),
         hidden_dz(job.hidden_dz + unit),
         d_output(job.d_output + unit),
-        cells(job.cells + unit) {}
+        cells(job.cells + unit),
+        resets(job.resets) {}
 };
 
 template <int BLOCKS_A_ROW = 1, class T>
@@ -70,6 +75,11 @@ struct Place {
 
   DEVICE bool active(int step) const { return (unsigned)step < (unsigned)length; }
   DEVICE int row(int step) const { return first_row + step * row_stride; }
+  // Running backwards, a step is entered from the frame after it, where the next sequence begins.
+  DEVICE bool follows_reset(const bool* resets, int step) const {
+    int step_of_reset = step - (row_stride < 0);
+    return RESETS && active(step) && step_of_reset >= 0 && resets[(unsigned)row(step_of_reset) / DIRECTIONS];
+  }
   DEVICE int row_of_frame(const Job& job, int frame) const {
     return (frame * (int)job.sequences + sequence) * DIRECTIONS + direction;
   }
@@ -85,9 +95,11 @@ struct Place {
 struct ForwardCell : Place {
   Real h, c, old_c, activated[SAVED_GATES];
   Score projected[GATES];  // left as it was loaded, so that nothing waits for it before it is needed
+  bool is_fresh;
 
   DEVICE void load_state(const Job& job) {
-    h = state(job, job.initial_hidden);
+    is_fresh = follows_reset(job.resets, 0);
+    h = is_fresh ? 0 : state(job, job.initial_hidden);
     c = TWO_STATES ? state(job, job.initial_cell) : h;
   }
 
@@ -96,10 +108,14 @@ struct ForwardCell : Place {
 #pragma unroll
     for (int gate = 0; gate < GATES; gate++)
       if (active(step)) projected[gate] = gates[gate * UNITS];
+    is_fresh = follows_reset(columns.resets, step);
   }
 
   DEVICE void advance(int step, const Unit& own, const Real* input, const Real* recurrent) {
-    Real new_c = old_c = c, new_h = own.advance(input, recurrent, new_c, activated);
+    Real from_h[GATES];
+#pragma unroll
+    for (int gate = 0; gate < GATES; gate++) from_h[gate] = RESETS && is_fresh ? 0 : recurrent[gate];
+    Real new_c = old_c = RESETS && is_fresh ? 0 : c, new_h = own.advance(input, from_h, new_c, activated);
     if (active(step)) c = new_c, h = new_h;
   }
 
@@ -138,10 +154,12 @@ struct BackwardCell : Place {
   Real dh, dc, old_c, dz[SUMMED_ROWS];                            // dh leaves out the output's own gradient
   Either<sizeof(Score) == 2, uint2, SavedGates>::Type activated;  // halves stay packed until they are needed
   Score d_output;
+  bool is_fresh, was_fresh;  // of the step that is loaded, and of the one that dz is of
 
   DEVICE void load(const Columns& columns, int step, bool has_output = true) {
     const Score *saved = in_row<SAVED_GATES>(columns.saved, row(step)), *upstream = in_row(columns.d_output, row(step));
     const Real* cell = in_row(columns.cells, row(step));
+    is_fresh = follows_reset(columns.resets, step);
     if (!active(step)) return;
     using Packed = decltype(activated);
     if (SAVES_VECTORS) activated = *(const Packed*)saved;
@@ -155,7 +173,8 @@ struct BackwardCell : Place {
     SavedGates all = bit_cast<SavedGates>(activated);
     Real saved[] = {widen(all.gate[0]), widen(all.gate[1]), widen(all.gate[2]), widen(all.gate[3])};
     Real d_old = own.retreat(saved, old_c, dh + widen(d_output), dc, dz);
-    if (active(step)) dc = d_old;
+    was_fresh = RESETS && is_fresh;
+    if (active(step)) dc = was_fresh ? 0 : d_old;
 #pragma unroll
     for (int part = 0; part < CHANGING_ROWS; part++) dz[part] = active(step) ? dz[part] : 0, sums[part] += dz[part];
   }
@@ -173,7 +192,8 @@ struct BackwardCell : Place {
 
   DEVICE void store_step_dz(const Job& job) const {
 #pragma unroll
-    for (int gate = 0; gate < GATES; gate++) job.step_dz[state_index(job, GATES) + gate * UNITS] = narrow(hidden_dz(gate));
+    for (int gate = 0; gate < GATES; gate++)
+      job.step_dz[state_index(job, GATES) + gate * UNITS] = narrow(RESETS && was_fresh ? 0 : hidden_dz(gate));
   }
 
   // For when dz is 0.

@@ -129,7 +129,9 @@ DEVICE unsigned marked_operand(Real h, int round) {
 // For a sequence's initial h, which may be of any size.
 DEVICE Scale initial_scale(const Job& job, const Place& place) {
   unsigned largest = magnitude(1);
-  if (IS_SCALED && job.initial_hidden != nullptr && place.sequence < job.sequences) {
+  bool has_state = job.initial_hidden != nullptr && place.sequence < job.sequences;
+  if (RESETS && has_state && place.row_stride > 0 && job.steps > 0) has_state = !job.resets[place.sequence];
+  if (IS_SCALED && has_state) {
     const Score* state = job.initial_hidden + place.state_index(job) - place.unit;
 #pragma unroll 16
     for (int unit = threadIdx.x % 16; unit < UNITS; unit += 16) largest = max(largest, magnitude(widen(state[unit])));
@@ -397,7 +399,7 @@ RESIDENT_KERNEL(THREADS) recurrence(const GRID_CONSTANT Job job) {
       float even = parts[0], odd = PARTS > 1 ? parts[4 * SHARE_VECTORS] : 0;
 #pragma unroll
       for (int part = 2; part < PARTS; part++) (part % 2 ? odd : even) += parts[4 * part * SHARE_VECTORS];
-      if (cells[i].active(step)) cells[i].dh = even + odd;
+      if (cells[i].active(step)) cells[i].dh = RESETS && cells[i].was_fresh ? 0 : even + odd;
     }
   }
 #pragma unroll

@@ -1,5 +1,8 @@
-// Adds the sequences' sums up into the gradients of the biases and peepholes, in a fixed order.
-// A block owns 32 columns, and each of its warps every eighth sequence. One barrier comes before the last sum.
+// What the gradients of the parameters need besides cuBLAS's products.
+//
+// add_up         adds the sequences' sums up for the biases and peepholes, in a fixed order. A block owns 32 columns,
+//                and each of its warps every eighth sequence. One barrier comes before the last sum.
+// carry_states   copies each h that a step may have started from, or zeros if a reset came between. A warp owns a row.
 #include "rnn/cuda/job.cuh"
 
 constexpr int WARPS = 8, COLUMNS = DIRECTIONS * SUMMED_ROWS * UNITS;
@@ -21,4 +24,25 @@ KERNEL(32 * WARPS) add_up(const GRID_CONSTANT Job job) {
   Score* vectors = job.d_vectors + column / (SUMMED_ROWS * UNITS) * (SUMMED_ROWS + COPIED) * UNITS;
   vectors[COPIED * UNITS + index] = narrow(total);
   if (index < COPIED * UNITS) vectors[index] = narrow(total);
+}
+
+KERNEL(32 * WARPS) carry_states(const GRID_CONSTANT Job job) {
+  i64 row = (i64)blockIdx.x * WARPS + threadIdx.x / 32, output_rows = job.steps * job.sequences * DIRECTIONS;
+  i64 state = row - output_rows, width = job.projection ? job.projection : UNITS;
+  bool is_initial = state >= 0;
+  if (is_initial && (state >= DIRECTIONS * job.sequences || job.initial_hidden == nullptr || job.steps == 0)) return;
+  bool backwards = job.reverse || (is_initial ? state / job.sequences : row % DIRECTIONS) == 1;
+  // The reset that stands between this state and the step that would read it.
+  i64 reset = is_initial ? state % job.sequences : row / DIRECTIONS + (backwards ? 0 : job.sequences);
+  bool is_dropped = !(is_initial && backwards) && reset < job.steps * job.sequences && job.resets[reset];
+  const Score* from = is_initial ? job.initial_hidden + state * width : job.output + row * width;
+  Score* to = is_initial ? job.carried_initial + state * width : job.carried_output + row * width;
+  if (width * sizeof(Score) % 16 == 0 && (u64)from % 16 == 0) {
+#pragma unroll 4
+    for (int at = threadIdx.x % 32; at < width * sizeof(Score) / 16; at += 32)
+      ((uint4*)to)[at] = is_dropped ? uint4{} : ((const uint4*)from)[at];
+    return;
+  }
+#pragma unroll 4
+  for (int at = threadIdx.x % 32; at < width; at += 32) to[at] = is_dropped ? narrow(0) : from[at];
 }

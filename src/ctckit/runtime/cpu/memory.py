@@ -249,6 +249,12 @@ def as_words(_: Context, pointer: PointerType) -> Intrinsic:
 
 
 @intrinsic
+def as_float32(_: Context, pointer: PointerType) -> Intrinsic:
+    """The same memory as float32."""
+    return _recast(pointer, "float32")
+
+
+@intrinsic
 def as_bfloat16(_: Context, pointer: PointerType) -> Intrinsic:
     """The same memory as bfloat16."""
     return _recast(pointer, "bfloat16")

@@ -46,7 +46,7 @@ def _by_line(job: Packing, first_line: int, first_pair: int, square: Pointer, st
 
 
 @inline
-def _rounded_bits(values: Vector, spare: Pointer) -> Vector:
+def rounded_bits(values: Vector, spare: Pointer) -> Vector:
     """Returns bfloat16's bits in the upper half of each word."""
     store(as_bfloat16(spare), values)
     return bits_of(load(as_bfloat16(spare)))
@@ -58,8 +58,8 @@ def _by_pair(job: Packing, first_line: int, first_pair: int, square: Pointer, st
     for pair in range(LANES):
         k, count = 2 * (first_pair + pair), job.lines - first_line
         row = job.source + (k * job.depth_stride + first_line)
-        even = _rounded_bits(_read(row, count if k < job.depth else 0), spare)
-        odd = _rounded_bits(_read(row + job.depth_stride, count if k + 1 < job.depth else 0), spare)
+        even = rounded_bits(_read(row, count if k < job.depth else 0), spare)
+        odd = rounded_bits(_read(row + job.depth_stride, count if k + 1 < job.depth else 0), spare)
         store(square + pair * stride, odd + (even >> 16))
 
 

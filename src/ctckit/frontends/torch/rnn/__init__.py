@@ -14,35 +14,35 @@ from ctckit.frontends.torch.devices import DTYPES, NAMES, device_of, runs_on_gpu
 from ctckit.frontends.torch.gate import Context
 from ctckit.frontends.torch.operators import as_tensor
 from ctckit.frontends.torch.rnn import definition, layered, onnx, registered
-from ctckit.frontends.torch.rnn.registered import addresses_of, allows_tf32, begin, by_input
+from ctckit.frontends.torch.rnn.registered import addresses_of, allows_tf32, begin, by_input, keeps_half_matrices
 from ctckit.rnn import plan
 from ctckit.rnn.cuda import tiers
-from ctckit.rnn.layer import Form, Inputs, Settings, Stack, Wanted
+from ctckit.rnn.layer import MATRICES, Bounds, Form, Inputs, Settings, Stack, Wanted
 from ctckit.rnn.plan import Results
 from ctckit.runtime import checks
-from ctckit.runtime.arrays import Integers, real_dtype
+from ctckit.runtime.arrays import real_dtype
 
 Tensors = Sequence[Any]  # as `Form` lists them; a state may be None
 _MOST_CALLS = 256
 _calls: dict[Hashable, plan.Call] = {}  # that have no lengths and needed no casts, by all that their checks looked at
 
 
-def run_stack(given: Tensors, lengths: Integers, form: Form) -> Tensors:
+def run_stack(given: Tensors, bounds: Bounds, form: Form) -> Tensors:
     """The output, the final h, and c or None, in the dtype of x. A direct call is one node of autograd's."""
     key = None
-    if lengths is None and (addresses := gate.dense_addresses(given)):
+    if bounds.lengths is None and bounds.resets is None and (addresses := gate.dense_addresses(given)):
         kinds = [None if each is None else (each.shape, each.dtype, each.device) for each in given]
         key = form, allows_tf32(form), tiers.overrides(), device_of(given[0]), *kinds
         if (known := _calls.get(key)) is not None:
             return _directly(known, given, addresses)
     if gate.is_exported():
-        return layered.run(onnx.run_layer, given, as_tensor("lengths", lengths), form)
-    tensors = _as_kernels_take(given)
+        return layered.run(onnx.run_layer, given, bounds, form)
+    tensors = _as_kernels_take(given, form)
     lacks_biases = any(parameter is None for parameter in tensors[3:])  # a module's can be removed
-    if not gate.is_direct(*tensors):
-        results = layered.run(_indirectly, tensors, lengths, form)
-    elif lacks_biases or (call := begin(tensors, lengths, form)).folding_pays():
-        results = layered.run(_as_stack, tensors, lengths, form)
+    if not gate.is_direct(*tensors, bounds.resets):
+        results = layered.run(_indirectly, tensors, bounds, form)
+    elif lacks_biases or (call := begin(tensors, bounds, form)).folding_pays():
+        results = layered.run(_as_stack, tensors, bounds, form)
     else:
         results = _directly(call, tensors := _dense(tensors), addresses_of(tensors))
         if key is not None and all(map(operator.is_, tensors, given)):
@@ -55,36 +55,42 @@ def run_stack(given: Tensors, lengths: Integers, form: Form) -> Tensors:
 
 def layer_on_gates(tensors: Tensors, lengths: np.ndarray, form: Form) -> tuple[plan.Call, Results]:
     """Inside `gate.directly`, on tensors as the kernels take them. The saved bytes are viewed as reals."""
-    call, tensors = begin(tensors, lengths, form), _dense(tensors)
+    call, tensors = begin(tensors, Bounds(lengths), form), _dense(tensors)
     results = Results(*_direct_stack(*tensors, (call, addresses_of(tensors))))
     saved = results.saved.view(DTYPES[real_dtype(call.stack.dtype)])
     return call, results._replace(final_cell=results.final_cell.detach(), saved=saved)
 
 
-def _as_kernels_take(tensors: Tensors) -> Tensors:
-    """The CPU computes halves in float32, and the cell state is never a half."""
+def _as_kernels_take(tensors: Tensors, form: Form) -> Tensors:
+    """The CPU computes halves in float32, but for the products that it can do in bfloat16. c is never a half."""
     x = tensors[0]
     real, device = torch.float64 if x.dtype == torch.float64 else torch.float32, x.device
     dtypes = [x.dtype if x.dtype == real or runs_on_gpu(x) else real] * len(tensors)
     dtypes[2] = real
+    if keeps_half_matrices(x, x.dtype) or (
+        real == x.dtype == torch.float32 and keeps_half_matrices(x, tensors[4].dtype)
+    ):
+        kinds = itertools.cycle(form.kinds)
+        dtypes[3:] = [torch.bfloat16 if next(kinds) in MATRICES else real for _ in tensors[3:]]
     pairs = zip(tensors, dtypes, strict=True)
     return [t if t is None or (t.dtype == dtype and t.device == device) else t.to(device, dtype) for t, dtype in pairs]
 
 
-def _as_stack(inputs: Inputs, lengths: Integers, settings: Settings) -> Sequence[Tensor]:
+def _as_stack(inputs: Inputs, bounds: Bounds, settings: Settings) -> Sequence[Tensor]:
     tensors, form = inputs.as_stack(settings)
-    return run_stack(tensors, lengths, form)
+    return run_stack(tensors, bounds, form)
 
 
-def _indirectly(inputs: Inputs, lengths: Integers, settings: Settings) -> Sequence[Tensor]:
+def _indirectly(inputs: Inputs, bounds: Bounds, settings: Settings) -> Sequence[Tensor]:
     if not internals.in_forward_mode():
-        inputs = Inputs(*_as_kernels_take(inputs))  # autocast may have narrowed a folded projection
-        return registered.forward(inputs, as_tensor("lengths", lengths), settings, operators.saves(*inputs))[:3]
+        bounds = bounds._replace(lengths=as_tensor("lengths", bounds.lengths))
+        return registered.forward(inputs, bounds, settings, operators.saves(*inputs))[:3]
     (tensors, form), x = inputs.as_stack(settings), inputs.x
     Stack.of(tensors, NAMES[x.dtype], form, cached=False)
-    if not isinstance(lengths, Tensor):
-        lengths = checks.sequence_lengths("lengths", lengths, x.shape[1], x.shape[0], unit="steps")
-    return definition.run_layer(inputs, as_tensor("lengths", lengths), settings)
+    if not isinstance(bounds.lengths, Tensor):
+        lengths = checks.sequence_lengths("lengths", bounds.lengths, x.shape[1], x.shape[0], unit="steps")
+        bounds = bounds._replace(lengths=lengths)
+    return definition.run_layer(inputs, bounds, settings)
 
 
 def _dense(tensors: Tensors) -> Tensors:
@@ -104,7 +110,7 @@ class _Direct(torch.autograd.Function):
         ctx.call, results = call, call.forward(addresses, True)
         # On the CPU, most of torch's layers let their caller change the output in place.
         output = results.output.clone() if results.output.is_cpu else results.output
-        ctx.save_for_backward(*tensors, output, results.saved, *operators.watched([call.lengths]))
+        ctx.save_for_backward(*tensors, output, results.saved, *operators.watched(call.bounds))
         ctx.set_materialize_grads(False)
         return tuple(results)
 
@@ -127,7 +133,7 @@ def _through_operators(call: plan.Call, tensors: Tensors, needs: Sequence[bool],
     with torch.enable_grad():
         # A view for each, since one tensor may be given twice, or be computed from another.
         tensors = [each.view_as(each) if needed else each for each, needed in zip(tensors, needs, strict=True)]
-        results = layered.run(_indirectly, tensors, call.lengths, call.stack.form)
+        results = layered.run(_indirectly, tensors, call.bounds, call.stack.form)
         used, weights = zip(*[pair for pair in zip(results, upstream, strict=True) if pair[1] is not None], strict=True)
         found = iter(torch.autograd.grad(used, list(itertools.compress(tensors, needs)), weights, create_graph=again))
     return [next(found) if needed else None for needed in needs]

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from ctckit.frontends.torch.operators import as_tensor
 from ctckit.rnn.layer import (
     CLAMPED_SIGMOID,
     GRU,
@@ -16,6 +17,7 @@ from ctckit.rnn.layer import (
     RELU,
     SIGMOID,
     TANH,
+    Bounds,
     Cell,
     Inputs,
     Settings,
@@ -50,8 +52,9 @@ def _gru(z: Tensor, hidden_z: Tensor, c: Tensor, *_: object) -> tuple[Tensor, ..
 _STEPS: dict[Cell, Callable[..., tuple[Tensor, ...]]] = {LSTM: _lstm, GRU: _gru}  # each returns h and c
 
 
-def run_layer(inputs: Inputs, lengths: Tensor | None, settings: Settings) -> tuple[Any, ...]:
+def run_layer(inputs: Inputs, bounds: Bounds, settings: Settings) -> tuple[Any, ...]:
     """A length out of range makes its sequence NaN, as on the GPU."""
+    lengths, resets = as_tensor("lengths", bounds.lengths), bounds.resets
     dtype, (steps, sequences, _) = inputs.x.dtype, inputs.x.shape
     inputs = Inputs(*[None if each is None else each.to(torch.promote_types(dtype, torch.float32)) for each in inputs])
     counts = (torch.tensor(steps) if lengths is None else lengths).to(inputs.x.device).reshape(-1, 1)
@@ -64,7 +67,11 @@ def run_layer(inputs: Inputs, lengths: Tensor | None, settings: Settings) -> tup
         gates = gates if weights.input_bias is None else gates + weights.input_bias
         c = c if settings.cell.two_states else h
         outputs, by_step = [zeros] * steps, gates.unbind()
-        for step in reversed(range(steps)) if direction or settings.reverse else range(steps):
+        backwards = bool(direction or settings.reverse)
+        for step in reversed(range(steps)) if backwards else range(steps):
+            if resets is not None and step + backwards < steps:
+                is_fresh = resets[step + backwards, :, None] & in_use[step + backwards]
+                h, c = h.where(~is_fresh, 0), c.where(~is_fresh, 0)
             hidden_z = functional.linear(h, weights.hidden, weights.hidden_bias)
             new_h, new_c = _STEPS[settings.cell](by_step[step], hidden_z, c, weights.peepholes, settings)
             h, c, outputs[step] = (

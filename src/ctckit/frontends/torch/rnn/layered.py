@@ -8,13 +8,13 @@ from torch import Tensor
 from torch.nn import functional
 
 from ctckit.frontends.torch.operators import as_tensor
-from ctckit.rnn.layer import DIRECTION_PREFIXES, Form, Inputs, Settings
+from ctckit.rnn.layer import DIRECTION_PREFIXES, Bounds, Form, Inputs, Settings
 from ctckit.runtime.arrays import Integers
 
-RunLayer = Callable[[Inputs, Any, Settings], Sequence[Tensor]]
+RunLayer = Callable[[Inputs, Bounds, Settings], Sequence[Tensor]]
 
 
-def run(run_layer: RunLayer, tensors: Sequence[Any], lengths: Integers, form: Form) -> Sequence[Any]:
+def run(run_layer: RunLayer, tensors: Sequence[Any], bounds: Bounds, form: Form) -> Sequence[Any]:
     (x, *states), parameters, names = tensors[:3], tensors[3:], form.names
     if form.one_step:
         x, *states = (None if each is None else each[None] for each in (x, *states))
@@ -26,9 +26,9 @@ def run(run_layer: RunLayer, tensors: Sequence[Any], lengths: Integers, form: Fo
         projections = [named.pop(name) for name in names if name.endswith("projection")]
         inputs = Inputs(x, h, c, **named)
         if projections:
-            x, h, c = _folded(run_layer, inputs, projections, lengths, form.settings)
+            x, h, c = _folded(run_layer, inputs, projections, bounds, form.settings)
         else:
-            x, h, c = run_layer(inputs, lengths, form.settings)
+            x, h, c = run_layer(inputs, bounds, form.settings)
         hiddens.append(h)
         cells.append(c)
     if form.one_step:
@@ -44,26 +44,27 @@ def _counts(x: Tensor, lengths: Integers) -> Tensor:
 
 
 def _folded(
-    run_layer: RunLayer, inputs: Inputs, projections: list[Tensor], lengths: Integers, settings: Settings
+    run_layer: RunLayer, inputs: Inputs, projections: list[Tensor], bounds: Bounds, settings: Settings
 ) -> Sequence[Tensor]:
     """Multiplies the projection into the recurrent weights, which leaves a plain layer and one large product."""
     x, weights, changes = inputs.x, inputs.directions(), {}
+    lengths, projections = bounds.lengths, [projection.to(x.dtype) for projection in projections]
     for direction, own in enumerate(weights):
         prefix = DIRECTION_PREFIXES[direction]
-        changes[f"{prefix}hidden_weights"] = own.hidden @ projections[direction]
+        changes[f"{prefix}hidden_weights"] = (own.hidden.to(x.dtype) @ projections[direction]).to(own.input.dtype)
         if inputs.initial_hidden is not None:
             # No unprojected state gives h_0, so it enters as extra inputs at each direction's first step.
             first = _counts(x, lengths) - 1 if direction or settings.reverse else 0
             is_first = torch.arange(x.shape[0], device=x.device)[:, None, None] == first
+            if bounds.resets is not None and not (direction or settings.reverse):
+                is_first = is_first & ~bounds.resets[:, :, None]
             x = torch.cat([x, torch.where(is_first, inputs.initial_hidden[direction].to(x.dtype), 0)], 2)
             extra = [
                 own.hidden if other == direction else torch.zeros_like(own.hidden) for other in range(len(weights))
             ]
             changes[f"{prefix}input_weights"] = torch.cat([own.input, *extra], 1)
     zeros = None if inputs.initial_cell is None else torch.zeros_like(inputs.initial_cell, dtype=x.dtype)
-    output, h, c = run_layer(
-        Inputs(**inputs._asdict() | changes | {"x": x, "initial_hidden": zeros}), lengths, settings
-    )
+    output, h, c = run_layer(Inputs(**inputs._asdict() | changes | {"x": x, "initial_hidden": zeros}), bounds, settings)
     halves = output.chunk(len(weights), 2)
     output = torch.cat([functional.linear(half, p) for half, p in zip(halves, projections, strict=True)], 2)
     if lengths is not None:  # so that the gradient of the padding, which may be NaN, goes nowhere

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from ctckit.frontends.torch.gate import Context
+from ctckit.frontends.torch.operators import as_tensor
 from ctckit.frontends.torch.sequence import move
 from ctckit.rnn.layer import (
     GRU,
@@ -21,6 +22,7 @@ from ctckit.rnn.layer import (
     SIGMOID,
     TANH,
     Activations,
+    Bounds,
     Cell,
     Inputs,
     Settings,
@@ -55,8 +57,11 @@ Attributes = dict[str, Any]  # numbers, texts, and lists of either
 _ATTRIBUTE_KINDS = {str: "s", int: "i", float: "f"}
 
 
-def run_layer(given: Inputs, lengths: Tensor | None, settings: Settings) -> tuple[Any, ...]:
+def run_layer(given: Inputs, bounds: Bounds, settings: Settings) -> tuple[Any, ...]:
     """Returns the output, the final h, and c or None."""
+    if bounds.resets is not None:
+        raise NotImplementedError("ONNX's recurrent layers have no resets, so this call cannot be exported")
+    lengths = as_tensor("lengths", bounds.lengths)
     if lengths is None:
         output, hidden, *cell = _node(given, None, settings, slice(None))
         return _side_by_side(output), hidden, cell[0] if cell else None

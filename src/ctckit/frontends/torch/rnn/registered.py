@@ -13,9 +13,9 @@ from ctckit.frontends.torch.devices import NAMES, device_of, runs_on_gpu
 from ctckit.frontends.torch.gate import Context
 from ctckit.frontends.torch.rnn import definition
 from ctckit.rnn import plan
-from ctckit.rnn.layer import CELLS, Activations, Cell, Form, Inputs, Settings, Stack, Wanted
+from ctckit.rnn.layer import CELLS, Activations, Bounds, Cell, Form, Inputs, Settings, Stack, Wanted
 from ctckit.rnn.plan import Gradients, Results
-from ctckit.runtime.arrays import Integers, real_dtype
+from ctckit.runtime.arrays import real_dtype
 from ctckit.runtime.steps import Output
 
 INPUTS = len(Inputs._fields)
@@ -27,11 +27,16 @@ def allows_tf32(form: Form) -> bool:
     return internals.allows_tf32("rnn" if by_cudnn else "matmul")
 
 
-def begin(tensors: Sequence[Any], lengths: Integers, form: Form) -> plan.Call:
+def keeps_half_matrices(x: Tensor, dtype: torch.dtype) -> bool:
+    """Says whether the CPU multiplies the matrices of a layer of that dtype as they are."""
+    return plan.multiplies_halves_on_cpu(NAMES[dtype]) and not runs_on_gpu(x)
+
+
+def begin(tensors: Sequence[Any], bounds: Bounds, form: Form) -> plan.Call:
     device, settings = device_of(tensors[0]), form.settings
     if device.gpu is not None and settings.allow_tf32 is None and tensors[0].dtype == torch.float32:
         form = Form(*form[:2], Settings(*settings[:2], allows_tf32(form), settings.cell), form.one_step)
-    return plan.Call(device, tensors, lengths, form)
+    return plan.Call(device, tensors, bounds, form)
 
 
 def addresses_of(tensors: Sequence[Tensor | None]) -> list[int]:
@@ -55,25 +60,27 @@ def _by_name(inputs: Inputs, settings: Settings, needs: Inputs, found: Gradients
     return Inputs(*[named[name] if needed else None for name, needed in zip(Inputs._fields, needs, strict=True)])
 
 
-def forward(inputs: Inputs, lengths: Tensor | None, settings: Settings, save: bool) -> Results:
-    common, cell = (*inputs, lengths, *settings.activations, settings.reverse), settings.cell
-    output, h, c, saved = _LAYERS[cell.name](*common, save, settings.allow_tf32)
+def forward(inputs: Inputs, bounds: Bounds, settings: Settings, save: bool) -> Results:
+    common, cell = (*inputs, bounds.lengths, *settings.activations, settings.reverse), settings.cell
+    output, h, c, saved = _LAYERS[cell.name](*common, save, settings.allow_tf32, bounds.resets)
     return Results(output, h, c if cell.two_states else None, saved)
 
 
 def _call_backward(
-    inputs: Inputs, lengths: Tensor | None, settings: Settings, results: Results, upstream: Results, wanted: Wanted
+    inputs: Inputs, bounds: Bounds, settings: Settings, results: Results, upstream: Results, wanted: Wanted
 ) -> Gradients:
-    common = *inputs, lengths, *settings.activations, settings.reverse
+    common = *inputs, bounds.lengths, *settings.activations, settings.reverse
     operator, dc = _GRADIENTS[settings.cell.name], upstream.final_cell if settings.cell.two_states else None
-    return Gradients(*operator(*upstream[:2], dc, results.output, results.saved, *common, *wanted, settings.allow_tf32))
+    ending = *wanted, settings.allow_tf32, bounds.resets
+    return Gradients(*operator(*upstream[:2], dc, results.output, results.saved, *common, *ending))
 
 
-def _parsed(cell: Cell, arguments: Sequence[Any], flags: int) -> tuple[Inputs, Tensor | None, Settings, Sequence[bool]]:
-    """_ARGUMENTS, then so many flags, and then `allow_tf32` unless it is the default."""
+def _parsed(cell: Cell, arguments: Sequence[Any], flags: int) -> tuple[Inputs, Bounds, Settings, Sequence[bool]]:
+    """_ARGUMENTS, then so many flags, and then `allow_tf32` and `resets` unless they are the defaults."""
     lengths, gate, candidate, state, output_gate, reverse, *rest = arguments[INPUTS:]
-    settings = Settings(Activations(gate, candidate, state, output_gate), reverse, *rest[flags:])._replace(cell=cell)
-    return Inputs(*arguments[:INPUTS]), lengths, settings, rest[:flags]
+    allow_tf32, resets, *_ = *rest[flags:], None, None
+    settings = Settings(Activations(gate, candidate, state, output_gate), reverse, allow_tf32, cell)
+    return Inputs(*arguments[:INPUTS]), Bounds(lengths, resets), settings, rest[:flags]
 
 
 def _described(inputs: Inputs, settings: Settings) -> tuple[dict[str, int], Stack]:
@@ -85,6 +92,8 @@ def _described(inputs: Inputs, settings: Settings) -> tuple[dict[str, int], Stac
 def _fitting(inputs: Inputs) -> Inputs:
     dtype = NAMES[inputs.x.dtype] if runs_on_gpu(inputs.x) else real_dtype(NAMES[inputs.x.dtype])
     dtypes = dict.fromkeys(Inputs._fields, dtype) | {"initial_cell": real_dtype(dtype)}
+    if dtype == "float32" and keeps_half_matrices(inputs.x, inputs.hidden_weights.dtype):
+        dtypes |= {name: "bfloat16" for name in Inputs._fields if name.endswith("_weights")}
     return Inputs(
         *[
             t if t is None else operators.fitting(name, t, Output(t.shape, dtypes[name]), inputs.x)
@@ -93,10 +102,17 @@ def _fitting(inputs: Inputs) -> Inputs:
     )
 
 
+def _fitting_bounds(bounds: Bounds, x: Tensor) -> Bounds:
+    if bounds.resets is None:
+        return bounds
+    return bounds._replace(resets=operators.fitting("resets", bounds.resets, Output(x.shape[:2], "bool"), x))
+
+
 def _forward(cell: Cell, *arguments: object) -> tuple[Tensor, ...]:
-    inputs, lengths, settings, (save,) = _parsed(cell, arguments, 1)
+    inputs, bounds, settings, (save,) = _parsed(cell, arguments, 1)
+    bounds = _fitting_bounds(bounds, inputs.x)
     tensors, form = _fitting(inputs).as_stack(settings)
-    return operators.or_empty(inputs.x, begin(tensors, lengths, form).forward(addresses_of(tensors), save))
+    return operators.or_empty(inputs.x, begin(tensors, bounds, form).forward(addresses_of(tensors), save))
 
 
 def _forward_shapes(cell: Cell, *arguments: object) -> tuple[Tensor, ...]:
@@ -108,7 +124,8 @@ def _forward_shapes(cell: Cell, *arguments: object) -> tuple[Tensor, ...]:
 def _backward(
     cell: Cell, d_output: Tensor, dh: Tensor, dc: Tensor, output: Tensor, saved: Tensor, *rest: object
 ) -> tuple:
-    inputs, lengths, settings, wanted = _parsed(cell, rest, len(Wanted._fields))
+    inputs, bounds, settings, wanted = _parsed(cell, rest, len(Wanted._fields))
+    bounds = _fitting_bounds(bounds, inputs.x)
     tensors, form = _fitting(inputs).as_stack(settings)
     outputs = plan.outputs(*_described(inputs, settings), True, runs_on_gpu(inputs.x))
     results, upstream = (
@@ -116,7 +133,7 @@ def _backward(
         for each in (Results(output, None, None, saved), Results(d_output, dh, dc))
     )
     addresses = addresses_of([*tensors, results.output, results.saved, *upstream[:3]])
-    found = begin(tensors, lengths, form).backward(addresses, Wanted(*wanted))
+    found = begin(tensors, bounds, form).backward(addresses, Wanted(*wanted))
     return operators.or_empty(inputs.x, found)
 
 
@@ -129,31 +146,32 @@ def _backward_shapes(
 
 
 def _setup_first(cell: Cell, ctx: Context, inputs: Sequence[Any], output: Sequence[Tensor]) -> None:
-    tensors, lengths, ctx.settings, (ctx.has_saved,) = _parsed(cell, inputs, 1)
-    ctx.save_for_backward(Results(*output).output, Results(*output).saved, lengths, *tensors)
+    tensors, bounds, ctx.settings, (ctx.has_saved,) = _parsed(cell, inputs, 1)
+    ctx.save_for_backward(Results(*output).output, Results(*output).saved, *bounds, *tensors)
     ctx.set_materialize_grads(False)
 
 
 def _first_derivative(ctx: Context, d_output: Tensor | None, *others: Tensor | None) -> tuple[Tensor | None, ...]:
-    output, saved, lengths, *tensors = ctx.saved_tensors
+    output, saved, lengths, resets, *tensors = ctx.saved_tensors
+    bounds = Bounds(lengths, resets)
     inputs, needs = Inputs(*tensors), Inputs(*ctx.needs_input_grad[:INPUTS])
     if not ctx.has_saved:  # under vmap or in a trace, the forward pass cannot see that gradients are wanted
-        saved = forward(inputs, lengths, ctx.settings, True).saved
+        saved = forward(inputs, bounds, ctx.settings, True).saved
     upstream = Results(torch.zeros_like(output) if d_output is None else d_output, *others)
     results = Results(output, None, None, saved)
-    found = _call_backward(inputs, lengths, ctx.settings, results, upstream, Wanted.of(needs))
+    found = _call_backward(inputs, bounds, ctx.settings, results, upstream, Wanted.of(needs))
     return *_by_name(inputs, ctx.settings, needs, found), *[None] * (len(ctx.needs_input_grad) - INPUTS)
 
 
 def _setup_second(cell: Cell, ctx: Context, inputs: Sequence[Any], output: Sequence[Tensor]) -> None:
     d_output, dh, dc, _, _, *rest = inputs
-    tensors, lengths, ctx.settings, ctx.wanted = _parsed(cell, rest, len(Wanted._fields))
-    ctx.save_for_backward(lengths, d_output, dh, dc, *tensors)
+    tensors, bounds, ctx.settings, ctx.wanted = _parsed(cell, rest, len(Wanted._fields))
+    ctx.save_for_backward(*bounds, d_output, dh, dc, *tensors)
 
 
 def _second_derivative(ctx: Context, *given: Tensor) -> tuple[Tensor | None, ...]:
     """From the definition, in which the output and the saved bytes are not arguments but follow from the inputs."""
-    lengths, d_output, dh, dc, *tensors = ctx.saved_tensors
+    lengths, resets, d_output, dh, dc, *tensors = ctx.saved_tensors
     inputs, wanted = Inputs(*tensors), Wanted(*ctx.wanted)
     present = {name: tensor for name, tensor in inputs._asdict().items() if tensor is not None}
     needs = {
@@ -164,7 +182,7 @@ def _second_derivative(ctx: Context, *given: Tensor) -> tuple[Tensor | None, ...
 
     def weighted_gradients(upstream: dict[int, Tensor], named: dict[str, Tensor]) -> Tensor:
         def results(named: dict[str, Tensor]) -> dict[int, Tensor]:
-            every = definition.run_layer(inputs._replace(**named), lengths, ctx.settings)
+            every = definition.run_layer(inputs._replace(**named), Bounds(lengths, resets), ctx.settings)
             return {index: every[index] for index in upstream}
 
         (first,) = torch.func.vjp(results, named)[1](upstream)
@@ -181,7 +199,7 @@ _ARGUMENTS = (
     ", ".join(f"Tensor{'' if name in _REQUIRED else '?'} {name}" for name in (*Inputs._fields, "lengths"))
     + ", int gate, int candidate, int state, int output_gate, bool reverse"
 )
-_ENDING = "bool? allow_tf32=None) -> (Tensor, Tensor, Tensor, Tensor)"
+_ENDING = "bool? allow_tf32=None, Tensor? resets=None) -> (Tensor, Tensor, Tensor, Tensor)"
 # Every cell's operators have one schema. What a cell lacks is None among the arguments, and empty among the results.
 _LAYERS, _GRADIENTS = {}, {}
 for _cell in CELLS:
