@@ -6,6 +6,7 @@ to 100. Word errors are counted without case and punctuation, for two halves of 
 
 import copy
 import functools
+import itertools
 import random
 import re
 
@@ -93,10 +94,13 @@ def speed(make_model, size, device, dtype):
     found = [[best.text for (best,) in each.decode(encoded, lengths)] for each in (exact, short)]
     timing.require(ctckit.error_rates(*found).cer < 0.05, "the texts differ from float32's")
 
-    def texts(decoder, hotwords=None):
-        return lambda: [best.text for (best,) in decoder.decode(encoded, lengths, hotwords=hotwords)]
+    def texts(decoder, *choices):
+        turns = itertools.cycle(choices or [None])
+        return lambda: [best.text for (best,) in decoder.decode(encoded, lengths, hotwords=next(turns))]
 
-    routes = {"100 hotwords": texts(short), "20,000": texts(long), "100 new ones for each": texts(short, lists)}
+    routes = {"100 hotwords": texts(short), "20,000": texts(long)}
+    routes["100 for each sequence"] = texts(short, lists)
+    routes["those, new at each call"] = texts(short, lists, [words[::-1] for words in lists])
     routes["our greedy search"] = texts(model.decoder())
     routes["label looping"] = greedy.LabelLooping(model, encoded, lengths).search
     times = timing.wall_times(list(routes.values()), device, 0.5 if device.type == "cuda" else 4)

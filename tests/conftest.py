@@ -12,6 +12,7 @@ import torch
 from ctckit import cli
 from ctckit.frontends.torch import devices, gate, rnn
 from ctckit.output_layer import tiling
+from ctckit.rnn.cuda import precompile
 from ctckit.runtime import plan
 from ctckit.runtime.devices import Device
 from tests.helpers import Target, optional, unavailable
@@ -135,6 +136,7 @@ def gated(method):
 
 Device.allocator, devices.TorchDevice.allocator = map(poisoned, (Device.allocator, devices.TorchDevice.allocator))
 Device.workspace_allocator = poisoned_again(Device.workspace_allocator)
+precompile.MOST_AT_ONCE = 1  # a test needs only its own kernels
 devices.TorchDevice.view = gated(devices.TorchDevice.view)
 devices.TorchDevice.address_of = staticmethod(gated(devices.TorchDevice.address_of))
 

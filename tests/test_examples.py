@@ -165,3 +165,8 @@ def test_parakeet_is_fine_tuned_and_then_reads_held_out_digits_better(real_data,
     ]
     shutil.rmtree(tuned)  # 2.5 GB
     assert after < before
+
+
+def test_resets_let_a_layer_recall_how_its_episode_began():
+    train = runpy.run_path(ROOT / "examples" / "recall.py")["train"]
+    assert train(uses_resets=True, updates=150) > 0.95 and train(uses_resets=False, updates=150) < 0.5

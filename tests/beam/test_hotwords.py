@@ -122,3 +122,11 @@ def test_rare_words_of_real_speech(real_data):
 def test_a_lexicon_borrows_words_only_within_a_whole_phrase(spoken, written):
     decoder = BeamDecoder(LETTERS, lexicon=["a", "card", "bat", "rat", "tab"], beam_size=64, hotword_weight=1)
     assert decoder.decode(spelled(spoken), hotwords=["bad cart", "tar a rad", "dab"])[0].text == written
+
+
+def test_a_list_that_changes_between_calls_is_read_again():
+    decoder, lists = BeamDecoder(LETTERS), [["cart"], {"cart": 5}]
+    assert [best.text for (best,) in decoder.decode([CLOSE] * 2, hotwords=lists)] == ["a cart"] * 2
+    assert [best.text for (best,) in decoder.decode([CLOSE] * 2, hotwords=iter(lists))] == ["a cart"] * 2
+    lists[0][0], lists[1]["cart"] = "bad", -5
+    assert [best.text for (best,) in decoder.decode([CLOSE] * 2, hotwords=lists)] == ["a card"] * 2

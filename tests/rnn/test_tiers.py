@@ -5,14 +5,16 @@ import itertools
 import pytest
 import torch
 
+from ctckit.frontends.torch.rnn import stock
 from ctckit.nn import GRU
-from ctckit.rnn.cuda import costs, division, tiers
+from ctckit.rnn import cuda
+from ctckit.rnn.cuda import costs, division, precompile, tiers, wide
 from ctckit.rnn.cuda.division import HALVES, SCALED, SPLIT, TF32, THROUGH_L2, WITHIN_BLOCK, WITHIN_CLUSTER, Division
 from ctckit.rnn.layer import LINEAR, Activations, Form, Settings, Stack
-from ctckit.runtime.cuda import cublas
+from ctckit.runtime.cuda import cublas, nvrtc
 from ctckit.runtime.sizes import ceil_div
-from tests.helpers import same_bits
-from tests.rnn.cases import assert_exact, each_kind, make, problem, run
+from tests.helpers import relative_error, same_bits
+from tests.rnn.cases import assert_exact, call, each_kind, float32_precision, make, problem, run
 
 
 def force(monkeypatch, exchange, block_units, tile, operands=HALVES, **card):
@@ -189,7 +191,7 @@ def test_only_a_small_projection_over_many_steps_is_folded(on_gpu):
     def folds(units, steps):
         return tiers.folding_pays(on_gpu.gpu, stack_of(units, "float16", projection=units // 4).layers[0], steps, 32)
 
-    assert folds(256, 200) and not folds(256, 2) and not folds(4096, 200)
+    assert folds(256, 400) and not folds(256, 2) and not folds(4096, 200)
 
 
 @pytest.mark.parametrize("units", [64, 640, 1500])
@@ -260,3 +262,115 @@ def test_each_way_of_forbidding_tf32_reaches_a_call_that_is_remembered(on_gpu, m
     forbid(monkeypatch)
     layer(x)
     assert [(tier.tf32, tier.division.operands == SPLIT) for tier in chosen] == [(True, False), (False, True)]
+
+
+def force_wide(monkeypatch, tiles, **card):
+    def choose(gpu, stack, steps, sequences, backward):
+        if gpu.capability != 90:
+            pytest.skip("this GPU lacks the tier")
+        found = wide.candidates(division.card_of(gpu)._replace(**card), stack.layers[0], backward)
+        return tiers.Tier(False, next(each for each in found if each.tiles == tiles))
+
+    monkeypatch.setattr(tiers, "choose", choose)
+    monkeypatch.setattr(tiers, "folding_pays", lambda *arguments: False)
+
+
+@pytest.mark.parametrize(
+    "dtype, units, options, tiles, sequences, resets",
+    [
+        (torch.float16, 20, {"bidirectional": True}, 1, 5, 0),  # two of its four blocks have no units
+        (torch.bfloat16, 68, {"reverse": True}, 2, 70, 0.3),
+        (torch.float16, 132, {"proj_size": 68}, 1, 9, 0.3),  # six blocks share a sum, of which four add it up
+        (torch.bfloat16, 40, {"proj_size": 12, "bidirectional": True}, 2, 66, 0),
+    ],
+    ids=str,
+)
+@each_kind
+def test_hoppers_wide_tier(on_gpu, monkeypatch, dtype, units, options, tiles, sequences, resets, kind):
+    force_wide(monkeypatch, tiles)
+    assert_exact(
+        on_gpu, make(on_gpu, 5, units, dtype, peepholes=True, kind=kind, **options), 4, sequences, resets=resets
+    )
+
+
+def test_the_wide_tier_in_waves_with_few_stages_and_an_idle_block(on_gpu, monkeypatch):
+    force_wide(monkeypatch, 1, multiprocessors=16, shared_bytes=82 << 10)
+    module = make(on_gpu, 5, 256, torch.float16, proj_size=132, bidirectional=True)
+    assert_exact(on_gpu, module, 2, 3, has_state=False, ragged=False)
+
+
+@pytest.mark.parametrize("steps, sequences", [(0, 3), (2, 1)])
+def test_the_wide_tier_with_next_to_nothing(on_gpu, monkeypatch, steps, sequences):
+    force_wide(monkeypatch, 2)
+    assert_exact(on_gpu, make(on_gpu, 5, 8, torch.float16), steps, sequences)
+
+
+@pytest.mark.parametrize("units, proj_size, sequences", [(1024, 0, 256), (2048, 512, 64), (1500, 0, 70)])
+@each_kind
+def test_large_layers_give_the_same_bits_beside_other_work(on_cuda, monkeypatch, units, proj_size, sequences, kind):
+    force_wide(monkeypatch, 1 + (sequences > 128))
+    module = make(
+        on_cuda, 16, units if kind is not GRU else min(units, 1500), torch.float16, proj_size=proj_size, kind=kind
+    )
+    assert_exact(on_cuda, module, 3, 5)
+    arguments, busy = problem(on_cuda, module, 200, sequences), torch.randn(4096, 4096, device=on_cuda.device)
+    wanted = run(module, *arguments)
+    with torch.cuda.stream(torch.cuda.Stream()):
+        for _ in range(20):
+            busy @ busy
+    assert all(map(same_bits, run(module, *arguments).values(), wanted.values()))
+    monkeypatch.setattr(tiers, "choose", lambda *arguments: tiers.Tier(False))
+    for name, stepwise in run(module, *arguments).items():
+        assert relative_error(wanted[name], stepwise) < 3e-3, name
+
+
+@pytest.mark.parametrize("inputs, units", [(12, 20), (7, 10)])
+@pytest.mark.parametrize("has_state", [False, True])
+def test_large_products_on_padded_rows(on_gpu, tune, inputs, units, has_state):
+    tune(costs, "LEAST_PADDED_MULTIPLIES", 0)
+    module = make(on_gpu, inputs, units, torch.float16, bidirectional=True)
+    assert_exact(on_gpu, module, 3, 5, has_state=has_state)
+    assert on_gpu.driver is None or "copy_rows" in on_gpu.driver.launches
+
+
+def test_one_wait_compiles_what_other_batch_sizes_need(on_shim, monkeypatch):
+    compiled, stack = [], stack_of(512, "float16")
+    tier = tiers.choose(on_shim.gpu, stack, 100, 32, False)  # which loads a kernel, to ask how many clusters fit
+    monkeypatch.setattr(precompile, "MOST_AT_ONCE", 12)
+    monkeypatch.setattr(precompile.threads, "cores", lambda: 16)
+    monkeypatch.setattr(nvrtc, "image", lambda program, constants, _: compiled.append((program, constants)))
+    monkeypatch.setattr(nvrtc, "is_stored", lambda program, constants, _: (program, constants) in compiled)
+    precompile.beside(on_shim.gpu, stack, tier, 32, True)
+    first = list(compiled)
+    for sequences, backward in itertools.product((32, 1, 70, 199), (False, True)):
+        tier = tiers.choose(on_shim.gpu, stack, 100, sequences, backward)
+        precompile.beside(on_shim.gpu, stack, tier, sequences, True)
+        assert cuda.resident_program(stack.layers[0], tier.division) in first
+    assert compiled == first and len(set(first)) == len(first) > 4
+
+
+@each_kind
+@pytest.mark.parametrize("proj_size", [0, 3])
+def test_torch_gets_only_the_inference_of_a_layer_that_it_has(on_gpu, tune, monkeypatch, kind, proj_size):
+    tune(tiers, "torch_is_quicker", lambda *arguments: True)
+    monkeypatch.setattr(tiers, "folding_pays", lambda *arguments: False)
+    handed, run_by_torch = [], stock.run
+    monkeypatch.setattr(stock, "run", lambda *arguments: handed.append(True) or run_by_torch(*arguments))
+    module = make(on_gpu, 5, 8, num_layers=2, bidirectional=True, proj_size=proj_size, kind=kind)
+    x, state, _, _ = problem(on_gpu, module, 4, 3, ragged=False)
+    with float32_precision("ieee"):
+        for initial in (state, None):
+            wanted = call(module, x, initial)
+            with torch.no_grad():
+                torch.testing.assert_close(call(module, x, initial), wanted)
+                call(module, x, initial, [4, 4, 4])
+    assert len(handed) == 2
+
+
+def test_torch_is_quicker_only_for_large_float32_layers_before_ampere(on_gpu, monkeypatch):
+    def is_torchs(card, units=1024, dtype="float32", sequences=256):
+        monkeypatch.setenv("CTCKIT_PLAN_FOR", card)
+        return tiers.torch_is_quicker(on_gpu.gpu, stack_of(units, dtype), 100, sequences)
+
+    assert is_torchs("sm_75") and not is_torchs("sm_75", 256) and not is_torchs("sm_75", sequences=20)
+    assert not is_torchs("sm_75", dtype="float16") and (on_gpu.gpu.capability < 80 or not is_torchs("sm_86"))

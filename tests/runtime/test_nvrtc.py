@@ -28,7 +28,8 @@ from ctckit.rnn.cuda.division import (
     Card,
     Division,
 )
-from ctckit.rnn.layer import CELLS, Activations, Settings
+from ctckit.rnn.cuda.wide import WideDivision
+from ctckit.rnn.layer import CELLS, GRU, LSTM, Activations, Settings
 from ctckit.runtime.arrays import FLOAT_BYTES
 from ctckit.runtime.cuda.gpu import UPLOAD, UPLOAD_CONSTANTS
 from ctckit.runtime.cuda.program import row_constants, row_reading
@@ -87,6 +88,23 @@ def variants(capability):
             for division in (Division(backward, operands, *tier, card, cell.gates) for backward in (False, True)):
                 yield rnn.program("persistent", cell), layer + division.constants
     yield from searches(capability, turn)
+    if capability == 90:
+        yield from wide_layers()
+
+
+def wide_layers():
+    card = Card(90, 132, 227 << 10, 8, 50 << 20)
+    for cell, dtype, units, projection in (
+        (LSTM, "float16", 1024, 0),
+        (LSTM, "bfloat16", 2048, 512),
+        (GRU, "float16", 1024, 0),
+    ):
+        layer = rnn.constants(dtype, units, 2, cell == LSTM, Settings(Activations(), False, cell=cell, has_resets=True))
+        for backward in (False, True):
+            yield (
+                rnn.program("wide", cell),
+                layer + WideDivision(backward, 2, units, projection, cell.gates, card).constants,
+            )
 
 
 def searches(capability, turn):
@@ -126,7 +144,7 @@ def test_compiles(nvrtc, capability):
             log,
         )
         compiled.add(program.path)
-    compiled.add(output_layer.FUSED.path)  # which only sm_90 has
+    compiled |= {output_layer.FUSED.path, rnn.program("wide", LSTM).path}  # which only sm_90 has
     assert compiled == set(Path(ctckit.__file__).parent.rglob("*.cu"))
 
 

@@ -8,12 +8,15 @@ struct alignas(64) TensorMap {
   char unused[128 - sizeof matrix];
 };
 
-template <int BLOCKS>
+template <int RECEIVERS>
 void copy_box(void* to, const TensorMap* map, int column, int row, unsigned long long* barrier) {
-  for (int rank = 0; rank < BLOCKS; rank++)
-    shim::copy_box(BLOCKS == 1 ? shim::own_rank() : rank, to, map->matrix, column, row, barrier);
+  for (int rank = 0; rank < RECEIVERS; rank++)
+    shim::copy_box(RECEIVERS == 1 ? shim::own_rank() : rank, to, map->matrix, column, row, barrier);
 }
 inline void barrier_arrive(unsigned long long* barrier) { barrier_arrive_at(shim::own_rank(), barrier); }
+inline void count_with_release(unsigned* counter) { store_relaxed(counter, *counter + 1); }
+inline unsigned load_with_acquire(const unsigned* counter) { return load_relaxed(counter); }
+inline void show_to_copy_engine() {}
 template <int COUNT>
 void give_registers() {}
 template <int COUNT>

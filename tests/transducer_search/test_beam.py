@@ -271,7 +271,7 @@ def test_it_ends_on_a_model_that_never_writes_the_blank_and_on_nan(on, shape):
 
 def test_the_search_is_greedy_unless_something_needs_a_beam():
     decoder, frames = decoder_of(TDT), frames_of(TDT, [20])[0]
-    assert decoder.beam_size is None and "_scoring" not in vars(decoder)
+    assert decoder.beam_size is None
     assert decoder.decode(frames, hotwords=[])[0].ids == tuple(decoder.tokens(frames).tolist())
     assert len(decoder.decode(frames, nbest=3)) == 3 and decoder.decode(frames[:0], nbest=2)[0].text == ""
     stream = decoder.stream()

@@ -83,6 +83,16 @@ def weighted(hotwords: Hotwords, default: float | None) -> dict[str, float]:
     return found
 
 
+def copied(hotwords: Any) -> Any:
+    """Returns a call's hotwords as lists and dicts that the caller cannot change."""
+    if isinstance(hotwords, Mapping):
+        return dict(hotwords)
+    if isinstance(hotwords, str) or not isinstance(hotwords, Iterable):
+        return hotwords
+    own = list(hotwords)
+    return own if not own or isinstance(own[0], str) else [copied(each) for each in own]
+
+
 def for_each(hotwords: Any, sequences: int, default: float | None) -> list[dict[str, float]]:
     """From one list or mapping, the only entry; from one for each sequence, theirs."""
     if not isinstance(hotwords, str | Mapping):

@@ -12,7 +12,7 @@ from ctckit.beam import lexicon as lexicons
 from ctckit.beam import matching, tuning
 from ctckit.beam.batches import Found
 from ctckit.beam.fitting import UNITS, warn_if_unspelled
-from ctckit.beam.hotwords import Hotwords, for_each, weighted
+from ctckit.beam.hotwords import Hotwords, copied, for_each, weighted
 from ctckit.beam.language import Favoured, Language
 from ctckit.beam.lexicon import Lexicon
 from ctckit.beam.records import BETWEEN_WORDS, SETTINGS
@@ -82,7 +82,9 @@ class Limits(NamedTuple):
 
 
 class Scoring:
-    """Holds the tables and settings that the kernels read, from options that are `checked`. It never changes."""
+    """Holds the tables and settings that the kernels read, from options that are `checked`."""
+
+    _latest: tuple[object, Favoured] | None = None  # the hotwords of the last call that had its own
 
     def __init__(self, vocabulary: Vocabulary, options: TextOptions, limits: Limits) -> None:
         assert isinstance(options.lm, NgramLM | None)
@@ -103,9 +105,13 @@ class Scoring:
             settings[name] = settings.get(name, 0) + options.unknown_bonus
         self._apply_weights()
 
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "_latest"}
+
     def changed(self, **settings: float) -> "Scoring":
         """Returns a copy that shares the tables, with other values for some of the kernel's settings."""
         other = copy.copy(self)
+        other._latest = None
         other.settings = self.settings | settings
         other.word_bonus = settings.get("word_bonus", self.word_bonus)
         other._apply_weights()
@@ -115,7 +121,11 @@ class Scoring:
         """Returns the hotwords of a call. With None, they are the decoder's own."""
         if hotwords is None:
             return self.favoured
-        return self.favoured_for(for_each(hotwords, sequences, self.hotword_weight))
+        given = copied(hotwords)
+        latest = self._latest  # a long list takes longer to prepare than to search with, and often comes again
+        if latest is None or latest[0] != (given, sequences):
+            latest = self._latest = (given, sequences), self._favoured(for_each(given, sequences, self.hotword_weight))
+        return latest[1]
 
     def tuned(self, references: Sequence[str], decode: Callable[["Scoring"], list[list[Found]]]) -> "Scoring":
         """Returns a copy with the `lm_weight` and `word_bonus` for which `decode` makes the fewest errors."""
@@ -148,7 +158,7 @@ class Scoring:
         words = hypothesis.words if self.language.spelled else None
         return TimedReading(tokens, hypothesis.score, hypothesis.acoustic_score, hypothesis.lm_score, words)
 
-    def favoured_for(self, lists: Sequence[Mapping[str, float]]) -> Favoured:
+    def _favoured(self, lists: Sequence[Mapping[str, float]]) -> Favoured:
         return self.language.favour(lists, self.settings["lm_weight"] * self.settings["spelling_cost"])
 
     def _apply_weights(self) -> None:
@@ -157,7 +167,7 @@ class Scoring:
         gain = max(settings["word_bonus"], 0) + settings["lm_weight"] * max(unknown_bonus, 0)
         settings["greatest_gain"] = gain * max(language.most_words_a_token, 1)
         if self.phrases is not None:  # the first release pickled only their tables
-            self.favoured = self.favoured_for([self.phrases])
+            self.favoured = self._favoured([self.phrases])
 
 
 def settings_record(settings: Mapping[str, float]) -> np.ndarray:

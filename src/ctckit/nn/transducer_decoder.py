@@ -10,7 +10,8 @@ from typing import Any
 from torch import Tensor, nn
 
 from ctckit.beam.batches import Found
-from ctckit.beam.hotwords import Hotwords, for_each
+from ctckit.beam.hotwords import Hotwords
+from ctckit.beam.language import Favoured
 from ctckit.beam.lexicon import Lexicon
 from ctckit.beam.scoring import Limits, Scoring, TextOptions
 from ctckit.nn import hugging_face
@@ -251,9 +252,9 @@ class TransducerDecoder:
         if isinstance(encoded, list | tuple) and not encoded:
             return []
         batch, lengths, is_single = as_batch("encoded", encoded, lengths)
-        lists = None if hotwords is None else for_each(hotwords, len(batch), self._options.hotword_weight)
-        if self._needs_beam(nbest, lists and any(lists)):
-            found = self._search_beams(self._scoring, batch, lengths, nbest, lists)
+        favoured = None if hotwords is None else self._scoring.favour(hotwords, len(batch))
+        if self._needs_beam(nbest, None if favoured is None else favoured.lists):
+            found = self._search_beams(self._scoring, batch, lengths, nbest, favoured)
             results = [[each.hypothesis for each in own] for own in found]
         else:
             results = [[self.vocabulary._hypothesis(reading)] for reading in self._search_greedily(batch, lengths)]
@@ -302,11 +303,11 @@ class TransducerDecoder:
         batch: Tensor,
         lengths: Integers,
         nbest: int,
-        hotwords: list[dict[str, float]] | None = None,
+        favoured: Favoured | None = None,
     ) -> list[list[Found]]:
         sequences, frames, _ = batch.shape
         lengths = checks.sequence_lengths("lengths", lengths, sequences, frames)
-        favoured = scoring.favoured if hotwords is None else scoring.favoured_for(hotwords)
+        favoured = scoring.favoured if favoured is None else favoured
         network, _ = self._modules.read(self._rules)
         at_once, results = Sizes.of(scoring, network, favoured).sequences_at_once(network), []
         for first in range(0, sequences, at_once):

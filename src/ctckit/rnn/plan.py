@@ -6,9 +6,9 @@ from typing import NamedTuple
 import numpy as np
 
 from ctckit.rnn import cpu, cuda
-from ctckit.rnn.cuda import tiers
+from ctckit.rnn.cuda import precompile, tiers
 from ctckit.rnn.cuda.tiers import Tier
-from ctckit.rnn.layer import DIRECTION_PREFIXES, KINDS, Bounds, Form, Stack, Wanted
+from ctckit.rnn.layer import DIRECTION_PREFIXES, KINDS, Activations, Bounds, Form, Stack, Wanted
 from ctckit.runtime import checks, target
 from ctckit.runtime.arrays import FLOAT_BYTES, Array, real_dtype
 from ctckit.runtime.cuda.gpu import Gpu
@@ -166,6 +166,12 @@ class Call:
     def bounds(self) -> Bounds:
         return Bounds(self.lengths, self.resets)
 
+    def with_resets(self, resets: Array) -> "Call":
+        """Returns the same call, with its plans, for other resets of the same shape."""
+        other = object.__new__(Call)
+        vars(other).update(vars(self), resets=resets, _job=self._job | {"resets": self.device.address(resets)})
+        return other
+
     def forward(self, addresses: Sequence[int], saves: bool) -> Results:
         return Results(**self._run(_forward, saves, self.stack.fields, addresses))
 
@@ -188,6 +194,14 @@ class Call:
         gpu, layer = self.device.gpu, self.stack.layers[0]
         return layer.projection > 0 and gpu is not None and tiers.folding_pays(gpu, layer, self.steps, self.sequences)
 
+    def torch_is_quicker(self) -> bool:
+        """Says whether torch has this very layer, and would run its forward pass sooner."""
+        gpu, layer = self.device.gpu, self.stack.layers[0]
+        if gpu is None or self.lengths is not None or self.resets is not None or layer.takes_gates:
+            return False
+        is_plain = layer.settings.activations == Activations() and not (layer.peepholes or layer.settings.reverse)
+        return is_plain and tiers.torch_is_quicker(gpu, self.stack, self.steps, self.sequences)
+
     def _run(self, build: Builder, kind: Hashable, fields: Sequence[str], addresses: Sequence[int]) -> dict[str, Array]:
         gpu = self.device.gpu if self.steps == 1 else self.device.usable_gpu()  # one step is never resident
         if (kind, gpu) not in self._plans:
@@ -198,4 +212,6 @@ class Call:
 
     def _plan(self, build: Builder, kind: Hashable, gpu: Gpu | None) -> tuple[Plan, bool]:
         tier = None if gpu is None else tiers.choose(gpu, self.stack, self.steps, self.sequences, build is _backward)
+        if gpu is not None and tier is not None:
+            precompile.beside(gpu, self.stack, tier, self.sequences, trains=build is _backward or kind is True)
         return plan_for(self.device, build, self.stack, kind, tier), tier is not None and not tier.one_step

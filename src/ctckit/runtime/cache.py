@@ -56,12 +56,16 @@ class _Wait:
 _wait = _Wait()
 
 
+def path_of(name: str, ingredients: object) -> Path | None:
+    home = folder()
+    return home and home / f"{name}-{hashlib.sha256(repr(ingredients).encode()).hexdigest()[:32]}.bin"
+
+
 def fetch(name: str, ingredients: object, build: Callable[[], bytes]) -> bytes:
     """The stored result of `build` for these ingredients. With no writable cache it is built every time."""
-    home = folder()
-    if home is None:
+    path = path_of(name, ingredients)
+    if path is None:
         return _wait.during(build)
-    path = home / f"{name}-{hashlib.sha256(repr(ingredients).encode()).hexdigest()[:32]}.bin"
     with contextlib.suppress(OSError):
         entry = path.read_bytes()
         code = entry[_CHECKSUM_BYTES:]
@@ -69,7 +73,7 @@ def fetch(name: str, ingredients: object, build: Callable[[], bytes]) -> bytes:
             return code
     code = _wait.during(build)
     with contextlib.suppress(OSError):
-        home.mkdir(parents=True, exist_ok=True)
+        path.parent.mkdir(parents=True, exist_ok=True)
         with replacing(path) as file:
             file.write(hashlib.sha256(code).digest() + code)
     return code

@@ -2,9 +2,10 @@
 
 import functools
 
-from ctckit.rnn.cuda import costs
+from ctckit.rnn.cuda import costs, wide
 from ctckit.rnn.cuda.division import THREADS, THROUGH_L2, WITHIN_CLUSTER, Division
 from ctckit.rnn.cuda.tiers import Tier
+from ctckit.rnn.cuda.wide import WideDivision
 from ctckit.rnn.layer import DIRECTION_PREFIXES, SAVED_GATES, Cell, Layer, Settings, Wanted
 from ctckit.runtime.arrays import FLOAT_BYTES, Array, Matrix, real_dtype
 from ctckit.runtime.cuda.cublas import Products
@@ -15,6 +16,7 @@ from ctckit.runtime.steps import Steps
 from ctckit.sequence import cuda as sequence
 from ctckit.sequence.modes import MASK
 
+_ALIGNED_HALVES = 8
 _STEP_THREADS, _TOTALS_THREADS, _ONE_STEP_SEQUENCES = 128, 256, 8
 
 
@@ -28,6 +30,13 @@ def constants(dtype: str, units: int, directions: int, peepholes: bool, settings
     named["resets"] = settings.has_resets
     named |= settings.activations._asdict() | dict(zip(Cell._fields[1:], settings.cell[1:], strict=True))
     return tuple((name.upper(), value) for name, value in named.items())
+
+
+def resident_program(layer: Layer, division: Division | WideDivision) -> tuple[Program, Constants]:
+    """Returns the program that runs the whole recurrence with that division."""
+    of_layer = constants(layer.dtype, layer.units, layer.directions, layer.peepholes, layer.settings)
+    name = "wide" if isinstance(division, WideDivision) else "persistent"
+    return program(name, layer.cell), of_layer + division.constants
 
 
 def _saved_parts(job: Job, layer: Layer) -> dict[str, Int]:
@@ -61,8 +70,8 @@ class _Pass:
     def scratch(self, size: Int) -> Int:
         return self.steps.scratch({"": size})[""]
 
-    def launch(self, name: str, job: Job, launch: Launch, more: Constants = ()) -> None:
-        self.gpu.launch(self.steps, program(name, self.layer.cell), self.constants + more, job, launch)
+    def launch(self, name: str, job: Job, launch: Launch) -> None:
+        self.gpu.launch(self.steps, program(name, self.layer.cell), self.constants, job, launch)
 
     def by_step(self, address: Int, width: int, direction: int = 0, first_step: int = 0) -> Matrix:
         """One direction's rows of a (T, B, D, width) buffer; in a batched product, each direction's."""
@@ -101,7 +110,10 @@ class _Pass:
                 self.stepwise(larger(self.job["steps"] + bool(self.layer.projection), 1))
         if division is not None:
             with self.steps.when(1 - few), self.steps.temporarily():
-                self._in_one_launch(division)
+                if isinstance(division, WideDivision):
+                    self._by_warpgroups(division)
+                else:
+                    self._in_one_launch(division)
 
     def stepwise(self, count: Int) -> None:
         raise NotImplementedError
@@ -121,7 +133,59 @@ class _Pass:
             blocks = smaller(at_once, groups - wave * at_once) * divided.blocks
             launch = Launch("recurrence", blocks, THREADS, divided.shared_bytes, cluster, polled)
             job["first_group"] = wave * at_once
-            self.launch("persistent", job, launch, divided.constants)
+            self.gpu.launch(self.steps, *resident_program(self.layer, divided), job, launch)
+
+    def _by_warpgroups(self, divided: WideDivision) -> None:
+        """Launches wide.cu, once for as many groups as are resident together."""
+        groups = self.layer.directions * ceil_div(self.job["sequences"], divided.sequences)
+        at_once = divided.resident_groups
+        tiles = smaller(groups, at_once) * divided.tiles
+        parts = {name: tiles * size for name, size in divided.tile_parts.items()}
+        job = self.job | self.steps.scratch(parts)
+        job |= {f"{prefix}projection_weights": job[f"{prefix}projection"] for prefix in DIRECTION_PREFIXES}
+        operands = ("state_operands", divided.state_width), ("wide_operands", divided.wide_width)
+        matrices = [(Matrix(job[name], width), 2 * wide.SIDE * tiles, width) for name, width in operands]
+        maps = self.gpu.tensor_maps(self.steps, wide.SIDE, *matrices)
+        with self.steps.repeat(ceil_div(groups, at_once)) as wave:
+            self.gpu.clear(self.steps, job["counters"], parts["counters"])
+            blocks = smaller(at_once, groups - wave * at_once) * divided.blocks
+            launch = Launch("wide_recurrence", blocks, divided.threads, divided.shared_bytes, cooperative=True)
+            job["first_group"] = wave * at_once
+            self.gpu.launch(self.steps, *resident_program(self.layer, divided), job, launch, maps=maps)
+
+    def multiply_by_width(
+        self, result: Matrix, left: Matrix, right: Matrix, sizes: tuple[Int, Int, Int], add: Int = 0
+    ) -> None:
+        """Multiplies where the right operand's rows are as long as the layer's input or its h.
+
+        cuBLAS takes four times as long on rows of halves that are no multiple of 16 bytes, so large ones are padded.
+        """
+        rows, columns, depth = sizes
+        height, width = (columns, depth) if right.transposed else (depth, columns)
+        assert isinstance(width, int)
+        if self.size > 2 or width % _ALIGNED_HALVES == 0 or self.layer.gates % _ALIGNED_HALVES:
+            self.multiply(result, left, right, sizes, add=add)
+            return
+        is_large, padded = rows * columns * depth > costs.LEAST_PADDED_MULTIPLIES, round_up(width, _ALIGNED_HALVES)
+        with self.steps.when(1 - is_large):
+            self.multiply(result, left, right, sizes, add=add)
+        with self.steps.when(is_large), self.steps.temporarily():
+            wider_right, other = (
+                Matrix(self.scratch(is_large * count * (2 * padded)), padded) for count in (height, rows)
+            )
+            self._copy_rows(wider_right, right, height, width, padded)
+            if right.transposed:
+                self._copy_rows(other, left, rows, width, padded)
+                self.multiply(result, other, wider_right.T, (rows, columns, padded), add=add)
+            else:
+                self._copy_rows(other, result, rows * add, width, padded)
+                self.multiply(other, left, wider_right, (rows, padded, depth), add=add)
+                self._copy_rows(result, other, rows, width, width)
+
+    def _copy_rows(self, copy: Matrix, source: Matrix, rows: Int, columns: int, copy_columns: int) -> None:
+        job = {"source": source.address, "source_stride": source.row_stride, "rows": rows, "columns": columns}
+        job |= {"copy": copy.address, "copy_stride": copy.row_stride, "copy_columns": copy_columns}
+        self.launch("totals", job, Launch("copy_rows", ceil_div(rows * WARP, _TOTALS_THREADS), _TOTALS_THREADS))
 
 
 class Forward(_Pass):
@@ -142,7 +206,11 @@ class Forward(_Pass):
             # One product serves both directions, unless their rows have room to spare between them.
             batch = 1 if layer.cell.gates == SAVED_GATES else layer.directions
             sizes = self.rows, layer.directions * layer.gates // batch, layer.inputs
-            self.multiply(self.by_step(job["gates"], SAVED_GATES * layer.units), x, weights.T, sizes, batch=batch)
+            gates = self.by_step(job["gates"], SAVED_GATES * layer.units)
+            if batch == 1:
+                self.multiply_by_width(gates, x, weights.T, sizes)
+            else:
+                self.multiply(gates, x, weights.T, sizes, batch=batch)
         self.recur()
 
     def stepwise(self, count: Int) -> None:
@@ -181,7 +249,7 @@ class Backward(_Pass):
                 self._weight_gradients(wanted.x)
         if wanted.x:
             dx, dz = Matrix(job["dx"], layer.inputs), Matrix(job["dz"], gates)
-            self.multiply(dx, dz, self.weights("input_weights"), (self.rows, layer.inputs, gates))
+            self.multiply_by_width(dx, dz, self.weights("input_weights"), (self.rows, layer.inputs, gates))
 
     def stepwise(self, count: Int) -> None:
         job, units, hidden, sequences = self.job, self.layer.units, self.layer.hidden, self.job["sequences"]
@@ -218,7 +286,7 @@ class Backward(_Pass):
                 self.products.transpose(copy, x, rows, width)
                 self.multiply(result, dz.T, copy.T, (gates, width, rows), add=add)
             rows = where(many, 0, rows)
-        self.multiply(result, dz.T, x, (gates, width, rows), add=add)
+        self.multiply_by_width(result, dz.T, x, (gates, width, rows), add=add)
 
     def _carried_states(self) -> Job:
         """Returns copies of the output and the initial h, with zeros where a reset keeps them from the next step."""

@@ -7,6 +7,7 @@ are predicted to within 18%, and 216 runs of the stepwise tier. Other cards coun
 from typing import NamedTuple
 
 from ctckit.rnn.cuda.division import SCALED, SPLIT, THREADS, THROUGH_L2, WITHIN_BLOCK, WITHIN_CLUSTER, Card, Division
+from ctckit.rnn.cuda.wide import CHUNK_BYTES, WideDivision
 from ctckit.rnn.layer import Layer
 from ctckit.runtime.arrays import FLOAT_BYTES
 from ctckit.runtime.sizes import ceil_div
@@ -23,9 +24,13 @@ _EXCHANGES = {
 # What one multiprocessor does in a nanosecond: multiply-adds in cuBLAS and in one_step.cu, and bytes from memory.
 _MULTIPLIES = {"float16": 2600, "bfloat16": 2600, "tf32": 1300, "float32": 165, "float64": 100}
 _PLAIN_MULTIPLIES, _MEMORY_BYTES = 80, 12
+# Of wide.cu, from 26 launches on an H200: a step's parts, and the bytes that the L2 cache delivers in a nanosecond.
+_WIDE_CELLS, _WIDE_EXCHANGE, _WIDE_CHUNK, _SECOND_TILE, _L2_BYTES = 200, 2050, 150, 900, 5200
+_ROWS_THAT_FILL_CUBLAS = 64  # with fewer it reads the weights more slowly
 _LAUNCH, _CUBLAS_CALL = 4000, 12000  # on the host
 _TRANSPOSED_GAIN, _TRANSPOSING = 3.5e-6, 4e-3  # for a multiply-add and for an element, on the whole card
-FOLDING = 250_000  # torch's operations around a layer whose projection is folded in
+LEAST_PADDED_MULTIPLIES = 1 << 30  # of a product whose operands are worth copying to aligned rows
+FOLDING = 600_000  # torch's operations around a layer whose projection is folded in
 
 
 class Cost(NamedTuple):
@@ -54,15 +59,36 @@ def persistent(division: Division, directions: int, sequences: int, resident_gro
     return Cost(waves * start, waves * step)
 
 
+def wide(division: WideDivision, directions: int, sequences: int) -> Cost:
+    """A step is one tile's chain of waits, unless the L2 cache takes longer to serve all the tiles."""
+    groups = directions * ceil_div(sequences, division.sequences)
+    at_once, waves = min(groups, division.resident_groups), max(1, ceil_div(groups, division.resident_groups))
+    chunks = division.whole_chunks + division.split_chunks
+    exchanges = (division.whole_chunks > 0) + 2 * (division.split_chunks > 0)
+    chain = _WIDE_CELLS + _WIDE_EXCHANGE * exchanges + _WIDE_CHUNK * chunks
+    delivery = at_once * division.blocks * division.tiles * chunks * CHUNK_BYTES / _L2_BYTES
+    return Cost(waves * (8000 + 1000 * chunks), waves * max(chain + _SECOND_TILE * (division.tiles - 1), delivery))
+
+
 def stepwise(card: Card, layer: Layer, sequences: int, backward: bool, tf32: bool) -> Cost:
     """The host and the GPU work side by side, and the slower sets the pace."""
     weights = layer.directions * (layer.gates * layer.hidden + layer.units * layer.projection)
     size, calls = weights * FLOAT_BYTES[layer.dtype], 2 if layer.projection else 1
     multiplying = weights * sequences / _MULTIPLIES["tf32" if tf32 else layer.dtype]
     reading = size / (_MEMORY_BYTES * (3 if size < card.l2_bytes else 1))
+    if sequences < _ROWS_THAT_FILL_CUBLAS:
+        reading *= 1.5
     cells = (4.4 if backward else 2.9) * layer.directions * layer.units * sequences
     on_device = _LAUNCH * (1 + calls) + (max(multiplying, reading) + cells) / card.multiprocessors
     return Cost(0, max(on_device, _LAUNCH * (1 + backward) + calls * _CUBLAS_CALL))
+
+
+def cudnn_is_quicker(card: Card, layer: Layer, sequences: int) -> bool:
+    """Says so of a stepwise forward pass. Before Ampere, both are bound by plain float32 products, and cuDNN's lead."""
+    is_bound = (
+        layer.gates * layer.hidden * sequences / (_MULTIPLIES["float32"] * card.multiprocessors) > 3 * _CUBLAS_CALL
+    )
+    return card.capability < 80 and layer.dtype == "float32" and sequences >= _ROWS_THAT_FILL_CUBLAS and is_bound
 
 
 def rows_worth_transposing(gates: int, width: int) -> int:

@@ -26,9 +26,15 @@ struct Job {
   Score* d_initial_hidden;
   Real* d_initial_cell;
   Score *d_vectors, *carried_output, *carried_initial;  // for totals.cu
+  const Score* source;
+  Score* copy;
+  i64 rows, columns, source_stride, copy_stride, copy_columns;
 
-  i64 first_group;  // for persistent.cu
+  i64 first_group;  // for persistent.cu and wide.cu
   uint4 *mailboxes, *streams;
+  const Score *projection_weights, *second_projection_weights;  // for wide.cu, as are the next four
+  Score *unprojected, *state_operands, *wide_operands;
+  unsigned* counters;
   i64 step, turn;           // for stepwise.cu
   Real *product, *carried;  // the recurrent product, and c or its gradient
   i64 projection;           // the size of a projected h, or 0

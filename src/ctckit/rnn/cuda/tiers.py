@@ -4,9 +4,10 @@ import functools
 import math
 from typing import NamedTuple
 
-from ctckit.rnn.cuda import costs
+from ctckit.rnn.cuda import costs, wide
 from ctckit.rnn.cuda.costs import Cost
 from ctckit.rnn.cuda.division import HALVES, SCALED, SPLIT, TF32, Card, Division, candidates, card_of
+from ctckit.rnn.cuda.wide import WideDivision
 from ctckit.rnn.layer import LINEAR, RELU, Layer, Stack
 from ctckit.runtime.cuda.gpu import Gpu
 from ctckit.runtime.environment import setting
@@ -16,7 +17,7 @@ _USUAL_STEPS = 100
 
 class Tier(NamedTuple):
     tf32: bool  # whether cuBLAS may use it
-    division: Division | None = None  # None is stepwise
+    division: Division | WideDivision | None = None  # None is stepwise
     least_steps: int = 0  # fewer go stepwise all the same
     one_step: bool = False  # a forward pass of one step, all in one kernel
     transposes: bool = False  # Hopper's quick TF32 products need an operand whose depth is dense in memory
@@ -60,7 +61,15 @@ def folding_pays(gpu: Gpu, layer: Layer, steps: int, sequences: int) -> bool:
     card = card_of(gpu, overrides().card)
     folded = quickest(gpu, card, layer._replace(projection=0), sequences, True)[1]
     thin = costs.stepwise(card, layer, sequences, True, _has_tf32(card, layer))
-    return costs.FOLDING + folded.of(steps) < thin.of(steps)
+    resident = quickest(gpu, card, layer, sequences, True)[1]
+    return costs.FOLDING + folded.of(steps) < min(thin.of(steps), resident.of(steps))
+
+
+def torch_is_quicker(gpu: Gpu, stack: Stack, steps: int, sequences: int) -> bool:
+    """Says whether inference is better left to cuDNN."""
+    if steps == 1 or not costs.cudnn_is_quicker(card_of(gpu, overrides().card), stack.layers[0], sequences):
+        return False
+    return choose(gpu, stack, steps, sequences, False).division is None
 
 
 def _has_tf32(card: Card, layer: Layer) -> bool:
@@ -80,10 +89,14 @@ def _operand_formats(card: Card, layer: Layer, backward: bool) -> list[int]:
 
 
 @functools.lru_cache(maxsize=1024)
-def quickest(gpu: Gpu, card: Card, layer: Layer, sequences: int, backward: bool) -> tuple[Division | None, Cost]:
-    options = [
+def quickest(
+    gpu: Gpu, card: Card, layer: Layer, sequences: int, backward: bool
+) -> tuple[Division | WideDivision | None, Cost]:
+    options: list[tuple[Division | WideDivision, Cost]] = [
         (division, costs.persistent(division, layer.directions, sequences, division.resident_groups(gpu)))
         for operands in _operand_formats(card, layer, backward)
         for division in candidates(gpu, card, layer.units, layer.cell.gates, operands, backward)
     ]
+    for division in wide.candidates(card, layer, backward) if gpu.capability == card.capability else ():
+        options.append((division, costs.wide(division, layer.directions, sequences)))
     return min(options, key=lambda option: option[1].of(_USUAL_STEPS), default=(None, Cost(0, math.inf)))

@@ -1,8 +1,9 @@
-// What the gradients of the parameters need besides cuBLAS's products.
+// What a layer's large products need besides cuBLAS.
 //
 // add_up         adds the sequences' sums up for the biases and peepholes, in a fixed order. A block owns 32 columns,
 //                and each of its warps every eighth sequence. One barrier comes before the last sum.
 // carry_states   copies each h that a step may have started from, or zeros if a reset came between. A warp owns a row.
+// copy_rows      copies a matrix to wider rows, padded with zeros, or back. A warp owns a row.
 #include "rnn/cuda/job.cuh"
 
 constexpr int WARPS = 8, COLUMNS = DIRECTIONS * SUMMED_ROWS * UNITS;
@@ -45,4 +46,21 @@ KERNEL(32 * WARPS) carry_states(const GRID_CONSTANT Job job) {
   }
 #pragma unroll 4
   for (int at = threadIdx.x % 32; at < width; at += 32) to[at] = is_dropped ? narrow(0) : from[at];
+}
+
+template <class Word>
+DEVICE void copy_row(Word* to, const Word* from, int columns, int copy_columns) {
+#pragma unroll 8
+  for (int at = threadIdx.x % 32; at < copy_columns; at += 32) to[at] = at < columns ? from[at] : Word{};
+}
+
+KERNEL(32 * WARPS) copy_rows(const GRID_CONSTANT Job job) {
+  i64 row = (i64)blockIdx.x * WARPS + threadIdx.x / 32;
+  if (row >= job.rows) return;
+  const Score* from = job.source + row * job.source_stride;
+  Score* to = job.copy + row * job.copy_stride;
+  constexpr int PER_WORD = sizeof(uint2) / sizeof(Score);
+  if (((u64)from | (u64)to) % sizeof(uint2) == 0 && job.columns % PER_WORD == 0)
+    copy_row((uint2*)to, (const uint2*)from, job.columns / PER_WORD, job.copy_columns / PER_WORD);
+  else copy_row(to, from, job.columns, job.copy_columns);
 }

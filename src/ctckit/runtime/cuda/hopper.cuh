@@ -7,18 +7,18 @@ struct alignas(64) TensorMap {
   char opaque[128];
 };
 
-// Starts to copy a box to the same place in BLOCKS blocks of the cluster, and counts its bytes on their barriers.
+// Starts to copy a box to the same place in RECEIVERS blocks of the cluster, and counts its bytes on their barriers.
 // What lies outside the matrix is 0. The vectors of each row are swizzled, as warpgroup_product reads them.
-template <int BLOCKS>
+template <int RECEIVERS>
 DEVICE void copy_box(void* to, const TensorMap* map, int column, int row, unsigned long long* barrier) {
 #define COPY_BOX "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes"
-  if constexpr (BLOCKS == 1)
+  if constexpr (RECEIVERS == 1)
     asm volatile(COPY_BOX " [%0], [%1, {%2, %3}], [%4];" ::"r"(shared_address(to)), "l"(map), "r"(column), "r"(row),
                  "r"(shared_address(barrier))
                  : "memory");
   else
     asm volatile(COPY_BOX ".multicast::cluster [%0], [%1, {%2, %3}], [%4], %5;" ::"r"(shared_address(to)), "l"(map),
-                 "r"(column), "r"(row), "r"(shared_address(barrier)), "h"((unsigned short)((1 << BLOCKS) - 1))
+                 "r"(column), "r"(row), "r"(shared_address(barrier)), "h"((unsigned short)((1 << RECEIVERS) - 1))
                  : "memory");
 }
 
@@ -33,6 +33,19 @@ DEVICE void barrier_arrive_at(int rank, unsigned long long* barrier) {
                "r"(rank)
                : "memory");
 }
+
+// A counter in global memory. Whoever sees a count also sees what its thread had written, or knew to be written.
+DEVICE void count_with_release(unsigned* counter) {
+  asm volatile("red.release.gpu.global.add.u32 [%0], 1;" ::"l"(counter) : "memory");
+}
+DEVICE unsigned load_with_acquire(const unsigned* counter) {
+  unsigned count;
+  asm volatile("ld.acquire.gpu.global.u32 %0, [%1];" : "=r"(count) : "l"(counter) : "memory");
+  return count;
+}
+
+// Later copies and products see what this thread has written, or knows to be written, by ordinary stores.
+DEVICE void show_to_copy_engine() { asm volatile("fence.proxy.async;" ::: "memory"); }
 
 // A whole warpgroup, which is four warps, sets how many registers each of its threads has.
 template <int COUNT>
@@ -88,9 +101,11 @@ DEVICE unsigned long long operand_at(const void* start) {
 #define FOUR_SUMS(at) "+f"(sums[at]), "+f"(sums[at + 1]), "+f"(sums[at + 2]), "+f"(sums[at + 3])
 #define SIXTEEN_SUMS(at) FOUR_SUMS(at), FOUR_SUMS(at + 4), FOUR_SUMS(at + 8), FOUR_SUMS(at + 12)
 #define SIXTY_FOUR_SUMS(at) SIXTEEN_SUMS(at), SIXTEEN_SUMS(at + 16), SIXTEEN_SUMS(at + 32), SIXTEEN_SUMS(at + 48)
-#define FIRST_NAMES \
+#define FEW_NAMES \
   "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, " \
-  "%16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31, " \
+  "%16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31"
+#define FIRST_NAMES \
+  FEW_NAMES ", " \
   "%32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47, " \
   "%48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63"
 #define LATER_NAMES \
@@ -98,6 +113,10 @@ DEVICE unsigned long long operand_at(const void* start) {
   "%80, %81, %82, %83, %84, %85, %86, %87, %88, %89, %90, %91, %92, %93, %94, %95, " \
   "%96, %97, %98, %99, %100, %101, %102, %103, %104, %105, %106, %107, %108, %109, %110, %111, " \
   "%112, %113, %114, %115, %116, %117, %118, %119, %120, %121, %122, %123, %124, %125, %126, %127"
+#define SQUARE_PRODUCT(types)                                                                                   \
+  asm volatile("wgmma.mma_async.sync.aligned.m64n64k16.f32." types " {" FEW_NAMES "}, %32, %33, 1, 1, 1, 0, 0;" \
+               : SIXTEEN_SUMS(0), SIXTEEN_SUMS(16)                                                              \
+               : "l"(operand_at(a)), "l"(operand_at(b)))
 #define NARROW_PRODUCT(types)                                                                                      \
   asm volatile("wgmma.mma_async.sync.aligned.m64n128k16.f32." types " {" FIRST_NAMES "}, %64, %65, 1, 1, 1, 0, 0;" \
                : SIXTY_FOUR_SUMS(0)                                                                                \
@@ -112,7 +131,9 @@ DEVICE unsigned long long operand_at(const void* start) {
 // Lane 4g + q of warp w holds, as sum i, row 16w + g + 8 (i / 2 % 2) at column 8 (i / 4) + 2q + i % 2.
 template <bool IS_BFLOAT16, int SIZE>
 DEVICE void warpgroup_product(float (&sums)[SIZE], const void* a, const void* b) {
-  if constexpr (SIZE == 64 && IS_BFLOAT16) NARROW_PRODUCT("bf16.bf16");
+  if constexpr (SIZE == 32 && IS_BFLOAT16) SQUARE_PRODUCT("bf16.bf16");
+  else if constexpr (SIZE == 32) SQUARE_PRODUCT("f16.f16");
+  else if constexpr (SIZE == 64 && IS_BFLOAT16) NARROW_PRODUCT("bf16.bf16");
   else if constexpr (SIZE == 64) NARROW_PRODUCT("f16.f16");
   else if constexpr (IS_BFLOAT16) WIDE_PRODUCT("bf16.bf16");
   else WIDE_PRODUCT("f16.f16");

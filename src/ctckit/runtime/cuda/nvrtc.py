@@ -1,5 +1,6 @@
 """Compiles CUDA programs with NVRTC. No GPU, driver or toolkit is needed."""
 
+import os
 from typing import Any
 
 from cuda.bindings import nvrtc
@@ -57,7 +58,16 @@ def compile_program(program: Program, constants: Constants, capability: int) -> 
         nvrtc.nvrtcDestroyProgram(handle)
 
 
-def image(program: Program, constants: Constants, capability: int) -> bytes:
+def _cache_entry(program: Program, constants: Constants, capability: int) -> tuple[str, object]:
     ingredients = program.source, program.headers, _options(program, constants, capability), version()
-    name = f"cuda-{program.path.stem}-sm{capability}"
-    return cache.fetch(name, ingredients, lambda: compile_program(program, constants, capability)[0])
+    return f"cuda-{program.path.stem}-sm{capability}", ingredients
+
+
+def is_stored(program: Program, constants: Constants, capability: int) -> bool:
+    path = cache.path_of(*_cache_entry(program, constants, capability))
+    return path is not None and os.path.exists(path)
+
+
+def image(program: Program, constants: Constants, capability: int) -> bytes:
+    entry = _cache_entry(program, constants, capability)
+    return cache.fetch(*entry, lambda: compile_program(program, constants, capability)[0])

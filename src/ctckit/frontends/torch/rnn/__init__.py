@@ -13,7 +13,7 @@ from ctckit.frontends.torch import gate, internals, operators
 from ctckit.frontends.torch.devices import DTYPES, NAMES, device_of, runs_on_gpu
 from ctckit.frontends.torch.gate import Context
 from ctckit.frontends.torch.operators import as_tensor
-from ctckit.frontends.torch.rnn import definition, layered, onnx, registered
+from ctckit.frontends.torch.rnn import definition, layered, onnx, registered, stock
 from ctckit.frontends.torch.rnn.registered import addresses_of, allows_tf32, begin, by_input, keeps_half_matrices
 from ctckit.rnn import plan
 from ctckit.rnn.cuda import tiers
@@ -29,12 +29,13 @@ _calls: dict[Hashable, plan.Call] = {}  # that have no lengths and needed no cas
 
 def run_stack(given: Tensors, bounds: Bounds, form: Form) -> Tensors:
     """The output, the final h, and c or None, in the dtype of x. A direct call is one node of autograd's."""
-    key = None
-    if bounds.lengths is None and bounds.resets is None and (addresses := gate.dense_addresses(given)):
+    key, resets = None, bounds.resets
+    addresses = gate.dense_addresses([*given, resets]) if bounds.lengths is None else None
+    if addresses is not None:
         kinds = [None if each is None else (each.shape, each.dtype, each.device) for each in given]
-        key = form, allows_tf32(form), tiers.overrides(), device_of(given[0]), *kinds
+        key = form, allows_tf32(form), tiers.overrides(), device_of(given[0]), resets is None, *kinds
         if (known := _calls.get(key)) is not None:
-            return _directly(known, given, addresses)
+            return _directly(known if resets is None else known.with_resets(resets), given, addresses[:-1])
     if gate.is_exported():
         return layered.run(onnx.run_layer, given, bounds, form)
     tensors = _as_kernels_take(given, form)
@@ -43,12 +44,14 @@ def run_stack(given: Tensors, bounds: Bounds, form: Form) -> Tensors:
         results = layered.run(_indirectly, tensors, bounds, form)
     elif lacks_biases or (call := begin(tensors, bounds, form)).folding_pays():
         results = layered.run(_as_stack, tensors, bounds, form)
+    elif (is_torchs := call.torch_is_quicker()) and not operators.saves(*tensors):
+        results = stock.run(call, tensors)
     else:
         results = _directly(call, tensors := _dense(tensors), addresses_of(tensors))
-        if key is not None and all(map(operator.is_, tensors, given)):
+        if key is not None and not is_torchs and all(map(operator.is_, tensors, given)):
             if len(_calls) >= _MOST_CALLS:
                 _calls.clear()
-            _calls[key] = call
+            _calls[key] = call.with_resets(None)
     dtype = given[0].dtype
     return results if tensors[0].dtype == dtype else [None if each is None else each.to(dtype) for each in results]
 

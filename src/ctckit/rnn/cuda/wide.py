@@ -1,0 +1,111 @@
+"""The ways in which wide.cu can divide a layer over a Hopper card. The sizes mirror that file's, which checks them."""
+
+import functools
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from ctckit.rnn.cuda.division import Card
+from ctckit.rnn.layer import Layer
+from ctckit.runtime.cuda.program import Constants
+from ctckit.runtime.sizes import ceil_div, round_up
+
+SIDE = 64  # sequences of a tile, rows of weights, and halves in a chunk of depth
+CHUNK_BYTES = 2 * SIDE * SIDE
+_BLOCK_UNITS, _ADDERS, _GROUP_THREADS = 16, 4, 128
+_FEWEST_STAGES, _MOST_STAGES = 3, 16
+_ALIGNMENT, _COUNTER_BYTES = 1024, 128
+
+
+@dataclass(frozen=True)
+class WideDivision:
+    """One pass's division. A group of `blocks` blocks takes one direction of `tiles` tiles of sequences."""
+
+    backward: bool
+    tiles: int
+    units: int
+    projection: int
+    gates: int
+    card: Card
+
+    @property
+    def sequences(self) -> int:
+        return SIDE * self.tiles
+
+    @property
+    def threads(self) -> int:
+        return _GROUP_THREADS * (self.tiles + 1)
+
+    @property
+    def blocks(self) -> int:
+        return round_up(ceil_div(self.units, _BLOCK_UNITS), _ADDERS)
+
+    @property
+    def split_groups(self) -> int:
+        """Counts the sets of 64 columns in h."""
+        return ceil_div(self.projection or self.units, SIDE)
+
+    @property
+    def splits(self) -> int:
+        return self.blocks // self.split_groups if self.projection else _ADDERS
+
+    @property
+    def state_width(self) -> int:
+        return SIDE * self.split_groups
+
+    @property
+    def wide_width(self) -> int:
+        return (self.gates if self.backward else 1) * _BLOCK_UNITS * self.blocks
+
+    @property
+    def whole_chunks(self) -> int:
+        return self.split_groups if self.projection or not self.backward else 0
+
+    @property
+    def split_chunks(self) -> int:
+        return ceil_div(self.wide_width // SIDE, self.splits) if self.projection or self.backward else 0
+
+    @functools.cached_property
+    def stages(self) -> int:
+        """Of each tile. They take the room that the weights leave."""
+        useful = min(max(self.whole_chunks, self.split_chunks, _FEWEST_STAGES), _MOST_STAGES)
+        return max(
+            count for count in range(useful + 1) if not count or self._bytes_with(count) <= self.card.shared_bytes
+        )
+
+    @property
+    def shared_bytes(self) -> int:
+        return self._bytes_with(self.stages)
+
+    def _bytes_with(self, stages: int) -> int:
+        chunks = self.whole_chunks + self.split_chunks + self.tiles * stages
+        return _ALIGNMENT + CHUNK_BYTES * chunks + self.tiles * 16 * (stages + 1)
+
+    @property
+    def tile_parts(self) -> dict[str, int]:
+        """Returns the bytes of scratch memory that each tile of a launch needs."""
+        return {
+            "counters": _COUNTER_BYTES * (2 + self.split_groups),
+            "state_operands": 2 * SIDE * 2 * self.state_width,
+            "wide_operands": 2 * SIDE * 2 * self.wide_width,
+            "mailboxes": 4 * SIDE * SIDE * self.split_groups * self.splits * (self.split_chunks > 0),
+        }
+
+    @functools.cached_property
+    def constants(self) -> Constants:
+        names = "backward tiles blocks projection stages whole_chunks splits split_chunks split_groups shared_bytes"
+        return tuple((name.upper(), getattr(self, name)) for name in names.split())
+
+    @property
+    def resident_groups(self) -> int:
+        """It is 0 if the division does not fit the card."""
+        return self.card.multiprocessors // self.blocks if self.stages >= _FEWEST_STAGES else 0
+
+
+def candidates(card: Card, layer: Layer, backward: bool) -> Iterator[WideDivision]:
+    """Yields every division that fits the card."""
+    is_in_fours = layer.units % 4 == layer.projection % 4 == 0
+    if card.capability == 90 and layer.dtype in ("float16", "bfloat16") and is_in_fours and not layer.takes_gates:
+        for tiles in (1, 2):
+            division = WideDivision(backward, tiles, layer.units, layer.projection, layer.cell.gates, card)
+            if division.resident_groups:
+                yield division

@@ -1,0 +1,228 @@
+// The products of wide.cu and the exchange between them. A block's weights stay in its shared memory, 64 rows of each
+// matrix. The other operand has a row for each of a tile's 64 sequences. Every block writes its part of that to the L2
+// cache, and then reads as much of it as it needs, by the bulk copy engine.
+//
+//   whole product   a block multiplies all the depth, for its own cells.
+//   split product   SPLITS blocks each multiply a part of the depth, for the same 64 columns. The first four then
+//                   each add up 16 of the columns, so that a thread ends with four columns of two sequences.
+//
+// Owners:    each of a block's TILES has a warpgroup, which computes, and a courier, one thread that does all the
+//            waiting for other blocks. While one tile waits, the other has the tensor cores.
+// Barriers:  a warpgroup tells its courier that it has `written`. The courier adds 1 to a counter in global memory,
+//            with release, and waits with acquire until all writers have done so. It then fetches the operand, stage by
+//            stage (`filled`, `emptied`), or says that the partial sums have `arrived`.
+//            An operand alternates between two buffers: a block writes round r + 2 only after all have signalled round
+//            r + 1, which they do after reading round r. Partial sums need one buffer, as they are read before their
+//            reader signals the operand that the next are made from.
+// Constants: BLOCKS, TILES, STAGES, WHOLE_CHUNKS, SPLITS, SPLIT_CHUNKS, SPLIT_GROUPS, SHARED_BYTES.
+#pragma once
+#include "rnn/cuda/job.cuh"
+#include "runtime/cuda/hopper.cuh"
+
+constexpr int SIDE = 64;  // sequences of a tile, rows of weights, and halves in a chunk of depth
+constexpr int GROUP_THREADS = 128, THREADS = GROUP_THREADS * (TILES + 1), ADDERS = 4;
+constexpr int STATE_OPERAND = 0, WIDE_OPERAND = 1,
+              FIRST_SUM = 2;        // the two operands, and the counters of those and of the sums
+constexpr int COUNTER_STRIDE = 32;  // a cache line
+
+struct Values {
+  TensorMap operands[2];  // STATE_OPERAND is read by the whole product, and WIDE_OPERAND by the split one
+};
+
+struct Chunk {
+  Score values[SIDE * SIDE];  // a row's vectors are swizzled
+};
+
+struct TileBarriers {
+  u64 filled[STAGES], emptied[STAGES], written, arrived;
+};
+
+struct Shared {
+  Chunk weights[WHOLE_CHUNKS + SPLIT_CHUNKS], stages[TILES][STAGES];
+  TileBarriers barriers[TILES];
+};
+constexpr int CHUNK_ALIGNMENT = 1024;
+static_assert(sizeof(Shared) + CHUNK_ALIGNMENT == SHARED_BYTES);
+
+template <class T>
+struct alignas(4 * sizeof(T)) Four {
+  T at[4];
+};
+
+DEVICE void put_four(Score* to, const Real (&values)[4]) {
+  *(Four<Score>*)to = {narrow(values[0]), narrow(values[1]), narrow(values[2]), narrow(values[3])};
+}
+
+DEVICE Shared& set_up_shared() {
+  char* start = shared_memory();
+  Shared& shared = *(Shared*)(start + -shared_address(start) % CHUNK_ALIGNMENT);
+  if (threadIdx.x < TILES) {
+    TileBarriers& own = shared.barriers[threadIdx.x];
+    for (int stage = 0; stage < STAGES; stage++) barrier_init(own.filled + stage), barrier_init(own.emptied + stage, 4);
+    barrier_init(&own.written, GROUP_THREADS), barrier_init(&own.arrived);
+  }
+  return shared;
+}
+
+// Fills chunks with `weight_at(row, k)`. Neighbouring threads read along the depth, or else along the rows.
+template <int CHUNKS, bool ALONG_DEPTH, class WeightAt>
+DEVICE void load_weights(Chunk* chunks, WeightAt weight_at) {
+  constexpr int VECTORS = 8 * CHUNKS;  // of a row
+#pragma unroll 2
+  for (int index = threadIdx.x; index < SIDE * VECTORS; index += THREADS) {
+    int row = ALONG_DEPTH ? index / larger(VECTORS, 1) : index % SIDE;
+    int vector = ALONG_DEPTH ? index % larger(VECTORS, 1) : index / SIDE;
+    struct alignas(16) {
+      Score at[8];
+    } values;
+#pragma unroll
+    for (int i = 0; i < 8; i++) values.at[i] = weight_at(row, 8 * vector + i);
+    ((uint4*)chunks[vector / 8].values)[8 * row + (vector % 8 ^ row % 8)] = bit_cast<uint4>(values);
+  }
+}
+
+// A thread's sums are, for each of two sequences, four *sets* of four neighbouring columns. These say which of a
+// block's 64 rows of weights belongs to which set and to which of its 16 columns.
+DEVICE int set_of_row(int row) { return row / 16; }
+DEVICE int column_of_row(int row) { return row % 8 / 2 * 4 + row / 8 % 2 * 2 + row % 2; }
+DEVICE constexpr int sum_index(int set, int sequence, int i) { return 8 * set + i / 2 * 4 + 2 * sequence + i % 2; }
+
+// What a tile's warpgroup and its courier both know.
+struct Tile {
+  Shared& shared;
+  TileBarriers& barriers;
+  int place;   // among the block's tiles
+  int number;  // among the launch's
+  int rank, split_group, split;
+  int stage = 0, stage_parity = 0;
+
+  DEVICE Tile(Shared& all, int its_place) : shared(all), barriers(all.barriers[its_place]), place(its_place) {
+    number = blockIdx.x / BLOCKS * TILES + place, rank = blockIdx.x % BLOCKS;
+    split_group = rank / SPLITS, split = rank % SPLITS;
+  }
+
+  DEVICE bool has_split() const { return split_group < SPLIT_GROUPS; }
+  DEVICE bool adds() const { return has_split() && split < ADDERS; }
+  DEVICE int first_operand_row(int round) const { return (2 * number + round % 2) * SIDE; }
+  DEVICE void next_stage() {
+    if (++stage == STAGES) stage = 0, stage_parity ^= 1;
+  }
+};
+
+struct Courier : Tile {
+  unsigned* counters;
+  int written_parity = 0;
+
+  DEVICE Courier(const Job& job, Shared& all, int its_place) : Tile(all, its_place) {
+    counters = job.counters + number * (FIRST_SUM + SPLIT_GROUPS) * COUNTER_STRIDE;
+  }
+
+  DEVICE void signal(int counter) {
+    barrier_wait(&barriers.written, written_parity);
+    written_parity ^= 1;
+    count_with_release(counters + counter * COUNTER_STRIDE);
+  }
+
+  DEVICE void wait(int counter, unsigned writers, unsigned round) const {
+    while ((int)(load_with_acquire(counters + counter * COUNTER_STRIDE) - writers * (round + 1)) < 0) still_waiting();
+  }
+
+  DEVICE void fetch(const TensorMap* operand, int round, int first_chunk, int chunks) {
+    show_to_copy_engine();
+#pragma unroll 1
+    for (int chunk = first_chunk; chunk < first_chunk + chunks; chunk++, next_stage()) {
+      barrier_wait(barriers.emptied + stage, stage_parity ^ 1);
+      barrier_expect(barriers.filled + stage, sizeof(Chunk));
+      copy_box<1>(&shared.stages[place][stage], operand, chunk * SIDE, first_operand_row(round),
+                  barriers.filled + stage);
+    }
+  }
+
+  // The state is written by so many blocks, of which this may be one.
+  DEVICE void serve_whole_product(const Values& maps, int round, int writers, bool is_writer) {
+    if (is_writer) signal(STATE_OPERAND);
+    wait(STATE_OPERAND, writers, round);
+    fetch(maps.operands + STATE_OPERAND, round, 0, WHOLE_CHUNKS);
+  }
+
+  DEVICE void serve_split_product(const Values& maps, int round) {
+    signal(WIDE_OPERAND);
+    if (!has_split()) return;
+    wait(WIDE_OPERAND, BLOCKS, round);
+    fetch(maps.operands + WIDE_OPERAND, round, split * SPLIT_CHUNKS, SPLIT_CHUNKS);
+    signal(FIRST_SUM + split_group);
+    if (!adds()) return;
+    wait(FIRST_SUM + split_group, SPLITS, round);
+    barrier_arrive(&barriers.arrived);
+  }
+};
+
+struct Warpgroup : Tile {
+  int thread = threadIdx.x % GROUP_THREADS;
+
+  DEVICE Warpgroup(Shared& all) : Tile(all, uniform(threadIdx.x / GROUP_THREADS)) {}
+
+  DEVICE int sequence(int which) const { return thread / 32 * 16 + thread % 32 / 4 + 8 * which; }
+  DEVICE int first_column() const { return thread % 4 * 4; }  // of a set's 16
+  DEVICE Score* operand_row(Score* operands, int width, int round, int which) const {
+    return operands + (i64)(first_operand_row(round) + sequence(which)) * width;
+  }
+  DEVICE void has_written() const { barrier_arrive(&barriers.written); }
+
+  template <int CHUNKS>
+  DEVICE void multiply(const Chunk* weights, float (&sums)[SIDE / 2]) {
+#pragma unroll
+    for (float& sum : sums) sum = 0;
+    int last_stage = -1;
+#pragma unroll 1
+    for (int chunk = 0; chunk < CHUNKS; chunk++, next_stage()) {
+      const Score* operand = shared.stages[place][stage].values;
+      barrier_wait(barriers.filled + stage, stage_parity);
+      begin_products(sums);
+#pragma unroll
+      for (int k = 0; k < SIDE; k += 16)
+        warpgroup_product<same_type<Score, bfloat16>>(sums, operand + k, weights[chunk].values + k);
+      end_products<1>(sums);
+      if (last_stage >= 0 && thread % 32 == 0) barrier_arrive(barriers.emptied + last_stage);
+      last_stage = stage;
+    }
+    wait_for_products(sums);
+    if (thread % 32 == 0) barrier_arrive(barriers.emptied + last_stage);
+  }
+
+  DEVICE void whole_product(float (&sums)[SIDE / 2]) { multiply<WHOLE_CHUNKS>(shared.weights, sums); }
+
+  // Only a block that `adds` gets the totals, which are those of the set whose number is its `split`.
+  DEVICE void split_product(const Job& job, int round, Real (&totals)[2][4]) {
+    if (!has_split()) return;
+    float sums[SIDE / 2];
+    multiply<SPLIT_CHUNKS>(shared.weights + WHOLE_CHUNKS, sums);
+    auto partial = [&](int set, int from, int which) {
+      i64 adder = ((i64)number * SPLIT_GROUPS + split_group) * ADDERS + set;
+      return job.mailboxes + ((adder * SPLITS + from) * 2 + which) * GROUP_THREADS + thread;
+    };
+#pragma unroll
+    for (int part = 0; part < 2 * ADDERS; part++) {
+      Four<float> own;
+#pragma unroll
+      for (int i = 0; i < 4; i++) own.at[i] = sums[sum_index(part / 2, part % 2, i)];
+      store_relaxed(partial(part / 2, split, part % 2), bit_cast<uint4>(own));
+    }
+    has_written();
+    if (!adds()) return;
+
+    barrier_wait(&barriers.arrived, round % 2);
+    constexpr int AT_ONCE = smaller(SPLITS, 8);  // blocks whose parts are in flight together
+#pragma unroll
+    for (int i = 0; i < 8; i++) totals[i / 4][i % 4] = 0;
+#pragma unroll 1
+    for (int first = 0; first < SPLITS; first += AT_ONCE) {
+      uint4 parts[2 * AT_ONCE];
+#pragma unroll
+      for (int part = 0; part < 2 * AT_ONCE; part++)
+        parts[part] = first + part / 2 < SPLITS ? load_relaxed(partial(split, first + part / 2, part % 2)) : uint4{};
+#pragma unroll
+      for (int i = 0; i < 8 * AT_ONCE; i++) totals[i / 4 % 2][i % 4] += bit_cast<Four<float>>(parts[i / 4]).at[i % 4];
+    }
+  }
+};
