@@ -88,7 +88,8 @@ def cudnn_is_quicker(card: Card, layer: Layer, sequences: int) -> bool:
     is_bound = (
         layer.gates * layer.hidden * sequences / (_MULTIPLIES["float32"] * card.multiprocessors) > 3 * _CUBLAS_CALL
     )
-    return card.capability < 80 and layer.dtype == "float32" and sequences >= _ROWS_THAT_FILL_CUBLAS and is_bound
+    is_plain_float32 = card.capability < 80 and layer.dtype == "float32" and not layer.projection
+    return is_plain_float32 and sequences >= _ROWS_THAT_FILL_CUBLAS and is_bound
 
 
 def rows_worth_transposing(gates: int, width: int) -> int:
