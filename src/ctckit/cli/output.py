@@ -26,6 +26,7 @@ from ctckit.text.results import Hypothesis, Word
 from ctckit.text.unicode import printable
 
 _ONE_A_FILE = Format.SRT, Format.VTT, Format.TEXTGRID
+_HYPOTHESIS_FIELDS = "text", "ids", "score", "acoustic_score", "lm_score"
 _WORD_FIELDS = "text", "start", "end", "confidence", "wildcard"
 
 
@@ -40,9 +41,7 @@ class Reading(NamedTuple):
 
     @classmethod
     def of(cls, found: list[Hypothesis], frames: int = 0) -> "Reading":
-        best, *others = (
-            {name: _finite(value) for name, value in vars(each).items() if name != "words"} for each in found
-        )
+        best, *others = ({name: _finite(getattr(each, name)) for name in _HYPOTHESIS_FIELDS} for each in found)
         return cls(best | {"alternatives": others} if others else best, found[0].words, frames)
 
     def by_letters(self, heard: Heard, recognizer: Recognizer) -> "Reading":
