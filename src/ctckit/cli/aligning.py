@@ -71,7 +71,9 @@ def align(
 
     lines, cues = transcripts.read(text)
     limits = Limits.chosen(line_width, cue_lines, cue_words)
-    writer = output.Writer([file], output_format, None, plot, limits=limits, channel=channel, track=track)
+    writer = output.Writer(
+        [output.Source.of(file)], output_format, None, plot, limits=limits, channel=channel, track=track
+    )
     writer.check_destinations(overwrite)
     recognizer, text = Recognizer.load(model, device, language=language), " ".join(filter(None, lines))
     recognizer._require_ctc("align")
@@ -90,7 +92,9 @@ def align(
             words = recognizer._aligned(scores, text, skip_ends, romanize)
     if recognizer.sample_rate:
         _warn_of(misfit(scores, words, speller), skip_ends, recognizer)
-    writer.write(recognizer, file, output.Reading({"text": text}, words, len(scores), True, joined, cues))
+    writer.write(
+        recognizer, output.Source.of(file), output.Reading({"text": text}, words, len(scores), True, joined, cues)
+    )
 
 
 def _warn_of(found: "Misfit", skip_ends: bool, recognizer: "Recognizer") -> None:

@@ -84,11 +84,11 @@ def _sentences(path: Path, split: str | None) -> Iterable[str]:
     if not (is_data or split):
         return text_lines(path)
     from ctckit.cli import progress
+    from ctckit.recognizer.data import finding
     from ctckit.recognizer.features.inputs import trainable_kinds
     from ctckit.recognizer.models.network import Architecture
 
-    kinds = trainable_kinds(Architecture.height)
-    return (line.text for line in progress.read(path, split, kinds, progress.Skipped(), None))
+    return finding.read_texts(path, split, trainable_kinds(Architecture.height), progress.Skipped())
 
 
 @app.command()

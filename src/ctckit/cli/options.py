@@ -19,6 +19,9 @@ Split = Annotated[str | None, Option(metavar="NAME", help="Use only what lies un
 Root = Annotated[
     Path | None, Option(metavar="FOLDER", help="Where a list's relative paths begin. By default the list's folder.")
 ]
+Images = Annotated[
+    Path | None, Option(metavar="FOLDER", help="Where the scans of PAGE XML and ALTO files are. By default near them.")
+]
 Device = Annotated[str | None, Option(metavar="D", help="cpu, cuda or cuda:N. By default the GPU, if there is one.")]
 Workers = Annotated[
     int | None,
@@ -75,10 +78,11 @@ class Format(enum.StrEnum):
     ALTO = "alto"
     PAGE = "page"
     HOCR = "hocr"
+    PDF = "pdf"
 
     @property
     def is_layout(self) -> bool:
-        return self in (Format.ALTO, Format.PAGE, Format.HOCR)
+        return self in (Format.ALTO, Format.PAGE, Format.HOCR, Format.PDF)
 
     @property
     def suffix(self) -> str:
@@ -92,7 +96,7 @@ class Format(enum.StrEnum):
 OutputFormat = Annotated[
     Format,
     Option(
-        "--format", case_sensitive=False, help="txt and json suit any model; the last three are for recognising images."
+        "--format", case_sensitive=False, help="txt and json suit any model; the last four are for recognising images."
     ),
 ]
 

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 from ctckit.align.spelling import Speller
 from ctckit.align.text import align_words
 from ctckit.cli import progress
+from ctckit.cli.inputs import Source
 from ctckit.cli.options import Format, check_new_file
 from ctckit.recognizer.data.subtitles import Cue
 from ctckit.recognizer.data.transcripts import units
@@ -87,15 +88,15 @@ def _finite(value: Any) -> Any:
 
 
 class Writer:
-    """`pages` has a name for each page of those files that have several."""
+    """`pages` counts the pages of those files that give a numbered result for each."""
 
     def __init__(
         self,
-        files: Sequence[Path],
+        sources: Sequence[Source],
         form: Format,
         folder: Path | None,
         plot: Path | None,
-        pages: dict[Path, list[str]] | None = None,
+        pages: dict[Path, int] | None = None,
         *,
         limits: Limits | None,
         channel: int | None,
@@ -104,13 +105,16 @@ class Writer:
         if limits is not None and not form.is_subtitles:
             raise ValueError("--line-width, --cue-lines and --cue-words are for --format srt and vtt")
         self._limits, self._channel, self._track = limits, channel, track
-        self._files, self.format, self.folder, self.plot, self._pages = files, form, folder, plot, pages or {}
-        self._stems = [stem for file in files for stem in self._pages.get(file) or [file.stem]]
+        self._sources, self.format, self.folder, self.plot, self._pages = sources, form, folder, plot, pages or {}
+        self._names = [name for source in sources for name in self.page_names(source) or [source.name]]
+        files = [source.file for source in sources]
         if len(files) > 1 and plot:
             raise ValueError("--plot draws one file; pass only one")
-        if len(self._stems) > 1 and (form in _ONE_A_FILE or form.is_layout) and folder is None:
-            what = "page" if form.is_layout else "recording"
+        if len(self._names) > 1 and (form in _ONE_A_FILE or form.is_layout) and folder is None:
+            what = "input" if form is Format.PDF else "page" if form.is_layout else "recording"
             raise ValueError(f"--format {form} holds one {what}; pass only one, or pass --out-dir")
+        if form is Format.PDF and folder is None and sys.stdout.isatty():
+            raise ValueError("a PDF cannot be shown on a terminal; pass --out-dir, or redirect the output to a file")
         if plot and (str(files[0]) == "-" or files[0].is_fifo()):
             raise ValueError("--plot reads its input a second time, so that must be a file")
         if plot:
@@ -119,6 +123,13 @@ class Writer:
             if plot.suffix.lower() not in plotting.SUFFIXES:
                 raise ValueError(f"--plot must end in {', '.join(plotting.SUFFIXES)}")
             self.plotting = plotting
+
+    def page_names(self, source: Source) -> list[Path]:
+        return [Path(f"{source.name}-{index + 1:04}") for index in range(self._pages.get(source.file, 0))]
+
+    def path(self, name: Path, suffix: str | None = None) -> Path:
+        assert self.folder is not None
+        return self.folder / f"{name}.{suffix or self.format.suffix}"
 
     def clip(self, file: Path) -> Clip:
         """Returns the sound of a file that the results are of."""
@@ -131,11 +142,12 @@ class Writer:
             if nearest := unwritable(self.folder):
                 raise ValueError(f"cannot write to {self.folder}: {nearest} is not a writable folder")
             self.folder.mkdir(parents=True, exist_ok=True)
-            paths += [self.folder / f"{stem}.{self.format.suffix}" for stem in self._stems]
-            paths += [
-                self.folder / f"{stem}.png" for own in self._pages.values() for stem in own if self.format.is_layout
-            ]
-        inputs, taken = {file.resolve() for file in self._files}, set()
+            for name in self._names:
+                (self.folder / name.parent).mkdir(parents=True, exist_ok=True)
+                paths.append(self.path(name))
+            if self.format.is_layout:
+                paths += [self.path(name, "png") for source in self._sources for name in self.page_names(source)]
+        inputs, taken = {source.file.resolve() for source in self._sources}, set()
         for path in paths:
             if path.resolve() in inputs:
                 raise ValueError(f"{path} is an input; choose another place for the results")
@@ -151,8 +163,9 @@ class Writer:
         if recognizer.sample_rate and self.format.is_layout:
             raise ValueError(f"--format {self.format} is for images, but this model reads speech")
 
-    def write(self, recognizer: Recognizer, file: Path, reading: Reading | str) -> None:
+    def write(self, recognizer: Recognizer, source: Source, reading: Reading | str) -> None:
         """A string is the reason that the file could not be read."""
+        file = source.file
         if isinstance(reading, str):  # an empty line for a bad file keeps the others beside their inputs
             if self.folder is None and self.format in (Format.TXT, Format.JSON):
                 error = json.dumps({"file": str(file), "error": reading}, ensure_ascii=False)
@@ -169,18 +182,18 @@ class Writer:
             text = formats.labels(words)
         else:
             text = reading.as_line()
-        self.put(file.stem, text)
+        self.put(source.name, text)
         if self.plot and recognizer.sample_rate:
             self.plotting.draw_recording(self.clip(file), words, self.plot)
         elif self.plot:
             self.plotting.draw_line(file, recognizer._model.input, reading.words, self.plot)
 
-    def put(self, stem: str, text: str) -> None:
+    def put(self, name: Path, text: str) -> None:
         if self.folder is None:
             sys.stdout.write(text)
             sys.stdout.flush()
         else:
-            with replacing(self.folder / f"{stem}.{self.format.suffix}") as out:
+            with replacing(self.path(name)) as out:
                 out.write(text.encode("utf-8", "backslashreplace"))
 
 

@@ -49,7 +49,7 @@ def processes(device: str | None) -> contextlib.AbstractContextManager[Cluster]:
 
 
 class Skipped:
-    """Counts the files that cannot be used, and names them unless another process does."""
+    """Counts the files and lines that cannot be used, and names them unless another process does."""
 
     def __init__(self, aloud: bool = True) -> None:
         self.count, self._aloud = 0, aloud
@@ -78,11 +78,12 @@ def read(
     workers: int | None,
     share: tuple[int, int] = (0, 1),
     root: Path | None = None,
+    images: Path | None = None,
 ) -> Lines:
     if workers is None:
         workers = min(threads.cores() // int(os.environ.get("LOCAL_WORLD_SIZE", 1)), _MOST_WORKERS)
     with _console.status("Preparing the data") if _shows_bars() else contextlib.nullcontext():
-        return finding.read_lines(path, split, kinds, skipped, workers, share, root)
+        return finding.read_lines(path, split, kinds, skipped, workers, share, root, images)
 
 
 def read_together(
@@ -93,16 +94,17 @@ def read_together(
     skipped: Skipped,
     workers: int | None,
     root: Path | None,
+    images: Path | None,
 ) -> Lines:
     """`read`, by the first process of each machine alone. The others open a copy of what it prepared."""
     if cluster.size == 1:
-        return read(path, split, kinds, skipped, workers, root=root)
+        return read(path, split, kinds, skipped, workers, root=root, images=images)
     leader, found = cluster.rank - int(os.environ.get("LOCAL_RANK", 0)), list[Any]()
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
         try:
             if cluster.rank == leader:
                 workers = min(threads.cores(), _MOST_WORKERS) if workers is None else workers
-                own = read(path, split, kinds, skipped, workers, root=root)
+                own = read(path, split, kinds, skipped, workers, root=root, images=images)
                 own.store.copy_to(copy := Path(folder, "lines"))
                 found = [copy, own.kind, own.index, skipped.count]
         except (ValueError, OSError, sqlite3.OperationalError) as error:

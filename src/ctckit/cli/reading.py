@@ -24,6 +24,7 @@ from ctckit.cli.options import (
     Hotwords,
     HotwordsFile,
     HotwordWeight,
+    Images,
     Language,
     LexiconFile,
     LineWidth,
@@ -44,7 +45,9 @@ from ctckit.cli.searching import Search
 from ctckit.cli.status import USER_ERROR
 
 if TYPE_CHECKING:
+    from ctckit.cli.inputs import Source
     from ctckit.cli.output import Reading, Writer
+    from ctckit.cli.pages import PageReader
     from ctckit.recognizer.recognizer import Decoder, Recognizer
     from ctckit.recognizer.training.cluster import Cluster
 
@@ -75,6 +78,7 @@ def evaluate(
     device: Device = None,
     strict: Strict = False,
     root: Root = None,
+    images: Images = None,
 ) -> None:
     """Print a model's error rates, its commonest confusions and its worst lines."""
     from ctckit.cli import output, progress
@@ -88,7 +92,7 @@ def evaluate(
         )
         decoder = search.decoder(recognizer, model)
         lines = progress.read(
-            data, split, [recognizer._model.input], skipped, workers, (cluster.rank, cluster.size), root
+            data, split, [recognizer._model.input], skipped, workers, (cluster.rank, cluster.size), root, images
         )
         with progress.bar("reading") as update:
             tally = evaluation.evaluate(recognizer, lines, cluster, decoder, listed, loose, update, nbest)
@@ -108,7 +112,7 @@ def recognize(
     model: Model,
     files: Annotated[
         list[Path],
-        Argument(metavar="FILE...", help="Line images, PAGE XML or ALTO files, recordings, or folders of them."),
+        Argument(metavar="FILE...", help="Line images, PAGE XML, ALTO, PDFs, recordings, or folders of them."),
     ],
     output_format: OutputFormat = Format.TXT,
     out_dir: Annotated[
@@ -131,34 +135,50 @@ def recognize(
     device: Device = None,
     overwrite: Overwrite = False,
     page: Annotated[
-        bool, Option("--page", help="Images and PDFs are pages, in which Tesseract finds the lines.")
+        bool, Option("--page", help="Images are pages, in which, as in a PDF, Tesseract finds the lines.")
     ] = False,
     channel: Channel = None,
     track: Track = None,
     line_width: LineWidth = None,
     cue_lines: CueLines = None,
     cue_words: CueWords = None,
+    images: Images = None,
+    only_empty: Annotated[
+        bool, Option("--only-empty", help="Of a page's lines, read only those that have no text yet.")
+    ] = False,
 ) -> None:
     """Print the text of each line, page or recording, in order."""
     if nbest > 1 and output_format not in (Format.TXT, Format.JSON):
         raise ValueError(f"--format {output_format} holds one reading; use txt or json with --nbest")
-    from ctckit.cli import output, pages, progress
+    from ctckit.cli import inputs, output, pages, progress
     from ctckit.recognizer import Recognizer
-    from ctckit.recognizer.data.preparing import reason
     from ctckit.recognizer.output.cues import Limits
-    from ctckit.recognizer.pages import opening
+    from ctckit.recognizer.pages import opening, tesseract
+    from ctckit.recognizer.pages.scans import Scans
 
     with progress.processes(device) as cluster:
         recognizer = Recognizer.load(model, cluster.device, language=language)
-        if page and recognizer.sample_rate:
-            raise ValueError(f"--page is for images, but {model} reads speech")
-        files = [file for path in files for file in _inputs(path, recognizer, page, cluster.is_first)]
-        if page and not all(map(opening.is_xml, files)):
-            opening.require_tesseract()
-        numbered = {file: opening.numbered_names(file) for file in files if page}
-        limits, skipped = Limits.chosen(line_width, cue_lines, cue_words), progress.Skipped(cluster.is_first)
+        for option, is_given in (("--page", page), ("--only-empty", only_empty), ("--images", images)):
+            if is_given and recognizer.sample_rate:
+                raise ValueError(f"{option} is for images, but {model} reads speech")
+        scans, skipped = Scans(images), progress.Skipped(cluster.is_first)
+        finder = inputs.Finder(recognizer._model.input, page, output_format, out_dir, scans, skipped, cluster.is_first)
+        sources = finder.sources(files)
+
+        def is_bare_page(file: Path) -> bool:
+            return not (recognizer.sample_rate or opening.is_xml(file)) and (page or opening.is_pdf(file))
+
+        def is_page(source: inputs.Source) -> bool:
+            has_layout = output_format.is_layout or opening.is_xml(source.file)
+            return is_bare_page(source.file) or (has_layout and not recognizer.sample_rate)
+
+        bare = [source.file for source in sources if is_bare_page(source.file)]
+        if bare:
+            tesseract.require()
+        numbered = {file: opening.numbered_pages(file) for file in bare if output_format is not Format.PDF}
+        limits = Limits.chosen(line_width, cue_lines, cue_words)
         writer = output.Writer(
-            files, output_format, out_dir, plot, numbered, limits=limits, channel=channel, track=track
+            sources, output_format, out_dir, plot, numbered, limits=limits, channel=channel, track=track
         )
         writer.check_model(recognizer)
         cluster.on_first(lambda: writer.check_destinations(overwrite))
@@ -166,62 +186,38 @@ def recognize(
             lm, beam, hotwords, hotwords_file, hotword_weight, lexicon, lm_weight, word_bonus, nbest, greedy
         )
         decoder = search.decoder(recognizer, model)
+        page_reader = pages.PageReader(recognizer, decoder, nbest, page, only_empty, scans, writer, skipped)
 
-        def is_page(path: Path) -> bool:
-            return not recognizer.sample_rate and (page or output_format.is_layout or opening.is_xml(path))
-
-        for are_pages, group in itertools.groupby(files, is_page):
-            paths = list(group)
+        for are_pages, group in itertools.groupby(sources, is_page):
             if are_pages:
-                for path in paths if cluster.is_first else ():
-                    try:
-                        _refuse_folder(path, recognizer)
-                        pages.read(recognizer, path, page, decoder, nbest, writer)
-                    except (ValueError, FileNotFoundError) as error:
-                        skipped(str(path), reason(error))
-                        writer.write(recognizer, path, reason(error))
+                _read_pages(page_reader, list(group) if cluster.is_first else [])
                 continue
+            members = list(group)
+            paths = [source.file for source in members]
             read = _read_recordings if recognizer.sample_rate else _read_lines
             own = read(recognizer, paths[cluster.rank :: cluster.size], decoder, nbest, writer)
             with contextlib.closing(own):
                 at_once = 1 if recognizer.sample_rate else _IMAGES_AT_ONCE
-                for path, reading in zip(paths, _everyones(own, len(paths), at_once, cluster), strict=True):
+                for source, reading in zip(members, _everyones(own, len(paths), at_once, cluster), strict=True):
                     if isinstance(reading, str):
-                        skipped(str(path), reading)
+                        skipped(str(source.file), reading)
                     if cluster.is_first:
-                        writer.write(recognizer, path, reading)
+                        writer.write(recognizer, source, reading)
+        if skipped.count > 1 and cluster.is_first:
+            progress.say(f"{skipped.count} skipped in all")
     raise typer.Exit(USER_ERROR if skipped.count else 0)
 
 
-def _inputs(path: Path, recognizer: "Recognizer", finds_lines: bool, tells: bool) -> list[Path]:
-    """A folder stands for its PAGE XML and ALTO files, or for all that the model reads. If empty it stays."""
-    from ctckit.cli import progress
-    from ctckit.recognizer.data import sources
-    from ctckit.recognizer.features import containers
-    from ctckit.recognizer.pages import layout, opening
+def _read_pages(reader: "PageReader", sources: "list[Source]") -> None:
+    from ctckit.recognizer.data.preparing import reason
 
-    def describes_page(file: Path) -> bool:
+    for source in sources:
         try:
-            opening.read_layout(file)
-        except (ValueError, OSError) as error:
-            return not isinstance(error, layout.NoLayoutError)
-        return True
-
-    if not path.is_dir():
-        return [path]
-    files, kind = sorted(path / entry.name for entry in sources.entries(path)), recognizer._model.input
-    described = (
-        [] if finds_lines or recognizer.sample_rate else list(filter(describes_page, filter(opening.is_xml, files)))
-    )
-    suffixes = (*kind.suffixes, *[".pdf"] * finds_lines)
-    if described:
-        return described
-    by_content = containers.holds_sound if recognizer.sample_rate else lambda file: False
-    found = [file for file in files if file.suffix.lower() in suffixes or by_content(file)]
-    others = len(files) - len(found)
-    if found and others and tells:
-        progress.say(f"{path}: passed over {others} other file{'s' * (others > 1)} with no {kind.noun}")
-    return found or [path]
+            _refuse_folder(source.file, reader.recognizer)
+            reader.read(source)
+        except (ValueError, FileNotFoundError) as error:
+            reader.skipped(str(source.file), reason(error))
+            reader.writer.write(reader.recognizer, source, reason(error))
 
 
 def _refuse_folder(path: Path, recognizer: "Recognizer") -> None:
@@ -271,8 +267,8 @@ def _read_some_lines(
 ) -> "list[Reading | str]":
     from ctckit.cli import output
     from ctckit.recognizer.data.preparing import reason
+    from ctckit.recognizer.features import images
     from ctckit.recognizer.features.inputs import LineImages
-    from ctckit.recognizer.pages import opening
 
     results: dict[int, Reading | str] = {}
     kind, cuts, sizes = recognizer._model.input, {}, []
@@ -280,7 +276,7 @@ def _read_some_lines(
     for index, path in enumerate(paths):
         try:
             _refuse_folder(path, recognizer)
-            image = opening.open_line(path)
+            image = images.open_line(path)
             cuts[index] = kind.cut(image)
             sizes.append(image.size)
         except (ValueError, OSError) as error:
@@ -309,6 +305,7 @@ def tune(
     workers: Workers = None,
     device: Device = None,
     root: Root = None,
+    images: Images = None,
 ) -> None:
     """Print the --lm-weight and --word-bonus with the fewest errors on DATA, which neither model should have seen."""
     import torch
@@ -321,7 +318,7 @@ def tune(
     decoder = Search(lm, beam, hotwords, hotwords_file, hotword_weight, lexicon).decoder(recognizer, model)
     if decoder is None or decoder.lm is None:
         raise ValueError(f"{model} carries no language model; pass one with --lm")
-    lines = progress.read(data, split, [recognizer._model.input], progress.Skipped(), workers, root=root)
+    lines = progress.read(data, split, [recognizer._model.input], progress.Skipped(), workers, root=root, images=images)
     with progress.bar("reading") as update:
         scores, texts = evaluation.scores_and_texts(recognizer, lines, update)
     inputs: Any

@@ -9,7 +9,7 @@ import typer
 from typer import Option
 
 import ctckit
-from ctckit.cli.options import Data, Device, Direction, Overwrite, Root, Split, Strict, Workers
+from ctckit.cli.options import Data, Device, Direction, Images, Overwrite, Root, Split, Strict, Workers
 from ctckit.cli.status import USER_ERROR
 from ctckit.runtime.files import unwritable
 
@@ -96,6 +96,7 @@ def train(
     direction: Annotated[
         Direction, Option(case_sensitive=False, help="Which way the lines run; auto goes by their letters.")
     ] = Direction.AUTO,
+    images: Images = None,
 ) -> None:
     """Train a recogniser on line images, on pages with PAGE XML or ALTO, or on speech."""
     for name, value in (("--minutes", minutes), ("--learning-rate", learning_rate)):
@@ -126,10 +127,10 @@ def train(
             raise ValueError(f"cannot resume: the direction was {checkpoint.model.input.direction}")
         kinds = [start.input] if start else trainable_kinds(height or Architecture.height)
         log, skipped = progress.tensorboard(tensorboard, checkpoint, cluster), progress.Skipped(cluster.is_first)
-        lines, validation = progress.read_together(cluster, data, split, kinds, skipped, workers, root), None
+        lines, validation = progress.read_together(cluster, data, split, kinds, skipped, workers, root, images), None
         if valid or valid_split:
             validation = progress.read_together(
-                cluster, valid or data, valid_split, [lines.kind], skipped, workers, root
+                cluster, valid or data, valid_split, [lines.kind], skipped, workers, root, images
             )
         elif valid_fraction:
             validation = loop.held_out(lines, valid_fraction, seed)

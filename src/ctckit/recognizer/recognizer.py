@@ -47,6 +47,7 @@ WINDOW_SECONDS, CONTEXT_SECONDS = 30, 4
 CTC_MODEL = "nvidia/parakeet-ctc-0.6b"  # to suggest where a transducer cannot serve
 _LONGEST_ENCODED_SECONDS = 120  # of a recording that a transducer is tuned on, which is not read in pieces
 _BLANKS_LEAD = 1.0  # over the other classes where sound is lost, so that no word moves there without need
+_SURENESS_POWER = 8  # of a token's confidence, so that a guess counts for next to nothing
 Decoder = BeamDecoder | TransducerDecoder
 
 
@@ -384,6 +385,14 @@ class Recognizer:
                     boxes.words(read, count, kind, cuts[index], sizes[index]),
                 )
         return [results[index] for index in range(len(cuts))]
+
+    def _sureness(self, cuts: Sequence[Cut]) -> np.ndarray:
+        """How much of each line the model reads with confidence, in tokens. It shows which way up a line is."""
+        found = np.zeros(len(cuts))
+        for batch, logits, frames in self._model.batches([*map(self._model.input.features, cuts)]):
+            tokens = greedy_decode(logits, frames, blank=self.vocabulary.blank, confidence=True)
+            found[batch] = [(np.array(own) ** _SURENESS_POWER).sum() for own in tokens.unpadded(tokens.confidences)]
+        return found
 
     def _aligned(self, scores: Tensor, text: str, skip_ends: bool, romanize: bool) -> list[Word]:
         way = self._model.input.direction

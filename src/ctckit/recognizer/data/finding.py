@@ -18,7 +18,7 @@ from ctckit.recognizer.data.preparing import Task, reason
 from ctckit.recognizer.data.rows import Row
 from ctckit.recognizer.features import audio, images
 from ctckit.recognizer.features.inputs import Input, LineImages
-from ctckit.recognizer.pages import layout
+from ctckit.recognizer.pages import layout, scans
 from ctckit.text.unicode import decode_text, normalize_text
 
 # The first is ours. The others count only beside an input, as any folder may hold a README.txt.
@@ -37,28 +37,49 @@ def read_lines(
     workers: int = 0,
     share: tuple[int, int] = (0, 1),
     root: Path | None = None,
+    scans_folder: Path | None = None,
 ) -> Lines:
     """The usable lines of `path`, sorted by name, which must all be of one of `kinds`.
 
     With `split`, only those under a folder of that name. `share` is (i, n), for part i of n, which may be empty.
-    `root` is where a list's relative paths begin.
+    `root` is where a list's relative paths begin, and `scans_folder` is where the images of pages are.
     """
     if root is not None and not root.is_dir():
         raise ValueError(f"--root {root} is not a folder")
-    if split and (listed := _list_in(path / split)):
-        path, split = listed, None
-    reader = _Reader(_list_in(path) or path, split, kinds, skip, share, root)
+    if scans_folder is not None and not scans_folder.is_dir():
+        raise ValueError(f"--images {scans_folder} is not a folder")
+    reader = _Reader(*_located(path, split), kinds, skip, share, root)
     try:
         for number, features in preparing.prepared(reader.listed() if reader.is_manifest else reader.found(), workers):
             reader.store.complete(number, features)
         reader.pair()
-        for number, features in preparing.prepared(reader.pages(), workers):
+        for number, features in preparing.prepared(reader.pages(scans_folder), workers):
             reader.store.complete(number, features)
         return reader.lines()
     except sqlite3.OperationalError as error:
         raise ValueError(
             f"cannot keep the features in the temporary folder ({error}); set TMPDIR to a larger one"
         ) from None
+
+
+def read_texts(path: Path, split: str | None, kinds: Sequence[Input], skip: Skip) -> Iterator[str]:
+    """Yields the transcripts of a data set, whose inputs need not be there."""
+    reader, count = _Reader(*_located(path, split), kinds, skip, (0, 1), None, reads_inputs=False), 0
+    for _ in reader.listed() if reader.is_manifest else reader.found():
+        pass
+    reader.pair()
+    reader.check_split()
+    for text in reader.texts():
+        count += 1
+        yield text
+    if not count:
+        raise ValueError(f"{path} has no transcripts, such as {TRANSCRIPT_SUFFIXES[0]} files, PAGE XML or ALTO")
+
+
+def _located(path: Path, split: str | None) -> tuple[Path, str | None]:
+    if split and (listed := _list_in(path / split)):
+        return listed, None
+    return _list_in(path) or path, split
 
 
 def read_transcript(data: bytes) -> str:
@@ -110,11 +131,13 @@ class _Reader:
         skip: Skip,
         share: tuple[int, int],
         root: Path | None,
+        reads_inputs: bool = True,
     ) -> None:
         self.path, self.split, self.kinds, self.skip, self.share = path, split, kinds, skip, share
         # The second is Common Voice's, and Kaldi's paths begin where its scripts are run.
         self.roots = [root] if root else [path.parent, path.parent / "clips", Path()]
-        self.store, self.folders, self.paired_kinds, self.has_xml = Store(), set[str](), set[str](), False
+        self.store, self.folders, self.paired_kinds, self.xml_names = Store(), set[str](), set[str](), list[str]()
+        self.reads_inputs, self.faulty_stems = reads_inputs, set[str]()
         self.has_split = split is None or (path.is_dir() and path.resolve().name == split)
         self.takes_all, self.is_manifest = self.has_split, _is_manifest(path)
 
@@ -122,12 +145,13 @@ class _Reader:
         """The inputs of a folder or an archive. Transcripts go to the store on the way."""
         for entry in self._entries():
             name = entry.name.name.lower()
-            self.has_xml |= name.endswith(".xml")
-            if name.endswith(LIST_SUFFIX):
+            if name.endswith(".xml"):
+                self.xml_names.append(str(entry.name))
+            elif name.endswith(LIST_SUFFIX):
                 self._add_list(entry)
             elif suffix := next(filter(name.endswith, TRANSCRIPT_SUFFIXES), None):
                 self._add_transcript(entry, suffix)
-            elif (kind := self._kind_of(name)) and not self._is_ours(entry.name):
+            elif (kind := self._kind_of(name)) and not (self.reads_inputs and self._is_ours(entry.name)):
                 self.store.add(str(entry.name), kind)
             elif kind:
                 try:
@@ -137,40 +161,77 @@ class _Reader:
                 else:
                     yield Task(self.store.add(str(entry.name), kind), kind, content)
 
-    def pages(self) -> Iterator[Task]:
+    def pages(self, root: Path | None) -> Iterator[Task]:
         """The transcribed lines of PAGE XML and ALTO files, unless some inputs have transcripts of their own."""
         kind = self._kind_of(".png")
-        if self.paired_kinds or not (self.has_xml and kind):
+        if self.paired_kinds or not (self.xml_names and kind):
             return
-        names = {restored(name) for (name,) in self.store.execute("SELECT name FROM lines")}
+        query = "SELECT name FROM lines WHERE kind = ? ORDER BY name"
+        pictures = [restored(name) for (name,) in self.store.execute(query, (kind.name,))]
         for table in ("lines", "features", "transcripts"):
             self.store.execute(f"DELETE FROM {table}")
         folder = self.path if self.path.is_dir() else self.path.parent if _is_xml(self.path) else None
-        exists = names.__contains__ if folder is None else lambda name: os.path.isfile(folder / name)
-        waiting: dict[str, Task | None] = {}
+        finder = scans.Scans(root, [*pictures, *self.xml_names] if folder is None else None)
+
+        def path_of(name: object) -> str:
+            return str(name) if folder is None else scans.place(folder / str(name))
+
+        formats, waiting = dict[str, str](), dict[str, Task]()
+        for entry, page in self._layouts():
+            self.paired_kinds.add(kind.name)
+            try:
+                image = finder.find(page, path_of(entry.name))
+                if formats.get(image) == page.format and any(line.text for line in page.lines):
+                    raise ValueError(f"another file already describes {image}")
+            except (ValueError, OSError) as error:
+                self._skip_page(entry, error)
+                continue
+            if image in formats or not any(line.text for line in page.lines):
+                continue
+            formats[image] = page.format
+            if (task := self._page_task(entry, page, kind)) and finder.are_on_disk:
+                yield task._replace(source=task.source._replace(image=Path(image)))
+            elif task:
+                waiting[image] = task
+        for entry in self._entries() if waiting else ():
+            if task := waiting.get(str(entry.name)):
+                yield task._replace(source=task.source._replace(image=entry.read()))
+        for name in pictures if self.paired_kinds and root is None else ():
+            if (
+                self._is_ours(name)
+                and scans.stem(name) not in self.faulty_stems
+                and not finder.is_described(path_of(name))
+            ):
+                self.skip(name, "no PAGE XML or ALTO file describes it")
+
+    def _layouts(self) -> Iterator[tuple[sources.Entry, layout.Page]]:
         for entry in (entry for entry in self._entries() if _is_xml(entry.name)):
             try:
                 page = layout.parse(entry.read(layout.LARGEST_XML_BYTES))
-                self.paired_kinds.add(kind.name)
-                image, lines = layout.image_of(page, str(entry.name), exists), [own for own in page.lines if own.text]
-                if lines and image in waiting:
-                    raise ValueError(f"another file already describes {image}")
-            except (ValueError, OSError) as error:
-                if self._is_ours(entry.name) and not isinstance(error, layout.NoLayoutError):
-                    self.skip(str(entry.name), reason(error))
+            except layout.NoLayoutError:
                 continue
-            if lines:
-                waiting[image] = None
-            if lines and self._is_ours(entry.name):
-                numbers = [self.store.add(f"{entry.name}{_LINE_MARK}{own.id}", kind, own.text) for own in lines]
-                source = preparing.PageLines(b"", [own.outline for own in lines], page.size, page.is_in_pixels)
-                if folder is None:
-                    waiting[image] = Task(numbers[0], kind, source)
-                else:
-                    yield Task(numbers[0], kind, source._replace(image=folder / image))
-        for entry in self._entries() if folder is None else ():
-            if task := waiting.get(str(entry.name)):
-                yield task._replace(source=task.source._replace(image=entry.read()))
+            except (ValueError, OSError) as error:
+                self._skip_page(entry, error)
+            else:
+                yield entry, page
+
+    def _skip_page(self, entry: sources.Entry, error: Exception) -> None:
+        self.faulty_stems.add(entry.name.stem)
+        if self._is_ours(entry.name):
+            self.skip(str(entry.name), reason(error))
+
+    def _page_task(self, entry: sources.Entry, page: layout.Page, kind: Input) -> Task | None:
+        """Stores a page's transcribed lines. The task still lacks its image."""
+        numbers, outlines = [], []
+        for line in page.lines if self._is_ours(entry.name) else ():
+            name = f"{entry.name}{_LINE_MARK}{line.name}"
+            if line.text and line.fault:
+                self.skip(name, line.fault)
+            elif line.text:
+                numbers.append(self.store.add(name, kind, line.text))
+                outlines.append(line.outline)
+        source = preparing.PageLines(b"", outlines, page.size, page.is_in_pixels, page.unit)
+        return Task(numbers[0], kind, source) if numbers else None
 
     def _entries(self) -> Iterator[sources.Entry]:
         if _is_xml(self.path) and self.path.is_file():
@@ -214,11 +275,33 @@ class _Reader:
             if text is not None or self._pair(number, PurePosixPath(restored(name)), kind_name):
                 self.paired_kinds.add(kind_name)
 
-    def lines(self) -> Lines:
+    def texts(self) -> Iterator[str]:
+        """Yields those of inputs, and those that can only be transcripts. Failing both, it yields those of pages."""
+        execute, has_any = self.store.execute, False
+        for (text,) in execute("SELECT text FROM lines WHERE text != '' ORDER BY name, id"):
+            has_any = True
+            yield text
+        for name, text, fault in execute("SELECT name, text, fault FROM transcripts WHERE NOT is_used ORDER BY name"):
+            has_any = True
+            if fault:
+                self.skip(restored(name), restored(fault))
+            else:
+                yield text
+        formats: dict[tuple[str, int], str] = {}
+        for entry, page in self._layouts() if self.xml_names and not has_any else ():
+            texts = [line.text for line in page.lines if line.text]
+            key = scans.stem(page.image_name.replace("\\", "/")) or entry.name.stem, hash(tuple(sorted(texts)))
+            if formats.setdefault(key, page.format) == page.format:  # or it is the same page in the other format
+                yield from texts
+
+    def check_split(self) -> None:
         if not self.has_split:
             present = ", ".join(sorted(self.folders - {""})[:20]) or "none"
             what = "split" if self.is_manifest else "folder"
             raise ValueError(f"{self.path} has no {what} named {self.split!r}; its {what}s are: {present}")
+
+    def lines(self) -> Lines:
+        self.check_split()
         execute, pairs = self.store.execute, self.paired_kinds
         if len(pairs) > 1:
             both = f"{self.path} has transcripts for both images and recordings"

@@ -17,6 +17,7 @@ import numpy as np
 
 from ctckit.recognizer.features import framing, images
 from ctckit.recognizer.features.inputs import Input
+from ctckit.recognizer.features.outlines import Outline
 from ctckit.recognizer.pages import layout
 
 WITHOUT_WORKERS = 500  # lines, at the start
@@ -34,13 +35,19 @@ class PageLines(NamedTuple):
     """A source of several lines, whose numbers follow their task's."""
 
     image: Path | bytes
-    outlines: list[framing.Outline]
+    outlines: list[Outline]
     size: tuple[float, float] | None
     is_in_pixels: bool
+    unit: str
 
-    def cuts(self, height: int) -> list[framing.Cut]:
-        image = next(images.open_pages(self.image, self.size))
-        return framing.cut_lines(image, layout.in_pixels(self.outlines, self.size, self.is_in_pixels, image)[0], height)
+    def cuts(self, height: int) -> list[framing.Cut | str]:
+        """A string says why a line cannot be cut out."""
+        image = images.open_page(self.image, self.size)
+        outlines, _ = layout.in_pixels(self.outlines, self.size, self.is_in_pixels, image, self.unit)
+        faults = [layout.fault_in_image(outline, image.size) for outline in outlines]
+        placed = [outline for outline, fault in zip(outlines, faults, strict=True) if not fault]
+        cuts = iter(framing.cut_lines(images.eight_bits(image), placed, height))
+        return [fault or next(cuts) for fault in faults]
 
 
 class Features(NamedTuple):
@@ -110,8 +117,13 @@ def _prepare(batch: list[Task]) -> list[tuple[int, Features | str]]:
     results: list[tuple[int, Features | str]] = []
     for number, kind, source in batch:
         try:
-            lines = source.cuts(kind.height) if isinstance(source, PageLines) else [source]
-            results += enumerate([pack(kind.features(line)) for line in lines], number)
+            if isinstance(source, PageLines):
+                cuts = source.cuts(kind.height)
+                results += enumerate(
+                    [cut if isinstance(cut, str) else pack(kind.features(cut)) for cut in cuts], number
+                )
+            else:
+                results.append((number, pack(kind.features(source))))
         except (ValueError, OSError) as error:
             count = len(source.outlines) if isinstance(source, PageLines) else 1
             results += enumerate([reason(error)] * count, number)

@@ -65,7 +65,7 @@ def _folder(root: Path) -> Iterator[Entry]:
             continue
         visited.add(real)
         subfolders.sort()
-        for path in (Path(folder, name) for name in names):
+        for path in (Path(folder, name) for name in sorted(names)):
             if path.is_file() or not path.exists():  # a broken link is reported when it is read
                 size = path.stat().st_size if path.exists() else 0
                 yield Entry(PurePosixPath(path.relative_to(root).as_posix()), size, path.read_bytes)

@@ -11,6 +11,9 @@ from typing import NamedTuple
 import numpy as np
 from PIL import Image, ImageDraw, ImageOps
 
+from ctckit.recognizer.features import images
+from ctckit.recognizer.features.outlines import Frame, Outline, guides
+
 # A frame's height, in mean distances of the ink from its middle; but at most so many times the ink's whole height.
 _SPREADS, _EXTENTS = 8.0, 1.4
 _STEEPEST = 0.09  # five degrees
@@ -20,41 +23,15 @@ _WIDEST = 500  # heights
 _FAINTEST = 0.35  # of the darkest ink, for what is measured
 
 
-class Outline(NamedTuple):
-    """What a page's layout says of a line: `(N, 2)` points, of which one set may be empty."""
-
-    baseline: np.ndarray
-    polygon: np.ndarray
-
-
-class Frame(NamedTuple):
-    """A band in an image, as evenly spaced `(N, 2)` points along its two edges."""
-
-    top: np.ndarray
-    bottom: np.ndarray
-
-    @classmethod
-    def of_box(cls, left: float, top: float, right: float, bottom: float) -> "Frame":
-        return cls(*np.array([[[left, y], [right, y]] for y in (top, bottom)], float))
-
-    @property
-    def size(self) -> tuple[float, float]:
-        steps = np.diff(self.top + self.bottom, axis=0) / 2
-        return float(np.hypot(*steps.T).sum()), float(np.hypot(*(self.top - self.bottom).T).mean())
-
-    def points(self, along: np.ndarray, down: np.ndarray | float) -> np.ndarray:
-        """Both are shares, from 0 to 1 inside the band."""
-        place = along * (len(self.top) - 1)
-        first = place.astype(int).clip(0, len(self.top) - 2)
-        top, bottom = (edge[first] + (place - first)[:, None] * (edge[first + 1] - edge[first]) for edge in self)
-        return top + np.reshape(down, (-1, 1)) * (bottom - top)
-
-
 class Cut(NamedTuple):
     """A straight line, dark on white if this module cut it, and where it came from."""
 
     image: Image.Image
     frame: Frame
+    is_doubtful: bool = False  # it may be upside down
+
+    def turned_over(self) -> "Cut":
+        return Cut(self.image.transpose(Image.Transpose.ROTATE_180), self.frame.turned_over())
 
 
 class _Fit(NamedTuple):
@@ -67,6 +44,16 @@ class _Fit(NamedTuple):
     height: float
 
 
+class _Measured(NamedTuple):
+    """A line of a page, in a piece of the page that begins at `origin`."""
+
+    near: Image.Image
+    origin: np.ndarray
+    guide: Frame
+    fit: _Fit
+    is_doubtful: bool
+
+
 def cut_line(image: Image.Image, height: int) -> Cut:
     image, whole = _dark_on_light(image), Frame.of_box(0, 0, *image.size)
     return _cut(image, whole, _fit(image, None, _STEEPEST), height)
@@ -75,8 +62,7 @@ def cut_line(image: Image.Image, height: int) -> Cut:
 def cut_lines(page: Image.Image, outlines: Sequence[Outline], height: int) -> list[Cut]:
     """Along each line's baseline, or else within its polygon."""
     found = []
-    for outline in outlines:
-        guide = _guide(outline, page.height / 50)
+    for outline, (guide, is_doubtful) in zip(outlines, guides(outlines, page.height / 50), strict=True):
         corners, reach = np.concatenate(guide), guide.size[1]
         origin, end = (
             (pick(corners, 0) + by).clip(0, page.size).astype(int) for pick, by in ((np.min, -reach), (np.max, reach))
@@ -86,14 +72,14 @@ def cut_lines(page: Image.Image, outlines: Sequence[Outline], height: int) -> li
         if len(outline.polygon) > 2:
             ImageDraw.Draw(mask := Image.new("L", near.size)).polygon((outline.polygon - origin).ravel().tolist(), 255)
             mask = _straight(mask, guide, 0)
-        fit = _fit(_straight(near, guide), mask, 0 if len(outline.baseline) > 1 else _STEEPEST)
-        found.append((near, guide, fit, origin))
+        fit = _fit(_straight(near, guide), mask, 0 if outline.has_baseline else _STEEPEST)
+        found.append(_Measured(near, origin, guide, fit, is_doubtful))
     # Most lines of a page are of one size, which all of them together show better than each alone.
-    usual, cuts = float(np.median([fit.height for *_, fit, _ in found] or [1])), []
-    for near, guide, fit, origin in found:
+    usual, cuts = float(np.median([line.fit.height for line in found] or [1])), []
+    for near, origin, guide, fit, is_doubtful in found:
         trust = min(0.25 + math.log(fit.height / usual) ** 2, 1)
-        image, frame = _cut(near, guide, fit._replace(height=usual * (fit.height / usual) ** trust), height)
-        cuts.append(Cut(image, Frame(frame.top + origin, frame.bottom + origin)))
+        image, frame, _ = _cut(near, guide, fit._replace(height=usual * (fit.height / usual) ** trust), height)
+        cuts.append(Cut(image, Frame(frame.top + origin, frame.bottom + origin), is_doubtful))
     return cuts
 
 
@@ -103,7 +89,16 @@ def ink(image: Image.Image) -> np.ndarray:
     return (darkness.astype(np.float32) - paper) / max(darkest - paper, darkness.max() / 2, 1)
 
 
-def count_rows(image: Image.Image) -> int:
+def refuse_page(image: Image.Image) -> None:
+    """Raises for what is plainly a page, which would be read as a line of nonsense."""
+    may_be_page = image.height >= 150 and image.width < 6 * image.height
+    if may_be_page and (min(image.size) >= 1000 or _count_rows(images.eight_bits(image)) >= 5):
+        raise ValueError(
+            "this looks like a page and not one line; pass --page to ctckit recognize, or its PAGE XML or ALTO file"
+        )
+
+
+def _count_rows(image: Image.Image) -> int:
     """Roughly how many lines of writing there are."""
     small = _dark_on_light(image.reduce(math.ceil(image.height / 1000)))
     darkness = _darkness(np.asarray(small), 15)
@@ -114,29 +109,6 @@ def count_rows(image: Image.Image) -> int:
 def _bands(profile: np.ndarray) -> np.ndarray:
     """For each row, a number that changes at every row with next to no ink."""
     return (profile <= profile.max() / 12).cumsum()
-
-
-def _guide(outline: Outline, usual_height: float) -> Frame:
-    """A band that holds the whole line."""
-    baseline, polygon = outline
-    distances = np.append(0, np.hypot(*np.diff(baseline, axis=0).T).cumsum())
-    if distances[-1] < 1:
-        (left, top), (right, bottom) = polygon.min(0), polygon.max(0)
-        return Frame.of_box(left, top, max(right, left + 1), max(bottom, top + 1))
-    places = np.linspace(0, distances[-1], min(int(distances[-1] / usual_height), 60) + 2)
-    spine = np.stack([np.interp(places, distances, own) for own in baseline.T], 1)
-    tangents = np.gradient(spine, axis=0) + 1e-9
-    tangents /= np.hypot(*tangents.T)[:, None]
-    downs = tangents[:, ::-1] * (-1, 1)
-    above, below = usual_height, usual_height / 2
-    if len(polygon) > 2:
-        nearest = np.hypot(*(polygon[:, None] - spine).T).argmin(0)
-        depths = ((polygon - spine[nearest]) * downs[nearest]).sum(1)
-        above, below = max(-depths.min(), 1), max(depths.max(), 1)
-    if spine[-1, 0] < spine[0, 0] and (below > above or len(polygon) < 3):  # drawn from the right, not upside down
-        return _guide(Outline(baseline[::-1], polygon), usual_height)
-    spine += np.linspace(-1, 1, len(spine))[:, None] * tangents * (above + below) / 8
-    return Frame(spine - above * downs, spine + below * downs)
 
 
 def _fit(strip: Image.Image, mask: Image.Image | None, steepest: float) -> _Fit:

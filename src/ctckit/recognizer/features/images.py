@@ -7,18 +7,21 @@ from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
-from PIL import Image, ImageOps
+from PIL import Image, ImageOps, ImageSequence
 
 from ctckit.runtime.arrays import is_tensor
 from ctckit.runtime.files import content_of
 from ctckit.runtime.sizes import round_up
 
-SUFFIXES = (".png", ".jpg", ".jpeg", ".tif", ".tiff", ".bmp", ".gif", ".webp", ".pbm", ".pgm", ".ppm")
-_FORMATS = ("PNG", "JPEG", "TIFF", "BMP", "GIF", "WEBP", "PPM")
+_JPEG_2000 = ".jp2", ".j2k", ".jpx", ".jpf"
+SUFFIXES = (".png", ".jpg", ".jpeg", ".tif", ".tiff", *_JPEG_2000, ".bmp", ".gif", ".webp", ".pbm", ".pgm", ".ppm")
+_FORMATS = ("PNG", "JPEG", "TIFF", "JPEG2000", "BMP", "GIF", "WEBP", "PPM")
 LARGEST_PIXELS, LARGEST_PAGE_PIXELS = 50_000_000, 170_000_000
 LARGEST_ASPECT = 500  # width over height: about 1,500 characters
 FRAME_COLUMNS = 4  # of the scaled image
 MARGIN_COLUMNS = 4  # of paper, added at each end
+_UNKNOWN_DOTS_AN_INCH = 96  # programs write this, 72 or 1 where they know no resolution
+_TIFF_SUBFILE_TYPE, _PREVIEW_OR_MASK = 254, 0b101
 
 
 def line_columns(source: Any, height: int) -> np.ndarray:
@@ -73,24 +76,48 @@ def open_line(source: Any) -> Image.Image:
     if not isinstance(source, str | os.PathLike | bytes):
         raise TypeError(f"an input must be a path, an open file, an image or an array, not {type(source).__name__}")
     with opened(source) as image:
+        _seek_only_page(image)
         _check_size(*image.size)
         return ImageOps.exif_transpose(image)
 
 
-def open_pages(
-    source: str | os.PathLike[str] | bytes, size: tuple[float, float] | None = None
-) -> Iterator[Image.Image]:
-    """Each page of a file, in `eight_bits`. It is turned as its EXIF says, unless only the unturned one has `size`."""
+def open_page(source: str | os.PathLike[str] | bytes, size: tuple[float, float] | None) -> Image.Image:
+    """A file's only page. It is turned as its EXIF says, unless only the unturned one has `size`."""
     with opened(source) as image:
-        for number in range(page_count(image)):
+        _seek_only_page(image)
+        _check_size(*image.size, LARGEST_PAGE_PIXELS)
+        upright = ImageOps.exif_transpose(image)
+        return image if upright.size != size == image.size else upright
+
+
+def open_pages(source: str | os.PathLike[str]) -> Iterator[Image.Image]:
+    with opened(source) as image:
+        for number in page_frames(image):
             image.seek(number)
             _check_size(*image.size, LARGEST_PAGE_PIXELS)
-            upright = ImageOps.exif_transpose(image)
-            yield eight_bits(image if upright.size != size == image.size else upright)
+            yield ImageOps.exif_transpose(image)
 
 
-def page_count(image: Image.Image) -> int:
-    return getattr(image, "n_frames", 1) if image.format == "TIFF" else 1
+def page_frames(image: Any) -> list[int]:
+    """Which of a file's frames are pages. A TIFF may also hold smaller copies of them."""
+    if image.format != "TIFF":
+        return [0]
+    frames: Any = enumerate(ImageSequence.Iterator(image))
+    return [number for number, frame in frames if not frame.tag_v2.get(_TIFF_SUBFILE_TYPE, 0) & _PREVIEW_OR_MASK] or [0]
+
+
+def _seek_only_page(image: Image.Image) -> None:
+    if len(frames := page_frames(image)) > 1:
+        raise ValueError(f"the TIFF has {len(frames)} pages; ctckit recognize --page reads them all")
+    image.seek(frames[0])
+
+
+def resolution(image: Image.Image) -> np.ndarray | None:
+    """The dots an inch across and down, if its file states them."""
+    dots = np.array(image.info.get("dpi", (0, 0)), float)
+    return (
+        dots.round(1) if np.isfinite(dots).all() and dots.min() > 1 and dots.max() > _UNKNOWN_DOTS_AN_INCH + 1 else None
+    )
 
 
 @contextlib.contextmanager
@@ -99,7 +126,7 @@ def opened(source: str | os.PathLike[str] | bytes) -> Iterator[Image.Image]:
         try:
             yield Image.open(file, formats=_FORMATS)
         except Image.UnidentifiedImageError:
-            raise ValueError("not a PNG, JPEG, TIFF, BMP, GIF, WebP or PNM image") from None
+            raise ValueError("not a PNG, JPEG, JPEG 2000, TIFF, BMP, GIF, WebP or PNM image") from None
         except Image.DecompressionBombError:
             raise ValueError(f"the image is over the limit of {LARGEST_PAGE_PIXELS:,} pixels") from None
         except (OSError, SyntaxError, EOFError) as error:

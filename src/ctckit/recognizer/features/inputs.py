@@ -7,7 +7,8 @@ import numpy as np
 from PIL.Image import Image
 
 from ctckit.recognizer.features import audio, framing, images
-from ctckit.recognizer.features.framing import Cut, Frame
+from ctckit.recognizer.features.framing import Cut
+from ctckit.recognizer.features.outlines import Frame
 
 LONGEST_UTTERANCE_SECONDS = 3600  # in a data set, whose recordings are each read whole
 
@@ -36,6 +37,7 @@ class LineImages:
         if isinstance(source, Cut):
             return source
         image = images.open_line(source)
+        framing.refuse_page(image)
         if self.is_framed:
             return framing.cut_line(images.eight_bits(image), self.height)
         return Cut(images.scaled(self._whole(image), self.height), Frame.of_box(0, 0, *image.size))

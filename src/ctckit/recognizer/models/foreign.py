@@ -13,8 +13,10 @@ from torch import Tensor
 from ctckit.recognizer.features.images import FRAME_COLUMNS
 from ctckit.recognizer.features.inputs import ColourLines, Input
 from ctckit.recognizer.models import storage
+from ctckit.recognizer.models.model import KINDS_THAT_OPEN
 from ctckit.recognizer.models.network import stack_lines
 from ctckit.runtime.extras import needs_extra
+from ctckit.runtime.sizes import round_up
 from ctckit.text import token_files
 from ctckit.text.direction import main_direction
 from ctckit.text.unicode import decode_text
@@ -28,6 +30,7 @@ def load(path: Path) -> "Exported | Paddle":
         import onnxruntime
     options, content = onnxruntime.SessionOptions(), path.read_bytes()
     options.intra_op_num_threads, options.log_severity_level = torch.get_num_threads(), 4
+    session = None
     try:
         session = onnxruntime.InferenceSession(content, options, ["CPUExecutionProvider"])
         names, metadata = [each.name for each in session.get_inputs()], session.get_modelmeta().custom_metadata_map
@@ -35,10 +38,12 @@ def load(path: Path) -> "Exported | Paddle":
             return Exported(session, metadata)
         shapes = [each.shape for each in (*session.get_inputs(), *session.get_outputs())]
         if list(map(len, shapes)) != [4, 3] or shapes[0][1] != 3:
-            raise ValueError("it is neither what ctckit export writes nor a PaddleOCR recogniser")
+            raise ValueError(f"it is neither what ctckit export writes nor a PaddleOCR recogniser. {KINDS_THAT_OPEN}")
         return Paddle(session, metadata, path)
     except Exception as error:  # ONNX Runtime's errors have no common class
-        raise ValueError(f"{path} cannot be used: {str(error).strip().splitlines()[0]}") from None
+        cause = str(error).strip().splitlines()[0]
+        cause = f"{cause.rstrip('.')}. {KINDS_THAT_OPEN}" if session is None else cause
+        raise ValueError(f"{path} cannot be used: {cause}") from None
 
 
 class Exported:
@@ -61,9 +66,10 @@ class Paddle:
 
     def __init__(self, session: Any, metadata: dict[str, str], path: Path) -> None:
         self._session, (first,) = session, session.get_inputs()
-        self._name, height = first.name, first.shape[2]
-        height = height if isinstance(height, int) and height > 0 else _PADDLE_HEIGHT
-        frames, classes = self._probabilities(np.zeros((_PADDLE_WIDTH, 3 * height), np.uint8)).shape
+        height, width = (size if isinstance(size, int) and size > 0 else None for size in first.shape[2:])
+        self._name, self._is_fixed = first.name, width is not None
+        height, self._width = height or _PADDLE_HEIGHT, width or _PADDLE_WIDTH
+        frames, classes = self._probabilities(np.zeros((self._width, 3 * height), np.uint8)).shape
         # Its blank comes first, and most models add a space at the end.
         found = list(_dictionaries(metadata, path))
         if len(fitting := {tuple(each) for each in found if classes - len(each) in (1, 2)}) != 1:
@@ -71,18 +77,34 @@ class Paddle:
             raise ValueError(f"put its dictionary, of {classes - 2} lines, beside it as {path.stem}.txt{present}")
         self.vocabulary = Vocabulary(["<blank>", *fitting.pop(), " "][:classes])
         direction = main_direction(token for token in self.vocabulary.tokens if not token.isascii())
-        self.input: Input = ColourLines(height, False, direction, round(_PADDLE_WIDTH / frames))
+        self.input: Input = ColourLines(height, False, direction, max(round(self._width / frames), 1))
 
     def batches(self, rows: Sequence[np.ndarray]) -> Iterator[tuple[list[int], Tensor, Tensor]]:
         """One at a time: these models' results change when they are padded."""
         assert isinstance(self.input, ColourLines)
         for index, columns in enumerate(rows):
-            own = self._probabilities(columns)[: math.ceil(len(columns) / self.input.frame_columns)]
+            frame_columns = self.input.frame_columns
+            own = self._in_windows(columns, frame_columns) if self._is_fixed else self._probabilities(columns)
+            own = own[: math.ceil(len(columns) / frame_columns)]
             yield [index], own.clamp(min=1e-30).log()[:, None], torch.tensor([len(own)])
+
+    def _in_windows(self, columns: np.ndarray, frame_columns: int) -> Tensor:
+        """A line that is too long is read in overlapping pieces, since squeezing it would leave too few frames."""
+        margin = self._width // frame_columns // 4
+        step = max(2 * margin, 1)
+        parts = []
+        for start in range(0, len(columns), step * frame_columns):
+            is_last = start + self._width >= len(columns)
+            own = self._probabilities(columns[start : start + self._width])
+            parts.append(own[margin if start else 0 : None if is_last else margin + step])
+            if is_last:
+                break
+        return torch.cat(parts)
 
     def _probabilities(self, columns: np.ndarray) -> Tensor:
         pixels = columns.reshape(len(columns), -1, 3).T.astype(np.float32) / 127.5 - 1
-        padded = np.pad(pixels, ((0, 0), (0, 0), (0, max(_PADDLE_WIDTH - len(columns), -len(columns) % 8))))
+        width = self._width if self._is_fixed else max(self._width, round_up(len(columns), 8))
+        padded = np.pad(pixels, ((0, 0), (0, 0), (0, width - len(columns))))
         scores = torch.from_numpy(self._session.run(None, {self._name: padded[None]})[0][0])
         return scores if scores.min() >= 0 else scores.softmax(1)
 

@@ -13,6 +13,10 @@ from ctckit.recognizer.models.network import Network, stack_lines
 from ctckit.text.vocabulary import Vocabulary
 
 _BATCH_COLUMNS = 1 << 14
+KINDS_THAT_OPEN = (
+    "These open: a folder that ctckit train wrote, an .onnx file that ctckit export wrote, a PaddleOCR recogniser as "
+    "an .onnx file, and a Hugging Face CTC or transducer model of speech with safetensors weights"
+)
 
 
 class AnyModel(Protocol):

@@ -18,7 +18,7 @@ from ctckit.nn import hugging_face
 from ctckit.nn.transducer_decoder import TransducerDecoder
 from ctckit.recognizer.features.inputs import Waveform
 from ctckit.recognizer.models import parakeet
-from ctckit.recognizer.models.model import batches_by_length
+from ctckit.recognizer.models.model import KINDS_THAT_OPEN, batches_by_length
 from ctckit.runtime.extras import needs_extra
 from ctckit.text.token_files import chosen_language
 
@@ -85,8 +85,9 @@ def _load(name: str) -> tuple[Any, Any, Any]:
             )
     except Exception as error:  # transformers and its download client raise a dozen kinds
         cause = str(error).strip().partition("\n")[0]
-        wanted = "CTC or transducer model of speech with safetensors weights"
-        raise ValueError(f"{name} is no model folder, and no {wanted}: {cause}") from None
+        raise ValueError(
+            f"{name} is no model folder, and no Hugging Face model that opens: {cause.rstrip('.')}. {KINDS_THAT_OPEN}"
+        ) from None
     missing = sorted(key for key in loading["missing_keys"] if "masked_spec_embed" not in key)
     if missing:
         raise ValueError(f"{name} has no weights for {missing[0]}, so it is not trained to write text")

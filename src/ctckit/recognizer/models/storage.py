@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from ctckit.recognizer.features.inputs import LineImages, LogMel
-from ctckit.recognizer.models.model import Model
+from ctckit.recognizer.models.model import KINDS_THAT_OPEN, Model
 from ctckit.recognizer.models.network import Architecture, Network
 from ctckit.runtime.files import replacing
 from ctckit.text.direction import DIRECTIONS
@@ -100,7 +100,7 @@ def load(folder: Path) -> Model:
     path = next(filter(Path.is_file, (_waiting_description(folder, weights or b""), folder / DESCRIPTION)), None)
     if path is None or weights is None:
         missing = f"it has no {WEIGHTS if path else DESCRIPTION}" if folder.is_dir() else "it is not a folder"
-        raise ValueError(f"{folder} is not a model that ctckit train wrote: {missing}")
+        raise ValueError(f"{folder} is not a model that ctckit train wrote: {missing}. {KINDS_THAT_OPEN}")
     try:
         if path.stat().st_size > _LARGEST_DESCRIPTION_BYTES:
             raise ValueError(f"it is over the limit of {_LARGEST_DESCRIPTION_BYTES >> 20} MB")

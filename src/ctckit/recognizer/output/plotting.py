@@ -4,14 +4,20 @@ import math
 import warnings
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
+from matplotlib.collections import PolyCollection
 from matplotlib.figure import Figure
+from matplotlib.font_manager import FontProperties
+from matplotlib.textpath import text_to_path
+from PIL import Image
 
 from ctckit.recognizer.features import audio, images
 from ctckit.recognizer.features.inputs import Input, LineImages
 from ctckit.recognizer.output.cues import TimedWord
-from ctckit.recognizer.pages.writing import ReadPage
+from ctckit.recognizer.pages.boxes import Boxed
+from ctckit.recognizer.pages.results import BASELINE_DEPTH, ReadPage
 from ctckit.runtime.files import replacing
 from ctckit.text.results import Word
 from ctckit.text.unicode import printable
@@ -19,6 +25,9 @@ from ctckit.text.unicode import printable
 SUFFIXES = ".png", ".jpg", ".jpeg", ".svg", ".pdf"
 ROW_SECONDS, MOST_ROWS = 8, 10
 _BANDS = 64
+_DOTS_AN_INCH, _POINTS_AN_INCH = 100, 72
+_LINE_DOTS = 24  # the least height of a page's usual line
+_PAGE_DOTS = 1600, 6000  # the least and the most for its longer side
 
 
 def draw_recording(clip: audio.Clip, words: Sequence[TimedWord], path: Path) -> None:
@@ -58,27 +67,42 @@ def draw_line(source: Path, kind: Input, words: Sequence[Word], path: Path) -> N
     _save(figure, path)
 
 
-def draw_page(pixels: np.ndarray, read: ReadPage, path: Path) -> None:
-    """Each word's box, and its text above it."""
-    height, width = pixels.shape
-    figure = Figure(tuple(16 * np.divide((width, height), max(width, height))))
-    axes = figure.add_axes((0, 0, 1, 1), frameon=False)
-    axes.imshow(pixels, "gray")
+def draw_page(scan: Image.Image, read: ReadPage, path: Path) -> None:
+    """The scan with each word's box, and beside it a blank page with the words in the same places.
+
+    It is drawn so large that the usual line can be read, however dense the print is.
+    """
+    usual_height = float(np.median([line.frame.size[1] for line in read.lines] or [scan.height]))
+    longest = max(scan.size)
+    zoom = min(max(_LINE_DOTS / usual_height, _PAGE_DOTS[0] / longest), _PAGE_DOTS[1] / longest)
+    size = np.maximum(np.rint(np.multiply(scan.size, zoom)), 1).astype(int)
+    is_wide = scan.width > scan.height
+    figure = Figure(tuple(size * ((1, 2) if is_wide else (2, 1)) / _DOTS_AN_INCH))
+    places = [(0, 0.5, 1, 0.5), (0, 0, 1, 0.5)] if is_wide else [(0, 0, 0.5, 1), (0.5, 0, 0.5, 1)]
+    seen, blank = (figure.add_axes(place, xticks=[], yticks=[]) for place in places)
+    shown = np.asarray(scan.resize(size.tolist(), Image.Resampling.HAMMING))
+    seen.imshow(shown, "gray", vmin=0, vmax=255, aspect="auto", extent=(0, scan.width, scan.height, 0))
+    frames = [word.frame for line in read.lines for word in line.words if word.frame]
+    outlines = [np.concatenate([frame.top, frame.bottom[::-1]]) for frame in frames]
+    for axes, opacity in ((seen, 0.6), (blank, 0.15)):
+        axes.add_collection(PolyCollection(outlines, facecolor="none", edgecolor="tab:blue", alpha=opacity, lw=0.5))
+        axes.set(xlim=(0, scan.width), ylim=(scan.height, 0))
     for word in (word for line in read.lines for word in line.words):
-        left, top, right, bottom = word.box
-        axes.fill(
-            [left, right, right, left],
-            [top, top, bottom, bottom],
-            color="tab:blue",
-            alpha=0.5,
-            linewidth=0.5,
-            fill=False,
-        )
-        size = min(0.4 * (bottom - top) * 16 * 72 / max(width, height), 20)
-        axes.text(
-            (left + right) / 2, top, printable(word.text), ha="center", size=size, color="darkred", parse_math=False
-        )
+        _write_within(blank, word, zoom * _POINTS_AN_INCH / _DOTS_AN_INCH)
     _save(figure, path)
+
+
+def _write_within(axes: Any, word: Boxed, points_a_pixel: float) -> None:
+    """Writes a word along its frame, and no larger than that, so that it never covers another."""
+    assert word.frame is not None
+    (width, height), text = word.frame.size, printable(word.text)
+    with warnings.catch_warnings(action="ignore"):  # of each letter that the font lacks
+        ems = text_to_path.get_text_width_height_descent(text, FontProperties(size=1), False)[0]
+    size = min(0.6 * height, width / max(ems, 0.1)) * points_a_pixel
+    across, down = word.frame.top[-1] - word.frame.top[0]
+    x, y = word.frame.points(np.array([0.5]), BASELINE_DEPTH)[0]
+    angle = math.degrees(math.atan2(-down, across))
+    axes.text(x, y, text, size=size, ha="center", rotation=angle, rotation_mode="anchor", parse_math=False)
 
 
 def _draw_row(
@@ -109,4 +133,4 @@ def _draw_row(
 
 def _save(figure: Figure, path: Path) -> None:
     with replacing(path) as file, warnings.catch_warnings(action="ignore"):  # of each letter that the font lacks
-        figure.savefig(file, format=path.suffix[1:].lower(), dpi=100)
+        figure.savefig(file, format=path.suffix[1:].lower(), dpi=_DOTS_AN_INCH)

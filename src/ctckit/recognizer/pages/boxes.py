@@ -9,6 +9,7 @@ import numpy as np
 
 from ctckit.recognizer.features.framing import Cut
 from ctckit.recognizer.features.inputs import LineImages
+from ctckit.recognizer.features.outlines import Frame
 from ctckit.text import direction
 from ctckit.text.unicode import normalize_text
 
@@ -21,8 +22,9 @@ class Boxed(NamedTuple):
 
     text: str
     box: Box
-    confidence: float
+    confidence: float | None  # None for text that came with the page
     characters: Sequence["Boxed"] = ()
+    frame: Frame | None = None  # a word's, which follows the writing's slope
 
 
 class Token(NamedTuple):
@@ -60,5 +62,8 @@ def words(tokens: Sequence[Token], frames: int, kind: LineImages, cut: Cut, size
             own = list(group)
             characters = [Boxed(scan[at], box_of(points[:, at]), letters[at][1].confidence) for at in own]
             text, box = normalize_text("".join(scan[at] for at in own)), box_of(points[:, own].reshape(-1, 2))
-            found.append(Boxed(text, box, fmean(each.confidence for each in characters), characters))
+            shares = along.reshape(2, -1)[:, own]
+            ends = np.array([shares.min(), shares.max()])
+            frame = Frame(cut.frame.points(ends, 0), cut.frame.points(ends, 1))
+            found.append(Boxed(text, box, fmean(letters[at][1].confidence for at in own), characters, frame))
     return found

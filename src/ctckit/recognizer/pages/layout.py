@@ -1,24 +1,26 @@
 """Reads a page's regions and lines from PAGE XML or ALTO, of any version."""
 
-import posixpath
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, NamedTuple
-from urllib.parse import unquote
+from typing import NamedTuple
 
 import numpy as np
 from lxml import etree
 from PIL import Image
 
 from ctckit.recognizer.features import images
-from ctckit.recognizer.features.framing import Outline
+from ctckit.recognizer.features.outlines import Outline
+from ctckit.recognizer.pages import order
+from ctckit.recognizer.pages.markup import Element, name_of, recorded_scan, text_in
 from ctckit.text.unicode import normalize_text
 
 LARGEST_XML_BYTES = 64 << 20
 MOST_LINES = 20_000
 _ROOTS = {"PcGts": "page", "alto": "alto"}
-Element = Any
+_UNITS_AN_INCH = {"mm10": 254, "inch1200": 1200}
+_NO_POINTS = np.zeros((0, 2))
+_OVERHANG = 0.2  # of the image's size: how far a line may reach past its edges
 
 
 class NoLayoutError(ValueError):
@@ -30,12 +32,18 @@ class Line(NamedTuple):
     outline: Outline
     text: str
     element: Element = None
+    fault: str = ""  # why it cannot be cut out
+
+    @property
+    def name(self) -> str:
+        return self.id or f"at line {self.element.sourceline}"
 
 
 class Region(NamedTuple):
     id: str
     polygon: np.ndarray
     lines: list[Line]
+    cell: order.Cell | None = None
 
 
 @dataclass
@@ -47,11 +55,16 @@ class Page:
     regions: list[Region]
     format: str = ""
     root: Element = None
-    is_in_pixels: bool = True
+    unit: str = "pixel"
+    scan_path: str = ""  # from the XML's folder, where ctckit wrote the file
 
     @property
     def lines(self) -> list[Line]:
         return [line for region in self.regions for line in region.lines]
+
+    @property
+    def is_in_pixels(self) -> bool:
+        return self.unit not in _UNITS_AN_INCH
 
 
 def parse(content: bytes) -> Page:
@@ -69,37 +82,49 @@ def parse(content: bytes) -> Page:
     page = _from_page_xml(root, pages[0]) if form == "page" else _from_alto(root, pages[0])
     if len(page.lines) > MOST_LINES:
         raise ValueError(f"it is over the limit of {MOST_LINES:,} lines")
+    page.scan_path = recorded_scan(root)
     return page
 
 
-def name_of(element: Element) -> str:
-    return element.tag.rpartition("}")[2] if isinstance(element.tag, str) else ""
-
-
-def image_of(page: Page, xml_name: str, exists: Callable[[str], bool]) -> str:
-    """Beside the XML, or a folder up as Transkribus has it: by the name that it gives, or else by its own."""
-    written, (folder, own) = page.image_name.replace("\\", "/"), posixpath.split(xml_name)
-    names = [posixpath.basename(written), unquote(posixpath.basename(written)), written] if written else []
-    names += [own.rpartition(".")[0] + suffix for each in images.SUFFIXES for suffix in (each, each.upper())]
-    places = (posixpath.normpath(posixpath.join(folder, up, name)) for name in names for up in ("", ".."))
-    if (found := next(filter(exists, places), None)) is None:
-        raise ValueError(f"its image {names[0]!r} is neither beside it nor in the folder above")
-    return found
-
-
 def in_pixels(
-    outlines: list[Outline], size: tuple[float, float] | None, is_in_pixels: bool, image: Image.Image
+    outlines: list[Outline],
+    size: tuple[float, float] | None,
+    is_in_pixels: bool,
+    image: Image.Image,
+    unit: str = "mm10",
 ) -> tuple[list[Outline], np.ndarray]:
-    """The outlines, checked against their image, and the pixels in a unit of the layout."""
-    scale = np.divide(image.size, size) if size and not is_in_pixels else np.ones(2)
+    """Returns the outlines in their image's pixels, and the pixels in a unit of the layout."""
+    if is_in_pixels:
+        scale = np.ones(2)
+    elif size:
+        scale = np.divide(image.size, size)
+    elif (dots := images.resolution(image)) is not None:
+        scale = dots / _UNITS_AN_INCH[unit]
+    else:
+        raise ValueError(f"its unit is {unit}, but it gives no size of the page, and its image no resolution")
     if size and (abs(scale[0] / scale[1] - 1) > 0.02 or abs(size * scale - image.size).max() > 2):
         stated = f"{size[0]:g} x {size[1]:g}"
         raise ValueError(f"its coordinates are for a page of {stated}, but the image is {image.width} x {image.height}")
-    scaled = [Outline(outline.baseline * scale, outline.polygon * scale) for outline in outlines]
-    for points in (np.concatenate(outline) for outline in scaled):
-        if abs(points / image.size - 0.5).max() > 0.7:
-            raise ValueError(f"it has a line far outside its image, which is {image.width} x {image.height}")
-    return scaled, scale
+    return [Outline(each.baseline * scale, each.polygon * scale, each.turn) for each in outlines], scale
+
+
+def fault_in_image(outline: Outline, size: tuple[int, int]) -> str:
+    """Says why a line cannot be cut out of an image of that size, or nothing if it can."""
+    if len(outline.polygon) < 2 and not outline.has_baseline:
+        return "it has no outline"
+    shares = outline.points / size
+    if abs(shares - 0.5).max() > 0.5 + _OVERHANG:
+        return f"it reaches far outside its image, which is {size[0]} x {size[1]}"
+    if (shares.min(0) >= 1).any() or (shares.max(0) <= 0).any():
+        return f"it lies outside its image, which is {size[0]} x {size[1]}"
+    return ""
+
+
+def text_of(element: Element) -> str:
+    """Returns the main reading of a PAGE element as it is written, or else that of its words."""
+    readings = sorted(element.findall("{*}TextEquiv"), key=order.index)
+    own = text_in(readings[0], "{*}Unicode") if readings else ""
+    return own or " ".join(map(text_of, element.findall("{*}Word")))
 
 
 def _numbers(element: Element, text: str | None) -> np.ndarray:
@@ -123,64 +148,73 @@ def _size(element: Element, *names: str) -> tuple[float, float] | None:
     return (numbers[0], numbers[1]) if len(numbers) == 2 and numbers.min() > 0 else None
 
 
-def _regions(
-    page: Element,
-    key: str,
-    order: list[str],
-    line_of: Callable[[Element], Line],
-    shape: Callable[[Element], np.ndarray],
-) -> list[Region]:
-    """Whatever holds lines is a region. Those that `order` leaves out come last, as they stand in the file."""
+def _angle(element: Element, name: str) -> float:
+    """Returns the attribute of the nearest element that has it, from this one outwards."""
+    for each in (element, *element.iterancestors()):
+        if len(numbers := _numbers(each, each.get(name))):
+            return float(numbers[0])
+    return 0.0
+
+
+class _Dialect(NamedTuple):
+    """Where a format keeps what both have."""
+
+    key: str
+    region_tags: tuple[str, ...]
+    polygon: Callable[[Element], np.ndarray]
+    outline: Callable[[Element], Outline]
+    text: Callable[[Element], str]
+
+
+def _regions(page: Element, listed: list[str], dialect: _Dialect) -> list[Region]:
+    """Whatever holds lines, or should, is a region. Those that are not `listed` come last, in the file's order."""
     holders: dict[Element, list[Element]] = {}
-    for element in page.iter("{*}TextLine"):
-        holders.setdefault(element.getparent(), []).append(element)
-    ranks = {name: rank for rank, name in reversed(list(enumerate(order)))}
+    for element in page.iter("{*}TextLine", *dialect.region_tags):
+        if name_of(element) == "TextLine":
+            holders.setdefault(element.getparent(), []).append(element)
+        elif next(element.iterdescendants("{*}TextLine", *dialect.region_tags), None) is None:
+            holders[element] = []
+    ranks = {name: rank for rank, name in reversed(list(enumerate(listed)))}
 
     def rank(element: Element) -> int:
-        names = (each.get(key) for each in (element, *element.iterancestors(), *holders.get(element, ())))
-        return next((ranks[name] for name in names if name in ranks), len(order))
+        names = (each.get(dialect.key) for each in (element, *element.iterancestors(), *holders.get(element, ())))
+        return next((ranks[name] for name in names if name in ranks), len(listed))
+
+    def polygon(element: Element) -> np.ndarray:
+        try:
+            return dialect.polygon(element)
+        except ValueError:  # its lines can do without it
+            return _NO_POINTS
+
+    def line_of(element: Element) -> Line:
+        try:
+            outline, fault = dialect.outline(element), ""
+        except ValueError as error:
+            outline, fault = Outline(_NO_POINTS, _NO_POINTS), str(error)
+        return Line(element.get(dialect.key, ""), outline, normalize_text(dialect.text(element)), element, fault)
 
     regions = []
-    for holder in sorted(holders, key=rank):
-        lines = [line_of(each) for each in sorted(holders[holder], key=lambda each: (rank(each), _index(each)))]
-        lines = [
-            line for line in lines if len(line.outline.polygon) > 1 or np.diff(line.outline.baseline, axis=0).any()
-        ]
-        regions.append(Region(holder.get(key, ""), shape(holder), lines))
+    for holder, cell in order.row_by_row(sorted(holders, key=rank), dialect.key, polygon).items():
+        elements = sorted(holders[holder], key=lambda each: (rank(each), order.index(each)))
+        if elements or cell is None:  # an empty cell is nothing amiss
+            regions.append(Region(holder.get(dialect.key, ""), polygon(holder), [*map(line_of, elements)], cell))
     return regions
-
-
-def _index(element: Element) -> int:
-    """Its own, or the one that Transkribus keeps among its custom marks."""
-    custom = re.search(r"readingOrder *\{index: *(\d+)", element.get("custom", ""))
-    index = element.get("index", custom[1] if custom else "")
-    return int(index) if index.isdecimal() else 0
 
 
 def _from_page_xml(root: Element, page: Element) -> Page:
     def shape(element: Element, name: str = "Coords") -> np.ndarray:
         if (own := element.find("{*}" + name)) is None:
-            return np.zeros((0, 2))
+            return _NO_POINTS
         return _points(
             own, own.get("points") or " ".join(f"{at.get('x')} {at.get('y')}" for at in own.iter("{*}Point"))
         )
 
-    def text(element: Element) -> str:
-        readings = sorted(element.findall("{*}TextEquiv"), key=_index)
-        return readings[0].findtext("{*}Unicode") or "" if readings else ""
+    def outline(line: Element) -> Outline:
+        turn = _angle(line, "orientation") + _angle(line, "readingOrientation")
+        return Outline(shape(line, "Baseline"), shape(line), turn)
 
-    def line_of(element: Element) -> Line:
-        written = text(element) or " ".join(map(text, element.findall("{*}Word")))
-        outline = Outline(shape(element, "Baseline"), shape(element))
-        return Line(element.get("id", ""), outline, normalize_text(written), element)
-
-    def ordered(group: Element) -> Iterator[str]:
-        for member in sorted(group.iterchildren("{*}*"), key=_index):
-            yield from [member.get("regionRef")] if member.get("regionRef") else []
-            yield from ordered(member)
-
-    order = [name for group in page.findall("{*}ReadingOrder") for name in ordered(group)]
-    regions = _regions(page, "id", order, line_of, shape)
+    dialect = _Dialect("id", ("{*}TextRegion", "{*}TableRegion", "{*}TableCell"), shape, outline, text_of)
+    regions = _regions(page, order.of_page_xml(page), dialect)
     return Page(page.get("imageFilename", ""), _size(page, "imageWidth", "imageHeight"), regions, "page", root)
 
 
@@ -189,20 +223,28 @@ def _from_alto(root: Element, page: Element) -> Page:
         if (own := element.find("{*}Shape/{*}Polygon")) is not None and own.get("POINTS"):
             return _points(own, own.get("POINTS"))
         box = _numbers(element, " ".join(element.get(name, "") for name in ("HPOS", "VPOS", "WIDTH", "HEIGHT")))
-        return box[:2] + box[2:] * [[0, 0], [1, 0], [1, 1], [0, 1]] if len(box) == 4 else np.zeros((0, 2))
+        has_box = len(box) == 4 and box[2:].any()
+        return box[:2] + box[2:] * [[0, 0], [1, 0], [1, 1], [0, 1]] if has_box else _NO_POINTS
 
-    def line_of(element: Element) -> Line:
+    def outline(line: Element) -> Outline:
         # Before version 4.2 a baseline is one height, which says nothing of the line's slope.
-        baseline = element.get("BASELINE", "") if len(_numbers(element, element.get("BASELINE"))) > 1 else ""
-        gap = " " * (element.find("{*}SP") is None)
-        parts = {"String": gap + "{}", "SP": " ", "HYP": "{}"}
-        text = "".join(parts.get(name_of(part), "").format(part.get("CONTENT", "")) for part in element)
-        outline = Outline(_points(element, baseline), shape(element))
-        return Line(element.get("ID", ""), outline, normalize_text(text), element)
+        baseline = line.get("BASELINE", "") if len(_numbers(line, line.get("BASELINE"))) > 1 else ""
+        return Outline(_points(line, baseline), shape(line), _angle(line, "ROTATION"))
 
-    order = [
-        name for each in root.iterfind("{*}ReadingOrder/*[1]//{*}ElementRef") for name in each.get("REF", "").split()
-    ]
-    name, unit = (root.findtext(".//{*}" + each, "").strip() for each in ("fileName", "MeasurementUnit"))
-    regions = _regions(page, "ID", order, line_of, shape)
-    return Page(name, _size(page, "WIDTH", "HEIGHT"), regions, "alto", root, unit not in ("mm10", "inch1200"))
+    def text(line: Element) -> str:
+        gap = " " * (line.find("{*}SP") is None)
+        parts = {"String": gap + "{}", "SP": " ", "HYP": "{}"}
+        return "".join(parts.get(name_of(part), "").format(part.get("CONTENT", "")) for part in line)
+
+    usual_unit = "pixel" if alto_version(root) >= 3 else "mm10"
+    unit = text_in(root, ".//{*}MeasurementUnit").strip().lower() or usual_unit
+    if unit != "pixel" and unit not in _UNITS_AN_INCH:
+        raise ValueError(f"its unit is {unit[:20]!r}, not pixel, mm10 or inch1200")
+    regions = _regions(page, order.of_alto(root), _Dialect("ID", ("{*}TextBlock",), shape, outline, text))
+    return Page(text_in(root, ".//{*}fileName").strip(), _size(page, "WIDTH", "HEIGHT"), regions, "alto", root, unit)
+
+
+def alto_version(root: Element) -> int:
+    """The first version's namespace, where it has one, holds no number."""
+    found = re.search(r"ns-v(\d)", root.tag)
+    return int(found[1]) if found else 1

@@ -1,28 +1,49 @@
-"""Opens a file as pages with lines: PAGE XML or ALTO, or an image or a PDF, in which Tesseract finds the lines."""
+"""Opens the files that hold pages: PAGE XML or ALTO with their scans, images and PDFs."""
 
 import contextlib
-import dataclasses
-import io
 import math
-import os
-import shutil
-import subprocess
-import warnings
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from PIL import Image
 
 from ctckit.recognizer.features import framing, images
+from ctckit.recognizer.features.outlines import Outline
 from ctckit.recognizer.pages import layout
 from ctckit.recognizer.pages.layout import Page
+from ctckit.recognizer.pages.scans import Scans, place
 from ctckit.runtime.extras import needs_extra
+from ctckit.text.unicode import normalize_text
 
-PDF_DOTS_AN_INCH = 300
-_POINTS_AN_INCH = 72
-_LONGEST_SECONDS = 600  # of Tesseract on one page
+USUAL_DOTS_AN_INCH = 300
+POINTS_AN_INCH = 72
+
+
+class PdfPage(NamedTuple):
+    """What a page of a PDF has beside its picture."""
+
+    to_points: np.ndarray  # (3, 2): a pixel's (x, y, 1) times this is its place on the page
+    text: Any
+
+    def text_within(self, polygon: np.ndarray) -> str:
+        """Returns the text that the PDF already has there."""
+        points = polygon @ self.to_points[:2] + self.to_points[2]
+        return normalize_text(self.text.get_text_bounded(*points.min(0), *points.max(0)))
+
+
+class Scan(NamedTuple):
+    """A page's picture in its own colours, and in grey."""
+
+    picture: Image.Image
+    grey: Image.Image
+    file: Path | None  # None for one of a document's pages
+    pdf: PdfPage | None = None
+
+    @classmethod
+    def of(cls, picture: Image.Image, file: Path | None) -> "Scan":
+        return cls(picture, images.eight_bits(picture), file)
 
 
 def is_xml(path: Path) -> bool:
@@ -39,76 +60,53 @@ def read_layout(path: Path) -> Page:
     return layout.parse(path.read_bytes())
 
 
-def numbered_names(path: Path) -> list[str]:
-    """A name for each page of a PDF or a many-page TIFF. Any other file has none."""
-    count = 0
+def numbered_pages(path: Path) -> int:
+    """Counts the pages of a PDF or a many-page TIFF. Any other file has none that need numbers."""
     with contextlib.suppress(ValueError, OSError):  # which is reported when the file is read
         if is_pdf(path):
             with _pdf(path) as document:
-                count = len(document)
-        elif path.is_file() and not is_xml(path):
+                return len(document)
+        if path.is_file() and not is_xml(path):
             with images.opened(path) as image:
-                count = images.page_count(image) * (images.page_count(image) > 1)
-    return [f"{path.stem}-{number:04}" for number in range(1, count + 1)]
+                count = len(images.page_frames(image))
+            return count if count > 1 else 0
+    return 0
 
 
-def described(path: Path) -> tuple[Page, Image.Image]:
+def described(path: Path, scans: Scans) -> tuple[Page, Scan]:
     page = read_layout(path)
-    return page, next(images.open_pages(layout.image_of(page, path.absolute().as_posix(), os.path.isfile), page.size))
+    file = Path(scans.find(page, place(path)))
+    return page, Scan.of(images.open_page(file, page.size), file)
 
 
-def bare(path: Path) -> Iterator[Image.Image]:
+def as_one_line(path: Path) -> tuple[Page, Scan]:
+    image = images.open_line(path)
+    framing.refuse_page(image)
+    polygon = np.array([[0, 0], [image.width, 0], image.size, [0, image.height]], float)
+    line = layout.Line("line_1", Outline(np.zeros((0, 2)), polygon), "")
+    return Page(path.name, image.size, [layout.Region("region_1", polygon, [line])]), Scan.of(image, path)
+
+
+def bare(path: Path) -> Iterator[Scan]:
     if not is_pdf(path):
-        yield from images.open_pages(path)
+        file = None if numbered_pages(path) else path
+        yield from (Scan.of(picture, file) for picture in images.open_pages(path))
         return
     with _pdf(path) as document:
         for page in document:
-            largest = math.sqrt(images.LARGEST_PAGE_PIXELS / max(math.prod(page.get_size()), 1))
-            yield page.render(min(PDF_DOTS_AN_INCH / _POINTS_AN_INCH, largest), grayscale=True).to_pil().copy()
+            with contextlib.closing(page):
+                yield _drawn(page)
 
 
-def require_tesseract() -> str:
-    if (program := shutil.which("tesseract")) is None:
-        raise ValueError(
-            "--page needs Tesseract to find the lines: apt install tesseract-ocr, brew install tesseract, "
-            "or conda install -c conda-forge tesseract"
-        )
-    return program
-
-
-def find_lines(image: Image.Image, name: str) -> Page:
-    image.save(file := io.BytesIO(), "PNG", compress_level=1)
-    command = [require_tesseract(), "stdin", "stdout", "-c", "tessedit_create_alto=1", "-c", "tessedit_create_txt=0"]
-    environment = {"OMP_THREAD_LIMIT": "1"} | dict(os.environ)  # its threads only slow it down
-    try:
-        done = subprocess.run(
-            command, input=file.getvalue(), capture_output=True, timeout=_LONGEST_SECONDS, env=environment
-        )
-    except subprocess.TimeoutExpired:
-        raise ValueError(f"Tesseract took over {_LONGEST_SECONDS} s on a page") from None
-    if done.returncode or not done.stdout:
-        raise ValueError(f"Tesseract failed: {' '.join(done.stderr.decode(errors='replace').split())[-200:]}")
-    return dataclasses.replace(layout.parse(done.stdout), image_name=name, format="", root=None)
-
-
-def as_one_line(image: Image.Image, name: str) -> Page:
-    polygon = np.array([[0, 0], [image.width, 0], image.size, [0, image.height]], float)
-    line = layout.Line("line_1", framing.Outline(np.zeros((0, 2)), polygon), "")
-    return Page(name, image.size, [layout.Region("region_1", polygon, [line])])
-
-
-def open_line(path: Path) -> Image.Image:
-    """Refuses what is plainly a page."""
-    image = None if is_pdf(path) else images.open_line(path)
-    if image is None or (
-        image.height >= 150
-        and image.width < 6 * image.height
-        and (min(image.size) >= 1000 or framing.count_rows(images.eight_bits(image)) >= 5)
-    ):
-        raise ValueError("this looks like a page and not one line; pass --page, or its PAGE XML or ALTO file")
-    if path.suffix.lower() in (".tif", ".tiff") and numbered_names(path):
-        warnings.warn(f"only the first page of {path} is read; --page reads them all", stacklevel=1)
-    return image
+def _drawn(page: Any) -> Scan:
+    largest = math.sqrt(images.LARGEST_PAGE_PIXELS / max(math.prod(page.get_size()), 1))
+    scale = min(USUAL_DOTS_AN_INCH / POINTS_AN_INCH, largest)
+    bitmap = page.render(scale, grayscale=True)
+    picture, to_page = bitmap.to_pil().copy(), bitmap.get_posconv(page).to_page
+    picture.info["dpi"] = (scale * POINTS_AN_INCH,) * 2
+    origin, right, below = np.array([to_page(0, 0), to_page(picture.width, 0), to_page(0, picture.height)])
+    to_points = np.stack([(right - origin) / picture.width, (below - origin) / picture.height, origin])
+    return Scan(picture, picture, None, PdfPage(to_points, page.get_textpage()))
 
 
 @contextlib.contextmanager

@@ -1,0 +1,145 @@
+"""From what a page's layout says of a line to a band that holds the line, the right way up."""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+_LEAST_TURN = 5  # degrees. Less is measured from the ink, since tools disagree about a skew's sign.
+_STEEP = 0.5  # the cosine below which a baseline does not run to the left or the right
+_OFF_MIDDLE = 0.1  # of a band's height: a baseline that far from the middle is at its foot or its top
+_USUAL_SHARE = 0.8  # of a page's lines, which must agree to show how its baselines are drawn
+_TALL = 4  # times its width, for a line with no baseline to be taken as vertical
+
+
+class Outline(NamedTuple):
+    """What a page's layout says of a line: `(N, 2)` points, of which one set may be empty."""
+
+    baseline: np.ndarray
+    polygon: np.ndarray
+    turn: float = 0  # degrees by which its writing is turned anticlockwise
+
+    @property
+    def points(self) -> np.ndarray:
+        return np.concatenate([self.baseline, self.polygon])
+
+    @property
+    def has_baseline(self) -> bool:
+        return bool(np.hypot(*np.diff(self.baseline, axis=0).T).sum() >= 1)
+
+
+class Frame(NamedTuple):
+    """A band in an image, as evenly spaced `(N, 2)` points along its two edges."""
+
+    top: np.ndarray
+    bottom: np.ndarray
+
+    @classmethod
+    def of_box(cls, left: float, top: float, right: float, bottom: float) -> "Frame":
+        return cls(*np.array([[[left, y], [right, y]] for y in (top, bottom)], float))
+
+    @property
+    def size(self) -> tuple[float, float]:
+        steps = np.diff(self.top + self.bottom, axis=0) / 2
+        return float(np.hypot(*steps.T).sum()), float(np.hypot(*(self.top - self.bottom).T).mean())
+
+    def points(self, along: np.ndarray, down: np.ndarray | float) -> np.ndarray:
+        """Both are shares, from 0 to 1 inside the band."""
+        place = along * (len(self.top) - 1)
+        first = place.astype(int).clip(0, len(self.top) - 2)
+        top, bottom = (edge[first] + (place - first)[:, None] * (edge[first + 1] - edge[first]) for edge in self)
+        return top + np.reshape(down, (-1, 1)) * (bottom - top)
+
+    def turned_over(self) -> "Frame":
+        return Frame(self.bottom[::-1], self.top[::-1])
+
+
+class Guide(NamedTuple):
+    """A band that holds a whole line. It is doubtful where the layout leaves open which way is up."""
+
+    frame: Frame
+    is_doubtful: bool
+
+
+class _Drawn(NamedTuple):
+    """How a baseline was drawn."""
+
+    is_steep: bool
+    is_forward: bool  # from the left of upright writing
+    side: int  # 1 at the foot and -1 at the top, if it runs forward through its writing; 0 in the middle
+
+    @property
+    def upright_side(self) -> int:
+        return self.side if self.is_forward else -self.side
+
+
+def guides(outlines: Sequence[Outline], usual_height: float) -> list[Guide]:
+    """Writing is upright, or as its `turn` says, from whichever end and at whatever height its baseline was drawn.
+
+    But a line is upside down where its baseline departs from the page's custom in both its end and its height.
+    """
+    drawings = [_how_drawn(outline, usual_height) if outline.has_baseline else None for outline in outlines]
+    custom = _custom([drawn for drawn in drawings if drawn and not drawn.is_steep])
+    found = []
+    for outline, drawn in zip(outlines, drawings, strict=True):
+        if drawn is None:
+            found.append(_boxed(outline, usual_height))
+            continue
+        keeps_order = drawn.is_forward or drawn.is_steep
+        is_doubtful = drawn.is_steep or drawn.upright_side == -1  # at the top, or the foot of what is upside down
+        if custom and drawn.side and (drawn.is_steep or drawn.is_forward != custom.is_forward):
+            keeps_order = drawn.side == custom.upright_side
+            is_doubtful |= keeps_order != drawn.is_forward
+        baseline = outline.baseline if keeps_order else outline.baseline[::-1]
+        found.append(Guide(_along(baseline, outline.polygon, usual_height)[0], is_doubtful))
+    return found
+
+
+def _custom(level: list[_Drawn]) -> _Drawn | None:
+    """Returns the way in which nearly all of a page's baselines were drawn, if that shows which side is up."""
+    usual = max(set(level), key=level.count, default=None)
+    return usual if usual and usual.side and level.count(usual) >= _USUAL_SHARE * len(level) else None
+
+
+def _axes(turn: float) -> np.ndarray:
+    """Returns the directions along and down writing that is turned by so many degrees."""
+    cosine, sine = math.cos(math.radians(turn)), math.sin(math.radians(turn))
+    return np.array([[cosine, -sine], [sine, cosine]]).round(12)
+
+
+def _how_drawn(outline: Outline, usual_height: float) -> _Drawn:
+    along, down = _axes(outline.turn) @ (outline.baseline[-1] - outline.baseline[0])
+    depth = _along(outline.baseline, outline.polygon, usual_height)[1] if len(outline.polygon) > 2 else 0.5
+    side = int(np.sign(depth - 0.5)) if abs(depth - 0.5) > _OFF_MIDDLE else 0
+    return _Drawn(bool(abs(along) < _STEEP * math.hypot(along, down)), bool(along >= 0), side)
+
+
+def _boxed(outline: Outline, usual_height: float) -> Guide:
+    """The box around a polygon. A tall one is taken to run downwards, as Chinese does."""
+    turn = math.remainder(outline.turn, 360)
+    turn = turn if abs(turn) > _LEAST_TURN else 0
+    width, height = np.ptp(outline.polygon, axis=0)
+    is_vertical = bool(not turn and height > _TALL * max(width, usual_height))
+    axes = _axes(-90 if is_vertical else turn)
+    points = outline.polygon @ axes.T
+    (left, top), (right, bottom) = points.min(0), points.max(0)
+    box = Frame.of_box(left, top, max(right, left + 1), max(bottom, top + 1))
+    return Guide(Frame(box.top @ axes, box.bottom @ axes), is_vertical)
+
+
+def _along(baseline: np.ndarray, polygon: np.ndarray, usual_height: float) -> tuple[Frame, float]:
+    """Returns the band that follows a baseline, and how far down in it the baseline lies, from 0 to 1."""
+    distances = np.append(0, np.hypot(*np.diff(baseline, axis=0).T).cumsum())
+    places = np.linspace(0, distances[-1], min(int(distances[-1] / usual_height), 60) + 2)
+    spine = np.stack([np.interp(places, distances, own) for own in baseline.T], 1)
+    tangents = np.gradient(spine, axis=0) + 1e-9
+    tangents /= np.hypot(*tangents.T)[:, None]
+    downs = tangents[:, ::-1] * (-1, 1)
+    above, below = usual_height, usual_height / 2
+    if len(polygon) > 2:
+        nearest = np.hypot(*(polygon[:, None] - spine).T).argmin(0)
+        depths = ((polygon - spine[nearest]) * downs[nearest]).sum(1)
+        above, below = max(-depths.min(), 1), max(depths.max(), 1)
+    spine += np.linspace(-1, 1, len(spine))[:, None] * tangents * (above + below) / 8
+    return Frame(spine - above * downs, spine + below * downs), above / (above + below)

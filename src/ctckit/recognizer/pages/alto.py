@@ -1,0 +1,166 @@
+"""Writes a page as ALTO. One that came as ALTO keeps its document, and all that the reading does not contradict."""
+
+import copy
+from collections.abc import Iterator
+
+import numpy as np
+
+import ctckit
+from ctckit.recognizer.pages import layout, markup
+from ctckit.recognizer.pages.boxes import Box, Boxed, box_of
+from ctckit.recognizer.pages.markup import Element, add, as_confidence, name_of
+from ctckit.recognizer.pages.results import ReadLine, ReadPage, ReadRegion
+from ctckit.text.unicode import normalize_text, printable
+
+_NAMESPACE = "http://www.loc.gov/standards/alto/ns-v4#"
+_HYPHENS = "-\u00ac\u00ad\u2010\u2011\u2e17="
+_BROKEN = "\0"  # stands for any of those, when words are compared
+_OF_WHOLE_STRING = "HPOS", "VPOS", "WIDTH", "HEIGHT", "CC", "SUBS_TYPE", "SUBS_CONTENT"
+_EARLIER = "earlier reading of the line"
+
+
+def document(read: ReadPage) -> Element:
+    if read.page.format == "alto":
+        root, scale = read.page.root, read.scale
+        lines = {line.source.element: line for line in read.lines if line.is_read}
+    else:
+        root, scale = markup.new_root(_NAMESPACE, "alto"), np.ones(2)
+        lines = dict(zip(_new_lines(root, read), read.lines, strict=True))
+    for element, line in lines.items():
+        _Filling(read, scale, has_glyphs=layout.alto_version(root) >= 4).line(element, line)
+    _record_software(root, read)
+    return root
+
+
+def _place(box: Box, scale: np.ndarray | float = 1) -> dict[str, int]:
+    left, top, right, bottom = (np.reshape(box, (2, 2)) / scale).round().astype(int).ravel().tolist()
+    return {"HPOS": left, "VPOS": top, "WIDTH": right - left, "HEIGHT": bottom - top}
+
+
+def _new_lines(root: Element, read: ReadPage) -> Iterator[Element]:
+    def shaped(parent: Element, name: str, own: ReadRegion | ReadLine, **more: object) -> Element:
+        element = add(parent, name, ID=own.id, **_place(box_of(own.polygon)), **more)
+        add(add(element, "Shape"), "Polygon", POINTS=markup.listed_points(own.polygon, " "))
+        return element
+
+    add(description := add(root, "Description"), "MeasurementUnit", "pixel")
+    add(add(description, "sourceImageInformation"), "fileName", read.page.image_name)
+    width, height = read.size
+    page = add(add(root, "Layout"), "Page", ID=read.new_id("page"), PHYSICAL_IMG_NR=1, WIDTH=width, HEIGHT=height)
+    space = add(page, "PrintSpace", **_place((0, 0, width, height)))
+    for region in read.regions:
+        block = shaped(space, "TextBlock", region, ROTATION=region.turn)
+        for line in region.lines:
+            yield shaped(block, "TextLine", line, BASELINE=markup.listed_points(line.outline.baseline, " ") or None)
+
+
+def _record_software(root: Element, read: ReadPage) -> None:
+    if (description := root.find("{*}Description")) is None:
+        root.insert(0, description := add(root, "Description"))
+        add(description, "MeasurementUnit", read.page.unit)
+    if layout.alto_version(root) >= 4:
+        step = add(description, "Processing", ID=read.new_id("ctckit"))
+    else:
+        step = add(add(description, "OCRProcessing", ID=read.new_id("ctckit")), "ocrProcessingStep")
+    add(step, "processingDateTime", markup.now())
+    add(software := add(step, "processingSoftware"), "softwareName", "ctckit")
+    add(software, "softwareVersion", ctckit.__version__)
+
+
+def _old_words(line: Element) -> list[list[Element]]:
+    """Returns each word's Strings, with the HYP or SP after them. A String of several words is split."""
+    has_spaces, words = line.find("{*}SP") is not None, list[list[Element]]()
+    for part in list(line.iterchildren("{*}String", "{*}SP", "{*}HYP")):
+        if name_of(part) != "String":
+            if words:
+                words[-1].append(part)
+            continue
+        texts = part.get("CONTENT", "").split()
+        for number, string in enumerate(_split(part, texts) if len(texts) > 1 else [part] * len(texts)):
+            if number or not (words and has_spaces) or name_of(words[-1][-1]) == "SP":
+                words.append([])
+            words[-1].append(string)
+    return words
+
+
+def _split(string: Element, texts: list[str]) -> Iterator[Element]:
+    """Each word keeps the style and the tags, and the first the id."""
+    for number, text in enumerate(texts):
+        own = copy.copy(string)
+        del own[:]
+        for name in (*_OF_WHOLE_STRING, "ID") if number else _OF_WHOLE_STRING:
+            own.attrib.pop(name, None)
+        own.set("CONTENT", text)
+        yield own
+
+
+def _compared(word: list[Element]) -> str:
+    text = normalize_text("".join(part.get("CONTENT") for part in word if name_of(part) == "String"))
+    return text.rstrip(_HYPHENS) + _BROKEN if name_of(word[-1]) == "HYP" else text
+
+
+def _hand_down_corrected(line: Element) -> None:
+    """CS says that a person corrected all within an element. It moves inwards, until only old words have it."""
+    for element in [*reversed([*line.iterancestors()]), line]:
+        if element.get("CS") in ("true", "1"):
+            del element.attrib["CS"]
+            for child in element.iterchildren("{*}ComposedBlock", "{*}TextBlock", "{*}TextLine", "{*}String"):
+                child.set("CS", child.get("CS", "true"))
+
+
+class _Filling:
+    """Puts words into a line's element."""
+
+    def __init__(self, read: ReadPage, scale: np.ndarray, has_glyphs: bool) -> None:
+        self._read, self._scale, self._has_glyphs = read, scale, has_glyphs
+
+    def line(self, element: Element, line: ReadLine) -> None:
+        old_texts, new_texts = [*map(_compared, _old_words(element))], [word.text for word in line.words]
+        if old_texts and new_texts and old_texts[-1].endswith(_BROKEN):
+            new_texts[-1] = new_texts[-1].rstrip(_HYPHENS) + _BROKEN
+        if old_texts != new_texts:
+            _hand_down_corrected(element)
+        old_words, old_strings = _old_words(element), element.findall("{*}String")
+        for part in list(element.iterchildren("{*}String", "{*}SP", "{*}HYP")):
+            element.remove(part)
+
+        kept = markup.unchanged(old_texts, new_texts)
+        for at, word in enumerate(line.words):
+            if at and name_of(element[-1]) != "SP":
+                add(element, "SP")
+            name = f"{line.id}_w{at + 1}"
+            if at in kept:
+                is_same_gap = kept.get(at + 1) == kept[at] + 1
+                self._keep(
+                    element, [each for each in old_words[kept[at]] if is_same_gap or name_of(each) != "SP"], word
+                )
+            else:
+                self._complete(add(element, "String", ID=self._read.new_id(name), CONTENT=word.text), word)
+        if not line.words:  # the schema wants at least one
+            add(element, "String", CONTENT="", **_place(box_of(line.polygon), self._scale))
+        self._keep_readings(element, old_strings, line.source.text if old_texts and old_texts != new_texts else "")
+
+    def _keep(self, element: Element, parts: list[Element], word: Boxed) -> None:
+        element.extend(parts)
+        if normalize_text(parts[0].get("CONTENT")) == word.text:
+            self._complete(parts[0], word)
+
+    def _complete(self, string: Element, word: Boxed) -> None:
+        """Adds what the String lacks of a place, a confidence and glyphs."""
+        if "HPOS" not in string.attrib:
+            string.attrib.update({name: str(value) for name, value in _place(word.box, self._scale).items()})
+        if "WC" not in string.attrib and word.confidence is not None:
+            string.set("WC", as_confidence(word.confidence))
+        for letter in word.characters if self._has_glyphs and string.find("{*}Glyph") is None else ():
+            if printable(letter.text) == letter.text:
+                place = _place(letter.box, self._scale)
+                add(string, "Glyph", CONTENT=letter.text, GC=as_confidence(letter.confidence), **place)
+
+    def _keep_readings(self, element: Element, old_strings: list[Element], earlier: str) -> None:
+        """The line's earlier text, and the other readings of words that are gone, stand with its first word."""
+        first = element.find("{*}String")
+        readings = [add(first, "ALTERNATIVE", earlier, PURPOSE=_EARLIER)] if earlier else []
+        for string in old_strings:
+            readings += string.findall("{*}ALTERNATIVE") if string.getparent() is None else []
+        first.extend(readings)
+        first.extend(first.findall("{*}Glyph"))  # which must come last

@@ -1,0 +1,164 @@
+"""Finds the scan that a PAGE XML or ALTO file describes. All paths here have forward slashes."""
+
+import functools
+import os
+import posixpath
+from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
+from urllib.parse import unquote
+
+from ctckit.recognizer.features import images
+from ctckit.recognizer.pages.layout import Page
+
+
+class _Folder:
+    """A folder's subfolders, and its scans and XML files by their stems."""
+
+    def __init__(self) -> None:
+        self.subfolders, self.xml_stems = set[str](), set[str]()
+        self.scans: dict[str, list[str]] = {}
+
+    def add(self, name: str) -> None:
+        if name.lower().endswith(images.SUFFIXES):
+            self.scans.setdefault(stem(name), []).append(name)
+        elif name.lower().endswith(".xml"):
+            self.xml_stems.add(stem(name))
+
+
+def stem(path: str) -> str:
+    return posixpath.splitext(posixpath.basename(path))[0]
+
+
+def place(path: Path) -> str:
+    """Returns the path by which a file on the disk is known here."""
+    return Path(os.path.abspath(path)).as_posix()
+
+
+def _listed(path: str) -> _Folder:
+    folder = _Folder()
+    _, subfolders, names = next(os.walk(path), ("", [], []))
+    folder.subfolders.update(name for name in subfolders if not name.startswith("."))
+    for name in names:
+        folder.add(name)
+    return folder
+
+
+def _archived(names: Iterable[str]) -> Callable[[str], _Folder]:
+    folders: dict[str, _Folder] = {}
+    for name in names:
+        parent, own = posixpath.split(name)
+        folders.setdefault(parent or ".", _Folder()).add(own)
+        while parent.strip("/"):
+            parent, own = posixpath.split(parent)
+            folders.setdefault(parent or ".", _Folder()).subfolders.add(own)
+    return lambda path: folders.get(path) or _Folder()
+
+
+def _joined(*parts: str) -> str:
+    return posixpath.normpath(posixpath.join(*parts))
+
+
+class Scans:
+    """Looks under `root` if there is one. Otherwise it looks near the XML file: in its `archive`, or on the disk."""
+
+    def __init__(self, root: Path | None = None, archive: Iterable[str] | None = None) -> None:
+        if root is not None and not root.is_dir():
+            raise ValueError(f"--images {root} is not a folder")
+        self._root = root and place(root)
+        self.are_on_disk = archive is None or root is not None
+        self._folder = functools.cache(_listed) if self.are_on_disk else _archived(archive or ())
+        self._used: set[tuple[str, str]] = set()
+
+    def find(self, page: Page, xml: str) -> str:
+        """Returns the path of the scan of the page that was read from `xml`."""
+        written = page.image_name.replace("\\", "/")
+        given = posixpath.basename(written)
+        names = [name for name in (given, unquote(given)) if name]
+        stems = [*map(stem, names), stem(xml), stem(stem(xml))]
+        for folders, name in self._places(page, written, posixpath.dirname(xml), names):
+            found = self._named(folders, name) if name else self._with_stem(folders, stems)
+            if found:
+                chosen = self._chosen(found, page)
+                self._used.add(self._likeness(chosen))
+                return chosen
+        where = f"not under {self._root}" if self._root else "neither beside it nor in a folder near it"
+        advice = "" if self._root else "; pass --images with the folder of the scans"
+        raise ValueError(f"its image {given or stem(xml)!r} is {where}{advice}")
+
+    def is_described(self, path: str) -> bool:
+        """Says whether this scan was found for a page, or is another size or format of one that was."""
+        return self._likeness(path) in self._used
+
+    def _likeness(self, path: str) -> tuple[str, str]:
+        """METS packages keep a folder for each size of their scans, beside those of the XML."""
+        folder = posixpath.dirname(path) or "."
+        above = _joined(folder, "..")
+        is_package = any(
+            stem(path) in near.xml_stems and not near.scans for near in map(self._folder, self._inside(above))
+        )
+        return above if is_package and not self._folder(folder).xml_stems else folder, stem(path)
+
+    def _places(self, page: Page, written: str, home: str, names: list[str]) -> Iterator[tuple[list[str], str | None]]:
+        """Yields folders to look in together, the likeliest first, with a name or None for any of the right stem."""
+        groups: Iterable[list[str]]
+        if self._root:
+            groups = self._mirrored(self._root, home)
+        else:
+            for path in filter(None, (page.scan_path, written)):
+                for start in (".", "..") if "/" in path else ".":
+                    yield [_joined(home, start, posixpath.dirname(path))], posixpath.basename(path)
+            groups = [[_joined(home)], [_joined(home, "..")]]
+            yield from ((folders, name) for name in [*names, None] for folders in groups)
+            if self._folder(_joined(home)).scans:  # the folders beside it are other volumes
+                return
+            groups = [self._beside(home)]
+        yield from ((folders, name) for folders in groups for name in [*names, None])
+
+    def _beside(self, home: str) -> list[str]:
+        """Returns the folders within and beside this one, but for those whose scans have XML files of their own."""
+        near = self._inside(_joined(home)) + self._inside(_joined(home, ".."))
+        return [path for path in near if self._folder(path).xml_stems.isdisjoint(self._folder(path).scans)]
+
+    def _mirrored(self, root: str, home: str) -> Iterator[list[str]]:
+        """For XML in `a/b/alto`, yields such folders as `root/a/b`, those within it, `root/b`, and at last `root`."""
+        parts = [part for part in home.split("/") if part not in ("", ".", "..")]
+        for start in range(len(parts)):
+            for tail in filter(None, (parts[start:], parts[start:-1])):
+                folder = posixpath.join(root, "/".join(tail))
+                yield [folder]
+                yield self._inside(folder)
+        yield [root]
+
+    def _inside(self, folder: str) -> list[str]:
+        return [_joined(folder, name) for name in sorted(self._folder(folder).subfolders)]
+
+    def _named(self, folders: list[str], name: str) -> list[str]:
+        paths = [_joined(folder, name) for folder in folders]
+        if self.are_on_disk:  # where it may have any extension
+            return list(filter(os.path.isfile, paths))
+        scans = (self._folder(folder).scans.get(stem(name), ()) for folder in folders)
+        return [path for path, own in zip(paths, scans, strict=True) if name in own]
+
+    def _with_stem(self, folders: list[str], stems: list[str]) -> list[str]:
+        for wanted in stems:
+            scans = {folder: self._folder(folder).scans.get(wanted) for folder in folders}
+            if found := [_joined(folder, min(names, key=_format_rank)) for folder, names in scans.items() if names]:
+                return found
+        return []
+
+    def _chosen(self, found: list[str], page: Page) -> str:
+        fitting = found
+        if len(found) > 1 and self.are_on_disk and page.is_in_pixels:
+            fitting = [path for path in found if _size_of(path) == page.size]
+        if len(fitting) != 1:
+            raise ValueError(f"its image could be {' or '.join(found[:4])}; pass --images with the right folder")
+        return fitting[0]
+
+
+def _format_rank(name: str) -> int:
+    return images.SUFFIXES.index(posixpath.splitext(name)[1].lower())
+
+
+def _size_of(path: str) -> tuple[int, int]:
+    with images.opened(path) as image:
+        return image.size

@@ -1,0 +1,92 @@
+"""Finds the lines of a bare page with Tesseract, whichever way up it was scanned."""
+
+import io
+import os
+import shutil
+import subprocess
+from collections.abc import Callable
+
+import numpy as np
+from PIL import Image, ImageOps
+
+from ctckit.recognizer.features import images
+from ctckit.recognizer.features.outlines import Outline
+from ctckit.recognizer.pages import layout
+from ctckit.recognizer.pages.layout import Line, Page, Region
+from ctckit.recognizer.pages.opening import Scan
+
+_LONGEST_SECONDS = 600  # on one page
+_SAMPLED_LINES = 8
+
+
+def require() -> str:
+    if (program := shutil.which("tesseract")) is None:
+        raise ValueError(
+            "--page needs Tesseract to find the lines: apt install tesseract-ocr, brew install tesseract, "
+            "or conda install -c conda-forge tesseract"
+        )
+    return program
+
+
+def find_lines(scan: Scan, name: str, direction: str | None, are_upside_down: Callable[[list[Outline]], bool]) -> Page:
+    """The outlines are in the scan's own pixels. Only the model can tell which way up their writing is."""
+    turn, page = 0, _lines(scan, name, 0, direction)
+    across, down = _extents(page)
+    if down >= across:
+        turned = _lines(scan, name, 90, direction)
+        if _extents(turned)[1] > across:
+            turn, page = 90, turned
+    outlines = sorted((line.outline for line in page.lines), key=lambda each: -np.ptp(each.polygon, axis=0).max())
+    if outlines and are_upside_down(outlines[:_SAMPLED_LINES]):
+        return _lines(scan, name, turn + 180, direction)
+    return page
+
+
+def _extents(page: Page) -> tuple[float, float]:
+    """Returns the whole length of the lines that run across the scan, and of those that run down it."""
+    sizes = np.array([np.ptp(line.outline.polygon, axis=0) for line in page.lines]).reshape(-1, 2)
+    widths, heights = sizes.T
+    return widths[widths > 2 * heights].sum(), heights[heights > 2 * widths].sum()
+
+
+def _lines(scan: Scan, name: str, turn: int, direction: str | None) -> Page:
+    """Finds writing that is turned anticlockwise by so many degrees."""
+    upright = scan.grey.rotate(-turn, expand=True)
+    # Tesseract takes the order of columns from its language alone. In a mirror, the right column comes first in any.
+    is_mirrored = direction == "rtl"
+    found = _run(ImageOps.mirror(upright) if is_mirrored else upright, images.resolution(scan.picture))
+
+    def in_scan(points: np.ndarray) -> np.ndarray:
+        (x, y), (width, height) = points.T, upright.size
+        x = width - x if is_mirrored else x
+        for _ in range(turn // 90):
+            x, y, width, height = y, width - x, height, width
+        return np.stack([x, y], 1)
+
+    def line_of(line: Line) -> Line:
+        polygon = in_scan(line.outline.polygon)
+        text = scan.pdf.text_within(polygon) if scan.pdf else ""
+        return Line(line.id, Outline(np.zeros((0, 2)), polygon, turn), text)
+
+    regions = []
+    for region in found.regions:
+        if lines := [line_of(line) for line in region.lines if len(line.outline.polygon)]:
+            regions.append(Region(region.id, in_scan(region.polygon), lines))
+    return Page(name, scan.grey.size, regions)
+
+
+def _run(image: Image.Image, resolution: np.ndarray | None) -> Page:
+    image.save(file := io.BytesIO(), "PNG", compress_level=1)
+    command = [require(), "stdin", "stdout", "-c", "tessedit_create_alto=1", "-c", "tessedit_create_txt=0"]
+    if resolution is not None:
+        command += ["-c", f"user_defined_dpi={resolution.mean():.0f}"]
+    environment = {"OMP_THREAD_LIMIT": "1"} | dict(os.environ)  # its threads only slow it down
+    try:
+        done = subprocess.run(
+            command, input=file.getvalue(), capture_output=True, timeout=_LONGEST_SECONDS, env=environment
+        )
+    except subprocess.TimeoutExpired:
+        raise ValueError(f"Tesseract took over {_LONGEST_SECONDS} s on a page") from None
+    if done.returncode or not done.stdout:
+        raise ValueError(f"Tesseract failed: {' '.join(done.stderr.decode(errors='replace').split())[-200:]}")
+    return layout.parse(done.stdout)
