@@ -15,7 +15,7 @@ demo: .venv/.cli
 	$(BIN)/ctckit demo
 
 test: .venv/.dev
-	OMP_NUM_THREADS=1 $(BIN)/pytest -q -n 2 --dist loadgroup
+	OMP_NUM_THREADS=1 $(BIN)/pytest -q -n 2 --dist loadgroup --durations 20
 
 quick: .venv/.dev
 	OMP_NUM_THREADS=1 $(BIN)/pytest -q -n 2 --dist loadgroup -m "not slow" -k "not shim" $(QUICK)

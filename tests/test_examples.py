@@ -1,5 +1,6 @@
 """The examples, and the Python in the README and the docs, run as written."""
 
+import doctest
 import inspect
 import itertools
 import json
@@ -23,8 +24,26 @@ PAGES = [
 
 
 def run_page(page):
-    exec("\n".join(re.findall(r"```python\n(.*?)```", page.read_text("utf-8"), re.S)), scope := {})
+    """Runs a page's Python. A comment after `print(...)` is what it must print, with ... for any text."""
+    source = "\n".join(re.findall(r"```python\n(.*?)```", page.read_text("utf-8"), re.S))
+    lines = enumerate(source.splitlines(), 1)
+    shown = {number: line.partition("  # ")[2] for number, line in lines if re.match(r" *print\(.*  # ", line)}
+    printed = {}
+
+    def record(*values):
+        printed[inspect.currentframe().f_back.f_lineno] = " ".join(map(str, values))
+
+    scope = {"print": record}
+    exec(source, scope)
+    for number, expected in shown.items():
+        assert doctest.OutputChecker().check_output(expected, printed[number], doctest.ELLIPSIS), printed[number]
     return scope
+
+
+def test_a_wrong_result_in_the_docs_would_be_noticed(tmp_path):
+    (tmp_path / "page.md").write_text("```python\nprint(1 + 1)  # 3\n```")
+    with pytest.raises(AssertionError, match="2"):
+        run_page(tmp_path / "page.md")
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

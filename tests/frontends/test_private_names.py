@@ -13,7 +13,7 @@ import torch
 import ctckit
 from ctckit.frontends.torch import gate, internals, operators
 from ctckit.nn import compiling
-from ctckit.runtime import compiler, drafting, numba_pipeline, untraced
+from ctckit.runtime import compiler, numba_pipeline, quick_pipeline, untraced
 from ctckit.runtime.cpu.kernel import inline
 from tests.helpers import run_python
 
@@ -122,7 +122,7 @@ def compiled_twice(monkeypatch, tmp_path):
 
 def test_a_numba_that_we_know_takes_the_quick_pipeline(monkeypatch, tmp_path):
     version = tuple(map(int, numba.__version__.split(".")[:2]))
-    wanted = drafting if version <= numba_pipeline.NEWEST_KNOWN else numba_pipeline.ORDINARY
+    wanted = quick_pipeline if version <= numba_pipeline.NEWEST_KNOWN else numba_pipeline.ORDINARY
     assert compiled_twice(monkeypatch, tmp_path) == (42, wanted)
 
 
@@ -136,13 +136,13 @@ def test_a_numba_that_we_know_takes_the_quick_pipeline(monkeypatch, tmp_path):
 )
 def test_numbas(monkeypatch, tmp_path, name):
     monkeypatch.delattr(name)
-    monkeypatch.delitem(sys.modules, drafting.__name__)
-    monkeypatch.delattr(ctckit.runtime, "drafting")
+    monkeypatch.delitem(sys.modules, quick_pipeline.__name__)
+    monkeypatch.delattr(ctckit.runtime, "quick_pipeline")
     assert compiled_twice(monkeypatch, tmp_path) == (42, numba_pipeline.ORDINARY)
 
 
 def test_numbas_that_is_missed_only_in_a_compilation(monkeypatch, tmp_path):
-    monkeypatch.setitem(drafting._OPTIONS, "_an_option_that_is_gone", True)
+    monkeypatch.setitem(quick_pipeline._OPTIONS, "_an_option_that_is_gone", True)
     assert compiled_twice(monkeypatch, tmp_path) == (42, numba_pipeline.ORDINARY)
 
 

@@ -76,7 +76,7 @@ def test_one_bad_file_does_not_stop_the_rest(command, tmp_path):
         (["train", ".", "--out", "model", "--device", "cuda:99"], "not available"),
         (["train", ".", "--out", LINE / "model"], "not a writable folder"),
         (["evaluate", ".", "."], "it has no ctckit.json"),
-        (["recognize", MODEL, LINE, "--format", "pdf"], "--format"),
+        (["recognize", MODEL, LINE, "--format", "docx"], "--format"),
         (["recognize", MODEL, LINE, "--format", "srt"], "this model reads images"),
         (["recognize", MODEL, LINE, LINE, "--format", "vtt"], "pass --out-dir"),
         (["recognize", MODEL, LINE, "--plot", "picture.gif"], "--plot must end in"),

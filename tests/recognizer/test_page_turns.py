@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from ctckit.recognizer.features import framing
+from ctckit.recognizer.features import line_normalization
 from ctckit.recognizer.features.outlines import Outline
 from ctckit.recognizer.pages import layout, opening, scans, tesseract
 from tests.recognizer import sheets
@@ -40,8 +40,8 @@ def likeness(cut, other):
 @pytest.mark.parametrize("step", [1, -1])
 def test_any_baseline_gives_the_same_upright_line(command, tmp_path, height, step):
     baseline = np.array([[100, height], [596, height]])[::step]
-    (cut,) = framing.cut_lines(sheet(FIRST), [Outline(baseline.astype(float), POLYGON)], 40)
-    (boxed,) = framing.cut_lines(sheet(FIRST), [Outline(np.zeros((0, 2)), POLYGON)], 40)
+    (cut,) = line_normalization.cut_lines(sheet(FIRST), [Outline(baseline.astype(float), POLYGON)], 40)
+    (boxed,) = line_normalization.cut_lines(sheet(FIRST), [Outline(np.zeros((0, 2)), POLYGON)], 40)
     assert likeness(cut, boxed) > 0.9
     path = page(tmp_path, sheet(FIRST), region(line(0, f'<Baseline points="{listed(baseline)}"/>')))
     assert command("recognize", paddle(), path).out == FIRST + "\n"
@@ -52,7 +52,7 @@ def test_real_baselines_give_the_same_lines_from_either_end(real_data, tmp_path)
     found, scan = opening.described(tmp_path / "bronod/test/0010.xml", scans.Scans())
     outlines = [each.outline for each in found.lines]
     backwards = [each._replace(baseline=each.baseline[::-1]) for each in outlines]
-    cuts, others = (framing.cut_lines(scan.grey, own, 40) for own in (outlines, backwards))
+    cuts, others = (line_normalization.cut_lines(scan.grey, own, 40) for own in (outlines, backwards))
     assert len(cuts) > 40 and [cut.image for cut in cuts] == [cut.image for cut in others]
 
 
@@ -63,7 +63,7 @@ def test_a_line_against_the_custom_of_its_page_is_upside_down_for_training_too()
     outlines = [
         Outline(np.add(own, (0.0, 100 * row)), POLYGON + np.array([0, 100 * row])) for row, own in enumerate(baselines)
     ]
-    cuts = framing.cut_lines(image, outlines, 40)
+    cuts = line_normalization.cut_lines(image, outlines, 40)
     assert likeness(cuts[0], cuts[5]) > 0.9
 
 

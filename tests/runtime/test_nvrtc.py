@@ -16,7 +16,7 @@ from ctckit.loss.options import Options
 from ctckit.output_layer import cuda as output_layer
 from ctckit.output_layer.options import Layer
 from ctckit.rnn import cuda as rnn
-from ctckit.rnn.cuda import single_step
+from ctckit.rnn.cuda import paddle_step
 from ctckit.rnn.cuda.division import (
     HALVES,
     SCALED,
@@ -69,7 +69,7 @@ def variants(capability):
             yield output_layer.FUSED, output_layer.fused_constants(layer._replace(activation=index % 2 - 1))
         yield align.PROGRAM, align.constants(dtype, reading)
         yield from ((each.PROGRAM, row_constants(dtype, reading)) for each in (greedy, beam))
-        yield single_step.PROGRAM, single_step.constants(dtype, activations)
+        yield paddle_step.PROGRAM, paddle_step.constants(dtype, activations)
         cell = CELLS[(index // 2 + turn) % len(CELLS)]
         peepholes = index % 2 == 0 and cell.peephole_rows > 0
         layer = rnn.constants(

@@ -8,7 +8,7 @@ import warnings
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
-from ctckit.beam import batches, carried, released
+from ctckit.beam import batches, hub, released
 from ctckit.beam.cuda import Pruning
 from ctckit.beam.hotwords import HOTWORD_WEIGHT, Hotwords
 from ctckit.beam.language import Favoured
@@ -118,10 +118,10 @@ class BeamDecoder:
 
         `options` are `BeamDecoder`'s, and overrule what it carries.
         """
-        folder = carried.folder_of(model)
-        if folder is None or not (own := carried.options(folder)):
-            raise ValueError(f"{model} carries no language model, which would be in its folder {carried.FOLDER}")
-        labels = carried.labels(folder)
+        folder = hub.folder_of(model)
+        if folder is None or not (own := hub.options(folder)):
+            raise ValueError(f"{model} carries no language model, which would be in its folder {hub.FOLDER}")
+        labels = hub.labels(folder)
         return cls(Vocabulary(labels, blank=labels.index("")), **own | options)
 
     @property

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ctckit.beam import fitting, hotwords, matching, records
+from ctckit.beam import hotwords, lm_units, matching, records
 from ctckit.beam.lexicon import FIRST_SYMBOL, Spelled
 from ctckit.beam.matching import is_mark
 from ctckit.beam.records import LISTED, NO_MODEL, TOKEN_MODEL, UNLISTED, WORD_MODEL
@@ -69,7 +69,7 @@ class Language:
             symbols = self._read_model(lm, unit or ("word" if self.spelled else None), has_gaps) or symbols
         if lm is not None and lexicon is not None and self.settings["unit"] == WORD_MODEL:
             words = lexicon.numbers if isinstance(lexicon, Spelled) else lexicon  # they are what the model is asked for
-            self._model_case = matching.common_case(*map(matching.cases_of, (words, fitting.sample_of(lm))))
+            self._model_case = matching.common_case(*map(matching.cases_of, (words, lm_units.sample_of(lm))))
         if adapts and not self.spelled:
             self._adapt(lexicon, has_gaps)  # type: ignore[arg-type]
         self.arrays = self._token_tables(symbols) | {"readings": np.zeros(0, records.READING)}
@@ -105,7 +105,7 @@ class Language:
         if lexicon is not None:
             words, self._spelling_case = lexicon, matching.common_case(*map(matching.cases_of, (letters, lexicon)))
         elif self._lm is not None and self.settings["unit"] == WORD_MODEL:
-            words, self._spelling_case = fitting.sample_of(self._lm), self._model_case
+            words, self._spelling_case = lm_units.sample_of(self._lm), self._model_case
         else:
             return
         if has_gaps:
@@ -130,7 +130,7 @@ class Language:
     def _ids_in_case(self) -> dict[str, int]:
         """Of words that differ only in case, the likeliest stands for all."""
         assert self._lm is not None
-        ids = fitting.ordinary_ids(self._lm)
+        ids = lm_units.ordinary_ids(self._lm)
         ids = ids[self._lm._tables.probabilities[ids].argsort(kind="stable")]
         words = (matching.in_case(word, self._model_case) for word in tables.spelled(self._lm._tables, ids))
         return dict(zip(words, ids.tolist(), strict=True))
@@ -151,7 +151,7 @@ class Language:
         weights = _weights_of([own.phrases for own in fitted])
         folds_case = np.array([own.folds_case for own in fitted])
         phrases, spellings = "".join(texts).split(hotwords.END)[:-1], _NO_SPELLINGS
-        fitting.warn_if_unspelled("the hotwords", phrases, self.can_spell, 1)
+        lm_units.warn_if_unspelled("the hotwords", phrases, self.can_spell, 1)
         owners = np.repeat(np.arange(len(fitted)), [len(own.phrases) for own in fitted])
         if self.settings["closed"]:
             words: list[list[str]] = [[] for _ in lists]
@@ -196,23 +196,23 @@ class Language:
 
     def _read_model(self, lm: NgramLM, unit: str | None, has_gaps: bool) -> list[list[int]] | None:
         """For a model of tokens or ids, returns each token's symbols."""
-        vocabulary, sample, unknown = self._vocabulary, fitting.sample_of(lm), lm._marks.unknown
-        unit = unit or fitting.unit_of(vocabulary, lm, sample, has_gaps)
+        vocabulary, sample, unknown = self._vocabulary, lm_units.sample_of(lm), lm._marks.unknown
+        unit = unit or lm_units.unit_of(vocabulary, lm, sample, has_gaps)
         if unit != "id":
             self._model_case = matching.common_case(*map(matching.cases_of, (vocabulary._letters, sample)))
         self.settings |= {"unit": WORD_MODEL if unit == "word" else TOKEN_MODEL, "unknown": unknown}
         # In a model that was built with a closed vocabulary, an unknown word counts as its rarest.
-        own, unigrams = float(lm._tables.probabilities[unknown]), lm._tables.probabilities[fitting.ordinary_ids(lm)]
+        own, unigrams = float(lm._tables.probabilities[unknown]), lm._tables.probabilities[lm_units.ordinary_ids(lm)]
         self._unknown_unigram = own if own > _NEVER else float(unigrams[unigrams > _NEVER].min(initial=-1))
         self.settings["unknown_shift"] = math.log(10) * (self._unknown_unigram - own)
         self.settings["unknown_outlook"] = math.log(10) * self._unknown_unigram
         if unit == "word":
             if not self.spelled:
-                fitting.warn_if_unspelled("the language model's symbols", sample, self.can_spell, 0.25)
+                lm_units.warn_if_unspelled("the language model's symbols", sample, self.can_spell, 0.25)
             return None
         symbols = self._token_symbols(lm, unit)
         used = [symbol for index, own in enumerate(symbols) if index != vocabulary.blank for symbol in own]
-        fitting.warn_if_unused(lm, sample, used)
+        lm_units.warn_if_unused(lm, sample, used)
         return symbols
 
     def can_spell(self, text: str) -> bool:
@@ -229,7 +229,7 @@ class Language:
     def _token_symbols(self, lm: NgramLM, unit: str) -> list[list[int]]:
         """Each token as one symbol of the model if it is a model of pieces or ids, or else as its characters."""
         vocabulary, unknown = self._vocabulary, lm._marks.unknown
-        ids = [chr(fitting.FIRST_ID + index) for index in range(len(vocabulary))]
+        ids = [chr(lm_units.FIRST_ID + index) for index in range(len(vocabulary))]
         whole = self._symbol_ids(lm, ids if unit == "id" else list(vocabulary.tokens))
         texts = ["".join(text for _, text in parts) for parts in vocabulary._parts]
         marked = [
@@ -239,7 +239,7 @@ class Language:
             return [[symbol if symbol >= 0 else unknown] for symbol in whole]
         letters = list(set("".join(texts)))
         known = dict(zip(letters, self._symbol_ids(lm, letters), strict=True))
-        spaces = [space for space in [*fitting.SPACES, vocabulary.separator] if space and space not in known]
+        spaces = [space for space in [*lm_units.SPACES, vocabulary.separator] if space and space not in known]
         self.settings["space"] = next((symbol for symbol in lm._ids(spaces).tolist() if symbol >= 0), -1)
         return [
             [symbol]
@@ -285,7 +285,7 @@ class Language:
         """The lexicon's words, or else a word model's."""
         if lexicon is not None:
             written = [*map(self._vocabulary._written, lexicon)]
-            fitting.warn_if_unspelled("the lexicon's words", written, self.can_spell, 0.25)
+            lm_units.warn_if_unspelled("the lexicon's words", written, self.can_spell, 0.25)
             return _listed([(*self._entries(written, written, list(lexicon)), 0)])
         if self._lm is None or self.settings["unit"] != WORD_MODEL:
             return _NO_SPELLINGS
@@ -310,8 +310,8 @@ class Language:
         )
         if self.settings["unit"] == WORD_MODEL:
             known = set(np.array(words, object)[readings["word"] >= 0])
-            if len(known) < 0.1 * min(len(words), len(fitting.sample_of(self._lm))):  # type: ignore[arg-type]
-                fitting.warn(
+            if len(known) < 0.1 * min(len(words), len(lm_units.sample_of(self._lm))):  # type: ignore[arg-type]
+                lm_units.warn(
                     f"the language model has only {len(known):,} of the lexicon's {len(lexicon.numbers):,} words"
                 )
         firsts = (counts.cumsum() - counts).astype(np.int32)

@@ -11,10 +11,10 @@ import numpy as np
 from ctckit.beam import lexicon as lexicons
 from ctckit.beam import matching, tuning
 from ctckit.beam.batches import Found
-from ctckit.beam.fitting import UNITS, warn_if_unspelled
 from ctckit.beam.hotwords import Hotwords, copied, for_each, weighted
 from ctckit.beam.language import Favoured, Language
 from ctckit.beam.lexicon import Lexicon
+from ctckit.beam.lm_units import UNITS, warn_if_unspelled
 from ctckit.beam.records import BETWEEN_WORDS, SETTINGS
 from ctckit.runtime import checks
 from ctckit.runtime.arrays import Integers

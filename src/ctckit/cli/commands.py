@@ -118,11 +118,11 @@ def info(
     from ctckit.cli.info import facts
 
     if warm:
-        from ctckit.cli import warming
+        from ctckit.cli import precompile
 
         if (folder := cache.folder()) is None or unwritable(folder):
             raise ValueError("the cache has no writable folder to fill; set CTCKIT_CACHE")
-        for part in warming.warm():
+        for part in precompile.warm():
             print(f"Compiling {part}", file=sys.stderr)
     for name, value in facts():
         print(f"{name:<8}{value}")

@@ -13,9 +13,9 @@ from ctckit.cli import progress
 from ctckit.cli.inputs import Source
 from ctckit.cli.options import Format
 from ctckit.cli.output import Reading, Writer
-from ctckit.recognizer.features import framing
-from ctckit.recognizer.features.framing import Cut
+from ctckit.recognizer.features import line_normalization
 from ctckit.recognizer.features.inputs import LineImages
+from ctckit.recognizer.features.line_normalization import Cut
 from ctckit.recognizer.features.outlines import Outline
 from ctckit.recognizer.pages import alto, boxes, hocr, layout, markup, opening, page_xml, tesseract
 from ctckit.recognizer.pages.layout import Page
@@ -79,7 +79,7 @@ class PageReader(NamedTuple):
 
     def _read_bare(self, label: str, name: str, scan: Scan) -> _Result:
         def are_upside_down(outlines: list[Outline]) -> bool:
-            return self._are_upside_down(framing.cut_lines(scan.grey, outlines, self._kind.height))
+            return self._are_upside_down(line_normalization.cut_lines(scan.grey, outlines, self._kind.height))
 
         try:
             page = tesseract.find_lines(scan, name, self._kind.direction, are_upside_down)
@@ -103,7 +103,7 @@ class PageReader(NamedTuple):
         if is_line:
             cuts = {0: self._kind.cut(scan.picture)}
         else:
-            cut_out = framing.cut_lines(scan.grey, [outlines[at] for at in placed], self._kind.height)
+            cut_out = line_normalization.cut_lines(scan.grey, [outlines[at] for at in placed], self._kind.height)
             cuts = {at: self._upright(cut) for at, cut in zip(placed, cut_out, strict=True)}
 
         wanted = [at for at in placed if not (self.only_empty and lines[at].text)]

@@ -31,7 +31,7 @@ class Search(NamedTuple):
 
     def decoder(self, recognizer: "Recognizer", model: Path) -> "Decoder | None":
         """With the language model that `model` carries, unless another is named. None means greedy decoding."""
-        from ctckit.beam import carried
+        from ctckit.beam import hub
         from ctckit.beam.hotwords import HOTWORD_WEIGHT, weighted
         from ctckit.recognizer.models.pretrained import Pretrained
 
@@ -42,7 +42,7 @@ class Search(NamedTuple):
             return None
         options: dict[str, Any] = {}
         if self.lm is None and isinstance(recognizer._model, Pretrained):
-            options = carried.options(carried.folder_of(model))
+            options = hub.options(hub.folder_of(model))
         if not (self.lm or options) and (self.lm_weight, self.word_bonus) != (None, None):
             warnings.warn("--lm-weight and --word-bonus do nothing without a language model", stacklevel=1)
         if not (is_asked or options):

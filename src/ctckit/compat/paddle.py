@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from ctckit.compat.common import beside, cast, flag, one_of, shaped
-from ctckit.rnn import plan, single_step
+from ctckit.rnn import paddle_step, plan
 from ctckit.rnn.layer import CLAMPED_SIGMOID, LINEAR, RELU, TANH, Activations, Bounds, Inputs, Settings
 from ctckit.runtime import checks
 from ctckit.runtime.arrays import Array, Integers, is_tensor, real_dtype
@@ -104,7 +104,7 @@ class LstmCompute:
             if not isinstance(given, kind):
                 raise TypeError(f"{name} must be an {kind.__name__}, not {type(given).__name__}")
         activations = _activations(self.active_node, self.active_gate, self.active_state)
-        single_step.run({**vars(value), **(vars(grad) if backward else {})}, activations, one_row, backward)
+        paddle_step.run({**vars(value), **(vars(grad) if backward else {})}, activations, one_row, backward)
 
 
 def lstm_layer(

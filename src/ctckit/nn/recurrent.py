@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.nn import functional
 from torch.nn.utils.rnn import PackedSequence, pack_padded_sequence, pad_packed_sequence
 
-from ctckit.frontends.torch.gate import dense, is_plain
+from ctckit.frontends.torch.gate import dense, is_autocast_enabled, is_plain
 from ctckit.frontends.torch.internals import in_forward_mode, is_watched
 from ctckit.frontends.torch.rnn import run_stack
 from ctckit.nn.compiling import allow_tracing, refuse_script
@@ -106,7 +106,7 @@ class Recurrent(torch.nn.Module):
         if (device := x.device) != weight.device:
             raise ValueError(f"input is on {x.device}, but the weights are on {weight.device}")
         kind = "cuda" if x.is_cuda else device.type
-        if kind != "meta" and torch.is_autocast_enabled(kind) and x.is_floating_point() and x.dtype != torch.float64:
+        if is_autocast_enabled(kind) and x.is_floating_point() and x.dtype != torch.float64:
             return x.to(torch.get_autocast_dtype(kind))
         if x.dtype != weight.dtype or not x.is_floating_point():
             raise ValueError(f"input is {x.dtype}, but the weights are {weight.dtype}; both must be one float type")

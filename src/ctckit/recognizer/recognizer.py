@@ -23,8 +23,8 @@ from ctckit.loss import ctc_loss
 from ctckit.nn.transducer_decoder import TransducerDecoder
 from ctckit.recognizer import reading_order
 from ctckit.recognizer.features import audio, images
-from ctckit.recognizer.features.framing import Cut
 from ctckit.recognizer.features.inputs import ColourLines, LineImages, Waveform
+from ctckit.recognizer.features.line_normalization import Cut
 from ctckit.recognizer.models import foreign, pretrained, storage
 from ctckit.recognizer.models.model import AnyModel
 from ctckit.recognizer.models.network import stack_lines
@@ -116,7 +116,11 @@ class Recognizer:
         runs on `device`, or else on the GPU if there is one. `language` chooses among those of a model such as MMS.
         """
         place, name = pick_device(device), Path(model).as_posix()
-        if not Path(model, storage.DESCRIPTION).exists() and not name.endswith(".onnx") and pretrained.names_one(name):
+        if (
+            not Path(model, storage.DESCRIPTION).exists()
+            and not name.endswith(".onnx")
+            and pretrained.is_hugging_face_model(name)
+        ):
             return cls(pretrained.Pretrained(name, place, language))
         if language is not None:
             raise ValueError(f"{name} has no languages to choose from")
@@ -175,7 +179,7 @@ class Recognizer:
             raise TypeError(f"decoder must be a {wanted.__name__} for this model, as recognizer.decoder() makes")
         self._check_choice(channel, track)
         if self.sample_rate is None:
-            return self._read(_each(inputs, self._model.input.features), decoder)
+            return self._read(_for_each_input(inputs, self._model.input.features), decoder)
         names, results = [], list[Hypothesis]()
 
         def clips() -> Iterator[audio.Clip]:
@@ -196,7 +200,7 @@ class Recognizer:
         self._require_ctc("scores")
         self._check_choice(channel, track)
         clip = audio.Clip(source, sample_rate, channel=channel, track=track)
-        return _each([source], lambda _: self._scores(clip))[0]
+        return _for_each_input([source], lambda _: self._scores(clip))[0]
 
     def align(
         self,
@@ -213,14 +217,16 @@ class Recognizer:
         self._require_ctc("align")
         self._check_choice(channel, track)
         clip = audio.Clip(source, sample_rate, channel=channel, track=track)
-        (scores,) = _each([source], lambda _: self._scores_to_align(clip))
+        (scores,) = _for_each_input([source], lambda _: self._scores_to_align(clip))
         return self._aligned(scores, text, skip_ends, romanize)
 
     def prepare(self, inputs: Any, *, sample_rate: int | None = None) -> dict[str, np.ndarray]:
         """What the model that `ctckit export` wrote takes for those inputs: `images` and `widths`."""
         if isinstance(kind := self._model.input, Waveform | ColourLines):
             raise ValueError("only a model that ctckit train wrote can be exported")
-        rows = _each(inputs, lambda each: kind.features(audio.Clip(each, sample_rate) if self.sample_rate else each))
+        rows = _for_each_input(
+            inputs, lambda each: kind.features(audio.Clip(each, sample_rate) if self.sample_rate else each)
+        )
         ink, frames = stack_lines(rows, torch.device("cpu"))
         return {"images": ink.mT.contiguous().numpy(), "widths": frames.numpy() * images.FRAME_COLUMNS}
 
@@ -254,7 +260,7 @@ class Recognizer:
     def _scores(self, clip: audio.Clip, listener: Listener | None = None) -> Tensor:
         """The clip's source may also be an image."""
         if isinstance(self._model.input, LineImages):
-            ((_, logits, frames),) = self._scanned([self._model.input.features(clip.source)])
+            ((_, logits, frames),) = self._scores_in_scan_order([self._model.input.features(clip.source)])
             return logits[: frames[0], 0]
         with contextlib.closing(self._windows_queue([clip], None)) as queue:
             return torch.cat([part.scores for part in queue.next_recording(listener)])
@@ -343,7 +349,7 @@ class Recognizer:
             with self._hearing(map(audio.Clip, rows), decoder, nbest) as hearing:
                 return [hearing.next().hypotheses for _ in rows]
         found: dict[int, list[Hypothesis]] = {}
-        for batch, logits, frames in self._scanned(rows):
+        for batch, logits, frames in self._scores_in_scan_order(rows):
             found.update(zip(batch, self._decode(logits, frames, decoder, nbest), strict=True))
         return [found[index] for index in range(len(rows))]
 
@@ -358,11 +364,11 @@ class Recognizer:
             for index, samples in enumerate(rows):
                 yield [index], self._scores(audio.Clip(samples))[:, None], None
         else:
-            for batch, logits, frames in self._scanned(rows):
+            for batch, logits, frames in self._scores_in_scan_order(rows):
                 order = reading_order.frame_order(logits, frames, self.vocabulary, self._model.input.direction)
                 yield batch, reading_order.reordered(logits, order), frames
 
-    def _scanned(self, rows: Sequence[np.ndarray]) -> Iterator[tuple[list[int], Tensor, Tensor]]:
+    def _scores_in_scan_order(self, rows: Sequence[np.ndarray]) -> Iterator[tuple[list[int], Tensor, Tensor]]:
         """Yields batches whose frames run in the line's main direction."""
         for batch, logits, frames in self._model.batches(rows):
             yield batch, sequence_reverse(logits, frames) if self._model.input.direction == "rtl" else logits, frames
@@ -374,7 +380,7 @@ class Recognizer:
         kind, vocabulary, results = self._model.input, self.vocabulary, {}
         assert isinstance(kind, LineImages)
         texts = [text.replace(GAP, " ") for text in vocabulary._texts]
-        for batch, logits, frames in self._scanned(list(map(kind.features, cuts))):
+        for batch, logits, frames in self._scores_in_scan_order(list(map(kind.features, cuts))):
             found = self._decode_as_scanned(logits, frames, decoder, nbest)
             tokens = forced_align(logits, [list(each[0].ids) for each in found], frames, blank=vocabulary.blank).tokens
             fields = map(tokens.unpadded, (tokens.ids, tokens.starts, tokens.ends, tokens.confidences))
@@ -447,7 +453,7 @@ def _for_later(source: Any, inputs: object) -> Any:
     return copy.deepcopy(source) if is_array and isinstance(inputs, Iterator) else source
 
 
-def _each(inputs: Any, function: Callable[[Any], Any]) -> list[Any]:
+def _for_each_input(inputs: Any, function: Callable[[Any], Any]) -> list[Any]:
     """The function of each input. An error names the input."""
     results = []
     for name, source in _named(inputs):

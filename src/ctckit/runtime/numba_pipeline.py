@@ -1,4 +1,4 @@
-"""Turns a Python function into an object file, by the quick pipeline of drafting.py or else by Numba's ordinary one.
+"""Turns a Python function into an object file, by quick_pipeline.py or else by Numba's ordinary one.
 
 The quick one leans on Numba's internals, and is tried only on versions that we know. The ordinary one uses public
 names alone. It gives the same results, and takes about three times as long to compile.
@@ -62,9 +62,9 @@ def machine_code(function: Callable[..., object], signature: Any) -> bytes:
     if OLDEST_KNOWN <= version <= NEWEST_KNOWN:
         # A name that has gone may fail in any way. A fault of the function's own is raised again below.
         with contextlib.suppress(Exception):
-            from ctckit.runtime import drafting
+            from ctckit.runtime import quick_pipeline
 
-            return _compile(drafting, function, signature)
+            return _compile(quick_pipeline, function, signature)
     return _compile(ORDINARY, function, signature)
 
 

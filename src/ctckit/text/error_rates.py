@@ -3,7 +3,6 @@
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from ctckit.runtime.extras import needs_extra
 from ctckit.text.results import Hypothesis
 from ctckit.text.unicode import normalize_text
 
@@ -32,8 +31,8 @@ def error_rates(
         >>> rates.cer, rates.word_errors, rates.words
         (0.1, 1, 3)
     """
-    with needs_extra("cli", "error_rates"):
-        from rapidfuzz.distance.Levenshtein import distance
+    from rapidfuzz.distance.Levenshtein import distance  # here, so that decoding does not wait for it to load
+
     wanted, read = _lines("references", references), _lines("hypotheses", hypotheses)
     if len(wanted) != len(read):
         raise ValueError(f"there are {len(wanted)} references but {len(read)} hypotheses")

@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from ctckit.beam import BeamDecoder, batches, carried
+from ctckit.beam import BeamDecoder, batches, hub
 from ctckit.beam.batches import Found
 from ctckit.beam.hotwords import weighted
 from ctckit.compat.common import known_as
@@ -57,12 +57,12 @@ def build_ctcdecoder(
 class BeamSearchDecoderCTC:
     """Takes `(T, C)` logits, log-probabilities or probabilities. `pool` is not used: batches run on threads."""
 
-    _ALPHABET_SERIALIZED_FILENAME, _LANGUAGE_MODEL_SERIALIZED_DIRECTORY = carried.ALPHABET, carried.FOLDER
+    _ALPHABET_SERIALIZED_FILENAME, _LANGUAGE_MODEL_SERIALIZED_DIRECTORY = hub.ALPHABET, hub.FOLDER
     _model_key, _blank_is_a_guess = "weights", False
 
     def __init__(self, vocabulary: Vocabulary, lm: NgramLM | None) -> None:
         self._vocabulary, self._lm = vocabulary, lm
-        self._weights = SimpleNamespace(**carried.USUAL_WEIGHTS)
+        self._weights = SimpleNamespace(**hub.USUAL_WEIGHTS)
         self._decoders: dict[tuple[Any, ...], BeamDecoder] = {}
 
     def reset_params(
@@ -72,7 +72,7 @@ class BeamSearchDecoderCTC:
         unk_score_offset: float | None = None,
         lm_score_boundary: bool | None = None,
     ) -> None:
-        given = zip(carried.USUAL_WEIGHTS, (alpha, beta, unk_score_offset, lm_score_boundary), strict=True)
+        given = zip(hub.USUAL_WEIGHTS, (alpha, beta, unk_score_offset, lm_score_boundary), strict=True)
         vars(self._weights).update({name: np.array(value).item() for name, value in given if value is not None})
 
     def cleanup(self) -> None:
@@ -142,11 +142,11 @@ class BeamSearchDecoderCTC:
 
     def save_to_dir(self, filepath: str | os.PathLike[str]) -> None:
         """In pyctcdecode's layout, which Hugging Face folders use."""
-        folder, inner = Path(filepath), Path(filepath, carried.FOLDER)
-        texts = {folder / carried.ALPHABET: json.dumps(self._alphabet._asdict())}
+        folder, inner = Path(filepath), Path(filepath, hub.FOLDER)
+        texts = {folder / hub.ALPHABET: json.dumps(self._alphabet._asdict())}
         folder.mkdir(parents=True, exist_ok=True)
         if self._lm is not None:
-            is_binary, earlier = isinstance(self._lm._tables, Mapped), carried.model_file(folder)
+            is_binary, earlier = isinstance(self._lm._tables, Mapped), hub.model_file(folder)
             file = inner / ("lm.bin" if is_binary else "lm.arpa")
             if earlier not in (None, file) and not _was_loaded_from(self._lm, earlier):
                 raise ValueError(f"{inner} already has the model {earlier.name}; remove it, or choose another folder")
@@ -154,8 +154,8 @@ class BeamSearchDecoderCTC:
             if earlier in (None, file):
                 (self._lm.save if is_binary else self._lm.save_arpa)(file)
             words = [word for index, word in enumerate(self._lm.words) if index not in self._lm._marks]
-            texts[inner / carried.WORDS] = "".join(f"{word}\n" for word in sorted(words))
-            texts[inner / carried.WEIGHTS] = json.dumps(vars(self._weights))
+            texts[inner / hub.WORDS] = "".join(f"{word}\n" for word in sorted(words))
+            texts[inner / hub.WEIGHTS] = json.dumps(vars(self._weights))
         for path, text in texts.items():
             with replacing(path) as out:
                 out.write(text.encode("utf-8", "surrogateescape"))
@@ -165,16 +165,16 @@ class BeamSearchDecoderCTC:
         cls, filepath: str | os.PathLike[str], unigram_encoding: str | None = None
     ) -> "BeamSearchDecoderCTC":
         folder = Path(filepath)
-        file = carried.model_file(folder)
-        decoder = cls(vocabulary_of(carried.labels(folder)), None if file is None else NgramLM.load(file))
-        decoder.reset_params(*carried.weights(folder).values())
+        file = hub.model_file(folder)
+        decoder = cls(vocabulary_of(hub.labels(folder)), None if file is None else NgramLM.load(file))
+        decoder.reset_params(*hub.weights(folder).values())
         return decoder
 
     @classmethod
     def load_from_hf_hub(cls, model_id: str, cache_dir: str | None = None, **kwargs: Any) -> "BeamSearchDecoderCTC":
         """`kwargs` go to `huggingface_hub.snapshot_download`."""
-        if (folder := carried.folder_of(model_id, cache_dir=cache_dir, **kwargs)) is None:
-            raise ValueError(f"{model_id} has no {carried.ALPHABET}, so it carries no decoder")
+        if (folder := hub.folder_of(model_id, cache_dir=cache_dir, **kwargs)) is None:
+            raise ValueError(f"{model_id} has no {hub.ALPHABET}, so it carries no decoder")
         return cls.load_from_dir(folder)
 
     @property
@@ -189,8 +189,8 @@ class BeamSearchDecoderCTC:
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state, _decoders={})
         if isinstance(old := self._weights, dict):  # from the first release
-            offset = old["unknown_bonus"] / math.log(10) + carried.USUAL_WEIGHTS["unk_score_offset"]
-            self._weights = SimpleNamespace(**carried.USUAL_WEIGHTS)
+            offset = old["unknown_bonus"] / math.log(10) + hub.USUAL_WEIGHTS["unk_score_offset"]
+            self._weights = SimpleNamespace(**hub.USUAL_WEIGHTS)
             self.reset_params(old["lm_weight"], old["word_bonus"], offset, old["sentence_marks"])
 
     def _search(
@@ -219,7 +219,7 @@ class BeamSearchDecoderCTC:
         """Scores with one class more have their blank last, and then a `<pad>` among the labels writes nothing."""
         key = width, beam_floor, token_floor, has_extra_class, *vars(self._weights).values()
         if (decoder := self._decoders.get(key)) is None:
-            vocabulary, options = self._vocabulary, carried.as_options(**vars(self._weights))
+            vocabulary, options = self._vocabulary, hub.as_options(**vars(self._weights))
             if has_extra_class and self._blank_is_a_guess:
                 vocabulary = Vocabulary([*vocabulary.tokens, ""], blank=-1)
             options |= {"beam_threshold": max(-beam_floor, 0), "token_threshold": max(-token_floor, 0)}

@@ -116,6 +116,12 @@ def lacks_kernels(tensor: Tensor) -> bool:
     return not ((tensor.is_cuda and torch.version.hip is None) or tensor.is_cpu or tensor.is_meta)
 
 
+def is_autocast_enabled(kind: str) -> bool:
+    """torch's own function raises for a kind of device that has no autocast, such as meta."""
+    has_autocast = kind in ("cpu", "cuda") or (kind != "meta" and torch.amp.is_autocast_available(kind))
+    return has_autocast and torch.is_autocast_enabled(kind)
+
+
 @functools.cache
 def _warn_of_detour(kind: str) -> None:
     warnings.warn(f"ctckit has no kernels for {kind} devices and computes on the CPU instead", stacklevel=4)

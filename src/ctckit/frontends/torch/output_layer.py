@@ -138,7 +138,7 @@ def _prepared(names: Sequence[str], floats: Sequence[Any]) -> list[Tensor]:
             raise TypeError(f"{name} must be a torch tensor, not {type(tensor).__name__}")
         gate.dense(name, tensor)
     kind = tensors[0].device.type
-    if kind == "meta" or not torch.is_autocast_enabled(kind):
+    if not gate.is_autocast_enabled(kind):
         return tensors
     narrow = torch.get_autocast_dtype(kind)
     return [each.to(narrow) if each.is_floating_point() and each.dtype != torch.float64 else each for each in tensors]

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
-from ctckit.recognizer.features import framing, images
+from ctckit.recognizer.features import images, line_normalization
 from ctckit.recognizer.features.inputs import Input
 from ctckit.recognizer.features.outlines import Outline
 from ctckit.recognizer.pages import layout
@@ -40,13 +40,13 @@ class PageLines(NamedTuple):
     is_in_pixels: bool
     unit: str
 
-    def cuts(self, height: int) -> list[framing.Cut | str]:
+    def cuts(self, height: int) -> list[line_normalization.Cut | str]:
         """A string says why a line cannot be cut out."""
         image = images.open_page(self.image, self.size)
         outlines, _ = layout.in_pixels(self.outlines, self.size, self.is_in_pixels, image, self.unit)
         faults = [layout.fault_in_image(outline, image.size) for outline in outlines]
         placed = [outline for outline, fault in zip(outlines, faults, strict=True) if not fault]
-        cuts = iter(framing.cut_lines(images.eight_bits(image), placed, height))
+        cuts = iter(line_normalization.cut_lines(images.eight_bits(image), placed, height))
         return [fault or next(cuts) for fault in faults]
 
 

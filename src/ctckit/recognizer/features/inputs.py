@@ -6,8 +6,8 @@ from typing import Any, ClassVar
 import numpy as np
 from PIL.Image import Image
 
-from ctckit.recognizer.features import audio, framing, images
-from ctckit.recognizer.features.framing import Cut
+from ctckit.recognizer.features import audio, images, line_normalization
+from ctckit.recognizer.features.line_normalization import Cut
 from ctckit.recognizer.features.outlines import Frame
 
 LONGEST_UTTERANCE_SECONDS = 3600  # in a data set, whose recordings are each read whole
@@ -37,14 +37,18 @@ class LineImages:
         if isinstance(source, Cut):
             return source
         image = images.open_line(source)
-        framing.refuse_page(image)
+        line_normalization.refuse_page(image)
         if self.is_framed:
-            return framing.cut_line(images.eight_bits(image), self.height)
+            return line_normalization.cut_line(images.eight_bits(image), self.height)
         return Cut(images.scaled(self._whole(image), self.height), Frame.of_box(0, 0, *image.size))
 
     def features(self, source: Any) -> np.ndarray:
         image = self.cut(source).image
-        return images.with_margins(framing.ink(image).T) if self.is_framed else images.line_columns(image, self.height)
+        return (
+            images.with_margins(line_normalization.ink(image).T)
+            if self.is_framed
+            else images.line_columns(image, self.height)
+        )
 
     def _whole(self, image: Image) -> Image:
         return images.solid_grey(image)

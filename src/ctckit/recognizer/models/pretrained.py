@@ -13,7 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ctckit.beam.carried import is_hub_name
+from ctckit.beam.hub import is_hub_name
 from ctckit.nn import hugging_face
 from ctckit.nn.transducer_decoder import TransducerDecoder
 from ctckit.recognizer.features.inputs import Waveform
@@ -29,7 +29,7 @@ _CPU_BATCH_SECONDS, _GPU_BATCH_SECONDS = 30, 640
 _GPU_BYTES_A_SECOND = 40 << 20  # twice what wav2vec 2.0's first convolutions take
 
 
-def names_one(model: str) -> bool:
+def is_hugging_face_model(model: str) -> bool:
     """A folder with a `config.json`, or `owner/name` where that is no path here."""
     if Path(model).exists():
         return Path(model, "config.json").is_file()

@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ctckit.recognizer.features.framing import Cut
 from ctckit.recognizer.features.inputs import LineImages
+from ctckit.recognizer.features.line_normalization import Cut
 from ctckit.recognizer.features.outlines import Frame
 from ctckit.text import direction
 from ctckit.text.unicode import normalize_text

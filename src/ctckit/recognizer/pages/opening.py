@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from PIL import Image
 
-from ctckit.recognizer.features import framing, images
+from ctckit.recognizer.features import images, line_normalization
 from ctckit.recognizer.features.outlines import Outline
 from ctckit.recognizer.pages import layout
 from ctckit.recognizer.pages.layout import Page
@@ -81,7 +81,7 @@ def described(path: Path, scans: Scans) -> tuple[Page, Scan]:
 
 def as_one_line(path: Path) -> tuple[Page, Scan]:
     image = images.open_line(path)
-    framing.refuse_page(image)
+    line_normalization.refuse_page(image)
     polygon = np.array([[0, 0], [image.width, 0], image.size, [0, image.height]], float)
     line = layout.Line("line_1", Outline(np.zeros((0, 2)), polygon), "")
     return Page(path.name, image.size, [layout.Region("region_1", polygon, [line])]), Scan.of(image, path)

@@ -28,32 +28,50 @@ _calls: dict[Hashable, plan.Call] = {}  # that have no lengths and needed no cas
 
 
 def run_stack(given: Tensors, bounds: Bounds, form: Form) -> Tensors:
-    """The output, the final h, and c or None, in the dtype of x. A direct call is one node of autograd's."""
+    """Returns the output, the final h, and c or None, in the dtype of x.
+
+    This chooses among the routes. In the usual one, the whole stack is one plan and one node of autograd's.
+    """
     key, resets = None, bounds.resets
     addresses = gate.dense_addresses([*given, resets]) if bounds.lengths is None else None
     if addresses is not None:
         kinds = [None if each is None else (each.shape, each.dtype, each.device) for each in given]
         key = form, allows_tf32(form), tiers.overrides(), device_of(given[0]), resets is None, *kinds
-        if (known := _calls.get(key)) is not None:
+        known = _calls.get(key)
+        if known is not None:
             return _directly(known if resets is None else known.with_resets(resets), given, addresses[:-1])
     if gate.is_exported():
         return layered.run(onnx.run_layer, given, bounds, form)
+
     tensors = _as_kernels_take(given, form)
+    if not gate.is_direct(*tensors, resets):
+        return _in_dtype_of(given[0], tensors[0], layered.run(_indirectly, tensors, bounds, form))
     lacks_biases = any(parameter is None for parameter in tensors[3:])  # a module's can be removed
-    if not gate.is_direct(*tensors, bounds.resets):
-        results = layered.run(_indirectly, tensors, bounds, form)
-    elif lacks_biases or (call := begin(tensors, bounds, form)).folding_pays():
-        results = layered.run(_as_stack, tensors, bounds, form)
-    elif (is_torchs := call.torch_is_quicker()) and not operators.saves(*tensors):
-        results = stock.run(call, tensors)
-    else:
-        results = _directly(call, tensors := _dense(tensors), addresses_of(tensors))
-        if key is not None and not is_torchs and all(map(operator.is_, tensors, given)):
-            if len(_calls) >= _MOST_CALLS:
-                _calls.clear()
-            _calls[key] = call.with_resets(None)
-    dtype = given[0].dtype
-    return results if tensors[0].dtype == dtype else [None if each is None else each.to(dtype) for each in results]
+    call = None if lacks_biases else begin(tensors, bounds, form)
+    if call is None or call.folding_pays():
+        return _in_dtype_of(given[0], tensors[0], layered.run(_one_layer, tensors, bounds, form))
+
+    tensors = _dense(tensors)
+    results = _whole_stack(call, tensors)
+    if key is not None and not call.torch_is_quicker() and all(map(operator.is_, tensors, given)):
+        if len(_calls) >= _MOST_CALLS:
+            _calls.clear()
+        _calls[key] = call.with_resets(None)
+    return _in_dtype_of(given[0], tensors[0], results)
+
+
+def _whole_stack(call: plan.Call, tensors: Tensors) -> Tensors:
+    """Runs a checked call on dense tensors."""
+    if call.torch_is_quicker() and not operators.saves(*tensors):
+        return stock.run(call, tensors)
+    return _directly(call, tensors, addresses_of(tensors))
+
+
+def _in_dtype_of(given: Tensor, computed_from: Tensor, results: Tensors) -> Tensors:
+    """Casts the results back, if the input was cast for the kernels."""
+    if computed_from.dtype == given.dtype:
+        return results
+    return [None if each is None else each.to(given.dtype) for each in results]
 
 
 def layer_on_gates(tensors: Tensors, lengths: np.ndarray, form: Form) -> tuple[plan.Call, Results]:
@@ -79,9 +97,11 @@ def _as_kernels_take(tensors: Tensors, form: Form) -> Tensors:
     return [t if t is None or (t.dtype == dtype and t.device == device) else t.to(device, dtype) for t, dtype in pairs]
 
 
-def _as_stack(inputs: Inputs, bounds: Bounds, settings: Settings) -> Sequence[Tensor]:
-    tensors, form = inputs.as_stack(settings)
-    return run_stack(tensors, bounds, form)
+def _one_layer(inputs: Inputs, bounds: Bounds, settings: Settings) -> Sequence[Tensor]:
+    """Runs one plain layer of a stack that the kernels do not take whole."""
+    given, form = inputs.as_stack(settings)
+    tensors = _as_kernels_take(given, form)
+    return _in_dtype_of(given[0], tensors[0], _whole_stack(begin(tensors, bounds, form), _dense(tensors)))
 
 
 def _indirectly(inputs: Inputs, bounds: Bounds, settings: Settings) -> Sequence[Tensor]:

@@ -1,4 +1,4 @@
-"""One fused step of Paddle's cell on the CPU. `single_step.cu` has the equations.
+"""One fused step of Paddle's cell on the CPU. `paddle_step.cu` has the equations.
 
 A task owns a few rows. For the peepholes' gradients it owns a strip of units and adds up its rows in order.
 """

@@ -6,7 +6,7 @@ from ctckit.runtime.cuda.program import WARP, Constants, Launch, Program
 from ctckit.runtime.sizes import Job, ceil_div
 from ctckit.runtime.steps import Steps
 
-PROGRAM = Program(__file__, "single_step.cu")
+PROGRAM = Program(__file__, "paddle_step.cu")
 _THREADS, _SUM_THREADS = 256, 1024
 
 

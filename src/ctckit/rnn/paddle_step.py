@@ -1,14 +1,14 @@
 """One fused step of Paddle's cell over the caller's buffers: its checks and its plan.
 
-A row of gates is four blocks of H: candidate, input, forget, output. `single_step.cu` has the equations.
+A row of gates is four blocks of H: candidate, input, forget, output. `paddle_step.cu` has the equations.
 """
 
 from collections.abc import Mapping
 
 import numpy as np
 
-from ctckit.rnn.cpu import single_step as cpu
-from ctckit.rnn.cuda import single_step as cuda
+from ctckit.rnn.cpu import paddle_step as cpu
+from ctckit.rnn.cuda import paddle_step as cuda
 from ctckit.rnn.layer import Activations
 from ctckit.runtime import checks
 from ctckit.runtime.arrays import Array

@@ -60,7 +60,7 @@ class _Drafting(Compiler):
         self.state.targetctx.get_executable = lambda *_: object().__sizeof__
 
     def define_pipelines(self) -> list[PassManager]:
-        manager = PassManager("drafting")
+        manager = PassManager("quick_pipeline")
         manager._ENFORCING = False  # or it would work out every variable's lifetime again after each pass
         for each in _PASSES:
             manager.add_pass(each)
