@@ -181,3 +181,9 @@ def test_hocr_has_paragraphs_baselines_and_the_resolution(command, tmp_path):
         box, baseline = (part.split()[1:] for part in element.get("title").split(";"))
         assert abs(float(baseline[0])) < 0.01 and int(box[3]) + int(baseline[1]) == pytest.approx(100 * row, abs=3)
     assert row == 2
+
+
+def test_a_table_without_any_line_is_named(command, tmp_path):
+    table = '<TableRegion id="t"><TableCell id="c" row="0" col="0"/></TableRegion>'
+    path = page(tmp_path, sheet(FIRST), region(line(0)) + table)
+    assert "region c: it has no lines" in command("recognize", paddle(), path, status=2).err

@@ -67,7 +67,9 @@ class Scans:
         self._root = root and place(root)
         self.are_on_disk = archive is None or root is not None
         self._folder = functools.cache(_listed) if self.are_on_disk else _archived(archive or ())
-        self._used: set[tuple[str, str]] = set()
+        self._beside = functools.cache(self._folders_beside)
+        # The stems that were found, each with its scan's folder, or with the folder of its whole package.
+        self._used, self._used_in_packages = set[tuple[str, str]](), set[tuple[str, str]]()
 
     def find(self, page: Page, xml: str) -> str:
         """Returns the path of the scan of the page that was read from `xml`."""
@@ -79,7 +81,7 @@ class Scans:
             found = self._named(folders, name) if name else self._with_stem(folders, stems)
             if found:
                 chosen = self._chosen(found, page)
-                self._used.add(self._likeness(chosen))
+                self._note_use(chosen, xml)
                 return chosen
         where = f"not under {self._root}" if self._root else "neither beside it nor in a folder near it"
         advice = "" if self._root else "; pass --images with the folder of the scans"
@@ -87,16 +89,17 @@ class Scans:
 
     def is_described(self, path: str) -> bool:
         """Says whether this scan was found for a page, or is another size or format of one that was."""
-        return self._likeness(path) in self._used
+        folder = _joined(path, "..")
+        if (folder, stem(path)) in self._used:
+            return True
+        return (_joined(folder, ".."), stem(path)) in self._used_in_packages and not self._folder(folder).xml_stems
 
-    def _likeness(self, path: str) -> tuple[str, str]:
-        """METS packages keep a folder for each size of their scans, beside those of the XML."""
-        folder = posixpath.dirname(path) or "."
-        above = _joined(folder, "..")
-        is_package = any(
-            stem(path) in near.xml_stems and not near.scans for near in map(self._folder, self._inside(above))
-        )
-        return above if is_package and not self._folder(folder).xml_stems else folder, stem(path)
+    def _note_use(self, scan: str, xml: str) -> None:
+        """Notes a scan as described. A METS package has a folder for each size of it, beside the folder of the XML."""
+        folder, home = _joined(scan, ".."), _joined(xml, "..")
+        self._used.add((folder, stem(scan)))
+        if folder != home and _joined(folder, "..") == _joined(home, ".."):
+            self._used_in_packages.add((_joined(folder, ".."), stem(scan)))
 
     def _places(self, page: Page, written: str, home: str, names: list[str]) -> Iterator[tuple[list[str], str | None]]:
         """Yields folders to look in together, the likeliest first, with a name or None for any of the right stem."""
@@ -114,7 +117,7 @@ class Scans:
             groups = [self._beside(home)]
         yield from ((folders, name) for folders in groups for name in [*names, None])
 
-    def _beside(self, home: str) -> list[str]:
+    def _folders_beside(self, home: str) -> list[str]:
         """Returns the folders within and beside this one, but for those whose scans have XML files of their own."""
         near = self._inside(_joined(home)) + self._inside(_joined(home, ".."))
         return [path for path in near if self._folder(path).xml_stems.isdisjoint(self._folder(path).scans)]
