@@ -26,5 +26,5 @@ def __getattr__(name: str) -> Any:
 
 
 def __dir__() -> list[str]:
-    """Without the names that need an extra, since `help` fetches each one."""
+    """Lists the names, but for those that need an extra, since `help` fetches each one."""
     return sorted({*globals(), *__all__})

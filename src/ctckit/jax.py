@@ -25,7 +25,7 @@ def lstm(
     state_activation: str = "tanh",
     output_gate_activation: str | None = None,
 ) -> tuple[Array, tuple[Array, Array]]:
-    """One LSTM layer. Returns `output, (h, c)`. Its options mean what they do for `nn.LSTM`.
+    """Runs one LSTM layer. Returns `output, (h, c)`. Its options mean what they do for `nn.LSTM`.
 
     Weights with a leading axis of 2 are the two directions, which run at once. The states then have that axis too, and
     the output has both directions' units side by side.
@@ -60,7 +60,7 @@ def gru(
     reverse: bool = False,
     batch_first: bool = False,
 ) -> tuple[Array, Array]:
-    """One GRU layer, with torch's equations. Returns `output, h`.
+    """Runs one GRU layer, with torch's equations. Returns `output, h`.
 
     Arguments are `lstm`'s, but with three gates (reset, update, candidate), and `h` alone for the state.
     """

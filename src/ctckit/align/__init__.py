@@ -23,7 +23,7 @@ def forced_align(
     wildcard_penalty: float = 1.0,
     max_target_length: int | None = None,
 ) -> Alignment:
-    """Each sequence's best path: the true one, with no band or window, and the same one on every device.
+    """Returns each sequence's best path: the true one, with no band or window, and the same one on every device.
 
     Scores, targets and lengths are as for `ctc_loss`. A sequence that cannot be aligned gets score `-inf` and token
     length -1, and `explain` says why. Of equally good paths, the one that reaches each state earliest wins.

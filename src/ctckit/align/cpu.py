@@ -88,7 +88,7 @@ def _wildcard_score(job: Aligning, blank: float) -> float:
 
 @inline
 def step(job: Aligning, own: Lattice, frame: int, start: int, last: int, choices: Pointer, base: int) -> float:
-    """One frame for pairs `start` to `last`. It records choices from pair `base` on, unless that is negative.
+    """Advances pairs `start` to `last` by one frame. It records choices from pair `base` on, unless that is negative.
 
     Returns the score for passing over the frame, whatever is said in it.
     """
@@ -111,7 +111,7 @@ def step(job: Aligning, own: Lattice, frame: int, start: int, last: int, choices
 
 @inline
 def step_back(own: Lattice, choices: Pointer, base: int, state: int) -> int:
-    """The state a frame earlier. Label i is state 2i + 1."""
+    """Returns the state a frame earlier. Label i is state 2i + 1."""
     pair = state >> 1
     choice = choices[(pair - base) // LANES] >> (pair & (LANES - 1))
     if state & 1 == 0:
@@ -139,7 +139,7 @@ def _sweep(
 
 @inline
 def _trace(job: Aligning, own: Lattice, first: int, end: int, base: int, state: int, states: Pointer) -> int:
-    """From the state at the segment's last frame to the one before its first."""
+    """Follows the path back from the state at the segment's last frame to the one before its first."""
     for frame in range(end - 1, first - 1, -1):
         states[frame] = state
         state = step_back(own, own.choices + (frame - first) * job.choice_stride, base, state)
@@ -175,7 +175,7 @@ def _best_path(job: Aligning, own: Lattice, checkpoints: Pointer, states: Pointe
 
 @inline
 def _read_rows(job: Aligning, rows: Pointer, frames: int, tops: Pointer, sums: Pointer) -> float:
-    """Each frame's softmax statistics, and the sum of their normalisers."""
+    """Returns each frame's softmax statistics, and the sum of their normalisers."""
     total, product = 0.0, 1.0
     for frame in range(frames):
         row = rows + frame * job.frame_stride

@@ -36,18 +36,18 @@ def align(steps: Steps, gpu: Gpu, job: Job, dtype: str, classes: int) -> None:
         gpu.launch(steps, PROGRAM, constants(dtype, reading), {**job, **fields}, *launches)
 
     def spare(stretch: Int) -> Int:
-        """The lattice that a stretch leaves."""
+        """Returns the lattice that a stretch leaves."""
         return job["spares"] + (stretch & 1) * lattice_bytes
 
     def checkpoint(index: Int) -> Int:
-        """The lattice at a segment's start; null for the first."""
+        """Returns the lattice at a segment's start; null for the first."""
         return (index > 0) * (job["checkpoints"] + (index - 1) * lattice_bytes)
 
     def last_stretch(index: Int) -> Int:
         return (smaller(segment, frames - index * segment) - 1) // _STRETCH
 
     def sweep(index: Int, pairs: Int, keeps: Int, **fields: Int) -> None:
-        """One segment, from its checkpoint, and if it `keeps` then into the next."""
+        """Sweeps one segment from its checkpoint, and if it `keeps` then into the next checkpoint."""
         threads = smaller(round_up(ceil_div(pairs, _PAIRS), WARP), _THREADS)
         tiles = larger(ceil_div(pairs - _STRETCH, _PAIRS * _THREADS - _STRETCH), 1)
         with steps.repeat(last_stretch(index) + 1) as stretch:

@@ -121,13 +121,15 @@ class Search:
         self._job |= {"used_count": len(used), "frames": len(scores)}
 
     def best_path(self, listener: Callable[[float], None]) -> np.ndarray:
-        """Each frame's state: 2i + 1 for label i of all the lines together, and an even number for a blank or a gap."""
+        """Returns each frame's state: 2i + 1 for label i of all the lines together, and an even number for a blank or a
+        gap.
+        """
         self._trace(0, len(self._states) - 1, 0, 2 * int(self._gaps[-1]), listener)
         listener(1.0)
         return self._states[1:-1]
 
     def _trace(self, first: int, end: int, base: int, state: int, listener: Callable[[float], None]) -> int:
-        """The state before frame `first`, whose values are in place from pair `base` on."""
+        """Returns the state before frame `first`, whose values are in place from pair `base` on."""
         highest, frames = state >> 1, end - first
         width = round_up(highest + 1 - base, LANES)
         if frames * (4 * width // LANES + len(self._gaps_between(base, highest))) <= CHOICE_BYTES or frames <= 1:

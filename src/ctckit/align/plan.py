@@ -41,7 +41,7 @@ def _build(steps: Steps, job: Job, gpu: Gpu | None, dtype: str, classes: int, ba
 
 
 def align(device: Device, scores: Array, labelling: Labelling, options: Options) -> list[Array]:
-    """The paths, their scores, and the fields of `Tokens`."""
+    """Returns the paths, their scores, and the fields of `Tokens`."""
     view = checks.scores_view("scores", scores, device, options.batch_first)
     job, uploads, _integers = read_batch(
         device, view.shape, labelling, options.blank, options.max_target_length, options.wildcard

@@ -10,7 +10,7 @@ SILENCE_SHARE = 1 / 16  # of its penalty, which a wildcard pays for a blank fram
 def align(
     scores: np.ndarray, target: Sequence[int], blank: int = 0, skip_ends: bool = False, penalty: float = 1.0
 ) -> tuple[list[int] | None, float]:
-    """Each frame's class on the best path through `(T, C)` scores, or None, and its log probability."""
+    """Returns each frame's class on the best path through `(T, C)` scores, or None, and its log probability."""
     scores, anything = scores - scores.max(1, keepdims=True), np.full(len(scores), -penalty)
     with_wildcard = np.c_[scores, np.maximum(scores[:, blank] - penalty * SILENCE_SHARE, anything)]
     states = np.full(2 * len(target) + 1, blank)

@@ -45,7 +45,7 @@ def align_segments(
     progress: Callable[[float], None] | None = None,
     stretch_frames: int = STRETCH_FRAMES,
 ) -> list[Segment]:
-    """One `Segment` for each of `lines`, in one recording's `(T, C)` scores. It runs on the CPU.
+    """Returns one `Segment` for each of `lines`, in one recording's `(T, C)` scores. It runs on the CPU.
 
     The lines must be in the order in which they are spoken. Speech that no line covers may lie between them, and a line
     that is never spoken takes no frames. Their text is adapted as for `align_text`, which also explains `romanize` and
@@ -154,6 +154,6 @@ def _worst_stretch(logs: np.ndarray, frames: int) -> float:
 
 
 def _speech_before_pause(is_speech: np.ndarray) -> int:
-    """How many frames there are up to the last one of speech before the first pause."""
+    """Returns how many frames there are up to the last one of speech before the first pause."""
     ends = np.append(0, np.flatnonzero(is_speech) + 1)
     return int(ends[(np.diff(ends, append=np.inf) > _PAUSE_FRAMES).argmax()])

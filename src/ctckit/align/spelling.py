@@ -53,7 +53,7 @@ class Speller:
                     self._cases = str.maketrans(old, new)
 
     def target(self, words: Sequence[str], joined: Sequence[bool] = ()) -> tuple[list[int], list[slice]]:
-        """All labels, and those of each word. A word that is `joined` follows the one before with no space."""
+        """Returns all labels, and those of each word. A word that is `joined` follows the one before with no space."""
         target: list[int] = []
         spans = []
         for word, is_joined in itertools.zip_longest(words, joined):
@@ -122,7 +122,7 @@ class Speller:
         return self.vocabulary._letters.issuperset(letters) or (is_word and self.vocabulary._can_spell(letters))
 
     def _adapted(self, letter: str) -> str:
-        """The nearest spelling that the vocabulary has; or else nothing, a gap or the mark of the unknown."""
+        """Returns the nearest spelling that the vocabulary has; or else nothing, a gap or the mark of the unknown."""
         decomposed = unicodedata.normalize("NFKD", "" if letter in _SILENT_SIGNS else letter)
         bare = "".join(_UNDECOMPOSED.get(part.lower(), part) for part in decomposed if not unicodedata.combining(part))
         for form in (letter, *_ALIKE.get(letter, ""), decomposed, bare):

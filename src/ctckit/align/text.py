@@ -27,7 +27,8 @@ def align_text(
     romanize: bool = False,
     tokenizer: Tokenizer | None = None,
 ) -> list[Word]:
-    """Each word of `text`, as it is written there, with its frames and confidence in one recording's `(T, C)` scores.
+    """Returns each word of `text`, as it is written there, with its frames and confidence in one recording's `(T, C)`
+    scores.
 
     Case, accents and punctuation that the vocabulary lacks are adapted or passed over. Digits and other unknown
     characters match any sound, and mark their word as a `wildcard`. A word that is only such punctuation takes no
@@ -106,7 +107,7 @@ def timed(
     ends: list[int],
     confidences: list[float],
 ) -> list[Word]:
-    """From the frames of each label of `target`, and each word's span of it."""
+    """Times the words, from the frames of each label of `target` and each word's span of it."""
     words, end = [], starts[0] if starts else 0
     for word, span in zip(written, spans, strict=True):
         if target[span]:

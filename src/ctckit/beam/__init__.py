@@ -114,7 +114,7 @@ class BeamDecoder:
 
     @classmethod
     def load(cls, model: str | os.PathLike[str], **options: Any) -> "BeamDecoder":
-        """With the tokens, the language model and the weights that a Hugging Face model carries, by folder or name.
+        """Makes a decoder with the tokens, the language model and the weights of a Hugging Face folder or name.
 
         `options` are `BeamDecoder`'s, and overrule what it carries.
         """
@@ -153,7 +153,7 @@ class BeamDecoder:
         nbest: int = 1,
         hotwords: Hotwords | Iterable[Hotwords] = None,
     ) -> list:
-        """For each sequence, up to `nbest` `Hypothesis`, best first; for one sequence, its list.
+        """Returns for each sequence up to `nbest` `Hypothesis`, best first; for one sequence, its list.
 
         The list is empty only if `-inf` scores leave a lexicon no path.
 
@@ -170,11 +170,11 @@ class BeamDecoder:
         return results[0] if is_single else results
 
     def stream(self, hotwords: Hotwords = None) -> "BeamStream":
-        """A search of one sequence that takes its frames as they come. `hotwords` replace the decoder's own."""
+        """Starts a search of one sequence that takes its frames as they come. `hotwords` replace the decoder's own."""
         return BeamStream(self, hotwords)
 
     def tune(self, scores: Iterable[Array], references: Iterable[str]) -> "BeamDecoder":
-        """A copy with the `lm_weight` and `word_bonus` that make the fewest errors on these `(T, C)` scores.
+        """Returns a copy with the `lm_weight` and `word_bonus` that make the fewest errors on these `(T, C)` scores.
 
         It decodes them about 90 times, and counts word errors, or those of characters where there are no spaces. Use
         texts that neither model was trained on.
@@ -264,7 +264,10 @@ class BeamStream:
             self._is_open = True
 
     def best(self) -> Hypothesis | None:
-        """What `finish` would put first now. The stream goes on. None only if `decode` would give an empty list."""
+        """Returns what `finish` would put first now.
+
+        The stream goes on. None only if `decode` would give an empty list.
+        """
         with self._turn:
             self._searches.advance(batches.no_frames(self._dtype or "float32"), True)
             return self._searches.best_so_far()

@@ -44,7 +44,7 @@ def no_frames(dtype: str) -> Batch:
 def pruned(
     scores: Array, lengths: Integers, batch_first: bool, vocabulary: Vocabulary, pruning: cuda.Pruning
 ) -> Batch | None:
-    """For a tensor on a GPU, of which pruning leaves little."""
+    """Prunes a tensor on a GPU, of which that leaves little."""
     if not (is_tensor(scores) and len(vocabulary) >= cuda.FEWEST_CLASSES and pruning.threshold < math.inf):
         return None
     try:

@@ -39,7 +39,7 @@ def _build(steps: Steps, job: Job, gpu: Gpu, dtype: str, reading: tuple[int, int
 def shortlists(
     device: Device, scores: View, lengths: np.ndarray | None, blank: int, pruning: Pruning
 ) -> Shortlists | None:
-    """None if pruning leaves so much that copying the scores whole is as quick."""
+    """Returns the shortlists, or None if pruning leaves so much that copying the scores whole is as quick."""
     frames, sequences, classes = scores.shape
     room = min(frames * sequences * min(classes // 8, _MOST_A_FRAME), checks.LARGEST_AXIS)
     head = _COUNTER_BYTES + frames * sequences * SUMMARY.itemsize

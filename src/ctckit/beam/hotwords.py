@@ -94,7 +94,7 @@ def copied(hotwords: Any) -> Any:
 
 
 def for_each(hotwords: Any, sequences: int, default: float | None) -> list[dict[str, float]]:
-    """From one list or mapping, the only entry; from one for each sequence, theirs."""
+    """Returns the only entry of one list or mapping, or each sequence's entry if each has its own."""
     if not isinstance(hotwords, str | Mapping):
         hotwords = list(hotwords)
         if hotwords and not any(isinstance(each, str) for each in hotwords):

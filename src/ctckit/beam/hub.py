@@ -22,12 +22,12 @@ _LARGEST_JSON_BYTES = 64 << 20
 
 
 def is_hub_name(model: str) -> bool:
-    """`owner/name`, where that is no path here."""
+    """Says whether it has the form `owner/name` and is no path here."""
     return bool(re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", model)) and not Path(model).parent.exists()
 
 
 def folder_of(model: str | os.PathLike[str], **download: Any) -> Path | None:
-    """For a name on the Hub, only the language model is fetched; None if it has none."""
+    """Returns a model's folder. For a name on the Hub, only the language model is fetched; None if it has none."""
     if not is_hub_name(name := Path(model).as_posix()):
         return Path(model)
     with needs_extra("speech", "A model from the Hugging Face Hub"):
@@ -63,7 +63,7 @@ def labels(folder: Path) -> list[str]:
 
 
 def model_file(folder: Path) -> Path | None:
-    """Of an ARPA file and the binary that was built from it, the binary."""
+    """Returns the language model's file. Of an ARPA file and the binary built from it, that is the binary."""
     files = [path for path in sorted(folder.glob(f"{FOLDER}/[!._]*")) if path.name not in (WEIGHTS, WORDS)]
     files = [path for path in files if path.suffix.lower() in (".bin", ".binary")] or files
     if len(files) > 1:
@@ -81,13 +81,16 @@ def weights(folder: Path) -> dict[str, Any]:
 
 
 def as_options(alpha: float, beta: float, unk_score_offset: float, score_boundary: bool) -> dict[str, Any]:
-    """For `BeamDecoder`. Its cost of spelling does the work of the usual offset."""
+    """Turns pyctcdecode's weights into options for `BeamDecoder`.
+
+    Its cost of spelling does the work of the usual offset.
+    """
     bonus = math.log(10) * (unk_score_offset - USUAL_WEIGHTS["unk_score_offset"])
     return {"lm_weight": alpha, "word_bonus": beta, "unknown_bonus": bonus, "sentence_marks": bool(score_boundary)}
 
 
 def options(folder: Path | None) -> dict[str, Any]:
-    """Empty if it carries no model."""
+    """Returns the decoder's options for a folder, which are empty if it carries no model."""
     if folder is None or (file := model_file(folder)) is None:
         return {}
     return {"lm": file} | as_options(**weights(folder))

@@ -184,7 +184,7 @@ class Language:
         return _favoured(["".join(map(symbols, phrases)) for phrases in lists], _weights_of(lists), _NO_SPELLINGS)
 
     def _unknown_letters(self, phrases: list[str]) -> np.ndarray:
-        """For each phrase; a word's end counts as a letter."""
+        """Counts them for each phrase. A word's end counts as a letter."""
         words = " ".join(phrases).split(" ")
         letters = (np.fromiter(map(len, words), int, len(words)) + 1) * (self._model_ids(words) < 0)
         if len(words) == len(phrases):
@@ -227,7 +227,7 @@ class Language:
         return ids.tolist()
 
     def _token_symbols(self, lm: NgramLM, unit: str) -> list[list[int]]:
-        """Each token as one symbol of the model if it is a model of pieces or ids, or else as its characters."""
+        """Writes each token as one symbol of the model if that is a model of pieces or ids, or else as its characters."""
         vocabulary, unknown = self._vocabulary, lm._marks.unknown
         ids = [chr(lm_units.FIRST_ID + index) for index in range(len(vocabulary))]
         whole = self._symbol_ids(lm, ids if unit == "id" else list(vocabulary.tokens))
@@ -282,7 +282,7 @@ class Language:
         return *tables.packed([*map(self._cased, spellings)]), ids, unigrams
 
     def _spellings(self, lexicon: Sequence[str] | None) -> np.ndarray:
-        """The lexicon's words, or else a word model's."""
+        """Spells the lexicon's words, or else a word model's."""
         if lexicon is not None:
             written = [*map(self._vocabulary._written, lexicon)]
             lm_units.warn_if_unspelled("the lexicon's words", written, self.can_spell, 0.25)
@@ -327,7 +327,7 @@ def _favoured(lists: list[str], weights: np.ndarray, spellings: np.ndarray) -> F
 
 
 def _listed(lists: Sequence[tuple[Any, ...]]) -> np.ndarray:
-    """One table from lists of `_entries`, each with a number that sets its digests apart."""
+    """Makes one table from lists of `_entries`, each with a number that sets its digests apart."""
     from ctckit.beam.cpu.text import list_words
 
     spellings = np.zeros(5 * sum(len(text) for text, *_ in lists) // 4 + 1, records.SPELLING)

@@ -59,7 +59,7 @@ class Spelled:
         return chr(FIRST_SYMBOL + self._vocabulary._ids.get(token, self._vocabulary.blank))
 
     def group(self, labels: Sequence[int], last_choice: int) -> list[tuple[str, list[int]]]:
-        """As `Vocabulary._group`."""
+        """Groups tokens into words, as `Vocabulary._group` does."""
         vocabulary, words, key, positions = self._vocabulary, [], "", list[int]()
         for position, (choice, label) in enumerate(
             [*(divmod(each, len(vocabulary)) for each in labels), (last_choice, -1)]
@@ -74,7 +74,7 @@ class Spelled:
 
 
 def read_file(path: Path) -> list[str] | dict[str, list[Spelling]]:
-    """A word a line, perhaps with the tokens of a spelling after it. A word may have several lines."""
+    """Reads a word a line, perhaps with the tokens of a spelling after it. A word may have several lines."""
     entries: dict[str, list[Spelling]] = {}
     for number, line in enumerate(text_lines(path), 1):
         if number > MOST_LINES:

@@ -61,7 +61,10 @@ def warn_if_unspelled(what: str, words: Sequence[str], can_spell: Callable[[str]
 
 
 def warn_if_unused(lm: NgramLM, sample: list[str], symbols: Collection[int]) -> None:
-    """Of a model of tokens, and the symbols that the tokens are scored as. Either may have many more than the other."""
+    """Warns if a model of tokens hardly fits the symbols that the tokens are scored as.
+
+    Either may have many more than the other.
+    """
     used = np.isin(lm._ids(sample), list(symbols))
     known = np.mean([symbol != lm._marks.unknown for symbol in symbols] or [True])
     if sample and used.mean() < 0.5 and known < 0.7:

@@ -7,7 +7,7 @@ import numpy as np
 
 
 def labellings(scores: np.ndarray, blank: int = 0) -> dict[tuple[int, ...], tuple[float, tuple[int, ...]]]:
-    """For each label sequence that `(T, C)` scores allow: its log probability, and its likeliest path."""
+    """Returns the log probability and the likeliest path of each label sequence that `(T, C)` scores allow."""
     log_probabilities = scores - np.logaddexp.reduce(scores, 1, keepdims=True)
     paths = defaultdict(list)
     for path in itertools.product(range(scores.shape[1]), repeat=len(scores)):

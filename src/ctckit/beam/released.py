@@ -11,7 +11,7 @@ from ctckit.beam.scoring import Scoring
 
 
 def converted(old: np.ndarray, dtype: np.dtype) -> np.ndarray:
-    """Field by field. New ones are 0."""
+    """Copies records field by field. New ones are 0."""
     new = np.zeros(old.shape, dtype)
     for name in set(dtype.names or ()) & set(old.dtype.names or ()):
         new[name] = converted(old[name], dtype[name]) if dtype[name].names else old[name]

@@ -10,7 +10,7 @@ _STEPS = (0.1, 0.5), (0.05, 0.25)
 
 
 def best_weights(errors: Callable[[float, float], tuple[int, ...]], present: Weights) -> Weights:
-    """A coarse grid, and then finer steps around its best. Of equals, the nearest to the present weights wins."""
+    """Tries a coarse grid, and then finer steps around its best. Of equals, the nearest to the present weights wins."""
 
     @functools.cache
     def cost(weights: Weights) -> tuple[float, ...]:

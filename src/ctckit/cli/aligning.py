@@ -193,7 +193,7 @@ def segment(
 def _bounds(
     recognizer: "Recognizer", found: "list[ctckit.Segment]", best: "np.ndarray"
 ) -> dict[int, tuple[float, float]]:
-    """Each spoken line's seconds, with a margin that reaches at most halfway to the nearest other speech."""
+    """Returns each spoken line's seconds, with a margin that reaches at most halfway to the nearest other speech."""
     vocabulary = recognizer.vocabulary
     speech = (best != vocabulary.blank) & (best != vocabulary._ids.get(vocabulary.separator or "", -1))
     for each in found:
@@ -216,7 +216,7 @@ def _bounds(
 
 
 def _relative(path: Path, manifest: Path) -> str:
-    """From the manifest's folder if it lies under that, so that the two can be moved together."""
+    """Gives a path from the manifest's folder if it lies under that, so that the two can be moved together."""
     path, folder = path.parent.resolve() / path.name, manifest.parent.resolve()
     return (path.relative_to(folder) if path.is_relative_to(folder) else path).as_posix()
 

@@ -46,7 +46,7 @@ class Reading(NamedTuple):
         return cls(best | {"alternatives": others} if others else best, found[0].words, frames)
 
     def by_letters(self, heard: Heard, recognizer: Recognizer) -> "Reading":
-        """With a time for each letter of the scripts that have no spaces, where subtitles may break."""
+        """Returns the reading with a time for each letter of scripts without spaces, where subtitles may break."""
         parts, joined = units(" ".join(word.text for word in self.words))
         if not any(joined):
             return self
@@ -58,7 +58,7 @@ class Reading(NamedTuple):
         return self._replace(words=words, joined=joined)
 
     def timed(self, recognizer: Recognizer) -> list[TimedWord]:
-        """In seconds for speech, and in frames for an image."""
+        """Returns the words, timed in seconds for speech and in frames for an image."""
         time: Any = recognizer.seconds if recognizer.sample_rate else int
         return [
             TimedWord(
@@ -83,7 +83,7 @@ class Reading(NamedTuple):
 
 
 def _finite(value: Any) -> Any:
-    """JSON has no NaN or infinity."""
+    """Replaces NaN and infinity, which JSON lacks, by None."""
     return None if isinstance(value, float) and not math.isfinite(value) else value
 
 
@@ -136,7 +136,7 @@ class Writer:
         return Clip(file, channel=self._channel, track=self._track)
 
     def check_destinations(self, overwrite: bool) -> None:
-        """Before any work is done."""
+        """Checks that every result can be written, before any work is done."""
         paths = [self.plot] if self.plot else []
         if self.folder:
             if nearest := unwritable(self.folder):
@@ -164,7 +164,7 @@ class Writer:
             raise ValueError(f"--format {self.format} is for images, but this model reads speech")
 
     def write(self, recognizer: Recognizer, source: Source, reading: Reading | str) -> None:
-        """A string is the reason that the file could not be read."""
+        """Writes a file's result. A string is the reason that the file could not be read."""
         file = source.file
         if isinstance(reading, str):  # an empty line for a bad file keeps the others beside their inputs
             if self.folder is None and self.format in (Format.TXT, Format.JSON):

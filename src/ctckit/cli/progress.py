@@ -96,7 +96,7 @@ def read_together(
     root: Path | None,
     images: Path | None,
 ) -> Lines:
-    """`read`, by the first process of each machine alone. The others open a copy of what it prepared."""
+    """Does what `read` does, on the first process of each machine alone. The others open a copy of what it prepared."""
     if cluster.size == 1:
         return read(path, split, kinds, skipped, workers, root=root, images=images)
     leader, found = cluster.rank - int(os.environ.get("LOCAL_RANK", 0)), list[Any]()

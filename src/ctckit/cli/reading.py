@@ -238,7 +238,7 @@ def _everyones(
 def _read_recordings(
     recognizer: "Recognizer", paths: list[Path], decoder: "Decoder | None", nbest: int, writer: "Writer"
 ) -> "Generator[Reading | str, None, None]":
-    """A string says why a file cannot be read."""
+    """Yields each recording's reading. A string says why a file cannot be read."""
     from ctckit.cli import output, progress
     from ctckit.recognizer.data.preparing import reason
 
@@ -257,7 +257,7 @@ def _read_recordings(
 def _read_lines(
     recognizer: "Recognizer", paths: list[Path], decoder: "Decoder | None", nbest: int, writer: "Writer"
 ) -> "Generator[Reading | str, None, None]":
-    """A string says why a file cannot be read."""
+    """Yields each line's reading. A string says why a file cannot be read."""
     for first in range(0, len(paths), _IMAGES_AT_ONCE):
         yield from _read_some_lines(recognizer, paths[first : first + _IMAGES_AT_ONCE], decoder, nbest, writer.format)
 

@@ -30,7 +30,10 @@ class Search(NamedTuple):
     greedy: bool = False
 
     def decoder(self, recognizer: "Recognizer", model: Path) -> "Decoder | None":
-        """With the language model that `model` carries, unless another is named. None means greedy decoding."""
+        """Returns a decoder with the language model that `model` carries, unless another is named.
+
+        None means greedy decoding.
+        """
         from ctckit.beam import hub
         from ctckit.beam.hotwords import HOTWORD_WEIGHT, weighted
         from ctckit.recognizer.models.pretrained import Pretrained
@@ -74,7 +77,7 @@ def _read_lexicon(path: Path) -> "Lexicon":
 
 
 def _read_hotwords(path: Path | None) -> dict[str, float | None]:
-    """A phrase a line. A weight of its own may follow a tab, or a space and a colon."""
+    """Reads a phrase a line. A weight of its own may follow a tab, or a space and a colon."""
     found: dict[str, float | None] = {}
     for number, line in enumerate(text_lines(path) if path else (), 1):
         phrase, *own = re.split(r"\s*(?:\t|\s:(?=\s*[-+.\d]))\s*", line.strip(), maxsplit=1)

@@ -161,7 +161,7 @@ def train(
 
 
 def _check_destination(folder: Path, overwrite: bool, advice: str) -> None:
-    """Before training, so that no run is lost at its end."""
+    """Checks the folder before training, so that no run is lost at its end."""
     from ctckit.recognizer.models import storage
 
     if nearest := unwritable(folder):

@@ -23,7 +23,7 @@ def flag(name: str, value: object) -> bool:
 
 
 def shaped(name: str, value: object, axes: str, or_opencl: bool = False) -> Array:
-    """An array with one axis for each letter."""
+    """Returns an array with one axis for each letter."""
     array = as_array(name, value, or_opencl)
     if array.ndim != len(axes):
         raise ValueError(f"{name} must be shaped [{', '.join(axes)}], not {list(array.shape)}")
@@ -31,7 +31,7 @@ def shaped(name: str, value: object, axes: str, or_opencl: bool = False) -> Arra
 
 
 def beside(array: Array, values: Integers) -> Array:
-    """`values` as the same kind of array as `array`, on its device."""
+    """Returns `values` as the same kind of array as `array`, on its device."""
     if not is_tensor(array):
         return np.asarray(values)
     import torch
@@ -40,7 +40,7 @@ def beside(array: Array, values: Integers) -> Array:
 
 
 def cast(array: Array, dtype: Any) -> Array:
-    """`dtype` is a name, or a dtype of the array's own kind."""
+    """Returns the array in another dtype. `dtype` is a name, or a dtype of the array's own kind."""
     if not is_tensor(array):
         return array.astype(dtype, copy=False)
     import torch
@@ -53,7 +53,7 @@ def zero_unless(kept: np.ndarray, values: Array) -> Array:
 
 
 def feasible(targets: Sequence[np.ndarray], frames: np.ndarray) -> np.ndarray:
-    """Whether each target has as many frames as it needs."""
+    """Says whether each target has as many frames as it needs."""
     return np.array([frames_needed(target) for target in targets], np.int64) <= frames
 
 

@@ -87,7 +87,7 @@ def _described(cell: Any) -> tuple[dict[str, Array], dict[str, Any] | None]:
 def _run(
     layers: list[Any], inputs: Array, carries: Any, lengths: Array, rngs: Any, time_major: bool, reverse: bool
 ) -> tuple[list, Array]:
-    """One layer, or two as the two directions. Returns the last carries, and the outputs in the inputs' order."""
+    """Runs one layer, or two as the two directions. Returns the last carries, and the outputs in the inputs' order."""
     inputs = jnp.asarray(inputs)
     batch, steps = (inputs.shape[1:-1], inputs.shape[0]) if time_major else (inputs.shape[:-2], inputs.shape[-2])
     described, carries = [_described(layer.cell) for layer in layers], list(carries)
@@ -148,7 +148,7 @@ class RNN(nnx.RNN):
         keep_order: bool | None = None,
         rngs: Any = None,
     ) -> Any:
-        """As flax's."""
+        """Takes and returns what flax's layer does."""
         return_carry, time_major, reverse, keep_order = _chosen(
             self, return_carry=return_carry, time_major=time_major, reverse=reverse, keep_order=keep_order
         )
@@ -177,7 +177,7 @@ class Bidirectional(nnx.Bidirectional):
         reverse: bool | None = None,
         keep_order: bool | None = None,
     ) -> Any:
-        """As flax's, which also ignores `reverse` and `keep_order`."""
+        """Takes and returns what flax's layer does, which also ignores `reverse` and `keep_order`."""
         return_carry, time_major = _chosen(self, return_carry=return_carry, time_major=time_major)
         layers: list[Any] = [self.forward_rnn, self.backward_rnn]
         carries, rngs = initial_carry or (None, None), self.rngs if rngs is None else rngs

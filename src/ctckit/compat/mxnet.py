@@ -23,7 +23,7 @@ def CTCLoss(
     use_label_lengths: bool = False,
     blank_label: str = "first",
 ) -> Array:
-    """Each item's loss, `[N]`, from logits `[T, N, C]` and labels `[N, L]`; 0 if its label needs more frames.
+    """Returns each item's loss, `[N]`, from logits `[T, N, C]` and labels `[N, L]`; 0 if its label needs more frames.
 
     With `blank_label="first"` the blank is 0 and a label ends at its first 0. With `"last"` the blank is C - 1 and a
     label ends at its first -1. Float labels and lengths are rounded, halves away from zero.
@@ -60,7 +60,7 @@ class GluonCTCLoss:
         label_lengths: Integers = None,
         sample_weight: Array = None,
     ) -> Array:
-        """Each item's loss, `[N]`, times `sample_weight`, which broadcasts against it."""
+        """Returns each item's loss, `[N]`, times `sample_weight`, which broadcasts against it."""
         pred, label = shaped("pred", pred, self.layout), shaped("label", label, self.label_layout)
         pred = pred.swapaxes(0, 1) if self.layout == "NTC" else pred
         label = label.swapaxes(0, 1) if self.label_layout == "TN" else label
@@ -76,7 +76,7 @@ class GluonCTCLoss:
 def SequenceMask(
     data: Array, sequence_length: Integers = None, use_sequence_length: bool = False, value: float = 0, axis: int = 0
 ) -> Array:
-    """`data` with each item's steps from its length on replaced by `value`, which is first rounded to float32.
+    """Returns `data` with each item's steps from its length on replaced by `value`, which is first rounded to float32.
 
     Example:
         >>> SequenceMask(np.ones((3, 2)), [1.9, 7], use_sequence_length=True, value=-1).T.tolist()
@@ -93,7 +93,7 @@ def SequenceMask(
 def SequenceLast(
     data: Array, sequence_length: Integers = None, use_sequence_length: bool = False, axis: int = 0
 ) -> Array:
-    """Each item's last step in use; zeros for length 0."""
+    """Returns each item's last step in use; zeros for length 0."""
     data, lengths = _sequences(data, sequence_length, use_sequence_length, axis)
     with known_as(x="data", lengths="sequence_length"):
         return sequence.sequence_last(data, lengths, batch_first=axis == 1)
@@ -102,7 +102,7 @@ def SequenceLast(
 def SequenceReverse(
     data: Array, sequence_length: Integers = None, use_sequence_length: bool = False, axis: int = 0
 ) -> Array:
-    """Each item's steps in use, in reverse order. As in MXNet, time must be axis 0."""
+    """Returns each item's steps in use, in reverse order. As in MXNet, time must be axis 0."""
     data, lengths = _sequences(data, sequence_length, use_sequence_length, one_of("axis", axis, (0,)))
     with known_as(x="data", lengths="sequence_length"):
         return sequence.sequence_reverse(data, lengths)
@@ -117,7 +117,7 @@ def _check_flag(name: str, lengths: Integers, flag_name: str, value: object) -> 
 def _sequences(
     data: Array, lengths: Integers, use_lengths: bool, axis: int, clamp: bool = False
 ) -> tuple[Array, Integers]:
-    """The data, and its lengths with their fractions cut off. Lengths on a GPU stay there."""
+    """Returns the data, and its lengths with their fractions cut off. Lengths on a GPU stay there."""
     _check_flag("sequence_length", lengths, "use_sequence_length", use_lengths)
     one_of("axis", axis, (0, 1))
     data = as_array("data", data)

@@ -21,7 +21,7 @@ _INDEX_TYPES = {"i32": "int32", "i64": "int64"}
 def ctc_greedy_decoder(
     data: Array, sequence_mask: Array, ctc_merge_repeated: bool = True, *, always_first_frame: bool = False
 ) -> Array:
-    """`CTCGreedyDecoder-1`: the classes as `[N, T, 1, 1]` in the dtype of `data`, filled up with -1.
+    """Runs `CTCGreedyDecoder-1`, whose classes are `[N, T, 1, 1]` in the dtype of `data`, filled up with -1.
 
     `data` is `[T, N, C]` with the blank last. An item ends at the first 0 in its column of `sequence_mask` `[T, N]`.
     `always_first_frame` decodes frame 0 whatever the mask says, as the OpenCL kernel of 2019 did.
@@ -59,7 +59,7 @@ def ctc_greedy_decoder_seq_len(
     classes_index_type: str = "i32",
     sequence_length_type: str = "i32",
 ) -> tuple[Array, Array]:
-    """`CTCGreedyDecoderSeqLen-6`: the classes `[N, T]`, filled up with -1, and their counts `[N]`.
+    """Runs `CTCGreedyDecoderSeqLen-6`, which gives the classes `[N, T]`, filled up with -1, and their counts `[N]`.
 
     `data` is `[N, T, C]`. The blank is last by default; an index outside 0..C-1, even -1, drops nothing.
     """
@@ -84,7 +84,7 @@ def ctc_loss(
     ctc_merge_repeated: bool = True,
     unique: bool = False,
 ) -> Array:
-    """`CTCLoss-4`: each item's loss, `[N]`, from logits `[N, T, C]` and labels `[N, T]`; `inf` if it is impossible.
+    """Runs `CTCLoss-4` on logits `[N, T, C]` and labels `[N, T]`. Each item's loss is `inf` if it is impossible.
 
     `preprocess_collapse_repeated` shrinks each run in a label to one entry, and `unique` keeps only each class's
     first. Without `ctc_merge_repeated` a path only loses its blanks. The blank is last by default.

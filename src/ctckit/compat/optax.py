@@ -20,7 +20,9 @@ def ctc_loss(
     blank_id: int = 0,
     log_epsilon: float = -1e5,
 ) -> Array:
-    """Each sequence's loss, from `[B, T, C]` logits and `[B, L]` labels. A padding is 1 where its entry is unused.
+    """Returns each sequence's loss, from `[B, T, C]` logits and `[B, L]` labels.
+
+    A padding is 1 where its entry is unused.
 
     Padding must come last. A target that needs more frames than it has gets the loss `-log_epsilon`, and no gradient.
     """
@@ -35,7 +37,7 @@ def ctc_loss(
 
 
 def _lengths(name: str, paddings: Array, shape: tuple[int, ...]) -> Array:
-    """-1, which makes the loss NaN, where traced paddings are not zeros and then ones."""
+    """Turns paddings into lengths. Traced ones that are not zeros and then ones give -1, which makes the loss NaN."""
     numpy = jnp if is_unread(paddings) else np
     paddings = numpy.asarray(paddings)
     if paddings.shape != shape or len(shape) != 2:

@@ -78,7 +78,7 @@ class LstmCompute:
 
     @classmethod
     def from_config(cls, mapping: Mapping[str, object]) -> "LstmCompute":
-        """From a layer's `active_type`, `active_gate_type` and `active_state_type`. Other fields are passed over."""
+        """Reads a layer's `active_type`, `active_gate_type` and `active_state_type`. Other fields are passed over."""
         if not isinstance(mapping, Mapping):
             raise TypeError(f"the configuration must be a mapping, not {type(mapping).__name__}")
         for key in mapping:
@@ -121,7 +121,9 @@ def lstm_layer(
     active_state: str = "tanh",
     allow_tf32: bool = False,
 ) -> tuple[Array, Array]:
-    """`lstmemory`: h and c, each `[M, H]`, at the rows of their inputs. As in Paddle, only h has a gradient.
+    """Runs `lstmemory`, and returns h and c, each `[M, H]`, at the rows of their inputs.
+
+    As in Paddle, only h has a gradient.
 
     Args:
         input: `[M, 4H]`, already projected, with the rows of all sequences end to end.
@@ -202,7 +204,7 @@ def to_lstm(
     active_gate: str = "sigmoid",
     active_state: str = "tanh",
 ) -> "LSTM":
-    """A `ctckit.nn.LSTM` with a Paddle layer's `weight` and `bias`, in the weight's dtype and on its device.
+    """Returns a `ctckit.nn.LSTM` with a Paddle layer's `weight` and `bias`, in the weight's dtype and on its device.
 
     Paddle projects the input in the layer before. Pass that layer's `input_weight` `[I, 4H]` and `input_bias` `[4H]`
     to take it in; without them the module expects the projected input. Its sigmoid is not clamped, which changes a
@@ -247,7 +249,7 @@ def _activations(node: str, gate: str, state: str) -> Activations:
 
 
 def _torch_order(units: int) -> np.ndarray:
-    """Paddle's column for each of torch's."""
+    """Returns Paddle's column for each of torch's."""
     return np.arange(4 * units).reshape(4, units)[[1, 2, 0, 3]].ravel()
 
 

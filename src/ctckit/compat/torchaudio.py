@@ -42,7 +42,9 @@ class TokenSpan:
 def forced_align(
     log_probs: Array, targets: Integers, input_lengths: Integers = None, target_lengths: Integers = None, blank: int = 0
 ) -> tuple[Array, Array]:
-    """Each frame's class and its entry of `log_probs` `[B, T, C]`, both `[B, T]`. Padding is blank, with score 0.
+    """Returns each frame's class and its entry of `log_probs` `[B, T, C]`, both `[B, T]`.
+
+    Padding is blank, with score 0.
 
     Raises:
         RuntimeError: If a sequence cannot be aligned.
@@ -63,7 +65,7 @@ def forced_align(
 
 
 def merge_tokens(tokens: Array, scores: Array, blank: int = 0) -> list[TokenSpan]:
-    """One row of `forced_align`'s results as spans, with the blanks dropped.
+    """Returns one row of `forced_align`'s results as spans, with the blanks dropped.
 
     Example:
         >>> merge_tokens(np.array([0, 7, 7, 0]), np.array([1, 0.5, 1, 1]))
@@ -90,7 +92,7 @@ def rnnt_loss(
     reduction: str = "mean",
     fused_log_softmax: bool = True,
 ) -> Array:
-    """The RNN-T loss of `[B, T, U + 1, C]` logits, in their type. `"mean"` is the plain mean over the batch.
+    """Returns the RNN-T loss of `[B, T, U + 1, C]` logits, in their type. `"mean"` is the plain mean over the batch.
 
     A `clamp` above 0 bounds each entry of each sequence's gradient. Without `fused_log_softmax`, the logits are
     taken as log-probabilities. `RNNTLoss(blank, clamp, reduction, fused_log_softmax)` is the same as a torch module.
@@ -122,7 +124,8 @@ def ctc_decoder(
     sil_token: str = "|",
     unk_word: str = "<unk>",
 ) -> Any:
-    """A decoder that takes `[B, T, C]` emissions and lengths, and gives lists of `(tokens, words, score, timesteps)`.
+    """Returns a decoder that takes `[B, T, C]` emissions and lengths, and gives lists of `(tokens, words, score,
+    timesteps)`.
 
     With a lexicon `lm` is a model of words, and without one a model of tokens. `lm_dict`, `unk_word` and `log_add` are
     not used: the words are read from the model, and alignments are always summed.

@@ -59,7 +59,7 @@ class CTCDecoder:
         return [self._converted(found, np.concatenate(self._sums)) for found in results]
 
     def _scores(self, emissions: Tensor, axes: str) -> tuple[np.ndarray, np.ndarray]:
-        """Also each frame's log-sum, which our search takes away and torchaudio's scores include."""
+        """Returns the scores with each frame's log-sum, which our search takes away and torchaudio's scores include."""
         scores = checks.on_host("emissions", shaped("emissions", emissions, axes))
         self._decoder.vocabulary._check_classes("emissions", scores.shape[-1])
         if self._sil_score:

@@ -47,7 +47,7 @@ class CTCLoss(_Module):
 
     @untraced
     def forward(self, acts: Array, labels: Integers, act_lens: Integers, label_lens: Integers) -> Array:
-        """`acts` are logits `[T, N, C]`, and `labels` holds every item's label end to end."""
+        """Returns the loss. `acts` are logits `[T, N, C]`, and `labels` holds every item's label end to end."""
         acts, labels = shaped("acts", acts, "TNC"), checks.on_host("labels", labels)
         frames, items, _ = acts.shape
         if labels.ndim != 1 or act_lens is None or label_lens is None:

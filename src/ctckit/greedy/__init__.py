@@ -16,7 +16,7 @@ def greedy_decode(
     allowed: Integers | set[int] = None,
     confidence: bool = False,
 ) -> Tokens:
-    """The labels along each sequence's best path, with their frames.
+    """Returns the labels along each sequence's best path, with their frames.
 
     The arg max moves only to a strictly greater score: ties go to the lowest class, and NaN wins only there.
 

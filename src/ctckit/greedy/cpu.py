@@ -44,7 +44,7 @@ def _candidates(job: Decoding, row: Pointer, start: int) -> Vector:
 
 @inline
 def _best_stretch(job: Decoding, row: Pointer, next_row: Pointer) -> int:
-    """Where the first stretch that holds the maximum starts. Tracking no indices keeps up with memory."""
+    """Returns where the first stretch that holds the maximum starts. Tracking no indices keeps up with memory."""
     best, best_start = -math.inf, 0
     for stretch in range(0, job.classes, _STRETCH):
         even = odd = splat(row, -math.inf)

@@ -49,7 +49,7 @@ def blank_of(options: Options, classes: int, restricted: bool) -> int:
 def decode(
     device: Device, scores: Array, lengths: Integers, allowed: Integers, options: Options, mask: Array = None
 ) -> list[Array]:
-    """The fields of `Tokens`. A front end may give `allowed_mask`'s result in place of `allowed`."""
+    """Returns the fields of `Tokens`. A front end may give `allowed_mask`'s result in place of `allowed`."""
     view, trusted = checks.scores_view("scores", scores, device, options.batch_first), checks.trusted(device)
     frames, sequences, classes = view.shape
     blank = blank_of(options, classes, allowed is not None)
@@ -71,7 +71,7 @@ def decode(
 
 
 def allowed_mask(allowed: Integers, classes: int, blank: int, device: Device) -> Array:
-    """For each class, whether it may be chosen. On the GPU an index out of range allows nothing."""
+    """Says for each class whether it may be chosen. On the GPU an index out of range allows nothing."""
     if device.gpu is not None and device.holds(allowed):
         indices = checks.on_gpu("allowed", allowed, device).long().flatten()
         indices = indices.where((indices >= 0) & (indices < classes), blank)

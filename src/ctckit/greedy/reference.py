@@ -9,7 +9,7 @@ import numpy as np
 def decode(
     scores: np.ndarray, blank: int = 0, merge_repeated: bool = True, allowed: Iterable[int] | None = None
 ) -> list[tuple[int, int, int, float]]:
-    """(class, start, end, confidence) of each token of one sequence of `(T, C)` scores."""
+    """Returns (class, start, end, confidence) of each token of one sequence of `(T, C)` scores."""
     scores = np.asarray(scores, np.float64)
     candidates = range(scores.shape[1]) if allowed is None else sorted({blank, *allowed})
     winners = [max(candidates, key=row.__getitem__) for row in scores]  # moves only to a greater score

@@ -17,7 +17,7 @@ class Labels(NamedTuple):
 
 @inline
 def extent_of(given: Labels, sequence: int, all_frames: int) -> tuple[int, int, Pointer]:
-    """The frames in use, the target's length, and its labels."""
+    """Returns the frames in use, the target's length, and its labels."""
     start = sequence * given.label_stride if is_null(given.label_starts) else given.label_starts[sequence]
     frames = all_frames if is_null(given.input_lengths) else given.input_lengths[sequence]
     return frames, given.target_lengths[sequence], given.labels + start

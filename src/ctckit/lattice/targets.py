@@ -162,7 +162,7 @@ def read_labels(targets: Integers, device: Device) -> Array:
 
 
 def padded_rows(targets: Integers) -> Integers:
-    """A list of targets of unequal length, padded with -1. Anything else is returned as it is."""
+    """Pads a list of targets of unequal length with -1. Anything else is returned as it is."""
     refuse_packed("targets", targets)
     if not isinstance(targets, list | tuple) or len(targets) == 0:
         return targets
@@ -220,6 +220,6 @@ def label_fault(label: int, position: int, classes: int, blank: int) -> str | No
 
 
 def frames_needed(target: Integers, merge_repeated: bool = True) -> int:
-    """One frame for each label, and one for the blank between each two equal neighbours."""
+    """Counts one frame for each label, and one for the blank between each two equal neighbours."""
     labels = np.asarray(target)
     return len(labels) + (int(np.count_nonzero(labels[1:] == labels[:-1])) if merge_repeated else 0)

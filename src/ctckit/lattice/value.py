@@ -32,7 +32,7 @@ def store_value(row: Pointer, pair: int, value: Value) -> None:
 
 @inline
 def slot_of(pair: int) -> int:
-    """Where a pair's mantissa is in a row; its exponent is LANES further on."""
+    """Returns where a pair's mantissa is in a row; its exponent is LANES further on."""
     return pair + (pair & -LANES)
 
 
@@ -60,14 +60,14 @@ def times(a: Value, b: Value) -> Value:
 
 @inline
 def normalized(value: Value) -> Value:
-    """With its mantissa in [1, 2)."""
+    """Returns the same value with its mantissa in [1, 2)."""
     excess = exponent_of(value[0])
     return times_power_of_two(value[0], 0 - excess), value[1] + excess
 
 
 @inline
 def split_log(x: float) -> tuple[float, int]:
-    """(rest, power), where exp(x) = exp(rest) * 2^power. NaN gives probability 0."""
+    """Returns (rest, power), where exp(x) = exp(rest) * 2^power. NaN gives probability 0."""
     if not x > ZERO // 2 * LN_2:
         return 0.0, ZERO
     power = math.floor(x * (1 / LN_2) + 0.5)

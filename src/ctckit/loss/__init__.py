@@ -27,7 +27,7 @@ def ctc_loss(
     log_probs: Array = None,
     delay_penalty: float = 0.0,
 ) -> Array:
-    """Negative log-likelihood of each target, summed over all of its alignments.
+    """Returns the negative log-likelihood of each target, summed over all of its alignments.
 
     A drop-in for `torch.nn.functional.ctc_loss`, except that log-softmax is applied inside.
 
@@ -92,7 +92,8 @@ def linear_ctc_loss(
     max_target_length: int | None = None,
     delay_penalty: float = 0.0,
 ) -> Array:
-    """`ctc_loss` of `linear(hidden, weight, bias)`, whose logits are made a tile at a time and never exist at once.
+    """Returns `ctc_loss` of `linear(hidden, weight, bias)`, whose logits are made a tile at a time and never exist at
+    once.
 
     All three get their exact gradients. They are torch tensors or JAX arrays. The other arguments are `ctc_loss`'s.
 
@@ -127,7 +128,7 @@ def ctc_loss_and_grad(
     max_target_length: int | None = None,
     delay_penalty: float = 0.0,
 ) -> tuple[Array, Array]:
-    """Each sequence's loss, and the gradient of their sum, without autograd. Arguments are `ctc_loss`'s.
+    """Returns each sequence's loss, and the gradient of their sum, without autograd. Arguments are `ctc_loss`'s.
 
     Example:
         >>> import numpy as np
@@ -153,7 +154,7 @@ def ctc_posteriors(
     max_target_length: int | None = None,
     delay_penalty: float = 0.0,
 ) -> Array:
-    """The probability that each frame is aligned to each class, given the target. Shaped like `logits`.
+    """Returns the probability that each frame is aligned to each class, given the target. Shaped like `logits`.
 
     A frame in use sums to 1. Padding and impossible sequences are 0. Arguments are `ctc_loss`'s.
 

@@ -33,7 +33,7 @@ def explain(
     batch_first: bool = False,
     merge_repeated: bool = True,
 ) -> list[Problem]:
-    """One `Problem` for each sequence that `ctc_loss` or `forced_align` would refuse or fail on; empty if none.
+    """Returns one `Problem` for each sequence that `ctc_loss` or `forced_align` would refuse or fail on; empty if none.
 
     Everything is copied to the host, so this is for after a bad step, not for every step.
 

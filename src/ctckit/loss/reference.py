@@ -13,7 +13,10 @@ def loss_and_gradient(
     merge_repeated: bool = True,
     delay_penalty: float = 0.0,
 ) -> tuple[float, np.ndarray]:
-    """For one sequence of `(T, C)` scores. An impossible target has loss `inf` and gradient 0."""
+    """Returns the loss and gradient of one sequence of `(T, C)` scores.
+
+    An impossible target has loss `inf` and gradient 0.
+    """
     scores = np.asarray(logits, np.float64)
     if normalize:
         scores = scores - np.logaddexp.reduce(scores, axis=1, keepdims=True)
@@ -39,7 +42,7 @@ def loss_and_gradient(
 def _arrivals(
     emissions: np.ndarray, states: np.ndarray, merge_repeated: bool, entering: np.ndarray, leaving: np.ndarray
 ) -> np.ndarray:
-    """The log-probability of reaching each state at each frame, before that frame's emission."""
+    """Returns the log-probability of reaching each state at each frame, before that frame's emission."""
     is_label = np.arange(len(states)) % 2 == 1
     may_stay = ~is_label | merge_repeated
     may_skip = is_label & ((states != np.roll(states, 2)) | (not merge_repeated))

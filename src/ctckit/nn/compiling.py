@@ -15,7 +15,7 @@ _BUILDER = "torch._dynamo.variables.builder"
 
 
 def refuse_script(module: object) -> NoReturn:
-    """As `__prepare_scriptable__`, which `torch.jit.script` calls before it reads any source."""
+    """Serves as `__prepare_scriptable__`, which `torch.jit.script` calls before it reads any source."""
     name = type(module).__name__
     raise NotImplementedError(f"torch.jit.script cannot compile ctckit's {name}; call ctckit.restore(model) first")
 

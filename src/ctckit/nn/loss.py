@@ -78,7 +78,7 @@ class CTCLoss(torch.nn.CTCLoss):
         return loss_of(logits, log_probs, Labelling(targets, input_lengths, target_lengths), options)
 
     def _extras(self) -> list[str]:
-        """The settings that torch's module lacks."""
+        """Returns the settings that torch's module lacks."""
         own = {name: getattr(self, name) for name in _AS_TORCH}
         extras = [f"{name}={value!r}" for name, value in own.items() if value != _AS_TORCH[name]]
         return extras if self.reduction in ("none", "sum", "mean") else [*extras, f"reduction={self.reduction!r}"]

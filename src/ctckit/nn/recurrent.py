@@ -33,7 +33,7 @@ def _layout(
     reverse: bool,
     *activations: str,
 ) -> tuple[Form, list[str]]:
-    """With the parameters' names, in the form's order. A module of one step has 0 layers."""
+    """Returns the layout, with the parameters' names in the form's order. A module of one step has 0 layers."""
     stems = {"input_weights": "weight_ih", "hidden_weights": "weight_hh"}
     stems |= {"input_bias": "bias_ih", "hidden_bias": "bias_hh"} if bias else {}
     stems |= {"peepholes": "weight_peephole"} if peepholes else {}
@@ -73,7 +73,7 @@ class Recurrent(torch.nn.Module):
         super().__setattr__(name, value)
 
     def _extras(self) -> list[str]:
-        """The settings that torch's module lacks."""
+        """Returns the settings that torch's module lacks."""
         names = "peepholes", "gate_activation", "candidate_activation", "state_activation", "reverse"
         changed = [name for name in names if getattr(self, name) != getattr(Recurrent, name)]
         changed += ["output_gate_activation"] if self.output_gate_activation not in (None, self.gate_activation) else []
@@ -93,7 +93,7 @@ class Recurrent(torch.nn.Module):
         return form, [own[name] if name in own and name not in replaced else getattr(self, name) for name in names]
 
     def _checked_input(self, x: Tensor, weight: Tensor, ranks: tuple[int, int]) -> Tensor:
-        """`x` in the dtype that the layer will compute in."""
+        """Returns `x` in the dtype that the layer will compute in."""
         if not isinstance(x, Tensor):
             refuse_packed("input", x)
             raise TypeError(f"input must be a torch tensor, not {type(x).__name__}")
@@ -241,7 +241,7 @@ class OneStep(Recurrent):
             return None  # a replaced weight, or a mistake that our own checks word better
 
     def _torch_suits_the_cpu(self, input: Tensor) -> bool:
-        """Not for halves, which torch rounds after every operation, nor where our product is the quicker."""
+        """Says no for halves, which torch rounds after every operation, and where our product is the quicker."""
         if not input.is_cpu or input.itemsize < 4 or torch.is_autocast_enabled("cpu"):
             return False
         return self.hidden_size < _LEAST_OWN_UNITS or input.shape[0] not in _OWN_BATCHES or torch.is_grad_enabled()

@@ -52,7 +52,7 @@ def accelerate(model: Model) -> Model:
 
 
 def restore(model: Model) -> Model:
-    """The inverse of `accelerate`, in place, as TorchScript and `quantize_dynamic` need.
+    """Undoes `accelerate`, in place, as TorchScript and `quantize_dynamic` need.
 
     No result changes beyond rounding. torch's layers take no `lengths`.
 

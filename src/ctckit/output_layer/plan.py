@@ -22,7 +22,7 @@ Lattice = Callable[[dict[str, Int]], None]
 
 
 def node_count(job: Job) -> Int:
-    """Padding included. CTC has one column."""
+    """Counts the nodes, padding included. CTC has one column."""
     return job["sequences"] * job["frames"] * job["columns"]
 
 

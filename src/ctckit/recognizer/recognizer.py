@@ -79,7 +79,7 @@ class Hearing(NamedTuple):
 
 
 def pick_device(name: str | torch.device | None) -> torch.device:
-    """The named device, checked; by default the GPU if there is one."""
+    """Returns the named device, checked; by default the GPU if there is one."""
     if name is None:
         name = "cuda" if torch.cuda.is_available() else "cpu"
     try:
@@ -136,16 +136,16 @@ class Recognizer:
 
     @property
     def height(self) -> int:
-        """The height in pixels that lines are scaled to; for speech, the number of features a step."""
+        """Returns the height in pixels that lines are scaled to; for speech, the number of features a step."""
         return self._model.input.height
 
     @property
     def sample_rate(self) -> int | None:
-        """What sound is resampled to; None for a recogniser of images."""
+        """Returns what sound is resampled to; None for a recogniser of images."""
         return None if isinstance(self._model.input, LineImages) else self._model.input.rate
 
     def seconds(self, frame: int) -> float:
-        """When a frame of a recording begins."""
+        """Returns when a frame of a recording begins."""
         if isinstance(kind := self._model.input, LineImages):
             raise ValueError("this model reads images, whose frames are not times")
         return max(frame - kind.margin_frames, 0) * kind.frame_samples / kind.rate
@@ -165,7 +165,9 @@ class Recognizer:
         channel: int | None = None,
         track: int | None = None,
     ) -> list[Hypothesis]:
-        """One `Hypothesis` for each input, in order. A single input may be given bare; the result is still a list.
+        """Returns one `Hypothesis` for each input, in order.
+
+        A single input may be given bare; the result is still a list.
 
         An image is a path, a PIL image, or an `(H, W)` or `(H, W, channels)` array of one line of text. A recording
         is a path, or an array of samples at `sample_rate`, which is by default the model's own. An open binary file
@@ -196,7 +198,7 @@ class Recognizer:
     def scores(
         self, source: Any, *, sample_rate: int | None = None, channel: int | None = None, track: int | None = None
     ) -> Tensor:
-        """One input's logits `(T, C)`, on a CTC model's device. They begin at the right if its lines do."""
+        """Returns one input's logits `(T, C)`, on a CTC model's device. They begin at the right if its lines do."""
         self._require_ctc("scores")
         self._check_choice(channel, track)
         clip = audio.Clip(source, sample_rate, channel=channel, track=track)
@@ -213,7 +215,7 @@ class Recognizer:
         channel: int | None = None,
         track: int | None = None,
     ) -> list[Word]:
-        """`align_text` for one input. It needs a CTC model."""
+        """Does `align_text` for one input. It needs a CTC model."""
         self._require_ctc("align")
         self._check_choice(channel, track)
         clip = audio.Clip(source, sample_rate, channel=channel, track=track)
@@ -221,7 +223,7 @@ class Recognizer:
         return self._aligned(scores, text, skip_ends, romanize)
 
     def prepare(self, inputs: Any, *, sample_rate: int | None = None) -> dict[str, np.ndarray]:
-        """What the model that `ctckit export` wrote takes for those inputs: `images` and `widths`."""
+        """Returns what the model that `ctckit export` wrote takes for those inputs: `images` and `widths`."""
         if isinstance(kind := self._model.input, Waveform | ColourLines):
             raise ValueError("only a model that ctckit train wrote can be exported")
         rows = _for_each_input(
@@ -258,7 +260,7 @@ class Recognizer:
         return isinstance(self._model, pretrained.Pretrained) and self.vocabulary._tokenizer is not None
 
     def _scores(self, clip: audio.Clip, listener: Listener | None = None) -> Tensor:
-        """The clip's source may also be an image."""
+        """Returns one input's logits. The clip's source may also be an image."""
         if isinstance(self._model.input, LineImages):
             ((_, logits, frames),) = self._scores_in_scan_order([self._model.input.features(clip.source)])
             return logits[: frames[0], 0]
@@ -266,7 +268,10 @@ class Recognizer:
             return torch.cat([part.scores for part in queue.next_recording(listener)])
 
     def _scores_to_align(self, clip: audio.Clip, listener: Listener | None = None) -> Tensor:
-        """Where sound is lost, any token fits. Silence would push the lost words onto their neighbours' sound."""
+        """Returns the logits to align a text to.
+
+        Where sound is lost, any token fits. Silence would push the lost words onto their neighbours' sound.
+        """
         gaps: list[tuple[float, float]] = []
         scores = self._scores(clip._replace(gaps=gaps), listener)
         if gaps:
@@ -314,7 +319,10 @@ class Recognizer:
     def _windows_queue(
         self, clips: Iterable[audio.Clip], decode: Callable[[Tensor, Tensor], list] | None
     ) -> Queue[_Scored]:
-        """With `decode`, recordings of one window are also decoded in their batches."""
+        """Returns a queue that scores recordings in windows.
+
+        With `decode`, recordings of one window are also decoded in their batches.
+        """
         kind = self._model.input
         assert not isinstance(kind, LineImages)
         hop = kind.frame_samples
@@ -341,7 +349,7 @@ class Recognizer:
         return Queue(clips, kind.rate, self.device, cut, score)
 
     def _read(self, rows: Sequence[np.ndarray], decoder: Decoder | None = None) -> list[Hypothesis]:
-        """`recognize` for inputs that are already features."""
+        """Does `recognize` for inputs that are already features."""
         return [found[0] for found in self._read_several(rows, decoder, 1)]
 
     def _read_several(self, rows: Sequence[np.ndarray], decoder: Decoder | None, nbest: int) -> list[list[Hypothesis]]:
@@ -376,7 +384,7 @@ class Recognizer:
     def _read_boxed(
         self, cuts: Sequence[Cut], sizes: Sequence[tuple[int, int]], decoder: Decoder | None, nbest: int
     ) -> list[tuple[list[Hypothesis], list[boxes.Boxed]]]:
-        """Also where the best reading's words lie, in images of those sizes."""
+        """Reads lines, and finds where the best reading's words lie in images of those sizes."""
         kind, vocabulary, results = self._model.input, self.vocabulary, {}
         assert isinstance(kind, LineImages)
         texts = [text.replace(GAP, " ") for text in vocabulary._texts]
@@ -393,7 +401,7 @@ class Recognizer:
         return [results[index] for index in range(len(cuts))]
 
     def _sureness(self, cuts: Sequence[Cut]) -> np.ndarray:
-        """How much of each line the model reads with confidence, in tokens. It shows which way up a line is."""
+        """Returns how much of each line the model reads with confidence, in tokens. It shows which way up a line is."""
         found = np.zeros(len(cuts))
         for batch, logits, frames in self._model.batches([*map(self._model.input.features, cuts)]):
             tokens = greedy_decode(logits, frames, blank=self.vocabulary.blank, confidence=True)
@@ -446,7 +454,10 @@ def _named(inputs: Any) -> Iterator[tuple[object, Any]]:
 
 
 def _for_later(source: Any, inputs: object) -> Any:
-    """We read ahead and on threads, while a generator may close its file or fill the same array again."""
+    """Returns an input in a form that stays valid.
+
+    We read ahead and on threads, while a generator may close its file or fill the same array again.
+    """
     if hasattr(source, "read") and source is not inputs:
         return content_of(source)
     is_array = isinstance(source, np.ndarray) or (isinstance(source, Tensor) and source.is_leaf)
@@ -454,7 +465,7 @@ def _for_later(source: Any, inputs: object) -> Any:
 
 
 def _for_each_input(inputs: Any, function: Callable[[Any], Any]) -> list[Any]:
-    """The function of each input. An error names the input."""
+    """Calls the function on each input. An error names the input."""
     results = []
     for name, source in _named(inputs):
         with named(name):

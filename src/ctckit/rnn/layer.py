@@ -31,7 +31,7 @@ class Cell(NamedTuple):
 
     @property
     def summed_rows(self) -> int:
-        """That the backward pass adds up for each sequence: those of dz for the biases, and then the peepholes'."""
+        """Counts the rows that the backward pass adds up for each sequence: dz's for the biases, then the peepholes'."""
         return (1 + self.two_dz) * self.gates + self.peephole_rows
 
 
@@ -121,7 +121,7 @@ class Wanted(NamedTuple):
 
     @classmethod
     def of(cls, needs: Sequence[bool]) -> "Wanted":
-        """From whether each of a stack's arrays needs one."""
+        """Works out which gradients are wanted, from whether each of a stack's arrays needs one."""
         return cls(needs[0], any(needs[3:]), needs[1] or needs[2])
 
 
@@ -138,7 +138,7 @@ class Form(NamedTuple):
 
     @property
     def names(self) -> list[str]:
-        """Of one layer's parameters."""
+        """Returns the names of one layer's parameters."""
         return [prefix + kind for prefix in DIRECTION_PREFIXES[: self.directions] for kind in self.kinds]
 
 
@@ -166,11 +166,13 @@ class Layer(NamedTuple):
 
     @property
     def gates(self) -> int:
-        """Of one direction's units together."""
+        """Counts the gates of one direction's units together."""
         return self.cell.gates * self.units
 
     def parameters(self) -> dict[str, tuple[int, ...]]:
-        """Their shapes, in the order of their gradients in memory, which lets one product serve both directions."""
+        """Returns their shapes, in the order of their gradients in memory, which lets one product serve both
+        directions.
+        """
         gates, prefixes = self.gates, DIRECTION_PREFIXES[: self.directions]
         matrices = {"input_weights": (gates, self.inputs), "hidden_weights": (gates, self.hidden)}
         matrices["projection"] = self.projection, self.units

@@ -61,7 +61,9 @@ def _build(steps: Steps, job: Job, gpu: Gpu | None, dtype: str, activations: Act
 
 
 def _check(buffers: Mapping[str, Array], written: list[str], one_row: bool) -> tuple[int, int]:
-    """B and H. Nothing is copied or converted, since results must land in the caller's own memory."""
+    """Checks the buffers, and returns B and H. Nothing is copied or converted, since results must land in the caller's
+    own memory.
+    """
     gates = buffers["gate_value"]
     device = device_of(gates)
     dtype, leading = device.dtype(gates), tuple(gates.shape[:-1])

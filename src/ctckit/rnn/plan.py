@@ -43,7 +43,7 @@ def multiplies_halves_on_cpu(dtype: str) -> bool:
 
 
 def _shapes(job: Job, stack: Stack) -> list[tuple[Int, ...]]:
-    """Of x, the output, h and c."""
+    """Returns the shapes of x, the output, h and c."""
     first, sequences = stack.layers[0], job["sequences"]
     counts = job["steps"], job["steps"], len(stack.layers) * first.directions, len(stack.layers) * first.directions
     widths = first.width, first.directions * first.hidden, first.hidden, first.units
@@ -82,7 +82,10 @@ def gradients(job: Job, stack: Stack, wanted: Wanted) -> dict[str, Output]:
 
 
 def _between_layers(steps: Steps, job: Job, stack: Stack, name: str) -> dict[str, Int]:
-    """Scratch memory for the inputs of all layers but the first, or for their gradients. Two buffers take turns."""
+    """Takes scratch memory for the inputs of all layers but the first, or for their gradients.
+
+    Two buffers take turns.
+    """
     buffers = steps.scratch(dict.fromkeys("01"[: len(stack.layers) - 1], _output_bytes(job, stack)))
     return {f"{index}.{name}": buffers[str((index - 1) % 2)] for index in range(1, len(stack.layers))}
 
@@ -183,14 +186,14 @@ class Call:
         return found
 
     def starting_cells(self, saved: Array, steps: np.ndarray, sequences: np.ndarray) -> Array:
-        """The cell state that each of those steps began with, in a layer of one direction with lengths on the host."""
+        """Returns the cell state that each of those steps began with, for one direction and lengths on the host."""
         (layer,), lengths = self.stack.layers, np.asarray(self.lengths)
         if self.device.gpu is None:
             return cpu.starting_cells(layer, saved, (lengths.cumsum() - lengths)[sequences] + steps)
         return cuda.starting_cells(layer, saved, self.steps, self.sequences)[steps, sequences]
 
     def folding_pays(self) -> bool:
-        """Whether a plain layer, with the projection multiplied into its recurrent weights, would be quicker."""
+        """Says whether a plain layer, with the projection multiplied into its recurrent weights, would be quicker."""
         gpu, layer = self.device.gpu, self.stack.layers[0]
         return layer.projection > 0 and gpu is not None and tiers.folding_pays(gpu, layer, self.steps, self.sequences)
 

@@ -68,7 +68,7 @@ def run(
 
 
 def run_gru(x: np.ndarray, weights: Weights[np.ndarray], h: np.ndarray) -> tuple[np.ndarray, np.ndarray, Callable]:
-    """As `run`, with no c. The gates are reset, update and candidate."""
+    """Does what `run` does, with no c. The gates are reset, update and candidate."""
     sigmoid, d_sigmoid = _ACTIVATIONS["sigmoid"]
     input_bias, hidden_bias = (0 if bias is None else bias for bias in (weights.input_bias, weights.hidden_bias))
     outputs, history = np.empty((len(x), len(h))), []

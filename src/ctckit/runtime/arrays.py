@@ -25,7 +25,7 @@ class View(NamedTuple):
     owner: Array
 
     def swapped(self) -> "View":
-        """With the first two axes exchanged."""
+        """Returns the view with its first two axes exchanged."""
         address, shape, strides, dtype, owner = self
         return View(address, (shape[1], shape[0], *shape[2:]), (strides[1], strides[0], *strides[2:]), dtype, owner)
 
@@ -44,7 +44,7 @@ class Matrix(NamedTuple):
 
     @property
     def strides(self) -> tuple[Int, Int]:
-        """From one row to the next, and from one column to the next, once it is transposed."""
+        """Returns the strides from row to row and from column to column, once it is transposed."""
         return (1, self.row_stride) if self.transposed else (self.row_stride, 1)
 
     def in_batch(self, index: int, dtype: str) -> "Matrix":
@@ -52,12 +52,12 @@ class Matrix(NamedTuple):
 
 
 def real_dtype(dtype: str) -> str:
-    """The type that sums and states are kept in."""
+    """Returns the type that sums and states are kept in."""
     return "float64" if dtype == "float64" else "float32"
 
 
 def record(floats: str = "", longs: str = "", integers: str = "", **nested: np.dtype) -> np.dtype:
-    """A kernel's record, from the names of its float64, int64 and int32 fields."""
+    """Returns a kernel's record, from the names of its float64, int64 and int32 fields."""
     kinds = (floats, "f8"), (longs, "i8"), (integers, "i4")
     dtype = np.dtype([*nested.items(), *[(name, kind) for names, kind in kinds for name in names.split()]], align=True)
     assert dtype.itemsize % 8 == 0
@@ -72,12 +72,12 @@ def apart(dtype: np.dtype) -> np.dtype:
 
 
 def word_of(number: float) -> int:
-    """A float64 as a field of a job."""
+    """Returns a float64 as a field of a job."""
     return struct.unpack("q", struct.pack("d", number))[0]
 
 
 def addresses_of(arrays: Mapping[str, np.ndarray]) -> dict[str, int]:
-    """As fields of a job. The caller keeps the arrays alive."""
+    """Returns the arrays' addresses as fields of a job. The caller keeps the arrays alive."""
     return {name: array.ctypes.data for name, array in arrays.items()}
 
 
@@ -87,7 +87,7 @@ def is_tensor(value: object) -> TypeGuard[Array]:
 
 
 def is_jax(value: object) -> bool:
-    """An array or a tracer."""
+    """Says whether it is an array or a tracer of JAX's."""
     jax = sys.modules.get("jax")
     return jax is not None and isinstance(value, jax.Array)
 

@@ -22,7 +22,7 @@ _CHECKSUM_BYTES = 32
 
 
 def folder() -> Path | None:
-    """Where entries live; None for an account that has no home."""
+    """Returns where entries live; None for an account that has no home."""
     if chosen := os.environ.get("CTCKIT_CACHE"):
         return Path(chosen)
     with contextlib.suppress(RuntimeError):
@@ -62,7 +62,7 @@ def path_of(name: str, ingredients: object) -> Path | None:
 
 
 def fetch(name: str, ingredients: object, build: Callable[[], bytes]) -> bytes:
-    """The stored result of `build` for these ingredients. With no writable cache it is built every time."""
+    """Returns the stored result of `build` for these ingredients. With no writable cache it is built every time."""
     path = path_of(name, ingredients)
     if path is None:
         return _wait.during(build)

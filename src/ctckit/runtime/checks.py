@@ -19,7 +19,7 @@ LARGEST_AXIS = 2**30  # kernels count frames, classes and labels in 32 bits; off
 
 
 def trusted(device: Device) -> Device:
-    """The device whose lengths and labels stay unread by the host. With CTCKIT_CHECK that is none."""
+    """Returns the device whose lengths and labels stay unread by the host. With CTCKIT_CHECK that is none."""
     return NUMPY if setting("CTCKIT_CHECK") not in (None, "", "0") and not device.is_traced else device
 
 
@@ -29,7 +29,7 @@ def check_floats(name: str, dtype: str) -> None:
 
 
 def score_sizes(name: str, shape: Sequence[int], dtype: str, batch_first: bool) -> tuple[int, int, int]:
-    """T, B and C."""
+    """Returns T, B and C."""
     check_floats(name, dtype)
     if len(shape) not in (2, 3) or shape[-1] == 0:
         layout = "(B, T, C)" if batch_first else "(T, B, C)"
@@ -55,7 +55,7 @@ def scores_view(name: str, scores: Array, device: Device, batch_first: bool) -> 
 
 
 def warn_of_probabilities(device: Device, address: int, dtype: str, classes: int) -> None:
-    """From the first frame of scores that have one, if the host can read it at no cost."""
+    """Warns if scores look like probabilities, going by their first frame if the host can read it at no cost."""
     if device.is_host and dtype != "bfloat16" and classes > 1:
         if dtype == "float32" and not 0 <= ctypes.c_float.from_address(address).value <= 1:
             return  # as is usual, and at a tenth of the cost
@@ -105,7 +105,7 @@ def on_host(name: str, values: Integers) -> np.ndarray:
 
 
 def whole_numbers(name: str, values: Integers) -> np.ndarray:
-    """An int64 copy on the host, so that the caller cannot change checked values before the backward pass."""
+    """Returns an int64 copy on the host, so that the caller cannot change checked values before the backward pass."""
     array = on_host(name, values)
     if array.dtype.kind == "f":
         whole = (array == np.trunc(array)) & (np.abs(array, dtype=np.float64) < 2.0**62)
@@ -118,7 +118,7 @@ def whole_numbers(name: str, values: Integers) -> np.ndarray:
 
 
 def allowed_mask(allowed: Integers, classes: int, blank: int) -> np.ndarray:
-    """For each class, whether it may be chosen."""
+    """Says for each class whether it may be chosen."""
     indices = whole_numbers("allowed", allowed).ravel()
     for index in indices[(indices < 0) | (indices >= classes)][:1]:
         raise ValueError(f"allowed holds {index}, outside 0..{classes - 1}")
@@ -128,7 +128,7 @@ def allowed_mask(allowed: Integers, classes: int, blank: int) -> np.ndarray:
 
 
 def on_gpu(name: str, values: Array, device: Device) -> Array:
-    """A dense int32 or int64 array. A fraction becomes a value that no length or label can have."""
+    """Returns a dense int32 or int64 array. A fraction becomes a value that no length or label can have."""
     dtype = device.dtype(values)
     if dtype not in FLOAT_BYTES and "int" not in dtype:
         raise TypeError(f"{name} must hold integers, not {dtype}")
@@ -144,7 +144,7 @@ def check_one_each(name: str, shape: tuple[int, ...], sequences: int) -> None:
 def sequence_lengths(
     name: str, values: Integers, sequences: int, limit: int | None, device: Device = NUMPY, unit: str = "frames"
 ) -> Array:
-    """One length a sequence: an int64 NumPy array checked against `limit`, or an array that `device` holds."""
+    """Returns one length a sequence: an int64 NumPy array checked against `limit`, or an array that `device` holds."""
     if values is None:
         return None
     lengths = on_gpu(name, values, device) if device.holds(values) else whole_numbers(name, values)

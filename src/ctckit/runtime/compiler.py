@@ -94,7 +94,7 @@ def call_function(_: Context, function: types.Type, arguments: types.Type, count
 
 @functools.cache
 def _read(file: Path) -> tuple[str, list[Path]]:
-    """A source's digest, and the sources of this package that it imports."""
+    """Returns a source's digest, and the sources of this package that it imports."""
     text, modules = file.read_text(encoding="utf-8"), []
     for package, names in re.findall(r"(?:from|import) ctckit\.([\w.]+)(?: import (\([^)]*\)|.*))?", text):
         for name in re.findall(r"\w+", names) or [""]:
@@ -105,7 +105,7 @@ def _read(file: Path) -> tuple[str, list[Path]]:
 
 
 def digests_of(files: Sequence[str]) -> list[str]:
-    """Of these sources and all that they import, since a constant from anywhere may end up in the code."""
+    """Returns digests of these sources and all that they import, since any constant may end up in the code."""
     found, waiting = set(), list(map(Path, files))
     while waiting:
         if (file := waiting.pop()) not in found:
@@ -115,7 +115,7 @@ def digests_of(files: Sequence[str]) -> list[str]:
 
 
 def load(name: str, files: Sequence[str], make: Callable[[], Callable[..., object]], signature: Signature) -> int:
-    """The address of the function that `make` returns, which is called only if the cache lacks it."""
+    """Returns the address of the function that `make` returns, which is called only if the cache lacks it."""
     with _compiling:
         machine = llvm.get_process_triple(), target.CPU_NAME, target.FEATURES
         code = cache.fetch(name, [digests_of(files), machine, numba.__version__], lambda: _compile(make(), signature))

@@ -35,7 +35,7 @@ class Device:
     address_of: Callable[[Array], int] = staticmethod(operator.attrgetter("ctypes.data"))
 
     def context(self) -> RunContext:
-        """The stream, the CUDA context or 0 for the primary one, the most threads, and `threads.team`."""
+        """Returns the stream, the CUDA context or 0 for the primary one, the most threads, and `threads.team`."""
         count = threads.available()
         return 0, 0, count, *threads.team(count)
 
@@ -44,11 +44,11 @@ class Device:
         return self.gpu
 
     def blas_handle(self) -> int:
-        """cuBLAS's, on a GPU."""
+        """Returns cuBLAS's handle, on a GPU."""
         raise NotImplementedError
 
     def allocator(self, dtype: str) -> Callable[[Sequence[int]], Array]:
-        """A function from a shape to a new array."""
+        """Returns a function from a shape to a new array."""
         return functools.partial(np.empty, dtype=dtype)
 
     def workspace_allocator(self) -> Callable[[int], Array]:
@@ -98,7 +98,7 @@ class Device:
         return np.ascontiguousarray(array)
 
     def holds(self, values: object) -> bool:
-        """Whether `values` is in this GPU's memory, where the host must not look at it."""
+        """Says whether `values` is in this GPU's memory, where the host must not look at it."""
         return False
 
     def dense_labelling(self, labels: object, input_lengths: object, target_lengths: object) -> list[int] | None:

@@ -88,7 +88,7 @@ def _remove_unless_in_use(path: Path) -> None:
 
 
 def unwritable(folder: Path) -> Path | None:
-    """What stands in the way of making `folder` and writing in it: the nearest of its parents that exists."""
+    """Returns what stands in the way of making `folder` and writing in it: the nearest of its parents that exists."""
     nearest = next(path for path in (folder, *folder.absolute().parents) if os.path.lexists(path))
     return None if nearest.is_dir() and os.access(nearest, os.W_OK) else nearest
 

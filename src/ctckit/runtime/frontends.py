@@ -13,7 +13,10 @@ _this = sys.modules[__name__]
 
 
 def __getattr__(framework: str) -> ModuleType:
-    """torch.compile cannot trace an import by name, but it does look up a module's attribute."""
+    """Imports a front end when it is first used.
+
+    torch.compile cannot trace an import by name, but it does look up a module's attribute.
+    """
     if framework not in ("torch", "jax"):
         raise AttributeError(framework)
     globals()[framework] = importlib.import_module(f"ctckit.frontends.{framework}")
@@ -21,7 +24,10 @@ def __getattr__(framework: str) -> ModuleType:
 
 
 def frontend_of(array: object) -> ModuleType | None:
-    """NumPy's and pyopencl's arrays need none, as they have no gradients and are never traced."""
+    """Returns the front end for an array, or None.
+
+    NumPy's and pyopencl's arrays need none, as they have no gradients and are never traced.
+    """
     return _this.torch if is_tensor(array) else _this.jax if is_jax(array) else None
 
 
@@ -32,7 +38,7 @@ def refuse_packed(name: str, value: object) -> None:
 
 
 def as_array(name: str, value: object, or_opencl: bool = False) -> Array:
-    """A framework's array as it is; anything else as a NumPy array that kernels can address."""
+    """Returns a framework's array as it is; anything else as a NumPy array that kernels can address."""
     if (frontend := frontend_of(value)) is not None:
         return frontend.dense(name, value)
     if is_opencl(value):

@@ -18,7 +18,7 @@ _LEAST_BYTES = 4 << 20  # two huge pages, so that one lies wholly inside
 
 
 def ask_for(steps: Steps, address: Int, size: Int) -> None:
-    """Before new memory is first written. A refusal does no harm."""
+    """Asks for huge pages, before new memory is first written. A refusal does no harm."""
     if sys.platform == "linux":
         madvise = function_address(ctypes.CDLL(None), "madvise")
         with steps.when(size - (_LEAST_BYTES - 1)):
@@ -27,7 +27,7 @@ def ask_for(steps: Steps, address: Int, size: Int) -> None:
 
 @contextlib.contextmanager
 def for_outputs(steps: Steps) -> Iterator[None]:
-    """Around a plan's steps. Its outputs are known only after them, and must be asked for before."""
+    """Surrounds a plan's steps. Its outputs are known only after them, and must be asked for before."""
     yield
     later, steps.body = steps.body, []
     for name, (shape, dtype) in steps.outputs.items():

@@ -78,7 +78,7 @@ class Instructions:
         del self._places, self._code, self._frame, self._constant
 
     def frame(self, given: bytes, uploads: bytes = b"") -> bytes:
-        """New bytes, which the loop may write to."""
+        """Returns a frame as new bytes, which the loop may write to."""
         return b"".join((given, self._rest_of_frame, uploads, _SLACK))
 
     def run(self, given: bytes, uploads: bytes) -> None:
@@ -95,7 +95,7 @@ class Instructions:
         return target
 
     def _place(self, size: Int) -> int:
-        """The word that holds `size`, once the instructions so far have run."""
+        """Returns the word that holds `size`, once the instructions so far have run."""
         if not isinstance(size, Size):
             return self._constant(size)
         if size not in self._places:

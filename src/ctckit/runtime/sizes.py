@@ -50,12 +50,12 @@ Job = Mapping[str, Int]  # a kernel's integers and addresses, by name
 
 
 def block(*words: Int) -> Size:
-    """The address of these 64-bit words, side by side in the host's memory."""
+    """Returns the address of these 64-bit words, side by side in the host's memory."""
     return Size(BLOCK, *words)
 
 
 def where(condition: Int, chosen: Int, otherwise: Int) -> Int:
-    """`condition` is 0 or 1."""
+    """Chooses between two sizes. `condition` is 0 or 1."""
     if isinstance(condition, Size):
         return otherwise + condition * (chosen - otherwise)
     return chosen if condition else otherwise
@@ -74,7 +74,7 @@ def larger(first: Int, second: Int) -> Int:
 
 
 def root(value: Int, degree: int) -> Size:
-    """To the nearest integer."""
+    """Returns the square root, to the nearest integer."""
     return Size(ROOT, value, degree)
 
 
@@ -95,12 +95,12 @@ def round_up(count: Int, size: Int) -> Int:
 
 
 def room_for(parts: Job) -> Int:
-    """The bytes of a buffer that holds parts of these sizes, each aligned."""
+    """Returns the bytes of a buffer that holds parts of these sizes, each aligned."""
     return sum(parts.values(), ALIGNMENT * len(parts))
 
 
 def carve(address: Int, parts: Job) -> dict[str, Int]:
-    """The address of each part of such a buffer."""
+    """Returns the address of each part of such a buffer."""
     addresses = {}
     for name, size in parts.items():
         addresses[name], address = address, address + round_up(size, ALIGNMENT)

@@ -44,12 +44,12 @@ class Steps:
         self._scratch_in_use: Int = 0
 
     def allocate(self, outputs: Mapping[str, Output]) -> dict[str, Int]:
-        """The addresses of results that each run allocates."""
+        """Returns the addresses of results that each run allocates."""
         self.outputs |= outputs
         return {name: self.addresses.setdefault(name, Size()) for name in outputs}
 
     def scratch(self, parts: Job) -> dict[str, Int]:
-        """The addresses of parts of the workspace, from their sizes in bytes."""
+        """Returns the addresses of parts of the workspace, from their sizes in bytes."""
         (most,), _ = self.outputs.get("workspace", ((0,), ""))
         used, self._scratch_in_use = self._scratch_in_use, self._scratch_in_use + room_for(parts)
         size = self._scratch_in_use if most is used else larger(most, self._scratch_in_use)
@@ -64,7 +64,7 @@ class Steps:
         self._scratch_in_use = before
 
     def placed(self, job: Job, *names: str) -> dict[str, Int]:
-        """The job, with real addresses for those fields, which `Device.place` gave."""
+        """Returns the job, with real addresses for those fields, which `Device.place` gave."""
         return {**job, **{name: where(job[name] < 0, self.uploaded - 1 - job[name], job[name]) for name in names}}
 
     def use_threads(self, threads: Int, team: Int, openmp: Int) -> None:

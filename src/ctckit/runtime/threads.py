@@ -22,7 +22,7 @@ def cores() -> int:
 
 
 def available() -> int:
-    """The thread count for NumPy inputs: CTCKIT_THREADS, else torch's if it is imported, else every core."""
+    """Returns the thread count for NumPy inputs: CTCKIT_THREADS, else torch's if it is imported, else every core."""
     if chosen := setting("CTCKIT_THREADS"):
         if not chosen.isdecimal() or int(chosen) < 1:
             raise ValueError(f"CTCKIT_THREADS must be a positive integer, not {chosen!r}")
@@ -32,7 +32,9 @@ def available() -> int:
 
 
 def team(threads: int) -> tuple[int, int]:
-    """The size of torch's team and the address of the function that starts it; zeros if it cannot give `threads`."""
+    """Returns the size of torch's team and the address of the function that starts it; zeros if it cannot give
+    `threads`.
+    """
     torch = sys.modules.get("torch")
     size = torch.get_num_threads() if torch else 0
     return whole_team(size) if size >= threads else (0, 0)

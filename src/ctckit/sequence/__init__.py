@@ -15,7 +15,7 @@ from ctckit.sequence.modes import LAST, MASK, REVERSE, Move
 def sequence_mask(
     x: Array, lengths: Integers, value: float = 0, *, batch_first: bool = False, inplace: bool = False
 ) -> Array:
-    """`x` with every step from each sequence's length on replaced by `value`.
+    """Returns `x` with every step from each sequence's length on replaced by `value`.
 
     With `inplace`, `x` itself is changed and returned, and only its padding is touched.
 
@@ -33,7 +33,7 @@ def sequence_mask(
 
 
 def sequence_last(x: Array, lengths: Integers = None, *, batch_first: bool = False) -> Array:
-    """Each sequence's last step in use, shaped `(B, ...)`; zeros for length 0.
+    """Returns each sequence's last step in use, shaped `(B, ...)`; zeros for length 0.
 
     Example:
         >>> sequence_last(np.array([[1, 2, 3, 9], [4, 5, 6, 7]]), [3, 0], batch_first=True).tolist()
@@ -43,7 +43,7 @@ def sequence_last(x: Array, lengths: Integers = None, *, batch_first: bool = Fal
 
 
 def sequence_reverse(x: Array, lengths: Integers = None, *, batch_first: bool = False) -> Array:
-    """Each sequence's steps in use, in reverse order. The padding stays where it is.
+    """Returns each sequence's steps in use, in reverse order. The padding stays where it is.
 
     Example:
         >>> sequence_reverse(np.array([[1, 2, 3, 9]]), [3], batch_first=True).tolist()

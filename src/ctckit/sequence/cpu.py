@@ -34,7 +34,7 @@ class Rows(NamedTuple):
 
 @inline
 def _source_step(mode: int, step: int, length: int) -> int:
-    """The step that a row comes from; -1 for the fill value."""
+    """Returns the step that a row comes from; -1 for the fill value."""
     if mode == MASK:
         return step if step < length else -1
     if mode == REVERSE:

@@ -46,7 +46,7 @@ def mask_in_place(device: Device, x: Array, lengths: Integers, how: Move) -> Arr
 
 
 def _rows(view: View, has_time: bool, batch_first: bool) -> View | None:
-    """The view as (T, B, row); None if the trailing axes are not dense."""
+    """Returns the view as (T, B, row); None if the trailing axes are not dense."""
     if not has_time:
         view = view._replace(shape=(1, *view.shape), strides=(0, *view.strides))
     address, shape, strides, dtype, owner = view.swapped() if has_time and batch_first else view
@@ -89,7 +89,7 @@ def _run(device: Device, source: View, result: View, lengths: Integers, how: Mov
 
 @functools.lru_cache(maxsize=256)
 def fill_pattern(dtype: str, value: float, _sign_of_zero: float) -> tuple[int, int]:
-    """An element's size, and eight bytes of `value` repeated. A fraction is cut off for integers."""
+    """Returns an element's size, and eight bytes of `value` repeated. A fraction is cut off for integers."""
     if not dtype.startswith(("float16", "float32", "float64", "bfloat16", "int", "uint", "bool")):
         raise TypeError(f"x must hold real numbers of at most 64 bits, not {dtype}")
     if "int" in dtype and not (math.isfinite(value) and np.iinfo(dtype).min <= int(value) <= np.iinfo(dtype).max):

@@ -15,14 +15,14 @@ DIRECTIONS = "ltr", "rtl"
 
 
 def main_direction(texts: Iterable[str]) -> str:
-    """That of most letters."""
+    """Returns the direction of most letters."""
     letters = Counter(letter for text in texts for letter in text)
     signs = {"L": -1, "R": 1, "AL": 1}
     return DIRECTIONS[sum(signs.get(unicodedata.bidirectional(each), 0) * letters[each] for each in letters) > 0]
 
 
 def shown(text: str, direction: str | None) -> str:
-    """From left to right, by Unicode's bidirectional algorithm. With no direction nothing is moved.
+    """Returns the text from left to right, by Unicode's bidirectional algorithm. With no direction nothing is moved.
 
     Models store their labels in this form: brackets are not mirrored, and a mark is moved like any letter.
     """
@@ -40,14 +40,14 @@ def scanned(text: str, direction: str | None) -> str:
 
 
 def as_read(scan: str, direction: str | None) -> str:
-    """The inverse of `scanned`. Where two texts look the same on the page, a number follows its Latin word."""
+    """Undoes `scanned`. Where two texts look the same on the page, a number follows its Latin word."""
     seen = scan[:: -1 if direction == "rtl" else 1]
     guesses = shown(seen, direction), scanned(scan, direction), shown(seen[::-1], "rtl")[::-1]
     return next((guess for guess in guesses if shown(guess, direction) == seen), guesses[1])
 
 
 def words_as_read(words: Sequence[Word], text: str) -> list[Word]:
-    """The words of `text`, with the frames of the scanned `words` that hold their letters."""
+    """Returns the words of `text`, with the frames of the scanned `words` that hold their letters."""
     owners = [word for word in words for _ in range(len(word.text) + 1)]
     order, found = iter(places(text, " ".join(word.text for word in words))), []
     for written in text.split(" ") if text else ():
@@ -60,7 +60,7 @@ def words_as_read(words: Sequence[Word], text: str) -> list[Word]:
 
 
 def places(text: str, scan: str) -> list[int]:
-    """Where each letter of `text` is in `scan`, which is made of its runs, forwards or backwards."""
+    """Returns where each letter of `text` is in `scan`, which is made of its runs, forwards or backwards."""
     found: list[int] = list(range(len(text))) if text == scan else []
     free = set(range(len(scan)))
 

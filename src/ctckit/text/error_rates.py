@@ -22,7 +22,7 @@ class ErrorRates:
 def error_rates(
     references: str | Iterable[str], hypotheses: str | Hypothesis | Iterable[str | Hypothesis]
 ) -> ErrorRates:
-    """Error rates over all lines together. Both sides are put in NFC, with white space collapsed.
+    """Returns error rates over all lines together. Both sides are put in NFC, with white space collapsed.
 
     Spaces count as characters. With no reference text at all, a rate is the number of insertions.
 

@@ -14,7 +14,7 @@ _BYTES |= {chr(0x100 + place): byte for place, byte in enumerate(sorted(set(rang
 
 
 def is_special(token: str) -> bool:
-    """Such as `<unk>`."""
+    """Says whether it is a token such as `<unk>`."""
     return _SPECIAL.fullmatch(token) is not None
 
 
@@ -24,7 +24,7 @@ def _of_bytes(content: bytes) -> str:
 
 
 def whole(word: str) -> str:
-    """With the bytes of each character joined, and U+FFFD for those that make none."""
+    """Returns the text with the bytes of each character joined, and U+FFFD for those that make none."""
     return word.encode("utf-8", "surrogateescape").decode("utf-8", "replace")
 
 
@@ -76,7 +76,7 @@ _SCHEMES = (
 
 
 def scheme_of(tokens: Collection[str]) -> Scheme:
-    """The one whose mark most tokens have. Beside a space, marks are ordinary characters."""
+    """Returns the scheme whose mark most tokens have. Beside a space, marks are ordinary characters."""
     if " " in tokens:
         return PLAIN
     lines = "\n".join(tokens)
@@ -89,6 +89,6 @@ def scheme_of(tokens: Collection[str]) -> Scheme:
 
 
 def parts_of(text: str) -> list[tuple[bool, str]]:
-    """For each stretch of a token's text: whether it ends the word before it, and its letters."""
+    """Returns, for each stretch of a token's text, whether it ends the word before it, and its letters."""
     first, *rest = text.split(GAP)
     return [(False, first)] * bool(first or not rest) + [(True, letters) for letters in rest]

@@ -29,11 +29,11 @@ class Tokens:
     confidences: Array | None = None
 
     def tolist(self) -> list:
-        """Each sequence's ids without the padding; for one sequence, its ids."""
+        """Returns each sequence's ids without the padding; for one sequence, its ids."""
         return self.unpadded(self.ids)
 
     def unpadded(self, field: Array) -> list:
-        """Any of the `(B, T)` fields as lists, without the padding."""
+        """Returns any of the `(B, T)` fields as lists, without the padding."""
         lengths = on_host("lengths", self.lengths).tolist()
         field = on_host("field", field) if is_opencl(field) else field
         if isinstance(lengths, int):
@@ -126,7 +126,7 @@ class Segment:
 def timed_words(
     groups: list[tuple[str, list[int]]], starts: list[int], ends: list[int], confidences: list[float] | None = None
 ) -> list[Word]:
-    """From each word's text and the positions of its tokens, and those tokens' frames."""
+    """Makes words from each one's text, the positions of its tokens, and those tokens' frames."""
     words = []
     for text, at in groups:
         confidence = sum([confidences[position] for position in at]) / len(at) if confidences else None

@@ -24,7 +24,7 @@ _MARKS = (
 
 
 def normalize_text(text: str) -> str:
-    """NFC, with each run of white space as one space and none at the ends.
+    """Returns the text in NFC, with each run of white space as one space and none at the ends.
 
     >>> normalize_text(" cafe\\u0301 \\t noir\\r\\n") == "caf\\u00e9 noir"
     True
@@ -33,17 +33,17 @@ def normalize_text(text: str) -> str:
 
 
 def printable(text: str) -> str:
-    """With control characters, and what else a terminal or XML cannot hold, written as escapes."""
+    """Returns the text with escapes for control characters, and for what else a terminal or XML cannot hold."""
     return _CONTROLS.sub(lambda match: ascii(match[0])[1:-1], text)
 
 
 def _marked_encoding(data: bytes) -> str | None:
-    """UTF-16 or UTF-32, if the data begins with the byte-order mark of one."""
+    """Returns UTF-16 or UTF-32, if the data begins with the byte-order mark of one."""
     return next((name for mark, name in _MARKS if data.startswith(mark)), None)
 
 
 def decode_text(data: bytes) -> str:
-    """UTF-8, or what a byte-order mark says. Anything else is refused: a guess could change letters unseen."""
+    """Decodes UTF-8, or what a byte-order mark says. Anything else is refused: a guess could change letters unseen."""
     try:
         text = data.decode(_marked_encoding(data) or "utf-8-sig")
     except UnicodeDecodeError as error:
@@ -55,7 +55,10 @@ def decode_text(data: bytes) -> str:
 
 @contextlib.contextmanager
 def as_text(raw: Any) -> Iterator[io.TextIOWrapper]:
-    """A buffered file, plain or gzipped. Line ends are kept, and bytes that are not UTF-8 become surrogates."""
+    """Opens a buffered file, plain or gzipped, as text.
+
+    Line ends are kept, and bytes that are not UTF-8 become surrogates.
+    """
     file: Any = gzip.GzipFile(fileobj=raw, mode="rb") if raw.peek(2)[:2] == b"\x1f\x8b" else raw
     text = io.TextIOWrapper(file, _marked_encoding(file.peek(4)) or "utf-8-sig", "surrogateescape", newline="")
     try:
@@ -66,7 +69,7 @@ def as_text(raw: Any) -> Iterator[io.TextIOWrapper]:
 
 
 def text_lines(path: Path) -> Iterator[str]:
-    """The lines of a file of any size, plain or gzipped, by `decode_text`'s rules. Each keeps its line end."""
+    """Yields the lines of a file of any size, plain or gzipped, by `decode_text`'s rules. Each keeps its line end."""
     try:
         with path.open("rb") as raw, as_text(raw) as text:
             for number, line in enumerate(iter(lambda: text.readline(LONGEST_LINE), ""), 1):

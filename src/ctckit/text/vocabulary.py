@@ -140,7 +140,7 @@ class Vocabulary:
         return f"Vocabulary({len(self)} tokens, blank={self.blank}, separator={self.separator!r})"
 
     def encode(self, text: str) -> list[int]:
-        """The labels that spell `text`, preferring longer tokens. Raises if there is no spelling."""
+        """Returns the labels that spell `text`, preferring longer tokens. Raises if there is no spelling."""
         ids: list[int] = []
         for word in text.split():
             if ids and self.separator is not None:
@@ -174,7 +174,7 @@ class Vocabulary:
             raise self._out_of_range(labels) from None
 
     def words(self, tokens: Tokens) -> list:
-        """For each sequence, its `Word`s with their frames; for one sequence, its words."""
+        """Returns for each sequence its `Word`s with their frames; for one sequence, its words."""
         fields = [tokens.unpadded(field) for field in (tokens.ids, tokens.starts, tokens.ends)]
         if tokens.confidences is not None:
             fields.append(tokens.unpadded(tokens.confidences))
@@ -190,7 +190,7 @@ class Vocabulary:
             )
 
     def _group(self, ids: Sequence[int]) -> list[tuple[str, list[int]]]:
-        """Each word's text and the positions of its tokens."""
+        """Returns each word's text and the positions of its tokens."""
         if ids and max(ids) >= len(self):
             raise self._out_of_range(ids)
         words: list[tuple[str, list[int]]] = []
@@ -257,12 +257,12 @@ class Vocabulary:
         return timed_words(groups, tokens.starts.tolist(), tokens.ends.tolist(), tokens.confidences.tolist())
 
     def _can_spell(self, text: str) -> bool:
-        """Whether each character is among the tokens' letters, whole or byte by byte."""
+        """Says whether each character is among the tokens' letters, whole or byte by byte."""
         missing = "".join(set(text) - self._letters - {" "})
         return not missing or (self._has_bytes and self._letters.issuperset(pieces.as_bytes(missing)))
 
     def _written(self, text: str) -> str:
-        """In the Unicode form, and the letter case if it has one, that the tokens would write it."""
+        """Returns the text in the Unicode form, and the letter case if it has one, that the tokens would write it."""
         text = text.lower() if self._lower_case else text
         if text.isascii():
             return text

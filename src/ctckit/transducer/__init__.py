@@ -29,7 +29,7 @@ def transducer_loss(
     fastemit: float = 0.0,
     modified: bool = False,
 ) -> Array:
-    """Negative log-likelihood of each target under a transducer: RNN-T, or TDT if there are durations.
+    """Returns the negative log-likelihood of each target under a transducer: RNN-T, or TDT if there are durations.
 
     Args:
         logits: `(B, T, U + 1, C)` scores for each frame and each count of labels so far. Log-softmax is applied inside.
@@ -92,7 +92,7 @@ def transducer_loss_and_grad(
     fastemit: float = 0.0,
     modified: bool = False,
 ) -> tuple[Array, ...]:
-    """Each sequence's loss, and the gradient of their sum, without autograd. Arguments are `transducer_loss`'s.
+    """Returns each sequence's loss, and the gradient of their sum, without autograd. Arguments are `transducer_loss`'s.
 
     With durations there is a third result, the gradient of `duration_logits`.
 
@@ -133,7 +133,7 @@ def joint_transducer_loss(
     fastemit: float = 0.0,
     modified: bool = False,
 ) -> Array:
-    """`transducer_loss` of a joint network's logits, which are made a tile at a time and never exist at once.
+    """Returns `transducer_loss` of a joint network's logits, which are made a tile at a time and never exist at once.
 
     The logits are `linear(dropout(activation(encoder[:, :, None] + predictor[:, None])), weight, bias)`. All four get
     their exact gradients. They are torch tensors or JAX arrays. The other arguments are `transducer_loss`'s.

@@ -54,7 +54,7 @@ def check_shapes(shape: Sequence[int], dtype: str, timing: tuple[Sequence[int], 
 
 
 def outputs(shape: Sequence[Int], kind: Kind, on_gpu: bool) -> dict[str, Output]:
-    """For (B, T, U + 1) nodes. `saved` is all that the gradient needs but the logits."""
+    """Describes the results for (B, T, U + 1) nodes. `saved` is all that the gradient needs but the logits."""
     parts = saved_parts({"sequences": shape[0], "frames": shape[1], "columns": shape[2]}, kind, on_gpu)
     result = Output((shape[0],) if kind.one_each else (), real_dtype(kind.dtype))
     return {"result": result, "saved": Output((room_for(parts),), "uint8")}
@@ -115,7 +115,7 @@ def job_of(shape: Sequence[int], options: Options) -> dict[str, int]:
 
 
 def read_labelling(device: Device, shape: Sequence[int], labelling: Labelling, blank: int) -> Batch:
-    """For `(B, T, U + 1, C)` logits, which have room for U labels."""
+    """Reads the targets for `(B, T, U + 1, C)` logits, which have room for U labels."""
     sequences, frames, columns, classes = shape
     bound = columns - 1 if device.holds(labelling.target_lengths) else None
     batch = read_batch(device, (frames, sequences, classes), labelling, blank, bound)
@@ -165,7 +165,7 @@ class Call:
 
 
 def dense_rows(device: Device, array: Array) -> View:
-    """Copied only if the last axis is not dense."""
+    """Returns the array, which is copied only if its last axis is not dense."""
     view = device.view(array)
     return view if view.strides[-1] == 1 or view.shape[-1] == 1 else device.view(device.contiguous(array))
 

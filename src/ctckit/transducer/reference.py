@@ -17,7 +17,10 @@ def loss_and_gradients(
     fastemit: float = 0.0,
     modified: bool = False,
 ) -> tuple[float, np.ndarray, np.ndarray]:
-    """For one sequence of `(T, U + 1, C)` logits. The second gradient is that of the durations, or 0 for RNN-T."""
+    """Returns the loss and gradients of one sequence of `(T, U + 1, C)` logits.
+
+    The second gradient is that of the durations, or 0 for RNN-T.
+    """
     frames, columns, _ = logits.shape
     scores = _log_softmax(logits)
     timing = _log_softmax(np.zeros((frames, columns, 1)) if duration_logits is None else duration_logits)

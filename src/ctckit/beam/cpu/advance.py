@@ -102,7 +102,7 @@ def _candidates(job: Advance, frame: Frame, tokens: Pointer, numbers: Pointer) -
 
 @inline
 def _slot_of(places: Pointer, slots: int, beam: Any, digest: int) -> int:
-    """In a table of index + 1: where the prefix with that digest is, or belongs."""
+    """Finds where the prefix with that digest is, or belongs, in a table of index + 1."""
     slot = home_slot(digest, slots)
     while places[slot] and beam[places[slot] - 1].digest != digest:
         slot = next_slot(slot, slots)

@@ -9,7 +9,7 @@ from ctckit.runtime.cpu.kernel import Float64s, Int32s, Int64s, Kernel, inline
 
 @inline
 def following(states: Any, edges: Any, state: int, symbol: int) -> int:
-    """The longest match that goes on with the symbol. Punctuation that none goes on with changes nothing."""
+    """Returns the longest match that goes on with the symbol. Punctuation that none goes on with changes nothing."""
     shorter = state
     while not (symbol == GAP and states[state].at_gap):
         low = states[shorter].first_edge

@@ -11,7 +11,7 @@ from ctckit.runtime.cpu.records import Record
 
 @inline
 def entry_for(history: Any, search: Record, token: int, track: Record) -> int:
-    """The entry of a track's last label, which is made once a frame at most. -1 for the empty prefix."""
+    """Returns the entry of a track's last label, which is made once a frame at most. -1 for the empty prefix."""
     if track.entry < 0 and token >= 0:
         entry = history[search.entries]
         entry.token, entry.start, entry.end, entry.previous = token, track.start, track.end, track.previous
@@ -49,7 +49,7 @@ def add_fork(history: Any, search: Record, track: Record, winner: Record, loser:
 
 @inline
 def place_of(search: Record, number: int, pool_size: int) -> int:
-    """Of a prefix, counting those of the main beam and then those of the side beam."""
+    """Returns a prefix's place, counting those of the main beam and then those of the side beam."""
     return number if number < search.prefixes else number - search.prefixes + pool_size
 
 

@@ -18,7 +18,7 @@ def log_add(a: float, b: float) -> float:
 
 @noinline
 def least_kept(numbers: Pointer, count: int, keep: int) -> tuple[float, int]:
-    """The least of the `keep` greatest, and how many of those are equal to it. Reorders the numbers."""
+    """Returns the least of the `keep` greatest, and how many of those are equal to it. Reorders the numbers."""
     low, high = 0, count - 1
     while low < high:
         pivot, left, right = numbers[keep - 1], low, high

@@ -56,7 +56,7 @@ class Language(NamedTuple):
 
 @inline
 def _spelling_slot(spellings: Any, slots: int, digest: int) -> Record:
-    """The entry for a digest, or the free one where it belongs. The table is never full."""
+    """Returns the entry for a digest, or the free one where it belongs. The table is never full."""
     slot = home_slot(digest, slots)
     while spellings[slot].digest != digest and spellings[slot].digest != 0:
         slot = next_slot(slot, slots)
@@ -138,7 +138,7 @@ def may_choose(language: Language, token: int, choice: int) -> bool:
 
 @inline
 def readings_of(language: Language, text: Record) -> int:
-    """How many of a lexicon's words have the spelling so far, if it gives spellings."""
+    """Returns how many of a lexicon's words have the spelling so far, if it gives spellings."""
     return language.readings[text.word].count if language.settings[0].has_readings and text.word >= 0 else 0
 
 
@@ -189,7 +189,10 @@ def _spell(language: Language, text: Record, part: int) -> float:
 
 @inline
 def add_token(language: Language, text: Record, token: int, choice: int) -> bool:
-    """False if the lexicon has no word that goes on so. A `choice` first ends the word, as that reading."""
+    """Adds a token, and returns False if the lexicon has no word that goes on so.
+
+    A `choice` first ends the word, as that reading.
+    """
     settings = language.settings[0]
     for part in range(language.first_parts[token], language.first_parts[token + 1]):
         own, later = language.parts[part], language.parts[part + 1]
@@ -251,7 +254,7 @@ def finish_text(language: Language, hypothesis: Any, spare: Any, must_match: boo
 
 @inline
 def future_of(text: Record) -> int:
-    """A digest that is equal for texts to which the model and the lexicon add the same, however they go on."""
+    """Returns a digest that is equal for texts to which the model and the lexicon add the same, however they go on."""
     digest = mixed(mixed(text.spelling, text.lm_state), text.lm_high)
     if text.owed or text.is_borrowed:  # whether it may go on then depends on the hotword under way
         digest = mixed(mixed(digest, text.hot_state), text.owed)

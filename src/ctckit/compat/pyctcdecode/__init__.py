@@ -40,7 +40,9 @@ def build_ctcdecoder(
     unk_score_offset: float = -10.0,
     lm_score_boundary: bool = True,
 ) -> "BeamSearchDecoderCTC":
-    """The blank is `""`, `<pad>`, `[PAD]` or `_`, or else comes after the labels. `unigrams` is not needed.
+    """Returns a decoder for those labels.
+
+    The blank is `""`, `<pad>`, `[PAD]` or `_`, or else comes after the labels. `unigrams` is not needed.
 
     Example:
         >>> build_ctcdecoder([" ", "a", "b"]).decode(np.eye(4)[[1, 3, 1, 0, 2]])
@@ -103,7 +105,7 @@ class BeamSearchDecoderCTC:
         hotword_weight: float = 10.0,
         lm_start_state: int | None = None,
     ) -> list[tuple[Any, ...]]:
-        """Best first: `(text, lm_state, [(word, (start, end)), ...], acoustic score, combined score)`."""
+        """Returns each `(text, lm_state, [(word, (start, end)), ...], acoustic score, combined score)`, best first."""
         limits = beam_width, beam_prune_logp, token_min_logp
         beams = self._search([logits], beam_width, limits, hotwords, hotword_weight, lm_start_state)[0]
         return [
@@ -135,13 +137,13 @@ class BeamSearchDecoderCTC:
         hotwords: Iterable[str] | None = None,
         hotword_weight: float = 10.0,
     ) -> list[list[tuple[Any, ...]]]:
-        """As `decode_beams` for each, without the `lm_state`."""
+        """Returns what `decode_beams` does for each, without the `lm_state`."""
         limits = beam_width, beam_prune_logp, token_min_logp
         results = self._search(logits_list, beam_width, limits, hotwords, hotword_weight)
         return [[(found.text, *_details(found)) for found, *_ in _within(beams, beam_prune_logp)] for beams in results]
 
     def save_to_dir(self, filepath: str | os.PathLike[str]) -> None:
-        """In pyctcdecode's layout, which Hugging Face folders use."""
+        """Saves the decoder in pyctcdecode's layout, which Hugging Face folders use."""
         folder, inner = Path(filepath), Path(filepath, hub.FOLDER)
         texts = {folder / hub.ALPHABET: json.dumps(self._alphabet._asdict())}
         folder.mkdir(parents=True, exist_ok=True)
@@ -172,14 +174,14 @@ class BeamSearchDecoderCTC:
 
     @classmethod
     def load_from_hf_hub(cls, model_id: str, cache_dir: str | None = None, **kwargs: Any) -> "BeamSearchDecoderCTC":
-        """`kwargs` go to `huggingface_hub.snapshot_download`."""
+        """Loads a decoder from the Hub. `kwargs` go to `huggingface_hub.snapshot_download`."""
         if (folder := hub.folder_of(model_id, cache_dir=cache_dir, **kwargs)) is None:
             raise ValueError(f"{model_id} has no {hub.ALPHABET}, so it carries no decoder")
         return cls.load_from_dir(folder)
 
     @property
     def model_container(self) -> dict[str, SimpleNamespace]:
-        """Where transformers finds `alpha` and the other weights, to read and to set."""
+        """Returns the place where transformers finds `alpha` and the other weights, to read and to set."""
         return {self._model_key: self._weights}
 
     @property

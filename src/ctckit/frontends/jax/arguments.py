@@ -45,7 +45,7 @@ def is_unread(values: object) -> bool:
 
 @contextlib.contextmanager
 def beside(array: Array) -> Iterator[None]:
-    """Around a public call, whose kernels are then those of the array's platform, with JAX's usual promotions."""
+    """Surrounds a public call, whose kernels are then those of the array's platform, with JAX's usual promotions."""
     if any(jax.typeof(array).sharding.spec):
         raise NotImplementedError("an array that is sharded over an explicit axis must be passed inside jax.shard_map")
     own = contextlib.nullcontext() if _device_of(array) is None else jax.default_device(_device_of(array).platform)
@@ -84,7 +84,7 @@ def read_lengths(name: str, values: Integers, sequences: int, limit: int | None,
 
 
 def guarded(lengths: Array | None, limit: int) -> tuple[Array | None, Array]:
-    """With 0 for those out of range, and which they were."""
+    """Returns the values with 0 for those out of range, and which those were."""
     if lengths is None:
         return None, jnp.zeros(1, bool)
     is_bad = (lengths < 0) | (lengths > limit)
@@ -102,7 +102,7 @@ class Rules(NamedTuple):
     wildcard: bool = False
 
     def read(self, given: Labelling) -> Labelling:
-        """With padded targets."""
+        """Reads the batch, and pads its targets."""
         frames, sequences, _, blank, bound, wildcard = self
         if not is_unread(given[::2]) and not any(map(is_symbolic, (sequences, self.classes, bound))):
             sizes = frames, sequences, self.classes
@@ -124,7 +124,7 @@ class Rules(NamedTuple):
         return Labelling(labels[:, :bound], read_lengths("input_lengths", given[1], sequences, frames), lengths)
 
     def guarded(self, labelling: Any) -> tuple[Labelling, Array]:
-        """What `read` gave, with no frames or labels for a bad sequence; and which those were."""
+        """Returns what `read` gave, with no frames or labels for a bad sequence, and which those were."""
         labels, frames, lengths = labelling
         frames = jnp.full(self.sequences, self.frames, "int32") if frames is None else frames
         is_bad = guarded(frames, self.frames)[1] | guarded(lengths, labels.shape[1])[1]

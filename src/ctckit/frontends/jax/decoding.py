@@ -66,7 +66,7 @@ def _align(scores: Array, labelling: Labelling, options: align.Options) -> list[
 
 
 def move(x: Array, lengths: Integers, how: Move, inplace: bool = False) -> Array:
-    """In XLA's own operations, which it fuses with their neighbours and can differentiate in every way."""
+    """Moves rows in XLA's own operations, which it fuses with their neighbours and can differentiate in every way."""
     if inplace:
         raise TypeError("a JAX array cannot be masked in place")
     sequence.fill_pattern(x.dtype.name, how.value, 0)

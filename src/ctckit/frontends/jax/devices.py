@@ -50,7 +50,7 @@ def _described(value: Int, addresses: list[_Address]) -> object:
 
 
 def varying_as(arrays: Sequence[Any], others: Sequence[Any]) -> list[Any]:
-    """Under shard_map: the same values, known to differ between shards wherever one of the others does."""
+    """Returns the same values, which shard_map then knows to differ between shards wherever one of the others does."""
     if not jax.sharding.get_abstract_mesh().manual_axes:
         return list(arrays)
     flags = [jnp.full_like(each, True, bool, ()) for each in others if each is not None]
@@ -153,7 +153,7 @@ def _add(key: int, ordinal: int, plan: Plan, job: Job, addresses: list[_Address]
 
 @functools.cache
 def _blas_handle(gpu: Gpu) -> int:
-    """XLA lends none of its own."""
+    """Returns a cuBLAS handle of our own, since XLA lends none."""
     with gpu.current():
         if status := gpu.cublas.cublasCreate_v2(ctypes.byref(handle := ctypes.c_void_p())):
             raise RuntimeError(f"cuBLAS failed to start, with status {status}")
@@ -161,7 +161,7 @@ def _blas_handle(gpu: Gpu) -> int:
 
 
 def current() -> XlaDevice:
-    """For the platform that JAX computes on by default."""
+    """Returns the device for the platform that JAX computes on by default."""
     chosen = jax.default_device.value or jax.default_backend()
     return _open(getattr(chosen, "platform", chosen))
 

@@ -58,7 +58,7 @@ def _at(_: Context, address: types.Type) -> Intrinsic:
 
 @intrinsic
 def _the_table(_: Context) -> Intrinsic:
-    """By its name, as the machine code is cached for other processes."""
+    """Refers to the table by its name, as the machine code is cached for other processes."""
 
     def lower(context: BaseContext, builder: ir.IRBuilder, signature: Signature, values: Values) -> ir.Value:
         symbol = declared(builder, _SYMBOL, ir.FunctionType(I64, []))

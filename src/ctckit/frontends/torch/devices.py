@@ -106,7 +106,7 @@ class CudaDevice(TorchDevice):
         return (values if values.dtype in (torch.int64, torch.int32) else values.long()).contiguous()
 
     def place(self, job: dict[str, int], integers: dict[str, Array | None]) -> bytes:
-        """As `Integers` in common.cuh reads them: bit 0 of the address is set for 32-bit values."""
+        """Places integers as `Integers` in common.cuh reads them: bit 0 of the address is set for 32-bit values."""
         uploads = b""
         for name, array in integers.items():
             if isinstance(array, np.ndarray):
@@ -128,7 +128,10 @@ _GPU_TYPES = {"cuda"}
 
 
 def runs_on_gpu(tensor: Tensor) -> bool:
-    """Unlike `device_of`, this opens nothing, so a compiler can trace it."""
+    """Says whether the CUDA kernels would take this tensor.
+
+    Unlike `device_of`, this opens nothing, so a compiler can trace it.
+    """
     return tensor.device.type in _GPU_TYPES and not gate.lacks_kernels(tensor)
 
 

@@ -22,12 +22,12 @@ _WIDEST_ELEMENT = 16
 
 
 def is_exported() -> bool:
-    """Whether torch.onnx.export is running, in either of its two ways, and needs standard operators."""
+    """Says whether torch.onnx.export is running, in either of its two ways, and needs standard operators."""
     return (torch.compiler.is_exporting() or torch.jit.is_tracing()) and torch.onnx.is_in_onnx_export()
 
 
 def is_plain(tensor: Tensor) -> bool:
-    """Whether its values are what its memory holds.
+    """Says whether its values are what its memory holds.
 
     Sparse and wrapped tensors have no address. That of a meta, zero or freed one, as FSDP leaves, counts from null.
     """
@@ -41,7 +41,7 @@ def is_plain(tensor: Tensor) -> bool:
 
 
 def is_direct(first: Tensor, *others: Tensor | None) -> bool:
-    """The others are on the device of the first."""
+    """Says whether a kernel may be given these tensors' addresses. The others are on the device of the first."""
     if is_watched() or in_forward_mode():
         return False
     try:
@@ -60,7 +60,10 @@ def is_direct(first: Tensor, *others: Tensor | None) -> bool:
 
 
 def dense_addresses(tensors: Sequence[Tensor | None]) -> list[int] | None:
-    """`is_direct`, `is_contiguous` and `data_ptr` in one pass, with 0 for None. It gives up on all that is unusual."""
+    """Does `is_direct`, `is_contiguous` and `data_ptr` in one pass, with 0 for None.
+
+    It gives up on all that is unusual.
+    """
     return None if is_watched() or in_forward_mode() else addresses_if_dense(tensors)
 
 
@@ -90,7 +93,7 @@ def dense(name: str, tensor: Tensor) -> Tensor:
 
 
 def admit(name: str, tensor: Tensor) -> Tensor:
-    """The same values as plain memory."""
+    """Returns the same values as plain memory."""
     if is_plain(tensor):
         return tensor
     resolved = dense(name, tensor).resolve_neg()
@@ -112,12 +115,15 @@ def _has_sized_storage(tensor: Tensor) -> bool:
 
 
 def lacks_kernels(tensor: Tensor) -> bool:
-    """ROCm calls its devices cuda too."""
+    """Says whether a tensor's device is one without kernels. ROCm calls its devices cuda too."""
     return not ((tensor.is_cuda and torch.version.hip is None) or tensor.is_cpu or tensor.is_meta)
 
 
 def is_autocast_enabled(kind: str) -> bool:
-    """torch's own function raises for a kind of device that has no autocast, such as meta."""
+    """Says whether autocast is on.
+
+    torch's own function raises for a kind of device that has no autocast, such as meta.
+    """
     has_autocast = kind in ("cpu", "cuda") or (kind != "meta" and torch.amp.is_autocast_available(kind))
     return has_autocast and torch.is_autocast_enabled(kind)
 
@@ -128,7 +134,7 @@ def _warn_of_detour(kind: str) -> None:
 
 
 def via_cpu(tensor: Tensor) -> Tensor:
-    """On a device that has kernels. Warns, once for each kind that has none."""
+    """Returns the tensor on a device that has kernels. Warns, once for each kind that has none."""
     if not lacks_kernels(tensor):
         return tensor
     if not torch.compiler.is_compiling():
@@ -137,7 +143,7 @@ def via_cpu(tensor: Tensor) -> Tensor:
 
 
 def _is_recorded() -> bool:
-    """By a tracer that would take what the host reads for a constant. Dynamo breaks the graph instead."""
+    """Says whether a tracer would take what the host reads for a constant. Dynamo breaks the graph instead."""
     if torch.compiler.is_dynamo_compiling() or not is_watched():
         return False
     from torch.fx.experimental.proxy_tensor import get_proxy_mode
@@ -178,7 +184,7 @@ def refuse_tangents(operation: str, values: Sequence[object]) -> None:
 
 
 def directly(operation: str, function: Callable[..., T], *tensors: Tensor | None) -> T:
-    """For an operation with no operator: calls it on the same values as plain memory, on a device with kernels."""
+    """Calls an operation that has no operator, on the same values as plain memory on a device with kernels."""
     if torch.compiler.is_dynamo_compiling():
         return torch.compiler.disable(directly)(operation, function, *tensors)
     is_seen = is_watched() if SEES_WATCHERS else _is_recorded()  # `admit` refuses what a transform has wrapped

@@ -31,7 +31,7 @@ class Gradient(NamedTuple):
 
 
 def no_second_derivative(name: str) -> Gradient:
-    """For a backward operator: differentiating it raises, and never gives zeros."""
+    """Returns the gradient for a backward operator. Differentiating that raises, and never gives zeros."""
 
     def refuse(*_: object) -> NoReturn:
         raise NotImplementedError(f"the second derivative of {name} is not implemented")
@@ -89,7 +89,7 @@ def _moved(results: Any, device: torch.device) -> Any:
 
 
 def _looped(operator: Function, count: int, axes: Sequence[int | None], arguments: Sequence[Any]) -> tuple:
-    """vmap's rule."""
+    """Serves as vmap's rule, by calling the operator in a loop."""
     pairs = list(zip(arguments, axes, strict=True))
     results = [
         operator(*[each.select(axis, index) if isinstance(axis, int) else each for each, axis in pairs])
@@ -111,7 +111,10 @@ def or_empty(like: Tensor, results: Iterable[Tensor | None]) -> tuple[Tensor, ..
 
 
 def fitting(name: str, tensor: Given, output: Output, like: Tensor) -> Given:
-    """Dense. An operator may be called with anything, and its kernels would read past the end."""
+    """Returns the tensor dense, once it is checked to fit.
+
+    An operator may be called with anything, and its kernels would read past the end.
+    """
     if tensor is None:
         return tensor
     if (tensor.shape, tensor.dtype, tensor.device) != (output.shape, DTYPES[output.dtype], like.device):
@@ -121,18 +124,18 @@ def fitting(name: str, tensor: Given, output: Output, like: Tensor) -> Given:
 
 
 def saves(*tensors: Tensor | None) -> bool:
-    """Whether a gradient may be asked for. A trace must not depend on that, so its backward pass recomputes."""
+    """Says whether a gradient may be asked for. A trace must not depend on that, so its backward pass recomputes."""
     wanted = torch.is_grad_enabled() and any(tensor is not None and tensor.requires_grad for tensor in tensors)
     return wanted and not torch.jit.is_tracing()
 
 
 def watched(values: Iterable[object]) -> list[Tensor]:
-    """The tensors among `values`. Saving them makes autograd refuse a backward pass after they were changed."""
+    """Returns the tensors among `values`. Saving them makes autograd refuse a backward pass after they were changed."""
     return [value for value in values if isinstance(value, Tensor) and not value.is_inference()]
 
 
 def as_tensor(name: str, values: Integers) -> Tensor | None:
-    """Lengths or labels in the form that an operator takes."""
+    """Returns lengths or labels in the form that an operator takes."""
     if values is None or isinstance(values, Tensor):
         return values
     refuse_packed(name, values)

@@ -35,7 +35,7 @@ class _WithLayer(Loss):
         return call, self.views(call, inputs)
 
     def shapes(self, inputs: Inputs) -> list[Sequence[int]]:
-        """Also checks that the floats are alike."""
+        """Returns the shapes, and checks that the floats are alike."""
         floats = dict(zip(self.floats, inputs, strict=False))
         check_types({name: NAMES[each.dtype] for name, each in floats.items()})
         for name, each in floats.items():

@@ -66,7 +66,7 @@ def _write_row(job: Gradient, sequence: int, frame: int, weight: float, by_class
 
 @Kernel
 def write_gradient(job: Gradient, task: int, worker: int) -> None:
-    """gradient = weight * (softmax - occupancy), in the order of its own memory."""
+    """Writes gradient = weight * (softmax - occupancy), in the order of its own memory."""
     by_class = job.worker_reals + worker * job.worker_reals_stride
     clear(by_class, job.worker_reals_stride)
     batch_major = job.gradient_frame_stride < job.gradient_sequence_stride

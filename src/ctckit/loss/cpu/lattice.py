@@ -108,7 +108,7 @@ def _blank_emission(lattice: Lattice, emissions: Pointer) -> Value:
 
 @inline
 def _band(lattice: Lattice, frame: int) -> tuple[int, int]:
-    """The first and last vector of pairs that a complete path can be in, with one pair to spare each side."""
+    """Returns the first and last vector of pairs that a complete path can be in, with one pair to spare each side."""
     return max(0, lattice.length - lattice.frames + frame - 1) & -LANES, min(lattice.length, frame + 1) & -LANES
 
 
@@ -116,7 +116,7 @@ def _band(lattice: Lattice, frame: int) -> tuple[int, int]:
 def write_emissions(
     emissions: Pointer, column_stride: int, row: Pointer, shift: float, classes: Pointer, count: int
 ) -> None:
-    """exp(row[class] - shift) for each column's class."""
+    """Writes exp(row[class] - shift) for each column's class."""
     for column in range(0, count, LANES):
         score = gather(row, classes + column) - shift
         possible = score > LOWEST_SCORE

@@ -110,7 +110,7 @@ def _measure_row(row: Pointer, classes: int, next_row: Pointer, softmax: Pointer
 
 @noinline
 def _total(blanks: Pointer, labels: Pointer, length: int) -> tuple[float, int]:
-    """The probability of having ended, as a mantissa and an exponent."""
+    """Returns the probability of having ended, as a mantissa and an exponent."""
     blank, label = slot_of(length), slot_of(max(length - 1, 0))
     blank_exponent = as_integers(blanks)[blank + LANES] + 0
     label_exponent = as_integers(labels)[label + LANES] if length > 0 else ZERO

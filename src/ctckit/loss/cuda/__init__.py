@@ -110,7 +110,7 @@ class Launcher:
         job |= self.steps.scratch(self.scratch | self.saved | parts)
 
         def alpha(index: Int) -> Int:
-            """Where a window starts from; null for the first."""
+            """Returns where a window starts from; null for the first."""
             return (index > 0) * (job["alphas"] + (index - 1) * state)
 
         def beta(index: Int) -> Int:

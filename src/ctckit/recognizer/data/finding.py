@@ -39,7 +39,7 @@ def read_lines(
     root: Path | None = None,
     scans_folder: Path | None = None,
 ) -> Lines:
-    """The usable lines of `path`, sorted by name, which must all be of one of `kinds`.
+    """Returns the usable lines of `path`, sorted by name, which must all be of one of `kinds`.
 
     With `split`, only those under a folder of that name. `share` is (i, n), for part i of n, which may be empty.
     `root` is where a list's relative paths begin, and `scans_folder` is where the images of pages are.
@@ -92,7 +92,10 @@ def read_transcript(data: bytes) -> str:
 
 
 def _spoken(transcript: str, kind_name: str) -> str:
-    """TIMIT's transcripts begin with the recording's first and last sample numbers."""
+    """Returns the words of a transcript.
+
+    TIMIT's transcripts begin with the recording's first and last sample numbers.
+    """
     return transcript if kind_name == LineImages.name else re.sub(r"^0 [1-9]\d{3,6} (?=\D)", "", transcript)
 
 
@@ -105,7 +108,7 @@ def _is_xml(path: PurePath) -> bool:
 
 
 def _list_in(folder: Path) -> Path | None:
-    """The list that a toolkit keeps in a data set's folder, unless the inputs have transcripts of their own."""
+    """Returns the list that a toolkit keeps in a data set's folder, unless the inputs have transcripts of their own."""
     if not (listed := next(filter(os.path.isfile, (folder / name for name in manifests.USUAL_NAMES)), None)):
         return None
     for _, _, names in os.walk(folder):
@@ -142,7 +145,7 @@ class _Reader:
         self.takes_all, self.is_manifest = self.has_split, _is_manifest(path)
 
     def found(self) -> Iterator[Task]:
-        """The inputs of a folder or an archive. Transcripts go to the store on the way."""
+        """Yields the inputs of a folder or an archive. Transcripts go to the store on the way."""
         for entry in self._entries():
             name = entry.name.name.lower()
             if name.endswith(".xml"):
@@ -162,7 +165,7 @@ class _Reader:
                     yield Task(self.store.add(str(entry.name), kind), kind, content)
 
     def pages(self, root: Path | None) -> Iterator[Task]:
-        """The transcribed lines of PAGE XML and ALTO files, unless some inputs have transcripts of their own."""
+        """Yields the transcribed lines of PAGE XML and ALTO files, unless some inputs have transcripts of their own."""
         kind = self._kind_of(".png")
         if self.paired_kinds or not (self.xml_names and kind):
             return
@@ -239,7 +242,7 @@ class _Reader:
         return (entry for entry in sources.entries(self.path) if self._is_in_split(entry.name.parts[:-1]))
 
     def listed(self) -> Iterator[Task]:
-        """The inputs of a manifest."""
+        """Yields the inputs of a manifest."""
         rows = manifests.rows(self.path)
         top = list(itertools.islice(rows, 50))
         names_transcripts = all(row.fault or row.text.strip().lower().endswith(TRANSCRIPT_SUFFIXES) for row in top)
@@ -338,7 +341,7 @@ class _Reader:
                 yield number, width, digest
 
     def _pair(self, number: int, name: PurePosixPath, kind_name: str) -> bool:
-        """With a.png.gt.txt or a.gt.txt, which also serves OCRopus's a.bin.png and a.nrm.png."""
+        """Pairs an input with a.png.gt.txt or a.gt.txt, which also serves OCRopus's a.bin.png and a.nrm.png."""
         stem = name.with_suffix("")
         stems = [name, stem, *([stem.with_suffix("")] if stem.suffix in (".bin", ".nrm", ".raw") else [])]
         for key in (_key(f"{stem}{suffix}") for suffix in TRANSCRIPT_SUFFIXES for stem in stems):

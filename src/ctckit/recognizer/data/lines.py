@@ -31,7 +31,7 @@ class Line(NamedTuple):
 
 
 def stored(text: str) -> bytes:
-    """SQLite's text must be Unicode, which file names need not be."""
+    """Encodes a name for the database. SQLite's text must be Unicode, which file names need not be."""
     return text.encode("utf-8", "surrogatepass")
 
 
@@ -43,7 +43,7 @@ class Store:
     """A temporary database. SQLite unlinks its file at once where it can, so not even a kill leaves it behind."""
 
     def __init__(self, copy: Path | None = None) -> None:
-        """A new one, or else a copy to read, whose file may then be unlinked."""
+        """Makes a new store, or else opens a copy to read, whose file may then be unlinked."""
         name = f"{copy.as_uri()}?immutable=1" if copy else ""
         self._connection = sqlite3.connect(name, check_same_thread=False, uri=True)
         self._connection.executescript("SELECT 1 FROM lines LIMIT 1" if copy else _SCHEMA)
@@ -94,7 +94,7 @@ class Lines:
         return map(self.__getitem__, range(len(self)))
 
     def labels(self) -> Iterator[tuple[str, str]]:
-        """Each line's name and text."""
+        """Yields each line's name and text."""
         for number in self.index["id"]:
             name, text = self.store.execute("SELECT name, text FROM lines WHERE id = ?", (int(number),)).fetchone()
             yield restored(name), text

@@ -152,7 +152,7 @@ def _with_distinct_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 
 
 def _objects(path: Path, after: int) -> Iterator[Row]:
-    """An object on each line; or one document that lists them, or maps an id to each, as SpeechBrain's does."""
+    """Reads an object on each line; or one document that lists them, or maps an id to each, as SpeechBrain's does."""
     entries: Iterable[tuple[int, Any]] = ((at, _parsed(line.strip(" ,\r\n"))) for at, line in _filled(path, after))
     top = [entry for _, entry in itertools.islice(_filled(path, after), 2)]
     first = _parsed(top[0].strip(" ,\r\n"))
@@ -176,7 +176,10 @@ def _objects(path: Path, after: int) -> Iterator[Row]:
 
 
 def _kaldi(path: Path) -> Iterator[Row]:
-    """A row for each line of `text`. `segments`, if it is there, gives each utterance's recording, start and end."""
+    """Yields a row for each line of `text`.
+
+    `segments`, if it is there, gives each utterance's recording, start and end.
+    """
 
     def pairs(file: Path) -> Iterator[tuple[int, str, str]]:
         return ((number, (own := line.split(None, 1))[0], "".join(own[1:]).strip()) for number, line in _filled(file))

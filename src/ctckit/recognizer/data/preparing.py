@@ -41,7 +41,7 @@ class PageLines(NamedTuple):
     unit: str
 
     def cuts(self, height: int) -> list[line_normalization.Cut | str]:
-        """A string says why a line cannot be cut out."""
+        """Cuts the lines out. A string says why a line cannot be cut out."""
         image = images.open_page(self.image, self.size)
         outlines, _ = layout.in_pixels(self.outlines, self.size, self.is_in_pixels, image, self.unit)
         faults = [layout.fault_in_image(outline, image.size) for outline in outlines]
@@ -67,12 +67,12 @@ def unpack(packed: bytes, kind: Input) -> np.ndarray:
 
 
 def reason(error: Exception) -> str:
-    """An error's message without the path, which the caller names."""
+    """Returns an error's message without the path, which the caller names."""
     return error.strerror if isinstance(error, OSError) and error.strerror else str(error)
 
 
 def prepared(tasks: Iterable[Task], workers: int) -> Iterator[tuple[int, Features | str]]:
-    """Each task's number, with its features or the reason that it has none. Few files are held at a time."""
+    """Yields each task's number, with its features or the reason that it has none. Few files are held at a time."""
     tasks, count = iter(tasks), 0
     while not workers or count < WITHOUT_WORKERS:
         if (task := next(tasks, None)) is None:
@@ -95,7 +95,7 @@ def prepared(tasks: Iterable[Task], workers: int) -> Iterator[tuple[int, Feature
 def batches_by_size(
     items: Iterable[Item], size_of: Callable[[Item], int], full_size: int, most_items: int | None = None
 ) -> Iterator[list[Item]]:
-    """A batch ends with the item that brings it to `full_size` or to `most_items`."""
+    """Yields the items in batches. A batch ends with the item that brings it to `full_size` or to `most_items`."""
     batch, size = [], 0
     for item in items:
         batch.append(item)

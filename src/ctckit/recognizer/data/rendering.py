@@ -43,7 +43,7 @@ def _sentence(rng: random.Random) -> str:
 
 
 def render(text: str, rng: random.Random) -> Image.Image:
-    """A line as a worn scan might show it: slanted, blurred and grainy."""
+    """Returns a line as a worn scan might show it: slanted, blurred and grainy."""
     size = rng.randint(24, 34)
     canvas = Image.new("L", (int(_font(size).getlength(text)) + size, round(1.35 * size)), rng.randint(215, 255))
     paper = canvas.getpixel((0, 0))
@@ -57,7 +57,7 @@ def render(text: str, rng: random.Random) -> Image.Image:
 
 
 def demo_lines(training: int, unseen: int, kind: LineImages) -> tuple[list[Line], list[Line]]:
-    """Two sets of lines with no text in common."""
+    """Returns two sets of lines with no text in common."""
     rng = random.Random(0)
     texts: dict[str, None] = {}
     while len(texts) < training + unseen:
@@ -67,7 +67,7 @@ def demo_lines(training: int, unseen: int, kind: LineImages) -> tuple[list[Line]
 
 
 def draw_readings(lines: Sequence[Line], readings: Sequence[Hypothesis]) -> Image.Image:
-    """Each line beside what was read from it: green where that is right, red where it is not."""
+    """Draws each line beside what was read from it: green where that is right, red where it is not."""
     margin, pitch, font = 16, lines[0].columns.shape[1] + 12, _font(22)
     left = max(len(line.columns) for line in lines) + 2 * margin
     width = left + int(max(font.getlength(reading.text) for reading in readings)) + margin

@@ -33,7 +33,7 @@ class Entry(NamedTuple):
 
 
 def entries(path: Path) -> Iterator[Entry]:
-    """Every file under `path`, but for hidden ones and the resource forks that macOS adds."""
+    """Yields every file under `path`, but for hidden ones and the resource forks that macOS adds."""
     if not path.exists():
         raise ValueError(f"{path} does not exist")
     try:

@@ -105,7 +105,7 @@ def _agreed(fields: dict[str, Any], names: list[str], role: str, marks: tuple[st
 
 
 def _seconds(name: str, written: str, role: str, marks: tuple[str, str]) -> float:
-    """Also reads a decimal comma, and a time as a clock shows it."""
+    """Reads seconds, also with a decimal comma or as a clock shows them."""
     scale = _COLUMNS[name][1]
     match = _LIKE_THOUSANDS.fullmatch(written)
     if match and match[1] not in marks[scale != 1]:

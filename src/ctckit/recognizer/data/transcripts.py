@@ -31,7 +31,10 @@ class Text(NamedTuple):
 
 
 def read(given: str) -> Text:
-    """A file's name, or the words themselves. What looks like a name is one, so that a mistyped one is not aligned."""
+    """Takes a file's name, or the words themselves.
+
+    What looks like a name is one, so that a mistyped one is not aligned.
+    """
     content = given
     if os.path.exists(given):
         parts, size = [], 0
@@ -53,6 +56,6 @@ def read(given: str) -> Text:
 
 
 def units(text: str) -> tuple[list[str], list[bool]]:
-    """Its words, but single letters in scripts without spaces; and whether each is joined to the one before."""
+    """Returns its words, but single letters in scripts without spaces; and whether each is joined to the one before."""
     words = [[word] if word.isascii() else _BREAK.split(word) for word in text.split()]
     return [part for word in words for part in word], [at > 0 for word in words for at in range(len(word))]

@@ -25,7 +25,7 @@ _TIFF_SUBFILE_TYPE, _PREVIEW_OR_MASK = 254, 0b101
 
 
 def line_columns(source: Any, height: int) -> np.ndarray:
-    """`(width, height)` uint8, with 0 for paper and 255 for ink. The width is a whole number of frames.
+    """Returns `(width, height)` uint8, with 0 for paper and 255 for ink. The width is a whole number of frames.
 
     The whole picture is scaled, as models of version 1 expect. `source` is a path,
     a file's bytes, a PIL image, or an `(H, W)` or `(H, W, channels)` array in any range.
@@ -49,7 +49,7 @@ def scaled(image: Image.Image, height: int) -> Image.Image:
 
 
 def eight_bits(image: Image.Image) -> Image.Image:
-    """Grey, on a solid ground."""
+    """Returns the image in 8-bit grey, on a solid ground."""
     if image.mode in ("1", "L", "P", "RGB", "CMYK") and not image.has_transparency_data:
         return image.convert("L")
     levels = np.asarray(solid_grey(image))
@@ -57,7 +57,7 @@ def eight_bits(image: Image.Image) -> Image.Image:
 
 
 def with_margins(ink: np.ndarray) -> np.ndarray:
-    """`(width, height)` ink in 0..1 as uint8, with paper at each end and up to a whole number of frames."""
+    """Returns `(width, height)` ink in 0..1 as uint8, with paper at each end and up to a whole number of frames."""
     width, height = ink.shape
     columns = np.zeros((round_up(width + 2 * MARGIN_COLUMNS, FRAME_COLUMNS), height), np.uint8)
     columns[MARGIN_COLUMNS : MARGIN_COLUMNS + width] = np.rint(255 * ink.clip(0, 1))
@@ -82,7 +82,7 @@ def open_line(source: Any) -> Image.Image:
 
 
 def open_page(source: str | os.PathLike[str] | bytes, size: tuple[float, float] | None) -> Image.Image:
-    """A file's only page. It is turned as its EXIF says, unless only the unturned one has `size`."""
+    """Returns a file's only page. It is turned as its EXIF says, unless only the unturned one has `size`."""
     with opened(source) as image:
         _seek_only_page(image)
         _check_size(*image.size, LARGEST_PAGE_PIXELS)
@@ -99,7 +99,7 @@ def open_pages(source: str | os.PathLike[str]) -> Iterator[Image.Image]:
 
 
 def page_frames(image: Any) -> list[int]:
-    """Which of a file's frames are pages. A TIFF may also hold smaller copies of them."""
+    """Returns which of a file's frames are pages. A TIFF may also hold smaller copies of them."""
     if image.format != "TIFF":
         return [0]
     frames: Any = enumerate(ImageSequence.Iterator(image))
@@ -113,7 +113,7 @@ def _seek_only_page(image: Image.Image) -> None:
 
 
 def resolution(image: Image.Image) -> np.ndarray | None:
-    """The dots an inch across and down, if its file states them."""
+    """Returns the dots an inch across and down, if its file states them."""
     dots = np.array(image.info.get("dpi", (0, 0)), float)
     return (
         dots.round(1) if np.isfinite(dots).all() and dots.min() > 1 and dots.max() > _UNKNOWN_DOTS_AN_INCH + 1 else None

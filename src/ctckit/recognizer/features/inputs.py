@@ -33,7 +33,7 @@ class LineImages:
     margin_columns: ClassVar = images.MARGIN_COLUMNS
 
     def cut(self, source: Any) -> Cut:
-        """At the model's height."""
+        """Returns the line at the model's height."""
         if isinstance(source, Cut):
             return source
         image = images.open_line(source)
@@ -115,5 +115,5 @@ Input = LineImages | LogMel | Waveform
 
 
 def trainable_kinds(height: int) -> list[Input]:
-    """What a new model may take. Its direction is settled once its texts are known."""
+    """Returns what a new model may take. Its direction is settled once its texts are known."""
     return [LineImages(height, True), LogMel(height)]

@@ -60,7 +60,7 @@ def cut_line(image: Image.Image, height: int) -> Cut:
 
 
 def cut_lines(page: Image.Image, outlines: Sequence[Outline], height: int) -> list[Cut]:
-    """Along each line's baseline, or else within its polygon."""
+    """Cuts each line out along its baseline, or else within its polygon."""
     found = []
     for outline, (guide, is_doubtful) in zip(outlines, guides(outlines, page.height / 50), strict=True):
         corners, reach = np.concatenate(guide), guide.size[1]
@@ -84,7 +84,7 @@ def cut_lines(page: Image.Image, outlines: Sequence[Outline], height: int) -> li
 
 
 def ink(image: Image.Image) -> np.ndarray:
-    """A cut's `(height, width)`, from 0 for the paper and its grain to 1 for the darkest ink."""
+    """Returns a cut's `(height, width)`, from 0 for the paper and its grain to 1 for the darkest ink."""
     paper, darkest = _quantiles(darkness := ~np.asarray(image), 0.4, 0.997)
     return (darkness.astype(np.float32) - paper) / max(darkest - paper, darkness.max() / 2, 1)
 
@@ -99,7 +99,7 @@ def refuse_page(image: Image.Image) -> None:
 
 
 def _count_rows(image: Image.Image) -> int:
-    """Roughly how many lines of writing there are."""
+    """Returns roughly how many lines of writing there are."""
     small = _dark_on_light(image.reduce(math.ceil(image.height / 1000)))
     darkness = _darkness(np.asarray(small), 15)
     profile = (darkness > _FAINTEST * darkness.max()).sum(1)
@@ -107,12 +107,12 @@ def _count_rows(image: Image.Image) -> int:
 
 
 def _bands(profile: np.ndarray) -> np.ndarray:
-    """For each row, a number that changes at every row with next to no ink."""
+    """Returns for each row, a number that changes at every row with next to no ink."""
     return (profile <= profile.max() / 12).cumsum()
 
 
 def _fit(strip: Image.Image, mask: Image.Image | None, steepest: float) -> _Fit:
-    """At a small size, and again at a larger one if the line turns out to fill little of the strip."""
+    """Measures the line at a small size, and again at a larger one if it turns out to fill little of the strip."""
     factor = max(strip.height // _MEASURED_HEIGHT, 1)
     fit = _fit_reduced(strip, mask, steepest, factor)
     finer = max(int(fit.height / _MEASURED_HEIGHT), factor // 12, 1)
@@ -151,7 +151,7 @@ def _fit_reduced(strip: Image.Image, mask: Image.Image | None, steepest: float, 
 
 
 def _slope(x: np.ndarray, y: np.ndarray, weights: np.ndarray, steepest: float) -> float:
-    """The one along which the ink lies in the fewest rows. A short line shows none."""
+    """Returns the slope along which the ink lies in the fewest rows. A short line shows none."""
 
     def sharpness(slope: float) -> float:
         rows = y - slope * x
@@ -185,7 +185,7 @@ def _cut(image: Image.Image, guide: Frame, fit: _Fit, new_height: int) -> Cut:
 def _straight(
     image: Image.Image, frame: Frame, fill: int | None = None, size: tuple[int, int] | None = None
 ) -> Image.Image:
-    """What lies outside the image is as light as its lightest paper."""
+    """Returns what a frame holds as a straight strip. What lies outside the image is as light as its lightest paper."""
     width, height = size or (max(round(each), 1) for each in frame.size)
     edges = np.linspace(0, width, len(frame.top)).round().astype(int).tolist()
     quads = np.concatenate([frame.top[:-1], frame.bottom[:-1], frame.bottom[1:], frame.top[1:]], 1).tolist()
@@ -196,7 +196,10 @@ def _straight(
 
 
 def _dark_on_light(image: Image.Image) -> Image.Image:
-    """Ink is the rarer shade, in the picture and along its border. Where those disagree, it is the thinner one."""
+    """Returns the image with dark ink on light paper.
+
+    Ink is the rarer shade, in the picture and along its border. Where those disagree, it is the thinner one.
+    """
     levels = np.asarray(image)
     border = np.concatenate([levels[:, [0, -1]].ravel(), levels[[0, -1]].ravel()])
     darkest, usual, lightest = _quantiles(levels[::2, ::2], 0.002, 0.5, 0.998)
@@ -215,7 +218,7 @@ def _quantiles(levels: np.ndarray, *shares: float) -> list[int]:
 
 
 def _darkness(levels: np.ndarray, window: int = 0) -> np.ndarray:
-    """How much darker each pixel is than the paper, which is what remains when all thin dark marks are closed."""
+    """Returns how much darker each pixel is than the paper, which is what remains when all thin dark marks are closed."""
     reach = (window or max(len(levels) * 2 // 5, 9)) // 2
     paper = np.pad(levels, 2 * reach, "edge")
     for pick in (np.maximum, np.minimum):

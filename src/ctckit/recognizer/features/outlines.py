@@ -45,7 +45,7 @@ class Frame(NamedTuple):
         return float(np.hypot(*steps.T).sum()), float(np.hypot(*(self.top - self.bottom).T).mean())
 
     def points(self, along: np.ndarray, down: np.ndarray | float) -> np.ndarray:
-        """Both are shares, from 0 to 1 inside the band."""
+        """Returns the points so far along and down the band. Both are shares, from 0 to 1 inside the band."""
         place = along * (len(self.top) - 1)
         first = place.astype(int).clip(0, len(self.top) - 2)
         top, bottom = (edge[first] + (place - first)[:, None] * (edge[first + 1] - edge[first]) for edge in self)
@@ -75,7 +75,9 @@ class _Drawn(NamedTuple):
 
 
 def guides(outlines: Sequence[Outline], usual_height: float) -> list[Guide]:
-    """Writing is upright, or as its `turn` says, from whichever end and at whatever height its baseline was drawn.
+    """Returns a band for each line.
+
+    Writing is upright, or as its `turn` says, from whichever end and at whatever height its baseline was drawn.
 
     But a line is upside down where its baseline departs from the page's custom in both its end and its height.
     """
@@ -116,7 +118,7 @@ def _how_drawn(outline: Outline, usual_height: float) -> _Drawn:
 
 
 def _boxed(outline: Outline, usual_height: float) -> Guide:
-    """The box around a polygon. A tall one is taken to run downwards, as Chinese does."""
+    """Returns the box around a polygon. A tall one is taken to run downwards, as Chinese does."""
     turn = math.remainder(outline.turn, 360)
     turn = turn if abs(turn) > _LEAST_TURN else 0
     width, height = np.ptp(outline.polygon, axis=0)

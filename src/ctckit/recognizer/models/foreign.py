@@ -80,7 +80,7 @@ class Paddle:
         self.input: Input = ColourLines(height, False, direction, max(round(self._width / frames), 1))
 
     def batches(self, rows: Sequence[np.ndarray]) -> Iterator[tuple[list[int], Tensor, Tensor]]:
-        """One at a time: these models' results change when they are padded."""
+        """Scores one line at a time, since these models' results change when they are padded."""
         assert isinstance(self.input, ColourLines)
         for index, columns in enumerate(rows):
             frame_columns = self.input.frame_columns
@@ -110,7 +110,7 @@ class Paddle:
 
 
 def _dictionaries(metadata: dict[str, str], path: Path) -> Iterator[list[str]]:
-    """The one inside the model or named like it; failing those, any that lie beside it."""
+    """Yields the dictionary inside the model or named like it; failing those, any that lie beside it."""
     own = path.with_suffix(".txt")
     if "character" in metadata and not own.exists():
         yield metadata["character"].removesuffix("\n").split("\n")

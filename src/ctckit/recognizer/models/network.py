@@ -76,7 +76,7 @@ def _block(inputs: int, outputs: int, stride: tuple[int, int]) -> list[torch.nn.
 
 
 def stack_lines(lines: Sequence[np.ndarray], device: torch.device, least_width: int = 0) -> tuple[Tensor, Tensor]:
-    """The network's two arguments, from lines' columns. The frame counts stay on the host."""
+    """Returns the network's two arguments, from lines' columns. The frame counts stay on the host."""
     widths = [len(line) for line in lines]
     batch = np.zeros((len(lines), round_up(max(*widths, least_width), WIDTH_STEP), lines[0].shape[1]), np.uint8)
     for row, line in zip(batch, lines, strict=True):

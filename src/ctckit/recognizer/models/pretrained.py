@@ -30,7 +30,7 @@ _GPU_BYTES_A_SECOND = 40 << 20  # twice what wav2vec 2.0's first convolutions ta
 
 
 def is_hugging_face_model(model: str) -> bool:
-    """A folder with a `config.json`, or `owner/name` where that is no path here."""
+    """Says whether it is a folder with a `config.json`, or `owner/name` where that is no path here."""
     if Path(model).exists():
         return Path(model, "config.json").is_file()
     return is_hub_name(model)
@@ -38,7 +38,10 @@ def is_hugging_face_model(model: str) -> bool:
 
 @contextlib.contextmanager
 def _quiet(logging: Any) -> Iterator[None]:
-    """transformers would list the weights that only pre-training uses, and draw progress bars into log files."""
+    """Silences transformers.
+
+    transformers would list the weights that only pre-training uses, and draw progress bars into log files.
+    """
     verbosity, hides_bars = logging.get_verbosity(), logging.is_progress_bar_enabled() and not sys.stderr.isatty()
     logging.set_verbosity_error()
     if hides_bars:

@@ -31,12 +31,12 @@ class Description(NamedTuple):
 
 
 def holds_model(folder: Path) -> bool:
-    """Of ours or of another tool's, whose weights may have the same name."""
+    """Says whether a folder holds a model of ours or of another tool's, whose weights may have the same name."""
     return (folder / DESCRIPTION).exists() or (folder / WEIGHTS).exists()
 
 
 def describe_input(kind: LineImages | LogMel) -> dict[str, Any]:
-    """In the oldest version that can hold it."""
+    """Describes the input in the oldest version that can hold it."""
     if isinstance(kind, LineImages) and kind.is_framed:
         return {"version": 3, "input": kind.name, "direction": kind.direction}
     return {"version": 2 if isinstance(kind, LogMel) else 1, "input": kind.name}
@@ -72,7 +72,7 @@ def serialized(tensors: dict[str, Tensor], metadata: dict[str, str] | None = Non
 
 
 def save(folder: Path, model: Model) -> None:
-    """Whenever this is cut short, the folder opens as the old model or as the new one.
+    """Saves a model. Whenever this is cut short, the folder opens as the old model or as the new one.
 
     Two files cannot be replaced at once. So a new description first waits under a name that is made from its weights,
     and counts from the moment that those are in place.

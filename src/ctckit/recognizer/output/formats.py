@@ -53,7 +53,7 @@ def ctm(transcript: Transcript) -> str:
 
 
 def textgrid(transcript: Transcript) -> str:
-    """One tier of words. Praat has no empty intervals, so a word with no frames joins its neighbour."""
+    """Writes one tier of words. Praat has no empty intervals, so a word with no frames joins its neighbour."""
     intervals: list[tuple[float, float, str]] = []
     reached, waiting = 0.0, ""
     for word in transcript.words:

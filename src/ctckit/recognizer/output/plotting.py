@@ -31,7 +31,7 @@ _PAGE_DOTS = 1600, 6000  # the least and the most for its longer side
 
 
 def draw_recording(clip: audio.Clip, words: Sequence[TimedWord], path: Path) -> None:
-    """In rows, as far as they reach."""
+    """Draws the words over the spectrogram, in rows, as far as those reach."""
     with audio.opened(clip, audio.MEL_RATE) as (_, blocks):
         size = ROW_SECONDS * MOST_ROWS * audio.MEL_RATE
         samples = next(audio.windows(blocks, size, size)).samples
@@ -68,7 +68,7 @@ def draw_line(source: Path, kind: Input, words: Sequence[Word], path: Path) -> N
 
 
 def draw_page(scan: Image.Image, read: ReadPage, path: Path) -> None:
-    """The scan with each word's box, and beside it a blank page with the words in the same places.
+    """Draws the scan with each word's box, and beside it a blank page with the words in the same places.
 
     It is drawn so large that the usual line can be read, however dense the print is.
     """

@@ -84,7 +84,7 @@ def _old_words(line: Element) -> list[list[Element]]:
 
 
 def _split(string: Element, texts: list[str]) -> Iterator[Element]:
-    """Each word keeps the style and the tags, and the first the id."""
+    """Yields a String for each word. Each word keeps the style and the tags, and the first the id."""
     for number, text in enumerate(texts):
         own = copy.copy(string)
         del own[:]
@@ -100,7 +100,10 @@ def _compared(word: list[Element]) -> str:
 
 
 def _hand_down_corrected(line: Element) -> None:
-    """CS says that a person corrected all within an element. It moves inwards, until only old words have it."""
+    """Takes the mark CS off a line that changes.
+
+    CS says that a person corrected all within an element. It moves inwards, until only old words have it.
+    """
     for element in [*reversed([*line.iterancestors()]), line]:
         if element.get("CS") in ("true", "1"):
             del element.attrib["CS"]
@@ -157,7 +160,10 @@ class _Filling:
                 add(string, "Glyph", CONTENT=letter.text, GC=as_confidence(letter.confidence), **place)
 
     def _keep_readings(self, element: Element, old_strings: list[Element], earlier: str) -> None:
-        """The line's earlier text, and the other readings of words that are gone, stand with its first word."""
+        """Keeps what the new words displace.
+
+        The line's earlier text, and the other readings of words that are gone, stand with its first word.
+        """
         first = element.find("{*}String")
         readings = [add(first, "ALTERNATIVE", earlier, PURPOSE=_EARLIER)] if earlier else []
         for string in old_strings:

@@ -44,7 +44,10 @@ def corners(box: Box) -> np.ndarray:
 
 
 def words(tokens: Sequence[Token], frames: int, kind: LineImages, cut: Cut, size: tuple[int, int]) -> list[Boxed]:
-    """In reading order. A model marks a character at one place; its box reaches halfway to its neighbours' marks."""
+    """Returns a line's words with their boxes, in reading order.
+
+    A model marks a character at one place; its box reaches halfway to its neighbours' marks.
+    """
     letters = [
         (letter, token, (at + 0.5) / len(token.text)) for token in tokens for at, letter in enumerate(token.text)
     ]

@@ -15,7 +15,7 @@ _CAPABILITIES = "ocr_page ocr_carea ocr_par ocr_line ocrx_word ocrp_dir ocrp_wco
 
 
 def document(read: ReadPage, image: str) -> Element:
-    """`image` is the path by which a viewer finds the scan."""
+    """Returns the page's document. `image` is the path by which a viewer finds the scan."""
     root = markup.new_root(_NAMESPACE, "html")
     add(head := add(root, "head"), "title", read.page.image_name)
     add(head, "meta", content="text/html; charset=utf-8", **{"http-equiv": "Content-Type"})
@@ -46,7 +46,10 @@ def _listed(*boxes: Box) -> str:
 
 
 def _line_title(line: ReadLine) -> str:
-    """A baseline is its slope and its height from the box's lower left corner. Turned writing has an angle instead."""
+    """Returns a line's properties.
+
+    A baseline is its slope and its height from the box's lower left corner. Turned writing has an angle instead.
+    """
     left, _, _, bottom = box = box_of(line.polygon)
     (x, y), (end_x, end_y) = line.frame.points(np.array([0.0, 1.0]), BASELINE_DEPTH)
     quarters = round(math.atan2(y - end_y, end_x - x) / (math.pi / 2)) % 4

@@ -167,7 +167,10 @@ class _Dialect(NamedTuple):
 
 
 def _regions(page: Element, listed: list[str], dialect: _Dialect) -> list[Region]:
-    """Whatever holds lines, or should, is a region. Those that are not `listed` come last, in the file's order."""
+    """Returns the regions in reading order.
+
+    Whatever holds lines, or should, is a region. Those that are not `listed` come last, in the file's order.
+    """
     holders: dict[Element, list[Element]] = {}
     for element in page.iter("{*}TextLine", *dialect.region_tags):
         if name_of(element) == "TextLine":
@@ -245,6 +248,6 @@ def _from_alto(root: Element, page: Element) -> Page:
 
 
 def alto_version(root: Element) -> int:
-    """The first version's namespace, where it has one, holds no number."""
+    """Returns the major version. The first version's namespace, where it has one, holds no number."""
     found = re.search(r"ns-v(\d)", root.tag)
     return int(found[1]) if found else 1

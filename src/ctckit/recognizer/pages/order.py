@@ -18,7 +18,7 @@ class Cell(NamedTuple):
 
 
 def index(element: Element) -> int:
-    """Its own, or the one that Transkribus keeps among its custom marks."""
+    """Returns an element's own index, or the one that Transkribus keeps among its custom marks."""
     custom = re.search(r"readingOrder *\{index: *(\d+)", element.get("custom", ""))
     written = element.get("index", custom[1] if custom else "")
     return int(written) if written.isdecimal() else 0
@@ -34,7 +34,7 @@ def of_page_xml(page: Element) -> list[str]:
 
 
 def of_alto(root: Element) -> list[str]:
-    """Its ReadingOrder if it has one, and otherwise the chains that IDNEXT makes, each where its first block stands."""
+    """Returns the ids in the ReadingOrder, or else in the chains of IDNEXT, each where its first block stands."""
     references = root.iterfind("{*}ReadingOrder/*[1]//{*}ElementRef")
     if listed := [name for each in references for name in each.get("REF", "").split()]:
         return listed
@@ -78,7 +78,7 @@ def row_by_row(
 
 
 def _stated_places(cells: list[Element]) -> list[tuple[int, int]]:
-    """As PAGE's roles or Transkribus's cells give them, if every cell has one."""
+    """Returns each cell's row and column as PAGE's roles or Transkribus's cells give them, if every cell has one."""
     places = []
     for cell in cells:
         role = cell.find("{*}Roles/{*}TableCellRole")

@@ -147,7 +147,10 @@ def _update_regions(changed: list[Element], lines: list[Element]) -> None:
 
 
 def _with_moved_tags(custom: str, earlier: str, text: str) -> str:
-    """A tag on letters moves with their words, and goes if one of those has changed."""
+    """Returns the custom marks for a new text.
+
+    A tag on letters moves with their words, and goes if one of those has changed.
+    """
     old, new = (list(re.finditer(r"\S+", each)) for each in (earlier, text))
     kept = markup.unchanged([word[0] for word in old], [word[0] for word in new])
     shifts = {before: new[after].start() - old[before].start() for after, before in kept.items()}

@@ -37,7 +37,7 @@ _EXIF_TURNS = {1: "1 0 0 1 0 0", 3: "-1 0 0 -1 1 1", 6: "0 -1 1 0 0 1", 8: "0 1 
 
 @contextlib.contextmanager
 def searchable(source: Path) -> Iterator["SearchablePdf"]:
-    """A PDF keeps its own pages, and any other file gets new ones."""
+    """Opens a document to add pages' text to. A PDF keeps its own pages, and any other file gets new ones."""
     try:
         with pikepdf.open(source) if is_pdf(source) else pikepdf.new() as document:
             yield SearchablePdf(document)
@@ -129,7 +129,10 @@ class SearchablePdf:
         return f"/Font {size:.2f} Tf {stretch:.2f} Tz {matrix} Tm <{codes}> Tj"
 
     def _add_text(self, page: pikepdf.Page, runs: list[str]) -> None:
-        """It goes before the page's own content, which can then neither move it nor be changed by it."""
+        """Adds a layer of text to a page.
+
+        It goes before the page's own content, which can then neither move it nor be changed by it.
+        """
         content = "\n".join(["BT 3 Tr", *runs, "ET"]).encode()
         resources = {"/Font": {"/Font": self._font}}
         layer = self._document.make_stream(

@@ -53,7 +53,7 @@ class ReadRegion(NamedTuple):
 
     @property
     def turn(self) -> float | None:
-        """The degrees by which its writing is turned anticlockwise, from -180 to 180, if it is."""
+        """Returns the degrees by which its writing is turned anticlockwise, from -180 to 180, if it is."""
         degrees = self.lines[0].outline.turn if self.lines else 0
         return 180 - (180 - degrees) % 360 or None
 

@@ -29,7 +29,10 @@ def require() -> str:
 
 
 def find_lines(scan: Scan, name: str, direction: str | None, are_upside_down: Callable[[list[Outline]], bool]) -> Page:
-    """The outlines are in the scan's own pixels. Only the model can tell which way up their writing is."""
+    """Returns the page with its lines.
+
+    The outlines are in the scan's own pixels. Only the model can tell which way up their writing is.
+    """
     turn, page = 0, _lines(scan, name, 0, direction)
     across, down = _extents(page)
     if down >= across:

@@ -59,19 +59,22 @@ def distort_sound(ink: Tensor, frames: Tensor, generator: torch.Generator, share
 
 
 def _uniform(generator: torch.Generator, lines: int, share: slice) -> Callable[..., Tensor]:
-    """A function that draws `(count, lines of the share, *shape)` from -1..1."""
+    """Returns a function that draws `(count, lines of the share, *shape)` from -1..1."""
     return lambda count, *shape: 2 * torch.rand(count, lines, *shape, generator=generator)[:, share] - 1
 
 
 def _draw_stretch(frames: Tensor, most: float, generator: torch.Generator) -> tuple[float, Tensor, int]:
-    """A factor, the new lengths and the new width. One serves the batch, of like widths: that leaves little padding."""
+    """Returns a factor, the new lengths and the new width.
+
+    One serves the batch, of like widths: that leaves little padding.
+    """
     stretch = math.exp(most * (2 * torch.rand((), generator=generator).item() - 1))
     frames = torch.ceil(frames * stretch).long()
     return stretch, frames, round_up(int(frames.max()) * FRAME_COLUMNS, WIDTH_STEP)
 
 
 def _sampled(ink: Tensor, across: Tensor, down: Tensor, new_width: int) -> Tensor:
-    """Through a mesh of source columns, and of source rows counted from the middle, which is interpolated."""
+    """Samples through an interpolated mesh of source columns, and of source rows counted from the middle."""
     _, width, height = ink.shape
     coarse = torch.stack([2 * down / (height - 1), 2 * across / (width - 1) - 1], 1).to(ink.device)
     grid = functional.interpolate(coarse, (new_width, height), mode="bilinear", align_corners=True)

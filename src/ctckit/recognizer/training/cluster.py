@@ -25,14 +25,14 @@ class Cluster:
         return self.rank == 0
 
     def gather(self, value: Any) -> list[Any]:
-        """Every process's value, in order."""
+        """Returns every process's value, in order."""
         values = [value] * self.size
         if self.size > 1:
             distributed.all_gather_object(values, value)
         return values
 
     def agree(self, value: Any) -> Any:
-        """The first process's value."""
+        """Returns the first process's value."""
         values = [value]
         if self.size > 1:
             distributed.broadcast_object_list(values)
@@ -99,7 +99,7 @@ class JointBatchNorm(torch.nn.BatchNorm2d):
 
 
 def data_parallel(network: torch.nn.Module) -> torch.nn.Module:
-    """The network under DistributedDataParallel, such that a step equals one process's on the joint batch."""
+    """Wraps the network in DistributedDataParallel, such that a step equals one process's on the joint batch."""
     for module in network.modules():
         if type(module) is torch.nn.BatchNorm2d:
             module.__class__ = JointBatchNorm

@@ -77,7 +77,7 @@ def evaluate(
     listener: Callable[[float], None] = lambda fraction: None,
     nbest: int = 1,
 ) -> Tally:
-    """The tally of every process's `lines`. `loosely` passes over letter case and punctuation.
+    """Returns the tally of every process's `lines`. `loosely` passes over letter case and punctuation.
 
     Of `nbest` readings, the one with the fewest word errors counts.
     """
@@ -97,7 +97,7 @@ def evaluate(
 def scores_and_texts(
     recognizer: Recognizer, lines: Lines, listener: Callable[[float], None]
 ) -> tuple[list[np.ndarray], list[str]]:
-    """All lines' logits, on the host, and their transcripts."""
+    """Returns all lines' logits, on the host, and their transcripts."""
     scores, texts, size = list[np.ndarray](), list[str](), 0
     for batch in batches_by_size(lines, lambda line: line.columns.nbytes, _BYTES_AT_ONCE):
         for indices, logits, frames in recognizer._batches([line.columns for line in batch]):

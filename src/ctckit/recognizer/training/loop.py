@@ -72,7 +72,7 @@ class Progress:
 
 
 def usual_settings(kind: Input, device: torch.device) -> Settings:
-    """Small batches learn more from each line, and on the CPU they cost no more."""
+    """Returns the default settings. Small batches learn more from each line, and on the CPU they cost no more."""
     if _is_framed(kind):
         return Settings(batch_size=4 if device.type == "cpu" else 8, learning_rate=5e-3, weight_decay=0.15, dropout=0.1)
     return Settings()
@@ -83,7 +83,7 @@ def _is_framed(kind: Input) -> bool:
 
 
 def trainable(lines: Lines, skip: Skip) -> Lines:
-    """The lines that are long enough for their text, and not too long to train on."""
+    """Returns the lines that are long enough for their text, and not too long to train on."""
     kept, size = np.zeros(len(lines), bool), "narrow" if isinstance(lines.kind, LineImages) else "short"
     for position, (name, text) in enumerate(lines.labels()):
         frames, needed = lines.index["width"][position] // FRAME_COLUMNS, frames_needed(list(text))
@@ -101,7 +101,7 @@ def trainable(lines: Lines, skip: Skip) -> Lines:
 
 
 def without(lines: Lines, validation: Lines) -> Lines:
-    """The lines that are not also validation lines, by their features, since the two may be named differently."""
+    """Returns the lines that are not also validation lines, by their features, since the two may be named differently."""
     kept = lines.only(~np.isin(lines.index["digest"], validation.index["digest"]))
     if not kept:
         raise ValueError("every line is a validation line, which leaves none to train on")
@@ -109,7 +109,7 @@ def without(lines: Lines, validation: Lines) -> Lines:
 
 
 def held_out(lines: Lines, fraction: float, seed: int) -> Lines:
-    """That share of the lines, and at least one."""
+    """Returns that share of the lines, and at least one."""
     chosen = np.random.default_rng([seed, 2]).permutation(len(lines))[: max(round(fraction * len(lines)), 1)]
     return lines.only(np.sort(chosen))
 
@@ -121,7 +121,7 @@ def new_model(
     sizes: dict[str, Any] | None = None,
     direction: str | None = None,
 ) -> Model:
-    """For those lines' characters: from scratch, or from `base` with the new ones added after its own."""
+    """Makes a model for those lines' characters: from scratch, or from `base` with the new ones after its own."""
     torch.manual_seed(seed)
     known = ["<blank>"] if base is None else base.vocabulary.tokens
     characters = {" "}.union(character for _, text in lines.labels() for character in text)
@@ -171,7 +171,7 @@ class Trainer:
 
     @property
     def fraction(self) -> float:
-        """How far along the run is, by steps or by time, whichever is further. The learning rate follows it."""
+        """Returns how far along the run is, by steps or by time, whichever is further. The learning rate follows it."""
         by_time = self.position.seconds / (60 * (self.settings.minutes or math.inf))
         return min(max(self.position.steps / self.last_step, by_time), 1)
 
@@ -226,7 +226,7 @@ class Trainer:
             self.last_step = epochs * self.steps_an_epoch
 
     def _shuffled(self, epoch: int) -> tuple[np.ndarray, np.ndarray]:
-        """The lines in order of roughly their width, and the order in which to take their batches."""
+        """Returns the lines in order of roughly their width, and the order in which to take their batches."""
         rng = np.random.default_rng([self.settings.seed, 0, epoch])
         widths = self.lines.index["width"] * (1 + 0.1 * rng.random(len(self.lines)))
         return np.argsort(widths, kind="stable"), rng.permutation(self.steps_an_epoch)
@@ -301,7 +301,10 @@ class Trainer:
 
 
 def _digest(*sets: Lines | None) -> str:
-    """Of the texts and widths. The features are left out, as their last bits may differ between machines."""
+    """Returns a digest of the texts and widths.
+
+    The features are left out, as their last bits may differ between machines.
+    """
     digest = hashlib.sha256()
     for lines in filter(None, sets):
         digest.update(lines.index["width"].astype("<i8").tobytes())

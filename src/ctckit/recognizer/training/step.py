@@ -23,7 +23,7 @@ _SCALING = {"loss_scale": "scale", "steps_at_loss_scale": "_growth_tracker"}  # 
 
 
 def half_type(device: torch.device) -> torch.dtype | None:
-    """What mixed precision computes in there, if the device has tensor cores that we use."""
+    """Returns what mixed precision computes in there, if the device has tensor cores that we use."""
     if device.type != "cuda" or torch.version.hip is not None:
         return None
     capability = torch.cuda.get_device_capability(device)
@@ -55,7 +55,7 @@ class TrainingStep:
     def __call__(
         self, ink: Tensor, frames: Tensor, targets: Sequence[Sequence[int]], learning_rate: float, weight: float = 1.0
     ) -> tuple[Tensor, Tensor]:
-        """The loss and the logits, which hold until the next step. `weight` scales a share of a batch."""
+        """Returns the loss and the logits, which hold until the next step. `weight` scales a share of a batch."""
         self._rate.fill_(learning_rate)
         labels = np.full((len(targets), round_up(max(map(len, targets)), _LABELS_STEP)), -1)
         for row, target in zip(labels, targets, strict=True):
@@ -79,7 +79,7 @@ class TrainingStep:
         return results
 
     def moments(self) -> dict[str, Tensor]:
-        """The optimiser's state, by parameter and kind, and the loss scale if there is one."""
+        """Returns the optimiser's state, by parameter and kind, and the loss scale if there is one."""
         scaling = self._scaler.state_dict()
         states = [self._optimizer.state.get(parameter, {}) for parameter in self._parameters]
         return {

@@ -67,7 +67,7 @@ def activate(kind: int, x: Vector) -> Vector:
 
 @inline
 def slope(kind: int, y: Vector) -> Vector:
-    """The derivative, from the activation's output."""
+    """Returns the derivative, from the activation's output."""
     if kind == SIGMOID or kind == CLAMPED_SIGMOID:  # noqa: SIM109 (Numba would build the tuple)
         return y * (1 - y)
     if kind == TANH:

@@ -43,7 +43,7 @@ def starting_cells(layer: Layer, saved: Array, rows: np.ndarray) -> Array:
 
 
 def divide(layer: Layer, sequences: Int, workers: Int, most_slices: int) -> tuple[Int, Int]:
-    """The number of tiles, and of the members of each one's crew."""
+    """Returns the number of tiles, and of the members of each one's crew."""
     threads, recurrent = (
         larger(workers // layer.directions, 1),
         layer.gates * layer.hidden + layer.units * layer.projection,
@@ -86,7 +86,7 @@ def _reals(steps: Steps, layer: Layer, **counts: Int) -> dict[str, Int]:
 
 
 def _workspace(steps: Steps, job: Job, layer: Layer, scratch: Int, rows_of_gates: Int = 0) -> dict[str, Int]:
-    """Each worker's own scratch memory, and for each crew three states and those rows."""
+    """Returns each worker's own scratch memory, and for each crew three states and those rows."""
     scratch = round_up(scratch, 32)
     home = round_up(3 * job["tile_size"] * job["state_stride"] + rows_of_gates * job["gates_stride"], 32)
     homes = where(job["slices"] > 1, layer.directions * job["tiles"], job["workers"])

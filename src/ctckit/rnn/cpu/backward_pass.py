@@ -80,7 +80,7 @@ def _begin_sequence(job: Backward, tile: Tile, slot: int, dc: Pointer) -> None:
 
 @inline
 def _begin_dh(job: Backward, tile: Tile, slot: int, step: int, is_last: bool, dh: Pointer, span: range) -> None:
-    """What comes from outside. Step -1 stands for the initial state."""
+    """Begins dh with what comes from outside. Step -1 stands for the initial state."""
     batch, hidden = job.batch, job.batch.hidden
     offset = (locate(batch, tile, slot, step)[1] * batch.directions + tile.direction) * hidden
     load_state(dh + span.start, len(span), job.d_output, offset + span.start, (step >= 0) * (hidden - span.start))

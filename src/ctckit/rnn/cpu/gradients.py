@@ -60,7 +60,7 @@ def _sequence_of(row_starts: Pointer, used: int, sequence: int) -> int:
 
 @inline
 def _panel_size(job: Gradients) -> int:
-    """Of an operand whose k runs over the rows of dz."""
+    """Returns the size of a panel of an operand whose k runs over the rows of dz."""
     rows = job.batch.row_starts[job.batch.sequences]
     return PANEL * (paired.pairs_in(rows) if job.input_weights.is_paired else rows)
 
@@ -117,7 +117,7 @@ def _split_rows(job: Gradients) -> int:
 
 @inline
 def _weight_gradients(job: Gradients, task: int, scratch: Pointer) -> None:
-    """For a block of one direction's columns: dz^T @ [x, previous h], or that with two dz, or dh^T @ m."""
+    """Computes a block of one direction's columns: dz^T @ [x, previous h], or that with two dz, or dh^T @ m."""
     batch, (split, block) = job.batch, divmod(task, job.batch.directions * job.blocks)
     rows, directions, units, hidden = batch.row_starts[batch.sequences], batch.directions, batch.units, batch.hidden
     span = range(split * _split_rows(job), min((split + 1) * _split_rows(job), rows))
@@ -171,7 +171,7 @@ def _weight_gradients(job: Gradients, task: int, scratch: Pointer) -> None:
 
 @inline
 def _input_gradient(job: Gradients, task: int, scratch: Pointer) -> None:
-    """dz @ W_ih, for a block of rows and some panels."""
+    """Computes dz @ W_ih, for a block of rows and some panels."""
     batch, panels = job.batch, job.input_weights.panels
     block, group = divmod(task, (panels + job.dx_panels - 1) // job.dx_panels)
     top, first, last = block * BLOCK_ROWS, group * job.dx_panels, min((group + 1) * job.dx_panels, panels)

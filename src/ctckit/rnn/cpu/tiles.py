@@ -109,7 +109,7 @@ def sequence_in(tile: Tile, slot: int) -> int:
 
 @inline
 def locate(batch: Batch, tile: Tile, slot: int, step: int) -> tuple[int, int]:
-    """That step's row among those in use, and among the (T * B) frames."""
+    """Returns that step's row among those in use, and among the (T * B) frames."""
     sequence = sequence_in(tile, slot)
     time = batch.lengths[sequence] - 1 - step if tile.backwards else step
     return batch.row_starts[sequence] + time, time * batch.sequences + sequence
@@ -136,13 +136,13 @@ def is_fresh_step(batch: Batch, tile: Tile, slot: int, step: int) -> bool:
 
 @inline
 def frames_onward(batch: Batch, tile: Tile) -> int:
-    """From a step's frame to the next step's."""
+    """Returns the distance from a step's frame to the next step's."""
     return -batch.sequences if tile.backwards else batch.sequences
 
 
 @inline
 def running(batch: Batch, tile: Tile, count: int, step: int) -> int:
-    """How many of a tile's first `count` sequences have that step."""
+    """Returns how many of a tile's first `count` sequences have that step."""
     while count > 0 and batch.lengths[sequence_in(tile, count - 1)] <= step:
         count -= 1
     return count
@@ -183,7 +183,7 @@ class Ordering(NamedTuple):
 
 @Kernel
 def order_sequences(job: Ordering, task: int, worker: int) -> None:
-    """One task, which sorts by counting."""
+    """Sorts the sequences by counting, in one task."""
     clear(job.boards, job.members * BOARD_WORDS)
     clear(job.places, job.steps + 1)
     job.row_starts[0] = 0

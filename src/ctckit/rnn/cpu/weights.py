@@ -45,7 +45,7 @@ class Operand(NamedTuple):
 
 
 def prepare(steps: Steps, job: Job, layer: Layer, kind: str, transposed: bool, uses: Int) -> dict[str, Int]:
-    """The fields of the job's `Operand` named `kind`."""
+    """Returns the fields of the job's `Operand` named `kind`."""
     (height, width), blocks = layer.parameters()[kind], 1 if kind == "projection" else layer.cell.gates
     padded = blocks * round_up(height // blocks, LANES)
     depth, columns = (width, padded) if transposed else (padded, width)
@@ -166,7 +166,10 @@ def _add_paired_product(
 def add_product(
     result: Rows, left: Rows, count: int, weights: Operand, direction: int, first: int, last: int, spare: Pointer
 ) -> None:
-    """result += left @ weights, in `count` rows and whole panels of columns. `spare` has `spare_size` reals."""
+    """Computes result += left @ weights, in `count` rows and whole panels of columns.
+
+    `spare` has `spare_size` reals.
+    """
     first, last = first // PANEL, panels_for(last)
     size, is_packed = weights.panel_size, not is_null(weights.packed)
     at_once = max(last - first, 1) if is_packed else 1

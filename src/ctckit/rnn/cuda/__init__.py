@@ -51,7 +51,7 @@ def saved_bytes(job: Job, layer: Layer) -> Int:
 
 
 def starting_cells(layer: Layer, saved: Array, steps: int, sequences: int) -> Array:
-    """(T, B, H). `saved` is of one direction, viewed as reals."""
+    """Returns the cell state that each step began with, as (T, B, H). `saved` is of one direction, viewed as reals."""
     return saved[: steps * sequences * layer.units].reshape(steps, sequences, layer.units)
 
 
@@ -74,16 +74,16 @@ class _Pass:
         self.gpu.launch(self.steps, program(name, self.layer.cell), self.constants, job, launch)
 
     def by_step(self, address: Int, width: int, direction: int = 0, first_step: int = 0) -> Matrix:
-        """One direction's rows of a (T, B, D, width) buffer; in a batched product, each direction's."""
+        """Returns one direction's rows of a (T, B, D, width) buffer; in a batched product, each direction's."""
         offset = (first_step * self.job["sequences"] * self.layer.directions + direction) * width
         return Matrix(address + offset * self.size, self.layer.directions * width, batch_stride=width)
 
     def by_state(self, address: Int, width: int) -> Matrix:
-        """Each direction's rows of a (D, B, width) buffer."""
+        """Returns each direction's rows of a (D, B, width) buffer."""
         return Matrix(address, width, batch_stride=self.job["sequences"] * width)
 
     def weights(self, kind: str) -> Matrix:
-        """Two directions' are copied end to end, so that one product serves both."""
+        """Returns the weights. Those of two directions are copied end to end, so that one product serves both."""
         (rows, columns), address = self.layer.parameters()[kind], self.job[kind]
         if self.layer.directions == 2 and rows * columns:
             size, apart = rows * columns * self.size, self.job[DIRECTION_PREFIXES[1] + kind] - address
@@ -92,7 +92,7 @@ class _Pass:
         return Matrix(address, columns, batch_stride=rows * columns)
 
     def copy_x_masked(self, destination: Int) -> None:
-        """With zeros for the padding."""
+        """Copies x, with zeros for the padding."""
         row, job = self.layer.width * self.size, self.job
         self._copy(job | {"source": job["x"], "source_step_stride": row * job["sequences"]}, destination, row)
 
@@ -122,7 +122,7 @@ class _Pass:
         self.launch("stepwise", job, Launch(kernel, ceil_div(self.states, _STEP_THREADS), _STEP_THREADS))
 
     def _in_one_launch(self, divided: Division) -> None:
-        """Or in a few, when blocks that poll one another would not all be resident."""
+        """Runs the recurrence in one launch, or in a few when blocks that poll one another would not all be resident."""
         groups = self.layer.directions * ceil_div(self.job["sequences"], divided.sequences)
         polled, cluster = divided.exchange == THROUGH_L2, divided.blocks if divided.exchange == WITHIN_CLUSTER else 1
         parts = {"mailboxes": groups * divided.mailbox_bytes, "streams": self.layer.directions * divided.stream_bytes}
@@ -277,7 +277,7 @@ class Backward(_Pass):
     def _sum_over_rows(
         self, address: Int, dz: Matrix, x: Matrix, gates: int, width: int, rows: Int, add: Int = 0
     ) -> None:
-        """A weight's gradient, `dz.T @ x`."""
+        """Computes a weight's gradient, `dz.T @ x`."""
         result = Matrix(address, width)
         if least := self.tier.transposes and costs.rows_worth_transposing(gates, width):
             many, stride = rows > least - 1, round_up(rows, WARP)

@@ -93,12 +93,12 @@ def cudnn_is_quicker(card: Card, layer: Layer, sequences: int) -> bool:
 
 
 def rows_worth_transposing(gates: int, width: int) -> int:
-    """From how many a weight's gradient gains more than it costs to transpose them first; 0 if it never does."""
+    """Returns from how many rows a weight's gradient gains by transposing them first; 0 if it never does."""
     gain = width * (gates * _TRANSPOSED_GAIN - _TRANSPOSING)
     return int(_LAUNCH / gain) + 1 if gain > 0 else 0
 
 
 def one_step_pays(card: Card, layer: Layer, sequences: int) -> bool:
-    """Whether one_step.cu is done before the host could have called cuBLAS twice."""
+    """Says whether one_step.cu is done before the host could have called cuBLAS twice."""
     weights = layer.directions * layer.gates * (layer.inputs + layer.units)
     return weights * 8 * ceil_div(sequences, 8) / (_PLAIN_MULTIPLIES * card.multiprocessors) < 2 * _CUBLAS_CALL

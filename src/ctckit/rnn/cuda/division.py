@@ -92,7 +92,7 @@ class Division:
 
     @functools.cached_property
     def fragments(self) -> int:
-        """Of the weights, for each thread; a fragment is four registers."""
+        """Counts the fragments of the weights for each thread. A fragment is four registers."""
         return self._fragments(self._row_warps)
 
     @property
@@ -113,12 +113,12 @@ class Division:
 
     @property
     def stream_bytes(self) -> int:
-        """For each direction."""
+        """Counts the bytes that are streamed for each direction."""
         return self.blocks * self.streamed_fragments * _FRAGMENT_BYTES
 
     @property
     def _crowded(self) -> bool:
-        """Whether the weights leave too few registers for the shares in flight.
+        """Says whether the weights leave too few registers for the shares in flight.
 
         Fewer weights in registers then do better (4.0 µs a step for 4.8, at 1,024 units of float16 on an H200).
         """
@@ -126,7 +126,7 @@ class Division:
 
     @property
     def received_bytes(self) -> int:
-        """By each block, at each step."""
+        """Counts the bytes that each block receives at each step."""
         return self.blocks * self.block_units * self.sequences * self._sent_bytes
 
     @property
@@ -137,14 +137,14 @@ class Division:
 
     @property
     def mailbox_bytes(self) -> int:
-        """For each group."""
+        """Counts the bytes of each group's mailbox."""
         if self.exchange != THROUGH_L2:
             return 0
         return 2 * self.received_bytes * (self.blocks if self.backward else 1)
 
     @functools.cached_property
     def _working_bytes(self) -> int:
-        """Of shared memory, besides weights."""
+        """Counts the bytes of shared memory, besides weights."""
         depth_warps, copies = _WARPS // self._row_warps, 1 if self.exchange == THROUGH_L2 else 2
         operand = self.sequences * 64 * (self._own_chunks * depth_warps | 1)
         share = 4 * self.block_units * self.sequences
@@ -175,7 +175,7 @@ class Division:
         )
 
     def resident_groups(self, gpu: Gpu) -> int:
-        """0 if the division does not fit the card."""
+        """Counts the groups that run at once, which is 0 if the division does not fit the card."""
         if self._working_bytes > self.card.shared_bytes or self.fragments > _MOST_FRAGMENTS:
             return 0
         groups = self.card.multiprocessors // self.blocks
@@ -185,7 +185,7 @@ class Division:
 
 
 def candidates(gpu: Gpu, card: Card, units: int, gates: int, operands: int, backward: bool) -> Iterator[Division]:
-    """Every division that fits the card."""
+    """Yields every division that fits the card."""
     for block_units, sequences in itertools.product((16, 32, 64, 128), (8, 16, 32)):
         blocks = ceil_div(units, block_units)
         if block_units * sequences > _MOST_CELLS * THREADS or block_units >= max(2 * units, 32):

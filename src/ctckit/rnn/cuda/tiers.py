@@ -78,7 +78,7 @@ def _has_tf32(card: Card, layer: Layer) -> bool:
 
 
 def _operand_formats(card: Card, layer: Layer, backward: bool) -> list[int]:
-    """Those that are exact enough, and that the card has."""
+    """Returns the formats that are exact enough, and that the card has."""
     if layer.dtype == "float64" or layer.projection:
         return []
     if layer.dtype == "float16" or (layer.dtype == "bfloat16" and card.capability >= 80):

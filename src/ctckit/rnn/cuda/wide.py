@@ -66,7 +66,7 @@ class WideDivision:
 
     @functools.cached_property
     def stages(self) -> int:
-        """Of each tile. They take the room that the weights leave."""
+        """Counts each tile's stages. They take the room that the weights leave."""
         useful = min(max(self.whole_chunks, self.split_chunks, _FEWEST_STAGES), _MOST_STAGES)
         return max(
             count for count in range(useful + 1) if not count or self._bytes_with(count) <= self.card.shared_bytes
@@ -97,7 +97,7 @@ class WideDivision:
 
     @property
     def resident_groups(self) -> int:
-        """It is 0 if the division does not fit the card."""
+        """Counts the groups that run at once, which is 0 if the division does not fit the card."""
         return self.card.multiprocessors // self.blocks if self.stages >= _FEWEST_STAGES else 0
 
 

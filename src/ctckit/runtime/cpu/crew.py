@@ -72,6 +72,6 @@ def takes_part(crew: Crew) -> bool:
 
 @inline
 def share(crew: Crew, count: int) -> range:
-    """Those of `count` things that belong to the part in hand."""
+    """Returns those of `count` things that belong to the part in hand."""
     part = _count(crew, crew.member, _PART)[0]
     return range(count * part // crew.size, count * (part + 1) // crew.size)

@@ -27,7 +27,7 @@ _TAYLOR = tuple(1 / math.factorial(n) for n in range(14))
 
 @inline
 def _reduced(x: Vector) -> tuple[Vector, Vector, Vector]:
-    """(r, q, k) such that exp(x) = (1 + r * q) * 2^k, for |x| up to 2.9 million."""
+    """Returns (r, q, k) such that exp(x) = (1 + r * q) * 2^k, for |x| up to 2.9 million."""
     # Adding this leaves the nearest integer in the lowest bits.
     rounder = full_like(x, 1.5 * 2.0**52 if is_double(x) else 1.5 * 2.0**23)
     shifted = fma(x, _LOG2_E, rounder)
@@ -42,14 +42,14 @@ def _reduced(x: Vector) -> tuple[Vector, Vector, Vector]:
 
 @inline
 def split_exp(x: Vector) -> tuple[Vector, Vector]:
-    """exp(x) as a mantissa in [0.7, 1.42] and a power of two."""
+    """Returns exp(x) as a mantissa in [0.7, 1.42] and a power of two."""
     rest, quotient, power = _reduced(x)
     return fma(rest, quotient, 1), power
 
 
 @inline
 def clamped_expm1(x: Vector) -> Vector:
-    """exp(x) - 1, accurate near 0, with x held to -60..60. NaN stays NaN."""
+    """Returns exp(x) - 1, accurate near 0, with x held to -60..60. NaN stays NaN."""
     rest, quotient, power = _reduced(minimum(60, maximum(-60, x)))
     scale = times_power_of_two(full_like(x, 1), power)
     return fma(rest * quotient, scale, scale - 1)
@@ -63,7 +63,7 @@ def tanh(x: Vector) -> Vector:
 
 @inline
 def exp_negative(x: Vector) -> Vector:
-    """exp(x) for x <= 0. NaN stays NaN; results too small to multiply without denormals are 0."""
+    """Returns exp(x) for x <= 0. NaN stays NaN; results too small to multiply without denormals are 0."""
     mantissa, power = split_exp(x)
     # The mantissa carries a NaN; adding to the exponent field of 1 keeps it out of the integer sum.
     return where(x < (-650.0 if is_double(x) else -69.0), 0, mantissa * times_power_of_two(full_like(x, 1), power))
@@ -71,7 +71,7 @@ def exp_negative(x: Vector) -> Vector:
 
 @noinline
 def row_maximum(row: Pointer, count: int) -> float:
-    """The greatest value that is not NaN."""
+    """Returns the greatest value that is not NaN."""
     even = odd = splat(row, -math.inf)
     start = 0
     while start + 2 * LANES <= count:
@@ -86,7 +86,7 @@ def row_maximum(row: Pointer, count: int) -> float:
 
 @noinline
 def row_exp_sum(row: Pointer, count: int, shift: float, next_row: Pointer) -> float:
-    """The sum of exp(row - shift). `next_row` is fetched into the cache meanwhile."""
+    """Returns the sum of exp(row - shift). `next_row` is fetched into the cache meanwhile."""
     total = splat(row, 0)
     if 2 * LANES < count < 4 * LANES:  # as an alphabet is; exponentials overlap only where LLVM sees them in a row
         for start in range(0, 4 * LANES, LANES):

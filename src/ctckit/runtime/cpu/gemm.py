@@ -67,7 +67,7 @@ class _BFloat16(ir.Type):
 
 
 def _tile(rows: int, panels: int) -> Callable[..., None]:
-    """An intrinsic that adds `a[rows, depth] @ b[depth, panels * PANEL]` to `c`, with the sums in registers.
+    """Returns an intrinsic that adds `a[rows, depth] @ b[depth, panels * PANEL]` to `c`, with the sums in registers.
 
     At each k it asks for the memory at `ahead + k * pace`.
     """
@@ -153,7 +153,7 @@ def multiply(
     panels: int,
     depth: int,
 ) -> None:
-    """c[rows, panels * PANEL] += a[rows, depth] @ b."""
+    """Computes c[rows, panels * PANEL] += a[rows, depth] @ b."""
     wide, first = _PANELS_FOR_ONE_ROW if rows == 1 else _PANELS_FOR_TWO_ROWS, 0
     while 0 < rows <= 2 and first + wide <= panels:
         for start in range(0, depth, DEPTH):

@@ -8,14 +8,14 @@ _MULTIPLIER = 0x2545F4914F6CDD1D
 
 @inline
 def mixed(digest: int, value: int) -> int:
-    """The digest of a sequence that has gained one more value."""
+    """Returns the digest of a sequence that has gained one more value."""
     product = (digest ^ value) * _MULTIPLIER
     return product ^ ((product >> 29) & 0x7FFFFFFFF)
 
 
 @inline
 def home_slot(digest: int, slots: int) -> int:
-    """Where the search starts, in a table of under 2^31 slots."""
+    """Returns where the search starts, in a table of under 2^31 slots."""
     return ((((digest * _MULTIPLIER) >> 32) & 0xFFFFFFFF) * slots) >> 32
 
 

@@ -48,13 +48,16 @@ _NANOSECONDS_A_TEAM_THREAD, _NANOSECONDS_A_NEW_THREAD = 15_000, 60_000
 
 
 def workers_for(steps: Steps, tasks: Int, nanoseconds: Int) -> Int:
-    """How many threads to give a job of about that duration."""
+    """Returns how many threads to give a job of about that duration."""
     worth = nanoseconds // where(steps.openmp > 0, _NANOSECONDS_A_TEAM_THREAD, _NANOSECONDS_A_NEW_THREAD)
     return larger(smaller(smaller(steps.threads, tasks), worth), 1)
 
 
 def task_elements(steps: Steps, elements: Int) -> Int:
-    """Of a result. Threads that fault on the same huge page each clear one, so a large one has tasks of that size."""
+    """Returns how many elements of a result a task gets.
+
+    Threads that fault on the same huge page each clear one, so a large one has tasks of that size.
+    """
     return smaller(larger(elements // (3 * steps.threads), 1 << 12), 1 << 20)
 
 
@@ -63,7 +66,10 @@ def _hints(job_type: Hint) -> dict[str, Hint]:
 
 
 def _field_names(job_type: Hint, job: Job, outer: str = "") -> list[str]:
-    """In order, with those of nested tuples in their place: as `tuple.field` if the job has that, else as `field`."""
+    """Lists the fields in order.
+
+    A nested tuple's stand in its place, as `tuple.field` if the job has that, else as `field`.
+    """
     names = []
     for field, hint in _hints(job_type).items():
         name = f"{outer}.{field}" if f"{outer}.{field}" in job else field
@@ -121,7 +127,10 @@ class Kernel:
     def run(
         self, job: Mapping[str, int], dtype: str = "float32", tasks: int = 1, workers: int = 1, nanoseconds: int = 0
     ) -> None:
-        """A plan of this launch alone, on NumPy's memory. `workers` is the most that there is scratch memory for."""
+        """Runs a plan of this launch alone, on NumPy's memory.
+
+        `workers` is the most that there is scratch memory for.
+        """
         counts = {"#tasks": tasks, "#workers": workers, "#nanoseconds": nanoseconds}  # no field can have these names
         plan_for(NUMPY, self._alone, dtype).run({**job, **counts})
 

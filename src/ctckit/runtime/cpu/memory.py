@@ -186,7 +186,7 @@ def transpose(
     rows: types.Type,
     columns: types.Type,
 ) -> Intrinsic:
-    """Of a square of LANES. Only so many rows and columns are read: the last row is repeated, and columns are zero."""
+    """Transposes a square of LANES."""
 
     def lower(context: BaseContext, builder: ir.IRBuilder, signature: Signature, values: Values) -> ir.Value:
         def vector_at(start: ir.Value, row: ir.Value, stride: ir.Value) -> ir.Value:
@@ -208,7 +208,7 @@ def transpose(
 
 @intrinsic
 def gather(_: Context, pointer: PointerType, indices: PointerType) -> Intrinsic:
-    """`pointer[indices[lane]]` in each lane."""
+    """Returns `pointer[indices[lane]]` in each lane."""
 
     def lower(context: BaseContext, builder: ir.IRBuilder, signature: Signature, values: Values) -> ir.Value:
         raw = ir.VectorType(context.get_value_type(pointer.stored), LANES)(ir.Undefined)
@@ -222,7 +222,7 @@ def gather(_: Context, pointer: PointerType, indices: PointerType) -> Intrinsic:
 
 @intrinsic
 def splat(_: Context, pointer: PointerType, scalar: types.Type) -> Intrinsic:
-    """`scalar` in every lane of the kind of vector that `pointer` loads."""
+    """Returns `scalar` in every lane of the kind of vector that `pointer` loads."""
     signature = VectorType(pointer.element)(pointer, pointer.element)
     return signature, lambda context, builder, _, values: broadcast(builder, values[1])
 
@@ -238,25 +238,25 @@ def _recast(pointer: PointerType, dtype: str) -> Intrinsic:
 
 @intrinsic
 def as_integers(_: Context, pointer: PointerType) -> Intrinsic:
-    """The same memory as integers of the same width."""
+    """Returns the same memory as integers of the same width."""
     return _recast(pointer, f"int{pointer.stored.bitwidth}")
 
 
 @intrinsic
 def as_words(_: Context, pointer: PointerType) -> Intrinsic:
-    """The same memory as int64."""
+    """Returns the same memory as int64."""
     return _recast(pointer, "int64")
 
 
 @intrinsic
 def as_float32(_: Context, pointer: PointerType) -> Intrinsic:
-    """The same memory as float32."""
+    """Returns the same memory as float32."""
     return _recast(pointer, "float32")
 
 
 @intrinsic
 def as_bfloat16(_: Context, pointer: PointerType) -> Intrinsic:
-    """The same memory as bfloat16."""
+    """Returns the same memory as bfloat16."""
     return _recast(pointer, "bfloat16")
 
 
@@ -300,7 +300,7 @@ def read_count(_: Context, counter: PointerType) -> Intrinsic:
 
 @intrinsic
 def pause(_: Context) -> Intrinsic:
-    """In a loop that waits, leaves the core to its other hardware thread."""
+    """Leaves the core to its other hardware thread, in a loop that waits."""
 
     def lower(context: BaseContext, builder: ir.IRBuilder, signature: Signature, values: Values) -> ir.Value:
         if "+sse2" in target.FEATURES:
@@ -347,5 +347,5 @@ def prefetch(_: Context, pointer: PointerType) -> Intrinsic:
 
 @intrinsic
 def prefetch_for_later(_: Context, pointer: PointerType) -> Intrinsic:
-    """Into the second-level cache."""
+    """Prefetches into the second-level cache."""
     return types.none(pointer), lambda context, builder, _, values: emit_prefetch(builder, values[0], level=2)

@@ -146,7 +146,7 @@ class Products:
     def multiply(
         self, result: Matrix, left: Matrix, room: Int, packed: Int, sizes: tuple[Int, Int, Int], adds: Int = 0
     ) -> None:
-        """`result = left @ packed`, for (rows, columns, depth). `adds` adds to the result."""
+        """Computes `result = left @ packed`, for (rows, columns, depth). `adds` adds to the result."""
         rows, columns, depth = sizes
         job = {"result": result.address, "result_stride": result.row_stride, "left": left.address, "packed": packed}
         job["row_stride"], job["depth_stride"] = left.strides

@@ -42,7 +42,7 @@ def integers_like(vector: VectorType) -> VectorType:
 
 
 def type_suffix(kind: ir.Type) -> str:
-    """How LLVM spells a type in the name of an overloaded intrinsic."""
+    """Returns how LLVM spells a type in the name of an overloaded intrinsic."""
     if isinstance(kind, ir.VectorType):
         return f"v{kind.count}{type_suffix(kind.element)}"
     return kind.intrinsic_name
@@ -143,7 +143,7 @@ def emit_fma(builder: ir.IRBuilder, a: ir.Value, b: ir.Value, c: ir.Value) -> ir
 
 @intrinsic
 def maximum(_: Context, left: types.Type, right: types.Type) -> Intrinsic:
-    """`left if left > right else right`: a NaN on the left is dropped, one on the right is kept."""
+    """Returns `left if left > right else right`: a NaN on the left is dropped, one on the right is kept."""
     return _lanewise(_emit_max, left, right)
 
 
@@ -231,14 +231,14 @@ def shift_down(_: Context, vector: VectorType, above: VectorType) -> Intrinsic:
 
 @intrinsic
 def lane_numbers(_: Context, like: VectorType) -> Intrinsic:
-    """0, 1, 2, ... as integers of the width of `like`'s elements."""
+    """Returns 0, 1, 2, ... as integers of the width of `like`'s elements."""
     result = integers_like(like)
     return result(like), lambda context, *_: context.get_value_type(result)(list(range(LANES)))
 
 
 @intrinsic
 def is_double(_: Context, vector: VectorType) -> Intrinsic:
-    """A constant, so a branch on it costs nothing."""
+    """Says whether it is float64. That is a constant, so a branch on it costs nothing."""
     return types.boolean(vector), lambda *_: ir.IntType(1)(vector.element.bitwidth == 64)
 
 
@@ -253,7 +253,7 @@ def bits_of(_: Context, vector: VectorType) -> Intrinsic:
 
 
 def _float_layout(vector: VectorType) -> tuple[int, int]:
-    """The width of the fraction and the bias of the exponent."""
+    """Returns the width of the fraction and the bias of the exponent."""
     return (52, 1023) if vector.element.bitwidth == 64 else (23, 127)
 
 
@@ -271,7 +271,7 @@ def times_power_of_two(_: Context, vector: VectorType, power: VectorType) -> Int
 
 @intrinsic
 def exponent_of(_: Context, vector: VectorType) -> Intrinsic:
-    """floor(log2(x)) of positive normal numbers."""
+    """Returns floor(log2(x)) of positive normal numbers."""
     result = integers_like(vector)
     fraction_bits, bias = _float_layout(vector)
 

@@ -21,7 +21,10 @@ _create_thread, _wait, _close = _system("CreateThread", 6), _system("WaitForSing
 
 
 def _spawn(worker: int, argument: int, threads: int) -> None:
-    """As GOMP_parallel. Any one call of `worker` can finish the job, so a thread that cannot start is no loss."""
+    """Starts threads as GOMP_parallel does.
+
+    Any one call of `worker` can finish the job, so a thread that cannot start is no loss.
+    """
     words, started = stack_words(_MOST_THREADS), 1  # the argument, and then the other threads' handles
     words[0] = argument
     for _ in range(min(threads, _MOST_THREADS) - 1):

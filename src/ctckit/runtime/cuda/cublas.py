@@ -27,7 +27,7 @@ class Products:
         (self._one,) = struct.unpack("q", struct.pack("d" if dtype == "float64" else "f4x", 1))
 
     def transpose(self, to: Matrix, source: Matrix, rows: Int, columns: Int) -> None:
-        """Of float32 values. The sizes are the source's."""
+        """Transposes float32 values. The sizes are the source's."""
         self._steps.call(
             function_address(self._library, "cublasSgeam"),
             *(self._handle, True, False, rows, columns, block(self._one), source.address, source.row_stride),
@@ -38,7 +38,10 @@ class Products:
     def multiply(
         self, c: Matrix, a: Matrix, b: Matrix, sizes: Sequence[Int], add: Int = 0, wide: bool = False, batch: int = 1
     ) -> None:
-        """`c = a @ b`, for (rows, columns, depth). `add` adds to `c`, and `wide` makes it float32 beside halves."""
+        """Computes `c = a @ b`, for (rows, columns, depth).
+
+        `add` adds to `c`, and `wide` makes it float32 beside halves.
+        """
         (rows, columns, depth), kind, dtype = sizes, _DATA_TYPES[self._dtype], self._dtype
 
         is_long = isinstance(depth, int) and depth >= LEAST_UNBATCHED_DEPTH

@@ -43,13 +43,13 @@ def function_address(library: ctypes.CDLL, name: str) -> int:
 
 
 def _configuration(launch: Launch, stream: Int, attribute: Int) -> list[Int]:
-    """The words of a CUlaunchConfig, with one attribute or none."""
+    """Returns the words of a CUlaunchConfig, with one attribute or none."""
     sizes = launch.blocks + _HIGH, 1 + launch.threads * _HIGH, 1 + _HIGH, launch.shared_bytes
     return [*sizes, stream, attribute, launch.cooperative or launch.cluster > 1]
 
 
 def _attribute(launch: Launch) -> list[int]:
-    """The words of a CUlaunchAttribute."""
+    """Returns the words of a CUlaunchAttribute."""
     return [_COOPERATIVE, 1, *[0] * 7] if launch.cooperative else [_CLUSTER_SIZE, launch.cluster + _HIGH, 1, *[0] * 6]
 
 
@@ -76,12 +76,12 @@ class Gpu:
 
     @functools.cached_property
     def cublas(self) -> ctypes.CDLL:
-        """By the name that the framework was linked against: another version may be loaded too."""
+        """Opens cuBLAS by the name that the framework was linked against, since another version may be loaded too."""
         return open_library(f"libcublas.so.{self._cuda_major}", f"cublas64_{self._cuda_major}.dll")
 
     @contextlib.contextmanager
     def issuing(self, steps: Steps) -> Iterator[None]:
-        """Around a plan's steps: enters the context, and first copies the run's uploads to the device."""
+        """Surrounds a plan's steps. It enters the context, and first copies the run's uploads to the device."""
         # The caller's context may be another GPU's.
         self._step(
             steps, "cuCtxPushCurrent_v2", where(steps.cuda_context > 0, steps.cuda_context, self._context.value or 0)
@@ -137,7 +137,10 @@ class Gpu:
         self._step(steps, "cuStreamSynchronize", steps.stream)
 
     def ensure_context(self) -> int:
-        """This thread's. Autograd's may have none, and get one here, or else torch's next cuBLAS call would warn."""
+        """Makes sure that this thread has a context.
+
+        Autograd's may have none, and get one here, or else torch's next cuBLAS call would warn.
+        """
         self._driver.cuCtxGetCurrent(byref(current := c_void_p()))
         if not current:
             self._call("cuCtxSetCurrent", current := self._context)
@@ -213,7 +216,10 @@ class Gpu:
         return library
 
     def _kernel(self, program: Program, constants: Constants, name: str) -> tuple[c_void_p, c_void_p]:
-        """Its handle for any context, and for the primary one. It may have all shared memory and any cluster."""
+        """Returns the kernel's handle for any context, and for the primary one.
+
+        It may have all shared memory and any cluster.
+        """
         with self._loading, self.current():
             library = self._library(program, constants)
             self._call("cuLibraryGetKernel", byref(kernel := c_void_p()), library, name.encode())
@@ -224,7 +230,7 @@ class Gpu:
         return kernel, function
 
     def _resident_clusters(self, size: int) -> int:
-        """How many clusters of `size` blocks run at once, at one block a multiprocessor; 0 if none can."""
+        """Returns how many clusters of `size` blocks run at once, at one block a multiprocessor; 0 if none can."""
         if self.capability < 90:
             return 0
         launch = Launch("placeholder", size, 256, self.shared_bytes, size)

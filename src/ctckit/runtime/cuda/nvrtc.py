@@ -36,7 +36,7 @@ def _options(program: Program, constants: Constants, capability: int) -> list[st
 
 
 def compile_program(program: Program, constants: Constants, capability: int) -> tuple[bytes, str]:
-    """What the driver loads, and the log, which gives each kernel's registers and spills."""
+    """Returns what the driver loads, and the log, which gives each kernel's registers and spills."""
     names, texts = ([item.encode() for item in items] for items in (program.headers, program.headers.values()))
     source = program.source.encode()
     (handle,) = _checked(nvrtc.nvrtcCreateProgram(source, program.path.name.encode(), len(names), texts, names))

@@ -32,7 +32,7 @@ class Program:
 
     @functools.cached_property
     def headers(self) -> dict[str, str]:
-        """Those that it includes, directly or not."""
+        """Returns the headers that it includes, directly or not."""
         found, waiting = {}, [self._text]
         while waiting:
             for name in re.findall(r'^#include "(.+)"', waiting.pop(), re.M):
@@ -54,7 +54,7 @@ class Program:
 
     @property
     def source(self) -> str:
-        """With the compiler's own check that `fields` is the whole job, and each of them a word."""
+        """Returns the text, with the compiler's own check that `fields` is the whole job and each of them a word."""
         sizes = [f"sizeof(Job) == {8 * len(self.fields)}", *(f"sizeof(Job::{name}) == 8" for name in self.fields)]
         return f"{self._text}static_assert({' && '.join(sizes)});\n"
 
@@ -69,10 +69,10 @@ class Launch(NamedTuple):
 
 
 def row_reading(classes: int) -> tuple[int, int]:
-    """softmax.cuh's GROUP and UNROLL for rows of that length."""
+    """Returns softmax.cuh's GROUP and UNROLL for rows of that length."""
     return (8, 4) if classes <= 32 else (8, 16) if classes <= 128 else (32, 16) if classes <= 512 else (32, 32)
 
 
 def row_constants(dtype: str, reading: tuple[int, int]) -> Constants:
-    """What a program that includes softmax.cuh must define."""
+    """Returns what a program that includes softmax.cuh must define."""
     return ("DTYPE", dtype), ("GROUP", reading[0]), ("UNROLL", reading[1])

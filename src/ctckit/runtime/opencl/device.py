@@ -42,7 +42,7 @@ class Program:
 
     @functools.cached_property
     def parameters(self) -> dict[str, list[tuple[str, str]]]:
-        """For each kernel, (name, "") for each array and ("", name) for each integer, in order."""
+        """Lists for each kernel, in order, (name, "") for each array and ("", name) for each integer."""
         declarations = re.findall(r"KERNEL (\w+)\((.*?)\) \{", self.source, re.S)
         return {name: re.findall(r"ARRAY\((\w+)\)|long (\w+)", text) for name, text in declarations}
 
@@ -59,7 +59,7 @@ def _kernels(context: cl.Context, device: cl.Device, program: Program, constants
 
 
 def score_constants(dtype: str) -> Constants:
-    """What `common.cl` needs in order to read and write one dtype."""
+    """Returns what `common.cl` needs in order to read and write one dtype."""
     if dtype in _FLOATS:
         return ("STORED", _FLOATS[dtype]), ("FLOAT_BITS", dtype.removeprefix("float"))
     name = _INTEGERS[np.dtype(dtype).itemsize]
@@ -95,7 +95,10 @@ class OpenClDevice(Device):
         return self._copy(values, np.int64, "to_integers")
 
     def converted(self, integers: Array, dtype: DTypeLike) -> Array:
-        """Dense int64 values in another dtype. pyopencl's own `astype` cannot write float16 on most devices."""
+        """Converts dense int64 values to another dtype.
+
+        pyopencl's own `astype` cannot write float16 on most devices.
+        """
         result = self.empty(integers.shape, dtype)
         job = {"source": integers, "result": result, "count": integers.size}
         self.launch(
@@ -104,7 +107,7 @@ class OpenClDevice(Device):
         return result
 
     def count_leading(self, mask: Array, unread: int) -> Array:
-        """For each column of a (T, B) array, the index of the first 0 after the `unread` first rows, or else T."""
+        """Finds in each column of a (T, B) array the index of the first 0 after the `unread` first rows, or else T."""
         (steps, columns), strides = mask.shape, self.view(mask).strides
         job = {"mask": mask, "steps": steps, "step_stride": strides[0], "column_stride": strides[1]}
         job |= {"unread": unread, "result": self.empty((columns,), np.int64)}

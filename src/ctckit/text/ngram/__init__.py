@@ -67,7 +67,7 @@ class NgramLM:
         normalize: bool = True,
         prune: Sequence[int] | None = None,
     ) -> "NgramLM":
-        """An interpolated modified Kneser-Ney model of one sentence a line. Empty lines are passed over.
+        """Returns an interpolated modified Kneser-Ney model of one sentence a line. Empty lines are passed over.
 
         Args:
             lines: The text.
@@ -87,7 +87,7 @@ class NgramLM:
 
     @property
     def words(self) -> list[str]:
-        """Every unigram, the sentence marks and `<unk>` among them."""
+        """Returns every unigram, the sentence marks and `<unk>` among them."""
         return tables.spelled(self._tables, np.arange(len(self._tables.word_starts) - 1))
 
     def __contains__(self, word: str) -> bool:
@@ -97,7 +97,7 @@ class NgramLM:
         return f"NgramLM(order {self.order}, {len(self._tables.word_starts) - 1} words)"
 
     def score(self, sentence: str | Iterable[str], bos: bool = True, eos: bool = True, *, chars: bool = False) -> float:
-        """The log10 probability of a sentence, as KenLM gives it.
+        """Returns the log10 probability of a sentence, as KenLM gives it.
 
         `sentence` has white space between its words, or is a list of them. `bos` starts it at `<s>`, and `eos` also
         scores `</s>`. `chars` splits it as `estimate(chars=True)` does.

@@ -61,7 +61,7 @@ def write(file: IO[bytes], words: Sequence[str], orders: Sequence[Order]) -> Non
 
 
 def save(path: Path, words: Sequence[str], orders: Sequence[Order]) -> None:
-    """Gzipped if the name ends in `.gz`."""
+    """Writes the file, gzipped if its name ends in `.gz`."""
     with replacing(path) as file:
         if path.suffix.lower() != ".gz":
             return write(file, words, orders)
@@ -70,7 +70,7 @@ def save(path: Path, words: Sequence[str], orders: Sequence[Order]) -> None:
 
 
 def orders_of(model: Tables) -> list[Order]:
-    """What `write` takes, from the tables."""
+    """Returns what `write` takes, from the tables."""
     starts, orders = model.starts.tolist(), []
     nodes = words = contexts = np.arange(len(model.word_starts) - 1)
     for length in range(1, len(starts)):
@@ -87,7 +87,7 @@ def orders_of(model: Tables) -> list[Order]:
 
 
 def _blocks(file: IO[bytes]) -> Iterator[bytes]:
-    """The file from its start as UTF-8, in blocks that each end with a newline."""
+    """Yields the file from its start as UTF-8, in blocks that each end with a newline."""
     file.seek(0)
     with as_text(file) as text:
         blocks = iter(lambda: text.read(_BLOCK_BYTES).encode("utf-8", "surrogateescape"), b"")
@@ -132,7 +132,7 @@ class _Reader:
         return self.block[start : self.block.index(b"\n", start) + 1]
 
     def line(self) -> str | None:
-        """The next line, trimmed and in lower case; None at the end."""
+        """Returns the next line, trimmed and in lower case; None at the end."""
         if not self.has_text():
             return None
         line = self.peek()
@@ -141,7 +141,7 @@ class _Reader:
         return line.decode(errors="replace").strip().lower()
 
     def header(self) -> list[int]:
-        """The counts. A preamble may quote the marks, so the header is the `\\data\\` that real counts follow."""
+        """Reads the counts. A preamble may quote the marks, so the header is the `\\data\\` that real counts follow."""
         counts: list[int] | None = None
         while (line := self.line()) is not None and self.progress["line"] <= MOST_PREAMBLE_LINES:
             if re.fullmatch(r"(iarpa|qarpa|q?blmti?)(\s+\d+)*", line):

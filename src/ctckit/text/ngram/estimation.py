@@ -46,7 +46,7 @@ def words_of(text: str) -> list[str]:
 def estimate(
     lines: Iterable[str], order: int, chars: bool, normalize: bool, prune: Sequence[int] | None = None
 ) -> tuple[list[str], list[Order]]:
-    """What `arpa.write` takes. `NgramLM.estimate` describes the arguments."""
+    """Returns what `arpa.write` takes. `NgramLM.estimate` describes the arguments."""
     if isinstance(lines, str | bytes | os.PathLike):
         raise TypeError("lines must be a list or a file of sentences, not one string or a path")
     if not isinstance(order, int | np.integer) or not 1 <= order <= HIGHEST_ORDER:
@@ -94,7 +94,7 @@ def _smoothed(sentences: Iterable[list[str]], limits: list[int]) -> tuple[list[s
 
 
 def _numbered(sentences: Iterable[list[str]]) -> tuple[list[str], np.ndarray]:
-    """The words, and all sentences end to end as ids, each between its marks."""
+    """Returns the words, and all sentences end to end as ids, each between its marks."""
     ids, text = {"<unk>": _UNKNOWN, "<s>": _BEGIN, "</s>": _END}, array.array("i")
     for number, sentence in enumerate(sentences, 1):
         sentence = sentence[sentence[:1] == ["<s>"] : -1 if sentence[-1:] == ["</s>"] else None]
@@ -111,7 +111,7 @@ def _numbered(sentences: Iterable[list[str]]) -> tuple[list[str], np.ndarray]:
 
 
 def _count(text: np.ndarray, words: int, order: int) -> list[_Seen]:
-    """The distinct n-grams of each length, as far as the longest sentence allows."""
+    """Returns the distinct n-grams of each length, as far as the longest sentence allows."""
     counts, nothing = np.bincount(text, minlength=words), np.zeros(words, np.int64)
     counts[_BEGIN] = 0  # it is never predicted
     seen = [_Seen(nothing, np.arange(words), nothing, counts, np.arange(words) == _BEGIN)]
@@ -129,7 +129,7 @@ def _count(text: np.ndarray, words: int, order: int) -> list[_Seen]:
 
 
 def _discounts(counts: np.ndarray) -> np.ndarray:
-    """For counts of 0, 1, 2 and more."""
+    """Returns the discounts for counts of 0, 1, 2 and more."""
     seen = np.bincount(np.minimum(counts, 5), minlength=6)[1:5]  # how many n-grams have a count of 1, 2, 3 and 4
     if seen.all():
         times = np.arange(1, 4)

@@ -106,7 +106,7 @@ def _extend_nodes(job: Filling, length: int, count: int) -> bool:
 
 @inline
 def _add_ngrams(job: Filling, count: int) -> int:
-    """A fault or FINE. For an unknown word, `position` goes back to its line."""
+    """Returns a fault or FINE. For an unknown word, `position` goes back to its line."""
     section = job.section
     lines, words, progress = section.group_lines, section.group_words, section.progress[0]
     for index in range(count * section.length):

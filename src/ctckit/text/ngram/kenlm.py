@@ -38,7 +38,7 @@ class _Cursor:
 
 
 def read(content: np.ndarray) -> tuple[Mapped, Marks, int]:
-    """The model, its marks, and a checksum of its header and words."""
+    """Returns the model, its marks, and a checksum of its header and words."""
     cursor, title = _Cursor(content, 0), bytes(content[: len(_TITLE)])
     if title != _TITLE and len(title) == len(_TITLE):
         raise ValueError(f"it is a KenLM binary that is unfinished, or not of format version 5; {_REBUILD}")

@@ -30,7 +30,7 @@ class Binary(NamedTuple):
 
 @inline
 def _integer(content: Pointer, offset: int, size: int) -> int:
-    """From bytes with any alignment. LLVM makes it one load."""
+    """Reads an integer from bytes with any alignment. LLVM makes it one load."""
     value = 0
     for index in range(size):
         value |= int(content[offset + index]) << 8 * index
@@ -55,7 +55,7 @@ def _field(content: Pointer, level: Record, index: int, first_bit: int, bits: in
 
 @inline
 def _in_hash_table(content: Pointer, level: Record, key: int) -> int:
-    """The offset of the entry's probability, or -1."""
+    """Returns the offset of the entry's probability, or -1."""
     slot = np.int64(np.uint64(key) % np.uint64(level.count))
     for _ in range(level.count):
         found = _integer(content, level.start + slot * level.size, 8)
@@ -67,7 +67,7 @@ def _in_hash_table(content: Pointer, level: Record, key: int) -> int:
 
 @inline
 def _in_trie(content: Pointer, level: Record, first: int, end: int, word: int) -> int:
-    """The record with that word, or -1."""
+    """Returns the record with that word, or -1."""
     first, end = min(max(first, 0), level.count), min(end, level.count)
     while first < end:
         middle = (first + end) >> 1
@@ -80,7 +80,7 @@ def _in_trie(content: Pointer, level: Record, first: int, end: int, word: int) -
 
 @inline
 def _weights(content: Pointer, level: Record, index: int) -> tuple[float, float]:
-    """A trie record's probability and back-off."""
+    """Returns a trie record's probability and back-off."""
     if not level.probability_centres:
         probability = _field(content, level, index, level.word_bits, 31)
         return _float(probability), _float(_field(content, level, index, level.word_bits + 31, level.backoff_bits))
@@ -105,13 +105,15 @@ def _first_child(content: Pointer, level: Record, index: int) -> int:
 
 @inline
 def _pop(low: int, high: int, bits: int) -> tuple[int, int, int]:
-    """A state's newest word, and the halves of the rest."""
+    """Returns a state's newest word, and the halves of the rest."""
     return low & (1 << bits) - 1, low >> bits & (1 << 64 - bits) - 1 | high << 64 - bits, high >> bits
 
 
 @noinline
 def _match(model: Binary, word: int, low: int, high: int, shortest: int) -> tuple[int, float, float]:
-    """Of the n-grams that end in `word`: the longest's length and probability, and the back-offs from `shortest` on."""
+    """Returns the length and probability of the longest n-gram that ends in `word`, and the back-offs from `shortest`
+    on.
+    """
     content, is_trie = model.content, model.levels[0].word_bits > 0
     at, key, length = model.levels[0].start + word * model.levels[0].size, word, 1
     probability, backoffs = _float_at(content, at), _float_at(content, at + 4) if shortest <= 1 else 0.0
@@ -136,7 +138,7 @@ def _match(model: Binary, word: int, low: int, high: int, shortest: int) -> tupl
 
 @inline
 def advance(model: Binary, low: int, high: int, word: int) -> tuple[float, int, int]:
-    """log10 P(word | state), and the state after it."""
+    """Returns log10 P(word | state), and the state after it."""
     bits = model.id_bits
     length, score, _ = _match(model, np.int64(word), low, high, model.order)  # one type, so it compiles once
     newest, older_low, older_high = _pop(low, high, bits)

@@ -36,7 +36,7 @@ def _is_gap(byte: int) -> bool:
 
 @noinline
 def _field(block: Pointer, position: int) -> tuple[int, int]:
-    """The bounds of the line's next field, which are equal at its end."""
+    """Returns the bounds of the line's next field, which are equal at its end."""
     while _is_gap(block[position]):
         position += 1
     end = position
@@ -47,7 +47,7 @@ def _field(block: Pointer, position: int) -> tuple[int, int]:
 
 @inline
 def _is_infinity(letters: Pointer, size: int) -> bool:
-    """`inf` or `infinity`, in any case."""
+    """Says whether it is `inf` or `infinity`, in any case."""
     same = 0
     while same < min(size, 8) and letters[same] | 32 == (_INFINITY >> 8 * same) & 0xFF:
         same += 1
@@ -56,7 +56,7 @@ def _is_infinity(letters: Pointer, size: int) -> bool:
 
 @noinline
 def _number(block: Pointer, position: int, end: int) -> float:
-    """NaN for what is not a number."""
+    """Reads a number, and returns NaN for what is none."""
     sign = -1.0 if block[position] == _MINUS else 1.0
     position += (block[position] == _MINUS) | (block[position] == _PLUS)
     if sign < 0 and _is_infinity(block + position, end - position):
@@ -84,7 +84,7 @@ def _number(block: Pointer, position: int, end: int) -> float:
 
 @inline
 def _split_line(section: Section, start: int, end: int, line: Record, words: Pointer) -> int:
-    """From the bounds of its first field: where the line's newline is, or -1 if it is malformed."""
+    """Goes on from the bounds of a line's first field. Returns where its newline is, or -1 if it is malformed."""
     line.probability = _number(section.block, start, end)
     for index in range(section.length):
         start, end = _field(section.block, end)
@@ -99,7 +99,10 @@ def _split_line(section: Section, start: int, end: int, line: Record, words: Poi
 
 @inline
 def split_group(section: Section) -> int:
-    """How many lines it took. It stops early at the block's end, a backslash or a fault, and `position` is there."""
+    """Returns how many lines it took.
+
+    It stops early at the block's end, a backslash or a fault, and `position` is there.
+    """
     progress, count, most = section.progress[0], 0, GROUP_WORDS // section.length
     while count < most and progress.position < section.size:
         start, end = _field(section.block, progress.position)

@@ -42,7 +42,9 @@ def word_digest(letters: Pointer, size: int) -> int:
 
 @inline
 def word_slot(model: Model, letters: Pointer, size: int, slot: int) -> int:
-    """From `slot` on, the one that holds a word, or else the free one where it belongs; -1 if there is neither."""
+    """Returns the slot, from `slot` on, that holds a word, or else the free one where it belongs; -1 if there is
+    neither.
+    """
     for _ in range(model.word_slot_count):
         word = model.word_slots[slot] - 1
         if not 0 <= word < model.words:
@@ -71,13 +73,13 @@ def key_of(context: int, word: int) -> int:
 
 @inline
 def home_node(model: Model, length: int, key: int) -> int:
-    """Where the search for an n-gram of that length starts."""
+    """Returns where the search for an n-gram of that length starts."""
     return model.starts[length - 1] + home_slot(mixed(SEED, key), model.starts[length] - model.starts[length - 1])
 
 
 @inline
 def locate(model: Model, length: int, key: int) -> int:
-    """The node of an n-gram of that length. If it is absent, -2 minus the free node where it belongs, or -1."""
+    """Returns the node of an n-gram of that length. If it is absent, -2 minus the free node where it belongs, or -1."""
     first, slots = model.starts[length - 1], model.starts[length] - model.starts[length - 1]
     keys, slot = model.keys + (first - model.starts[1]), home_node(model, length, key) - first
     for _ in range(slots):
@@ -91,7 +93,7 @@ def locate(model: Model, length: int, key: int) -> int:
 
 @noinline
 def advance(model: Model, state: int, word: int) -> tuple[float, int]:
-    """log10 P(word | state), and the state after it."""
+    """Returns log10 P(word | state), and the state after it."""
     total, found, length = 0.0, False, model.order - 1
     while length > 0 and 0 <= state < model.starts[length]:
         while state < model.starts[length - 1]:
@@ -108,7 +110,7 @@ def advance(model: Model, state: int, word: int) -> tuple[float, int]:
 
 @inline
 def follow(model: Model, low: int, high: int, word: int) -> tuple[float, int, int]:
-    """`advance` for either kind of model, with the state in two halves."""
+    """Does `advance` for either kind of model, with the state in two halves."""
     if is_null(model.content):
         score, node = advance(model, low, word)
         return score, node, node >> 63

@@ -73,7 +73,7 @@ def _integers(values: Any, count: int) -> list[int]:
 
 
 def _fits(model: Tables, marks: Marks) -> bool:
-    """All that the kernels take on trust."""
+    """Checks all that the kernels take on trust."""
     starts, words = model.starts.tolist(), len(model.word_starts) - 1
     return (
         2 <= len(starts) <= HIGHEST_ORDER + 1

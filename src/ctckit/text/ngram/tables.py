@@ -67,7 +67,7 @@ class Mapped:
 
 
 def job_of(model: Tables | Mapped) -> dict[str, int]:
-    """The fields of `query.Model`."""
+    """Returns the fields of `query.Model`."""
     words = len(model.word_starts) - 1
     job = dict.fromkeys([*Tables._fields, "content", "levels"], 0) | addresses_of(model.arrays())
     job |= {"order": model.order, "words": words, "id_bits": words.bit_length()}
@@ -75,7 +75,7 @@ def job_of(model: Tables | Mapped) -> dict[str, int]:
 
 
 def halves(state: int) -> tuple[int, int]:
-    """A state as a kernel holds it: the low word and the high one, both signed."""
+    """Returns a state as a kernel holds it: the low word and the high one, both signed."""
     return (state + 2**63) % 2**64 - 2**63, state >> 64
 
 
@@ -97,7 +97,7 @@ class Marks(NamedTuple):
 
 
 def allocate(counts: list[int]) -> Tables:
-    """Empty tables for that many n-grams of each order, and for an <unk> that may have to be added."""
+    """Returns empty tables for that many n-grams of each order, and for an <unk> that may have to be added."""
     slots = [counts[0] + 1, *[int(count / _FULLNESS) + _SPARE_SLOTS for count in counts[1:]]]
     starts = np.cumsum([0, *slots], dtype=np.int64)
     sizes = starts[-1] - starts[1], starts[-1], starts[-2], starts[-2], 3 * slots[0] // 2 + 1, slots[0] + 1, 0
@@ -105,7 +105,7 @@ def allocate(counts: list[int]) -> Tables:
 
 
 def spare_room(model: Tables, counts: list[int]) -> np.ndarray:
-    """How many n-grams each order can take beyond those counts."""
+    """Returns how many n-grams each order can take beyond those counts."""
     return (_GREATEST_FULLNESS * np.diff(model.starts)).astype(np.int64) - counts
 
 
@@ -116,7 +116,7 @@ def packed(words: list[str]) -> tuple[np.ndarray, np.ndarray]:
 
 
 def look_up(model: Tables | Mapped, words: list[str], state: int, unknown: int) -> tuple[np.ndarray, np.ndarray]:
-    """Each word's id, or -1, and its log10 probability after `state` and the words before it."""
+    """Returns each word's id, or -1, and its log10 probability after `state` and the words before it."""
     from ctckit.text.ngram.query import score_words
 
     arrays = dict(zip(("letters", "letter_starts"), packed(words), strict=True))
@@ -128,6 +128,6 @@ def look_up(model: Tables | Mapped, words: list[str], state: int, unknown: int) 
 
 
 def marks_of(model: Tables | Mapped) -> Marks:
-    """In lower case or, as CMU's toolkit writes them, in upper."""
+    """Finds the marks in lower case or, as CMU's toolkit writes them, in upper."""
     ids = look_up(model, ["<s>", "</s>", "<unk>", "<S>", "</S>", "<UNK>"], -1, 0)[0].reshape(2, 3)
     return Marks(*np.where(ids[0] >= 0, ids[0], ids[1]).tolist())

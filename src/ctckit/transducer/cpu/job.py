@@ -55,6 +55,6 @@ def record(lattice: Lattice, sequence: int, strip: int, step: int) -> Pointer:
 
 @inline
 def node(lattice: Lattice, sequence: int, frame: int, column: int) -> Pointer:
-    """Its lane of its record."""
+    """Returns a node's lane of its record."""
     lane = column & (LANES - 1)
     return record(lattice, sequence, column // LANES, frame + lane) + lane

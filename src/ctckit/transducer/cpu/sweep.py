@@ -85,7 +85,7 @@ def _put(line: Pointer, step: int, value: Value) -> None:
 
 @noinline
 def _clear(line: Pointer, steps: int, step_of_one: int, lane_of_one: int) -> None:
-    """To probability 0, but for a 1 in that lane if the step is not negative."""
+    """Clears to probability 0, but for a 1 in that lane if the step is not negative."""
     for step in range(steps):
         _put(line, step, zero(line))
     if step_of_one >= 0:

@@ -107,13 +107,16 @@ class Stage(NamedTuple):
 
     @property
     def latency(self) -> float:
-        """From its input to its output. A second product is done in advance, unless it takes passes."""
+        """Returns the time from its input to its output.
+
+        A second product is done in advance, unless it takes passes.
+        """
         unhidden = sum(each.nanoseconds for each in self.products[1:] if each.passes > 1)
         return self.products[0].nanoseconds + unhidden + self.other_nanoseconds + _A_BLOCK * self.blocks
 
     @property
     def busy(self) -> float:
-        """For how long a visit keeps it from the next."""
+        """Returns how long a visit keeps it from the next."""
         return sum(product.nanoseconds for product in self.products) + self.other_nanoseconds
 
 

@@ -75,7 +75,7 @@ def _in_dtype_of(given: Tensor, computed_from: Tensor, results: Tensors) -> Tens
 
 
 def layer_on_gates(tensors: Tensors, lengths: np.ndarray, form: Form) -> tuple[plan.Call, Results]:
-    """Inside `gate.directly`, on tensors as the kernels take them. The saved bytes are viewed as reals."""
+    """Runs a layer inside `gate.directly`, on tensors as the kernels take them. The saved bytes are viewed as reals."""
     call, tensors = begin(tensors, Bounds(lengths), form), _dense(tensors)
     results = Results(*_direct_stack(*tensors, (call, addresses_of(tensors))))
     saved = results.saved.view(DTYPES[real_dtype(call.stack.dtype)])
@@ -83,7 +83,10 @@ def layer_on_gates(tensors: Tensors, lengths: np.ndarray, form: Form) -> tuple[p
 
 
 def _as_kernels_take(tensors: Tensors, form: Form) -> Tensors:
-    """The CPU computes halves in float32, but for the products that it can do in bfloat16. c is never a half."""
+    """Casts the tensors to the dtypes that the kernels take.
+
+    The CPU computes halves in float32, but for the products that it can do in bfloat16. c is never a half.
+    """
     x = tensors[0]
     real, device = torch.float64 if x.dtype == torch.float64 else torch.float32, x.device
     dtypes = [x.dtype if x.dtype == real or runs_on_gpu(x) else real] * len(tensors)
@@ -151,7 +154,7 @@ class _Direct(torch.autograd.Function):
 
 
 def _through_operators(call: plan.Call, tensors: Tensors, needs: Sequence[bool], upstream: Tensors) -> Tensors:
-    """For a backward pass that is watched, or is to be differentiated: runs the stack again where torch can see it."""
+    """Runs the stack again where torch can see it, for a backward pass that is watched or is to be differentiated."""
     again = torch.is_grad_enabled()
     with torch.enable_grad():
         # A view for each, since one tensor may be given twice, or be computed from another.

@@ -44,7 +44,7 @@ def addresses_of(tensors: Sequence[Tensor | None]) -> list[int]:
 
 
 def by_input(stack: Stack, needs: Sequence[bool], found: Gradients) -> list[Tensor | None]:
-    """A gradient for each of a stack's tensors that needs one."""
+    """Returns a gradient for each of a stack's tensors that needs one."""
     first, whole = (found.dx, found.d_initial_hidden, found.d_initial_cell), found.d_parameters
     views = zip(stack.gradient_views, needs[3:], strict=False)
     parameters = [whole.as_strided(*view) if needed else None for view, needed in views]
@@ -76,7 +76,7 @@ def _call_backward(
 
 
 def _parsed(cell: Cell, arguments: Sequence[Any], flags: int) -> tuple[Inputs, Bounds, Settings, Sequence[bool]]:
-    """_ARGUMENTS, then so many flags, and then `allow_tf32` and `resets` unless they are the defaults."""
+    """Parses _ARGUMENTS, then so many flags, and then `allow_tf32` and `resets` unless they are the defaults."""
     lengths, gate, candidate, state, output_gate, reverse, *rest = arguments[INPUTS:]
     allow_tf32, resets, *_ = *rest[flags:], None, None
     settings = Settings(Activations(gate, candidate, state, output_gate), reverse, allow_tf32, cell)
@@ -170,7 +170,7 @@ def _setup_second(cell: Cell, ctx: Context, inputs: Sequence[Any], output: Seque
 
 
 def _second_derivative(ctx: Context, *given: Tensor) -> tuple[Tensor | None, ...]:
-    """From the definition, in which the output and the saved bytes are not arguments but follow from the inputs."""
+    """Differentiates the definition, in which the output and the saved bytes follow from the inputs."""
     lengths, resets, d_output, dh, dc, *tensors = ctx.saved_tensors
     inputs, wanted = Inputs(*tensors), Wanted(*ctx.wanted)
     present = {name: tensor for name, tensor in inputs._asdict().items() if tensor is not None}
