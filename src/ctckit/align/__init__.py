@@ -45,7 +45,8 @@ def forced_align(
     options = plan.Options(
         blank, batch_first, bool(wildcard), bool(skip_ends), float(wildcard_penalty), max_target_length
     )
-    if (frontend := frontend_of(scores)) is not None:
+    frontend = frontend_of(scores)
+    if frontend is not None:
         path, totals, *tokens = frontend.forced_align(scores, labelling, options)
         return Alignment(path, totals, Tokens(*tokens))
     path, totals, *tokens = plan.align(NUMPY, scores, labelling, options)

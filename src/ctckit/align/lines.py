@@ -139,7 +139,8 @@ class Search:
         spacing = max(ceil_div(frames, max(CHECKPOINT_BYTES // window.nbytes, 2)), min(frames // 2, 64))
         starts, checkpoints, stride = range(first, end, spacing), [window.copy()], max(_PAIRS_A_CALL // width, 1)
         for start in starts:
-            for frame in range(start, stop := min(start + spacing, end), stride):
+            stop = min(start + spacing, end)
+            for frame in range(start, stop, stride):
                 self._sweep(frame, min(frame + stride, stop), base, highest, -1)
                 listener((frame - first) / frames)
             checkpoints.append(window.copy())

@@ -137,7 +137,8 @@ def _best_path(
 
 def _statistics(scores: np.ndarray, blank: int) -> _Heard:
     tops, best, distances = np.empty(len(scores)), np.empty(len(scores)), list[float]()
-    for first in range(0, len(scores), size := max(_VALUES_AT_ONCE // scores.shape[1], 1)):
+    size = max(_VALUES_AT_ONCE // scores.shape[1], 1)
+    for first in range(0, len(scores), size):
         rows, own = scores[first : first + size], slice(first, first + size)
         tops[own] = top = rows.max(1)
         for frame in np.flatnonzero(~np.isfinite(top))[:1]:

@@ -102,7 +102,8 @@ class Speller:
         for label in map(operator.index, tokenizer(" " * (vocabulary._scheme is pieces.BYTE_LEVEL) + run)):
             if not 0 <= label < len(vocabulary) or label == vocabulary.blank:
                 raise ValueError(f"tokenizer gives {label} for {run!r}, which is the blank or no class at all")
-            if "unk" in (token := vocabulary.tokens[label]).lower() and pieces.is_special(token):
+            token = vocabulary.tokens[label]
+            if "unk" in token.lower() and pieces.is_special(token):
                 labels.append(self.wildcard)
             elif [label] != self.gap and (not pieces.is_special(token) or vocabulary._texts[label] != token):
                 labels.append(label)

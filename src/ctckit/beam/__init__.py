@@ -119,7 +119,8 @@ class BeamDecoder:
         `options` are `BeamDecoder`'s, and overrule what it carries.
         """
         folder = hub.folder_of(model)
-        if folder is None or not (own := hub.options(folder)):
+        own = hub.options(folder)
+        if folder is None or not own:
             raise ValueError(f"{model} carries no language model, which would be in its folder {hub.FOLDER}")
         labels = hub.labels(folder)
         return cls(Vocabulary(labels, blank=labels.index("")), **own | options)

@@ -47,13 +47,15 @@ def shortlists(
     device.zeroed(memory[:_COUNTER_BYTES])
     job = {"scores": scores.address, "frame_stride": scores.strides[0], "sequence_stride": scores.strides[1]}
     job |= {"frames": frames, "sequences": sequences, "classes": classes, "blank": blank, "room": room}
-    job |= {"threshold": word_of(pruning.threshold), "claimed": (start := device.address(memory))}
+    start = device.address(memory)
+    job |= {"threshold": word_of(pruning.threshold), "claimed": start}
     job |= {"summaries": start + _COUNTER_BYTES, "candidates": start + head}
     integers = {"lengths": lengths, "allowed": pruning.allowed}
     uploads = device.place(job, integers)
     plan_for(device, _build, scores.dtype, row_reading(classes)).run(job, uploads)
     copied = device.fetched(memory[:head])
-    if (count := copied[:_COUNTER_BYTES].view(np.int64).item()) > room:
+    count = copied[:_COUNTER_BYTES].view(np.int64).item()
+    if count > room:
         return None
     candidates = device.fetched(memory[head : head + count * CANDIDATE.itemsize])
     return Shortlists(copied[_COUNTER_BYTES:], candidates)

@@ -28,7 +28,8 @@ def is_hub_name(model: str) -> bool:
 
 def folder_of(model: str | os.PathLike[str], **download: Any) -> Path | None:
     """Returns a model's folder. For a name on the Hub, only the language model is fetched; None if it has none."""
-    if not is_hub_name(name := Path(model).as_posix()):
+    name = Path(model).as_posix()
+    if not is_hub_name(name):
         return Path(model)
     with needs_extra("speech", "A model from the Hugging Face Hub"):
         from huggingface_hub import errors, snapshot_download
@@ -48,7 +49,8 @@ def _read(path: Path) -> dict[str, Any]:
     try:
         if path.stat().st_size > _LARGEST_JSON_BYTES:
             raise ValueError(f"it is over the limit of {_LARGEST_JSON_BYTES >> 20} MB")
-        if not isinstance(content := json.loads(decode_text(path.read_bytes())), dict):
+        content = json.loads(decode_text(path.read_bytes()))
+        if not isinstance(content, dict):
             raise ValueError("it is not a JSON object")
     except (ValueError, RecursionError) as error:
         raise ValueError(f"cannot read {path}: {error}") from None
@@ -91,6 +93,7 @@ def as_options(alpha: float, beta: float, unk_score_offset: float, score_boundar
 
 def options(folder: Path | None) -> dict[str, Any]:
     """Returns the decoder's options for a folder, which are empty if it carries no model."""
-    if folder is None or (file := model_file(folder)) is None:
+    file = None if folder is None else model_file(folder)
+    if folder is None or file is None:
         return {}
     return {"lm": file} | as_options(**weights(folder))

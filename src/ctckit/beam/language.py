@@ -177,7 +177,8 @@ class Language:
         """Each word is one symbol, so its spellings all match and its homophones do not."""
 
         def symbols(phrase: str) -> str:
-            if missing := [word for word in phrase.split() if word not in lexicon.numbers]:
+            missing = [word for word in phrase.split() if word not in lexicon.numbers]
+            if missing:
                 raise ValueError(f"the hotword {missing[0]!r} has no spelling in the lexicon")
             return " ".join(chr(FIRST_SYMBOL + lexicon.numbers[word]) for word in phrase.split()) + hotwords.END
 
@@ -227,7 +228,7 @@ class Language:
         return ids.tolist()
 
     def _token_symbols(self, lm: NgramLM, unit: str) -> list[list[int]]:
-        """Writes each token as one symbol of the model if that is a model of pieces or ids, or else as its characters."""
+        """Writes each token as one symbol for a model of pieces or ids, or else as its characters."""
         vocabulary, unknown = self._vocabulary, lm._marks.unknown
         ids = [chr(lm_units.FIRST_ID + index) for index in range(len(vocabulary))]
         whole = self._symbol_ids(lm, ids if unit == "id" else list(vocabulary.tokens))
@@ -253,7 +254,8 @@ class Language:
     def _token_tables(self, symbols: list[list[int]]) -> dict[str, np.ndarray]:
         """A token's symbols go with its first part that has letters."""
         by_token = self._token_parts()
-        if spelled := self.spelled:
+        spelled = self.spelled
+        if spelled:
             gap = self._vocabulary.separator
             by_token = [[(True, "") if own == gap else (False, spelled.letter(own))] for own in self._vocabulary.tokens]
         parts = [part for own in by_token for part in own]

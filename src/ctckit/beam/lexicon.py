@@ -79,7 +79,8 @@ def read_file(path: Path) -> list[str] | dict[str, list[Spelling]]:
     for number, line in enumerate(text_lines(path), 1):
         if number > MOST_LINES:
             raise ValueError(f"{path} is over the limit of {MOST_LINES:,} lines")
-        if fields := line.split():
+        fields = line.split()
+        if fields:
             entries.setdefault(fields[0], []).append(fields[1:] or fields[0])
     is_spelled = any(not isinstance(each, str) for own in entries.values() for each in own)
     return entries if is_spelled else list(entries)
@@ -102,6 +103,7 @@ def read(vocabulary: Vocabulary, lexicon: Lexicon) -> list[str] | Spelled | None
     entries = list(lexicon)
     if not all(isinstance(entry, str) for entry in entries):
         raise TypeError("lexicon must hold only text")
-    if not (words := [word for entry in entries for word in entry.lstrip("\ufeff").split()]):
+    words = [word for entry in entries for word in entry.lstrip("\ufeff").split()]
+    if not words:
         raise ValueError("lexicon has no words; pass None for an open vocabulary")
     return words

@@ -200,7 +200,8 @@ def _allowed_mask(vocabulary: Vocabulary, allowed: Any) -> np.ndarray:
     if isinstance(allowed, str | list | tuple | set | frozenset | range):
         names = {each for each in allowed if isinstance(each, str)}
         names = {vocabulary.separator if name == " " and vocabulary.separator else name for name in names}
-        if missing := names - set(vocabulary.tokens):
+        missing = names - set(vocabulary.tokens)
+        if missing:
             raise ValueError(f"allowed holds {min(missing)!r}, which is not a token")
         named = [index for index, token in enumerate(vocabulary.tokens) if token in names]
         allowed = [each for each in allowed if not isinstance(each, str)] + named

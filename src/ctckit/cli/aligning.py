@@ -144,7 +144,8 @@ def segment(
     lines = transcripts.read(text).lines
     names = [clips / f"{file.stem}-{number:05}.wav" for number in range(1, len(lines) + 1)] if clips else []
     if clips:
-        if nearest := unwritable(clips):
+        nearest = unwritable(clips)
+        if nearest:
             raise ValueError(f"cannot write to {clips}: {nearest} is not a writable folder")
         clips.mkdir(parents=True, exist_ok=True)
     for name in names:

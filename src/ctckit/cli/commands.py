@@ -120,7 +120,8 @@ def info(
     if warm:
         from ctckit.cli import precompile
 
-        if (folder := cache.folder()) is None or unwritable(folder):
+        folder = cache.folder()
+        if folder is None or unwritable(folder):
             raise ValueError("the cache has no writable folder to fill; set CTCKIT_CACHE")
         for part in precompile.warm():
             print(f"Compiling {part}", file=sys.stderr)

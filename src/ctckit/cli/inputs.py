@@ -36,7 +36,8 @@ class Finder(NamedTuple):
         folders = [Path(place(path)) for path in paths if path.is_dir()]
         found = []
         for path in paths:
-            if files := self._in_folder(path) if path.is_dir() else None:
+            files = self._in_folder(path) if path.is_dir() else None
+            if files:
                 within = _below_the_shared_top(path, folders)
                 found += [Source(file, within / file.relative_to(path).with_suffix("")) for file in files]
             else:  # an empty folder stays, and is reported in its turn
@@ -46,10 +47,12 @@ class Finder(NamedTuple):
     def _in_folder(self, folder: Path) -> list[Path]:
         """Returns its PAGE XML and ALTO files, or else all that the model reads."""
         files = sorted(folder / entry.name for entry in sources.entries(folder))
-        if self.out_dir and Path(place(folder)) in (results := Path(place(self.out_dir))).parents:
+        results = Path(place(self.out_dir or folder))
+        if Path(place(folder)) in results.parents:  # earlier results within the folder are no input
             files = [file for file in files if results not in Path(place(file)).parents]
         is_speech = not isinstance(self.kind, LineImages)
-        if not (is_speech or self.finds_lines) and (described := self._described(files)):
+        described = [] if is_speech or self.finds_lines else self._described(files)
+        if described:
             return described
         suffixes = (*self.kind.suffixes, *[".pdf"] * self.finds_lines)
         found = [

@@ -139,7 +139,8 @@ class Writer:
         """Checks that every result can be written, before any work is done."""
         paths = [self.plot] if self.plot else []
         if self.folder:
-            if nearest := unwritable(self.folder):
+            nearest = unwritable(self.folder)
+            if nearest:
                 raise ValueError(f"cannot write to {self.folder}: {nearest} is not a writable folder")
             self.folder.mkdir(parents=True, exist_ok=True)
             for name in self._names:

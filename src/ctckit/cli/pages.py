@@ -159,7 +159,8 @@ class PageReader(NamedTuple):
         if names:
             page.image_name = f"{names[index].name}.png"
         if names and self.writer.folder:  # its coordinates need an image to belong to
-            with replacing(scan_file := self.writer.path(names[index], "png")) as file:
+            scan_file = self.writer.path(names[index], "png")
+            with replacing(scan_file) as file:
                 result.scan.grey.save(file, "PNG", dpi=result.scan.picture.info.get("dpi"))
         way = _way(self.writer.path(source.name).parent, scan_file) if self.writer.folder and scan_file else None
         if self.writer.format is Format.HOCR:

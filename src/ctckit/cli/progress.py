@@ -105,7 +105,8 @@ def read_together(
             if cluster.rank == leader:
                 workers = min(threads.cores(), _MOST_WORKERS) if workers is None else workers
                 own = read(path, split, kinds, skipped, workers, root=root, images=images)
-                own.store.copy_to(copy := Path(folder, "lines"))
+                copy = Path(folder, "lines")
+                own.store.copy_to(copy)
                 found = [copy, own.kind, own.index, skipped.count]
         except (ValueError, OSError, sqlite3.OperationalError) as error:
             found = [ValueError(str(error))]
@@ -147,7 +148,8 @@ def train(trainer: loop.Trainer, folder: Path, log: Any = None) -> None:
                 "train/cer": progress.cer,
                 "train/learning_rate": progress.learning_rate,
             }
-            if valid := progress.validation:
+            valid = progress.validation
+            if valid:
                 summary += f"  on validation lines {valid.cer:.2%}"
                 figures |= {"valid/cer": valid.cer, "valid/wer": valid.wer}
             for name, value in figures.items() if log else ():

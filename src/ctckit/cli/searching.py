@@ -63,7 +63,8 @@ class Search(NamedTuple):
 def _read_lexicon(path: Path) -> "Lexicon":
     from ctckit.beam.lexicon import read_file
 
-    if not (entries := read_file(path)):
+    entries = read_file(path)
+    if not entries:
         raise ValueError(f"{path} has no words")
     if isinstance(entries, list):
         return entries

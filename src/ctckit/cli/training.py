@@ -37,7 +37,8 @@ def demo(
     place, model, picture = pick_device(device), out / "model", out / "readings.png"
     _check_destination(model, overwrite=picture.exists(), advice="choose another --out")
     progress.say("Rendering lines")
-    seen, unseen = rendering.demo_lines(2000, 300, kind := LineImages(Architecture.height, True))
+    kind = LineImages(Architecture.height, True)
+    seen, unseen = rendering.demo_lines(2000, 300, kind)
     lines, settings = Lines.of(seen, kind), dataclasses.replace(loop.usual_settings(kind, place), epochs=3)
     progress.train(loop.Trainer(loop.new_model(lines, 0), lines, None, settings, Cluster(place)), model)
     readings = Recognizer.load(model, place)._read([line.columns for line in unseen])
@@ -164,7 +165,8 @@ def _check_destination(folder: Path, overwrite: bool, advice: str) -> None:
     """Checks the folder before training, so that no run is lost at its end."""
     from ctckit.recognizer.models import storage
 
-    if nearest := unwritable(folder):
+    nearest = unwritable(folder)
+    if nearest:
         raise ValueError(f"cannot write the model to {folder}: {nearest} is not a writable folder")
     if storage.holds_model(folder) and not overwrite:
         raise ValueError(f"{folder} already holds a model; {advice}")

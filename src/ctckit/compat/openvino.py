@@ -35,7 +35,8 @@ def ctc_greedy_decoder(
     if tuple(mask.shape) != (frames, items):
         raise ValueError(f"sequence_mask must be shaped [{frames}, {items}], as data is, not {list(mask.shape)}")
     device: Any = device_of(data)
-    if classes - 2 > _LARGEST_EXACT.get(dtype := device.dtype(data), classes):
+    dtype = device.dtype(data)
+    if classes - 2 > _LARGEST_EXACT.get(dtype, classes):
         raise ValueError(
             f"data has {classes} classes, but its dtype, {dtype}, numbers them exactly only up to "
             f"{_LARGEST_EXACT[dtype]}; use ctc_greedy_decoder_seq_len, which answers in integers"
@@ -93,7 +94,8 @@ def ctc_loss(
     items, frames, classes = logits.shape
     if labels.shape != (items, frames):
         raise ValueError(f"labels must be shaped [{items}, {frames}], as wide as the logits, not {list(labels.shape)}")
-    if not 0 <= (blank := _blank(blank_index, classes)) < classes:
+    blank = _blank(blank_index, classes)
+    if not 0 <= blank < classes:
         raise ValueError(f"blank_index is {blank}, outside 0..{classes - 1}")
     if label_length is None:
         raise TypeError("label_length is missing")

@@ -154,7 +154,8 @@ def lstm_layer(
 
     run = functools.partial(_run_layer, starts, Settings(activations, reverse, bool(allow_tf32)))
     given = x, weight, bias, *states
-    hidden, cell = frontend.directly("lstm_layer", run, *given) if (frontend := frontend_of(x)) else run(*given)
+    frontend = frontend_of(x)
+    hidden, cell = frontend.directly("lstm_layer", run, *given) if frontend else run(*given)
     return beside(x, cast(hidden, dtype)), beside(x, cast(cell, dtype))
 
 
@@ -179,7 +180,8 @@ def _run_layer(
     no_weights, no_bias = device.empty((4 * units, 0), working), beside(x, np.zeros(4 * units))
     weights = map(prepared, (no_weights, weight.T[order], bias[order], no_bias, peepholes))
     arrays, form = Inputs(padded, prepared(h0), prepared(c0, real_dtype(working)), *weights).as_stack(settings)
-    if (frontend := frontend_of(x)) is not None:
+    frontend = frontend_of(x)
+    if frontend is not None:
         call, (output, _, final_cell, saved) = frontend.layer_on_gates(arrays, lengths, form)
     else:
         call = plan.Call(device, arrays, Bounds(lengths), form)

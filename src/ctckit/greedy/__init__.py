@@ -39,6 +39,7 @@ def greedy_decode(
     if isinstance(allowed, set | frozenset | range):
         allowed = list(allowed)
     options = plan.Options(blank, merge_repeated, batch_first, confidence)
-    if (frontend := frontend_of(scores)) is not None:
+    frontend = frontend_of(scores)
+    if frontend is not None:
         return Tokens(*frontend.greedy_decode(scores, lengths, allowed, options))
     return Tokens(*plan.decode(device_of(scores), scores, lengths, allowed, options))

@@ -12,7 +12,8 @@ _LARGEST_TOTAL = 1e8  # of a path's penalties; a probability below exp(-1.86e8) 
 
 def penalty_word(penalty: float, frames: int, labels: int) -> int:
     """Returns the penalty as a field of a job."""
-    if abs(penalty := finite("delay_penalty", penalty)) * frames * labels > _LARGEST_TOTAL:
+    penalty = finite("delay_penalty", penalty)
+    if abs(penalty) * frames * labels > _LARGEST_TOTAL:
         raise ValueError(
             f"delay_penalty is {penalty}; times {frames} frames and {labels} labels, that is over {_LARGEST_TOTAL:g}"
         )

@@ -69,7 +69,8 @@ def loss_of(logits: Array, log_probs: Array, labelling: Labelling, options: Opti
     if (logits is None) == (log_probs is None):
         raise TypeError("ctc_loss takes its scores as exactly one of logits and log_probs")
     logits = log_probs if logits is None else logits
-    if (frontend := frontend_of(logits)) is not None:
+    frontend = frontend_of(logits)
+    if frontend is not None:
         return frontend.ctc_loss(logits, labelling, options)
     call, view = plan.checked(NUMPY, as_array("logits", logits), labelling, options)
     return call.loss(view)[0][()]
@@ -169,7 +170,8 @@ def ctc_posteriors(
 
 
 def _without_autograd(logits: Array, labelling: Labelling, options: Options, posteriors: bool) -> tuple[Array, Array]:
-    if (frontend := frontend_of(logits)) is not None:
+    frontend = frontend_of(logits)
+    if frontend is not None:
         return frontend.ctc_loss_and_grad(logits, labelling, options, posteriors)
     call, view = plan.checked(NUMPY, as_array("logits", logits), labelling, options)
     losses, gradient = call.loss_and_gradient(view, posteriors)

@@ -52,7 +52,8 @@ def explain(
         length = frames if lengths is None else int(lengths[index])
         if not 0 <= length <= frames:
             fault = f"the input length is {length}, outside 0..{frames}"
-        if fault := fault or _fault(by_sequence[index][:length], target, options):
+        fault = fault or _fault(by_sequence[index][:length], target, options)
+        if fault:
             problems.append(Problem(index, fault))
     return problems
 
@@ -84,7 +85,8 @@ def _split_targets(targets: Integers, lengths: Integers, sequences: int) -> list
 def _fault(logits: np.ndarray, target: np.ndarray, options: Options) -> str | None:
     frames, classes = logits.shape
     for position, label in enumerate(target.tolist()):
-        if fault := label_fault(label, position, classes, options.blank):
+        fault = label_fault(label, position, classes, options.blank)
+        if fault:
             return fault
     needed = frames_needed(target, options.merge_repeated)
     if needed > frames:

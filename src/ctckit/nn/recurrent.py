@@ -103,7 +103,8 @@ class Recurrent(torch.nn.Module):
                 f"input must have {ranks[0]} or {ranks[1]} axes, the last of size {self.input_size}, "
                 f"but is shaped {tuple(x.shape)}"
             )
-        if (device := x.device) != weight.device:
+        device = x.device
+        if device != weight.device:
             raise ValueError(f"input is on {x.device}, but the weights are on {weight.device}")
         kind = "cuda" if x.is_cuda else device.type
         if is_autocast_enabled(kind) and x.is_floating_point() and x.dtype != torch.float64:
@@ -247,7 +248,8 @@ class OneStep(Recurrent):
         return self.hidden_size < _LEAST_OWN_UNITS or input.shape[0] not in _OWN_BATCHES or torch.is_grad_enabled()
 
     def _forward(self, input: Tensor, hx: object) -> States:
-        if (states := self._by_torch(input, hx)) is not None:
+        states = self._by_torch(input, hx)
+        if states is not None:
             return states
         form, parameters = self._stack(0, False, False)
         x = self._checked_input(input, parameters[0], (1, 2))  # type: ignore[arg-type]

@@ -62,7 +62,8 @@ def restore(model: Model) -> Model:
     """
     ours = {name: each for name, each in model.named_modules() if type_before_parametrizations(each) in _STOCK}
     for name, module in ours.items():
-        if extras := module._extras():
+        extras = module._extras()
+        if extras:
             problem = f"{name or 'the model'} has {', '.join(extras)}, which torch's own module lacks"
             if extras == ["normalize=True"]:
                 problem += "; if it is given log-probabilities, set its normalize to None first"

@@ -78,6 +78,7 @@ class TransducerDecoder:
         allowed: The classes that may be written, by index or by token. The blank always may.
 
     Example:
+        >>> import torch
         >>> _ = torch.manual_seed(0)
         >>> decoder = TransducerDecoder(
         ...     ["<blank>", "a", "b"], embedding=nn.Embedding(3, 8), predictor=nn.LSTM(8, 8), joint=nn.Linear(8, 3)
@@ -172,7 +173,8 @@ class TransducerDecoder:
         """
         arguments = hugging_face.decoder_arguments(model) | options
         config: Any = model.config
-        if hasattr(tokenizer := getattr(vocabulary, "tokenizer", vocabulary), "get_vocab"):
+        tokenizer = getattr(vocabulary, "tokenizer", vocabulary)
+        if hasattr(tokenizer, "get_vocab"):
             vocabulary = hugging_face.vocabulary_of(tokenizer, config, config.vocab_size)
         elif not isinstance(vocabulary, Vocabulary):
             vocabulary = Vocabulary(vocabulary, blank=config.blank_token_id)

@@ -146,7 +146,8 @@ class Recognizer:
 
     def seconds(self, frame: int) -> float:
         """Returns when a frame of a recording begins."""
-        if isinstance(kind := self._model.input, LineImages):
+        kind = self._model.input
+        if isinstance(kind, LineImages):
             raise ValueError("this model reads images, whose frames are not times")
         return max(frame - kind.margin_frames, 0) * kind.frame_samples / kind.rate
 
@@ -224,7 +225,8 @@ class Recognizer:
 
     def prepare(self, inputs: Any, *, sample_rate: int | None = None) -> dict[str, np.ndarray]:
         """Returns what the model that `ctckit export` wrote takes for those inputs: `images` and `widths`."""
-        if isinstance(kind := self._model.input, Waveform | ColourLines):
+        kind = self._model.input
+        if isinstance(kind, Waveform | ColourLines):
             raise ValueError("only a model that ctckit train wrote can be exported")
         rows = _for_each_input(
             inputs, lambda each: kind.features(audio.Clip(each, sample_rate) if self.sample_rate else each)
@@ -410,13 +412,15 @@ class Recognizer:
 
     def _aligned(self, scores: Tensor, text: str, skip_ends: bool, romanize: bool) -> list[Word]:
         way = self._model.input.direction
-        scan = direction.scanned(text := " ".join(text.split()), way) if way else text
+        text = " ".join(text.split()) if way else text
+        scan = direction.scanned(text, way) if way else text
         words = align_text(scores, scan, self.vocabulary, skip_ends=skip_ends, romanize=romanize)
         words = self._covering(words, len(scores))
         return words if scan == text else direction.words_as_read(words, text)
 
     def _as_read(self, found: Hypothesis) -> Hypothesis:
-        if direction.scanned(found.text, way := self._model.input.direction) == found.text:
+        way = self._model.input.direction
+        if direction.scanned(found.text, way) == found.text:
             return found
         text = direction.as_read(" ".join(word.text for word in found.words), way)
         words, ids = tuple(direction.words_as_read(found.words, text)), found.ids

@@ -31,7 +31,7 @@ class Cell(NamedTuple):
 
     @property
     def summed_rows(self) -> int:
-        """Counts the rows that the backward pass adds up for each sequence: dz's for the biases, then the peepholes'."""
+        """Counts the rows that the backward pass sums for each sequence: dz's for the biases, then the peepholes'."""
         return (1 + self.two_dz) * self.gates + self.peephole_rows
 
 
@@ -204,7 +204,8 @@ class Stack:
             for name, shape in wanted.items():
                 offsets[name], end = end, end + math.prod(shape)
             for name, given in zip(names, shapes[first:], strict=False):
-                if tuple(given) != (shape := wanted[name]):
+                shape = wanted[name]
+                if tuple(given) != shape:
                     kind = name.removeprefix(DIRECTION_PREFIXES[1]).removesuffix("_weights")
                     raise ValueError(
                         f"the {cell.name.upper()}'s {kind} weights must be shaped {shape}, not {tuple(given)}"
@@ -223,7 +224,8 @@ class Stack:
     def of(arrays: Sequence[Array], dtype: str, form: Form, cached: bool = True) -> "Stack":
         """A compiler's symbolic sizes cannot be cached."""
         x, initial_hidden, initial_cell, *parameters = arrays
-        if len(shape := x.shape) != 3 - form.one_step:
+        shape = x.shape
+        if len(shape) != 3 - form.one_step:
             raise ValueError(f"a recurrent layer's input must have 3 axes, but is shaped {tuple(shape)}")
         stack = (_known_stack if cached else Stack)(dtype, form, shape[-1], *[each.shape for each in parameters])
         if initial_cell is not None and not form.settings.cell.two_states:

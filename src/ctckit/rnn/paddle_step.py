@@ -47,7 +47,8 @@ def run(buffers: Mapping[str, Array], activations: Activations, one_row: bool, b
                 job[f"{name}_stride"] = device.view(array).strides[0]
         plan_for(device, _build, device.dtype(arrays["gate_value"]), activations, backward).run(job)
 
-    if (frontend := frontend_of(present["gate_value"])) is not None:
+    frontend = frontend_of(present["gate_value"])
+    if frontend is not None:
         frontend.in_place("LstmCompute", present, written, launch)
     else:
         launch(present)

@@ -23,10 +23,12 @@ _CHECKSUM_BYTES = 32
 
 def folder() -> Path | None:
     """Returns where entries live; None for an account that has no home."""
-    if chosen := os.environ.get("CTCKIT_CACHE"):
+    chosen = os.environ.get("CTCKIT_CACHE")
+    if chosen:
         return Path(chosen)
     with contextlib.suppress(RuntimeError):
-        if (usual := platformdirs.user_cache_path("ctckit", appauthor=False, opinion=False)).is_absolute():
+        usual = platformdirs.user_cache_path("ctckit", appauthor=False, opinion=False)
+        if usual.is_absolute():
             return usual
     return None
 

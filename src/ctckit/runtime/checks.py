@@ -91,7 +91,8 @@ def count(name: str, value: object, least: int = 1, most: float = math.inf) -> i
 
 def on_host(name: str, values: Integers) -> np.ndarray:
     """Numbers as a NumPy array, in whatever type they came, except that bfloat16 is widened."""
-    if (frontend := frontend_of(values)) is not None:
+    frontend = frontend_of(values)
+    if frontend is not None:
         return frontend.to_numpy(name, values)
     if is_opencl(values):
         return device_of(values).contiguous(values).get()

@@ -108,7 +108,8 @@ def digests_of(files: Sequence[str]) -> list[str]:
     """Returns digests of these sources and all that they import, since any constant may end up in the code."""
     found, waiting = set(), list(map(Path, files))
     while waiting:
-        if (file := waiting.pop()) not in found:
+        file = waiting.pop()
+        if file not in found:
             found.add(file)
             waiting += _read(file)[1]
     return sorted(_read(file)[0] for file in found)

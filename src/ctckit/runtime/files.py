@@ -69,7 +69,8 @@ def _leftovers(folder: Path) -> dict[str, list[Path]]:
     found: dict[str, list[Path]] = {}
     with contextlib.suppress(OSError):
         for name in os.listdir(folder):
-            if match := re.fullmatch(r"\.(.*)\.[0-9a-f]{32}\.tmp", name):
+            match = re.fullmatch(r"\.(.*)\.[0-9a-f]{32}\.tmp", name)
+            if match:
                 found.setdefault(match[1], []).append(folder / name)
     return found
 

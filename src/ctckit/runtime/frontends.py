@@ -39,7 +39,8 @@ def refuse_packed(name: str, value: object) -> None:
 
 def as_array(name: str, value: object, or_opencl: bool = False) -> Array:
     """Returns a framework's array as it is; anything else as a NumPy array that kernels can address."""
-    if (frontend := frontend_of(value)) is not None:
+    frontend = frontend_of(value)
+    if frontend is not None:
         return frontend.dense(name, value)
     if is_opencl(value):
         if not or_opencl:
@@ -55,7 +56,8 @@ def as_array(name: str, value: object, or_opencl: bool = False) -> Array:
 
 
 def device_of(array: Array) -> Device:
-    if (frontend := frontend_of(array)) is not None:
+    frontend = frontend_of(array)
+    if frontend is not None:
         return frontend.device_of(array)
     if is_opencl(array):
         from ctckit.runtime.opencl.device import OpenClDevice

@@ -63,7 +63,8 @@ class Plan:
             "context": device.context,
             "address_of": device.address_of,
         }
-        exec(source, scope := scope | {"pack": instructions.pack, "execute": instructions.run})
+        scope = scope | {"pack": instructions.pack, "execute": instructions.run}
+        exec(source, scope)
         self.run = scope["run"]
         return self.run(job, uploads)
 

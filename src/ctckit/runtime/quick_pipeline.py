@@ -86,7 +86,8 @@ def _remembering_signatures() -> Iterator[None]:
     resolve, known = types.Function.get_call_type, {}
 
     def remembered(function: types.Function, context: Context, arguments: tuple, keywords: dict) -> Signature:
-        if (key := (function, context, *arguments, *dict(keywords).items())) not in known:
+        key = (function, context, *arguments, *dict(keywords).items())
+        if key not in known:
             known[key] = resolve(function, context, arguments, keywords)
         return known[key]
 

@@ -126,5 +126,6 @@ def as_python(given: Sequence[Size], shapes: Sequence[Sequence[Int]]) -> tuple[l
 
 def values_of(sizes: Sequence[Int], given: Mapping[Size, int]) -> tuple[int, ...]:
     names, lines, (expression,) = as_python(list(given), [sizes])
-    exec("; ".join(lines), scope := dict(zip(names, given.values(), strict=True)))
+    scope = dict(zip(names, given.values(), strict=True))
+    exec("; ".join(lines), scope)
     return tuple(map(int, eval(expression, scope)))

@@ -23,7 +23,8 @@ def cores() -> int:
 
 def available() -> int:
     """Returns the thread count for NumPy inputs: CTCKIT_THREADS, else torch's if it is imported, else every core."""
-    if chosen := setting("CTCKIT_THREADS"):
+    chosen = setting("CTCKIT_THREADS")
+    if chosen:
         if not chosen.isdecimal() or int(chosen) < 1:
             raise ValueError(f"CTCKIT_THREADS must be a positive integer, not {chosen!r}")
         return int(chosen)

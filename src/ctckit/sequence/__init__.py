@@ -56,7 +56,8 @@ def _move(given: Array, lengths: Integers, how: Move, inplace: bool = False) -> 
     x = as_array("x", given, or_opencl=True)
     if x.ndim < 2:
         raise ValueError(f"x must have a time axis and a batch axis, but is shaped {tuple(x.shape)}")
-    if (frontend := frontend_of(x)) is not None:
+    frontend = frontend_of(x)
+    if frontend is not None:
         return frontend.move(x, lengths, how, inplace)
     return (
         plan.mask_in_place(device_of(x), given, lengths, how) if inplace else plan.move(device_of(x), x, lengths, how)

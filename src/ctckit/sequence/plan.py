@@ -36,7 +36,8 @@ def mask_in_place(device: Device, x: Array, lengths: Integers, how: Move) -> Arr
     view = device.view(addressable)
     if any(size > 1 and stride == 0 for size, stride in zip(view.shape, view.strides, strict=True)) and all(x.shape):
         raise ValueError("x is broadcast, so its steps share memory and cannot be masked in place")
-    if addressable is x and (rows := _rows(view, True, how.batch_first)):
+    rows = _rows(view, True, how.batch_first) if addressable is x else None
+    if rows:
         _run(device, rows, rows, lengths, how, how.steps_of(x.shape))
     elif is_opencl(x):
         raise ValueError("a pyopencl array can be masked in place only if the axes after its first two are dense")
@@ -78,7 +79,8 @@ def _run(device: Device, source: View, result: View, lengths: Integers, how: Mov
     job |= {"mode": how.mode, "in_place": source is result, "pattern": pattern}
     for side, (address, _, strides, *_) in (("source", source), ("result", result)):
         job |= {side: address, f"{side}_step_stride": size * strides[0], f"{side}_sequence_stride": size * strides[1]}
-    uploads = device.place(job, _integers := {"lengths": lengths})
+    integers = {"lengths": lengths}  # kept alive until the plan has run
+    uploads = device.place(job, integers)
     if is_opencl(source.owner):
         from ctckit.sequence import opencl
 

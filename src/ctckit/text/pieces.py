@@ -37,7 +37,8 @@ def has_bytes(text: str) -> bool:
 
 
 def _sentence_piece(token: str) -> str:
-    return _of_bytes(bytes.fromhex(byte[1])) if (byte := _BYTE.fullmatch(token)) else token.replace("▁", GAP)
+    byte = _BYTE.fullmatch(token)
+    return _of_bytes(bytes.fromhex(byte[1])) if byte else token.replace("▁", GAP)
 
 
 def _word_piece(token: str) -> str:

@@ -73,7 +73,8 @@ def in_order(tokens: Iterable[str] | Mapping[str, int]) -> list[str]:
 
 
 def _by_index(pairs: list[tuple[str, int]], first: int = 0) -> list[str]:
-    if missing := set(range(first, first + len(pairs))) - {index for _, index in pairs}:
+    missing = set(range(first, first + len(pairs))) - {index for _, index in pairs}
+    if missing:
         raise ValueError(f"no token has index {min(missing)}")
     return [token for token, _ in sorted(pairs, key=lambda pair: pair[1])]
 

@@ -126,7 +126,8 @@ class Vocabulary:
             text, is_json = decode_text(file.read_bytes()), file.suffix.lower() == ".json"
             tokens = token_files.parse(text, is_json, language, bool(add_blank)) + [" "] * bool(add_space)
             if add_blank:
-                tokens.insert(blank := 0 if add_blank == "first" else len(tokens), "<blank>")
+                blank = 0 if add_blank == "first" else len(tokens)
+                tokens.insert(blank, "<blank>")
             return cls(
                 tokens, blank=token_files.likeliest_blank(tokens) if blank is None else blank, separator=separator
             )

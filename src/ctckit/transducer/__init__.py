@@ -72,7 +72,8 @@ def transducer_loss(
 
 
 def loss_with(logits: Array, duration_logits: Array, labelling: Labelling, options: Options) -> Array:
-    if (frontend := frontend_of(logits)) is not None:
+    frontend = frontend_of(logits)
+    if frontend is not None:
         return frontend.transducer_loss(logits, duration_logits, labelling, options)
     call, views = _on_numpy(logits, duration_logits, labelling, options)
     return call.loss(views)[0][()]
@@ -106,7 +107,8 @@ def transducer_loss_and_grad(
         blank, "none", False, read_durations(durations), sigma, delay_penalty, fastemit, modified=bool(modified)
     )
     labelling = Labelling(targets, input_lengths, target_lengths)
-    if (frontend := frontend_of(logits)) is not None:
+    frontend = frontend_of(logits)
+    if frontend is not None:
         return frontend.transducer_loss_and_grad(logits, duration_logits, labelling, options)
     call, views = _on_numpy(logits, duration_logits, labelling, options)
     return call.loss_and_gradients(views)

@@ -49,7 +49,8 @@ def build_ctcdecoder(
         'aa b'
     """
     lm = None if kenlm_model_path is None else NgramLM.load(kenlm_model_path)
-    decoder = BeamSearchDecoderCTC(vocabulary_of(names := in_order(labels)), lm)
+    names = in_order(labels)
+    decoder = BeamSearchDecoderCTC(vocabulary_of(names), lm)
     decoder._blank_is_a_guess = "" not in names and len(names) == len(decoder._vocabulary)
     decoder.reset_params(alpha, beta, unk_score_offset, lm_score_boundary)
     return decoder
@@ -175,7 +176,8 @@ class BeamSearchDecoderCTC:
     @classmethod
     def load_from_hf_hub(cls, model_id: str, cache_dir: str | None = None, **kwargs: Any) -> "BeamSearchDecoderCTC":
         """Loads a decoder from the Hub. `kwargs` go to `huggingface_hub.snapshot_download`."""
-        if (folder := hub.folder_of(model_id, cache_dir=cache_dir, **kwargs)) is None:
+        folder = hub.folder_of(model_id, cache_dir=cache_dir, **kwargs)
+        if folder is None:
             raise ValueError(f"{model_id} has no {hub.ALPHABET}, so it carries no decoder")
         return cls.load_from_dir(folder)
 
@@ -190,7 +192,8 @@ class BeamSearchDecoderCTC:
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state, _decoders={})
-        if isinstance(old := self._weights, dict):  # from the first release
+        old = self._weights
+        if isinstance(old, dict):  # from the first release
             offset = old["unknown_bonus"] / math.log(10) + hub.USUAL_WEIGHTS["unk_score_offset"]
             self._weights = SimpleNamespace(**hub.USUAL_WEIGHTS)
             self.reset_params(old["lm_weight"], old["word_bonus"], offset, old["sentence_marks"])
@@ -220,7 +223,8 @@ class BeamSearchDecoderCTC:
     def _decoder(self, width: int, beam_floor: float, token_floor: float, has_extra_class: bool) -> BeamDecoder:
         """Scores with one class more have their blank last, and then a `<pad>` among the labels writes nothing."""
         key = width, beam_floor, token_floor, has_extra_class, *vars(self._weights).values()
-        if (decoder := self._decoders.get(key)) is None:
+        decoder = self._decoders.get(key)
+        if decoder is None:
             vocabulary, options = self._vocabulary, hub.as_options(**vars(self._weights))
             if has_extra_class and self._blank_is_a_guess:
                 vocabulary = Vocabulary([*vocabulary.tokens, ""], blank=-1)

@@ -155,7 +155,9 @@ def _add(key: int, ordinal: int, plan: Plan, job: Job, addresses: list[_Address]
 def _blas_handle(gpu: Gpu) -> int:
     """Returns a cuBLAS handle of our own, since XLA lends none."""
     with gpu.current():
-        if status := gpu.cublas.cublasCreate_v2(ctypes.byref(handle := ctypes.c_void_p())):
+        handle = ctypes.c_void_p()
+        status = gpu.cublas.cublasCreate_v2(ctypes.byref(handle))
+        if status:
             raise RuntimeError(f"cuBLAS failed to start, with status {status}")
     return handle.value or 0
 

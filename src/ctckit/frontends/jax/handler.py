@@ -112,7 +112,8 @@ def _handle(call: int) -> int:
 
 
 def _keep(content: bytes) -> int:
-    _alive.append(copy := ctypes.create_string_buffer(content))
+    copy = ctypes.create_string_buffer(content)
+    _alive.append(copy)
     return ctypes.addressof(copy)
 
 
@@ -134,7 +135,8 @@ def target(platform: str) -> str:
     llvm.add_symbol(_SYMBOL, _table.ctypes.data)
     address = compiler.load("xla", [__file__], lambda: _handle, types.int64(types.int64))
     capsule = jax.ffi.pycapsule(ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.c_void_p)(address))
-    jax.ffi.register_ffi_target(name := f"ctckit_{platform}", capsule, platform=platform.replace("cuda", "CUDA"))
+    name = f"ctckit_{platform}"
+    jax.ffi.register_ffi_target(name, capsule, platform=platform.replace("cuda", "CUDA"))
     return name
 
 

@@ -47,8 +47,9 @@ def run_layer(
                 f"{name} must have {axes + len(leading)} axes, beside this w_ih, but is shaped {each.shape}"
             )
     steps, sequences = x.shape[1::-1] if batch_first else x.shape[:2]
+    wanted = *leading, sequences, weights[1].shape[-1]
     for each in states:
-        if each is not None and each.shape != (wanted := (*leading, sequences, weights[1].shape[-1])):
+        if each is not None and each.shape != wanted:
             raise ValueError(f"a state must be shaped {wanted}, not {each.shape}")
     settings = settings._replace(allow_tf32=allows_tf32(jax.default_matmul_precision.value))
     with beside(x):

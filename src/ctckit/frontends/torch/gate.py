@@ -75,7 +75,8 @@ def addresses_if_dense(tensors: Sequence[Tensor | None]) -> list[int] | None:
             if each is None:
                 addresses.append(0)
             elif type(each) in _PLAIN_TYPES and each.is_contiguous() and not (each.is_neg() or each.is_nested):
-                if (address := each.data_ptr()) <= _WIDEST_ELEMENT * each.storage_offset():
+                address = each.data_ptr()
+                if address <= _WIDEST_ELEMENT * each.storage_offset():
                     return None
                 addresses.append(address)
             else:
@@ -202,7 +203,8 @@ def in_place(
     """Has `run` write to some of the caller's buffers: to themselves if it can, and else by way of copies."""
 
     def on_plain(*tensors: Tensor) -> None:
-        run(plain := dict(zip(buffers, tensors, strict=True)))
+        plain = dict(zip(buffers, tensors, strict=True))
+        run(plain)
         for name in written:
             if plain[name] is not buffers[name]:
                 buffers[name].copy_(plain[name])

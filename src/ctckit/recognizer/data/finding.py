@@ -77,7 +77,8 @@ def read_texts(path: Path, split: str | None, kinds: Sequence[Input], skip: Skip
 
 
 def _located(path: Path, split: str | None) -> tuple[Path, str | None]:
-    if split and (listed := _list_in(path / split)):
+    listed = _list_in(path / split) if split else None
+    if listed:
         return listed, None
     return _list_in(path) or path, split
 
@@ -109,7 +110,8 @@ def _is_xml(path: PurePath) -> bool:
 
 def _list_in(folder: Path) -> Path | None:
     """Returns the list that a toolkit keeps in a data set's folder, unless the inputs have transcripts of their own."""
-    if not (listed := next(filter(os.path.isfile, (folder / name for name in manifests.USUAL_NAMES)), None)):
+    listed = next(filter(os.path.isfile, (folder / name for name in manifests.USUAL_NAMES)), None)
+    if not listed:
         return None
     for _, _, names in os.walk(folder):
         stems = {
@@ -192,12 +194,14 @@ class _Reader:
             if image in formats or not any(line.text for line in page.lines):
                 continue
             formats[image] = page.format
-            if (task := self._page_task(entry, page, kind)) and finder.are_on_disk:
+            task = self._page_task(entry, page, kind)
+            if task and finder.are_on_disk:
                 yield task._replace(source=task.source._replace(image=Path(image)))
             elif task:
                 waiting[image] = task
         for entry in self._entries() if waiting else ():
-            if task := waiting.get(str(entry.name)):
+            task = waiting.get(str(entry.name))
+            if task:
                 yield task._replace(source=task.source._replace(image=entry.read()))
         for name in pictures if self.paired_kinds and root is None else ():
             if (
@@ -331,7 +335,8 @@ class _Reader:
     def _usable(self, kind: Input) -> Iterator[tuple[int, int, int]]:
         query = "SELECT id, width, digest, name, text, fault FROM lines WHERE kind = ? ORDER BY name, id"
         for number, width, digest, content, text, fault in self.store.execute(query, (kind.name,)):
-            if not self._is_ours(name := restored(content)):
+            name = restored(content)
+            if not self._is_ours(name):
                 continue
             if text is None:
                 self.skip(name, f"there is no {PurePosixPath(name).stem}{TRANSCRIPT_SUFFIXES[0]} beside it")
@@ -345,9 +350,8 @@ class _Reader:
         stem = name.with_suffix("")
         stems = [name, stem, *([stem.with_suffix("")] if stem.suffix in (".bin", ".nrm", ".raw") else [])]
         for key in (_key(f"{stem}{suffix}") for suffix in TRANSCRIPT_SUFFIXES for stem in stems):
-            if found := self.store.execute(
-                "SELECT name, text, fault FROM transcripts WHERE key = ?", (key,)
-            ).fetchone():
+            found = self.store.execute("SELECT name, text, fault FROM transcripts WHERE key = ?", (key,)).fetchone()
+            if found:
                 self.store.execute("UPDATE transcripts SET is_used = 1 WHERE key = ?", (key,))
                 self.store.execute("UPDATE lines SET text = ? WHERE id = ?", (_spoken(found[1], kind_name), number))
                 if found[2] and self._is_ours(name):

@@ -39,7 +39,8 @@ def rows(path: Path) -> Iterator[Row]:
                 advice = "for parts of a recording, name the columns start and end"
                 warnings.warn(f"{path}, line {row.line}: all of {row.path} gets a second text; {advice}", stacklevel=1)
                 has_warned = True
-            yield (last := row)
+            last = row
+            yield last
     except AmbiguityError as error:
         raise ValueError(f"{path} is ambiguous: {error}") from None
 
@@ -164,7 +165,8 @@ def _objects(path: Path, after: int) -> Iterator[Row]:
                 raise ValueError(
                     f"{path} is over the limit of {LARGEST_JSON_BYTES >> 30} GB; put an object on each line"
                 )
-        if (whole := _parsed(text.decode())) is not None:
+        whole = _parsed(text.decode())
+        if whole is not None:
             entries = enumerate(whole.values() if isinstance(whole, dict) else whole, 1)
         elif top[0].strip() in ("{", "["):
             raise ValueError(f"{path} is not whole JSON")
@@ -190,7 +192,8 @@ def _kaldi(path: Path) -> Iterator[Row]:
     for number, name, text in pairs(path.with_name("text")):
         untranscribed.pop(name, None)
         recording, *times = [name] if parts is None else parts.get(name) or [""]
-        file = decoded[1] if (decoded := _DECODING.fullmatch(files.get(recording, ""))) else files.get(recording)
+        decoded = _DECODING.fullmatch(files.get(recording, ""))
+        file = decoded[1] if decoded else files.get(recording)
         if not file or (parts is not None and len(times) < 2):
             yield Row(number, fault=f"{name} has no whole entry in {'wav.scp' if recording else 'segments'}")
         elif file.endswith("|"):

@@ -75,9 +75,11 @@ def prepared(tasks: Iterable[Task], workers: int) -> Iterator[tuple[int, Feature
     """Yields each task's number, with its features or the reason that it has none. Few files are held at a time."""
     tasks, count = iter(tasks), 0
     while not workers or count < WITHOUT_WORKERS:
-        if (task := next(tasks, None)) is None:
+        task = next(tasks, None)
+        if task is None:
             return
-        yield from (results := _prepare([task]))
+        results = _prepare([task])
+        yield from results
         count += len(results)
     running: deque[Future] = deque()
     with ProcessPoolExecutor(workers, multiprocessing.get_context("spawn"), _follow_parent) as pool:

@@ -48,7 +48,8 @@ def has_column(names: Iterable[str], groups: tuple[str, ...]) -> bool:
 
 
 def column(names: Iterable[str], groups: tuple[str, ...], kind: str) -> str:
-    if len(found := _found(tuple(names), groups)) > 1:
+    found = _found(tuple(names), groups)
+    if len(found) > 1:
         raise AmbiguityError(f"both {found[0]!r} and {found[1]!r} could be the {kind}; rename one")
     return found[0] if found else ""
 

@@ -60,7 +60,8 @@ def _folder(root: Path) -> Iterator[Entry]:
 
     visited = set()
     for folder, subfolders, names in os.walk(root, onerror=refuse, followlinks=True):
-        if (real := os.path.realpath(folder)) in visited:
+        real = os.path.realpath(folder)
+        if real in visited:
             subfolders.clear()
             continue
         visited.add(real)

@@ -40,7 +40,8 @@ def read(given: str) -> Text:
         parts, size = [], 0
         for line in text_lines(Path(given)):
             parts.append(line.rstrip("\r\n"))
-            if (size := size + len(line.encode())) > LARGEST_TEXT_BYTES:
+            size = size + len(line.encode())
+            if size > LARGEST_TEXT_BYTES:
                 raise ValueError(f"{given} is over the limit of {LARGEST_TEXT_BYTES >> 20} MB")
         content = "\n".join(parts)
     elif _FILE_NAME.search(given):

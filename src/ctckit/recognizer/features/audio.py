@@ -58,7 +58,7 @@ class Window(NamedTuple):
 def opened(
     clip: Clip, rate: int, longest_seconds: float = 3600 * LONGEST_HOURS
 ) -> Iterator[tuple[float, Iterator[np.ndarray]]]:
-    """Yields the clip's length in seconds, which is a guess or 0 in some formats, and its blocks of float32 at `rate`."""
+    """Yields the clip's length in seconds, a guess or 0 in some formats, and its blocks of float32 at `rate`."""
     for name in ("channel", "track"):
         if getattr(clip, name) is not None:
             checks.count(name, getattr(clip, name))

@@ -107,7 +107,8 @@ def page_frames(image: Any) -> list[int]:
 
 
 def _seek_only_page(image: Image.Image) -> None:
-    if len(frames := page_frames(image)) > 1:
+    frames = page_frames(image)
+    if len(frames) > 1:
         raise ValueError(f"the TIFF has {len(frames)} pages; ctckit recognize --page reads them all")
     image.seek(frames[0])
 
@@ -153,7 +154,8 @@ def _check_size(width: int, height: int, most_pixels: int = LARGEST_PIXELS) -> N
 
 def solid_grey(image: Image.Image) -> Image.Image:
     if image.mode == "F" or image.mode.startswith("I"):
-        if not np.isfinite(levels := np.asarray(image, np.float32)).all():
+        levels = np.asarray(image, np.float32)
+        if not np.isfinite(levels).all():
             raise ValueError("the image holds NaN or infinite values")
         return Image.fromarray(levels)
     if image.mode == "LAB":
@@ -162,5 +164,6 @@ def solid_grey(image: Image.Image) -> Image.Image:
         return image.convert("L").convert("F")
     shade, opacity = np.moveaxis(np.asarray(image.convert("RGBA").convert("LA"), np.float32), 2, 0)
     # The ground is white, unless all that shows is light and would vanish on it.
-    ground = 0 if shade[opacity > (half := opacity.max() / 2)].min(initial=255) > 191 and opacity.min() <= half else 255
+    half = opacity.max() / 2
+    ground = 0 if shade[opacity > half].min(initial=255) > 191 and opacity.min() <= half else 255
     return Image.fromarray(ground + (shade - ground) * opacity / 255)

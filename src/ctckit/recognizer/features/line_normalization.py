@@ -70,7 +70,8 @@ def cut_lines(page: Image.Image, outlines: Sequence[Outline], height: int) -> li
         near = _dark_on_light(page.crop((*origin.tolist(), *np.maximum(end, origin + 1).tolist())))
         guide, mask = Frame(guide.top - origin, guide.bottom - origin), None
         if len(outline.polygon) > 2:
-            ImageDraw.Draw(mask := Image.new("L", near.size)).polygon((outline.polygon - origin).ravel().tolist(), 255)
+            mask = Image.new("L", near.size)
+            ImageDraw.Draw(mask).polygon((outline.polygon - origin).ravel().tolist(), 255)
             mask = _straight(mask, guide, 0)
         fit = _fit(_straight(near, guide), mask, 0 if outline.has_baseline else _STEEPEST)
         found.append(_Measured(near, origin, guide, fit, is_doubtful))
@@ -85,7 +86,8 @@ def cut_lines(page: Image.Image, outlines: Sequence[Outline], height: int) -> li
 
 def ink(image: Image.Image) -> np.ndarray:
     """Returns a cut's `(height, width)`, from 0 for the paper and its grain to 1 for the darkest ink."""
-    paper, darkest = _quantiles(darkness := ~np.asarray(image), 0.4, 0.997)
+    darkness = ~np.asarray(image)
+    paper, darkest = _quantiles(darkness, 0.4, 0.997)
     return (darkness.astype(np.float32) - paper) / max(darkest - paper, darkness.max() / 2, 1)
 
 
@@ -99,11 +101,19 @@ def refuse_page(image: Image.Image) -> None:
 
 
 def _count_rows(image: Image.Image) -> int:
-    """Returns roughly how many lines of writing there are."""
+    """Returns roughly how many lines of writing there are. In narrow strips, slanted ones stay apart."""
     small = _dark_on_light(image.reduce(math.ceil(image.height / 1000)))
     darkness = _darkness(np.asarray(small), 15)
-    profile = (darkness > _FAINTEST * darkness.max()).sum(1)
-    return len(np.unique(_bands(profile)[profile > profile.max() / 4]))
+    is_ink = darkness > _FAINTEST * darkness.max()
+    counts = []
+    for strip in np.array_split(is_ink, math.ceil(4 * small.width / small.height), axis=1):
+        profile = strip.sum(1)
+        _, heights = np.unique(_bands(profile)[profile > profile.max() / 4], return_counts=True)
+        if len(heights) and heights.max() < small.height / 8:  # a single line's letters are taller
+            counts.append(int((heights > heights.max() / 3).sum()))
+        elif len(heights):
+            counts.append(1)
+    return int(np.percentile(counts or [0], 75))
 
 
 def _bands(profile: np.ndarray) -> np.ndarray:
@@ -133,7 +143,8 @@ def _fit_reduced(strip: Image.Image, mask: Image.Image | None, steepest: float, 
     slope = _slope(x, y, weights, steepest) if steepest else 0.0
     y -= slope * x
     # It starts from the band with most of the ink, so that bits of the neighbouring lines drop out.
-    bands = _bands(np.bincount(levels := (y - y.min()).astype(int), weights))[levels]
+    levels = (y - y.min()).astype(int)
+    bands = _bands(np.bincount(levels, weights))[levels]
     is_main = bands == np.bincount(bands, weights).argmax()
     # A lesser band that an edge cuts through is a neighbour, however near. Tall letters' tips have less ink there.
     profile = np.bincount(rows, minlength=len(darkness))
@@ -177,7 +188,8 @@ def _cut(image: Image.Image, guide: Frame, fit: _Fit, new_height: int) -> Cut:
     smaller = image.resize([max(round(min(scale, 1) * each), 1) for each in image.size], Image.Resampling.HAMMING)
     scales = np.divide(smaller.size, image.size)
     # The paper is made white, however it is shaded.
-    darkness = _darkness(levels := np.asarray(smaller), max(int(min(fit.height, new_height) / 2), 5))
+    levels = np.asarray(smaller)
+    darkness = _darkness(levels, max(int(min(fit.height, new_height) / 2), 5))
     flat = Image.fromarray(~(darkness * np.float32(255) / np.maximum(levels + darkness, 1)).astype(np.uint8))
     return Cut(_straight(flat, Frame(frame.top * scales, frame.bottom * scales), 255, size), frame)
 
@@ -218,7 +230,7 @@ def _quantiles(levels: np.ndarray, *shares: float) -> list[int]:
 
 
 def _darkness(levels: np.ndarray, window: int = 0) -> np.ndarray:
-    """Returns how much darker each pixel is than the paper, which is what remains when all thin dark marks are closed."""
+    """Returns how much darker each pixel is than the paper, which is what remains when thin dark marks are closed."""
     reach = (window or max(len(levels) * 2 // 5, 9)) // 2
     paper = np.pad(levels, 2 * reach, "edge")
     for pick in (np.maximum, np.minimum):

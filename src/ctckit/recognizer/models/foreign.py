@@ -72,7 +72,8 @@ class Paddle:
         frames, classes = self._probabilities(np.zeros((self._width, 3 * height), np.uint8)).shape
         # Its blank comes first, and most models add a space at the end.
         found = list(_dictionaries(metadata, path))
-        if len(fitting := {tuple(each) for each in found if classes - len(each) in (1, 2)}) != 1:
+        fitting = {tuple(each) for each in found if classes - len(each) in (1, 2)}
+        if len(fitting) != 1:
             present = f"; the lists there now have {', '.join(str(len(each)) for each in found[:9])}" * bool(found)
             raise ValueError(f"put its dictionary, of {classes - 2} lines, beside it as {path.stem}.txt{present}")
         self.vocabulary = Vocabulary(["<blank>", *fitting.pop(), " "][:classes])

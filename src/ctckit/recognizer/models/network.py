@@ -40,7 +40,8 @@ class Network(torch.nn.Module):
         self.shapes = torch.nn.Sequential(*_block(second, third, (1, 2)))
         features = third * -(-architecture.height // 8)
         if architecture.context:
-            self.narrowing = _along(features, features := 2 * third, 1)
+            self.narrowing = _along(features, 2 * third, 1)
+            features = 2 * third
             self.context = torch.nn.ModuleList(_along(features, features, 3) for _ in range(architecture.context))
         self.lstm = LSTM(features, architecture.hidden_size, architecture.layers, bidirectional=True)
         self.dropout = torch.nn.Dropout(0.0)  # training sets its rate

@@ -45,7 +45,8 @@ def describe_input(kind: LineImages | LogMel) -> dict[str, Any]:
 def input_of(description: dict[str, Any], version: object, height: int) -> LineImages | LogMel:
     if version not in range(1, VERSION + 1):
         raise ValueError(f"its version is {version!r}, and this ctckit reads up to {VERSION}; upgrade ctckit")
-    if (kind := description.get("input", LineImages.name)) not in (LineImages.name, LogMel.name):
+    kind = description.get("input", LineImages.name)
+    if kind not in (LineImages.name, LogMel.name):
         raise ValueError(f"its input is {kind!r}, not {LineImages.name} or {LogMel.name}")
     if kind == LogMel.name or version != 3:
         return LogMel(height) if kind == LogMel.name else LineImages(height)
@@ -142,7 +143,8 @@ def checked(description: Any) -> Description:
             type(v) is int and 0 < v <= limit for v in values
         ):
             raise ValueError(f"{name} is {sizes[name]!r}; sizes must be whole numbers from 1 to {limit}")
-    if (context := description["network"].get("context", 0)) not in range(_LIMITS["layers"] + 1):
+    context = description["network"].get("context", 0)
+    if context not in range(_LIMITS["layers"] + 1):
         raise ValueError(f"context is {context!r}; it must be a whole number from 0 to {_LIMITS['layers']}")
     if not isinstance(description["tokens"], list):
         raise ValueError("tokens must be a list")

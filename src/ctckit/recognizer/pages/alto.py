@@ -43,7 +43,8 @@ def _new_lines(root: Element, read: ReadPage) -> Iterator[Element]:
         add(add(element, "Shape"), "Polygon", POINTS=markup.listed_points(own.polygon, " "))
         return element
 
-    add(description := add(root, "Description"), "MeasurementUnit", "pixel")
+    description = add(root, "Description")
+    add(description, "MeasurementUnit", "pixel")
     add(add(description, "sourceImageInformation"), "fileName", read.page.image_name)
     width, height = read.size
     page = add(add(root, "Layout"), "Page", ID=read.new_id("page"), PHYSICAL_IMG_NR=1, WIDTH=width, HEIGHT=height)
@@ -55,15 +56,18 @@ def _new_lines(root: Element, read: ReadPage) -> Iterator[Element]:
 
 
 def _record_software(root: Element, read: ReadPage) -> None:
-    if (description := root.find("{*}Description")) is None:
-        root.insert(0, description := add(root, "Description"))
+    description = root.find("{*}Description")
+    if description is None:
+        description = add(root, "Description")
+        root.insert(0, description)
         add(description, "MeasurementUnit", read.page.unit)
     if layout.alto_version(root) >= 4:
         step = add(description, "Processing", ID=read.new_id("ctckit"))
     else:
         step = add(add(description, "OCRProcessing", ID=read.new_id("ctckit")), "ocrProcessingStep")
     add(step, "processingDateTime", markup.now())
-    add(software := add(step, "processingSoftware"), "softwareName", "ctckit")
+    software = add(step, "processingSoftware")
+    add(software, "softwareName", "ctckit")
     add(software, "softwareVersion", ctckit.__version__)
 
 

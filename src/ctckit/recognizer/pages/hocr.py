@@ -17,7 +17,8 @@ _CAPABILITIES = "ocr_page ocr_carea ocr_par ocr_line ocrx_word ocrp_dir ocrp_wco
 def document(read: ReadPage, image: str) -> Element:
     """Returns the page's document. `image` is the path by which a viewer finds the scan."""
     root = markup.new_root(_NAMESPACE, "html")
-    add(head := add(root, "head"), "title", read.page.image_name)
+    head = add(root, "head")
+    add(head, "title", read.page.image_name)
     add(head, "meta", content="text/html; charset=utf-8", **{"http-equiv": "Content-Type"})
     add(head, "meta", name="ocr-system", content=markup.SOFTWARE)
     add(head, "meta", name="ocr-capabilities", content=_CAPABILITIES)

@@ -73,11 +73,14 @@ def parse(content: bytes) -> Page:
         root = etree.fromstring(content.removeprefix(b"\xef\xbb\xbf").lstrip(b" \r\n"), parser)
     except etree.XMLSyntaxError as error:
         raise ValueError(f"it is not well-formed XML ({error.msg})") from None
-    if (form := _ROOTS.get(name_of(root))) is None:
+    form = _ROOTS.get(name_of(root))
+    if form is None:
         raise NoLayoutError("it is neither PAGE XML nor ALTO")
-    if (declarations := root.getroottree().docinfo.internalDTD) is not None and declarations.entities():
+    declarations = root.getroottree().docinfo.internalDTD
+    if declarations is not None and declarations.entities():
         raise ValueError("it declares XML entities, which are not read")
-    if len(pages := root.findall(".//{*}Page")) != 1:
+    pages = root.findall(".//{*}Page")
+    if len(pages) != 1:
         raise ValueError(f"it describes {len(pages)} pages; a file must have one")
     page = _from_page_xml(root, pages[0]) if form == "page" else _from_alto(root, pages[0])
     if len(page.lines) > MOST_LINES:
@@ -138,7 +141,8 @@ def _numbers(element: Element, text: str | None) -> np.ndarray:
 
 
 def _points(element: Element, text: str | None) -> np.ndarray:
-    if len(numbers := _numbers(element, text)) % 2:
+    numbers = _numbers(element, text)
+    if len(numbers) % 2:
         raise ValueError(f"line {element.sourceline} has an odd number of coordinates")
     return numbers.reshape(-1, 2)
 
@@ -151,7 +155,8 @@ def _size(element: Element, *names: str) -> tuple[float, float] | None:
 def _angle(element: Element, name: str) -> float:
     """Returns the attribute of the nearest element that has it, from this one outwards."""
     for each in (element, *element.iterancestors()):
-        if len(numbers := _numbers(each, each.get(name))):
+        numbers = _numbers(each, each.get(name))
+        if len(numbers):
             return float(numbers[0])
     return 0.0
 
@@ -206,7 +211,8 @@ def _regions(page: Element, listed: list[str], dialect: _Dialect) -> list[Region
 
 def _from_page_xml(root: Element, page: Element) -> Page:
     def shape(element: Element, name: str = "Coords") -> np.ndarray:
-        if (own := element.find("{*}" + name)) is None:
+        own = element.find("{*}" + name)
+        if own is None:
             return _NO_POINTS
         return _points(
             own, own.get("points") or " ".join(f"{at.get('x')} {at.get('y')}" for at in own.iter("{*}Point"))
@@ -223,7 +229,8 @@ def _from_page_xml(root: Element, page: Element) -> Page:
 
 def _from_alto(root: Element, page: Element) -> Page:
     def shape(element: Element) -> np.ndarray:
-        if (own := element.find("{*}Shape/{*}Polygon")) is not None and own.get("POINTS"):
+        own = element.find("{*}Shape/{*}Polygon")
+        if own is not None and own.get("POINTS"):
             return _points(own, own.get("POINTS"))
         box = _numbers(element, " ".join(element.get(name, "") for name in ("HPOS", "VPOS", "WIDTH", "HEIGHT")))
         has_box = len(box) == 4 and box[2:].any()

@@ -70,7 +70,8 @@ def recorded_scan(root: Element) -> str:
 
 def record_scan(root: Element, path: str) -> None:
     text = f'scan="{quote(path, errors="surrogateescape")}"'
-    if notes := root.xpath("/processing-instruction('ctckit')"):
+    notes = root.xpath("/processing-instruction('ctckit')")
+    if notes:
         notes[-1].text = text
     else:
         root.addnext(etree.ProcessingInstruction("ctckit", text))

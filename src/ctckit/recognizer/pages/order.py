@@ -36,7 +36,8 @@ def of_page_xml(page: Element) -> list[str]:
 def of_alto(root: Element) -> list[str]:
     """Returns the ids in the ReadingOrder, or else in the chains of IDNEXT, each where its first block stands."""
     references = root.iterfind("{*}ReadingOrder/*[1]//{*}ElementRef")
-    if listed := [name for each in references for name in each.get("REF", "").split()]:
+    listed = [name for each in references for name in each.get("REF", "").split()]
+    if listed:
         return listed
     blocks = list(root.iter("{*}TextBlock", "{*}ComposedBlock", "{*}Illustration", "{*}GraphicalElement"))
     following = {block.get("ID"): block.get("IDNEXT") for block in blocks if block.get("IDNEXT")}

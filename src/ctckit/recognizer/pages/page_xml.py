@@ -54,21 +54,25 @@ def _new_lines(root: Element, read: ReadPage) -> Iterator[Element]:
         holder = add(page, "TextRegion", id=region.id, orientation=region.turn)
         add(holder, "Coords", points=listed_points(region.polygon, ","))
         for line in region.lines:
-            add(element := add(holder, "TextLine", id=line.id), "Coords", points=listed_points(line.polygon, ","))
+            element = add(holder, "TextLine", id=line.id)
+            add(element, "Coords", points=listed_points(line.polygon, ","))
             if len(line.outline.baseline) > 1:
                 add(element, "Baseline", points=listed_points(line.outline.baseline, ","))
             yield element
 
 
 def _record_software(root: Element) -> None:
-    if (metadata := root.find("{*}Metadata")) is None:
-        root.insert(0, metadata := add(root, "Metadata"))
+    metadata = root.find("{*}Metadata")
+    if metadata is None:
+        metadata = add(root, "Metadata")
+        root.insert(0, metadata)
     for change in metadata.iterfind("{*}LastChange"):
         change.text = markup.now()
     if _version(root) >= _STEPS_SINCE:
         add(metadata, "MetadataItem", type="processingStep", name="recognition", value=SOFTWARE, date=markup.now())
         return
-    if (comments := metadata.find("{*}Comments")) is None:
+    comments = metadata.find("{*}Comments")
+    if comments is None:
         comments = add(metadata, "Comments")
         metadata.extend(list(metadata.iterchildren("{*}UserDefined", "{*}TranskribusMetadata")))
     comments.text = "\n".join(filter(None, (comments.text, f"Read by {SOFTWARE}")))
@@ -97,7 +101,8 @@ def _fill(element: Element, line: ReadLine, read: ReadPage) -> None:
 
 
 def _add_part(parent: Element, kind: str, name: str, own: Boxed, read: ReadPage) -> None:
-    add(element := add(parent, kind, id=read.new_id(name)), "Coords", points=listed_points(corners(own.box), ","))
+    element = add(parent, kind, id=read.new_id(name))
+    add(element, "Coords", points=listed_points(corners(own.box), ","))
     for number, letter in enumerate(own.characters, 1):
         _add_part(element, "Glyph", f"{name}_g{number}", letter, read)
     add(add(element, "TextEquiv", conf=as_confidence(own.confidence)), "Unicode", own.text)
@@ -111,7 +116,8 @@ def _put_first(element: Element, text: str, earlier: str, confidence: float | No
     if earlier.strip() and earlier != text and element.find("{*}TextEquiv") is None:  # only its words held it
         add(add(element, "TextEquiv"), "Unicode", earlier)
     others = sorted(element.findall("{*}TextEquiv"), key=order.index)
-    add(own := add(element, "TextEquiv", conf=as_confidence(confidence)), "Unicode", text)
+    own = add(element, "TextEquiv", conf=as_confidence(confidence))
+    add(own, "Unicode", text)
     if _version(element) >= _READINGS_SINCE:
         own.set("comments", SOFTWARE)
         for index, reading in enumerate([own, *others] if others else []):

@@ -210,5 +210,6 @@ def _font_program() -> bytes:
     builder.setupNameTable({"familyName": _FONT_NAME, "styleName": "Regular", "psName": _FONT_NAME})
     builder.setupOS2(usWinAscent=_ASCENT, usWinDescent=_EM - _ASCENT, fsType=0)
     builder.setupPost()
-    builder.save(file := io.BytesIO())
+    file = io.BytesIO()
+    builder.save(file)
     return file.getvalue()

@@ -87,5 +87,6 @@ class ReadPage:
     def new_id(self, wanted: str) -> str:
         stem = re.sub(r"^(?=[\d.-])|[^\w.-]", "_", wanted)
         names = itertools.chain([stem], (f"{stem}_{number}" for number in itertools.count(2)))
-        self._taken.add(name := next(name for name in names if name not in self._taken))
+        name = next(name for name in names if name not in self._taken)
+        self._taken.add(name)
         return name

@@ -145,7 +145,8 @@ class Scans:
     def _with_stem(self, folders: list[str], stems: list[str]) -> list[str]:
         for wanted in stems:
             scans = {folder: self._folder(folder).scans.get(wanted) for folder in folders}
-            if found := [_joined(folder, min(names, key=_format_rank)) for folder, names in scans.items() if names]:
+            found = [_joined(folder, min(names, key=_format_rank)) for folder, names in scans.items() if names]
+            if found:
                 return found
         return []
 

@@ -20,7 +20,8 @@ _SAMPLED_LINES = 8
 
 
 def require() -> str:
-    if (program := shutil.which("tesseract")) is None:
+    program = shutil.which("tesseract")
+    if program is None:
         raise ValueError(
             "--page needs Tesseract to find the lines: apt install tesseract-ocr, brew install tesseract, "
             "or conda install -c conda-forge tesseract"
@@ -73,13 +74,15 @@ def _lines(scan: Scan, name: str, turn: int, direction: str | None) -> Page:
 
     regions = []
     for region in found.regions:
-        if lines := [line_of(line) for line in region.lines if len(line.outline.polygon)]:
+        lines = [line_of(line) for line in region.lines if len(line.outline.polygon)]
+        if lines:
             regions.append(Region(region.id, in_scan(region.polygon), lines))
     return Page(name, scan.grey.size, regions)
 
 
 def _run(image: Image.Image, resolution: np.ndarray | None) -> Page:
-    image.save(file := io.BytesIO(), "PNG", compress_level=1)
+    file = io.BytesIO()
+    image.save(file, "PNG", compress_level=1)
     command = [require(), "stdin", "stdout", "-c", "tessedit_create_alto=1", "-c", "tessedit_create_txt=0"]
     if resolution is not None:
         command += ["-c", f"user_defined_dpi={resolution.mean():.0f}"]

@@ -129,7 +129,7 @@ class Queue(Generic[Part]):
             yield _Entry(None, error=error)
 
     def _worked(self, entries: list[_Entry]) -> list[_Entry]:
-        """Works on them one at a time if they fail together, so that an error is that of the recording that caused it."""
+        """Works on them one at a time if they fail together, so that an error goes to the recording that caused it."""
         windows = [entry.window for entry in entries if entry.window is not None]
         if len(windows) > 1:
             with contextlib.suppress(ValueError, torch.OutOfMemoryError):

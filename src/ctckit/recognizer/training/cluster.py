@@ -45,7 +45,8 @@ class Cluster:
             result = function() if self.is_first else None
         except ValueError as error:
             result = error
-        if isinstance(result := self.agree(result), ValueError):
+        result = self.agree(result)
+        if isinstance(result, ValueError):
             raise result
         return result
 
@@ -72,7 +73,8 @@ def joined(device: torch.device) -> Iterator[Cluster]:
 class _SumOverProcesses(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, values: Tensor) -> Tensor:
-        distributed.all_reduce(total := values.clone(memory_format=torch.contiguous_format))
+        total = values.clone(memory_format=torch.contiguous_format)
+        distributed.all_reduce(total)
         return total
 
     @staticmethod

@@ -104,7 +104,8 @@ def scores_and_texts(
             values, lengths = logits.float().cpu().numpy(), [None] if frames is None else frames.tolist()
             scores += [values[:length, column] for column, length in enumerate(lengths)]
             texts += [batch[index].text for index in indices]
-            if (size := size + values.nbytes) > MOST_SCORE_BYTES:
+            size = size + values.nbytes
+            if size > MOST_SCORE_BYTES:
                 raise ValueError(f"the scores are over the limit of {MOST_SCORE_BYTES >> 30} GB; tune on fewer lines")
         listener(len(texts) / len(lines))
     return scores, texts

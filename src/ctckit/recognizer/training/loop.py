@@ -101,7 +101,7 @@ def trainable(lines: Lines, skip: Skip) -> Lines:
 
 
 def without(lines: Lines, validation: Lines) -> Lines:
-    """Returns the lines that are not also validation lines, by their features, since the two may be named differently."""
+    """Returns the lines that are not also validation lines, by their features, since their names may differ."""
     kept = lines.only(~np.isin(lines.index["digest"], validation.index["digest"]))
     if not kept:
         raise ValueError("every line is a validation line, which leaves none to train on")

@@ -88,7 +88,8 @@ class _Pass:
         if self.layer.directions == 2 and rows * columns:
             size, apart = rows * columns * self.size, self.job[DIRECTION_PREFIXES[1] + kind] - address
             job = {"steps": 2, "sequences": 1, "source": address, "source_step_stride": apart}
-            self._copy(job, address := self.scratch(2 * size), size)
+            address = self.scratch(2 * size)
+            self._copy(job, address, size)
         return Matrix(address, columns, batch_stride=rows * columns)
 
     def copy_x_masked(self, destination: Int) -> None:
@@ -122,7 +123,7 @@ class _Pass:
         self.launch("stepwise", job, Launch(kernel, ceil_div(self.states, _STEP_THREADS), _STEP_THREADS))
 
     def _in_one_launch(self, divided: Division) -> None:
-        """Runs the recurrence in one launch, or in a few when blocks that poll one another would not all be resident."""
+        """Runs the recurrence in one launch, or in a few if blocks that poll one another would not all be resident."""
         groups = self.layer.directions * ceil_div(self.job["sequences"], divided.sequences)
         polled, cluster = divided.exchange == THROUGH_L2, divided.blocks if divided.exchange == WITHIN_CLUSTER else 1
         parts = {"mailboxes": groups * divided.mailbox_bytes, "streams": self.layer.directions * divided.stream_bytes}
@@ -279,7 +280,8 @@ class Backward(_Pass):
     ) -> None:
         """Computes a weight's gradient, `dz.T @ x`."""
         result = Matrix(address, width)
-        if least := self.tier.transposes and costs.rows_worth_transposing(gates, width):
+        least = self.tier.transposes and costs.rows_worth_transposing(gates, width)
+        if least:
             many, stride = rows > least - 1, round_up(rows, WARP)
             with self.steps.when(many), self.steps.temporarily():
                 copy = Matrix(self.scratch(many * stride * (width * self.size)), stride)

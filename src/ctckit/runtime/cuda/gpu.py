@@ -141,9 +141,11 @@ class Gpu:
 
         Autograd's may have none, and get one here, or else torch's next cuBLAS call would warn.
         """
-        self._driver.cuCtxGetCurrent(byref(current := c_void_p()))
+        current = c_void_p()
+        self._driver.cuCtxGetCurrent(byref(current))
         if not current:
-            self._call("cuCtxSetCurrent", current := self._context)
+            current = self._context
+            self._call("cuCtxSetCurrent", current)
         return current.value or 0
 
     def part_for(self, stream: int, context: int) -> "Gpu":
@@ -189,15 +191,18 @@ class Gpu:
         steps.call(function_address(self._driver, name), *arguments, explain=functools.partial(self._explain, name))
 
     def _explain(self, name: str, status: int) -> str:
-        self._driver.cuGetErrorString(status, byref(text := c_char_p()))
+        text = c_char_p()
+        self._driver.cuGetErrorString(status, byref(text))
         return f"CUDA driver error {status} in {name}: {(text.value or b'unknown').decode()}"
 
     def _call(self, name: str, *arguments: object) -> None:
-        if status := getattr(self._driver, name)(*arguments):
+        status = getattr(self._driver, name)(*arguments)
+        if status:
             raise RuntimeError(self._explain(name, status))
 
     def _property(self, number: int) -> int:
-        self._call("cuDeviceGetAttribute", byref(value := c_int()), number, self._device)
+        value = c_int()
+        self._call("cuDeviceGetAttribute", byref(value), number, self._device)
         return value.value
 
     @contextlib.contextmanager
@@ -212,7 +217,8 @@ class Gpu:
         from ctckit.runtime.cuda import nvrtc
 
         image, no_options = nvrtc.image(program, constants, self.capability), (None, None, 0)
-        self._call("cuLibraryLoadData", byref(library := c_void_p()), image, *no_options, *no_options)
+        library = c_void_p()
+        self._call("cuLibraryLoadData", byref(library), image, *no_options, *no_options)
         return library
 
     def _kernel(self, program: Program, constants: Constants, name: str) -> tuple[c_void_p, c_void_p]:
@@ -222,11 +228,13 @@ class Gpu:
         """
         with self._loading, self.current():
             library = self._library(program, constants)
-            self._call("cuLibraryGetKernel", byref(kernel := c_void_p()), library, name.encode())
+            kernel = c_void_p()
+            self._call("cuLibraryGetKernel", byref(kernel), library, name.encode())
             self._call("cuKernelSetAttribute", _MOST_DYNAMIC_SHARED_BYTES, self.shared_bytes, kernel, self._device)
             if self.capability >= 90:
                 self._call("cuKernelSetAttribute", _LARGE_CLUSTERS_ALLOWED, 1, kernel, self._device)
-            self._call("cuKernelGetFunction", byref(function := c_void_p()), kernel)  # loads it now, not in a launch
+            function = c_void_p()
+            self._call("cuKernelGetFunction", byref(function), kernel)  # loads it now, not in a launch
         return kernel, function
 
     def _resident_clusters(self, size: int) -> int:
@@ -237,5 +245,6 @@ class Gpu:
         function, attribute = self._kernel(UPLOAD, UPLOAD_CONSTANTS, launch.kernel)[1], np.array(_attribute(launch))
         configuration = struct.pack("7q", *_configuration(launch, 0, attribute.ctypes.data))
         with self.current():
-            refused = self._driver.cuOccupancyMaxActiveClusters(byref(count := c_int()), function, configuration)
+            count = c_int()
+            refused = self._driver.cuOccupancyMaxActiveClusters(byref(count), function, configuration)
         return 0 if refused else count.value

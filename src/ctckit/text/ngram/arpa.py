@@ -98,7 +98,8 @@ def _blocks(file: IO[bytes]) -> Iterator[bytes]:
         for block in itertools.chain([first], blocks):
             block = rest + (block if b"\n" in first else block.replace(b"\r", b"\n"))
             end = block.rfind(b"\n") + 1
-            if len(rest := block[end:]) > LONGEST_LINE_BYTES:
+            rest = block[end:]
+            if len(rest) > LONGEST_LINE_BYTES:
                 raise ValueError(f"it has a line of over {LONGEST_LINE_BYTES >> 20} MB, so it is not ARPA text")
             if end:
                 yield block[:end]
@@ -185,7 +186,8 @@ class _Reader:
         self.filling.read_section.run(job)
         if self.progress["fault"] == parsing.FULL:
             raise _TablesFullError
-        if fault := int(self.progress["fault"]):
+        fault = int(self.progress["fault"])
+        if fault:
             message = {
                 parsing.MALFORMED: f"expected a probability, {length} word{'s' * (length > 1)} and perhaps a back-off",
                 parsing.NO_UNIGRAM: "a word here has no unigram",
@@ -249,11 +251,14 @@ def _read(file: IO[bytes], name: str, roomy: bool) -> tuple[Tables, Marks]:
         pass
     reader.scratch.clear()  # linking is when the most memory is in use
     reader.filling.link.run(tables.job_of(model))
-    if count := int(reader.progress["positive"]):
+    count = int(reader.progress["positive"])
+    if count:
         oddities.append(f"{count} of its log probabilities are above 0, and count as 0")
-    if count := int(reader.progress["repeated"]):
+    count = int(reader.progress["repeated"])
+    if count:
         oddities.append(f"{count} of its n-grams are listed again, and the first entry counts")
-    if count := str(model.text.data, "utf-8", "replace").count("\ufffd"):
+    count = str(model.text.data, "utf-8", "replace").count("\ufffd")
+    if count:
         oddities.append(f"{count} bytes of its words are not UTF-8, and those words can never be spelled")
     if oddities:
         warnings.warn(f"{name}: {'; '.join(oddities)}", stacklevel=4)

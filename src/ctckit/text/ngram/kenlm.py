@@ -63,7 +63,8 @@ def read(content: np.ndarray) -> tuple[Mapped, Marks, int]:
     is_whole = words == counts[0] or (words == counts[0] + 1 and structure < _TRIE)
     if not is_whole or spelled[-1] or bytes(spelled[:6]) != b"<unk>\0":
         raise ValueError("its words are not where its header says; it is cut short or damaged")
-    if order > (highest := STATE_BITS // words.bit_length() + 1):
+    highest = STATE_BITS // words.bit_length() + 1
+    if order > highest:
         raise ValueError(f"with so many words, a KenLM binary's order may be at most {highest}; give the ARPA file")
     first, size = int(levels[0]["start"]), int(levels[0]["size"])
     unigrams = np.copysign(np.ndarray(words, "<f4", content.data, first, (size,)), -1)

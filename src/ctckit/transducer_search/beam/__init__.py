@@ -154,7 +154,8 @@ class Searches:
             for sequence in np.flatnonzero(searches["status"] == records.FAILED)[:1]:
                 cause = f"its logits at frame {searches['frame'][sequence]} hold NaN or +inf"
                 raise ValueError(f"sequence {self._first + sequence} of {call.name} cannot be decoded: {cause}")
-            if (lacks_room := searches["status"] == records.NEEDS_HISTORY).any():
+            lacks_room = searches["status"] == records.NEEDS_HISTORY
+            if lacks_room.any():
                 self._histories = grown(self._histories)
                 searches["status"][lacks_room] = records.SEARCHING
 

@@ -149,7 +149,10 @@ class _Direct(torch.autograd.Function):
         addresses = gate.dense_addresses(tensors)
         if torch.is_grad_enabled() or not (addresses or gate.is_direct(*tensors)):
             return *_through_operators(call, saved[:-2], needs, upstream), None
-        found = call.backward(addresses or addresses_of(tensors := _dense(tensors)), Wanted.of(needs))
+        if not addresses:
+            tensors = _dense(tensors)
+            addresses = addresses_of(tensors)
+        found = call.backward(addresses, Wanted.of(needs))
         return *by_input(call.stack, needs, found), None
 
 
