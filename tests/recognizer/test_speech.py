@@ -11,8 +11,8 @@ import torch
 from PIL import Image
 
 from ctckit import Recognizer
-from ctckit.recognizer import recognizer
 from ctckit.recognizer.features import audio
+from ctckit.recognizer.speech import hearing
 from tests.beam.cases import emissions
 from tests.helpers import optional
 from tests.recognizer.conftest import tones
@@ -93,8 +93,8 @@ def test_wav2vec2_on_librispeech(command, wav2vec2, real_data, tmp_path, monkeyp
     assert rates["lines"] == 8 and rates["wer"] < 0.25
 
     recordings = [soundfile.read(files[index])[0] for index in chosen]
-    monkeypatch.setattr(recognizer, "WINDOW_SECONDS", 8)
-    monkeypatch.setattr(recognizer, "CONTEXT_SECONDS", 1)
+    monkeypatch.setattr(hearing, "WINDOW_SECONDS", 8)
+    monkeypatch.setattr(hearing, "CONTEXT_SECONDS", 1)
     words = iter(
         wav2vec2.align(np.concatenate(recordings), " ".join(references[index].title() + "." for index in chosen))
     )

@@ -19,7 +19,8 @@ from ctckit.recognizer.features.audio import Clip
 from ctckit.recognizer.output import formats
 from ctckit.recognizer.output.cues import Limits, TimedWord, Transcript
 from ctckit.recognizer.pages.boxes import Boxed
-from ctckit.recognizer.recognizer import Heard, Recognizer
+from ctckit.recognizer.recognizer import Recognizer
+from ctckit.recognizer.speech.hearing import Heard
 from ctckit.recognizer.training.evaluation import Tally
 from ctckit.runtime.extras import needs_extra
 from ctckit.runtime.files import replacing, unwritable

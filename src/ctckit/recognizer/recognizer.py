@@ -7,7 +7,7 @@ import functools
 import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
@@ -29,8 +29,9 @@ from ctckit.recognizer.models import foreign, pretrained, storage
 from ctckit.recognizer.models.model import AnyModel
 from ctckit.recognizer.models.network import stack_lines
 from ctckit.recognizer.pages import boxes
-from ctckit.recognizer.speech import durations, pieces
-from ctckit.recognizer.speech.queue import Listener, Queue
+from ctckit.recognizer.speech import durations
+from ctckit.recognizer.speech.hearing import Hearing, by_ctc, by_transducer, windows_queue
+from ctckit.recognizer.speech.queue import Listener
 from ctckit.runtime.cuda.gpu import UnsupportedGpuError
 from ctckit.runtime.extras import MissingExtraError
 from ctckit.runtime.files import content_of
@@ -38,44 +39,15 @@ from ctckit.runtime.untraced import untraced
 from ctckit.sequence import sequence_reverse
 from ctckit.text import direction
 from ctckit.text.pieces import GAP
-from ctckit.text.results import Hypothesis, TokenTimes, Word
+from ctckit.text.results import Hypothesis, Word
 from ctckit.text.unicode import normalize_text
 from ctckit.text.vocabulary import Vocabulary
 
-# A CTC model reads a long recording in windows, each of which keeps only what has this much sound on both sides.
-WINDOW_SECONDS, CONTEXT_SECONDS = 30, 4
 CTC_MODEL = "nvidia/parakeet-ctc-0.6b"  # to suggest where a transducer cannot serve
 _LONGEST_ENCODED_SECONDS = 120  # of a recording that a transducer is tuned on, which is not read in pieces
 _BLANKS_LEAD = 1.0  # over the other classes where sound is lost, so that no word moves there without need
 _SURENESS_POWER = 8  # of a token's confidence, so that a guess counts for next to nothing
 Decoder = BeamDecoder | TransducerDecoder
-
-
-class Heard(NamedTuple):
-    """A recording's best readings, and what times the letters of the first: CTC's scores, or a transducer's tokens."""
-
-    hypotheses: list[Hypothesis]
-    frames: int
-    scores: Tensor | None = None
-    tokens: TokenTimes | None = None
-
-
-class _Scored(NamedTuple):
-    """What a CTC model made of a window. One that is a whole recording may be decoded already."""
-
-    scores: Tensor
-    hypotheses: list[Hypothesis] | None
-
-
-class Hearing(NamedTuple):
-    """Recordings that are being read together, and are handed out one by one."""
-
-    queue: Queue
-    join: Callable[[list], Heard]
-
-    def next(self, listener: Listener | None = None) -> Heard:
-        """Raises the next recording's error, if it has one. The others can still be asked for."""
-        return self.join(self.queue.next_recording(listener))
 
 
 def pick_device(name: str | torch.device | None) -> torch.device:
@@ -266,7 +238,7 @@ class Recognizer:
         if isinstance(self._model.input, LineImages):
             ((_, logits, frames),) = self._scores_in_scan_order([self._model.input.features(clip.source)])
             return logits[: frames[0], 0]
-        with contextlib.closing(self._windows_queue([clip], None)) as queue:
+        with contextlib.closing(windows_queue(self._model, [clip], None)) as queue:
             return torch.cat([part.scores for part in queue.next_recording(listener)])
 
     def _scores_to_align(self, clip: audio.Clip, listener: Listener | None = None) -> Tensor:
@@ -286,69 +258,18 @@ class Recognizer:
     @contextlib.contextmanager
     def _hearing(self, clips: Iterable[audio.Clip], decoder: Decoder | None, nbest: int) -> Iterator[Hearing]:
         if self._transducer is None:
-            hearing = self._hearing_by_ctc(clips, functools.partial(self._decode, decoder=decoder, nbest=nbest))
+            decode = functools.partial(self._decode, decoder=decoder, nbest=nbest)
+            hearing = by_ctc(self._model, clips, decode, self._with_covering_words)
         else:
             assert not isinstance(decoder, BeamDecoder)
-            hearing = self._hearing_by_transducer(clips, self._transducer, decoder, nbest)
+            hearing = by_transducer(self._transducer, clips, decoder, nbest)
         with contextlib.closing(hearing.queue):
             yield hearing
 
-    def _hearing_by_transducer(
-        self, clips: Iterable[audio.Clip], model: pretrained.Pretrained, decoder: TransducerDecoder | None, nbest: int
-    ) -> Hearing:
-        reader = pieces.PieceReader(model, decoder or model.decoder(), nbest)
-
-        def join(parts: list[pieces.Piece]) -> Heard:
-            whole = pieces.joined(parts, nbest)
-            hypotheses = [self.vocabulary._hypothesis(reading) for reading in whole.readings]
-            return Heard(hypotheses, whole.end, tokens=whole.readings[0].tokens)
-
-        return Hearing(Queue(clips, model.input.rate, self.device, reader.cut, reader.read), join)
-
-    def _hearing_by_ctc(self, clips: Iterable[audio.Clip], decode: Callable[[Tensor, Tensor | None], list]) -> Hearing:
-        def join(parts: list[_Scored]) -> Heard:
-            scores = parts[0].scores if len(parts) == 1 else torch.cat([part.scores for part in parts])
-            hypotheses = parts[0].hypotheses or decode(scores[:, None], None)[0]
-            if self._writes_pieces:
-                hypotheses = [
-                    dataclasses.replace(each, words=tuple(self._covering(each.words, len(scores))))
-                    for each in hypotheses
-                ]
-            return Heard(hypotheses, len(scores), scores)
-
-        return Hearing(self._windows_queue(clips, decode), join)
-
-    def _windows_queue(
-        self, clips: Iterable[audio.Clip], decode: Callable[[Tensor, Tensor], list] | None
-    ) -> Queue[_Scored]:
-        """Returns a queue that scores recordings in windows.
-
-        With `decode`, recordings of one window are also decoded in their batches.
-        """
-        kind = self._model.input
-        assert not isinstance(kind, LineImages)
-        hop = kind.frame_samples
-        size, context = (round(seconds * kind.rate / hop) for seconds in (WINDOW_SECONDS, CONTEXT_SECONDS))
-
-        features_of = self._model.features if isinstance(self._model, pretrained.Pretrained) else kind.of_samples
-
-        def cut(blocks: Iterator[np.ndarray]) -> Iterator[audio.Window]:
-            for window in audio.windows(blocks, size * hop, (size - 2 * context) * hop):
-                yield window._replace(features=features_of(window.samples))
-
-        def score(windows: list[audio.Window]) -> list[_Scored]:
-            parts = {}
-            # All are scored first, so that the host prepares each batch while a GPU works on the last.
-            for batch, logits, frames in list(self._model.batches([each.features for each in windows])):
-                are_whole = all(windows[index].start == 0 and windows[index].is_last for index in batch)
-                found = decode(logits, frames) if decode and are_whole else [None] * len(batch)
-                for column, (index, count) in enumerate(zip(batch, frames.tolist(), strict=True)):
-                    first = context if windows[index].start else 0
-                    end = count if windows[index].is_last else size - context
-                    parts[index] = _Scored(logits[first:end, column], found[column])
-            return [parts[index] for index in range(len(windows))]
-
-        return Queue(clips, kind.rate, self.device, cut, score)
+    def _with_covering_words(self, found: Hypothesis, frames: int) -> Hypothesis:
+        if not self._writes_pieces:
+            return found
+        return dataclasses.replace(found, words=tuple(self._covering(found.words, frames)))
 
     def _read(self, rows: Sequence[np.ndarray], decoder: Decoder | None = None) -> list[Hypothesis]:
         """Does `recognize` for inputs that are already features."""

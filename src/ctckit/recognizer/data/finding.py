@@ -8,7 +8,7 @@ import unicodedata
 import warnings
 import zlib
 from collections.abc import Callable, Iterator, Sequence
-from pathlib import Path, PurePath, PurePosixPath
+from pathlib import Path, PurePosixPath
 
 import numpy as np
 
@@ -19,6 +19,7 @@ from ctckit.recognizer.data.rows import Row
 from ctckit.recognizer.features import audio, images
 from ctckit.recognizer.features.inputs import Input, LineImages
 from ctckit.recognizer.pages import layout, scans
+from ctckit.recognizer.pages.opening import is_xml
 from ctckit.text.unicode import decode_text, normalize_text
 
 # The first is ours. The others count only beside an input, as any folder may hold a README.txt.
@@ -46,8 +47,7 @@ def read_lines(
     """
     if root is not None and not root.is_dir():
         raise ValueError(f"--root {root} is not a folder")
-    if scans_folder is not None and not scans_folder.is_dir():
-        raise ValueError(f"--images {scans_folder} is not a folder")
+    scans.check_root(scans_folder)
     reader = _Reader(*_located(path, split), kinds, skip, share, root)
     try:
         for number, features in preparing.prepared(reader.listed() if reader.is_manifest else reader.found(), workers):
@@ -102,10 +102,6 @@ def _spoken(transcript: str, kind_name: str) -> str:
 
 def _is_manifest(path: Path) -> bool:
     return path.is_file() and path.name.lower().removesuffix(".gz").endswith(manifests.SUFFIXES)
-
-
-def _is_xml(path: PurePath) -> bool:
-    return path.suffix.lower() == ".xml"
 
 
 def _list_in(folder: Path) -> Path | None:
@@ -175,7 +171,7 @@ class _Reader:
         pictures = [restored(name) for (name,) in self.store.execute(query, (kind.name,))]
         for table in ("lines", "features", "transcripts"):
             self.store.execute(f"DELETE FROM {table}")
-        folder = self.path if self.path.is_dir() else self.path.parent if _is_xml(self.path) else None
+        folder = self.path if self.path.is_dir() else self.path.parent if is_xml(self.path) else None
         finder = scans.Scans(root, [*pictures, *self.xml_names] if folder is None else None)
 
         def path_of(name: object) -> str:
@@ -212,7 +208,7 @@ class _Reader:
                 self.skip(name, "no PAGE XML or ALTO file describes it")
 
     def _layouts(self) -> Iterator[tuple[sources.Entry, layout.Page]]:
-        for entry in (entry for entry in self._entries() if _is_xml(entry.name)):
+        for entry in (entry for entry in self._entries() if is_xml(entry.name)):
             try:
                 page = layout.parse(entry.read(layout.LARGEST_XML_BYTES))
             except layout.NoLayoutError:
@@ -241,7 +237,7 @@ class _Reader:
         return Task(numbers[0], kind, source) if numbers else None
 
     def _entries(self) -> Iterator[sources.Entry]:
-        if _is_xml(self.path) and self.path.is_file():
+        if is_xml(self.path) and self.path.is_file():
             return iter([sources.Entry(PurePosixPath(self.path.name), self.path.stat().st_size, self.path.read_bytes)])
         return (entry for entry in sources.entries(self.path) if self._is_in_split(entry.name.parts[:-1]))
 

@@ -17,6 +17,7 @@ from ctckit.recognizer.features import audio, images
 from ctckit.recognizer.features.inputs import Input, LineImages
 from ctckit.recognizer.output.cues import TimedWord
 from ctckit.recognizer.pages.boxes import Boxed
+from ctckit.recognizer.pages.opening import POINTS_AN_INCH
 from ctckit.recognizer.pages.results import BASELINE_DEPTH, ReadPage
 from ctckit.runtime.files import replacing
 from ctckit.text.results import Word
@@ -25,7 +26,7 @@ from ctckit.text.unicode import printable
 SUFFIXES = ".png", ".jpg", ".jpeg", ".svg", ".pdf"
 ROW_SECONDS, MOST_ROWS = 8, 10
 _BANDS = 64
-_DOTS_AN_INCH, _POINTS_AN_INCH = 100, 72
+_DOTS_AN_INCH = 100
 _LINE_DOTS = 24  # the least height of a page's usual line
 _PAGE_DOTS = 1600, 6000  # the least and the most for its longer side
 
@@ -88,7 +89,7 @@ def draw_page(scan: Image.Image, read: ReadPage, path: Path) -> None:
         axes.add_collection(PolyCollection(outlines, facecolor="none", edgecolor="tab:blue", alpha=opacity, lw=0.5))
         axes.set(xlim=(0, scan.width), ylim=(scan.height, 0))
     for word in (word for line in read.lines for word in line.words):
-        _write_within(blank, word, zoom * _POINTS_AN_INCH / _DOTS_AN_INCH)
+        _write_within(blank, word, zoom * POINTS_AN_INCH / _DOTS_AN_INCH)
     _save(figure, path)
 
 

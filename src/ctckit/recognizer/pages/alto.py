@@ -26,8 +26,9 @@ def document(read: ReadPage) -> Element:
     else:
         root, scale = markup.new_root(_NAMESPACE, "alto"), np.ones(2)
         lines = dict(zip(_new_lines(root, read), read.lines, strict=True))
+    filling = _Filling(read, scale, has_glyphs=layout.alto_version(root) >= 4)
     for element, line in lines.items():
-        _Filling(read, scale, has_glyphs=layout.alto_version(root) >= 4).line(element, line)
+        filling.line(element, line)
     _record_software(root, read)
     return root
 
@@ -127,6 +128,7 @@ class _Filling:
             new_texts[-1] = new_texts[-1].rstrip(_HYPHENS) + _BROKEN
         if old_texts != new_texts:
             _hand_down_corrected(element)
+        # The words are listed again, since those that are split must copy the mark that was handed down.
         old_words, old_strings = _old_words(element), element.findall("{*}String")
         for part in list(element.iterchildren("{*}String", "{*}SP", "{*}HYP")):
             element.remove(part)
@@ -138,9 +140,8 @@ class _Filling:
             name = f"{line.id}_w{at + 1}"
             if at in kept:
                 is_same_gap = kept.get(at + 1) == kept[at] + 1
-                self._keep(
-                    element, [each for each in old_words[kept[at]] if is_same_gap or name_of(each) != "SP"], word
-                )
+                parts = [each for each in old_words[kept[at]] if is_same_gap or name_of(each) != "SP"]
+                self._keep(element, parts, word)
             else:
                 self._complete(add(element, "String", ID=self._read.new_id(name), CONTENT=word.text), word)
         if not line.words:  # the schema wants at least one

@@ -3,7 +3,7 @@
 import contextlib
 import math
 from collections.abc import Iterator
-from pathlib import Path
+from pathlib import Path, PurePath
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -46,7 +46,7 @@ class Scan(NamedTuple):
         return cls(picture, images.eight_bits(picture), file)
 
 
-def is_xml(path: Path) -> bool:
+def is_xml(path: PurePath) -> bool:
     return path.suffix.lower() == ".xml"
 
 

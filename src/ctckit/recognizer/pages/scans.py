@@ -34,6 +34,11 @@ def place(path: Path) -> str:
     return Path(os.path.abspath(path)).as_posix()
 
 
+def check_root(root: Path | None) -> None:
+    if root is not None and not root.is_dir():
+        raise ValueError(f"--images {root} is not a folder")
+
+
 def _listed(path: str) -> _Folder:
     folder = _Folder()
     _, subfolders, names = next(os.walk(path), ("", [], []))
@@ -62,8 +67,7 @@ class Scans:
     """Looks under `root` if there is one. Otherwise it looks near the XML file: in its `archive`, or on the disk."""
 
     def __init__(self, root: Path | None = None, archive: Iterable[str] | None = None) -> None:
-        if root is not None and not root.is_dir():
-            raise ValueError(f"--images {root} is not a folder")
+        check_root(root)
         self._root = root and place(root)
         self.are_on_disk = archive is None or root is not None
         self._folder = functools.cache(_listed) if self.are_on_disk else _archived(archive or ())
@@ -103,19 +107,21 @@ class Scans:
 
     def _places(self, page: Page, written: str, home: str, names: list[str]) -> Iterator[tuple[list[str], str | None]]:
         """Yields folders to look in together, the likeliest first, with a name or None for any of the right stem."""
-        groups: Iterable[list[str]]
+        wanted = [*names, None]
         if self._root:
-            groups = self._mirrored(self._root, home)
-        else:
-            for path in filter(None, (page.scan_path, written)):
-                for start in (".", "..") if "/" in path else ".":
-                    yield [_joined(home, start, posixpath.dirname(path))], posixpath.basename(path)
-            groups = [[_joined(home)], [_joined(home, "..")]]
-            yield from ((folders, name) for name in [*names, None] for folders in groups)
-            if self._folder(_joined(home)).scans:  # the folders beside it are other volumes
-                return
-            groups = [self._beside(home)]
-        yield from ((folders, name) for folders in groups for name in [*names, None])
+            yield from ((folders, name) for folders in self._mirrored(self._root, home) for name in wanted)
+            return
+
+        for path in filter(None, (page.scan_path, written)):
+            folder, name = posixpath.split(path)
+            yield [_joined(home, folder)], name
+            if folder:  # OCR-D's paths begin in the folder above
+                yield [_joined(home, "..", folder)], name
+        for own in wanted:
+            yield [_joined(home)], own
+            yield [_joined(home, "..")], own
+        if not self._folder(_joined(home)).scans:  # or else the folders beside it are other volumes
+            yield from ((self._beside(home), name) for name in wanted)
 
     def _folders_beside(self, home: str) -> list[str]:
         """Returns the folders within and beside this one, but for those whose scans have XML files of their own."""
