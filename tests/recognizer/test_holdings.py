@@ -130,3 +130,12 @@ def test_a_language_model_needs_no_images(command, tmp_path, form):
     command("lm", put(tmp_path / "plain.txt", f"{FIRST}\n{SECOND}\n{SECOND}\n"), "--out", tmp_path / "plain.arpa")
     assert not command("lm", data, "--out", tmp_path / "own.arpa").err
     assert (tmp_path / "own.arpa").read_bytes() == (tmp_path / "plain.arpa").read_bytes()
+
+
+def test_a_faulty_page_does_not_hide_another_volumes_scan_of_the_same_name(command, tmp_path):
+    put(tmp_path / "one/1.xml", as_page(FIRST, "1.png"))
+    put(tmp_path / "one/2.xml", "<PcGts>")
+    for name in ("one/1.png", "one/2.png", "two/2.png"):
+        put(tmp_path / name, sheet(FIRST))
+    assert "2 skipped in all" in command("recognize", paddle(), tmp_path, status=2).err
+    assert set(texts_of(tmp_path)[1]) == {"one/2.xml", "two/2.png"}

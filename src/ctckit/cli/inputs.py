@@ -74,13 +74,12 @@ class Finder(NamedTuple):
                 continue
             except (ValueError, OSError):  # which is reported in its turn
                 faulty.append(file)
+                self.scans.note_faulty(place(file))
         chosen = faulty.copy()
         for formats in by_scan.values():
             chosen += formats.get(self.output_format) or formats.get("page") or formats["alto"]
-        reported = {file.stem for file in faulty}
         for file in files if chosen else ():
-            is_scan = file.suffix.lower() in images.SUFFIXES and file.stem not in reported
-            if is_scan and not self.scans.is_described(place(file)):
+            if file.suffix.lower() in images.SUFFIXES and not self.scans.is_described(place(file)):
                 self.skipped(str(file), "no PAGE XML or ALTO file describes it; read it by itself with --page")
         return sorted(chosen)
 

@@ -138,7 +138,7 @@ class _Reader:
         # The second is Common Voice's, and Kaldi's paths begin where its scripts are run.
         self.roots = [root] if root else [path.parent, path.parent / "clips", Path()]
         self.store, self.folders, self.paired_kinds, self.xml_names = Store(), set[str](), set[str](), list[str]()
-        self.reads_inputs, self.faulty_stems = reads_inputs, set[str]()
+        self.reads_inputs, self.faulty_pages = reads_inputs, list[PurePosixPath]()
         self.has_split = split is None or (path.is_dir() and path.resolve().name == split)
         self.takes_all, self.is_manifest = self.has_split, _is_manifest(path)
 
@@ -199,12 +199,10 @@ class _Reader:
             task = waiting.get(str(entry.name))
             if task:
                 yield task._replace(source=task.source._replace(image=entry.read()))
+        for xml in self.faulty_pages:
+            finder.note_faulty(path_of(xml))
         for name in pictures if self.paired_kinds and root is None else ():
-            if (
-                self._is_ours(name)
-                and scans.stem(name) not in self.faulty_stems
-                and not finder.is_described(path_of(name))
-            ):
+            if self._is_ours(name) and not finder.is_described(path_of(name)):
                 self.skip(name, "no PAGE XML or ALTO file describes it")
 
     def _layouts(self) -> Iterator[tuple[sources.Entry, layout.Page]]:
@@ -219,7 +217,7 @@ class _Reader:
                 yield entry, page
 
     def _skip_page(self, entry: sources.Entry, error: Exception) -> None:
-        self.faulty_stems.add(entry.name.stem)
+        self.faulty_pages.append(entry.name)
         if self._is_ours(entry.name):
             self.skip(str(entry.name), reason(error))
 

@@ -98,6 +98,14 @@ class Scans:
             return True
         return (_joined(folder, ".."), stem(path)) in self._used_in_packages and not self._folder(folder).xml_stems
 
+    def note_faulty(self, xml: str) -> None:
+        """Takes the scans that are named like a faulty file, and lie near it, as described. The file is reported."""
+        home = _joined(xml, "..")
+        near = [home, _joined(home, "..")]
+        if not self._folder(home).scans:
+            near += self._beside(home)
+        self._used.update((folder, stem(xml)) for folder in near)
+
     def _note_use(self, scan: str, xml: str) -> None:
         """Notes a scan as described. A METS package has a folder for each size of it, beside the folder of the XML."""
         folder, home = _joined(scan, ".."), _joined(xml, "..")
