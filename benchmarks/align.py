@@ -46,7 +46,8 @@ def peer(device):
 
 
 def measure(name, device):
-    (scores, targets), align = problem(name, device), peer(device)
+    scores, targets = problem(name, device)
+    align = peer(device)
     routes = [
         lambda: ctckit.forced_align(scores, targets, batch_first=True).path,
         lambda: torch.cat([align(*each) for each in zip(scores.split(1), targets.split(1), strict=True)]),
@@ -60,7 +61,8 @@ def measure(name, device):
 def hour(device):
     scores, targets = problem("one hour", device)
     if device.type == "cpu":  # tracemalloc sees NumPy's memory
-        scores, targets = scores.numpy(), targets.numpy()
+        scores = scores.numpy()
+        targets = targets.numpy()
 
     def align():
         return ctckit.forced_align(scores, targets, batch_first=True)
@@ -95,13 +97,16 @@ def peers_segments(scores, texts, tokens):
 def segments(device):
     """Lines that are misplaced or misjudged in faulty transcripts. The peer is given its best threshold for each."""
     with np.load(EMISSIONS) as file:
-        scores, tokens = torch.tensor(file["logits"]).float().log_softmax(1).numpy(), file["vocab"].tolist()
-        references, lengths = file["references"].tolist(), file["lengths"].tolist()
+        scores = torch.tensor(file["logits"]).float().log_softmax(1).numpy()
+        tokens = file["vocab"].tolist()
+        references = file["references"].tolist()
+        lengths = file["lengths"].tolist()
     tools = {"ctckit": (own_segments, [-1])}
     if importlib.util.find_spec("ctc_segmentation"):
         tools["ctc-segmentation"] = peers_segments, -np.arange(0.25, 10, 0.25)
     for copies, seeds in ((1, 10), (9, 1)):
-        cases, joined = [faulty(references * copies, seed) for seed in range(seeds)], np.tile(scores, (copies, 1))
+        cases = [faulty(references * copies, seed) for seed in range(seeds)]
+        joined = np.tile(scores, (copies, 1))
         for name, (find, thresholds) in tools.items():
             routes = [functools.partial(find, joined, [text for text, _ in lines], tokens) for lines in cases]
             wrong = [

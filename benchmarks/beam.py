@@ -48,9 +48,11 @@ def tables(device):
 
 def made_up(frames, sequences, classes):
     """Scores of texts from a Markov chain, a token 4-gram of other such texts, and the vocabulary."""
-    rng, labels = np.random.default_rng(0), frames // 3
+    rng = np.random.default_rng(0)
+    labels = frames // 3
     tokens = ["<blank>"] + ["▁" * (classes < 2000 and index % 2) + chr(0x4E00 + index) for index in range(1, classes)]
-    successors, chain = rng.integers(1, classes, (classes, 8)), [np.ones(2000, int)]
+    successors = rng.integers(1, classes, (classes, 8))
+    chain = [np.ones(2000, int)]
     while len(chain) < labels:
         chain.append(successors[chain[-1], rng.integers(8, size=2000)])
     chain = np.array(chain)
@@ -58,7 +60,8 @@ def made_up(frames, sequences, classes):
     scores = rng.standard_normal((frames, sequences, classes), np.float32)
     scores[..., 0] += 14
     at = 3 * np.arange(labels)[:, None] + 1, np.arange(sequences)
-    rivals, is_close = rng.integers(1, classes, (labels, sequences)), rng.random((labels, sequences)) < 0.2
+    rivals = rng.integers(1, classes, (labels, sequences))
+    is_close = rng.random((labels, sequences)) < 0.2
     scores[*at, 0] -= 6
     scores[*at, rivals] += np.where(is_close, 14, 7)
     scores[*at, chain[:, :sequences]] = 14
@@ -68,7 +71,8 @@ def made_up(frames, sequences, classes):
 def many_classes(device):
     for shape in MANY_CLASSES:
         on_host, lm, vocabulary = made_up(*shape)
-        decoder, scores = ctckit.BeamDecoder(vocabulary, lm=lm, lm_unit="token"), on_host.to(device)
+        decoder = ctckit.BeamDecoder(vocabulary, lm=lm, lm_unit="token")
+        scores = on_host.to(device)
 
         def search(scores=scores, decoder=decoder):
             return [found[0].text for found in decoder.decode(scores)]
@@ -142,11 +146,16 @@ def settings(device):
 
 def stream():
     utterances, tokens, _, lm = speech()
-    search, chunks = ctckit.BeamDecoder(tokens, lm=lm).stream(), np.array_split(np.concatenate(utterances), 830)
+    search = ctckit.BeamDecoder(tokens, lm=lm).stream()
+    chunks = np.array_split(np.concatenate(utterances), 830)
     for turn in range(9):  # the same seven minutes each time
         spent = np.zeros(2)
         for chunk in chunks:
-            start, _, fed, _, end = clock(), search.feed(chunk), clock(), search.best(), clock()
+            start = clock()
+            _ = search.feed(chunk)
+            fed = clock()
+            _ = search.best()
+            end = clock()
             spent += fed - start, end - fed
         if turn % 4 == 0:
             feeding, reading = 1e6 * spent / len(chunks)
@@ -155,7 +164,8 @@ def stream():
 
 def hotwords(device):
     utterances, tokens, _, lm = speech()
-    decoder, words = ctckit.BeamDecoder(tokens, lm=lm), lm.words
+    decoder = ctckit.BeamDecoder(tokens, lm=lm)
+    words = lm.words
     for count in (0, 100, 2000):
         lists = [words[100 + 7 * call :][:count] or None for call in range(len(utterances))]
 

@@ -49,7 +49,8 @@ def rows(device):
             start = time.perf_counter()
             command = [sys.executable, "-c", MEASURED, "train", archive, *options]
             result = subprocess.run(command, capture_output=True, text=True, check=True)
-            seconds, epoch = time.perf_counter() - start, float(re.search(r"(\d+) s\n", result.stderr)[1])
+            seconds = time.perf_counter() - start
+            epoch = float(re.search(r"(\d+) s\n", result.stderr)[1])
         if count in SIZES:
             peak = int(result.stdout.split()[-1]) / 1024
             yield {

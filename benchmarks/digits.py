@@ -17,14 +17,18 @@ from benchmarks import DATA, timing
 
 ARCHIVE = DATA / "speech" / "fsdd-digits.tar.gz"
 LETTERS = "_" + string.ascii_lowercase
-BANDS, UNITS, BATCH, EPOCHS = 40, 128, 20, 30
+BANDS = 40
+UNITS = 128
+BATCH = 20
+EPOCHS = 30
 
 
 class Model(torch.nn.Module):
     def __init__(self):
         super().__init__()
         self.gru = torch.nn.GRU(BANDS, UNITS, 2, bidirectional=True)
-        self.classifier, self.loss = torch.nn.Linear(2 * UNITS, len(LETTERS)), torch.nn.CTCLoss(zero_infinity=True)
+        self.classifier = torch.nn.Linear(2 * UNITS, len(LETTERS))
+        self.loss = torch.nn.CTCLoss(zero_infinity=True)
 
     def forward(self, recordings):
         output, lengths = pad_packed_sequence(self.gru(pack_sequence(recordings, enforce_sorted=False))[0])
@@ -49,7 +53,8 @@ def read(split, device):
 
 
 def train(model, examples, epochs):
-    optimizer, order = torch.optim.AdamW(model.parameters(), fused=True), torch.Generator().manual_seed(0)
+    optimizer = torch.optim.AdamW(model.parameters(), fused=True)
+    order = torch.Generator().manual_seed(0)
     schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, 5e-3, epochs * -(-len(examples) // BATCH))
     for _ in range(epochs):
         for batch in torch.randperm(len(examples), generator=order).split(BATCH):

@@ -16,7 +16,9 @@ from benchmarks import timing
 
 LOSS_SHAPES = {"characters": (150, 64, 28, 40), "bpe": (400, 32, 1024, 80), "ocr-cjk": (80, 256, 6625, 25)}  # T B C L
 CELLS = {"LSTM": nnx.OptimizedLSTMCell, "GRU": nnx.GRUCell}
-STEPS, SEQUENCES, UNITS = 256, 32, (256, 512)
+STEPS = 256
+SEQUENCES = 32
+UNITS = (256, 512)
 
 
 def tables(device):
@@ -40,8 +42,10 @@ def compared(name, functions, peer_name, largest_difference, *arguments):
 
 
 def loss(name, shape):
-    (frames, sequences, classes, labels), rng = shape, np.random.default_rng(0)
-    logits, targets = rng.standard_normal((sequences, frames, classes), "f"), rng.integers(1, classes, shape[1::2])
+    frames, sequences, classes, labels = shape
+    rng = np.random.default_rng(0)
+    logits = rng.standard_normal((sequences, frames, classes), "f")
+    targets = rng.integers(1, classes, shape[1::2])
     paddings = np.zeros((sequences, frames), "f"), np.zeros((sequences, labels), "f")
     functions = [lambda *given, f=f: f(*given).mean() for f in (ctckit.compat.optax.ctc_loss, optax.ctc_loss)]
     return compared(name, functions, "optax", 5e-3, logits, paddings[0], targets, paddings[1])
@@ -49,7 +53,8 @@ def loss(name, shape):
 
 def layer(kind, units):
     """One direction, with an input as wide as the state. The gradients are the weights' and the input's."""
-    uniform, rngs = nnx.initializers.variance_scaling(1 / 3, "fan_in", "uniform"), nnx.Rngs(0)
+    uniform = nnx.initializers.variance_scaling(1 / 3, "fan_in", "uniform")
+    rngs = nnx.Rngs(0)
     cell = CELLS[kind](units, units, kernel_init=uniform, recurrent_kernel_init=uniform, rngs=rngs)
     definition, weights, rest = nnx.split(cell, nnx.Param, ...)
 

@@ -117,7 +117,8 @@ def changing(name, device):
     ours(*problem(SHAPES[name], device))
     times = []
     for index in torch.randperm(len(shapes)).tolist():
-        warm, new = problem(SHAPES[name], device), problem(shapes[index], device)
+        warm = problem(SHAPES[name], device)
+        new = problem(shapes[index], device)
         times.append([timing.once(lambda each=each: ours(*each), device) for each in (warm, new, new)])
     _, first, again = map(statistics.median, zip(*times, strict=True))
     return {"shape": name, "a new shape µs": first, "the same again µs": again}
@@ -126,7 +127,8 @@ def changing(name, device):
 def in_a_step(name, device):
     """The loss's own time between a layer and its optimiser, whose operations use all of torch's threads."""
     routes, _ = checked_routes(name, device)
-    layer, x = torch.nn.Linear(256, 256), torch.randn(2048, 256)
+    layer = torch.nn.Linear(256, 256)
+    x = torch.randn(2048, 256)
     optimizer = torch.optim.AdamW(layer.parameters())
 
     def rest_of_the_step():
@@ -139,7 +141,8 @@ def in_a_step(name, device):
 
 def empty_launches(count, device):
     """One native call that launches so many kernels which do nothing."""
-    own, steps = device_of(torch.empty(0, device=device)), Steps()
+    own = device_of(torch.empty(0, device=device))
+    steps = Steps()
     with own.gpu.issuing(steps):
         own.gpu.launch(steps, UPLOAD, UPLOAD_CONSTANTS, {}, *[Launch("placeholder", 1, 32)] * count)
     instructions = Instructions([*steps.context, steps.upload_bytes, *steps.addresses.values()], steps)
@@ -151,7 +154,9 @@ class Floor(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx, logits, launches):
-        result, saved, ctx.launch = logits.new_empty(()), logits.new_empty(1024), launches[1]
+        result = logits.new_empty(())
+        saved = logits.new_empty(1024)
+        ctx.launch = launches[1]
         launches[0]()
         ctx.save_for_backward(logits, saved)
         return result
@@ -165,7 +170,8 @@ class Floor(torch.autograd.Function):
 
 def host_time(device):
     """Calls follow one another, and the GPU is not waited for between them."""
-    (logits, *rest), one = problem((8, 2, 5, 2), device), torch.ones((), device=device)
+    logits, *rest = problem((8, 2, 5, 2), device)
+    one = torch.ones((), device=device)
     launches = [empty_launches(count, device) for count in (5, 1)]
     losses = {
         "floor": lambda: Floor.apply(logits, launches),

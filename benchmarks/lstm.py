@@ -75,7 +75,8 @@ class Pair:
 
     def errors(self, name, largest):
         """Against float64: our worst error, and its worst ratio to torch's, over the output and every gradient."""
-        double, x = copy.deepcopy(self.theirs).double(), self.x.detach().double().requires_grad_()
+        double = copy.deepcopy(self.theirs).double()
+        x = self.x.detach().double().requires_grad_()
         pairs = []
         for ragged, routes in ((False, self.training), (True, self.ragged)):
             exact = self.train(double, ragged, x)
@@ -132,7 +133,8 @@ def options(name, shape, device):
 
 def other_cards(name, shape, device):
     """This card, held to each of the others' instructions, shared memory and number of multiprocessors."""
-    pair, row = Pair(shape, device, torch.float16), {"shape": name}
+    pair = Pair(shape, device, torch.float16)
+    row = {"shape": name}
     want = pair.training[0]()
     for card in CARDS:
         with mock.patch.dict(os.environ, CTCKIT_PLAN_FOR=card):

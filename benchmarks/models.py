@@ -58,7 +58,8 @@ class Mode(NamedTuple):
     card: str = ""
 
 
-TF32, TRUE_FLOAT32 = Mode(torch.float32, 2e-3, "tf32"), Mode(torch.float32, 1e-5)
+TF32 = Mode(torch.float32, 2e-3, "tf32")
+TRUE_FLOAT32 = Mode(torch.float32, 1e-5)
 GPU_MODES = {
     "TF32": TF32,
     "float16": Mode(torch.float16, 4e-3),
@@ -90,7 +91,8 @@ def tables(device):
 @contextlib.contextmanager
 def in_mode(mode):
     flags = torch.backends.cudnn.rnn
-    before, flags.fp32_precision = flags.fp32_precision, mode.float32
+    before = flags.fp32_precision
+    flags.fp32_precision = mode.float32
     with mock.patch.dict(os.environ, CTCKIT_PLAN_FOR=mode.card):
         yield
     flags.fp32_precision = before
@@ -127,7 +129,8 @@ def cells(name, sequences, units, device, kind):
     ours.load_state_dict(theirs.state_dict())
 
     def output(cell, x):
-        state, outputs = None, []
+        state = None
+        outputs = []
         for row in x.unbind():
             state = cell(row, state)
             outputs.append(state[0] if kind == "LSTM" else state)

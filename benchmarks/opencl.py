@@ -36,7 +36,8 @@ def row(queue, name, dtype, device, measure):
     scores, lengths = greedy.problem(name, device)
     scores = scores.to(dtype)
     ours, with_torch, moved = measure(scores, lengths)
-    arrays, times = [to_device(queue, tensor.cpu().numpy()) for tensor in (scores, lengths)], []
+    arrays = [to_device(queue, tensor.cpu().numpy()) for tensor in (scores, lengths)]
+    times = []
     timing.require(np.array_equal(ours(*arrays).get(), with_torch().cpu()), f"the results of {name} differ")
     for _ in range(9):
         arrays[1].finish()
@@ -44,6 +45,8 @@ def row(queue, name, dtype, device, measure):
         queue.finish()
         times.append(sum(event.profile.end - event.profile.start for event in arrays[1].events) / 1e3)  # all read it
         del result
-    own, (peer,) = statistics.median(times), greedy.times([with_torch], device)
-    shape, share = f"{name}, {str(dtype)[6:]}", 100 * moved / own / timing.bytes_a_microsecond(device)
+    own = statistics.median(times)
+    (peer,) = greedy.times([with_torch], device)
+    shape = f"{name}, {str(dtype)[6:]}"
+    share = 100 * moved / own / timing.bytes_a_microsecond(device)
     return {"shape": shape, "µs": own, "torch µs": peer, "torch ×": peer / own, "% of bandwidth": share}

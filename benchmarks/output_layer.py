@@ -59,7 +59,8 @@ def largest_error(found, wanted):
 
 def by_logits(encoder, predictor, weight, bias, *labelling, activation="tanh", durations=None, **options):
     """One sequence at a time, in float64."""
-    losses, classes = [], len(weight) - len(durations or ())
+    losses = []
+    classes = len(weight) - len(durations or ())
     for frames, columns, *own in zip(encoder, predictor, *labelling, strict=True):
         hidden = getattr(torch, activation)(frames[: own[1], None].double() + columns[: own[2] + 1].double())
         logits = functional.linear(hidden[None], weight.double(), bias.double())
@@ -87,12 +88,14 @@ def joint_row(leaves, labelling, device, **options):
 
 def real_batch(device):
     """The longest utterances, with the model's own reading as their targets but for one label in twelve."""
-    model, size = transducer_search.tdt(), 32 if device.type == "cuda" else 4
+    model = transducer_search.tdt()
+    size = 32 if device.type == "cuda" else 4
     frames = (sorted(parakeet.frames(), key=len, reverse=True)[:16] * 2)[:size]
     labels = [torch.tensor(row) for row in model.decoder().tokens(frames).tolist()]
     for row in labels:
         row[11::12] = row[11::12] // 2 + 300
-    targets, modules = nn.utils.rnn.pad_sequence(labels, batch_first=True), model.modules
+    targets = nn.utils.rnn.pad_sequence(labels, batch_first=True)
+    modules = model.modules
     embedded = modules.embedding(functional.pad(targets, (1, 0), value=model.blank))
     predicted = modules.projection(modules.predictor(embedded.transpose(0, 1))[0]).transpose(0, 1).contiguous()
     inputs = nn.utils.rnn.pad_sequence(frames, batch_first=True), predicted, *modules.joint.parameters()
@@ -144,7 +147,8 @@ def head(shape, device):
     def by_torch(*layer):
         return functional.ctc_loss(functional.linear(*layer).log_softmax(-1, dtype=torch.float32), *labelling)
 
-    ours, peer = with_gradients(ctckit.linear_ctc_loss, leaves, *labelling), with_gradients(by_torch, leaves)
+    ours = with_gradients(ctckit.linear_ctc_loss, leaves, *labelling)
+    peer = with_gradients(by_torch, leaves)
     unfused = with_gradients(lambda *layer: ctckit.ctc_loss(functional.linear(*layer), *labelling), leaves)
     difference = largest_error(ours(), unfused())
     timing.require(difference < 1e-2, f"{shape} differs by {difference:.1e}")

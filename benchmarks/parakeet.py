@@ -18,7 +18,9 @@ _ROOT = Path(__file__).parents[1]
 _KEPT = _ROOT / "build" / "benchmarks" / "parakeet.safetensors"
 _KEPT_TEXTS = _KEPT.with_suffix(".json")
 _DATA = Path(os.environ.get("CTCKIT_TEST_DATA", _ROOT.parent / "shared" / "data"))
-_WIDTH, _CLASSES, _DURATIONS = 640, 8193, 5
+_WIDTH = 640
+_CLASSES = 8193
+_DURATIONS = 5
 
 
 def recordings():
@@ -42,10 +44,8 @@ def _prepare():
     from ctckit.nn.hugging_face import decoder_arguments
     from ctckit.recognizer.features import audio
 
-    processor, model = (
-        transformers.AutoProcessor.from_pretrained(NAME),
-        transformers.ParakeetForTDT.from_pretrained(NAME),
-    )
+    processor = transformers.AutoProcessor.from_pretrained(NAME)
+    model = transformers.ParakeetForTDT.from_pretrained(NAME)
     parts = {name: each for name, each in decoder_arguments(model).items() if isinstance(each, nn.Module)}
     tensors = nn.ModuleDict(parts).state_dict()
     for number, recording in enumerate(recordings()):

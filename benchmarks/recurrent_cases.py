@@ -44,9 +44,11 @@ def tables(device):
 
 def cut_and_padded(module, x, begins):
     """What torch allows: each episode as a sequence of its own."""
-    (steps, sequences, size), is_first = x.shape, begins.T.clone()
+    steps, sequences, size = x.shape
+    is_first = begins.T.clone()
     is_first[:, 0] = True
-    episode, starts = is_first.flatten().cumsum(0) - 1, is_first.flatten().nonzero()[:, 0]
+    episode = is_first.flatten().cumsum(0) - 1
+    starts = is_first.flatten().nonzero()[:, 0]
     step = torch.arange(steps * sequences, device=x.device) - starts[episode]
     padded = x.new_zeros(steps, len(starts), size).index_put((step, episode), x.transpose(0, 1).flatten(0, 1))
     return module(padded)[0][step, episode].view(sequences, steps, -1).transpose(0, 1)
@@ -78,13 +80,16 @@ def against_onnx_runtime(name, device):
     import onnxruntime
 
     ours, theirs, x, _ = models.routes(models.MODELS[name], device, torch.float32)
-    ours, x, exported = ours.requires_grad_(False), x.detach(), io.BytesIO()
+    ours = ours.requires_grad_(False)
+    x = x.detach()
+    exported = io.BytesIO()
     with warnings.catch_warnings(action="ignore"):
         torch.onnx.export(theirs, (x,), exported, input_names=["x"], dynamo=False)
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = torch.get_num_threads()
     options.add_session_config_entry("session.intra_op.allow_spinning", "0")
-    session, given = onnxruntime.InferenceSession(exported.getvalue(), options), {"x": x.numpy()}
+    session = onnxruntime.InferenceSession(exported.getvalue(), options)
+    given = {"x": x.numpy()}
     error = timing.relative_error(ours(x)[0], torch.tensor(session.run(None, given)[0]))
     timing.require(error < 1e-5, f"{name} is off by {error:.1e}")
     own, peer = timing.wall_times([lambda: ours(x), lambda: session.run(None, given)], device, 0.6, 5)
@@ -104,6 +109,7 @@ def large(name, device, dtype):
 
 def waits():
     with tempfile.TemporaryDirectory() as cache:
-        command, variables = [sys.executable, "-c", VARYING_BATCHES], os.environ | {"CTCKIT_CACHE": cache}
+        command = [sys.executable, "-c", VARYING_BATCHES]
+        variables = os.environ | {"CTCKIT_CACHE": cache}
         seconds = [*map(float, subprocess.run(command, env=variables, capture_output=True, check=True).stdout.split())]
     yield {"layer": "LSTM(80, 512, 2, bidirectional=True)", "waits": str(len(seconds)), "seconds in all": sum(seconds)}

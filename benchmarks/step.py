@@ -11,7 +11,9 @@ from ctckit.recognizer.features.images import FRAME_COLUMNS
 from ctckit.recognizer.models.network import Architecture, Network
 from ctckit.recognizer.training.step import TrainingStep
 
-CLASSES, RATE, DECAY = 120, 1e-3, 0.05
+CLASSES = 120
+RATE = 1e-3
+DECAY = 0.05
 SHAPES = {"8 lines of 128 frames": (8, 128), "32 lines of 256 frames": (32, 256)}
 
 
@@ -53,7 +55,8 @@ def stock_step(network, ink, frames, targets):
 def measure(name, lines, longest, device):
     network = Network(Architecture(), CLASSES)
     ink = torch.rand(lines, longest * FRAME_COLUMNS, network.architecture.height, device=device)
-    frames, targets = timing.ragged_lengths(longest, lines), torch.randint(1, CLASSES, (lines, longest // 3))
+    frames = timing.ragged_lengths(longest, lines)
+    targets = torch.randint(1, CLASSES, (lines, longest // 3))
     rows = [row[: count // 3].tolist() for row, count in zip(targets, frames, strict=True)]
     theirs = stock_step(StockNetwork(network).to(device), ink, frames, targets.to(device))
     step = TrainingStep(network.to(device), DECAY)

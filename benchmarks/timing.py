@@ -80,7 +80,8 @@ def bytes_a_microsecond(device):
     """Read plus written, in a copy far larger than the caches."""
     source = torch.ones(2**28 if device.type == "cuda" else 2**27, device=device)
     # Not by the profiler, which would slow every later launch.
-    copies, copy = 8 if device.type == "cuda" else 1, torch.zeros_like(source).copy_
+    copies = 8 if device.type == "cuda" else 1
+    copy = torch.zeros_like(source).copy_
     return 2 * copies * source.nbytes / wall_times([lambda: [copy(source) for _ in range(copies)]], device)[0]
 
 

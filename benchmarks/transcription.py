@@ -15,8 +15,10 @@ import transformers
 import ctckit
 from benchmarks import timing
 
-RATE, CLASSES = 16_000, 1025
-BATCH, BATCH_SECONDS = 32, 20
+RATE = 16_000
+CLASSES = 1025
+BATCH = 32
+BATCH_SECONDS = 20
 
 
 def tables(device):

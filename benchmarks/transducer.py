@@ -44,9 +44,11 @@ def torchaudio_loss(logits, *given):
 def float64_gradient(logits, target):
     """Of one sequence, by autograd. Along a column the recurrence is a cumulative sum."""
     logits = logits.detach().double().requires_grad_()
-    scores, arriving = logits.log_softmax(2), torch.full_like(logits[:, 0, 0], -1e4)
+    scores = logits.log_softmax(2)
+    arriving = torch.full_like(logits[:, 0, 0], -1e4)
     arriving[0] = 0
-    blanks, labels = scores[:, :, 0], scores[:, torch.arange(len(target)), target.long()]
+    blanks = scores[:, :, 0]
+    labels = scores[:, torch.arange(len(target)), target.long()]
     for column, waited in enumerate((blanks.cumsum(0) - blanks).T):
         alpha = waited + (arriving - waited).logcumsumexp(0)
         arriving = alpha + labels[:, column] if column < len(target) else None
@@ -55,7 +57,8 @@ def float64_gradient(logits, target):
 
 class Routes:
     def __init__(self, name, shape, device, ragged=False):
-        self.given, nodes = labelling(shape, device, ragged), (*shape[:2], shape[2] + 1)
+        self.given = labelling(shape, device, ragged)
+        nodes = (*shape[:2], shape[2] + 1)
         self.logits, self.timing = (
             torch.randn(*nodes, size, device=device, requires_grad=True) for size in (shape[3], len(DURATIONS))
         )

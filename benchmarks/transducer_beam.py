@@ -16,7 +16,9 @@ import ctckit
 from benchmarks import DATA, parakeet, timing
 from benchmarks import transducer_search as greedy
 
-COMMON_WORDS, LIST_SIZE, LONG_LIST_SIZE = 5000, 100, 20_000
+COMMON_WORDS = 5000
+LIST_SIZE = 100
+LONG_LIST_SIZE = 20_000
 
 
 def tables(device):
@@ -46,7 +48,8 @@ def rare_words():
 
 
 def own_lists():
-    (rare, common), chance = rare_words(), random.Random(0)
+    rare, common = rare_words()
+    chance = random.Random(0)
     spoken = [sorted(set(plain(text).split()) - common) for text in parakeet.transcripts().values()]
     return [words + chance.sample(rare, LIST_SIZE - len(words)) for words in spoken]
 
@@ -58,7 +61,8 @@ def never_spoken(count, seed=0):
 
 def accuracy(device):
     model = greedy.tdt()._replace(modules=copy.deepcopy(greedy.tdt().modules).to(device))
-    frames, transcripts = [each.to(device) for each in parakeet.frames()], parakeet.transcripts()
+    frames = [each.to(device) for each in parakeet.frames()]
+    transcripts = parakeet.transcripts()
     speakers = [name.split("-")[0] for name in transcripts]
     choosing = sorted(set(speakers))[1::2]
     unspoken = [never_spoken(LIST_SIZE, seed) for seed in range(len(frames))]

@@ -74,7 +74,9 @@ class LabelLooping:
     """Every sequence looks for its next label, and then the predictor takes one step for them all."""
 
     def __init__(self, model, encoded, lengths):
-        self.model, self.encoded, self.lengths = model, encoded, lengths
+        self.model = model
+        self.encoded = encoded
+        self.lengths = lengths
         sequences, frames, width = encoded.shape
         self.rows = torch.arange(sequences, device=encoded.device)
         self.frame, self.count, self.label, self.duration, self.on_frame = lengths.new_zeros(5, sequences)
@@ -107,7 +109,8 @@ class LabelLooping:
 
     def look(self):
         frames = self.encoded[self.rows, self.frame.clamp(max=self.encoded.shape[1] - 1)]
-        logits, classes = self.model.modules.joint((frames + self.predicted).relu()), self.model.blank + 1
+        logits = self.model.modules.joint((frames + self.predicted).relu())
+        classes = self.model.blank + 1
         torch.where(self.is_looking, logits[:, :classes].argmax(1), self.label, out=self.label)
         if self.model.durations:  # each of which is its own index
             torch.where(self.is_looking, logits[:, classes:].argmax(1), self.duration, out=self.duration)
@@ -153,8 +156,10 @@ def measure(make_model, size, device, dtype):
     encoded, lengths = batch_of(size, device, dtype)
     with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
         wanted = LabelLooping(exact, *batch_of(size, device, torch.float32)).search()
-    decoder, peer = model.decoder(), LabelLooping(model, encoded, lengths)
-    own_errors, peer_errors = errors(decoder.tokens(encoded, lengths).tolist(), wanted), errors(peer.search(), wanted)
+    decoder = model.decoder()
+    peer = LabelLooping(model, encoded, lengths)
+    own_errors = errors(decoder.tokens(encoded, lengths).tolist(), wanted)
+    peer_errors = errors(peer.search(), wanted)
     timing.require(own_errors <= (0 if dtype == torch.float32 else 0.05), f"{own_errors:.1%} of the labels differ")
 
     seconds = 0.3 if device.type == "cuda" else 4
@@ -169,11 +174,10 @@ def floor(layers, device, labels=2000):
     """A network so small that a label takes only its exchanges. It writes one on every frame."""
     parts = {"embedding": nn.Embedding(11, 16), "predictor": nn.LSTM(16, 16, layers), "projection": nn.Linear(16, 16)}
     modules = nn.ModuleDict(parts | {"joint": nn.Linear(16, 11 + len(DURATIONS))}).to(device, torch.bfloat16)
-    modules.joint.bias[10], modules.joint.bias[12] = -100, 100
-    decoder, encoded = (
-        Model(modules, DURATIONS, [*"abcdefghij_"]).decoder(),
-        torch.randn(labels, 16, device=device).bfloat16(),
-    )
+    modules.joint.bias[10] = -100
+    modules.joint.bias[12] = 100
+    decoder = Model(modules, DURATIONS, [*"abcdefghij_"]).decoder()
+    encoded = torch.randn(labels, 16, device=device).bfloat16()
     timing.require(decoder.tokens(encoded).lengths == labels, "a frame has no label")
     (took,) = timing.wall_times([lambda: decoder.tokens(encoded)], device)
     exchanges = layers + 3

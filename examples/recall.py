@@ -11,12 +11,15 @@ from torch.nn import functional
 
 import ctckit
 
-SYMBOLS, STEPS, ROWS = 8, 64, 32
+SYMBOLS = 8
+STEPS = 64
+ROWS = 32
 
 
 def episodes():
     """Returns the symbols, where each episode begins, and the answers. All are (T, B)."""
-    symbols, begins = torch.randint(SYMBOLS, (STEPS, ROWS)), torch.rand(STEPS, ROWS) < 0.1
+    symbols = torch.randint(SYMBOLS, (STEPS, ROWS))
+    begins = torch.rand(STEPS, ROWS) < 0.1
     first_steps = (torch.arange(STEPS)[:, None] * begins).cummax(0).values
     return symbols, begins, symbols.gather(0, first_steps)
 
@@ -24,7 +27,8 @@ def episodes():
 def train(uses_resets, updates=300):
     """Returns the share of right answers on new episodes."""
     torch.manual_seed(0)
-    memory, head = ctckit.nn.GRU(SYMBOLS, 64), torch.nn.Linear(64, SYMBOLS)
+    memory = ctckit.nn.GRU(SYMBOLS, 64)
+    head = torch.nn.Linear(64, SYMBOLS)
     optimizer = torch.optim.Adam([*memory.parameters(), *head.parameters()], lr=0.01)
 
     def guess(symbols, begins):

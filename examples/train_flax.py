@@ -25,7 +25,12 @@ IMPORTS = {
     "ctckit": (ctckit.compat.flax.Bidirectional, ctckit.compat.optax.ctc_loss),
     "flax and optax": (flax.nnx.Bidirectional, optax.ctc_loss),
 }
-HEIGHT, COLUMNS, FRAMES, LABELS, UNITS, BATCH = 32, 4, 160, 64, 128, 16
+HEIGHT = 32
+COLUMNS = 4
+FRAMES = 160
+LABELS = 64
+UNITS = 128
+BATCH = 16
 
 
 def read(path, split):
@@ -61,7 +66,8 @@ class Recogniser(nnx.Module):
 
 def train(model, ctc_loss, arrays, epochs):
     """Returns the mean loss of the last epoch."""
-    batches, order = len(arrays[0]) // BATCH, np.random.default_rng(0)
+    batches = len(arrays[0]) // BATCH
+    order = np.random.default_rng(0)
     schedule = optax.cosine_onecycle_schedule(epochs * batches, 6e-3, 0.1)
     optimizer = nnx.Optimizer(model, optax.chain(optax.clip_by_global_norm(1), optax.adamw(schedule)), wrt=nnx.Param)
 
@@ -83,7 +89,8 @@ def train(model, ctc_loss, arrays, epochs):
 
 def percent_wrong(model, lines, letters):
     frames, lengths = padded([frames for frames, _ in lines], FRAMES)
-    paths, errors = np.asarray(nnx.jit(Recogniser.__call__)(model, frames, lengths).argmax(2)), 0
+    paths = np.asarray(nnx.jit(Recogniser.__call__)(model, frames, lengths).argmax(2))
+    errors = 0
     for path, length, (_, text) in zip(paths, lengths, lines, strict=True):
         errors += Levenshtein.distance("".join(letters[best] for best, _ in itertools.groupby(path[:length])), text)
     return 100 * errors / sum(len(text) for _, text in lines)
@@ -91,13 +98,16 @@ def percent_wrong(model, lines, letters):
 
 def main(path, epochs=12):
     lines = [(frames, text) for frames, text in read(path, "train") if len(text) <= min(LABELS, len(frames) / 1.2)]
-    held_out, letters = [*read(path, "test")], ["", *sorted({letter for _, text in lines for letter in text})]
+    held_out = [*read(path, "test")]
+    letters = ["", *sorted({letter for _, text in lines for letter in text})]
     labels = [np.array([*map(letters.index, text)]) for _, text in lines]
     arrays = *padded([frames for frames, _ in lines], FRAMES), *padded(labels, LABELS)
     for name, (bidirectional, ctc_loss) in IMPORTS.items():
-        model, start = Recogniser(len(letters), bidirectional), time.perf_counter()
+        model = Recogniser(len(letters), bidirectional)
+        start = time.perf_counter()
         loss = train(model, ctc_loss, arrays, int(epochs))
-        seconds, wrong = time.perf_counter() - start, percent_wrong(model, held_out, letters)
+        seconds = time.perf_counter() - start
+        wrong = percent_wrong(model, held_out, letters)
         print(f"{name}: {seconds:.0f} s, loss {loss:.2f}, {wrong:.1f} % character errors", flush=True)
 
 

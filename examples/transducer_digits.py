@@ -18,7 +18,11 @@ from torch.nn.utils.rnn import pad_sequence
 import ctckit
 
 LETTERS = "_" + string.ascii_lowercase  # the blank, which also starts every target
-BANDS, STACKED, UNITS, BATCH, EPOCHS = 32, 3, 96, 20, 50
+BANDS = 32
+STACKED = 3
+UNITS = 96
+BATCH = 20
+EPOCHS = 50
 
 
 def log_mel(samples):
@@ -42,7 +46,8 @@ def read(path, split):
 
 def distorted(frames):
     """Faster or slower, and with a few bands hidden."""
-    length, band = int(len(frames) * (0.8 + 0.4 * torch.rand(()))), torch.randint(BANDS, ())
+    length = int(len(frames) * (0.8 + 0.4 * torch.rand(())))
+    band = torch.randint(BANDS, ())
     frames = functional.interpolate(frames.T[None], length, mode="linear")[0].T
     frames[:, band : band + 4] = 0
     return frames + 0.1 * torch.randn_like(frames)
@@ -80,7 +85,9 @@ class Transducer(torch.nn.Module):
 
 def main(path):
     torch.manual_seed(0)
-    training, held_out, model = [*read(path, "train")], [*read(path, "test")], Transducer()
+    training = [*read(path, "train")]
+    held_out = [*read(path, "test")]
+    model = Transducer()
     optimizer = torch.optim.AdamW(model.parameters(), weight_decay=0.1, fused=True)
     schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, 6e-3, EPOCHS * -(-len(training) // BATCH))
     for _ in range(EPOCHS):

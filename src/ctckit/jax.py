@@ -42,7 +42,8 @@ def lstm(
     if state is not None and not (isinstance(state, tuple | list) and [each is None for each in state] == [False] * 2):
         raise TypeError("state must be a pair of arrays, (h, c)")
     activations = Activations.named(gate_activation, candidate_activation, state_activation, output_gate_activation)
-    weights, settings = (w_ih, w_hh, b_ih, b_hh, peepholes), Settings(activations, bool(reverse), cell=LSTM)
+    weights = (w_ih, w_hh, b_ih, b_hh, peepholes)
+    settings = Settings(activations, bool(reverse), cell=LSTM)
     output, h, c = run_layer(x, weights, state or (None, None), Bounds(lengths, resets), bool(batch_first), settings)
     return output, (h, c)
 

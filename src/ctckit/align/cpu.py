@@ -93,14 +93,17 @@ def step(job: Aligning, own: Lattice, frame: int, start: int, last: int, choices
     Returns the score for passing over the frame, whatever is said in it.
     """
     row = own.rows + frame * job.frame_stride
-    blank, top = row[job.blank] - own.tops[frame], own.tops[frame]
+    blank = row[job.blank] - own.tops[frame]
+    top = own.tops[frame]
     for index in range(own.used_count):
         own.emissions[own.used[index]] = row[own.used[index]] - top
     own.emissions[job.classes] = _wildcard_score(job, blank)
     below = load(own.labels + (start - LANES))
     for pair in range(start, last + 1, LANES):
-        blanks, labels = load(own.blanks + pair), load(own.labels + pair)
-        previous, below = shift_up(below, labels), labels
+        blanks = load(own.blanks + pair)
+        labels = load(own.labels + pair)
+        previous = shift_up(below, labels)
+        below = labels
         entering = maximum(previous + load(own.barriers + pair), blanks)
         if base >= 0:
             choices[(pair - base) // LANES] = lane_bits(previous > blanks) | lane_bits(entering > labels) << 16
@@ -130,11 +133,14 @@ def _sweep(
     for frame in range(first, end):
         if _is_stopped(job):  # one segment of a day's recording takes seconds
             return
-        before_first, before_last = own.blanks[0], max(own.blanks[own.size], own.labels[own.size - 1])
-        start, choices = max(lowest - (horizon - frame), 0) & -LANES, own.choices + (frame - first) * job.choice_stride
+        before_first = own.blanks[0]
+        before_last = max(own.blanks[own.size], own.labels[own.size - 1])
+        start = max(lowest - (horizon - frame), 0) & -LANES
+        choices = own.choices + (frame - first) * job.choice_stride
         passed = step(job, own, frame, start, min(highest, frame), choices, base)
         if job.skip_ends:
-            own.blanks[0], own.blanks[own.size] = before_first + passed, before_last + passed
+            own.blanks[0] = before_first + passed
+            own.blanks[own.size] = before_last + passed
 
 
 @inline
@@ -149,7 +155,9 @@ def _trace(job: Aligning, own: Lattice, first: int, end: int, base: int, state: 
 @inline
 def _best_path(job: Aligning, own: Lattice, checkpoints: Pointer, states: Pointer) -> float:
     """Writes each frame's state, and returns the path's score before normalising."""
-    frames, size, in_segments = own.frames, own.size, own.frames > job.segment
+    frames = own.frames
+    size = own.size
+    in_segments = own.frames > job.segment
     for index in range(2 * job.padded):
         own.blanks[index - LANES] = _NEVER
     own.blanks[0] = 0
@@ -157,11 +165,14 @@ def _best_path(job: Aligning, own: Lattice, checkpoints: Pointer, states: Pointe
         if in_segments:
             copy(checkpoints + first // job.segment * 2 * job.padded, own.blanks, 2 * job.padded - LANES)
         _sweep(job, own, first, min(first + job.segment, frames), size - 1, size, frames - 1, -1 if in_segments else 0)
-    state, total = 2 * size - (own.labels[size - 1] > own.blanks[size]), max(own.blanks[size], own.labels[size - 1])
+    state = 2 * size - (own.labels[size - 1] > own.blanks[size])
+    total = max(own.blanks[size], own.labels[size - 1])
     if not _NEVER < total < math.inf:
         return _NEVER
     for first in range((frames - 1) // job.segment * job.segment, -1, -job.segment):
-        end, pair, base = min(first + job.segment, frames), state >> 1, 0
+        end = min(first + job.segment, frames)
+        pair = state >> 1
+        base = 0
         if in_segments:
             base = max(pair - job.segment, 0) & -LANES
             for side in (base, job.padded + base):
@@ -183,7 +194,8 @@ def _read_rows(job: Aligning, rows: Pointer, frames: int, tops: Pointer, sums: P
         tops[frame], sums[frame] = top, row_exp_sum(row, job.classes, top, row + job.frame_stride)
         product *= sums[frame]
         if product > 1e200:  # one logarithm serves many frames
-            total, product = total + math.log(product), 1.0
+            total = total + math.log(product)
+            product = 1.0
     return total + math.log(product)
 
 
@@ -192,12 +204,16 @@ def _write_tokens(job: Aligning, own: Lattice, sums: Pointer, offset: int) -> No
     """Turns the states in `path` into classes."""
     previous, mass = -1, 0.0
     for frame in range(own.frames):
-        state, row = job.path[offset + frame], own.rows + frame * job.frame_stride
-        label, slot = own.target[state >> 1] if state & 1 else job.blank, offset + (state >> 1)
+        state = job.path[offset + frame]
+        row = own.rows + frame * job.frame_stride
+        label = own.target[state >> 1] if state & 1 else job.blank
+        slot = offset + (state >> 1)
         job.path[offset + frame] = label
         if state & 1:
             if state != previous:
-                job.ids[slot], job.starts[slot], mass = label, frame, 0.0
+                job.ids[slot] = label
+                job.starts[slot] = frame
+                mass = 0.0
             score = row[job.blank if label == job.classes else label] - own.tops[frame]
             mass += math.exp(_wildcard_score(job, score) if label == job.classes else score) / sums[frame]
             job.ends[slot], job.confidences[slot] = frame + 1, mass / (frame + 1 - job.starts[slot])
@@ -206,15 +222,18 @@ def _write_tokens(job: Aligning, own: Lattice, sums: Pointer, offset: int) -> No
 
 @Kernel
 def align_sequence(job: Aligning, sequence: int, worker: int) -> None:
-    frames, size = (
-        job.frames if is_null(job.input_lengths) else job.input_lengths[sequence],
-        job.target_lengths[sequence],
-    )
+    frames = job.frames if is_null(job.input_lengths) else job.input_lengths[sequence]
+    size = job.target_lengths[sequence]
     given = job.labels + (sequence * job.label_stride if is_null(job.label_starts) else job.label_starts[sequence])
-    rows, offset = job.scores + sequence * job.sequence_stride, sequence * job.frames
-    blanks, target = job.reals + (worker * job.real_stride + LANES), job.integers + worker * job.integer_stride
-    barriers, tops, used = blanks + 2 * job.padded, blanks + 3 * job.padded, target + job.padded
-    sums, emissions = tops + job.frames, tops + 2 * job.frames
+    rows = job.scores + sequence * job.sequence_stride
+    offset = sequence * job.frames
+    blanks = job.reals + (worker * job.real_stride + LANES)
+    target = job.integers + worker * job.integer_stride
+    barriers = blanks + 2 * job.padded
+    tops = blanks + 3 * job.padded
+    used = target + job.padded
+    sums = tops + job.frames
+    emissions = tops + 2 * job.frames
     total = _NEVER
     if size <= frames and not _is_stopped(job):
         for index in range(job.classes + 1):
@@ -224,8 +243,11 @@ def align_sequence(job: Aligning, sequence: int, worker: int) -> None:
             label = given[index] if index < size else job.classes
             target[index], barriers[index] = label, _NEVER if index and label == target[index - 1] else 0.0
             if not emissions[label]:
-                used[used_count], emissions[label], used_count = label, 1, used_count + 1
-        labels, choices = blanks + job.padded, used + job.padded
+                used[used_count] = label
+                emissions[label] = 1
+                used_count = used_count + 1
+        labels = blanks + job.padded
+        choices = used + job.padded
         own = Lattice(rows, frames, size, blanks, labels, barriers, tops, emissions, target, used, used_count, choices)
         normalizer = _read_rows(job, rows, frames, tops, sums)
         if _NEVER < normalizer < math.inf:
@@ -242,7 +264,9 @@ def align_sequence(job: Aligning, sequence: int, worker: int) -> None:
 
 
 def align(steps: Steps, job: Job, dtype: str) -> None:
-    frames, sequences, padded = job["frames"], job["sequences"], round_up(job["width"] + 1, LANES) + LANES
+    frames = job["frames"]
+    sequences = job["sequences"]
+    padded = round_up(job["width"] + 1, LANES) + LANES
     in_segments = 4 * frames * padded // LANES > CHOICE_BYTES
     # Past the budget for checkpoints, they and one segment's choices take equal room.
     spacing = smaller(16 * frames * padded // CHECKPOINT_BYTES, root(4 * LANES * frames * padded, 3))

@@ -19,14 +19,18 @@ def constants(dtype: str, reading: tuple[int, int]) -> Constants:
 
 
 def align(steps: Steps, gpu: Gpu, job: Job, dtype: str, classes: int) -> None:
-    frames, sequences, reading = job["frames"], job["sequences"], row_reading(classes)
-    padded, rows = round_up(job["width"] + 1, _PAIRS), frames * sequences
+    frames = job["frames"]
+    sequences = job["sequences"]
+    reading = row_reading(classes)
+    padded = round_up(job["width"] + 1, _PAIRS)
+    rows = frames * sequences
     lattice_bytes = 16 * sequences * padded
     # Past the budget for checkpoints, they and one segment's choices take equal room.
     spacing = smaller(frames * lattice_bytes // CHECKPOINT_BYTES, root(64 * frames * padded, 3))
     segment = round_up(larger(where(rows * padded // _PAIRS > CHOICE_BYTES, spacing, frames), 1), _STRETCH)
     segments = ceil_div(frames, segment)
-    in_segments, last = segments > 1, segments - 1
+    in_segments = segments > 1
+    last = segments - 1
     window = where(in_segments, smaller(padded, segment + 2 * _PAIRS), padded)
     parts = {"rows": _FRAME_BYTES * rows, "states": 4 * sequences, "choices": sequences * segment * window // _PAIRS}
     parts |= {"spares": 2 * lattice_bytes, "checkpoints": larger(last, 0) * lattice_bytes}

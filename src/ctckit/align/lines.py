@@ -71,14 +71,18 @@ def _lattice(job: Sweeping, rows: Pointer) -> Lattice:
 
 @Kernel
 def sweep_lines(job: Sweeping, _task: int, _worker: int) -> None:
-    heard, state = _lattice(job, job.scores), job.state
+    heard = _lattice(job, job.scores)
+    state = job.state
     silent = _lattice(job, job.silence + -job.frames * job.frame_stride)  # so that the added frame's row is `silence`
     for frame in range(job.first, job.end):
-        own, row = heard if frame < job.frames else silent, frame - job.first if state >= 0 else 0
+        own = heard if frame < job.frames else silent
+        row = frame - job.first if state >= 0 else 0
         for gap in range(job.gap_count):
             job.gap_scores[gap] = max(job.blanks[job.gaps[gap]], job.labels[job.gaps[gap] - 1])
-        choices, base = job.choices + row * job.choice_stride, job.base if state >= 0 else -1
-        passed, skipping = max(step(job, own, frame, job.base, job.highest, choices, base), -job.gap_penalty), -math.inf
+        choices = job.choices + row * job.choice_stride
+        base = job.base if state >= 0 else -1
+        passed = max(step(job, own, frame, job.base, job.highest, choices, base), -job.gap_penalty)
+        skipping = -math.inf
         for gap in range(job.gap_count):
             staying = job.gap_scores[gap] + passed
             job.skips[row * job.gap_count + gap] = skipping > staying
@@ -101,14 +105,17 @@ class Search:
     def __init__(
         self, scores: np.ndarray, tops: np.ndarray, lines: Sequence[Sequence[int]], blank: int, penalty: float
     ) -> None:
-        self._gaps, classes = np.cumsum([0, *map(len, lines)]), scores.shape[1]
+        self._gaps = np.cumsum([0, *map(len, lines)])
+        classes = scores.shape[1]
         self.target = np.full(round_up(self._gaps[-1] + 1, LANES), classes, np.int32)
         self.target[: self._gaps[-1]] = np.concatenate(lines)
         barriers = np.where(self.target == np.roll(self.target, 1), -np.inf, 0)
         self._values = np.full((2, LANES + len(self.target)), -np.inf)  # blanks and labels, after a vector of nothing
         self._values[0, LANES + self._gaps] = -penalty * np.arange(len(self._gaps))
-        used, self._states = np.unique(self.target[self.target < classes]), np.empty(len(scores) + 2, np.int64)
-        silence, tops = np.where(np.arange(classes) == blank, 0, -np.inf).astype(np.float32), np.append(tops, 0)
+        used = np.unique(self.target[self.target < classes])
+        self._states = np.empty(len(scores) + 2, np.int64)
+        silence = np.where(np.arange(classes) == blank, 0, -np.inf).astype(np.float32)
+        tops = np.append(tops, 0)
         self._arrays = {"scores": scores, "tops": tops, "barriers": barriers, "target": self.target, "used": used}
         self._arrays |= {"blanks": self._values[0, LANES:], "labels": self._values[1, LANES:], "states": self._states}
         self._arrays |= {
@@ -130,14 +137,17 @@ class Search:
 
     def _trace(self, first: int, end: int, base: int, state: int, listener: Callable[[float], None]) -> int:
         """Returns the state before frame `first`, whose values are in place from pair `base` on."""
-        highest, frames = state >> 1, end - first
+        highest = state >> 1
+        frames = end - first
         width = round_up(highest + 1 - base, LANES)
         if frames * (4 * width // LANES + len(self._gaps_between(base, highest))) <= CHOICE_BYTES or frames <= 1:
             self._sweep(first, end, base, highest, state)
             return int(self._states[first])
         window = self._values[:, LANES + base : LANES + base + width]
         spacing = max(ceil_div(frames, max(CHECKPOINT_BYTES // window.nbytes, 2)), min(frames // 2, 64))
-        starts, checkpoints, stride = range(first, end, spacing), [window.copy()], max(_PAIRS_A_CALL // width, 1)
+        starts = range(first, end, spacing)
+        checkpoints = [window.copy()]
+        stride = max(_PAIRS_A_CALL // width, 1)
         for start in starts:
             stop = min(start + spacing, end)
             for frame in range(start, stop, stride):
@@ -156,11 +166,9 @@ class Search:
         return self._gaps[self._gaps.searchsorted(base) : self._gaps.searchsorted(highest, "right")]
 
     def _sweep(self, first: int, end: int, base: int, highest: int, state: int) -> None:
-        gaps, rows, stride = (
-            self._gaps_between(base, highest),
-            end - first if state >= 0 else 1,
-            (highest - base) // LANES + 1,
-        )
+        gaps = self._gaps_between(base, highest)
+        rows = end - first if state >= 0 else 1
+        stride = (highest - base) // LANES + 1
         arrays = {
             "gaps": gaps,
             "choices": np.empty((rows, stride), np.int32),

@@ -26,7 +26,8 @@ class Options(NamedTuple):
 
 
 def outputs(job: Job, dtype: str, batched: bool) -> dict[str, Output]:
-    batch, real = (job["sequences"],) if batched else (), real_dtype(dtype)
+    batch = (job["sequences"],) if batched else ()
+    real = real_dtype(dtype)
     frames = Output((*batch, job["frames"]), "int64")
     tokens = {"ids": frames, "counts": Output(batch, "int64"), "starts": frames, "ends": frames}
     return {"path": frames, "totals": Output(batch, real), **tokens, "confidences": Output(frames.shape, real)}

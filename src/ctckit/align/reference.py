@@ -19,7 +19,8 @@ def align(
     if skip_ends:
         emissions[:, [0, -1]] = np.maximum(scores[:, blank], anything)[:, None]
     may_skip = np.r_[False, False, states[2:] != states[:-2]][: len(states)]
-    best, steps_back = np.r_[0, np.full(len(states) - 1, -np.inf)], []
+    best = np.r_[0, np.full(len(states) - 1, -np.inf)]
+    steps_back = []
     for row in emissions:
         padded = np.r_[-np.inf, -np.inf, best]
         choices = np.stack([best, padded[1:-1], np.where(may_skip, padded[:-2], -np.inf)])
@@ -28,7 +29,8 @@ def align(
     state = len(states) - 1 - int(best[::-1][:2].argmax())
     if best[state] == -np.inf:
         return None, -np.inf
-    total, path = best[state] - np.logaddexp.reduce(scores, 1).sum(), []
+    total = best[state] - np.logaddexp.reduce(scores, 1).sum()
+    path = []
     for steps in reversed(steps_back):
         path.append(int(states[state]))
         state -= steps[state]

@@ -65,9 +65,11 @@ def align_segments(
     stretch_frames = checks.count("stretch_frames", stretch_frames)
     values = np.ascontiguousarray(checks.on_host("scores", one_recording(scores, vocabulary)), np.float32)
     heard = _statistics(values, vocabulary.blank)
-    speller, units = Speller(vocabulary, " ".join(texts), romanize, tokenizer, values), [text.split() for text in texts]
+    speller = Speller(vocabulary, " ".join(texts), romanize, tokenizer, values)
+    units = [text.split() for text in texts]
     spellings = [each if speller.is_checkable(each[0]) else ([], []) for each in map(speller.target, units)]
-    tell, passes = progress or (lambda share: None), 1 if speller.splitter is None else 2
+    tell = progress or (lambda share: None)
+    passes = 1 if speller.splitter is None else 2
     found, logs = _best_path(heard, spellings, speller, lambda share: tell(share / passes))
     if speller.splitter is not None:
         spellings = list(_split_anew(speller.splitter, spellings, found, len(values)))
@@ -75,12 +77,14 @@ def align_segments(
 
     is_speech = values[:, vocabulary.blank] < heard.tops
     following = np.array([times.starts[0] for times in found if times is not None] + [len(values)])
-    segments, reached = [], 0
+    segments = []
+    reached = 0
     for text, words, (target, spans), times in zip(texts, units, spellings, found, strict=True):
         if times is None:
             segments.append(Segment(text, reached, reached, -np.inf, False, ()))
             continue
-        firsts, lasts = times.starts.tolist(), times.ends.tolist()
+        firsts = times.starts.tolist()
+        lasts = times.ends.tolist()
         score = _worst_stretch(logs[firsts[0] : lasts[-1]], stretch_frames)
         # The search gives a wildcard at a line's end one frame. It stands for the speech up to the nearest pause.
         if target[0] == speller.wildcard:
@@ -98,13 +102,15 @@ def _split_anew(
 ) -> Iterator[Spelling]:
     """A line that was not found may lie anywhere between its neighbours that were."""
     following = iter([int(times.starts[0]) for times in found if times is not None] + [frames])
-    first, end = 0, next(following)
+    first = 0
+    end = next(following)
     for spelling, times in zip(spellings, found, strict=True):
         if times is None:
             yield splitter.as_heard_between(*spelling, first, min(end, first + _MOST_GAP_FRAMES))
         else:
             yield splitter.refitted(*spelling, times)
-            first, end = int(times.ends[-1]), next(following)
+            first = int(times.ends[-1])
+            end = next(following)
 
 
 def _best_path(
@@ -115,18 +121,22 @@ def _best_path(
 
     values, blank = heard.values, speller.vocabulary.blank
     targets = [target for target, _ in spellings if target]
-    states, labels = np.zeros(len(values), np.int64), np.zeros(1, np.int32)
+    states = np.zeros(len(values), np.int64)
+    labels = np.zeros(1, np.int32)
     if targets and len(values):
         search = Search(values, heard.tops, targets, blank, heard.penalty)
-        states, labels = search.best_path(listener), search.target
+        states = search.best_path(listener)
+        labels = search.target
     path = np.where(states & 1, labels[states >> 1], blank)
-    is_wild, frames = path == speller.wildcard, np.arange(len(path))
+    is_wild = path == speller.wildcard
+    frames = np.arange(len(path))
     logs = heard.best + np.where(is_wild, -1, values[frames, np.where(is_wild, 0, path)] - heard.tops)
     masses = np.append(0, np.exp(logs).cumsum())
     starts, ends = (states.searchsorted(2 * np.arange(len(labels)) + 1, side) for side in ("left", "right"))
     confidences = (masses[ends] - masses[starts]) / np.maximum(ends - starts, 1)
 
-    found, offset = [], 0
+    found = []
+    offset = 0
     for target, _ in spellings:
         own = slice(offset, offset + len(target))
         is_spoken = bool(target) and len(values) > 0 and ends[offset] > starts[offset]
@@ -136,10 +146,13 @@ def _best_path(
 
 
 def _statistics(scores: np.ndarray, blank: int) -> _Heard:
-    tops, best, distances = np.empty(len(scores)), np.empty(len(scores)), list[float]()
+    tops = np.empty(len(scores))
+    best = np.empty(len(scores))
+    distances = list[float]()
     size = max(_VALUES_AT_ONCE // scores.shape[1], 1)
     for first in range(0, len(scores), size):
-        rows, own = scores[first : first + size], slice(first, first + size)
+        rows = scores[first : first + size]
+        own = slice(first, first + size)
         tops[own] = top = rows.max(1)
         for frame in np.flatnonzero(~np.isfinite(top))[:1]:
             raise ValueError(f"scores: frame {first + frame} holds NaN or +inf, or only -inf")

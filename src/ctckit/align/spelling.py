@@ -22,7 +22,8 @@ _UNDECOMPOSED = {"æ": "ae", "œ": "oe", "ø": "o", "ł": "l", "đ": "d", "ð": 
 _SILENT_SIGNS = "™®©⁰¹²³⁴⁵⁶⁷⁸⁹ʼʻ\u0640"  # marks, footnotes, and the Arabic line that only stretches a word
 _NUMBER = re.compile(r"[A-Za-z']*\d+(?:[.,:]\d+)*[A-Za-z']*")  # with its letters: 3rd and 5kg are not read as spelled
 _SPOKEN_PUNCTUATION = "%‰&@#§"
-_UNKNOWN, _GAP = "\0", " "
+_UNKNOWN = "\0"
+_GAP = " "
 _MOST_TURKIC_LETTERS = 64  # a vocabulary with more serves other languages too, so its dotless i says nothing of a text
 
 
@@ -39,7 +40,9 @@ class Speller:
     ) -> None:
         if not (tokenizer is None or callable(tokenizer)):
             raise TypeError(f"tokenizer must be a function from a text to ids, not {type(tokenizer).__name__}")
-        self.vocabulary, self.wildcard, letters = vocabulary, len(vocabulary), vocabulary._letters
+        self.vocabulary = vocabulary
+        self.wildcard = len(vocabulary)
+        letters = vocabulary._letters
         self.gap = [] if vocabulary.separator is None else [vocabulary._ids[vocabulary.separator]]
         self.labels, self._adapt = functools.cache(self._labels), functools.cache(self._adapted)
         self._romanize = _romanizer().romanize_string if romanize else None
@@ -71,7 +74,8 @@ class Speller:
         return len(target) - wildcards - sum(map(target.count, self.gap)) >= max(wildcards, 1)
 
     def _labels(self, word: str) -> list[int]:
-        letters, word = self.vocabulary._letters, word.lstrip("\ufeff")
+        letters = self.vocabulary._letters
+        word = word.lstrip("\ufeff")
         if not letters.issuperset(letter for letter in word if unicodedata.category(letter)[0] in "LM"):
             word = unicodedata.normalize("NFC", word).translate(self._cases)
             word = re.sub(r"(?<=\w)Σ\b", "ς", word) if "ς" in letters and "Σ" not in letters else word
@@ -98,7 +102,8 @@ class Speller:
 
     def _tokenized(self, tokenizer: Tokenizer, run: str) -> list[int]:
         """Its marks for a text's ends are dropped, and what it does not know is a wildcard."""
-        vocabulary, labels = self.vocabulary, []
+        vocabulary = self.vocabulary
+        labels = []
         for label in map(operator.index, tokenizer(" " * (vocabulary._scheme is pieces.BYTE_LEVEL) + run)):
             if not 0 <= label < len(vocabulary) or label == vocabulary.blank:
                 raise ValueError(f"tokenizer gives {label} for {run!r}, which is the blank or no class at all")

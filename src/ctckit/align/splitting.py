@@ -41,9 +41,11 @@ class Splitter:
     """Knows one recording's `(T, C)` scores."""
 
     def __init__(self, vocabulary: Vocabulary, scores: Array) -> None:
-        self._vocabulary, self._scores = vocabulary, scores
+        self._vocabulary = vocabulary
+        self._scores = scores
         tokens = greedy_decode(scores, blank=vocabulary.blank)
-        self._labels, self._starts = tokens.tolist(), tokens.unpadded(tokens.starts)
+        self._labels = tokens.tolist()
+        self._starts = tokens.unpadded(tokens.starts)
         self._heard = self._splits_of(self._labels)
 
     def as_heard(self, labels: list[int]) -> list[int]:
@@ -74,7 +76,8 @@ class Splitter:
     def _resplit(self, target: list[int], spans: Sequence[slice], split: Callable[[slice], list[int]]) -> Spelling:
         """A word with a wildcard stays as it is."""
         labels: list[int] = []
-        new_spans, done = [], 0
+        new_spans = []
+        done = 0
         for span in spans:
             own = target[span]
             own = split(span) if own and max(own) < len(self._vocabulary) else own
@@ -90,7 +93,8 @@ class Splitter:
 
     def _best_split(self, labels: list[int], scores: np.ndarray) -> list[int]:
         """Finds the likeliest CTC path among those of every split."""
-        vocabulary, letters = self._vocabulary, self._letters(labels)
+        vocabulary = self._vocabulary
+        letters = self._letters(labels)
         choices = [
             _Piece(start, end, vocabulary._ids_by_text[letters[start:end]])
             for start in range(len(letters))
@@ -118,7 +122,8 @@ class Splitter:
         return self._vocabulary._key("".join([self._vocabulary._texts[label] for label in labels]))
 
     def _words(self, labels: list[int]) -> list[tuple[int, ...]]:
-        vocabulary, words = self._vocabulary, [list[int]()]
+        vocabulary = self._vocabulary
+        words = [list[int]()]
         for label in labels:
             text = vocabulary._texts[label]
             if vocabulary.tokens[label] == vocabulary.separator or not text:

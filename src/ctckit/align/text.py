@@ -50,7 +50,8 @@ def align_text(
     """
     if not isinstance(text, str):
         raise TypeError(f"text must be a string, not {type(text).__name__}")
-    scores, words = one_recording(scores, vocabulary), text.lstrip("\ufeff").split()
+    scores = one_recording(scores, vocabulary)
+    words = text.lstrip("\ufeff").split()
     speller = Speller(vocabulary, text, romanize, tokenizer, scores)
     return align_words(scores, words, speller, (), skip_ends, wildcard_penalty)
 
@@ -85,7 +86,8 @@ def align_words(
 
 
 def _token_times(scores: Array, target: list[int], speller: Speller, skip_ends: bool, penalty: float) -> TokenTimes:
-    blank, needed = speller.vocabulary.blank, frames_needed(target)
+    blank = speller.vocabulary.blank
+    needed = frames_needed(target)
     if needed > len(scores):
         raise ValueError(f"the text needs {needed} frames, but the recording has {len(scores)}")
     found = forced_align(scores, target, blank=blank, skip_ends=skip_ends, wildcard=True, wildcard_penalty=penalty)
@@ -108,7 +110,8 @@ def timed(
     confidences: list[float],
 ) -> list[Word]:
     """Times the words, from the frames of each label of `target` and each word's span of it."""
-    words, end = [], starts[0] if starts else 0
+    words = []
+    end = starts[0] if starts else 0
     for word, span in zip(written, spans, strict=True):
         if target[span]:
             end = ends[span.stop - 1]

@@ -195,7 +195,8 @@ class BeamDecoder:
 
     def _scored_by(self, scoring: Scoring) -> "BeamDecoder":
         other = copy.copy(self)
-        other._scoring, other._plan = scoring, None
+        other._scoring = scoring
+        other._plan = None
         return other
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -212,8 +213,10 @@ class BeamDecoder:
 
     def _decode(self, batch: batches.Batch, nbest: int, hotwords: Any = None) -> list[list[batches.Found]]:
         nbest = checks.count("nbest", nbest)
-        sequences, frames = len(batch.lengths), max([0, *batch.lengths.tolist()])
-        favoured, results = self._scoring.favour(hotwords, sequences), []
+        sequences = len(batch.lengths)
+        frames = max([0, *batch.lengths.tolist()])
+        favoured = self._scoring.favour(hotwords, sequences)
+        results = []
         at_once = max(_BATCH_BYTES // (2000 * self.beam_size + 400 * frames), 16)
         for first in range(0, sequences, at_once):
             part = batch._replace(layout=batch.layout[:, first : first + at_once])
@@ -260,7 +263,8 @@ class BeamStream:
         with self._turn:
             if not self._is_open:
                 raise ValueError("this stream is finished, or was fed a bad frame; make another with decoder.stream()")
-            self._dtype, self._is_open = batch.dtype if batch.lengths[0] else self._dtype, False
+            self._dtype = batch.dtype if batch.lengths[0] else self._dtype
+            self._is_open = False
             self._searches.advance(batch, False)
             self._is_open = True
 

@@ -69,7 +69,8 @@ def read(
     refuse_packed(name, scores)
     is_list = isinstance(scores, list | tuple) and (not scores or any(getattr(each, "ndim", 0) == 2 for each in scores))
     arrays = [checks.on_host(name, as_array(name, each)) for each in (scores if is_list else [scores])]
-    is_double, views = any(each.dtype == np.float64 for each in arrays), list[View]()
+    is_double = any(each.dtype == np.float64 for each in arrays)
+    views = list[View]()
     for index, array in enumerate(arrays):
         own = f"{name}[{index}]" if is_list else name
         if is_list and array.ndim != 2:
@@ -80,7 +81,8 @@ def read(
         vocabulary._check_classes(own, views[-1].shape[2])
     if not views:
         return no_frames("float32")._replace(layout=np.zeros((3, 0), np.int64), is_single=False)
-    first, sequences = views[0], len(views) if is_list else views[0].shape[1]
+    first = views[0]
+    sequences = len(views) if is_list else views[0].shape[1]
     layout = np.empty((3, sequences), np.int64)
     if is_list:
         size = FLOAT_BYTES[first.dtype]

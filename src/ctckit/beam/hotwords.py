@@ -34,7 +34,8 @@ class Symbols(dict[int, str]):
 
     def __init__(self, has_gaps: bool, has_bytes: bool) -> None:
         super().__init__({ord(END): END})
-        self._has_gaps, self._has_bytes = has_gaps, has_bytes
+        self._has_gaps = has_gaps
+        self._has_bytes = has_bytes
 
     def __missing__(self, code: int) -> str:
         letter = chr(code)
@@ -108,7 +109,9 @@ def build(lists: Sequence[str], weights: np.ndarray) -> Automata:
     """Each list is its phrases' symbols, with END after each phrase. `weights` has one for each, list after list."""
     from ctckit.beam.cpu.automata import build_automata
 
-    phrases, order, owners = list[str](), list[int](), list[int]()
+    phrases = list[str]()
+    order = list[int]()
+    owners = list[int]()
     for number, text in enumerate(lists):
         own = re.sub("  +", " ", text.replace(END, f" {END}")).replace(f"{END} ", END).lstrip(" ").split(END)[:-1]
         places = sorted(range(len(own)), key=own.__getitem__)

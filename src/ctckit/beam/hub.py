@@ -16,7 +16,10 @@ from typing import Any
 from ctckit.runtime.extras import needs_extra
 from ctckit.text.unicode import decode_text
 
-ALPHABET, FOLDER, WEIGHTS, WORDS = "alphabet.json", "language_model", "attrs.json", "unigrams.txt"
+ALPHABET = "alphabet.json"
+FOLDER = "language_model"
+WEIGHTS = "attrs.json"
+WORDS = "unigrams.txt"
 USUAL_WEIGHTS = {"alpha": 0.5, "beta": 1.5, "unk_score_offset": -10.0, "score_boundary": True}
 _LARGEST_JSON_BYTES = 64 << 20
 

@@ -58,7 +58,8 @@ class Language:
         lexicon: Sequence[str] | Spelled | None,
         adapts: bool = True,
     ) -> None:
-        self._vocabulary, self._lm = vocabulary, lm
+        self._vocabulary = vocabulary
+        self._lm = lm
         self.spelled = lexicon if isinstance(lexicon, Spelled) else None
         self.settings: dict[str, float] = {"unit": NO_MODEL, "space": -1, "unknown": -1, "closed": lexicon is not None}
         self._parts = [part for parts in vocabulary._parts for part in parts]
@@ -103,9 +104,11 @@ class Language:
         """Fits case and punctuation to the words that are listed: the lexicon's, or else a word model's."""
         letters = self._vocabulary._letters
         if lexicon is not None:
-            words, self._spelling_case = lexicon, matching.common_case(*map(matching.cases_of, (letters, lexicon)))
+            words = lexicon
+            self._spelling_case = matching.common_case(*map(matching.cases_of, (letters, lexicon)))
         elif self._lm is not None and self.settings["unit"] == WORD_MODEL:
-            words, self._spelling_case = lm_units.sample_of(self._lm), self._model_case
+            words = lm_units.sample_of(self._lm)
+            self._spelling_case = self._model_case
         else:
             return
         if has_gaps:
@@ -150,7 +153,8 @@ class Language:
         texts = [self._as_written(hotwords.END.join([*own.phrases, ""])) for own in fitted]
         weights = _weights_of([own.phrases for own in fitted])
         folds_case = np.array([own.folds_case for own in fitted])
-        phrases, spellings = "".join(texts).split(hotwords.END)[:-1], _NO_SPELLINGS
+        phrases = "".join(texts).split(hotwords.END)[:-1]
+        spellings = _NO_SPELLINGS
         lm_units.warn_if_unspelled("the hotwords", phrases, self.can_spell, 1)
         owners = np.repeat(np.arange(len(fitted)), [len(own.phrases) for own in fitted])
         if self.settings["closed"]:
@@ -197,13 +201,16 @@ class Language:
 
     def _read_model(self, lm: NgramLM, unit: str | None, has_gaps: bool) -> list[list[int]] | None:
         """For a model of tokens or ids, returns each token's symbols."""
-        vocabulary, sample, unknown = self._vocabulary, lm_units.sample_of(lm), lm._marks.unknown
+        vocabulary = self._vocabulary
+        sample = lm_units.sample_of(lm)
+        unknown = lm._marks.unknown
         unit = unit or lm_units.unit_of(vocabulary, lm, sample, has_gaps)
         if unit != "id":
             self._model_case = matching.common_case(*map(matching.cases_of, (vocabulary._letters, sample)))
         self.settings |= {"unit": WORD_MODEL if unit == "word" else TOKEN_MODEL, "unknown": unknown}
         # In a model that was built with a closed vocabulary, an unknown word counts as its rarest.
-        own, unigrams = float(lm._tables.probabilities[unknown]), lm._tables.probabilities[lm_units.ordinary_ids(lm)]
+        own = float(lm._tables.probabilities[unknown])
+        unigrams = lm._tables.probabilities[lm_units.ordinary_ids(lm)]
         self._unknown_unigram = own if own > _NEVER else float(unigrams[unigrams > _NEVER].min(initial=-1))
         self.settings["unknown_shift"] = math.log(10) * (self._unknown_unigram - own)
         self.settings["unknown_outlook"] = math.log(10) * self._unknown_unigram
@@ -276,7 +283,8 @@ class Language:
 
     def _entries(self, spellings: list[str], *forms: list[str]) -> tuple[np.ndarray, ...]:
         """Words as `list_words` takes them. A word model is asked for each of their forms."""
-        ids, unigrams = np.full(len(spellings), LISTED, np.int32), np.zeros(len(spellings), np.float32)
+        ids = np.full(len(spellings), LISTED, np.int32)
+        unigrams = np.zeros(len(spellings), np.float32)
         if self._lm is not None and self.settings["unit"] == WORD_MODEL:
             found = np.max([self._model_ids(words) for words in forms], 0)
             ids[:] = np.where(found >= 0, found, LISTED)

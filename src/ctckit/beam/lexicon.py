@@ -44,7 +44,8 @@ class Spelled:
 
     def _key(self, word: str, spelling: Spelling) -> str:
         """Text is tokens with spaces between them, or else what the tokens are to write."""
-        vocabulary, tokens = self._vocabulary, spelling.split() if isinstance(spelling, str) else list(spelling)
+        vocabulary = self._vocabulary
+        tokens = spelling.split() if isinstance(spelling, str) else list(spelling)
         missing = [token for token in tokens if token not in vocabulary._ids]
         if missing and isinstance(spelling, str) and len(tokens) == 1:
             tokens = [vocabulary.tokens[label] for label in vocabulary._spell(vocabulary._written(tokens[0]))]
@@ -60,13 +61,17 @@ class Spelled:
 
     def group(self, labels: Sequence[int], last_choice: int) -> list[tuple[str, list[int]]]:
         """Groups tokens into words, as `Vocabulary._group` does."""
-        vocabulary, words, key, positions = self._vocabulary, [], "", list[int]()
+        vocabulary = self._vocabulary
+        words = []
+        key = ""
+        positions = list[int]()
         for position, (choice, label) in enumerate(
             [*(divmod(each, len(vocabulary)) for each in labels), (last_choice, -1)]
         ):
             if choice and key in self.readings:
                 words.append((self.readings[key][:choice][-1], positions))
-                key, positions = "", []
+                key = ""
+                positions = []
             if label >= 0 and vocabulary.tokens[label] != vocabulary.separator:
                 key += self.letter(vocabulary.tokens[label])
                 positions.append(position)

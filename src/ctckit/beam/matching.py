@@ -11,7 +11,8 @@ from typing import NamedTuple
 from ctckit.text.vocabulary import Vocabulary
 
 Part = tuple[bool, str]  # of a token's text, as `pieces.parts_of` gives them
-LOWER, UPPER = "lower", "upper"
+LOWER = "lower"
+UPPER = "upper"
 _LEAST_SHARE = 0.02  # of a side's words or letters, for it to count as having a case or a mark
 _WITHIN_WORDS = "'’-‐"
 

@@ -80,7 +80,9 @@ class Reader:
     """With `merges_spellings`, a text is listed once, however many ways the tokens can spell it."""
 
     def __init__(self, vocabulary: Vocabulary, lexicon: Spelled | None, merges_spellings: bool) -> None:
-        self._vocabulary, self._lexicon, self._merges_spellings = vocabulary, lexicon, merges_spellings
+        self._vocabulary = vocabulary
+        self._lexicon = lexicon
+        self._merges_spellings = merges_spellings
 
     def hypotheses(self, ends: Ends, count: int) -> list[list[Found]]:
         """Returns the best of each search."""
@@ -126,7 +128,8 @@ class Reader:
         labels, bounds = _traced(ends.histories, np.where(has_path, best["entry"], -1).tolist())
         texts = self._vocabulary._texts_of_runs(labels["token"], bounds)
 
-        tokens, results = _token_times(labels), list[list[Found]]()
+        tokens = _token_times(labels)
+        results = list[list[Found]]()
         for text, final, first, end in zip(texts, best.tolist(), bounds, bounds[1:], strict=False):
             score, acoustic_score, lm_score, lm_state, lm_high, _, _ = final
             spelling = TokenSpelling(self._vocabulary, tokens, first, end)
@@ -138,7 +141,8 @@ class Reader:
 
     def _ranked(self, ends: Ends, sequence: int, count: int) -> list[Found]:
         results: dict[object, Found] = {}
-        history, waiting = ends.histories[sequence], _beam(ends, sequence)
+        history = ends.histories[sequence]
+        waiting = _beam(ends, sequence)
         serials = itertools.count(ends.finals.shape[1])
         while waiting and len(results) < count:
             reading = heapq.heappop(waiting)
@@ -190,7 +194,8 @@ def _traced(
     histories: np.ndarray, lasts: list[int], first: int = 0, keeps_forks: bool = False
 ) -> tuple[np.ndarray, list[int]]:
     """Returns each history's path up to its last entry, end to end, and the bounds between them."""
-    last_entries, sizes = np.array(lasts, np.int64), np.empty(len(lasts), np.int64)
+    last_entries = np.array(lasts, np.int64)
+    sizes = np.empty(len(lasts), np.int64)
     job = {"histories": histories.ctypes.data, "history_size": histories.shape[-1], "first": first}
     job |= {"lasts": last_entries.ctypes.data, "keeps_forks": keeps_forks, "sizes": sizes.ctypes.data}
     workers = min(threads.available(), len(lasts)) if len(lasts) > 1 else 1

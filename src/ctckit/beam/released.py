@@ -25,7 +25,8 @@ def decoder_state(state: dict[str, Any]) -> dict[str, Any]:
     scoring = Scoring.__new__(Scoring)
     for name in ("vocabulary", "lm", "language", "settings", "first_lm_state", "word_bonus"):
         setattr(scoring, name, state[f"_{name}"])
-    scoring.phrases, scoring.allowed = state.get("_phrases"), state.get("_allowed")
+    scoring.phrases = state.get("_phrases")
+    scoring.allowed = state.get("_allowed")
     scoring.hotword_weight = state.get("_hotword_weight", HOTWORD_WEIGHT)
     scoring.favoured = _favoured(state.get("_favoured"), scoring.language)
     return {"_scoring": scoring.changed(), "_plan": None}
@@ -35,7 +36,8 @@ def searches_state(state: dict[str, Any]) -> dict[str, Any]:
     """Returns today's attributes for those of a pickled stream's Searches."""
     if "finals" in state:
         return state
-    plan, beams = state["plan"], converted(state["beams"], records.PREFIX)
+    plan = state["plan"]
+    beams = converted(state["beams"], records.PREFIX)
     if "favoured" not in state:  # from the first release
         beams["label"], beams["text"]["lm_high"] = beams["token"], state["beams"]["text"]["lm_state"] >> 31
         beams = np.tile(beams, 2)

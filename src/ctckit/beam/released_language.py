@@ -14,7 +14,8 @@ def language_state(old: dict[str, Any], build: Any) -> dict[str, Any]:
     state = vars(build(old["_vocabulary"], old["_lm"], unit, None, adapts=False))
     state["arrays"]["spellings"] = old["arrays"]["spellings"]
     state["settings"] |= {name: old["settings"][name] for name in ("closed", "spelling_slots")}
-    states, edges = old["arrays"]["hot_states"], old["arrays"]["hot_edges"].copy()
+    states = old["arrays"]["hot_states"]
+    edges = old["arrays"]["hot_edges"].copy()
     edges["symbol"] = [ord(Symbols(True, False)[code].strip(" ") or " ") for code in edges["symbol"].tolist()]
     edges = edges[np.lexsort((edges["symbol"], np.repeat(np.arange(len(states)), states["edges"])))]
     lists = old["settings"]["first_hot_state"]

@@ -89,8 +89,10 @@ class Scoring:
     def __init__(self, vocabulary: Vocabulary, options: TextOptions, limits: Limits) -> None:
         assert isinstance(options.lm, NgramLM | None)
         lm = options.lm
-        self.vocabulary, self.lm = vocabulary, lm
-        self.word_bonus, self.hotword_weight = options.word_bonus, options.hotword_weight
+        self.vocabulary = vocabulary
+        self.lm = lm
+        self.word_bonus = options.word_bonus
+        self.hotword_weight = options.hotword_weight
         self.phrases: dict[str, float] | None = options.hotwords  # type: ignore[assignment]
         self.allowed = None if options.allowed is None else _allowed_mask(vocabulary, options.allowed)
         self.language = Language(vocabulary, lm, options.lm_unit, lexicons.read(vocabulary, options.lexicon))
@@ -181,11 +183,13 @@ def begin_texts(texts: np.ndarray, lm_state: int, favoured: Favoured, first_sequ
     """Makes each sequence's zeroed TEXT record that of an empty text."""
     from ctckit.runtime.cpu.hashing import SEED
 
-    texts["spelling"], texts["word"] = SEED, BETWEEN_WORDS
+    texts["spelling"] = SEED
+    texts["word"] = BETWEEN_WORDS
     texts["lm_state"], texts["lm_high"] = halves(lm_state)
     if favoured.lists:
         lists = np.arange(first_sequence, first_sequence + len(texts)) % favoured.lists
-        texts["hot_list"], texts["hot_state"] = lists, 2 * lists + 1
+        texts["hot_list"] = lists
+        texts["hot_state"] = 2 * lists + 1
         if favoured.folds_case is not None:
             texts["folds_case"] = favoured.folds_case[lists]
 

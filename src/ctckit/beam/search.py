@@ -34,13 +34,17 @@ class Setup:
         lm_state: int,
         allowed: np.ndarray | None = None,
     ) -> None:
-        self.vocabulary, self.language, self.lm_state = vocabulary, language, lm_state
+        self.vocabulary = vocabulary
+        self.language = language
+        self.lm_state = lm_state
         self.settings = settings_record(settings)
         self.reader = Reader(vocabulary, language.spelled, merges_spellings=bool(settings["prune"]))
         self._recipe = vocabulary, language, settings, lm_state, allowed
         self.empty_prefix = np.zeros(PREFIX.itemsize, np.uint8)
         prefix = self.empty_prefix.view(PREFIX)
-        prefix["token"], prefix["label"], prefix["digest"] = -1, -1, SEED
+        prefix["token"] = -1
+        prefix["label"] = -1
+        prefix["digest"] = SEED
         for name in ("after_blank", "in_label", "entering"):
             prefix[name]["previous"] = prefix[name]["entry"] = -1
             prefix[name]["total"] = prefix[name]["best"] = 0 if name == "after_blank" else -math.inf
@@ -62,7 +66,8 @@ class Setup:
 
 
 # The names in released pickles, as `plan` is that of the attribute that holds a Setup.
-Plan, _Past = Setup, Past
+Plan = Setup
+_Past = Past
 
 
 class Searches:
@@ -71,9 +76,12 @@ class Searches:
     def __init__(
         self, plan: Setup, sequences: int, frames: int, favoured: Favoured, first: int, spares: Spares
     ) -> None:
-        self.plan, self.favoured, self._first = plan, favoured, first
+        self.plan = plan
+        self.favoured = favoured
+        self._first = first
         self.searches = np.zeros(sequences, SEARCH)
-        self.searches["prefixes"], self.searches["bad_frame"] = 1, -1
+        self.searches["prefixes"] = 1
+        self.searches["bad_frame"] = -1
         self.beams = spares.empty("beams", (sequences, plan.pool_size * (2 if favoured.lists else 1)), PREFIX)
         self.beams.view(np.uint8)[:, : PREFIX.itemsize] = plan.empty_prefix  # NumPy copies records field by field
         begin_texts(self.beams[:, 0]["text"], plan.lm_state, favoured, first)
@@ -91,7 +99,9 @@ class Searches:
             spares.keep(name, vars(self).pop(name))
 
     def advance(self, scores: Batch, finish: bool) -> None:
-        sequences, searches, lengths = len(scores.lengths), self.searches, scores.lengths
+        sequences = len(scores.lengths)
+        searches = self.searches
+        lengths = scores.lengths
         nanoseconds = sum(lengths.tolist()) * (_NANOSECONDS_A_FRAME + len(self.plan.vocabulary))
         workers = min(threads.available(), sequences) if sequences > 1 else 1
         size = workers * self.plan.scratch_stride
@@ -123,7 +133,8 @@ class Searches:
             if searches["position"].tolist() == lengths.tolist():
                 return
             for sequence in np.flatnonzero(searches["bad_frame"] >= 0)[:1]:
-                frame, searches["bad_frame"] = searches["bad_frame"][sequence], -1
+                frame = searches["bad_frame"][sequence]
+                searches["bad_frame"] = -1
                 raise ValueError(
                     f"scores of sequence {self._first + sequence}: frame {frame} holds NaN or +inf, or only -inf"
                 )

@@ -75,7 +75,8 @@ def align(
         [output.Source.of(file)], output_format, None, plot, limits=limits, channel=channel, track=track
     )
     writer.check_destinations(overwrite)
-    recognizer, text = Recognizer.load(model, device, language=language), " ".join(filter(None, lines))
+    recognizer = Recognizer.load(model, device, language=language)
+    text = " ".join(filter(None, lines))
     recognizer._require_ctc("align")
     if output_format.is_layout:
         raise ValueError(f"--format {output_format} is only for recognize")
@@ -199,13 +200,16 @@ def _bounds(
     speech = (best != vocabulary.blank) & (best != vocabulary._ids.get(vocabulary.separator or "", -1))
     for each in found:
         speech[each.start : each.end] = True
-    frames, seconds, bounds = speech.nonzero()[0], recognizer.seconds, {}
+    frames = speech.nonzero()[0]
+    seconds = recognizer.seconds
+    bounds = {}
     reached = 0.0
     for index, each in enumerate(found):
         if each.spoken:
             before, after = frames.searchsorted([each.start, each.end]).tolist()
             following = int(frames[after]) if after < len(frames) else len(best)
-            start, end = seconds(each.start), seconds(recognizer._covering(each.words, following)[-1].end)
+            start = seconds(each.start)
+            end = seconds(recognizer._covering(each.words, following)[-1].end)
             earliest = (start + seconds(int(frames[before - 1]) + 1)) / 2 if before else 0
             latest = (end + seconds(following)) / 2 if after < len(frames) else seconds(len(best))
             bounds[index] = (
@@ -218,7 +222,8 @@ def _bounds(
 
 def _relative(path: Path, manifest: Path) -> str:
     """Gives a path from the manifest's folder if it lies under that, so that the two can be moved together."""
-    path, folder = path.parent.resolve() / path.name, manifest.parent.resolve()
+    path = path.parent.resolve() / path.name
+    folder = manifest.parent.resolve()
     return (path.relative_to(folder) if path.is_relative_to(folder) else path).as_posix()
 
 

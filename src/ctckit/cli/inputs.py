@@ -65,7 +65,8 @@ class Finder(NamedTuple):
 
     def _described(self, files: list[Path]) -> list[Path]:
         """Of a scan that both formats describe, one file is taken. Scans that none describes are named."""
-        faulty, by_scan = [], dict[str, dict[str, list[Path]]]()
+        faulty = []
+        by_scan = dict[str, dict[str, list[Path]]]()
         for file in filter(opening.is_xml, files):
             try:
                 page = opening.read_layout(file)

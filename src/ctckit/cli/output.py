@@ -105,8 +105,14 @@ class Writer:
     ) -> None:
         if limits is not None and not form.is_subtitles:
             raise ValueError("--line-width, --cue-lines and --cue-words are for --format srt and vtt")
-        self._limits, self._channel, self._track = limits, channel, track
-        self._sources, self.format, self.folder, self.plot, self._pages = sources, form, folder, plot, pages or {}
+        self._limits = limits
+        self._channel = channel
+        self._track = track
+        self._sources = sources
+        self.format = form
+        self.folder = folder
+        self.plot = plot
+        self._pages = pages or {}
         self._names = [name for source in sources for name in self.page_names(source) or [source.name]]
         files = [source.file for source in sources]
         if len(files) > 1 and plot:
@@ -149,7 +155,8 @@ class Writer:
                 paths.append(self.path(name))
             if self.format.is_layout:
                 paths += [self.path(name, "png") for source in self._sources for name in self.page_names(source)]
-        inputs, taken = {source.file.resolve() for source in self._sources}, set()
+        inputs = {source.file.resolve() for source in self._sources}
+        taken = set()
         for path in paths:
             if path.resolve() in inputs:
                 raise ValueError(f"{path} is an input; choose another place for the results")

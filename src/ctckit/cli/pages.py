@@ -27,7 +27,8 @@ from ctckit.runtime.extras import needs_extra
 from ctckit.runtime.files import replacing
 
 # How much surer the model must be of lines that are turned over, as a factor and in tokens.
-_SURER_FACTOR, _SURER_TOKENS = 1.1, 0.5
+_SURER_FACTOR = 1.1
+_SURER_TOKENS = 0.5
 
 
 class _Result(NamedTuple):
@@ -108,7 +109,9 @@ class PageReader(NamedTuple):
 
         wanted = [at for at in placed if not (self.only_empty and lines[at].text)]
         boxed = self.recognizer._read_boxed([cuts[at] for at in wanted], [size] * len(wanted), self.decoder, self.nbest)
-        found, read_lines, readings = dict(zip(wanted, boxed, strict=True)), dict[int, ReadLine](), []
+        found = dict(zip(wanted, boxed, strict=True))
+        read_lines = dict[int, ReadLine]()
+        readings = []
         for at in placed:
             if at in found:
                 hypotheses, words = found[at]

@@ -52,7 +52,8 @@ class Skipped:
     """Counts the files and lines that cannot be used, and names them unless another process does."""
 
     def __init__(self, aloud: bool = True) -> None:
-        self.count, self._aloud = 0, aloud
+        self.count = 0
+        self._aloud = aloud
 
     def __call__(self, name: str, reason: str) -> None:
         self.count += 1
@@ -63,7 +64,8 @@ class Skipped:
 @contextlib.contextmanager
 def bar(description: str) -> Iterator[Callable[..., None]]:
     """Gives a function of the fraction that is done, and perhaps of a new description."""
-    percentage, text = TextColumn("{task.percentage:3.0f}%"), TextColumn("{task.description}", markup=False)
+    percentage = TextColumn("{task.percentage:3.0f}%")
+    text = TextColumn("{task.description}", markup=False)
     options: Any = {"console": _console, "transient": True, "refresh_per_second": 2, "disable": not _shows_bars()}
     with Progress(BarColumn(), percentage, TimeRemainingColumn(), text, **options) as shown:
         task = shown.add_task(printable(description), total=1)
@@ -99,7 +101,8 @@ def read_together(
     """Does what `read` does, on the first process of each machine alone. The others open a copy of what it prepared."""
     if cluster.size == 1:
         return read(path, split, kinds, skipped, workers, root=root, images=images)
-    leader, found = cluster.rank - int(os.environ.get("LOCAL_RANK", 0)), list[Any]()
+    leader = cluster.rank - int(os.environ.get("LOCAL_RANK", 0))
+    found = list[Any]()
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
         try:
             if cluster.rank == leader:
@@ -130,7 +133,8 @@ def tensorboard(folder: Path | None, checkpoint: Checkpoint | None, cluster: Clu
 
 def train(trainer: loop.Trainer, folder: Path, log: Any = None) -> None:
     """Trains under a progress bar, with a line for each epoch that also serves where there is no terminal."""
-    cluster, start = trainer.cluster, time.monotonic()
+    cluster = trainer.cluster
+    start = time.monotonic()
     tell = say if cluster.is_first else lambda message: None
     where = f"{cluster.device}{f' and {cluster.size - 1} more' if cluster.size > 1 else ''}"
     tell(

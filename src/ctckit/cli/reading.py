@@ -86,7 +86,8 @@ def evaluate(
     from ctckit.recognizer.training import evaluation
 
     with progress.processes(device) as cluster:
-        recognizer, skipped = Recognizer.load(model, cluster.device, language=language), progress.Skipped()
+        recognizer = Recognizer.load(model, cluster.device, language=language)
+        skipped = progress.Skipped()
         search = Search(
             lm, beam, hotwords, hotwords_file, hotword_weight, lexicon, lm_weight, word_bonus, nbest, greedy
         )
@@ -161,7 +162,8 @@ def recognize(
         for option, is_given in (("--page", page), ("--only-empty", only_empty), ("--images", images)):
             if is_given and recognizer.sample_rate:
                 raise ValueError(f"{option} is for images, but {model} reads speech")
-        scans, skipped = Scans(images), progress.Skipped(cluster.is_first)
+        scans = Scans(images)
+        skipped = progress.Skipped(cluster.is_first)
         finder = inputs.Finder(recognizer._model.input, page, output_format, out_dir, scans, skipped, cluster.is_first)
         sources = finder.sources(files)
 
@@ -271,7 +273,9 @@ def _read_some_lines(
     from ctckit.recognizer.features.inputs import LineImages
 
     results: dict[int, Reading | str] = {}
-    kind, cuts, sizes = recognizer._model.input, {}, []
+    kind = recognizer._model.input
+    cuts = {}
+    sizes = []
     assert isinstance(kind, LineImages)
     for index, path in enumerate(paths):
         try:

@@ -1,3 +1,5 @@
 """The command's exit statuses."""
 
-BROKEN_PIPE, USER_ERROR, INTERRUPTED = 1, 2, 130
+BROKEN_PIPE = 1
+USER_ERROR = 2
+INTERRUPTED = 130

@@ -34,12 +34,15 @@ def demo(
     from ctckit.recognizer.training import loop
     from ctckit.recognizer.training.cluster import Cluster
 
-    place, model, picture = pick_device(device), out / "model", out / "readings.png"
+    place = pick_device(device)
+    model = out / "model"
+    picture = out / "readings.png"
     _check_destination(model, overwrite=picture.exists(), advice="choose another --out")
     progress.say("Rendering lines")
     kind = LineImages(Architecture.height, True)
     seen, unseen = rendering.demo_lines(2000, 300, kind)
-    lines, settings = Lines.of(seen, kind), dataclasses.replace(loop.usual_settings(kind, place), epochs=3)
+    lines = Lines.of(seen, kind)
+    settings = dataclasses.replace(loop.usual_settings(kind, place), epochs=3)
     progress.train(loop.Trainer(loop.new_model(lines, 0), lines, None, settings, Cluster(place)), model)
     readings = Recognizer.load(model, place)._read([line.columns for line in unseen])
     rendering.draw_readings(unseen[:12], readings[:12]).save(picture)
@@ -127,8 +130,10 @@ def train(
         if checkpoint and way and checkpoint.model.input.direction not in (way, None):
             raise ValueError(f"cannot resume: the direction was {checkpoint.model.input.direction}")
         kinds = [start.input] if start else trainable_kinds(height or Architecture.height)
-        log, skipped = progress.tensorboard(tensorboard, checkpoint, cluster), progress.Skipped(cluster.is_first)
-        lines, validation = progress.read_together(cluster, data, split, kinds, skipped, workers, root, images), None
+        log = progress.tensorboard(tensorboard, checkpoint, cluster)
+        skipped = progress.Skipped(cluster.is_first)
+        lines = progress.read_together(cluster, data, split, kinds, skipped, workers, root, images)
+        validation = None
         if valid or valid_split:
             validation = progress.read_together(
                 cluster, valid or data, valid_split, [lines.kind], skipped, workers, root, images

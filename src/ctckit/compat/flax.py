@@ -90,8 +90,11 @@ def _run(
     """Runs one layer, or two as the two directions. Returns the last carries, and the outputs in the inputs' order."""
     inputs = jnp.asarray(inputs)
     batch, steps = (inputs.shape[1:-1], inputs.shape[0]) if time_major else (inputs.shape[:-2], inputs.shape[-2])
-    described, carries = [_described(layer.cell) for layer in layers], list(carries)
-    sequences, cell, units = math.prod(batch), layers[0].cell, layers[0].cell.hidden_features
+    described = [_described(layer.cell) for layer in layers]
+    carries = list(carries)
+    sequences = math.prod(batch)
+    cell = layers[0].cell
+    units = layers[0].cell.hidden_features
     from_zeros = all(
         carry is None and layer.cell.carry_init is None for carry, layer in zip(carries, layers, strict=True)
     )
@@ -180,7 +183,8 @@ class Bidirectional(nnx.Bidirectional):
         """Takes and returns what flax's layer does, which also ignores `reverse` and `keep_order`."""
         return_carry, time_major = _chosen(self, return_carry=return_carry, time_major=time_major)
         layers: list[Any] = [self.forward_rnn, self.backward_rnn]
-        carries, rngs = initial_carry or (None, None), self.rngs if rngs is None else rngs
+        carries = initial_carry or (None, None)
+        rngs = self.rngs if rngs is None else rngs
         for layer in layers:
             if type(layer) not in (nnx.RNN, RNN):
                 raise NotImplementedError(f"ctckit's Bidirectional takes two RNNs of flax.nnx, not a {_kind_of(layer)}")
@@ -190,6 +194,7 @@ class Bidirectional(nnx.Bidirectional):
             outputs = jnp.split(both, 2, -1)
         else:
             runs = [_run([layers[i]], inputs, [carries[i]], seq_lengths, rngs, time_major, i == 1) for i in range(2)]
-            carries, outputs = [run[0][0] for run in runs], [run[1] for run in runs]
+            carries = [run[0][0] for run in runs]
+            outputs = [run[1] for run in runs]
         merged = self.merge_fn(*outputs)
         return (tuple(carries), merged) if return_carry else merged

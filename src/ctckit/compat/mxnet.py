@@ -61,7 +61,8 @@ class GluonCTCLoss:
         sample_weight: Array = None,
     ) -> Array:
         """Returns each item's loss, `[N]`, times `sample_weight`, which broadcasts against it."""
-        pred, label = shaped("pred", pred, self.layout), shaped("label", label, self.label_layout)
+        pred = shaped("pred", pred, self.layout)
+        label = shaped("label", label, self.label_layout)
         pred = pred.swapaxes(0, 1) if self.layout == "NTC" else pred
         label = label.swapaxes(0, 1) if self.label_layout == "TN" else label
         losses = _losses(("pred", "pred_lengths"), pred, label, pred_lengths, label_lengths, False)

@@ -30,7 +30,8 @@ def ctc_greedy_decoder(
         >>> ctc_greedy_decoder(np.eye(3)[[[1], [1], [2], [0]]], np.ones((4, 1))).ravel().tolist()
         [1.0, 0.0, -1.0, -1.0]
     """
-    data, mask = shaped("data", data, "TNC", True), shaped("sequence_mask", sequence_mask, "TN", True)
+    data = shaped("data", data, "TNC", True)
+    mask = shaped("sequence_mask", sequence_mask, "TN", True)
     frames, items, classes = data.shape
     if tuple(mask.shape) != (frames, items):
         raise ValueError(f"sequence_mask must be shaped [{frames}, {items}], as data is, not {list(mask.shape)}")
@@ -67,7 +68,8 @@ def ctc_greedy_decoder_seq_len(
     data = shaped("data", data, "NTC", True)
     class_type = _INDEX_TYPES[one_of("classes_index_type", classes_index_type, list(_INDEX_TYPES))]
     count_type = _INDEX_TYPES[one_of("sequence_length_type", sequence_length_type, list(_INDEX_TYPES))]
-    index, merges = _blank(blank_index, data.shape[2]), flag("merge_repeated", merge_repeated)
+    index = _blank(blank_index, data.shape[2])
+    merges = flag("merge_repeated", merge_repeated)
     blank = index if 0 <= index < data.shape[2] else None
     with known_as(scores="data", lengths="sequence_length"):
         tokens = greedy_decode(data, sequence_length, blank=blank, merge_repeated=merges, batch_first=True)
@@ -90,7 +92,8 @@ def ctc_loss(
     `preprocess_collapse_repeated` shrinks each run in a label to one entry, and `unique` keeps only each class's
     first. Without `ctc_merge_repeated` a path only loses its blanks. The blank is last by default.
     """
-    logits, labels = shaped("logits", logits, "NTC"), checks.on_host("labels", labels)
+    logits = shaped("logits", logits, "NTC")
+    labels = checks.on_host("labels", labels)
     items, frames, classes = logits.shape
     if labels.shape != (items, frames):
         raise ValueError(f"labels must be shaped [{items}, {frames}], as wide as the logits, not {list(labels.shape)}")
@@ -100,7 +103,8 @@ def ctc_loss(
     if label_length is None:
         raise TypeError("label_length is missing")
     widths = checks.sequence_lengths("label_length", label_length, items, frames, unit="labels")
-    collapses, merges = flag("preprocess_collapse_repeated", preprocess_collapse_repeated), ctc_merge_repeated
+    collapses = flag("preprocess_collapse_repeated", preprocess_collapse_repeated)
+    merges = ctc_merge_repeated
     if flag("unique", unique) or collapses:
         labels = labels.copy()
         for item, row in enumerate(labels):

@@ -74,7 +74,9 @@ class LstmCompute:
 
     def __init__(self, active_node: str = "tanh", active_gate: str = "sigmoid", active_state: str = "tanh") -> None:
         _activations(active_node, active_gate, active_state)
-        self.active_node, self.active_gate, self.active_state = active_node, active_gate, active_state
+        self.active_node = active_node
+        self.active_gate = active_gate
+        self.active_state = active_state
 
     @classmethod
     def from_config(cls, mapping: Mapping[str, object]) -> "LstmCompute":
@@ -136,12 +138,14 @@ def lstm_layer(
     """
     activations = _activations(active_node, active_gate, active_state)
     x, weight, bias = shaped("input", input, "MG"), *_parameters(weight, bias)
-    units, starts = len(weight), _starts(seq_starts, len(x))
+    units = len(weight)
+    starts = _starts(seq_starts, len(x))
     if x.shape[1] != 4 * units:
         raise ValueError(f"input must be shaped [M, {4 * units}], four times the weight's rows, not {list(x.shape)}")
     lengths = np.diff(starts)
     states = [None if state is None else shaped(name, state, "NH") for name, state in (("h0", h0), ("c0", c0))]
-    home, dtype = device_of(x), device_of(x).dtype(x)
+    home = device_of(x)
+    dtype = device_of(x).dtype(x)
     checks.check_floats("input", dtype)
     for name, array in zip(("weight", "bias", "h0", "c0"), (weight, bias, *states), strict=True):
         if array is not None and device_of(array) is not home:
@@ -163,21 +167,23 @@ def _run_layer(
     starts: np.ndarray, settings: Settings, x: Array, weight: Array, bias: Array, h0: Array, c0: Array
 ) -> tuple[Array, Array]:
     """Pads the sequences, runs them as a layer that has no input weights, and picks the rows in use."""
-    device, lengths, units, order = device_of(x), np.diff(starts), len(weight), _torch_order(len(weight))
+    device = device_of(x)
+    lengths = np.diff(starts)
+    units = len(weight)
+    order = _torch_order(len(weight))
     working = device.dtype(x) if device.gpu is not None else real_dtype(device.dtype(x))
 
     def prepared(array: Array | None, kind: str = working) -> Array | None:
         return None if array is None else device.contiguous(cast(array, kind))
 
     sequences = np.repeat(np.arange(len(lengths)), lengths)
-    steps, padded = (
-        np.arange(len(x)) - starts[sequences],
-        device.empty((max(lengths), len(lengths), 4 * units), working),
-    )
+    steps = np.arange(len(x)) - starts[sequences]
+    padded = device.empty((max(lengths), len(lengths), 4 * units), working)
     padded[steps, sequences] = prepared(x[:, order])
     h0, c0 = (None if state is None else state[None] for state in (h0, c0))
     peepholes = bias[4 * units :].reshape(3, units) if len(bias) > 4 * units else None
-    no_weights, no_bias = device.empty((4 * units, 0), working), beside(x, np.zeros(4 * units))
+    no_weights = device.empty((4 * units, 0), working)
+    no_bias = beside(x, np.zeros(4 * units))
     weights = map(prepared, (no_weights, weight.T[order], bias[order], no_bias, peepholes))
     arrays, form = Inputs(padded, prepared(h0), prepared(c0, real_dtype(working)), *weights).as_stack(settings)
     frontend = frontend_of(x)
@@ -218,7 +224,8 @@ def to_lstm(
         from ctckit.nn import LSTM
     _activations(active_node, active_gate, active_state)
     weight, bias = (array if is_tensor(array) else torch.tensor(array) for array in _parameters(weight, bias))
-    units, order = len(weight), _torch_order(len(weight))
+    units = len(weight)
+    order = _torch_order(len(weight))
     projection = torch.eye(4 * units) if input_weight is None else shaped("input_weight", input_weight, "IG")
     shift = torch.zeros(4 * units) if input_bias is None else beside(weight, input_bias).reshape(-1)
     if projection.shape[1] != 4 * units or len(shift) != 4 * units:

@@ -56,7 +56,8 @@ def forced_align(
     if (alignment.tokens.lengths < 0).any():
         problems = "; ".join(f"sequence {each.index}: {each.message}" for each in explain(*arguments, batch_first=True))
         raise RuntimeError(f"targets cannot be aligned: {problems}")
-    path, padding = alignment.path, alignment.path < 0
+    path = alignment.path
+    padding = alignment.path < 0
     path[padding] = blank % log_probs.shape[2]
     sequences, frames = (beside(path, indices) for indices in np.indices(path.shape, sparse=True))
     scores = (log_probs.detach() if is_tensor(log_probs) else log_probs)[sequences, frames, path]
@@ -71,7 +72,8 @@ def merge_tokens(tokens: Array, scores: Array, blank: int = 0) -> list[TokenSpan
         >>> merge_tokens(np.array([0, 7, 7, 0]), np.array([1, 0.5, 1, 1]))
         [TokenSpan(token=7, start=1, end=3, score=0.75)]
     """
-    classes, values = shaped("tokens", tokens, "T").tolist(), shaped("scores", scores, "T").tolist()
+    classes = shaped("tokens", tokens, "T").tolist()
+    values = shaped("scores", scores, "T").tolist()
     if len(classes) != len(values):
         raise ValueError(f"tokens and scores must be equally long, not {len(classes)} and {len(values)}")
     runs = [(token, list(run)) for token, run in itertools.groupby(range(len(classes)), classes.__getitem__)]
@@ -100,7 +102,8 @@ def rnnt_loss(
     if reduction not in ("none", "sum", "mean"):
         raise ValueError(f"reduction must be 'none', 'sum' or 'mean', not {reduction!r}")
     options = Options(blank, normalize=bool(fused_log_softmax), clamp=float(clamp))
-    logits, labelling = shaped("logits", logits, "BTUC"), Labelling(targets, logit_lengths, target_lengths)
+    logits = shaped("logits", logits, "BTUC")
+    labelling = Labelling(targets, logit_lengths, target_lengths)
     with known_as(input_lengths="logit_lengths"):
         losses = transducer.loss_with(logits, None, labelling, options)
     return cast(losses if reduction == "none" else getattr(losses, reduction)(), logits.dtype)

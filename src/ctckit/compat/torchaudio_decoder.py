@@ -24,8 +24,12 @@ class CTCDecoder:
     """`silence` is the class that parts words."""
 
     def __init__(self, decoder: BeamDecoder, nbest: int, silence: int, sil_score: float, has_lexicon: bool) -> None:
-        self.nbest, self.blank = nbest, decoder.vocabulary.blank
-        self._decoder, self._silence, self._sil_score, self._has_lexicon = decoder, silence, sil_score, has_lexicon
+        self.nbest = nbest
+        self.blank = decoder.vocabulary.blank
+        self._decoder = decoder
+        self._silence = silence
+        self._sil_score = sil_score
+        self._has_lexicon = has_lexicon
         self.decode_begin()
 
     def __call__(self, emissions: Tensor, lengths: Tensor | None = None) -> list[list[CTCHypothesis]]:
@@ -70,11 +74,14 @@ class CTCDecoder:
     def _converted(self, result: batches.Found, sums: np.ndarray) -> CTCHypothesis:
         """torchaudio's path has a frame of silence added at each end."""
         found = result.hypothesis
-        tokens, steps = [*found.ids], (result.labels["start"] + 1).tolist()
+        tokens = [*found.ids]
+        steps = (result.labels["start"] + 1).tolist()
         if tokens[:1] == [self._silence] and steps[0] == 1:
-            tokens, steps = tokens[1:], steps[1:]
+            tokens = tokens[1:]
+            steps = steps[1:]
         if not (tokens[-1:] == [self._silence] and steps[-1] == len(sums)):
-            tokens, steps = [*tokens, self._silence], [*steps, len(sums) + 1]
+            tokens = [*tokens, self._silence]
+            steps = [*steps, len(sums) + 1]
         words = [word.text for word in found.words] if self._has_lexicon else []
         score = found.score + float(sums.sum())
         return CTCHypothesis(torch.LongTensor([self._silence, *tokens]), words, score, torch.IntTensor([0, *steps]))

@@ -41,14 +41,16 @@ class CTCLoss(_Module):
         self, blank: int = 0, size_average: bool = False, length_average: bool = False, reduce: bool = True
     ) -> None:
         super().__init__()
-        self.blank, self.reduce = blank, flag("reduce", reduce)
+        self.blank = blank
+        self.reduce = flag("reduce", reduce)
         self.size_average = flag("size_average", size_average)
         self.length_average = flag("length_average", length_average)
 
     @untraced
     def forward(self, acts: Array, labels: Integers, act_lens: Integers, label_lens: Integers) -> Array:
         """Returns the loss. `acts` are logits `[T, N, C]`, and `labels` holds every item's label end to end."""
-        acts, labels = shaped("acts", acts, "TNC"), checks.on_host("labels", labels)
+        acts = shaped("acts", acts, "TNC")
+        labels = checks.on_host("labels", labels)
         frames, items, _ = acts.shape
         if labels.ndim != 1 or act_lens is None or label_lens is None:
             raise ValueError("labels must have one axis, with every item's label end to end, and both lengths be given")

@@ -45,7 +45,8 @@ def _candidates(job: Decoding, row: Pointer, start: int) -> Vector:
 @inline
 def _best_stretch(job: Decoding, row: Pointer, next_row: Pointer) -> int:
     """Returns where the first stretch that holds the maximum starts. Tracking no indices keeps up with memory."""
-    best, best_start = -math.inf, 0
+    best = -math.inf
+    best_start = 0
     for stretch in range(0, job.classes, _STRETCH):
         even = odd = splat(row, -math.inf)
         if is_null(job.allowed) and stretch + _STRETCH <= job.classes:
@@ -83,19 +84,26 @@ def _arg_max(job: Decoding, row: Pointer, first_allowed: int) -> int:
 @Kernel
 def collapse(job: Decoding, sequence: int, worker: int) -> None:
     offset = sequence * job.frames
-    ids, starts, ends = job.ids + offset, job.starts + offset, job.ends + offset
-    confidences, wants_confidence = job.confidences + offset, not is_null(job.confidences)
+    ids = job.ids + offset
+    starts = job.starts + offset
+    ends = job.ends + offset
+    confidences = job.confidences + offset
+    wants_confidence = not is_null(job.confidences)
     first_allowed = 0
     while not is_null(job.allowed) and job.allowed[first_allowed] == 0:
         first_allowed += 1
-    count, previous, total = 0, -1, 0.0
+    count = 0
+    previous = -1
+    total = 0.0
     for frame in range(job.frames if is_null(job.lengths) else job.lengths[sequence]):
         row = job.scores + (frame * job.frame_stride + sequence * job.sequence_stride)
         winner = _arg_max(job, row, first_allowed)
         if winner != job.blank:
             if winner != previous or not job.merge_repeated:
-                ids[count], starts[count] = winner, frame
-                count, total = count + 1, 0.0
+                ids[count] = winner
+                starts[count] = frame
+                count = count + 1
+                total = 0.0
             ends[count - 1] = frame + 1
             if wants_confidence:
                 shift = row_maximum(row, job.classes)

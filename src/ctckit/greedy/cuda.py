@@ -10,7 +10,8 @@ _THREADS = 256
 
 
 def decode(steps: Steps, gpu: Gpu, job: Job, dtype: str, classes: int, confidence: bool, restricted: bool) -> None:
-    rows, reading = job["frames"] * job["sequences"], row_reading(classes)
+    rows = job["frames"] * job["sequences"]
+    reading = row_reading(classes)
     job = {**job, **steps.scratch({"winners": 4 * rows, "probabilities": 8 * rows if confidence else 0})}
     kernel = "pick_winners_with_options" if restricted or confidence else "pick_winners"
     pick = Launch(kernel, ceil_div(rows * reading[0], _THREADS), _THREADS)

@@ -9,7 +9,8 @@ from ctckit.runtime.sizes import ceil_div
 from ctckit.runtime.steps import Output
 
 PROGRAM = Program(__file__, "greedy.cl")
-_UNROLL, _ROUNDS = 8, 8
+_UNROLL = 8
+_ROUNDS = 8
 
 
 def decode(device: Device, job: Fields, dtype: str, outputs: Mapping[str, Output]) -> list[Array]:
@@ -18,7 +19,8 @@ def decode(device: Device, job: Fields, dtype: str, outputs: Mapping[str, Output
     rows = job["frames"] * job["sequences"]
     # Few items a row keep the joining cheap; fewer than 8 would not fill a 32-byte sector.
     lanes = min(max(8, 1 << (ceil_div(job["classes"], _ROUNDS * _UNROLL) - 1).bit_length()), device.items)
-    wants_confidence, is_restricted = "confidences" in results, is_opencl(job["allowed"])
+    wants_confidence = "confidences" in results
+    is_restricted = is_opencl(job["allowed"])
     job = {**job, "confidences": 0, **results, "winners": device.empty((rows,), "int32")}
     job["probabilities"] = device.empty((rows,), real_dtype(dtype)) if wants_confidence else 0
     options = ("CONFIDENCE", int(wants_confidence)), ("RESTRICTED", int(is_restricted))

@@ -50,7 +50,8 @@ def decode(
     device: Device, scores: Array, lengths: Integers, allowed: Integers, options: Options, mask: Array = None
 ) -> list[Array]:
     """Returns the fields of `Tokens`. A front end may give `allowed_mask`'s result in place of `allowed`."""
-    view, trusted = checks.scores_view("scores", scores, device, options.batch_first), checks.trusted(device)
+    view = checks.scores_view("scores", scores, device, options.batch_first)
+    trusted = checks.trusted(device)
     frames, sequences, classes = view.shape
     blank = blank_of(options, classes, allowed is not None)
     lengths = checks.sequence_lengths("lengths", lengths, sequences, frames, trusted)

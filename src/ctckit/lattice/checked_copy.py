@@ -18,10 +18,17 @@ def _copy_checked(
     copy: Pointer, input_lengths: Pointer, target_lengths: Pointer, labels: Pointer, sizes: Pointer
 ) -> int:
     """Returns the longest target's length, or -1 for a bad value. With labels, copies are int64, and else int32."""
-    sequences, frames, stride, classes, blank, has_labels = sizes[0], sizes[1], sizes[2], sizes[3], sizes[4], sizes[5]
-    step, longest = 1 + has_labels, 0
+    sequences = sizes[0]
+    frames = sizes[1]
+    stride = sizes[2]
+    classes = sizes[3]
+    blank = sizes[4]
+    has_labels = sizes[5]
+    step = 1 + has_labels
+    longest = 0
     for sequence in range(sequences):
-        used, length = input_lengths[sequence], target_lengths[sequence]
+        used = input_lengths[sequence]
+        length = target_lengths[sequence]
         if not (0 <= used <= frames and 0 <= length <= stride):
             return -1
         copy[step * sequence], copy[step * (sequences + sequence)], longest = used, length, max(longest, length)

@@ -108,7 +108,8 @@ def _as_given(
         return None
 
     job = {"frames": frames, "sequences": sequences, "width": stride, "blank": blank, "label_stride": stride}
-    job["label_count"], job["label_starts"] = sequences * stride, 0
+    job["label_count"] = sequences * stride
+    job["label_starts"] = 0
     job["labels"], job["input_lengths"], job["target_lengths"] = addresses
     if device.holds(input_lengths):
         return Batch(job, b"", {"labels": labels, "input_lengths": input_lengths, "target_lengths": target_lengths})
@@ -127,7 +128,8 @@ def _as_given(
 def read_targets(given: Labelling, sequences: int, bound: int | None, device: Device) -> Targets:
     if bound is not None and not (isinstance(bound, int | np.integer) and bound >= 0):
         raise ValueError(f"max_target_length must be an integer of 0 or more, not {bound!r}")
-    labels, lengths = read_labels(given.targets, device), given.target_lengths
+    labels = read_labels(given.targets, device)
+    lengths = given.target_lengths
     if labels.ndim == 1 and sequences != 1:
         return _end_to_end(labels, lengths, sequences, bound, device)
     if labels.ndim == 1:

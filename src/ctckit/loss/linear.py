@@ -47,7 +47,8 @@ def _forward(
     """`fits` says whether the lattice may be kept whole."""
 
     def lattice(job: dict[str, Int]) -> None:
-        picks, keeps = job["picks"], saves and fits
+        picks = job["picks"]
+        keeps = saves and fits
         job = plan.with_options(steps, job, picks, options) | {"normalize": False, "posteriors": False}
         job |= {"scores": job["picked"], "frame_stride": picks, "sequence_stride": picks * job["frames"]}
         job |= {"gradient": job["coefficients"], "gradient_frame_stride": picks}
@@ -84,7 +85,8 @@ class Call(output_layer.Call):
         if max(classes, frames * sequences) > checks.LARGEST_AXIS:
             raise ValueError(f"the logits are {sizes}; neither C nor T * B may be over {checks.LARGEST_AXIS}")
         batch = read_batch(device, sizes, labelling, options.blank, options.max_target_length)
-        self._key, self._batched = plan.plan_options(options, batch.job), len(shapes[0]) == 3
+        self._key = plan.plan_options(options, batch.job)
+        self._batched = len(shapes[0]) == 3
         axes = "TJ" if not self._batched else "BTJ" if options.batch_first else "TBJ"
         layer = Layer(dtype, shapes[0][-1], classes, allow_tf32=allow_tf32)
         super().__init__(device, layer, {"columns": 1}, batch, options, axes)

@@ -49,7 +49,9 @@ def _backward(
     steps: Steps, job: Job, gpu: Gpu | None, dtype: str, classes: int, options: Options, axes: str, saved: bool
 ) -> None:
     """`axes` are the gradient's, in the order of its memory."""
-    frames, sequences, batch_major = job["frames"], job["sequences"], axes == "BTC"
+    frames = job["frames"]
+    sequences = job["sequences"]
+    batch_major = axes == "BTC"
     shape = tuple([{"T": frames, "B": sequences, "C": classes}[axis] for axis in axes])
     job = with_options(steps, job, classes, options) | steps.allocate({"gradient": Output(shape, dtype)})
     job["gradient_frame_stride"] = classes if batch_major else sequences * classes
@@ -75,8 +77,12 @@ class Call:
     """A checked call, for both passes. It holds no logits, since autograd may drop and recompute those."""
 
     def __init__(self, device: Device, logits: View, batched: bool, options: Options, batch: Batch) -> None:
-        self.device, self.batched, self.options, self.batch = device, batched, options, batch
-        self.shape, self.dtype = logits.shape, logits.dtype
+        self.device = device
+        self.batched = batched
+        self.options = options
+        self.batch = batch
+        self.shape = logits.shape
+        self.dtype = logits.dtype
         self._kind = logits.dtype, logits.shape[2], plan_options(options, batch.job)
 
     def loss(self, logits: View, saves: bool = False) -> tuple[Array, Array | None]:
@@ -103,7 +109,9 @@ class Call:
 
         With None for the logits, they are where `loss` read them.
         """
-        device, job, batch_first = self.device, self.batch.job.copy(), self.options.batch_first
+        device = self.device
+        job = self.batch.job.copy()
+        batch_first = self.options.batch_first
         if logits is not None:
             if logits.shape != self.shape or logits.dtype != self.dtype:
                 raise RuntimeError("the logits have another shape or type than in the forward pass")

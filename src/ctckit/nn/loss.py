@@ -102,8 +102,13 @@ class TransducerLoss(torch.nn.Module):
         modified: bool = False,
     ) -> None:
         super().__init__()
-        self.blank, self.reduction, self.zero_infinity = blank, reduction, zero_infinity
-        self.durations, self.sigma, self.delay_penalty, self.fastemit = durations, sigma, delay_penalty, fastemit
+        self.blank = blank
+        self.reduction = reduction
+        self.zero_infinity = zero_infinity
+        self.durations = durations
+        self.sigma = sigma
+        self.delay_penalty = delay_penalty
+        self.fastemit = fastemit
         self.modified = modified
 
     def forward(

@@ -20,7 +20,8 @@ from ctckit.runtime.frontends import refuse_packed
 
 States = Sequence[Any]  # h and c, each a tensor or None
 # A cell's step on the CPU packs the weights: fewer rows do not repay that, and with more, torch's product is as good.
-_OWN_BATCHES, _LEAST_OWN_UNITS = range(8, 65), 256
+_OWN_BATCHES = range(8, 65)
+_LEAST_OWN_UNITS = 256
 
 
 def _layout(
@@ -89,7 +90,8 @@ class Recurrent(torch.nn.Module):
         options = layers, bidirectional, self.bias, self.peepholes, projects, self.reverse
         form, names = layout(self._cell, *options, *activations)
         # A module finds a parameter only after the usual lookup has raised an exception, which takes microseconds.
-        own, replaced = getattr(self, "_parameters", {}), self.__dict__
+        own = getattr(self, "_parameters", {})
+        replaced = self.__dict__
         return form, [own[name] if name in own and name not in replaced else getattr(self, name) for name in names]
 
     def _checked_input(self, x: Tensor, weight: Tensor, ranks: tuple[int, int]) -> Tensor:
@@ -206,7 +208,9 @@ class Layers(Recurrent):
         if not (self.training and self.dropout and self.num_layers > 1):
             output, h, c = run_stack([x, *states, *parameters], bounds, form)
             return output, (h, c)
-        hiddens, cells, count = [], [], len(form.names)
+        hiddens = []
+        cells = []
+        count = len(form.names)
         for layer in range(self.num_layers):
             own = _indexed(states, slice(layer * form.directions, (layer + 1) * form.directions))
             x = functional.dropout(x, self.dropout) if layer else x
@@ -223,7 +227,8 @@ class OneStep(Recurrent):
             return None
         if not input.is_cuda and not self._torch_suits_the_cpu(input):
             return None
-        two_states, own = self._cell.two_states, getattr(self, "_parameters", {})
+        two_states = self._cell.two_states
+        own = getattr(self, "_parameters", {})
         activations = self.gate_activation, self.candidate_activation, self.state_activation
         if self.peepholes or self.output_gate_activation or activations != ("sigmoid", "tanh", "tanh"):
             return None

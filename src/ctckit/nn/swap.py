@@ -80,7 +80,8 @@ def restore(model: Model) -> Model:
 
 def _convert(module: torch.nn.Module, classes: dict[type, type]) -> None:
     """A parametrized module has a subclass of its own, which holds a property for each such weight."""
-    kind, own = classes[type_before_parametrizations(module)], type(module)
+    kind = classes[type_before_parametrizations(module)]
+    own = type(module)
     module.__class__ = type(own.__name__, (kind,), dict(vars(own))) if is_parametrized(module) else kind
 
 

@@ -273,13 +273,15 @@ class TransducerDecoder:
         """
         if self.lm is None:
             raise ValueError("there is nothing to tune without a language model")
-        sequences, texts = list(encoded), [references] if isinstance(references, str) else list(references)
+        sequences = list(encoded)
+        texts = [references] if isinstance(references, str) else list(references)
         if not len(texts) == len(sequences) > 0:
             raise ValueError(f"encoded must be a list of (T, J) tensors, one for each of the {len(texts)} references")
         batch, lengths, _ = as_batch("encoded", sequences, None)
         tuned = copy.copy(self)
         tuned._scoring = self._scoring.tuned(texts, lambda scoring: self._search_beams(scoring, batch, lengths, 1))
-        lm_weight, word_bonus = tuned._scoring.settings["lm_weight"], tuned._scoring.word_bonus
+        lm_weight = tuned._scoring.settings["lm_weight"]
+        word_bonus = tuned._scoring.word_bonus
         tuned._options = self._options._replace(lm_weight=lm_weight, word_bonus=word_bonus)
         return tuned
 
@@ -311,7 +313,8 @@ class TransducerDecoder:
         lengths = checks.sequence_lengths("lengths", lengths, sequences, frames)
         favoured = scoring.favoured if favoured is None else favoured
         network, _ = self._modules.read(self._rules)
-        at_once, results = Sizes.of(scoring, network, favoured).sequences_at_once(network), []
+        at_once = Sizes.of(scoring, network, favoured).sequences_at_once(network)
+        results = []
         for first in range(0, sequences, at_once):
             part = batch[first : first + at_once]
             own_lengths = None if lengths is None else lengths[first : first + at_once]

@@ -113,7 +113,8 @@ class Modules(NamedTuple):
 
     def _weights(self) -> Weights:
         if isinstance(self.predictor, nn.Conv1d):
-            layers, output_size = [_convolution(self.predictor)], self.predictor.out_channels
+            layers = [_convolution(self.predictor)]
+            output_size = self.predictor.out_channels
         else:
             assert isinstance(self.predictor, nn.RNNBase)
             layers = _recurrent_layers(self.predictor)
@@ -121,9 +122,11 @@ class Modules(NamedTuple):
 
         joint = _tensor(self.joint, "weight")
         if self.projection is None:
-            projection, projection_bias = torch.eye(output_size, dtype=joint.dtype, device=joint.device), None
+            projection = torch.eye(output_size, dtype=joint.dtype, device=joint.device)
+            projection_bias = None
         else:
-            projection, projection_bias = _tensor(self.projection, "weight"), _tensor(self.projection, "bias")
+            projection = _tensor(self.projection, "weight")
+            projection_bias = _tensor(self.projection, "bias")
         if projection.shape != (joint.shape[1], output_size):
             between = "there is no projection" if self.projection is None else f"projection is {self.projection}"
             raise ValueError(f"predictor gives {output_size} values and joint takes {joint.shape[1]}, but {between}")
@@ -133,11 +136,16 @@ class Modules(NamedTuple):
         return _with_h_unprojected(weights, self.predictor) if getattr(self.predictor, "proj_size", 0) else weights
 
     def _network(self, weights: Weights) -> Network:
-        predictor, first_layer = self.predictor, weights.layers[0]
+        predictor = self.predictor
+        first_layer = weights.layers[0]
         if isinstance(predictor, nn.Conv1d):
-            cell, context, groups = CONVOLUTION, first_layer.input.shape[2], predictor.groups
+            cell = CONVOLUTION
+            context = first_layer.input.shape[2]
+            groups = predictor.groups
         else:
-            cell, context, groups = recurrent.GRU if isinstance(predictor, nn.GRU) else recurrent.LSTM, 1, 1
+            cell = recurrent.GRU if isinstance(predictor, nn.GRU) else recurrent.LSTM
+            context = 1
+            groups = 1
         activations = Activations()
         if isinstance(predictor, LSTM):
             names = predictor.gate_activation, predictor.candidate_activation, predictor.state_activation
@@ -239,7 +247,8 @@ def _check_shapes(network: Network, weights: Weights) -> None:
         if tensor is not None and tensor.shape != shape:
             raise ValueError(f"{name} must be shaped {shape} to fit the other modules, not {tuple(tensor.shape)}")
 
-    rows, units = network.cell.gates * network.units, network.units
+    rows = network.cell.gates * network.units
+    units = network.units
     if network.embedding_size % network.groups:
         raise ValueError(f"embedding gives {network.embedding_size} values, which predictor cannot split into groups")
     for index, layer in enumerate(weights.layers):

@@ -52,14 +52,16 @@ class _Greedy:
     def restore(self, saved: dict[str, Any]) -> None:
         self._state = None if saved["state"] is None else State(**saved["state"])
         self._parts = [TokenTimes(*part) for part in saved["parts"]]
-        self._frames, self._score = saved["frames"], saved["score"]
+        self._frames = saved["frames"]
+        self._score = saved["score"]
 
     def feed(self, batch: Tensor) -> None:
         found = self._decoder._modules.search(self._decoder._rules, batch, None, self._state)
         (tokens,) = tokens_on_host("chunk", found)
         if len(tokens.ids):
             self._parts.append(tokens.later_by(self._frames))
-        self._state, self._score = found.state, found.scores.item()
+        self._state = found.state
+        self._score = found.scores.item()
         self._frames += batch.shape[1]
 
     def best(self) -> Hypothesis:
@@ -74,7 +76,8 @@ class _Greedy:
 
 class _Beam:
     def __init__(self, decoder: Decoder, hotwords: dict[str, float] | None) -> None:
-        self._decoder, self._hotwords = decoder, hotwords
+        self._decoder = decoder
+        self._hotwords = hotwords
         network, weights = decoder._modules.read(decoder._rules)
         favoured = decoder._scoring.favour(hotwords, 1)
         self._searches = Searches(decoder._scoring, network, favoured, 1, 0, Spares())
@@ -89,7 +92,8 @@ class _Beam:
 
     def feed(self, batch: Tensor) -> None:
         searches = self._searches
-        checkpoint, states = searches.checkpoint(), searches.states
+        checkpoint = searches.checkpoint()
+        states = searches.states
         searches.states = None if states is None else states.clone()
         try:
             self._decoder._modules.search_beams(self._decoder._rules, searches, "chunk", batch, None)

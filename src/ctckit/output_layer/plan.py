@@ -27,7 +27,8 @@ def node_count(job: Job) -> Int:
 
 
 def saved_parts(job: Job, layer: Layer) -> dict[str, Int]:
-    nodes, real = node_count(job), FLOAT_BYTES[layer.real]
+    nodes = node_count(job)
+    real = FLOAT_BYTES[layer.real]
     return {
         "count": 8,  # of the nodes in the list
         "nodes": 4 * nodes,  # the list: first of those in use, and then of those with a coefficient
@@ -68,7 +69,9 @@ def _each_chunk(launcher: Launcher) -> Iterator[None]:
 @contextlib.contextmanager
 def _each_tile(launcher: Launcher, rows: Int) -> Iterator[None]:
     """Repeats the steps inside for each tile of rows, with its logits made. Rows past the list's end hold zeros."""
-    job, size, padded = launcher.job, launcher.tiling.rows, round_up(larger(rows, 1), ROWS_ALIGNED)
+    job = launcher.job
+    size = launcher.tiling.rows
+    padded = round_up(larger(rows, 1), ROWS_ALIGNED)
     with launcher.steps.repeat(ceil_div(padded, size)) as turn:
         job["first_row"] = turn * size
         job["tile_rows"] = smaller(size, padded - job["first_row"])
@@ -143,7 +146,11 @@ class Call:
         self, device: Device, layer: Layer, job: dict[str, int], batch: Batch, options: Any, axes: str
     ) -> None:
         """The job has `columns` and `picks`, and all that the lattice needs besides the batch."""
-        self.device, self.layer, self.batch, self.options, self._axes = device, layer, batch, options, axes
+        self.device = device
+        self.layer = layer
+        self.batch = batch
+        self.options = options
+        self._axes = axes
         self.job = job | batch.job
         self.job["most_rows"], self.job["knows_rows"] = self._nodes_in_use()
         dropout = getattr(options, "dropout", 0.0)

@@ -2,7 +2,9 @@
 
 import numpy as np
 
-GOLDEN, FIRST_MIXER, SECOND_MIXER = 0x9E3779B9, 0x21F0AAAD, 0x735A2D97
+GOLDEN = 0x9E3779B9
+FIRST_MIXER = 0x21F0AAAD
+SECOND_MIXER = 0x735A2D97
 
 
 def _mixed(first_key: np.ndarray, second_key: np.ndarray, counter: np.ndarray) -> np.ndarray:

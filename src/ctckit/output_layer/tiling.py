@@ -30,7 +30,8 @@ def tiling(layer: Layer, rows: Int, element_bytes: int, on_gpu: bool, is_backwar
 
     Each of a tile's has its logits, its hidden values, and their slopes.
     """
-    all_rows, all_classes = round_up(larger(rows, 1), ROWS_ALIGNED), round_up(layer.outputs, CLASSES_ALIGNED)
+    all_rows = round_up(larger(rows, 1), ROWS_ALIGNED)
+    all_classes = round_up(layer.outputs, CLASSES_ALIGNED)
     least, most = TILE_BYTES["gpu" if on_gpu else "cpu"]
     row_values = all_classes + 2 * layer.units
     room = (

@@ -87,7 +87,8 @@ class Recognizer:
         An ONNX file is one that `ctckit export` wrote or a PaddleOCR recogniser, and runs on the CPU. Any other model
         runs on `device`, or else on the GPU if there is one. `language` chooses among those of a model such as MMS.
         """
-        place, name = pick_device(device), Path(model).as_posix()
+        place = pick_device(device)
+        name = Path(model).as_posix()
         if (
             not Path(model, storage.DESCRIPTION).exists()
             and not name.endswith(".onnx")
@@ -155,7 +156,8 @@ class Recognizer:
         self._check_choice(channel, track)
         if self.sample_rate is None:
             return self._read(_for_each_input(inputs, self._model.input.features), decoder)
-        names, results = [], list[Hypothesis]()
+        names = []
+        results = list[Hypothesis]()
 
         def clips() -> Iterator[audio.Clip]:
             for name, source in _named(inputs):
@@ -308,7 +310,9 @@ class Recognizer:
         self, cuts: Sequence[Cut], sizes: Sequence[tuple[int, int]], decoder: Decoder | None, nbest: int
     ) -> list[tuple[list[Hypothesis], list[boxes.Boxed]]]:
         """Reads lines, and finds where the best reading's words lie in images of those sizes."""
-        kind, vocabulary, results = self._model.input, self.vocabulary, {}
+        kind = self._model.input
+        vocabulary = self.vocabulary
+        results = {}
         assert isinstance(kind, LineImages)
         texts = [text.replace(GAP, " ") for text in vocabulary._texts]
         for batch, logits, frames in self._scores_in_scan_order(list(map(kind.features, cuts))):
@@ -344,7 +348,8 @@ class Recognizer:
         if direction.scanned(found.text, way) == found.text:
             return found
         text = direction.as_read(" ".join(word.text for word in found.words), way)
-        words, ids = tuple(direction.words_as_read(found.words, text)), found.ids
+        words = tuple(direction.words_as_read(found.words, text))
+        ids = found.ids
         with contextlib.suppress(ValueError):
             ids = tuple(self.vocabulary.encode(text))
         return dataclasses.replace(found, text=normalize_text(text), ids=ids, words=words)
@@ -362,7 +367,8 @@ class Recognizer:
             return reading_order.search(decoder, logits, frames, nbest, self._model.input.direction)
         blank = self.vocabulary.blank
         tokens = greedy_decode(logits, frames, blank=blank, confidence=True)
-        labels, texts = tokens.tolist(), self.vocabulary.decode(tokens)
+        labels = tokens.tolist()
+        texts = self.vocabulary.decode(tokens)
         scores = (-ctc_loss(logits, labels, frames, blank=blank, reduction="none")).tolist()
         return [
             [Hypothesis(normalize_text(text), tuple(ids), score, score, 0.0, tuple(words))]

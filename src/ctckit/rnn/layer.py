@@ -173,7 +173,8 @@ class Layer(NamedTuple):
         """Returns their shapes, in the order of their gradients in memory, which lets one product serve both
         directions.
         """
-        gates, prefixes = self.gates, DIRECTION_PREFIXES[: self.directions]
+        gates = self.gates
+        prefixes = DIRECTION_PREFIXES[: self.directions]
         matrices = {"input_weights": (gates, self.inputs), "hidden_weights": (gates, self.hidden)}
         matrices["projection"] = self.projection, self.units
         vectors = {"input_bias": (gates,), "hidden_bias": (gates,), "peepholes": (self.cell.peephole_rows, self.units)}
@@ -187,20 +188,27 @@ class Stack:
     def __init__(self, dtype: str, form: Form, width: int, *shapes: Sequence[int]) -> None:
         """Checks every shape: a parameter can be replaced by any other, and a traced layer be given any input."""
         check_floats("input", dtype)
-        self.dtype, self.form, names, cell = dtype, form, form.names, form.settings.cell
+        self.dtype = dtype
+        self.form = form
+        names = form.names
+        cell = form.settings.cell
         projection, units = shapes[len(form.kinds) - 1] if "projection" in form.kinds else (0, shapes[1][-1])
         if not projection and shapes[1][0] != cell.gates * units:  # every other shape follows from this one
             raise ValueError(
                 f"the {cell.name.upper()}'s hidden weights must be shaped ({cell.gates} * H, H), not {tuple(shapes[1])}"
             )
         self.layers: list[Layer] = []
-        self.gradient_size, self.gradient_offsets = 0, list[dict[str, int]]()
+        self.gradient_size = 0
+        self.gradient_offsets = list[dict[str, int]]()
         self.gradient_views = []  # for each parameter its shape, strides and offset
         for first in range(0, len(shapes), len(names)):
             takes_gates = cell == LSTM and form.directions == 1 and shapes[first][-1] == 0 and width == 4 * units
-            inputs, peepholes = 0 if takes_gates else width, "peepholes" in form.kinds
+            inputs = 0 if takes_gates else width
+            peepholes = "peepholes" in form.kinds
             layer = Layer(dtype, inputs, width, units, projection, form.directions, peepholes, form.settings)
-            wanted, offsets, end = layer.parameters(), {}, round_up(self.gradient_size, _GRADIENT_ALIGNMENT)
+            wanted = layer.parameters()
+            offsets = {}
+            end = round_up(self.gradient_size, _GRADIENT_ALIGNMENT)
             for name, shape in wanted.items():
                 offsets[name], end = end, end + math.prod(shape)
             for name, given in zip(names, shapes[first:], strict=False):
@@ -213,7 +221,8 @@ class Stack:
                 self.gradient_views.append((shape, (*shape[1:], 1), offsets[name]))
             self.layers.append(layer)
             self.gradient_offsets.append(offsets)
-            self.gradient_size, width = end, form.directions * layer.hidden
+            self.gradient_size = end
+            width = form.directions * layer.hidden
         self.fields = ["x", "initial_hidden", "initial_cell"]
         self.fields += [f"{index}.{name}" for index in range(len(self.layers)) for name in names]
 
@@ -230,7 +239,8 @@ class Stack:
         stack = (_known_stack if cached else Stack)(dtype, form, shape[-1], *[each.shape for each in parameters])
         if initial_cell is not None and not form.settings.cell.two_states:
             raise ValueError(f"a {form.settings.cell.name.upper()} has no c_0")
-        leading, layer = () if form.one_step else (len(stack.layers) * form.directions,), stack.layers[0]
+        leading = () if form.one_step else (len(stack.layers) * form.directions,)
+        layer = stack.layers[0]
         for name, state, size in (("h_0", initial_hidden, layer.hidden), ("c_0", initial_cell, layer.units)):
             if state is not None and state.shape != (*leading, shape[-2], size):
                 raise ValueError(f"{name} must be shaped {(*leading, shape[-2], size)}, not {tuple(state.shape)}")

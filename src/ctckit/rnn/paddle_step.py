@@ -38,7 +38,8 @@ def run(buffers: Mapping[str, Array], activations: Activations, one_row: bool, b
             raise TypeError(f"{name} must be the same kind of array as gate_value")
 
     def launch(arrays: Mapping[str, Array]) -> None:
-        (rows, units), device = _check(arrays, written, one_row), device_of(arrays["gate_value"])
+        rows, units = _check(arrays, written, one_row)
+        device = device_of(arrays["gate_value"])
         sums = backward and rows > 0 and any(name in arrays for name in _PEEPHOLE_GRADIENTS)
         job = _BLANK_JOB | {"rows": rows, "units": units, "sums": sums}
         for name, array in arrays.items():
@@ -67,7 +68,8 @@ def _check(buffers: Mapping[str, Array], written: list[str], one_row: bool) -> t
     """
     gates = buffers["gate_value"]
     device = device_of(gates)
-    dtype, leading = device.dtype(gates), tuple(gates.shape[:-1])
+    dtype = device.dtype(gates)
+    leading = tuple(gates.shape[:-1])
     checks.check_floats("gate_value", dtype)
     if not (leading in ((), (1,)) if one_row else len(leading) == 1) or gates.ndim == 0 or gates.shape[-1] % 4:
         raise ValueError(f"gate_value must be shaped {'(4H,)' if one_row else '(B, 4H)'}, not {tuple(gates.shape)}")
@@ -78,7 +80,8 @@ def _check(buffers: Mapping[str, Array], written: list[str], one_row: bool) -> t
         shape = (*leading, 4 * units if name.startswith("gate") else units) if name in _ROWS else (units,)
         if tuple(buffer.shape) != shape:
             raise ValueError(f"{name} must be shaped {shape}, not {tuple(buffer.shape)}")
-        strides, in_numpy = device.view(buffer).strides, isinstance(buffer, np.ndarray)
+        strides = device.view(buffer).strides
+        in_numpy = isinstance(buffer, np.ndarray)
         if in_numpy and not (buffer.dtype.isnative and buffer.flags.aligned):
             raise ValueError(f"{name} must be aligned, and in this machine's byte order")
         if all(shape) and shape[-1] > 1 and strides[-1] != 1:

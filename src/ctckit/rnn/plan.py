@@ -44,7 +44,8 @@ def multiplies_halves_on_cpu(dtype: str) -> bool:
 
 def _shapes(job: Job, stack: Stack) -> list[tuple[Int, ...]]:
     """Returns the shapes of x, the output, h and c."""
-    first, sequences = stack.layers[0], job["sequences"]
+    first = stack.layers[0]
+    sequences = job["sequences"]
     counts = job["steps"], job["steps"], len(stack.layers) * first.directions, len(stack.layers) * first.directions
     widths = first.width, first.directions * first.hidden, first.hidden, first.units
     return [(count, sequences, width)[stack.form.one_step :] for count, width in zip(counts, widths, strict=True)]
@@ -56,7 +57,8 @@ def _output_bytes(job: Job, stack: Stack) -> Int:
 
 
 def _saved_parts(job: Job, stack: Stack, on_gpu: bool) -> dict[str, Int]:
-    each, count = (cuda if on_gpu else cpu).saved_bytes(job, stack.layers[0]), len(stack.layers)
+    each = (cuda if on_gpu else cpu).saved_bytes(job, stack.layers[0])
+    count = len(stack.layers)
     parts = {f"{index}.saved": each for index in range(count)}
     return parts | dict.fromkeys([f"{index}.x" for index in range(1, count)], _output_bytes(job, stack))
 
@@ -69,7 +71,8 @@ def outputs(job: Job, stack: Stack, saves: bool, on_gpu: bool) -> dict[str, Outp
 
 
 def gradients(job: Job, stack: Stack, wanted: Wanted) -> dict[str, Output]:
-    found, (x, _, hidden, cell) = {}, _shapes(job, stack)
+    found = {}
+    x, _, hidden, cell = _shapes(job, stack)
     if wanted.x:
         found["dx"] = Output(x, stack.dtype)
     if wanted.parameters:
@@ -92,7 +95,8 @@ def _between_layers(steps: Steps, job: Job, stack: Stack, name: str) -> dict[str
 
 def _layer_job(job: Job, stack: Stack, index: int) -> dict[str, Int]:
     """A field named `2.x` is the x of layer 2."""
-    own, layer = {**_ABSENT, **job}, stack.layers[index]
+    own = {**_ABSENT, **job}
+    layer = stack.layers[index]
     own |= {name.split(".")[1]: value for name, value in job.items() if name.startswith(f"{index}.")}
     own["output"], own["d_output"] = (
         job.get(f"{index + 1}.x", job["output"]),
@@ -128,7 +132,8 @@ def _backward(steps: Steps, job: Job, gpu: Gpu | None, stack: Stack, wanted: Wan
     job |= steps.allocate(gradients(job, stack, wanted)) | _between_layers(steps, job, stack, "dx")
     job |= carve(job["saved"], _saved_parts(job, stack, gpu is not None))
     for index, layer in reversed(list(enumerate(stack.layers))):
-        own, its_wanted = _layer_job(job, stack, index), wanted._replace(x=wanted.x or index > 0)
+        own = _layer_job(job, stack, index)
+        its_wanted = wanted._replace(x=wanted.x or index > 0)
         for name, offset in stack.gradient_offsets[index].items():
             own[f"d_{name}"] = job["d_parameters"] + offset * FLOAT_BYTES[stack.dtype]
         own["d_vectors"] = own["d_input_bias"]
@@ -147,18 +152,23 @@ class Call:
     """
 
     def __init__(self, device: Device, arrays: Sequence[Array], bounds: Bounds, form: Form) -> None:
-        (lengths, resets), dtype = bounds, device.dtype(arrays[0])
+        lengths, resets = bounds
+        dtype = device.dtype(arrays[0])
         has_half_matrices = device.gpu is None and device.dtype(arrays[4]) != dtype
         if resets is not None or has_half_matrices:
             settings = form.settings._replace(has_resets=resets is not None, has_half_matrices=has_half_matrices)
             form = form._replace(settings=settings)
-        self.device, self.stack, self.resets = device, Stack.of(arrays, dtype, form), resets
+        self.device = device
+        self.stack = Stack.of(arrays, dtype, form)
+        self.resets = resets
         self.steps, self.sequences = (1, *arrays[0].shape)[-3:-1]
         if self.steps * self.sequences >= checks.LARGEST_AXIS:  # kernels and cuBLAS number rows in 32 bits
             raise ValueError(f"a batch must have fewer than {checks.LARGEST_AXIS} steps in all")
         self._job = {"steps": self.steps, "sequences": self.sequences, "ragged": lengths is not None, "lengths": 0}
         self._job["resets"] = device.address(resets)
-        self.lengths, self._uploads, self._plans = lengths, b"", dict[Hashable, tuple[Plan, bool]]()
+        self.lengths = lengths
+        self._uploads = b""
+        self._plans = dict[Hashable, tuple[Plan, bool]]()
         if lengths is not None:
             trusted = checks.trusted(device)
             self.lengths = checks.sequence_lengths("lengths", lengths, self.sequences, self.steps, trusted, "steps")
@@ -187,19 +197,22 @@ class Call:
 
     def starting_cells(self, saved: Array, steps: np.ndarray, sequences: np.ndarray) -> Array:
         """Returns the cell state that each of those steps began with, for one direction and lengths on the host."""
-        (layer,), lengths = self.stack.layers, np.asarray(self.lengths)
+        (layer,) = self.stack.layers
+        lengths = np.asarray(self.lengths)
         if self.device.gpu is None:
             return cpu.starting_cells(layer, saved, (lengths.cumsum() - lengths)[sequences] + steps)
         return cuda.starting_cells(layer, saved, self.steps, self.sequences)[steps, sequences]
 
     def folding_pays(self) -> bool:
         """Says whether a plain layer, with the projection multiplied into its recurrent weights, would be quicker."""
-        gpu, layer = self.device.gpu, self.stack.layers[0]
+        gpu = self.device.gpu
+        layer = self.stack.layers[0]
         return layer.projection > 0 and gpu is not None and tiers.folding_pays(gpu, layer, self.steps, self.sequences)
 
     def torch_is_quicker(self) -> bool:
         """Says whether torch has this very layer, and would run its forward pass sooner."""
-        gpu, layer = self.device.gpu, self.stack.layers[0]
+        gpu = self.device.gpu
+        layer = self.stack.layers[0]
         if gpu is None or self.lengths is not None or self.resets is not None or layer.takes_gates:
             return False
         is_plain = layer.settings.activations == Activations() and not (layer.peepholes or layer.settings.reverse)

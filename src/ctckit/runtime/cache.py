@@ -37,12 +37,14 @@ class _Wait:
     """Says once, on a terminal, why nothing seems to happen."""
 
     def __init__(self) -> None:
-        self._seconds, self._is_told = 0.0, False
+        self._seconds = 0.0
+        self._is_told = False
 
     def during(self, build: Callable[[], bytes]) -> bytes:
         if self._is_told or not (sys.stderr and sys.stderr.isatty()):
             return build()
-        start, timer = time.monotonic(), threading.Timer(QUIET_SECONDS - self._seconds, self._tell)
+        start = time.monotonic()
+        timer = threading.Timer(QUIET_SECONDS - self._seconds, self._tell)
         timer.start()
         try:
             return build()

@@ -45,7 +45,8 @@ def scores_view(name: str, scores: Array, device: Device, batch_first: bool) -> 
     _, shape, strides, dtype, _ = view
     if len(shape) != 3 or dtype not in FLOAT_BYTES or shape[2] == 0:
         frames, _, classes = score_sizes(name, shape, dtype, batch_first)
-        view, batch_first = view._replace(shape=(frames, 1, classes), strides=(strides[0], 0, strides[1])), False
+        view = view._replace(shape=(frames, 1, classes), strides=(strides[0], 0, strides[1]))
+        batch_first = False
     first, second, classes = view.shape
     if classes > LARGEST_AXIS or (first * second or first + second) > LARGEST_AXIS:
         raise ValueError(f"{name} is shaped {tuple(shape)}; neither C nor T * B may be over {LARGEST_AXIS}")

@@ -95,7 +95,8 @@ def call_function(_: Context, function: types.Type, arguments: types.Type, count
 @functools.cache
 def _read(file: Path) -> tuple[str, list[Path]]:
     """Returns a source's digest, and the sources of this package that it imports."""
-    text, modules = file.read_text(encoding="utf-8"), []
+    text = file.read_text(encoding="utf-8")
+    modules = []
     for package, names in re.findall(r"(?:from|import) ctckit\.([\w.]+)(?: import (\([^)]*\)|.*))?", text):
         for name in re.findall(r"\w+", names) or [""]:
             folder = _PACKAGE.joinpath(*package.split("."))
@@ -106,7 +107,8 @@ def _read(file: Path) -> tuple[str, list[Path]]:
 
 def digests_of(files: Sequence[str]) -> list[str]:
     """Returns digests of these sources and all that they import, since any constant may end up in the code."""
-    found, waiting = set(), list(map(Path, files))
+    found = set()
+    waiting = list(map(Path, files))
     while waiting:
         file = waiting.pop()
         if file not in found:

@@ -29,7 +29,8 @@ def ask_for(steps: Steps, address: Int, size: Int) -> None:
 def for_outputs(steps: Steps) -> Iterator[None]:
     """Surrounds a plan's steps. Its outputs are known only after them, and must be asked for before."""
     yield
-    later, steps.body = steps.body, []
+    later = steps.body
+    steps.body = []
     for name, (shape, dtype) in steps.outputs.items():
         ask_for(
             steps, steps.addresses[name], math.prod(shape, start=FLOAT_BYTES.get(dtype) or np.dtype(dtype).itemsize)

@@ -25,7 +25,10 @@ def _execute(code: Pointer, frame: Pointer) -> int:
     """Returns 0, or the place of the instruction that failed in the upper half and its status in the lower."""
     place = failure = 0
     while code[place] != _END:
-        operation, target, left, right = code[place], code[place + 1], frame[code[place + 2]], frame[code[place + 3]]
+        operation = code[place]
+        target = code[place + 1]
+        left = frame[code[place + 2]]
+        right = frame[code[place + 3]]
         if operation == sizes.ADD:
             frame[target] = left + right
         elif operation == sizes.SUBTRACT:
@@ -101,7 +104,8 @@ class Instructions:
         if size not in self._places:
             operands = [self._place(operand) for operand in size.operands]
             if size.operation == BLOCK:
-                zero, first = self._constant(0), len(self._frame)
+                zero = self._constant(0)
+                first = len(self._frame)
                 for operand in operands:
                     self._emit(sizes.ADD, self._new_word(), operand, zero)
                 operands = [first]
@@ -122,7 +126,8 @@ class Instructions:
             self._emit(_CALL if step.explain is None else _CHECKED_CALL, 0, *operands)
 
     def _translate_loop(self, loop: Repeat) -> None:
-        count, zero = self._place(loop.turns), self._constant(0)
+        count = self._place(loop.turns)
+        zero = self._constant(0)
         outside = dict(self._places)  # what is computed inside is not there if the loop takes no turn
         turn = self._places[loop.turn] = self._emit(sizes.ADD, self._new_word(), zero, zero)
         start = len(self._code)
@@ -130,4 +135,5 @@ class Instructions:
         self._translate(loop.body)
         self._emit(sizes.ADD, turn, turn, self._constant(1))
         self._emit(_JUMP_UNLESS_LESS, start, zero, zero)
-        self._code[start + 1], self._places = len(self._code), outside
+        self._code[start + 1] = len(self._code)
+        self._places = outside

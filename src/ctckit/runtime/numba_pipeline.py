@@ -16,7 +16,8 @@ from numba.extending import typeof_impl
 from ctckit.runtime import target
 
 ENTRY = "ctckit_entry"
-OLDEST_KNOWN, NEWEST_KNOWN = (0, 61), (0, 68)
+OLDEST_KNOWN = (0, 61)
+NEWEST_KNOWN = (0, 68)
 _NUMBA_PREFIX = "_ZN"  # of the functions that Numba has translated
 
 

@@ -29,7 +29,9 @@ class Plan:
     """`options` choose the plan, so whatever changes from batch to batch belongs in the job."""
 
     def __init__(self, device: Device, build: Builder, *options: Hashable) -> None:
-        self.device, self.build, self.options = device, build, options
+        self.device = device
+        self.build = build
+        self.options = options
         self.run: Callable[..., dict[str, Array]] = self._first_run
         if device.is_traced:
             self.run = functools.partial(device.record, self)
@@ -40,7 +42,9 @@ class Plan:
 
     def _first_run(self, job: Mapping[str, int], uploads: bytes = b"") -> dict[str, Array]:
         """Allocates the outputs, runs the steps, and returns the outputs by name. Later jobs have the same fields."""
-        steps, device, fields = Steps(), self.device, {name: Size() for name in job}
+        steps = Steps()
+        device = self.device
+        fields = {name: Size() for name in job}
         self.write(steps, dict(fields), device.gpu)
         given = [*fields.values(), *steps.context, steps.upload_bytes]
         instructions = Instructions([*given, *steps.addresses.values()], steps)

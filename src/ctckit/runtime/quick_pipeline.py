@@ -83,7 +83,8 @@ def helper(function: Callable[..., object], inline: bool) -> Any:
 @contextlib.contextmanager
 def _remembering_signatures() -> Iterator[None]:
     """Numba tries all that it knows of an operator at each use, and again in each round of its type inference."""
-    resolve, known = types.Function.get_call_type, {}
+    resolve = types.Function.get_call_type
+    known = {}
 
     def remembered(function: types.Function, context: Context, arguments: tuple, keywords: dict) -> Signature:
         key = (function, context, *arguments, *dict(keywords).items())
@@ -103,7 +104,8 @@ def translate(function: Callable[..., object], signature: Signature) -> tuple[ll
     """Returns a module with the function and all that it calls, and the name of its C entry there."""
     with _remembering_signatures():
         compiled = numba.cfunc(signature, **_OPTIONS)(function)
-    libraries, module = [compiled._library], llvm.parse_assembly("")
+    libraries = [compiled._library]
+    module = llvm.parse_assembly("")
     module.triple = llvm.get_process_triple()
     module.data_layout = str(target.machine().target_data)
     for library in libraries:

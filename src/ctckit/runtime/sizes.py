@@ -27,15 +27,19 @@ class Size:
     """With no arguments, one that is given from outside. A comparison gives 0 or 1."""
 
     def __init__(self, operation: int = GIVEN, *operands: "Int") -> None:
-        self.operation, self.operands = operation, operands
+        self.operation = operation
+        self.operands = operands
 
     __add__ = __radd__ = _operator(ADD)
     __mul__ = __rmul__ = _operator(MULTIPLY)
     __and__ = __rand__ = _operator(AND)
     __or__ = __ror__ = _operator(OR)
-    __sub__, __rsub__ = _operator(SUBTRACT), _operator(SUBTRACT, swapped=True)
-    __floordiv__, __rfloordiv__ = _operator(DIVIDE), _operator(DIVIDE, swapped=True)
-    __lt__, __gt__ = _operator(LESS), _operator(LESS, swapped=True)
+    __sub__ = _operator(SUBTRACT)
+    __rsub__ = _operator(SUBTRACT, swapped=True)
+    __floordiv__ = _operator(DIVIDE)
+    __rfloordiv__ = _operator(DIVIDE, swapped=True)
+    __lt__ = _operator(LESS)
+    __gt__ = _operator(LESS, swapped=True)
     __hash__ = object.__hash__
 
     def __bool__(self) -> NoReturn:
@@ -109,7 +113,8 @@ def carve(address: Int, parts: Job) -> dict[str, Int]:
 
 def as_python(given: Sequence[Size], shapes: Sequence[Sequence[Int]]) -> tuple[list[str], list[str], list[str]]:
     """Names for `given`, statements that work from those, and then an expression for each shape."""
-    names, lines = {size: f"given{index}" for index, size in enumerate(given)}, list[str]()
+    names = {size: f"given{index}" for index, size in enumerate(given)}
+    lines = list[str]()
 
     @functools.cache
     def assigned(expression: str) -> str:

@@ -36,7 +36,8 @@ class Steps:
     def __init__(self) -> None:
         # What each run is told, in the order of `Device.context`, and the uploads that it brings.
         self.context = self.stream, self.cuda_context, self.threads, self.team, self.openmp = [Size() for _ in range(5)]
-        self.upload_bytes, self.uploads = Size(), Size()
+        self.upload_bytes = Size()
+        self.uploads = Size()
         self.uploaded: Int = self.uploads  # where kernels find them
         self.outputs: dict[str, Output] = {}
         self.addresses: dict[str, Size] = {}
@@ -51,7 +52,8 @@ class Steps:
     def scratch(self, parts: Job) -> dict[str, Int]:
         """Returns the addresses of parts of the workspace, from their sizes in bytes."""
         (most,), _ = self.outputs.get("workspace", ((0,), ""))
-        used, self._scratch_in_use = self._scratch_in_use, self._scratch_in_use + room_for(parts)
+        used = self._scratch_in_use
+        self._scratch_in_use = self._scratch_in_use + room_for(parts)
         size = self._scratch_in_use if most is used else larger(most, self._scratch_in_use)
         start = self.allocate({"workspace": Output((size,), "uint8")})["workspace"]
         return carve(round_up(start + used, ALIGNMENT), parts)
@@ -87,7 +89,8 @@ class Steps:
     @contextlib.contextmanager
     def repeat(self, count: Int) -> Iterator[Size]:
         """What is written down inside runs `count` times, with the turn's number from 0."""
-        outer, loop = self.body, Repeat(count, Size(), [])
+        outer = self.body
+        loop = Repeat(count, Size(), [])
         self.body = loop.body
         yield loop.turn
         self.body = outer

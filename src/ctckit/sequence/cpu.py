@@ -59,7 +59,8 @@ def move_rows(job: Rows, task: int, worker: int) -> None:
     batch_major = job.result_step_stride < job.result_sequence_stride
     inner_count = job.result_steps if batch_major else job.sequences
     first = task * job.task_rows
-    outer, inner = first // inner_count, first % inner_count
+    outer = first // inner_count
+    inner = first % inner_count
     for _ in range(min(job.task_rows, job.result_steps * job.sequences - first)):
         sequence, step = (outer, inner) if batch_major else (inner, outer)
         row = job.result + (step * job.result_step_stride + sequence * job.result_sequence_stride)
@@ -73,7 +74,8 @@ def move_rows(job: Rows, task: int, worker: int) -> None:
 
 
 def move(steps: Steps, job: Job) -> None:
-    rows, size = job["result_steps"] * job["sequences"], job["row_size"]
+    rows = job["result_steps"] * job["sequences"]
+    size = job["row_size"]
     task_rows = ceil_div(_BYTES_A_TASK, size + 64)
     tasks = ceil_div(rows, task_rows)
     workers = workers_for(steps, tasks, rows * (size // 10 + 5))

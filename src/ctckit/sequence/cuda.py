@@ -6,8 +6,10 @@ from ctckit.runtime.sizes import Int, Job, ceil_div, larger, smaller, where
 from ctckit.runtime.steps import Steps
 
 PROGRAM = Program(__file__, "sequence.cu")
-_THREADS, _UNROLL = 256, 8
-_ROWS_TO_FILL_A_GPU, _TILES_A_WARP = 4096, 8
+_THREADS = 256
+_UNROLL = 8
+_ROWS_TO_FILL_A_GPU = 4096
+_TILES_A_WARP = 8
 _ALIGNED = [f"{side}{part}" for side in ("source", "result") for part in ("", "_step_stride", "_sequence_stride")]
 
 
@@ -16,7 +18,8 @@ def move(steps: Steps, gpu: Gpu, job: Job) -> None:
     for name in _ALIGNED:
         bits |= job[name]
     unit = bits & (0 - bits)  # the widest access to which every row is aligned
-    units, rows = job["row_size"] // unit, job["result_steps"] * job["sequences"]
+    units = job["row_size"] // unit
+    rows = job["result_steps"] * job["sequences"]
     # In place, most rows need nothing, and starting blocks only for them to leave would take most of the time.
     warp_a_row = job["in_place"] * (rows > _ROWS_TO_FILL_A_GPU)
     # Short rows get a lane for each unit, which keeps a warp's accesses together.

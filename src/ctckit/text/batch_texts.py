@@ -10,7 +10,8 @@ from ctckit.runtime.arrays import addresses_of
 from ctckit.runtime.cpu.kernel import Int32s, Int64s, Kernel
 from ctckit.text.pieces import GAP
 
-_GAP, _SPACE = ord(GAP), ord(" ")
+_GAP = ord(GAP)
+_SPACE = ord(" ")
 
 
 class Joining(NamedTuple):
@@ -24,10 +25,13 @@ class Joining(NamedTuple):
 
 @Kernel
 def join_tokens(job: Joining, task: int, worker: int) -> None:
-    size, first = 0, job.bounds[0]
+    size = 0
+    first = job.bounds[0]
     job.bounds[0] = 0
     for sequence in range(job.sequences):
-        start, end, owes_space = size, job.bounds[sequence + 1], False
+        start = size
+        end = job.bounds[sequence + 1]
+        owes_space = False
         for token in range(first, end):
             for index in range(job.letter_starts[job.ids[token]], job.letter_starts[job.ids[token] + 1]):
                 letter = job.letters[index]
@@ -37,7 +41,8 @@ def join_tokens(job: Joining, task: int, worker: int) -> None:
                     job.texts[size] = letter
                     size += 1
                 owes_space = letter == _GAP and size > start
-        first, job.bounds[sequence + 1] = end, size
+        first = end
+        job.bounds[sequence + 1] = size
 
 
 class Joiner:
@@ -51,7 +56,8 @@ class Joiner:
     def texts(self, ids: np.ndarray, bounds: Sequence[int]) -> list[str]:
         """Returns the text of the classes between each bound and the next, with one space between two words."""
         ids = np.ascontiguousarray(ids, np.int32)
-        letters, ends = np.empty(self._sizes.take(ids).sum() + 1, np.int32), np.array(bounds, np.int64)
+        letters = np.empty(self._sizes.take(ids).sum() + 1, np.int32)
+        ends = np.array(bounds, np.int64)
         arrays = self._tables | {"ids": ids, "bounds": ends, "texts": letters}
         join_tokens.run(addresses_of(arrays) | {"sequences": len(bounds) - 1})
         letters[ends[-1]] = _SPACE  # NumPy would drop a NUL at the end

@@ -49,11 +49,14 @@ def as_read(scan: str, direction: str | None) -> str:
 def words_as_read(words: Sequence[Word], text: str) -> list[Word]:
     """Returns the words of `text`, with the frames of the scanned `words` that hold their letters."""
     owners = [word for word in words for _ in range(len(word.text) + 1)]
-    order, found = iter(places(text, " ".join(word.text for word in words))), []
+    order = iter(places(text, " ".join(word.text for word in words)))
+    found = []
     for written in text.split(" ") if text else ():
         own = [owners[next(order)] for _ in written] or owners[:1]
         confidences = [word.confidence for word in own if word.confidence is not None]
-        start, end, is_wild = min(w.start for w in own), max(w.end for w in own), any(w.wildcard for w in own)
+        start = min(w.start for w in own)
+        end = max(w.end for w in own)
+        is_wild = any(w.wildcard for w in own)
         found += [Word(written, start, end, fmean(confidences) if confidences else None, is_wild)] * bool(written)
         next(order, None)
     return found

@@ -33,18 +33,21 @@ def error_rates(
     """
     from rapidfuzz.distance.Levenshtein import distance  # here, so that decoding does not wait for it to load
 
-    wanted, read = _lines("references", references), _lines("hypotheses", hypotheses)
+    wanted = _lines("references", references)
+    read = _lines("hypotheses", hypotheses)
     if len(wanted) != len(read):
         raise ValueError(f"there are {len(wanted)} references but {len(read)} hypotheses")
     pairs = list(zip(wanted, read, strict=True))
     character_errors = sum(distance(reference, hypothesis) for reference, hypothesis in pairs)
     word_errors = sum(distance(reference.split(), hypothesis.split()) for reference, hypothesis in pairs)
-    characters, words = sum(map(len, wanted)), sum(len(line.split()) for line in wanted)
+    characters = sum(map(len, wanted))
+    words = sum(len(line.split()) for line in wanted)
     return rates_of(character_errors, characters, word_errors, words)
 
 
 def rates_of(character_errors: int, characters: int, word_errors: int, words: int) -> ErrorRates:
-    cer, wer = character_errors / max(characters, 1), word_errors / max(words, 1)
+    cer = character_errors / max(characters, 1)
+    wer = word_errors / max(words, 1)
     return ErrorRates(cer, wer, character_errors, characters, word_errors, words)
 
 

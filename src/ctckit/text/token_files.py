@@ -5,7 +5,8 @@ import re
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-_SURE_BLANKS, _LIKELY_BLANKS = ("<blk>", "<blank>", "<ctc>"), ("<pad>", "[pad]")
+_SURE_BLANKS = ("<blk>", "<blank>", "<ctc>")
+_LIKELY_BLANKS = ("<pad>", "[pad]")
 _INDEXED = re.compile(r"[ \t]{0,20}?([^ \t]+|[ \t])[ \t]+(-?[\d.]+(?:e[-+]?\d+)?)[ \t]*")
 _INDEX_FIRST = re.compile(r" {0,20}(\d+)[ \t]{1,20}([^ \t]+|[ \t])[ \t]{0,20}")
 

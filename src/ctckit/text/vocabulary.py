@@ -70,7 +70,8 @@ class Vocabulary:
         texts = [text.lower() for text in texts] if self._lower_case else texts
         texts = ["" if token in self._unwritten else text for token, text in zip(self.tokens, texts, strict=True)]
         texts[self.blank] = ""
-        self._texts, self._parts = texts, list(map(pieces.parts_of, texts))
+        self._texts = texts
+        self._parts = list(map(pieces.parts_of, texts))
         self._joiner: Any = None  # made when a batch is first decoded
         self._has_bytes = pieces.has_bytes("".join(texts))
         # Special tokens lend no letters, and a byte is the last resort for spelling.
@@ -123,7 +124,8 @@ class Vocabulary:
         try:
             if file.stat().st_size > LARGEST_FILE_BYTES:
                 raise ValueError(f"it is over the limit of {LARGEST_FILE_BYTES >> 20} MB")
-            text, is_json = decode_text(file.read_bytes()), file.suffix.lower() == ".json"
+            text = decode_text(file.read_bytes())
+            is_json = file.suffix.lower() == ".json"
             tokens = token_files.parse(text, is_json, language, bool(add_blank)) + [" "] * bool(add_space)
             if add_blank:
                 blank = 0 if add_blank == "first" else len(tokens)
@@ -201,7 +203,8 @@ class Vocabulary:
             for ends_word, text in parts[index] if index >= 0 else ():
                 if ends_word and word:
                     words.append((word, positions))
-                    word, positions = "", []
+                    word = ""
+                    positions = []
                 if text:
                     word += text
                     positions.append(position)
@@ -250,7 +253,8 @@ class Vocabulary:
         """Returns the parts into which the tokens' text was cut, each with the frames of the tokens that wrote it."""
         sizes = [len(pieces.as_bytes(self._texts[label].replace(pieces.GAP, ""))) for label in tokens.ids]
         owners = np.repeat(np.arange(len(sizes)), sizes).tolist()  # of each byte
-        groups, start = [], 0
+        groups = []
+        start = 0
         for part in parts:
             end = start + len(pieces.as_bytes(part))
             groups.append((part, sorted(set(owners[start:end] or owners[-1:]))))
@@ -288,7 +292,8 @@ class Vocabulary:
         if 0 not in onward:
             rest = pieces.whole(marked[: min(onward)].replace(pieces.GAP, "")) or word[0]
             raise ValueError(f"cannot spell {word!r}: no token fits at {rest[-1]!r}")
-        ids, start = [], 0
+        ids = []
+        start = 0
         while start < len(marked):
             index, start = onward[start]
             ids.append(index)

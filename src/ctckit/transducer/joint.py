@@ -63,7 +63,8 @@ def outputs(shapes: Sequence[Sequence[int]], dtype: str, options: JointOptions) 
 
 def _forward(steps: Steps, job: Job, gpu: Gpu | None, layer: Layer, kind: plan.Kind, saves: bool) -> None:
     def lattice(job: dict[str, Int]) -> None:
-        record, extras_offset = _PICKS + layer.extras, _PICKS * FLOAT_BYTES[layer.real]
+        record = _PICKS + layer.extras
+        extras_offset = _PICKS * FLOAT_BYTES[layer.real]
         job |= steps.scratch(plan.saved_parts(job, kind, gpu is not None)) | {"normalize": False}
         job |= {"scores": job["picked"], "duration_scores": job["picked"] + extras_offset}
         job |= {"gradient": job["coefficients"], "duration_gradient": job["coefficients"] + extras_offset}
@@ -90,9 +91,11 @@ class Call(output_layer.Call):
         options: JointOptions,
         allow_tf32: bool,
     ) -> None:
-        shape, of_lattice = logits_shape(shapes, options), options.of_lattice
+        shape = logits_shape(shapes, options)
+        of_lattice = options.of_lattice
         job = plan.job_of(shape, of_lattice) | {"picks": _PICKS}
-        activation, extras = read_activation(options.activation), len(options.durations)
+        activation = read_activation(options.activation)
+        extras = len(options.durations)
         layer = Layer(dtype, shapes[0][2], shape[3], extras, activation, options.dropout > 0, allow_tf32)
         self._kind = plan.Kind.of(layer.real, _PICKS, of_lattice)
         batch = plan.read_labelling(device, shape, labelling, job["blank"])

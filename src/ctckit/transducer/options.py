@@ -6,7 +6,8 @@ from typing import NamedTuple
 
 LONGEST_DURATION = 32  # a GPU thread keeps two values in registers for each frame that an arc may skip
 # Of the gradient, for a node's paths beside all paths: less counts as 0, and then the node's logits are not read again.
-NEGLIGIBLE_FLOAT32, NEGLIGIBLE_FLOAT64 = 2.0**-40, 2.0**-100
+NEGLIGIBLE_FLOAT32 = 2.0**-40
+NEGLIGIBLE_FLOAT64 = 2.0**-100
 HIGHEST_LOG_PROBABILITY = 1000.0  # without `normalize`; more could overflow an exponent, and counts as +inf
 
 

@@ -80,7 +80,8 @@ def _forward(steps: Steps, job: Job, gpu: Gpu | None, kind: Kind) -> None:
 
 
 def _backward(steps: Steps, job: Job, gpu: Gpu | None, kind: Kind) -> None:
-    nodes, count = (job["sequences"], job["frames"], job["columns"]), len(kind.durations)
+    nodes = (job["sequences"], job["frames"], job["columns"])
+    count = len(kind.durations)
     widths = {"gradient": kind.classes} | ({"duration_gradient": count} if count else {})
     made: dict[str, Int] = {"duration_gradient": 0, "gradient_stride": kind.classes, "duration_gradient_stride": count}
     made |= steps.allocate({name: Output((*nodes, width), kind.dtype) for name, width in widths.items()})
@@ -97,7 +98,9 @@ def job_of(shape: Sequence[int], options: Options) -> dict[str, int]:
         raise ValueError(f"the logits are {tuple(shape)}; {limit}")
     if options.modified and options.durations:
         raise ValueError("modified is for RNN-T; with durations, leave 0 out of them so that every label moves on")
-    sigma, penalty, fastemit = options.sigma, options.delay_penalty, options.fastemit
+    sigma = options.sigma
+    penalty = options.delay_penalty
+    fastemit = options.fastemit
     return {
         "sequences": sequences,
         "frames": frames,
@@ -134,12 +137,17 @@ class Call:
     batch: Batch  # which the loss needs, but not the gradient
 
     def __init__(self, device: Device, shape: Sequence[int], dtype: str, options: Options) -> None:
-        self.device, self.shape, self.options = device, shape, options
-        self.job, self.kind = job_of(shape, options), Kind.of(dtype, shape[3], options)
+        self.device = device
+        self.shape = shape
+        self.options = options
+        self.job = job_of(shape, options)
+        self.kind = Kind.of(dtype, shape[3], options)
 
     def loss(self, views: Views, saves: bool = True) -> tuple[Array, Array]:
         """Returns the loss, and what `gradients` takes. The loss needs that too, so it is there whatever `saves` is."""
-        job, logits, durations = self.job | self.batch.job, views[0], views[-1]
+        job = self.job | self.batch.job
+        logits = views[0]
+        durations = views[-1]
         job["scores"], job["duration_scores"] = logits.address, durations.address
         job["sequence_stride"], job["frame_stride"], job["column_stride"], _ = logits.strides
         job["duration_sequence_stride"], job["duration_frame_stride"], job["duration_column_stride"], _ = (
@@ -152,7 +160,8 @@ class Call:
         """Returns that of the logits, and that of the durations' if there are any."""
         if logits.shape != self.shape or logits.dtype != self.kind.dtype:
             raise RuntimeError("the logits have another shape or type than in the forward pass")
-        device, job = self.device, self.job.copy()
+        device = self.device
+        job = self.job.copy()
         job["scores"] = logits.address
         job["sequence_stride"], job["frame_stride"], job["column_stride"], _ = logits.strides
         job["saved"], job["upstream"] = device.address(saved), device.address(upstream)
@@ -174,7 +183,8 @@ def checked(
     device: Device, logits: Array, duration_logits: Array, labelling: Labelling, options: Options
 ) -> tuple[Call, Views]:
     timing = None if duration_logits is None else (duration_logits.shape, device.dtype(duration_logits))
-    shape, dtype = logits.shape, device.dtype(logits)
+    shape = logits.shape
+    dtype = device.dtype(logits)
     check_shapes(shape, dtype, timing, options)
     call = Call(device, shape, dtype, options)
     call.batch = read_labelling(device, shape, labelling, call.job["blank"])

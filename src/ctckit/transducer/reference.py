@@ -42,7 +42,8 @@ def loss_and_gradients(
     for source, destination, _, _, weight in reversed(arcs):
         after[source] = np.logaddexp(after[source], weight + after[destination])
 
-    shares, duration_shares = np.zeros_like(scores), np.zeros_like(timing)
+    shares = np.zeros_like(scores)
+    duration_shares = np.zeros_like(timing)
     for source, destination, symbol, index, weight in arcs if after[0, 0] > -np.inf else ():
         share = np.exp(before[source] + weight + after[destination] - after[0, 0]) * (1 + fastemit * (symbol != blank))
         shares[source][symbol] += share

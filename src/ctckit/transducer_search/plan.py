@@ -20,7 +20,8 @@ _READING_THE_WEIGHTS = 8  # takes as long as multiplying them for so many sequen
 
 
 def _outputs(job: Job, network: Network) -> dict[str, Output]:
-    sequences, real = job["sequences"], real_dtype(network.dtype)
+    sequences = job["sequences"]
+    real = real_dtype(network.dtype)
     labels = sequences, job["capacity"]
     return {
         "ids": Output(labels, "int64"),

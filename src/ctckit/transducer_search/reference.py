@@ -40,7 +40,8 @@ def search(network: Network, weights: Weights, rules: Rules, encoded: np.ndarray
     frame = labels_on_frame = 0
     while frame < len(encoded):
         class_scores, duration_scores = joint(network, weights, encoded[frame], predicted)
-        label, duration_index = int(class_scores.argmax()), int(duration_scores.argmax())
+        label = int(class_scores.argmax())
+        duration_index = int(duration_scores.argmax())
         duration = (network.durations or [0])[duration_index]
         log_probability = class_scores[label] + duration_scores[duration_index]
         margin = min(_lead(class_scores), _lead(duration_scores))
@@ -53,7 +54,8 @@ def search(network: Network, weights: Weights, rules: Rules, encoded: np.ndarray
         must_move = label == rules.blank or labels_on_frame == rules.max_symbols
         move = max(duration, 1) if must_move else duration
         if move:
-            frame, labels_on_frame = frame + move, 0
+            frame = frame + move
+            labels_on_frame = 0
     return steps
 
 

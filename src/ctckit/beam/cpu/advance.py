@@ -82,7 +82,8 @@ def _log_probability(frame: Frame, token: int) -> float:
 @inline
 def _candidates(job: Advance, frame: Frame, tokens: Pointer, numbers: Pointer) -> int:
     """Lists the labels that may extend a prefix, in order."""
-    settings, count = job.language.settings[0], 0
+    settings = job.language.settings[0]
+    count = 0
     for start in range(frame.first, frame.end, LANES):
         scores = load_first(frame.row + start, frame.end - start, NEVER)
         if any_lane(scores > frame.floor - 1 - 1e-6 * abs(frame.floor)):
@@ -96,7 +97,8 @@ def _candidates(job: Advance, frame: Frame, tokens: Pointer, numbers: Pointer) -
     kept = 0
     for index in range(count):
         tokens[kept], score = tokens[index], frame.row[tokens[index]]
-        kept, ties = kept + (score > least or (score == least and ties > 0)), ties - (score == least)
+        kept = kept + (score > least or (score == least and ties > 0))
+        ties = ties - (score == least)
     return kept
 
 
@@ -117,19 +119,24 @@ def _total_before(parent: Record, token: int) -> float:
 @inline
 def _enter(track: Record, parent: Record, token: int, frame: Frame, history: Any, search: Record) -> None:
     """Makes `track` the paths that go from `parent` into a new label in this frame."""
-    source, emitted = (
-        parent.after_blank if token == parent.token else likelier_track(parent),
-        _log_probability(frame, token),
-    )
-    track.total, track.best = _total_before(parent, token) + emitted, source.best + emitted
-    track.previous, track.entry = entry_for(history, search, parent.label, source), -1
-    track.start, track.end, track.mass = frame.number, frame.number + 1, math.exp(emitted)
+    source = parent.after_blank if token == parent.token else likelier_track(parent)
+    emitted = _log_probability(frame, token)
+    track.total = _total_before(parent, token) + emitted
+    track.best = source.best + emitted
+    track.previous = entry_for(history, search, parent.label, source)
+    track.entry = -1
+    track.start = frame.number
+    track.end = frame.number + 1
+    track.mass = math.exp(emitted)
 
 
 @inline
 def _copy_path(track: Record, source: Record) -> None:
-    track.best, track.mass, track.previous = source.best, source.mass, source.previous
-    track.start, track.end = source.start, source.end
+    track.best = source.best
+    track.mass = source.mass
+    track.previous = source.previous
+    track.start = source.start
+    track.end = source.end
 
 
 @inline
@@ -141,8 +148,11 @@ def _rescore(settings: Record, prefix: Record) -> float:
 @inline
 def _stay(settings: Record, prefix: Record, frame: Frame) -> None:
     """Takes a prefix through the frame unchanged, and adds the paths that are entering it."""
-    after_blank, in_label, entering = prefix.after_blank, prefix.in_label, prefix.entering
-    blank, repeat = frame.blank, _log_probability(frame, prefix.token)
+    after_blank = prefix.after_blank
+    in_label = prefix.in_label
+    entering = prefix.entering
+    blank = frame.blank
+    repeat = _log_probability(frame, prefix.token)
     if in_label.best > after_blank.best:
         _copy_path(after_blank, in_label)
     after_blank.total, after_blank.best = prefix.acoustic + blank, after_blank.best + blank
@@ -162,11 +172,17 @@ def _extend(
     job: Advance, frame: Frame, beam: Any, history: Any, search: Record, side: int, candidates: int, worker: int
 ) -> int:
     """Writes the promising new prefixes after the main beam, or after the side beam, and returns their number."""
-    language, settings, offset = job.language, job.language.settings[0], worker * job.scratch_stride
-    tokens, numbers, places = job.candidates + offset, job.numbers + offset, job.places + offset
+    language = job.language
+    settings = job.language.settings[0]
+    offset = worker * job.scratch_stride
+    tokens = job.candidates + offset
+    numbers = job.numbers + offset
+    places = job.places + offset
     first, count = (job.pool_size, search.hopes) if side else (0, search.prefixes)
-    parents, cutoff = search.prefixes + side * search.hopes, LOWEST
-    slots, gain = 4 * parents, settings.greatest_gain + job.greatest_hot_gain
+    parents = search.prefixes + side * search.hopes
+    cutoff = LOWEST
+    slots = 4 * parents
+    gain = settings.greatest_gain + job.greatest_hot_gain
     clear(places, slots)
     for number in range(parents):  # a prefix that is in both beams counts as the side beam's
         index = place_of(search, number, job.pool_size)
@@ -178,7 +194,8 @@ def _extend(
             parent = places[_slot_of(places, slots, beam, beam[index].parent)] - 1
             if parent >= 0:
                 _enter(beam[index].entering, beam[parent], beam[index].token, frame, history, search)
-    new, made = beam + first + count, 0
+    new = beam + first + count
+    made = 0
     for number in range(parents):
         index = place_of(search, number, job.pool_size)
         parent = beam[index]
@@ -189,10 +206,8 @@ def _extend(
         for option in range(candidates * choices):
             choice, candidate = divmod(option, candidates) if choices > 1 else (0, option)
             token = tokens[candidate]
-            acoustic, label = (
-                _total_before(parent, token) + _log_probability(frame, token),
-                token + choice * job.frames.classes,
-            )
+            acoustic = _total_before(parent, token) + _log_probability(frame, token)
+            label = token + choice * job.frames.classes
             if acoustic + ceiling < cutoff or (choices > 1 and not may_choose(language, token, choice)):
                 continue
             digest = mixed(parent.digest, label)
@@ -210,12 +225,16 @@ def _extend(
                     continue
             if not _rescore(settings, child) >= cutoff:
                 continue
-            child.token, child.label, child.digest, child.parent = token, label, digest, parent.digest
+            child.token = token
+            child.label = label
+            child.digest = digest
+            child.parent = parent.digest
             child.recent = parent.recent << 16 ^ (label + 1)
             _enter(child.in_label, parent, token, frame, history, search)
             child.after_blank.total = child.after_blank.best = child.entering.total = child.entering.best = NEVER
             child.after_blank.previous = child.after_blank.entry = -1
-            cutoff, made = cutoff if side else max(cutoff, child.score - settings.beam_threshold), made + 1
+            cutoff = cutoff if side else max(cutoff, child.score - settings.beam_threshold)
+            made = made + 1
             if count + made == job.pool_size - 1:
                 made, cutoff = keep_best(new, made, settings.beam_size, cutoff, numbers)
     return made
@@ -237,7 +256,8 @@ def _recombine(beam: Any, count: int, cutoff: float, history: Any, search: Recor
         if other < 0 or beam[index].score > beam[other].score:
             places[slot] = index + 1
         if other >= 0:
-            winner, loser = beam[places[slot] - 1], beam[index + other - (places[slot] - 1)]
+            winner = beam[places[slot] - 1]
+            loser = beam[index + other - (places[slot] - 1)]
             for track in (winner.after_blank, winner.in_label):
                 if track.total > NEVER and not side:
                     add_fork(history, search, track, winner, loser)
@@ -250,7 +270,8 @@ def _promote(beam: Any, hopes: Any, search: Record, most: int) -> None:
     kept = 0
     for index in range(search.hopes):
         if hopes[index].text.credit > 0:
-            hopes[kept], kept = hopes[index], kept + 1
+            hopes[kept] = hopes[index]
+            kept = kept + 1
             continue
         is_new = search.prefixes < most
         for other in range(search.prefixes):
@@ -263,9 +284,14 @@ def _promote(beam: Any, hopes: Any, search: Record, most: int) -> None:
 
 @inline
 def _step(job: Advance, frame: Frame, beam: Any, history: Any, search: Record, worker: int) -> None:
-    settings, offset, spare = job.language.settings[0], worker * job.scratch_stride, job.pool_size - 1
+    settings = job.language.settings[0]
+    offset = worker * job.scratch_stride
+    spare = job.pool_size - 1
     candidates = _candidates(job, frame, job.candidates + offset, job.numbers + offset)
-    sides, made, hoped, cutoff = 1 + (job.language.hot_lists > 0), 0, 0, LOWEST
+    sides = 1 + (job.language.hot_lists > 0)
+    made = 0
+    hoped = 0
+    cutoff = LOWEST
     for side in range(sides if candidates else 0):
         found = _extend(job, frame, beam, history, search, side, candidates, worker)
         made, hoped = (made, found) if side else (found, 0)
@@ -286,7 +312,8 @@ def _step(job: Advance, frame: Frame, beam: Any, history: Any, search: Record, w
             own[reserve].score = NEVER
         kept = keep_best(own, old + new, settings.beam_size, cutoff, job.numbers + offset)[0]
         if reserve >= 0:
-            own[kept], kept = own[spare], kept + 1
+            own[kept] = own[spare]
+            kept = kept + 1
         search.prefixes, search.hopes = (search.prefixes, kept) if side else (kept, search.hopes)
     _promote(beam, beam + job.pool_size, search, 2 * settings.beam_size + 1)
 
@@ -294,7 +321,8 @@ def _step(job: Advance, frame: Frame, beam: Any, history: Any, search: Record, w
 @inline
 def _finish(job: Advance, beam: Any, history: Any, search: Record, finals: Any) -> None:
     """Writes how each prefix would end now, and leaves the search able to go on."""
-    entries, spare = search.entries, job.pool_size - 1
+    entries = search.entries
+    spare = job.pool_size - 1
     for number in range(search.prefixes + search.hopes):
         place = place_of(search, number, job.pool_size)
         must_match = number >= search.prefixes  # the main beam has the side beam's other texts, or has dropped them
@@ -307,8 +335,10 @@ def _finish(job: Advance, beam: Any, history: Any, search: Record, finals: Any) 
 @Kernel
 def advance_search(job: Advance, sequence: int, worker: int) -> None:
     """Stops early at a frame that is no distribution, or when the history needs more room."""
-    settings, search = job.language.settings[0], job.searches[sequence]
-    beam, history = job.beams + sequence * job.beam_stride, job.histories + sequence * job.history_size
+    settings = job.language.settings[0]
+    search = job.searches[sequence]
+    beam = job.beams + sequence * job.beam_stride
+    history = job.histories + sequence * job.history_size
     while search.position < job.lengths[sequence]:
         if search.entries - search.settled > job.unsettled_limit:
             collect(history, search, beam, job.pool_size, job.places + worker * job.scratch_stride)

@@ -42,12 +42,17 @@ def _add_state(job: Building, state: int, parent: int, symbol: int, fallback: in
     if job.states[parent].edges == 0:
         job.states[parent].first_edge = state
     job.states[parent].edges += 1
-    job.edges[state].symbol, job.edges[state].target = symbol, state
-    own, shorter = job.states[state], job.states[fallback]
-    own.fallback, own.at_gap, own.credit = fallback, symbol == GAP, shorter.credit
+    job.edges[state].symbol = symbol
+    job.edges[state].target = state
+    own = job.states[state]
+    shorter = job.states[fallback]
+    own.fallback = fallback
+    own.at_gap = symbol == GAP
+    own.credit = shorter.credit
     own.words = 0 if fallback == parent else job.states[parent].words + (symbol == GAP)
     if fallback != job.states[parent].fallback:  # not again after punctuation
-        own.earned, own.matched_words = shorter.earned, shorter.matched_words
+        own.earned = shorter.earned
+        own.matched_words = shorter.matched_words
 
 
 @Kernel
@@ -59,15 +64,21 @@ def build_automata(job: Building, task: int, worker: int) -> None:
     for root in range(0, 2 * job.lists, 2):
         job.states[root].fallback = root
         _add_state(job, root + 1, root, GAP, root)
-    last, waiting, depth = 2 * job.lists - 1, job.phrases, 0
+    last = 2 * job.lists - 1
+    waiting = job.phrases
+    depth = 0
     while waiting:
-        count, waiting, latest = waiting, 0, -1
+        count = waiting
+        waiting = 0
+        latest = -1
         for index in range(count):
             phrase = job.waiting[index]
-            size, parent = job.starts[phrase + 1] - job.starts[phrase], job.reached[phrase]
+            size = job.starts[phrase + 1] - job.starts[phrase]
+            parent = job.reached[phrase]
             symbol = job.symbols[job.starts[phrase] + depth]
             if parent != latest or job.edges[last].symbol != symbol:
-                last, latest = last + 1, parent
+                last = last + 1
+                latest = parent
                 fallback = following(job.states, job.edges, job.states[parent].fallback, symbol)
                 _add_state(job, last, parent, symbol, fallback)
             job.reached[phrase], state = last, job.states[last]
@@ -77,5 +88,6 @@ def build_automata(job: Building, task: int, worker: int) -> None:
                     state.matched_words = state.words
             else:
                 state.credit = max(state.credit, job.weights[phrase] * (depth + 1) / (size - 1))
-                job.waiting[waiting], waiting = phrase, waiting + 1
+                job.waiting[waiting] = phrase
+                waiting = waiting + 1
         depth += 1

@@ -32,10 +32,12 @@ class Opened(NamedTuple):
 def open_frame(frames: Frames, sequence: int, position: int, blank: int, worker: int) -> Opened:
     place = frames.offsets[sequence] + position * frames.frame_strides[sequence]
     if not is_null(frames.summaries):
-        row, summary = frames.scores + worker * frames.classes, frames.summaries[place]
+        row = frames.scores + worker * frames.classes
+        summary = frames.summaries[place]
         row[blank], best, first, end = summary.blank, summary.blank, frames.classes, 0
         for index in range(summary.first, summary.first + summary.count):
-            token, score = frames.listed[index].token, frames.listed[index].score
+            token = frames.listed[index].token
+            score = frames.listed[index].score
             row[token], best, first, end = score, max(best, score), min(first, token), max(end, token + 1)
         return Opened(row, best, summary.normalizer, first, end)
     row = frames.scores + place

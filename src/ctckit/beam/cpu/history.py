@@ -14,9 +14,13 @@ def entry_for(history: Any, search: Record, token: int, track: Record) -> int:
     """Returns the entry of a track's last label, which is made once a frame at most. -1 for the empty prefix."""
     if track.entry < 0 and token >= 0:
         entry = history[search.entries]
-        entry.token, entry.start, entry.end, entry.previous = token, track.start, track.end, track.previous
+        entry.token = token
+        entry.start = track.start
+        entry.end = track.end
+        entry.previous = track.previous
         entry.confidence = track.mass / (track.end - track.start)
-        track.entry, search.entries = search.entries, search.entries + 1
+        track.entry = search.entries
+        search.entries = search.entries + 1
     return track.entry
 
 
@@ -29,8 +33,11 @@ def likelier_track(prefix: Record) -> Record:
 def new_fork(history: Any, search: Record, own: int, other: int, winner: Record, loser: Record) -> int:
     """Returns an entry that follows the winner's `own`, and offers the loser's `other` in its place."""
     entry = history[search.entries]
-    entry.token, entry.start, entry.previous = FORK, other, own
-    entry.score, entry.acoustic = loser.score - winner.score, loser.acoustic - winner.acoustic
+    entry.token = FORK
+    entry.start = other
+    entry.previous = own
+    entry.score = loser.score - winner.score
+    entry.acoustic = loser.acoustic - winner.acoustic
     entry.lm_score = loser.text.lm_score - winner.text.lm_score
     search.entries += 1
     return search.entries - 1
@@ -81,7 +88,8 @@ def compact(history: Any, search: Record, places: Pointer) -> None:
             entry.previous = moved(places, search, entry.previous)
             if entry.token == FORK:
                 entry.start = moved(places, search, entry.start)
-            history[kept], places[index - first] = entry, kept
+            history[kept] = entry
+            places[index - first] = kept
             kept += 1
     search.entries = kept
 
@@ -114,15 +122,20 @@ class Trace(NamedTuple):
 
 @Kernel
 def trace(job: Trace, sequence: int, worker: int) -> None:
-    history, index, count = job.histories + sequence * job.history_size, job.lasts[sequence], 0
+    history = job.histories + sequence * job.history_size
+    index = job.lasts[sequence]
+    count = 0
     while index >= job.first:
         entry = history[index]
         if entry.token != FORK or job.keeps_forks:
             count += 1
             if not is_null(job.labels):
                 label = job.labels[job.sizes[sequence] - count]
-                label.token, label.start, label.end = entry.token, entry.start, entry.end
-                label.confidence, label.entry = entry.confidence, index
+                label.token = entry.token
+                label.start = entry.start
+                label.end = entry.end
+                label.confidence = entry.confidence
+                label.entry = index
         index = entry.previous
     if is_null(job.labels):
         job.sizes[sequence] = count

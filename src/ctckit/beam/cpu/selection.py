@@ -12,16 +12,20 @@ LOWEST = -1e300  # the cutoff before there is any, which still turns away probab
 
 @inline
 def log_add(a: float, b: float) -> float:
-    high, low = max(a, b), min(a, b)
+    high = max(a, b)
+    low = min(a, b)
     return high if low == NEVER else high + math.log1p(math.exp(low - high))
 
 
 @noinline
 def least_kept(numbers: Pointer, count: int, keep: int) -> tuple[float, int]:
     """Returns the least of the `keep` greatest, and how many of those are equal to it. Reorders the numbers."""
-    low, high = 0, count - 1
+    low = 0
+    high = count - 1
     while low < high:
-        pivot, left, right = numbers[keep - 1], low, high
+        pivot = numbers[keep - 1]
+        left = low
+        right = high
         while left <= right:
             while numbers[left] > pivot:
                 left += 1
@@ -29,8 +33,10 @@ def least_kept(numbers: Pointer, count: int, keep: int) -> tuple[float, int]:
                 right -= 1
             if left <= right:
                 numbers[left], numbers[right] = numbers[right], numbers[left]
-                left, right = left + 1, right - 1
-        low, high = left if right < keep - 1 else low, right if keep - 1 < left else high
+                left = left + 1
+                right = right - 1
+        low = left if right < keep - 1 else low
+        high = right if keep - 1 < left else high
     ties = 0
     for index in range(keep):
         ties += numbers[index] == numbers[keep - 1]
@@ -52,5 +58,6 @@ def keep_best(pool: Any, count: int, keep: int, cutoff: float, numbers: Pointer)
         if score > cutoff or (score == cutoff and ties > 0):
             if kept != index:
                 pool[kept] = pool[index]
-            kept, ties = kept + 1, ties - (score == cutoff)
+            kept = kept + 1
+            ties = ties - (score == cutoff)
     return kept, cutoff

@@ -78,12 +78,15 @@ class Listing(NamedTuple):
 def list_words(job: Listing, task: int, worker: int) -> None:
     """Enters every beginning of each word. A word that is UNLISTED is passed over."""
     for word in range(job.words):
-        digest, end = SEED, job.word_starts[word + 1]
+        digest = SEED
+        end = job.word_starts[word + 1]
         for index in range(end if job.ids[word] == UNLISTED else job.word_starts[word], end):
             digest = mixed(digest, job.text[index])
             entry = _spelling_slot(job.spellings, job.slots, digest + job.salt)
             if entry.digest == 0:
-                entry.digest, entry.outlook, entry.word = digest + job.salt, -math.inf, UNFINISHED
+                entry.digest = digest + job.salt
+                entry.outlook = -math.inf
+                entry.word = UNFINISHED
             entry.outlook = max(entry.outlook, job.unigrams[word])
             if index + 1 == end:
                 entry.word = job.ids[word]
@@ -144,14 +147,16 @@ def readings_of(language: Language, text: Record) -> int:
 
 @noinline
 def _end_word(language: Language, text: Record, choice: int) -> None:
-    settings, word = language.settings[0], text.word
+    settings = language.settings[0]
+    word = text.word
     if choice:
         reading = language.readings[word + choice - 1]
         word = reading.word
         if language.hot_lists:
             _follow_hotwords(language.hot_states, language.hot_edges, text, reading.symbol)
     if settings.unit == WORD_MODEL:
-        is_unknown, before = word in (UNFINISHED, UNLISTED), text.lm_score
+        is_unknown = word in (UNFINISHED, UNLISTED)
+        before = text.lm_score
         _score_symbol(language, text, word if word >= 0 else settings.unknown)
         if is_unknown:
             spelling = settings.spelling_cost * (text.letters + 1)
@@ -159,13 +164,16 @@ def _end_word(language: Language, text: Record, choice: int) -> None:
         text.after_unknown = is_unknown and settings.spelling_cost > 0
     if language.hot_lists:
         _follow_hotwords(language.hot_states, language.hot_edges, text, GAP)
-    text.word, text.spelling, text.letters = BETWEEN_WORDS, SEED, 0
+    text.word = BETWEEN_WORDS
+    text.spelling = SEED
+    text.letters = 0
 
 
 @inline
 def _spell(language: Language, text: Record, part: int) -> float:
     """Adds a part's letters to the word, and returns its expected log probability."""
-    settings, best = language.settings[0], -math.inf
+    settings = language.settings[0]
+    best = -math.inf
     if text.word != UNLISTED:
         for index in range(language.parts[part].letters, language.parts[part + 1].letters):
             text.spelling = mixed(text.spelling, language.part_letters[index])
@@ -182,7 +190,8 @@ def _spell(language: Language, text: Record, part: int) -> float:
         return 0.0
     text.letters += language.parts[part].characters
     if text.word == UNLISTED:  # its letters' cost is now certain, and prefixes can merge whatever their number
-        text.lm_score, text.letters = text.lm_score - settings.spelling_cost * text.letters, 0
+        text.lm_score = text.lm_score - settings.spelling_cost * text.letters
+        text.letters = 0
     as_unknown = (0.0 if text.after_unknown else settings.unknown_outlook) - settings.spelling_cost * (text.letters + 1)
     return best if settings.closed else max(best, as_unknown)
 
@@ -195,7 +204,8 @@ def add_token(language: Language, text: Record, token: int, choice: int) -> bool
     """
     settings = language.settings[0]
     for part in range(language.first_parts[token], language.first_parts[token + 1]):
-        own, later = language.parts[part], language.parts[part + 1]
+        own = language.parts[part]
+        later = language.parts[part + 1]
         if not (own.ends_word or own.characters):
             continue
         if (own.ends_word or choice) and text.word != BETWEEN_WORDS:
@@ -207,7 +217,9 @@ def add_token(language: Language, text: Record, token: int, choice: int) -> bool
             if text.word == BETWEEN_WORDS:
                 if settings.space >= 0 and text.started:
                     _score_symbol(language, text, settings.space)
-                text.bonus, text.word, text.started = text.bonus + settings.word_bonus, LISTED, True
+                text.bonus = text.bonus + settings.word_bonus
+                text.word = LISTED
+                text.started = True
             if settings.spelling_slots:
                 expected = _spell(language, text, part)
                 if settings.closed and text.word == UNLISTED:
@@ -239,8 +251,11 @@ def finish_text(language: Language, hypothesis: Any, spare: Any, must_match: boo
 
     With `must_match` the text counts only if its end completes a hotword.
     """
-    settings, own, text = language.settings[0], hypothesis[0], spare[0].text
-    final.score, final.acoustic = -math.inf, own.acoustic
+    settings = language.settings[0]
+    own = hypothesis[0]
+    text = spare[0].text
+    final.score = -math.inf
+    final.acoustic = own.acoustic
     choices = readings_of(language, own.text)
     for choice in range(min(choices, 1), choices + 1):
         spare[0] = own
@@ -248,8 +263,11 @@ def finish_text(language: Language, hypothesis: Any, spare: Any, must_match: boo
         score = own.acoustic + settings.lm_weight * text.lm_score + text.bonus
         is_allowed = _word_may_end(settings, own.text) and text.owed == 0
         if is_allowed and (text.matches > own.text.matches or not must_match) and score > final.score:
-            final.score, final.lm_score, final.choice = score, text.lm_score, choice
-            final.lm_state, final.lm_high = lm_state, lm_high
+            final.score = score
+            final.lm_score = text.lm_score
+            final.choice = choice
+            final.lm_state = lm_state
+            final.lm_high = lm_high
 
 
 @inline

@@ -60,11 +60,14 @@ def build_ctcdecoder(
 class BeamSearchDecoderCTC:
     """Takes `(T, C)` logits, log-probabilities or probabilities. `pool` is not used: batches run on threads."""
 
-    _ALPHABET_SERIALIZED_FILENAME, _LANGUAGE_MODEL_SERIALIZED_DIRECTORY = hub.ALPHABET, hub.FOLDER
-    _model_key, _blank_is_a_guess = "weights", False
+    _ALPHABET_SERIALIZED_FILENAME = hub.ALPHABET
+    _LANGUAGE_MODEL_SERIALIZED_DIRECTORY = hub.FOLDER
+    _model_key = "weights"
+    _blank_is_a_guess = False
 
     def __init__(self, vocabulary: Vocabulary, lm: NgramLM | None) -> None:
-        self._vocabulary, self._lm = vocabulary, lm
+        self._vocabulary = vocabulary
+        self._lm = lm
         self._weights = SimpleNamespace(**hub.USUAL_WEIGHTS)
         self._decoders: dict[tuple[Any, ...], BeamDecoder] = {}
 
@@ -145,11 +148,13 @@ class BeamSearchDecoderCTC:
 
     def save_to_dir(self, filepath: str | os.PathLike[str]) -> None:
         """Saves the decoder in pyctcdecode's layout, which Hugging Face folders use."""
-        folder, inner = Path(filepath), Path(filepath, hub.FOLDER)
+        folder = Path(filepath)
+        inner = Path(filepath, hub.FOLDER)
         texts = {folder / hub.ALPHABET: json.dumps(self._alphabet._asdict())}
         folder.mkdir(parents=True, exist_ok=True)
         if self._lm is not None:
-            is_binary, earlier = isinstance(self._lm._tables, Mapped), hub.model_file(folder)
+            is_binary = isinstance(self._lm._tables, Mapped)
+            earlier = hub.model_file(folder)
             file = inner / ("lm.bin" if is_binary else "lm.arpa")
             if earlier not in (None, file) and not _was_loaded_from(self._lm, earlier):
                 raise ValueError(f"{inner} already has the model {earlier.name}; remove it, or choose another folder")
@@ -225,7 +230,8 @@ class BeamSearchDecoderCTC:
         key = width, beam_floor, token_floor, has_extra_class, *vars(self._weights).values()
         decoder = self._decoders.get(key)
         if decoder is None:
-            vocabulary, options = self._vocabulary, hub.as_options(**vars(self._weights))
+            vocabulary = self._vocabulary
+            options = hub.as_options(**vars(self._weights))
             if has_extra_class and self._blank_is_a_guess:
                 vocabulary = Vocabulary([*vocabulary.tokens, ""], blank=-1)
             options |= {"beam_threshold": max(-beam_floor, 0), "token_threshold": max(-token_floor, 0)}

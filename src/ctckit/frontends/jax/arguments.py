@@ -108,7 +108,8 @@ class Rules(NamedTuple):
             sizes = frames, sequences, self.classes
             targets.read_batch(NUMPY, sizes, given._replace(input_lengths=None), blank, bound, wildcard)
         labels = given.targets if is_unread(given.targets) else targets.read_labels(given.targets, NUMPY)
-        labels, lengths = as_int32("targets", labels), read_lengths("target_lengths", given[2], sequences, None)
+        labels = as_int32("targets", labels)
+        lengths = read_lengths("target_lengths", given[2], sequences, None)
         if labels.ndim == 1 and sequences != 1:
             if lengths is None and sequences != 0:
                 raise ValueError("targets that are end to end need target_lengths")

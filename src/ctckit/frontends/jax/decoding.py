@@ -31,7 +31,8 @@ def _sizes(scores: Array, batch_first: bool) -> tuple[int, int, int]:
 
 def greedy_decode(scores: Array, lengths: Integers, allowed: Integers, options: greedy.Options) -> list[Array]:
     frames, sequences, classes = _sizes(scores, options.batch_first)
-    blank, mask = greedy.blank_of(options, classes, allowed is not None), None
+    blank = greedy.blank_of(options, classes, allowed is not None)
+    mask = None
     with beside(scores):
         if is_unread(allowed):
             mask = (jnp.append(as_int32("allowed", allowed), blank)[:, None] == jnp.arange(classes)).any(0)
@@ -74,7 +75,8 @@ def move(x: Array, lengths: Integers, how: Move, inplace: bool = False) -> Array
     steps, sequences, trailing = *x.shape[:2], [1] * (x.ndim - 2)
     lengths = read_lengths("lengths", lengths, sequences, steps, "steps")
     counts = jnp.full(sequences, steps) if lengths is None else jnp.clip(lengths, 0, steps)
-    counts, places = counts.reshape(1, sequences, *trailing), jnp.arange(steps).reshape(steps, 1, *trailing)
+    counts = counts.reshape(1, sequences, *trailing)
+    places = jnp.arange(steps).reshape(steps, 1, *trailing)
     if how.mode == MASK:
         result = jnp.where(places < counts, x, jnp.array(how.value).astype(x.dtype))
     elif how.mode == REVERSE:

@@ -61,10 +61,13 @@ def varying_as(arrays: Sequence[Any], others: Sequence[Any]) -> list[Any]:
 
 class XlaDevice(Device):
     address_of = staticmethod(_Address)  # type: ignore[assignment]
-    is_host, is_traced = False, True
+    is_host = False
+    is_traced = True
 
     def __init__(self, platform: str, gpus: dict[int, Gpu]) -> None:
-        self.target, self._gpus, self.gpu = handler.target(platform), gpus, next(iter(gpus.values()), None)
+        self.target = handler.target(platform)
+        self._gpus = gpus
+        self.gpu = next(iter(gpus.values()), None)
         self._has_streams = platform == "cuda"
         self._outputs: dict[int, dict[str, Output]] = {}  # of each program that the handler has
 
@@ -108,7 +111,8 @@ class XlaDevice(Device):
             for ordinal in self._gpus or [0]:
                 outputs = _add(key, ordinal, plan, job, addresses, self._gpus.get(ordinal))
             self._outputs[key] = outputs
-        outputs, operands = self._outputs[key], [address.array for address in addresses]
+        outputs = self._outputs[key]
+        operands = [address.array for address in addresses]
         types = [
             jax.ShapeDtypeStruct((*shape, 2), "int32") if dtype == "int64" else jax.ShapeDtypeStruct(shape, dtype)
             for shape, dtype in outputs.values()
@@ -131,7 +135,8 @@ def _no_derivative(*_: object) -> NoReturn:
 
 def _add(key: int, ordinal: int, plan: Plan, job: Job, addresses: list[_Address], gpu: Gpu | None) -> dict[str, Output]:
     """Gives the handler a program for this one job, and returns what XLA must allocate."""
-    steps, handle = Steps(), 0
+    steps = Steps()
+    handle = 0
     if gpu is not None and job.get("blas") is _BLAS:
         handle = _blas_handle(gpu)
         steps.call(function_address(gpu.cublas, "cublasSetStream_v2"), handle, steps.stream)

@@ -34,7 +34,9 @@ from ctckit.runtime.cpu.kernel import inline
 
 _EXTENSION, _API, _CONTEXT, _ARGUMENTS, _RESULTS, _ATTRIBUTES = 1, 2, 3, 9, 14, 20  # of XLA_FFI_CallFrame
 _CREATE_ERROR, _GET_STREAM, _GET_ORDINAL = 6, 10, 23  # of XLA_FFI_Api
-_DATA, _LOW_HALF, _INTERNAL_ERROR = 3, 0xFFFFFFFF, 13
+_DATA = 3
+_LOW_HALF = 0xFFFFFFFF
+_INTERNAL_ERROR = 13
 
 # The table holds the loop's address, two messages, XLA's version, and lists of programs by their keys' lowest bits.
 _LOOP, _UNKNOWN, _FAILED, _VERSION, _FIRST_LIST = range(5)
@@ -44,7 +46,8 @@ _MESSAGES = (
     b"ctckit: this program was compiled in another process; trace it here first",
     b"ctckit: out of memory, or a call to the CUDA driver or to cuBLAS failed",
 )
-_SYMBOL, _table = "ctckit_xla_table", np.zeros(_FIRST_LIST + _LISTS, np.int64)
+_SYMBOL = "ctckit_xla_table"
+_table = np.zeros(_FIRST_LIST + _LISTS, np.int64)
 _alive, _adding = list[object](), threading.Lock()  # XLA may run a program at any time, so none is ever freed
 _malloc = types.ExternalFunction("malloc", types.int64(types.int64))
 _free = types.ExternalFunction("free", types.void(types.int64))
@@ -77,12 +80,15 @@ def _ask(call: int, function: int, size: int, first: int, second: int) -> tuple[
 
 def _handle(call: int) -> int:
     """Returns null, or XLA's error."""
-    given, table = _at(call), _the_table()
+    given = _at(call)
+    table = _the_table()
     if given[_EXTENSION] and _at(given[_EXTENSION])[1] & _LOW_HALF == 1:  # XLA asks what we speak: its own, no traits
         metadata = _at(_at(given[_EXTENSION])[3])
         metadata[1], metadata[2], metadata[3], metadata[4] = 24, 0, table[_VERSION], 0
         return 0
-    key, stream, ordinal = _at(_at(_at(given[_ATTRIBUTES])[0])[1])[0], 0, 0
+    key = _at(_at(_at(given[_ATTRIBUTES])[0])[1])[0]
+    stream = 0
+    ordinal = 0
     if key & 1:  # a GPU's
         error, stream = _ask(call, _GET_STREAM, 32, given[_CONTEXT], 0)
         if not error:
@@ -94,10 +100,12 @@ def _handle(call: int) -> int:
         found = _at(found)[_NEXT]
     if not found:
         return _ask(call, _CREATE_ERROR, 28, table[_UNKNOWN], _INTERNAL_ERROR)[0]
-    program, failed = _at(found), 1
+    program = _at(found)
+    failed = 1
     address = _malloc(8 * program[_WORDS])
     if address:
-        frame, both = _at(address), stack_words(2)
+        frame = _at(address)
+        both = stack_words(2)
         for index in range(program[_WORDS]):
             frame[index] = program[_FRAME + index]
         frame[0] = stream
@@ -105,7 +113,8 @@ def _handle(call: int) -> int:
             frame[1 + index] = _at(_at(given[_ARGUMENTS])[index])[_DATA]
         for index in range(program[_OUTPUTS]):
             frame[1 + program[_OPERANDS] + index] = _at(_at(given[_RESULTS])[index])[_DATA]
-        both[0], both[1] = program[_CODE], address
+        both[0] = program[_CODE]
+        both[1] = address
         failed = call_function(table[_LOOP], address_of(both), 2)
         _free(address)
     return _ask(call, _CREATE_ERROR, 28, table[_FAILED], _INTERNAL_ERROR)[0] if failed else 0
@@ -124,7 +133,8 @@ def _version() -> tuple[int, ...]:
 @functools.cache
 def target(platform: str) -> str:
     """Registers the handler for that platform, and returns the name of its custom call."""
-    (major, minor), changed = _version(), abi.changed_structs(abi.header())
+    major, minor = _version()
+    changed = abi.changed_structs(abi.header())
     if major != 0 or changed:
         raise NotImplementedError(
             f"JAX {jax.__version__} has version {major}.{minor} of XLA's foreign function interface, which has changed "

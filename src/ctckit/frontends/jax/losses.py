@@ -132,7 +132,8 @@ def _transducer_forward(options: TransducerOptions, scores: tuple, labelling: La
 
 
 def _transducer_backward(options: TransducerOptions, kept: Any, upstream: Array | None) -> tuple[tuple, None]:
-    (logits, saved), device = kept, devices.current()
+    logits, saved = kept
+    device = devices.current()
     call = transducer.Call(device, logits.shape, logits.dtype.name, options)
     return (*call.gradients(device.view(logits), saved, upstream), None)[:2], None
 

@@ -62,7 +62,8 @@ def _guarded_loss(floats: tuple, seed: Any, labelling: Labelling, options: Any, 
 
 
 def _checked(options: Any, allow_tf32: bool, floats: tuple, seed: Any, labelling: Labelling) -> tuple[Call, list]:
-    device, kind = devices.current(), joint.Call if isinstance(options, JointOptions) else linear.Call
+    device = devices.current()
+    kind = joint.Call if isinstance(options, JointOptions) else linear.Call
     call = kind(device, [each.shape for each in floats], floats[0].dtype.name, labelling, options, allow_tf32)
     if call.layer.is_joint:
         return call, [*map(device.view, floats), None if seed is None else device.view(seed)]

@@ -70,7 +70,8 @@ def _checked_resets(given: Any, x: Array) -> Array | None:
 
 @jitted(first_static=4)
 def _layer(x: Array, weights: list, states: list, bounds: Any, batch_first: bool, settings: Settings) -> tuple:
-    x, is_pair = x.swapaxes(0, 1) if batch_first else x, weights[0].ndim == 3
+    x = x.swapaxes(0, 1) if batch_first else x
+    is_pair = weights[0].ndim == 3
     dtype = jnp.result_type(x, *[each for each in weights if each is not None])
     real = real_dtype(dtype.name)
     computed = dtype if devices.current().gpu else real  # the CPU computes halves in float32
@@ -112,10 +113,12 @@ def _forward(form: Form, primals: list, bounds: Bounds) -> tuple[tuple, Any]:
 
 def _backward(form: Form, kept: Any, given: tuple) -> tuple[list, None]:
     """Gradients that are known to be zero are not read, and those that nothing needs are not made."""
-    (arrays, bounds, output, saved, flags), device = kept, devices.current()
+    arrays, bounds, output, saved, flags = kept
+    device = devices.current()
     upstream = [None if isinstance(each, jax.custom_derivatives.SymbolicZero) else each for each in given]
     upstream[0] = jnp.zeros_like(output) if upstream[0] is None else upstream[0]
-    call, wanted = plan.Call(device, arrays, bounds, form), Wanted(*map(bool, flags.shape[1:]))
+    call = plan.Call(device, arrays, bounds, form)
+    wanted = Wanted(*map(bool, flags.shape[1:]))
     found = call.backward([*map(device.address, (*arrays, output, saved, *upstream))], wanted)
     parameters = [
         found.d_parameters[start : start + math.prod(shape)].reshape(shape).astype(array.dtype)

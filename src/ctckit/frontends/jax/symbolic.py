@@ -45,7 +45,8 @@ def jitted(first_static: int) -> Callable[[Callable[..., Any]], Callable[..., An
     def decorate(function: Callable[..., Any]) -> Callable[..., Any]:
         @functools.wraps(function)
         def for_any_sizes(*arguments: Any) -> Any:
-            arrays, static = arguments[:first_static], arguments[first_static:]
+            arrays = arguments[:first_static]
+            static = arguments[first_static:]
             sizes = [size for each in jax.tree.leaves(arrays) for size in each.shape]
             if any(map(is_symbolic, sizes)):
                 return _shaped_results(lambda *given: function(*given, *static), arrays, sizes)

@@ -70,7 +70,8 @@ class CudaDevice(TorchDevice):
 
     def __init__(self, device: torch.device, gpu: Gpu) -> None:
         super().__init__(device)
-        self.gpu, self._index = gpu, device.index
+        self.gpu = gpu
+        self._index = device.index
 
     def context(self) -> RunContext:
         # torch works in the thread's context. A green one, or PyCUDA's, has a default stream of its own.

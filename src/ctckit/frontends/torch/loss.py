@@ -51,8 +51,10 @@ class _Ctc(Loss):
         return call, view
 
     def outputs(self, arguments: Arguments) -> dict[str, Output]:
-        (logits,), options = arguments.inputs, arguments.options
-        dtype, on_gpu = NAMES[logits.dtype], runs_on_gpu(logits)
+        (logits,) = arguments.inputs
+        options = arguments.options
+        dtype = NAMES[logits.dtype]
+        on_gpu = runs_on_gpu(logits)
         frames, sequences, classes = checks.score_sizes("logits", logits.shape, dtype, options.batch_first)
         job = {"frames": frames, "sequences": sequences, "classes": classes, "width": widest_target(arguments)}
         # Targets that are end to end would need room for all their labels in each sequence.
@@ -62,7 +64,8 @@ class _Ctc(Loss):
         return plan.outputs(job, dtype, one_each, saves, on_gpu)
 
     def gradients(self, call: Any, inputs: Inputs, saved: Any, upstream: Tensor, wanted: Sequence[bool] | None) -> list:
-        logits, view = inputs[0], None
+        logits = inputs[0]
+        view = None
         if not call.has_read(logits.data_ptr(), logits.stride()):  # autograd may have recomputed or offloaded them
             view = checks.scores_view("logits", logits, call.device, call.options.batch_first)
         return [call.gradient(view, saved, upstream, False, wanted is None)]

@@ -65,7 +65,8 @@ class _Joint(_WithLayer):
     floats = "encoder", "predictor", "weight", "bias"
     inputs = *floats, "seed"
     inputs_kept = len(inputs)
-    options, call = JointOptions, joint.Call
+    options = JointOptions
+    call = joint.Call
     _arguments = "Tensor encoder, Tensor predictor, Tensor weight, Tensor bias, str activation"
     _arguments += f", {LABELLING}, {transducer.OPTIONS}, float dropout=0., Tensor? seed=None"
     forward_schema = f"joint_transducer_loss({_arguments}) -> (Tensor, Tensor)"
@@ -88,7 +89,8 @@ class _Joint(_WithLayer):
 class _LinearCtc(_WithLayer):
     floats = inputs = "hidden", "weight", "bias"
     inputs_kept = len(inputs)
-    options, call = Options, linear.Call
+    options = Options
+    call = linear.Call
     _arguments = f"Tensor hidden, Tensor weight, Tensor bias, {LABELLING}, {loss.OPTIONS}, float delay_penalty"
     forward_schema = f"linear_ctc_loss({_arguments}) -> (Tensor, Tensor)"
     backward_schema = (
@@ -101,7 +103,8 @@ class _LinearCtc(_WithLayer):
         return call, views
 
     def outputs(self, arguments: Arguments) -> dict[str, Output]:
-        shapes, dtype = self.shapes(arguments.inputs), NAMES[arguments.inputs[0].dtype]
+        shapes = self.shapes(arguments.inputs)
+        dtype = NAMES[arguments.inputs[0].dtype]
         return linear.outputs(shapes, dtype, loss.widest_target(arguments), arguments.options)
 
     def views(self, call: Call, inputs: Inputs) -> list:
@@ -111,13 +114,15 @@ class _LinearCtc(_WithLayer):
         return [view(_with_dense_rows(hidden)), None, view(weight.contiguous()), view(bias.contiguous()), None]
 
 
-_joint, _linear_ctc = _Joint(), _LinearCtc()
+_joint = _Joint()
+_linear_ctc = _LinearCtc()
 
 
 def joint_transducer_loss(floats: Sequence[Any], labelling: Labelling, options: JointOptions, key: Any) -> Tensor:
     if key is not None:
         raise TypeError("key is for JAX; with tensors, dropout draws from torch's generator")
-    tensors, seed = _prepared(_joint.floats, floats), None
+    tensors = _prepared(_joint.floats, floats)
+    seed = None
     if options.dropout > 0:
         seed = torch.randint(-_SEED_RANGE, _SEED_RANGE - 1, (2,), dtype=torch.int32, device=tensors[0].device)
     return _joint.loss((*tensors, seed), labelling, options)

@@ -118,7 +118,9 @@ class Loss:
 
     def _run_backward(self, upstream: Tensor, saved: Tensor, *values: Any) -> Any:
         arguments = self.arguments(("save", *self._backward_names[2:]), (saved.numel() > 0, *values))
-        (call, _), outputs, like = self.checked_for_operator(arguments), self.outputs(arguments), arguments.inputs[0]
+        call, _ = self.checked_for_operator(arguments)
+        outputs = self.outputs(arguments)
+        like = arguments.inputs[0]
         kept = operators.fitting("saved", saved, outputs["saved"], like) if "saved" in outputs else None
         weights = operators.fitting("upstream", upstream, outputs["result"], like)
         return _one_or_several(self.gradients(call, arguments.inputs, kept, weights, None))
@@ -160,7 +162,8 @@ class _Direct(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Context, upstream: Tensor) -> tuple[Tensor | None, ...]:
-        (loss, call), wanted = ctx.loss_and_call, ctx.needs_input_grad[2:]
+        loss, call = ctx.loss_and_call
+        wanted = ctx.needs_input_grad[2:]
         saved, *inputs = ctx.saved_tensors[: 1 + loss.inputs_kept]
         if not torch.is_grad_enabled() and gate.is_direct(upstream, saved, *inputs):
             return None, None, *loss.gradients(call, inputs, saved, upstream, wanted)

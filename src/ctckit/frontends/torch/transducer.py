@@ -45,7 +45,8 @@ class _Transducer(Loss):
         return plan.Call(device_of(logits), logits.shape, NAMES[logits.dtype], arguments.options), []
 
     def outputs(self, arguments: Arguments) -> dict[str, Output]:
-        (logits, duration_logits), options = arguments.inputs, arguments.options
+        logits, duration_logits = arguments.inputs
+        options = arguments.options
         timing = None if duration_logits is None else (duration_logits.shape, NAMES[duration_logits.dtype])
         checked_options = options if "duration_logits" in arguments.named else options._replace(durations=())
         plan.check_shapes(logits.shape, NAMES[logits.dtype], timing, checked_options)

@@ -19,7 +19,9 @@ def _column_stride(job: Job) -> Int:
 
 
 def saved_parts(job: Job, dtype: str) -> dict[str, Int]:
-    sequences, columns, real = job["sequences"], _column_stride(job), FLOAT_BYTES[real_dtype(dtype)]
+    sequences = job["sequences"]
+    columns = _column_stride(job)
+    real = FLOAT_BYTES[real_dtype(dtype)]
     return {
         "weights": 8 * sequences,
         "column_counts": 4 * sequences,
@@ -36,8 +38,12 @@ def forward(steps: Steps, job: Job, dtype: str, saves: bool) -> None:
 
 
 def _sweep(steps: Steps, job: Job, dtype: str, for_gradient: bool) -> None:
-    frames, sequences, classes, real = job["frames"], job["sequences"], job["classes"], FLOAT_BYTES[real_dtype(dtype)]
-    pairs, columns = round_up(job["width"] + 1, LANES), _column_stride(job)
+    frames = job["frames"]
+    sequences = job["sequences"]
+    classes = job["classes"]
+    real = FLOAT_BYTES[real_dtype(dtype)]
+    pairs = round_up(job["width"] + 1, LANES)
+    columns = _column_stride(job)
     frame_bytes = 2 * (pairs + columns) * real
     part = larger(SEGMENT_BYTES // frame_bytes, root(frames, 2))
     segment = where(frames * frame_bytes > WHOLE_LATTICE_BYTES, part, larger(frames, 1)) if for_gradient else 1
@@ -52,11 +58,14 @@ def _sweep(steps: Steps, job: Job, dtype: str, for_gradient: bool) -> None:
 
 
 def backward(steps: Steps, job: Job, dtype: str, saved: bool) -> None:
-    parts, rows, classes = saved_parts(job, dtype), job["frames"] * job["sequences"], job["classes"]
+    parts = saved_parts(job, dtype)
+    rows = job["frames"] * job["sequences"]
+    classes = job["classes"]
     job = {**job, **(carve(job["saved"], parts) if saved else steps.scratch(parts))}
     if not saved:
         _sweep(steps, job | {"result": 0}, dtype, True)
-    task_frames, stride = ceil_div(task_elements(steps, rows * classes), classes), round_up(classes, 32) + 32
+    task_frames = ceil_div(task_elements(steps, rows * classes), classes)
+    stride = round_up(classes, 32) + 32
     tasks = ceil_div(rows, task_frames)
     workers = workers_for(steps, tasks, rows * (classes + 20))
     job |= steps.scratch({"worker_reals": workers * stride * FLOAT_BYTES[real_dtype(dtype)]})

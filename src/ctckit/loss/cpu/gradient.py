@@ -42,13 +42,12 @@ def _write_row(job: Gradient, sequence: int, frame: int, weight: float, by_class
     row = job.scores + (frame * job.frame_stride + sequence * job.sequence_stride)
     result = job.gradient + (frame * job.gradient_frame_stride + sequence * job.gradient_sequence_stride)
     index = sequence * job.frames + frame
-    classes, occupancy = (
-        job.column_classes + sequence * job.column_stride,
-        job.occupancy + index * job.column_stride,
-    )
+    classes = job.column_classes + sequence * job.column_stride
+    occupancy = job.occupancy + index * job.column_stride
     for column in range(job.column_counts[sequence]):
         by_class[classes[column]] = occupancy[column]
-    weights, nothing = splat(by_class, weight), splat(by_class, 0)
+    weights = splat(by_class, weight)
+    nothing = splat(by_class, 0)
     shift = splat(by_class, job.softmax[2 * index])
     factor = job.softmax[2 * index + 1] if job.normalize and not job.posteriors else 0
     scale = splat(by_class, math.exp(job.softmax[2 * index]) if job.as_torch else factor)
@@ -72,7 +71,8 @@ def write_gradient(job: Gradient, task: int, worker: int) -> None:
     batch_major = job.gradient_frame_stride < job.gradient_sequence_stride
     inner_count = job.frames if batch_major else job.sequences
     first = task * job.task_frames
-    outer, inner = first // inner_count, first % inner_count
+    outer = first // inner_count
+    inner = first % inner_count
     for index in range(first, min(first + job.task_frames, job.frames * job.sequences)):
         sequence, frame = (outer, inner) if batch_major else (inner, outer)
         weight = job.weights[sequence]

@@ -76,7 +76,8 @@ def write_delays(lattice: Lattice, penalty: float) -> float:
         factors = lattice.delays + row * lattice.row_size
         for pair in range((lattice.length & -LANES) + LANES):
             rest, power = split_log(penalty * (min(pair + row, lattice.length) - (penalty > 0) * lattice.length))
-            factors[slot_of(pair)], as_integers(factors)[slot_of(pair) + LANES] = math.exp(rest), power
+            factors[slot_of(pair)] = math.exp(rest)
+            as_integers(factors)[slot_of(pair) + LANES] = power
     return penalty * lattice.length * (lattice.frames // 2 - (penalty < 0) * lattice.frames)
 
 
@@ -134,7 +135,8 @@ def step_forward(
     below = zero(labels)
     first, last = _band(lattice, frame)
     for pair in range(first, last + 1, LANES):
-        blank, label = load_value(blanks, pair), load_value(labels, pair)
+        blank = load_value(blanks, pair)
+        label = load_value(labels, pair)
         into_blank = add(blank, (shift_up(below[0], label[0]), shift_up(below[1], label[1])))
         into_label = choose(load(lattice.may_skip + pair) != 0, into_blank, blank)
         if lattice.merge_repeated:
@@ -167,7 +169,8 @@ def step_backward(
     above = zero(labels)
     first, last = _band(lattice, frame)
     for pair in range(last, first - 1, -LANES):
-        blank, label = load_value(blanks, pair), load_value(labels, pair)
+        blank = load_value(blanks, pair)
+        label = load_value(labels, pair)
         into_blank = add(blank, label)
         offered = choose(load(lattice.may_skip + pair) != 0, into_blank, blank)
         into_label = shift_down(offered[0], above[0]), shift_down(offered[1], above[1])

@@ -71,7 +71,8 @@ class Sweep(NamedTuple):
 @inline
 def _read_target(job: Sweep, sequence: int, integers: Pointer, delays: Pointer) -> Lattice:
     """Numbers the target's classes. A length of -1 says that the frames are too few."""
-    columns, may_skip = integers, integers + job.pair_stride
+    columns = integers
+    may_skip = integers + job.pair_stride
     column_of = integers + 2 * job.pair_stride  # by class
     classes = job.column_classes + sequence * job.column_stride
     frames, length, labels = extent_of(job.given, sequence, job.frames)
@@ -84,7 +85,8 @@ def _read_target(job: Sweep, sequence: int, integers: Pointer, delays: Pointer) 
     for pair in range(length):
         label = labels[pair]
         if column_of[label] == 0:
-            column_of[label], classes[count] = count, label
+            column_of[label] = count
+            classes[count] = label
             count += 1
         columns[pair] = column_of[label]
         if job.merge_repeated and pair > 0 and label == labels[pair - 1]:
@@ -111,7 +113,8 @@ def _measure_row(row: Pointer, classes: int, next_row: Pointer, softmax: Pointer
 @noinline
 def _total(blanks: Pointer, labels: Pointer, length: int) -> tuple[float, int]:
     """Returns the probability of having ended, as a mantissa and an exponent."""
-    blank, label = slot_of(length), slot_of(max(length - 1, 0))
+    blank = slot_of(length)
+    label = slot_of(max(length - 1, 0))
     blank_exponent = as_integers(blanks)[blank + LANES] + 0
     label_exponent = as_integers(labels)[label + LANES] if length > 0 else ZERO
     exponent = max(blank_exponent, label_exponent)
@@ -128,11 +131,16 @@ def sweep(job: Sweep, sequence: int, worker: int) -> None:
         report(job, job.sequences, sequence, 0, math.inf)
         return
     logits = job.scores + sequence * job.sequence_stride
-    classes, count = job.column_classes + sequence * job.column_stride, job.column_counts[sequence] + 0
+    classes = job.column_classes + sequence * job.column_stride
+    count = job.column_counts[sequence] + 0
     softmax = job.softmax + 2 * sequence * job.frames
-    row_size, emissions_size, segment = 2 * job.pair_stride, 2 * job.column_stride, job.segment_frames
+    row_size = 2 * job.pair_stride
+    emissions_size = 2 * job.column_stride
+    segment = job.segment_frames
     blanks = delays + 2 * row_size
-    labels, back_blanks, back_labels = blanks + row_size, blanks + 2 * row_size, blanks + 3 * row_size
+    labels = blanks + row_size
+    back_blanks = blanks + 2 * row_size
+    back_labels = blanks + 3 * row_size
     kept = blanks + 4 * row_size
     emissions = kept + segment * row_size
     checkpoints = emissions + segment * emissions_size
@@ -150,9 +158,11 @@ def sweep(job: Sweep, sequence: int, worker: int) -> None:
         ahead = row + (4 if job.classes < 256 else 1) * job.frame_stride
         product *= _measure_row(row, job.classes, ahead, softmax + 2 * frame)
         if not job.normalize:
-            offset, product = offset - softmax[2 * frame], product / product
+            offset = offset - softmax[2 * frame]
+            product = product / product
         elif product > 1e280:
-            offset, product = offset + math.log(product), 1.0
+            offset = offset + math.log(product)
+            product = 1.0
         slot = max(frame - last_start, 0)
         write_emissions(emissions + slot * emissions_size, job.column_stride, row, softmax[2 * frame], classes, count)
         step_forward(lattice, frame, emissions + slot * emissions_size, blanks, labels, kept + slot * row_size)
@@ -171,13 +181,15 @@ def sweep(job: Sweep, sequence: int, worker: int) -> None:
         if start < last_start:
             copy(blanks, checkpoints + start // segment * 2 * row_size, 2 * row_size)
             for slot in range(size):
-                frame, emitted = start + slot, emissions + slot * emissions_size
+                frame = start + slot
+                emitted = emissions + slot * emissions_size
                 row = logits + frame * job.frame_stride
                 prefetch(row + 4 * job.frame_stride)
                 write_emissions(emitted, job.column_stride, row, softmax[2 * frame], classes, count)
                 step_forward(lattice, frame, emitted, blanks, labels, kept + slot * row_size)
         for slot in range(size - 1, -1, -1):
-            frame, emitted = start + slot, emissions + slot * emissions_size
+            frame = start + slot
+            emitted = emissions + slot * emissions_size
             occupancy = job.occupancy + (sequence * job.frames + frame) * job.column_stride
             for column in range(0, count, LANES):
                 store(occupancy + column, splat(occupancy, 0))

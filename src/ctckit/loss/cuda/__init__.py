@@ -46,15 +46,23 @@ class Launcher:
     def __init__(
         self, steps: Steps, gpu: Gpu, job: Job, dtype: str, reading: tuple[int, int], options: Options
     ) -> None:
-        frames, sequences, classes, value = job["frames"], job["sequences"], job["classes"], _VALUE_BYTES[dtype]
+        frames = job["frames"]
+        sequences = job["sequences"]
+        classes = job["classes"]
+        value = _VALUE_BYTES[dtype]
         group, unroll = reading
-        self.steps, self.gpu, self.dtype, self.constants = steps, gpu, dtype, constants(dtype, reading, options)
+        self.steps = steps
+        self.gpu = gpu
+        self.dtype = dtype
+        self.constants = constants(dtype, reading, options)
         warps = job["width"] // WARP + 1
         # Short strips while there are multiprocessors to spare; a hop between blocks is not free.
         crowded = 2 * sequences * ceil_div(warps, _SCHEDULERS) > gpu.multiprocessors
         strips = ceil_div(warps, where(crowded, _MOST_WARPS, _SCHEDULERS))
-        columns, edge_stride = smaller(classes, job["width"] + 1), frames // 2 + 1
-        self.state_bytes, self.saved = 2 * value * sequences * (job["width"] + 1), saved_parts(job, dtype)
+        columns = smaller(classes, job["width"] + 1)
+        edge_stride = frames // 2 + 1
+        self.state_bytes = 2 * value * sequences * (job["width"] + 1)
+        self.saved = saved_parts(job, dtype)
         self.scratch = {
             "before_emissions": _MARGIN_BYTES * columns,
             "emissions": value * sequences * frames * columns,
@@ -65,7 +73,8 @@ class Launcher:
             "counters": 8,
             "losses": 8 * sequences,
         }
-        sweeps, threads = 2 * sequences * strips, WARP * ceil_div(warps, strips)
+        sweeps = 2 * sequences * strips
+        threads = WARP * ceil_div(warps, strips)
         self.job = {**job, "window": frames, "halves": 1, "sweep_blocks": sweeps}
         self.job |= {"columns": columns, "strips": strips, "edge_stride": edge_stride}
         self.rows = Launch("read_rows", larger(ceil_div(frames * sequences * group, _ROW_THREADS), 1), _ROW_THREADS)
@@ -102,10 +111,13 @@ class Launcher:
 
     def _recompute_in_windows(self) -> None:
         """Given alpha at its start and beta at its end, a window of frames is a small problem of the same kind."""
-        job, frames, state = self.job, larger(self.job["frames"], 1), self.state_bytes
+        job = self.job
+        frames = larger(self.job["frames"], 1)
+        state = self.state_bytes
         # Below twice the square root of the frames, checkpoints would take more room than shorter windows save.
         windows = ceil_div(frames, larger(2 * LATTICE_BYTES // larger(state, 1), 2 * root(frames, 2)))
-        window, last = ceil_div(frames, windows), windows - 1
+        window = ceil_div(frames, windows)
+        last = windows - 1
         parts = {"lattice": lattice_bytes(job, window, self.dtype), "alphas": last * state, "betas": last * state}
         job |= self.steps.scratch(self.scratch | self.saved | parts)
 

@@ -48,7 +48,8 @@ def _generation_loop(
         return model._sample(input_ids, logits_processor, stopping_criteria, generation_config, **model_kwargs)
 
     steps = int(found.counts.max())
-    classes, durations = found.ids[:, :steps], (found.ends - found.starts)[:, :steps]
+    classes = found.ids[:, :steps]
+    durations = (found.ends - found.starts)[:, :steps]
     has_ended = classes < 0
     if generation_config.eos_token_id is not None:
         is_end = torch.isin(classes, classes.new_tensor(generation_config.eos_token_id))
@@ -80,7 +81,8 @@ def _is_plain_search(
 
 def _every_step(model: Any, start: int, most_steps: int, model_kwargs: dict[str, Any]) -> Found | None:
     """Searches by transformers' rules, blanks included. Returns None where only its own loop gives its result."""
-    encoded, lengths = model_kwargs["encoder_outputs"].pooler_output, model_kwargs["encoder_valid_lengths"]
+    encoded = model_kwargs["encoder_outputs"].pooler_output
+    lengths = model_kwargs["encoder_valid_lengths"]
     if gate.lacks_kernels(encoded):
         return None
     try:

@@ -47,15 +47,18 @@ class _Loss:
     """Takes the arguments of transformers' loss functions. Nemotron's models have none, and pass fewer."""
 
     def __init__(self, model: Any, is_fused: bool) -> None:
-        self._model, self.is_fused = model, is_fused
+        self._model = model
+        self.is_fused = is_fused
 
     def note_joints_inputs(self, decoder_hidden_states: Tensor, encoder_hidden_states: Tensor) -> Tensor:
         """Returns logits of no classes."""
-        self._encoder, self._predictor = encoder_hidden_states[:, :, 0], decoder_hidden_states[:, 0]
+        self._encoder = encoder_hidden_states[:, :, 0]
+        self._predictor = decoder_hidden_states[:, 0]
         return self._encoder.new_empty(*self._encoder.shape[:2], self._predictor.shape[1], 0)
 
     def __call__(self, labels: Tensor, **given: Any) -> Tensor:
-        config, durations = self._model.config, given.get("durations")
+        config = self._model.config
+        durations = given.get("durations")
         if "logit_lengths" in given:
             lengths = given["logit_lengths"], given["label_lengths"]
         else:
@@ -66,7 +69,8 @@ class _Loss:
         options["sigma"] = given.get("sigma", 0.0) if durations else 0.0
 
         if self.is_fused:
-            head, activation = self._model.joint.head, ACTIVATIONS[config.hidden_act]
+            head = self._model.joint.head
+            activation = ACTIVATIONS[config.hidden_act]
             inputs = self._encoder, self._predictor, head.weight, head.bias
             return joint_transducer_loss(*inputs, labels, *lengths, activation=activation, **options)
         logits = given["token_logits" if durations else "logits"]

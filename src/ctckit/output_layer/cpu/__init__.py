@@ -18,8 +18,12 @@ class Launcher:
     """plan.py calls its methods in order, and sets the job's fields for each chunk and tile."""
 
     def __init__(self, steps: Steps, job: dict[str, Int], layer: Layer, tiling: Tiling) -> None:
-        self.steps, self.job, self.tiling, self._layer = steps, job, tiling, layer
-        self._products, self._bytes = Products(steps, layer.dtype), FLOAT_BYTES[layer.real]
+        self.steps = steps
+        self.job = job
+        self.tiling = tiling
+        self._layer = layer
+        self._products = Products(steps, layer.dtype)
+        self._bytes = FLOAT_BYTES[layer.real]
         self._units = round_up(layer.units, CLASSES_ALIGNED)  # whole panels
         job |= {"activation": layer.activation, "is_joint": layer.is_joint}
         job |= {"hidden_stride": self._units + _ROW_PADDING, "logits_stride": tiling.classes + _ROW_PADDING}
@@ -35,7 +39,8 @@ class Launcher:
         return smaller(self.steps.load(self.job["count"]), self.job["most_rows"])
 
     def allocate_for_forward(self) -> None:
-        job, (rows, classes, _) = self.job, self.tiling
+        job = self.job
+        rows, classes, _ = self.tiling
         parts = {"hidden": rows * job["hidden_stride"], "logits": rows * job["logits_stride"]}
         job |= self.steps.scratch({name: self._bytes * count for name, count in parts.items()})
         self._weight_by_class = self._products.room_for(self._layer.units, classes)
@@ -44,8 +49,11 @@ class Launcher:
         )
 
     def allocate_for_backward(self, of_weight: bool) -> None:
-        job, (rows, classes, _), stride = self.job, self.tiling, self.job["hidden_stride"]
-        self._is_backward, self._of_weight = True, of_weight
+        job = self.job
+        rows, classes, _ = self.tiling
+        stride = self.job["hidden_stride"]
+        self._is_backward = True
+        self._of_weight = of_weight
         self.allocate_for_forward()
         self._weight_by_unit = self._products.room_for(classes, self._units)
         self._packed_hidden = self._products.room_for(rows * of_weight, self._units)
@@ -81,8 +89,12 @@ class Launcher:
         self._over_logits(logits.make_slopes)
 
     def multiply_slopes(self) -> None:
-        job, multiply, units = self.job, self._products.multiply, self._layer.units
-        slopes, rows, outputs = Matrix(job["logits"], job["logits_stride"]), job["tile_rows"], job["chunk_outputs"]
+        job = self.job
+        multiply = self._products.multiply
+        units = self._layer.units
+        slopes = Matrix(job["logits"], job["logits_stride"])
+        rows = job["tile_rows"]
+        outputs = job["chunk_outputs"]
         if self._of_weight:
             multiply(
                 self._hidden("weight_sums"),
@@ -125,8 +137,10 @@ class Launcher:
         return Matrix(self.job[name], self.job["hidden_stride"])
 
     def _over_logits(self, kernel: Kernel) -> None:
-        job, rows = self.job, self.job["tile_rows"]
-        made, sizes = Matrix(job["logits"], job["logits_stride"]), (rows, job["chunk_outputs"], self._layer.units)
+        job = self.job
+        rows = self.job["tile_rows"]
+        made = Matrix(job["logits"], job["logits_stride"])
+        sizes = (rows, job["chunk_outputs"], self._layer.units)
         self._products.multiply(made, self._hidden("hidden"), self._room, self._weight_by_class, sizes)
         self._launch(kernel, rows // TASK_ROWS, rows * job["chunk_width"])
 

@@ -25,7 +25,8 @@ def _tail_polynomial(degree: int) -> tuple[float, ...]:
     return tuple(map(float, fitted.convert(kind=np.polynomial.Polynomial).coef))
 
 
-_FLOAT_TAIL, _DOUBLE_TAIL = _tail_polynomial(9), _tail_polynomial(20)
+_FLOAT_TAIL = _tail_polynomial(9)
+_DOUBLE_TAIL = _tail_polynomial(20)
 
 
 @inline

@@ -53,7 +53,9 @@ def _dropped(job: Hidden, node: int, first_unit: int, values: Vector) -> Vector:
     """reference.py defines the mask."""
     if is_null(job.seed):
         return values
-    first, second, number = splat(job.seed, job.seed[0]), splat(job.seed, job.seed[1]), splat(job.seed, node)
+    first = splat(job.seed, job.seed[0])
+    second = splat(job.seed, job.seed[1])
+    number = splat(job.seed, node)
     bits = _mixed(_mixed(first, second, number), _mixed(second, first, number), lane_numbers(number) + first_unit)
     is_dropped = bits - 2**31 < job.dropped_below - 2**31  # as the lanes are signed
     return where(is_dropped, values * 0, values * job.kept_scale)
@@ -74,7 +76,8 @@ def _read(row: Pointer, first: int, count: int) -> Vector:
 @Kernel
 def make_hidden(job: Hidden, task: int, worker: int) -> None:
     for row in range(task * TASK_ROWS, (task + 1) * TASK_ROWS):
-        hidden, node = job.hidden + row * job.hidden_stride, node_at(job.listed, job.first_row + row)
+        hidden = job.hidden + row * job.hidden_stride
+        node = node_at(job.listed, job.first_row + row)
         if node < 0:
             clear(hidden, job.hidden_stride)
             continue

@@ -24,7 +24,8 @@ def _choose_classes(job: Listing, sequence: int) -> None:
     """CTC's labels are ranked by counting, so equal ones share their first place."""
     _, length, labels = extent_of(job.given, sequence, job.listed.frames)
     room = job.listed.columns * (job.picked.picks - 1)
-    chosen, fitting = job.picked.chosen + sequence * room, length if length <= room else 0
+    chosen = job.picked.chosen + sequence * room
+    fitting = length if length <= room else 0
     job.own_lengths[sequence] = length
     for place in range(fitting, room):
         chosen[place] = NO_CLASS
@@ -41,7 +42,9 @@ def _choose_classes(job: Listing, sequence: int) -> None:
 @inline
 def _finish_softmax(job: Listing, node: int) -> bool:
     """Says whether a node has a coefficient. If so, its sum becomes the factor of the softmax's part in its slopes."""
-    picked, total, has_any = job.picked, 0.0, False
+    picked = job.picked
+    total = 0.0
+    has_any = False
     coefficients = picked.coefficients + node * picked.record
     for entry in range(picked.record):
         has_any |= coefficients[entry] != 0
@@ -53,7 +56,9 @@ def _finish_softmax(job: Listing, node: int) -> bool:
 @Kernel
 def list_nodes(job: Listing, task: int, worker: int) -> None:
     """One task does it all, since that is far less work than the products."""
-    listed, node, count = job.listed, 0, 0
+    listed = job.listed
+    node = 0
+    count = 0
     for sequence in range(listed.sequences):
         frames, length, _ = extent_of(job.given, sequence, listed.frames)
         if not job.with_coefficients:

@@ -36,7 +36,9 @@ class Slopes(NamedTuple):
 
 @inline
 def _with_bias(job: Logits, row: int) -> Pointer:
-    logits, bias, count = job.logits + row * job.logits_stride, job.bias + job.tile.first_class, job.tile.chunk_outputs
+    logits = job.logits + row * job.logits_stride
+    bias = job.bias + job.tile.first_class
+    count = job.tile.chunk_outputs
     whole = count - count % LANES
     for first in range(0, whole, LANES):
         store(logits + first, load(logits + first) + load(bias + first))
@@ -52,8 +54,11 @@ def _chunk_classes(job: Logits) -> int:
 
 @inline
 def _read_row(job: Reading, node: int, logits: Pointer) -> None:
-    picks, tile, classes = job.made.picks_of, job.made.tile, _chunk_classes(job.made)
-    softmax, is_last = picks.softmax + 2 * node, tile.first_class + tile.chunk_outputs == picks.outputs
+    picks = job.made.picks_of
+    tile = job.made.tile
+    classes = _chunk_classes(job.made)
+    softmax = picks.softmax + 2 * node
+    is_last = tile.first_class + tile.chunk_outputs == picks.outputs
     earlier_top, earlier_sum = (softmax[0] * 1.0, softmax[1] * 1.0) if tile.first_class else (-math.inf, 0.0)
     top = max(row_maximum(logits, classes) * 1.0, earlier_top)
     softmax[0] = 0 if top == -math.inf else top
@@ -65,11 +70,9 @@ def _read_row(job: Reading, node: int, logits: Pointer) -> None:
     if not is_last:
         softmax[0] = top
 
-    picked, chosen, log_sum = (
-        job.picked + node * picks.record,
-        chosen_by(job.made.listed, picks, node),
-        math.log(softmax[1] * 1.0),
-    )
+    picked = job.picked + node * picks.record
+    chosen = chosen_by(job.made.listed, picks, node)
+    log_sum = math.log(softmax[1] * 1.0)
     for entry in range(picks.record):
         output = output_of(picks, chosen, entry)
         if 0 <= output - tile.first_class < tile.chunk_outputs:
@@ -91,13 +94,17 @@ def read_logits(job: Reading, task: int, worker: int) -> None:
 @inline
 def _write_row(job: Slopes, node: int, logits: Pointer) -> None:
     """The logits have the forward pass's bits, so the softmax's part and the coefficient can just be added."""
-    picks, tile, classes = job.made.picks_of, job.made.tile, _chunk_classes(job.made)
+    picks = job.made.picks_of
+    tile = job.made.tile
+    classes = _chunk_classes(job.made)
     upstream = job.upstream[place_of(job.made.listed, node)[0] * job.upstream_stride]
-    shift, factor = splat(logits, picks.softmax[2 * node]), splat(logits, picks.softmax[2 * node + 1] * upstream)
+    shift = splat(logits, picks.softmax[2 * node])
+    factor = splat(logits, picks.softmax[2 * node + 1] * upstream)
     for first in range(0, tile.chunk_width, LANES):
         slopes = exp_negative(load(logits + first) - shift) * factor
         store(logits + first, where(lane_numbers(slopes) < classes - first, slopes, 0))
-    coefficients, chosen = picks.coefficients + node * picks.record, chosen_by(job.made.listed, picks, node)
+    coefficients = picks.coefficients + node * picks.record
+    chosen = chosen_by(job.made.listed, picks, node)
     for entry in range(picks.record):
         place = output_of(picks, chosen, entry) - tile.first_class
         if 0 <= place < tile.chunk_outputs:
@@ -110,7 +117,8 @@ def make_slopes(job: Slopes, task: int, worker: int) -> None:
     made, tile = job.made, job.made.tile
     sums = job.bias_sums + task * tile.chunk_width
     for row in range(task * TASK_ROWS, (task + 1) * TASK_ROWS):
-        node, logits = node_at(made.listed, tile.first_row + row), _with_bias(made, row)
+        node = node_at(made.listed, tile.first_row + row)
+        logits = _with_bias(made, row)
         if node < 0:
             clear(logits, tile.chunk_width)
             continue

@@ -12,14 +12,18 @@ from ctckit.runtime.steps import Steps
 PROGRAM = Program(__file__, "output_layer.cu")
 FUSED = Program(__file__, "fused.cu")
 CLUSTER = 2
-_THREADS, _WARPS = 256, 8
+_THREADS = 256
+_WARPS = 8
 _SHARED_BYTES = 14 << 10
 _VECTOR_BYTES = 16
 _UNITS_ALIGNED = 8  # tensor cores need this of a product's rows
 _MOST_LISTING_BLOCKS = 1024  # each adds up the counts of those before it
 _BIAS_COLUMNS = 8  # of a block of finish_bias
 _LINE_BLOCKS = 16  # for each multiprocessor, in sum_hidden_slopes
-_FUSED_THREADS, _FUSED_HELPERS, _FUSED_CLASSES, _FUSED_SHARED_BYTES = 384, 3, 256, 220 << 10
+_FUSED_THREADS = 384
+_FUSED_HELPERS = 3
+_FUSED_CLASSES = 256
+_FUSED_SHARED_BYTES = 220 << 10
 _FEWEST_FUSED_CTC_CLASSES = 2048  # with fewer, the labels crowd each block of classes, whose picks are taken one by one
 
 
@@ -54,12 +58,18 @@ class Launcher:
     """plan.py calls its methods in order, and sets the job's fields for each chunk and tile."""
 
     def __init__(self, steps: Steps, gpu: Gpu, job: dict[str, Int], layer: Layer, tiling: Tiling) -> None:
-        self.steps, self.job, self.tiling = steps, job, tiling
-        self._gpu, self._layer, self._constants = gpu, layer, constants(layer)
+        self.steps = steps
+        self.job = job
+        self.tiling = tiling
+        self._gpu = gpu
+        self._layer = layer
+        self._constants = constants(layer)
         self._products = Products(steps, gpu, job["blas"], layer.dtype, layer.allow_tf32)
-        self._bytes, self._real_bytes = FLOAT_BYTES[layer.dtype], FLOAT_BYTES[layer.real]
+        self._bytes = FLOAT_BYTES[layer.dtype]
+        self._real_bytes = FLOAT_BYTES[layer.real]
         self._units = job["hidden_stride"] = round_up(layer.units, _UNITS_ALIGNED)
-        self._of_weight, self._stores_logits = False, not layer.is_fused
+        self._of_weight = False
+        self._stores_logits = not layer.is_fused
 
     def choose_classes(self) -> None:
         self._launch("choose_classes", self.job["sequences"])
@@ -95,8 +105,11 @@ class Launcher:
     def allocate_for_backward(self, of_weight: bool) -> None:
         self._stores_logits = True
         self.allocate_for_forward()
-        job, (rows, classes, is_by_classes), self._of_weight = self.job, self.tiling, of_weight
-        job["has_wide_slopes"], job["bias_sum_rows"] = is_by_classes, rows // ROWS_ALIGNED
+        job = self.job
+        rows, classes, is_by_classes = self.tiling
+        self._of_weight = of_weight
+        job["has_wide_slopes"] = is_by_classes
+        job["bias_sum_rows"] = rows // ROWS_ALIGNED
         job["bias_sum_rows"] *= _FUSED_HELPERS if self._layer.is_fused else 1
         parts = {
             "hidden_slopes": rows * self._units * where(is_by_classes, self._real_bytes, self._bytes),
@@ -151,9 +164,14 @@ class Launcher:
         self._launch("make_slopes", self.job["tile_rows"] // ROWS_ALIGNED * strips)
 
     def multiply_slopes(self) -> None:
-        job, multiply, when = self.job, self._products.multiply, self.steps.when
-        rows, width, is_by_classes = job["tile_rows"], job["chunk_width"], self.tiling.is_by_classes
-        slopes, hidden = Matrix(job["logits"], width), Matrix(job["hidden"], self._units)
+        job = self.job
+        multiply = self._products.multiply
+        when = self.steps.when
+        rows = job["tile_rows"]
+        width = job["chunk_width"]
+        is_by_classes = self.tiling.is_by_classes
+        slopes = Matrix(job["logits"], width)
+        hidden = Matrix(job["hidden"], self._units)
         if self._of_weight:
             sizes = width, self._units, rows
             with when(self._needs_no_sums()):
@@ -162,7 +180,8 @@ class Launcher:
                 multiply(Matrix(job["weight_sums"], self._units), slopes.T, hidden, sizes, job["first_row"] > 0, True)
 
         # This comes last, so that what is read next is still in the L2.
-        hidden_slopes, sizes = Matrix(job["hidden_slopes"], self._units), (rows, self._units, width)
+        hidden_slopes = Matrix(job["hidden_slopes"], self._units)
+        sizes = (rows, self._units, width)
         with when(is_by_classes):
             multiply(hidden_slopes, slopes, self._weight, sizes, job["first_class"] > 0, True)
         with when(1 - is_by_classes):
@@ -198,7 +217,8 @@ class Launcher:
 
     def _make_logits(self) -> None:
         job = self.job
-        logits, hidden = Matrix(job["logits"], job["chunk_width"]), Matrix(job["hidden"], self._units)
+        logits = Matrix(job["logits"], job["chunk_width"])
+        hidden = Matrix(job["hidden"], self._units)
         self._products.multiply(logits, hidden, self._weight.T, (job["tile_rows"], job["chunk_width"], self._units))
 
     def _launch_fused(self, kernel: str) -> None:

@@ -25,7 +25,8 @@ from ctckit.text.unicode import decode_text, normalize_text
 # The first is ours. The others count only beside an input, as any folder may hold a README.txt.
 TRANSCRIPT_SUFFIXES = ".gt.txt", ".txt", ".lab"
 LIST_SUFFIX = ".trans.txt"  # LibriSpeech's: each line is a recording's name and its text
-LARGEST_TRANSCRIPT_BYTES, LARGEST_LIST_BYTES = 64 << 10, 16 << 20
+LARGEST_TRANSCRIPT_BYTES = 64 << 10
+LARGEST_LIST_BYTES = 16 << 20
 _LINE_MARK = ", text line "  # between the name of a page and a line's id
 Skip = Callable[[str, str], None]  # told the name of each line that cannot be used, and why
 
@@ -64,7 +65,8 @@ def read_lines(
 
 def read_texts(path: Path, split: str | None, kinds: Sequence[Input], skip: Skip) -> Iterator[str]:
     """Yields the transcripts of a data set, whose inputs need not be there."""
-    reader, count = _Reader(*_located(path, split), kinds, skip, (0, 1), None, reads_inputs=False), 0
+    reader = _Reader(*_located(path, split), kinds, skip, (0, 1), None, reads_inputs=False)
+    count = 0
     for _ in reader.listed() if reader.is_manifest else reader.found():
         pass
     reader.pair()
@@ -134,13 +136,22 @@ class _Reader:
         root: Path | None,
         reads_inputs: bool = True,
     ) -> None:
-        self.path, self.split, self.kinds, self.skip, self.share = path, split, kinds, skip, share
+        self.path = path
+        self.split = split
+        self.kinds = kinds
+        self.skip = skip
+        self.share = share
         # The second is Common Voice's, and Kaldi's paths begin where its scripts are run.
         self.roots = [root] if root else [path.parent, path.parent / "clips", Path()]
-        self.store, self.folders, self.paired_kinds, self.xml_names = Store(), set[str](), set[str](), list[str]()
-        self.reads_inputs, self.faulty_pages = reads_inputs, list[PurePosixPath]()
+        self.store = Store()
+        self.folders = set[str]()
+        self.paired_kinds = set[str]()
+        self.xml_names = list[str]()
+        self.reads_inputs = reads_inputs
+        self.faulty_pages = list[PurePosixPath]()
         self.has_split = split is None or (path.is_dir() and path.resolve().name == split)
-        self.takes_all, self.is_manifest = self.has_split, _is_manifest(path)
+        self.takes_all = self.has_split
+        self.is_manifest = _is_manifest(path)
 
     def found(self) -> Iterator[Task]:
         """Yields the inputs of a folder or an archive. Transcripts go to the store on the way."""
@@ -177,7 +188,8 @@ class _Reader:
         def path_of(name: object) -> str:
             return str(name) if folder is None else scans.place(folder / str(name))
 
-        formats, waiting = dict[str, str](), dict[str, Task]()
+        formats = dict[str, str]()
+        waiting = dict[str, Task]()
         for entry, page in self._layouts():
             self.paired_kinds.add(kind.name)
             try:
@@ -223,7 +235,8 @@ class _Reader:
 
     def _page_task(self, entry: sources.Entry, page: layout.Page, kind: Input) -> Task | None:
         """Stores a page's transcribed lines. The task still lacks its image."""
-        numbers, outlines = [], []
+        numbers = []
+        outlines = []
         for line in page.lines if self._is_ours(entry.name) else ():
             name = f"{entry.name}{_LINE_MARK}{line.name}"
             if line.text and line.fault:
@@ -247,10 +260,12 @@ class _Reader:
         for count, row in enumerate(itertools.chain(top, rows)):
             if count == sources.MOST_FILES:
                 raise ValueError(f"{self.path} has more than {sources.MOST_FILES:,} rows, which is the limit")
-            file, text = PurePosixPath(row.path.replace("\\", "/")), normalize_text(row.text)
+            file = PurePosixPath(row.path.replace("\\", "/"))
+            text = normalize_text(row.text)
             if not row.fault and not self._is_in_split(file.parts[:-1] if row.split is None else (row.split,)):
                 continue
-            kind, name = self._kind_of(file.name.lower()) or self.kinds[0], str(file)
+            kind = self._kind_of(file.name.lower()) or self.kinds[0]
+            name = str(file)
             fault = row.fault or (None if text else "the transcript is empty")
             if names_transcripts and not fault:
                 try:
@@ -355,16 +370,19 @@ class _Reader:
 
     def _add_transcript(self, entry: sources.Entry, suffix: str) -> None:
         try:
-            text, fault = read_transcript(entry.read(LARGEST_TRANSCRIPT_BYTES)), None
+            text = read_transcript(entry.read(LARGEST_TRANSCRIPT_BYTES))
+            fault = None
         except (ValueError, OSError) as error:
-            text, fault = "", reason(error)
+            text = ""
+            fault = reason(error)
         self._keep_transcript(str(entry.name)[: -len(suffix)], suffix, str(entry.name), text, fault)
 
     def _add_list(self, entry: sources.Entry) -> None:
         try:
             for row in filter(None, map(normalize_text, decode_text(entry.read(LARGEST_LIST_BYTES)).splitlines())):
                 stem, _, text = row.partition(" ")
-                name, fault = f"{stem} in {entry.name}", None if text else "the transcript is empty"
+                name = f"{stem} in {entry.name}"
+                fault = None if text else "the transcript is empty"
                 self._keep_transcript(str(entry.name.parent / stem), TRANSCRIPT_SUFFIXES[0], name, text, fault)
         except (ValueError, OSError) as error:
             if self._is_ours(entry.name):

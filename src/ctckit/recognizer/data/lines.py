@@ -71,13 +71,17 @@ class Lines:
     """Some of a store's lines, in order. A line's features are read when it is asked for."""
 
     def __init__(self, store: Store, kind: Input, index: np.ndarray) -> None:
-        self.store, self.kind, self.index = store, kind, index
+        self.store = store
+        self.kind = kind
+        self.index = index
 
     @classmethod
     def of(cls, lines: Iterable[Line], kind: Input) -> "Lines":
-        store, index = Store(), []
+        store = Store()
+        index = []
         for line in lines:
-            number, features = store.add(line.name, kind, line.text), preparing.pack(line.columns)
+            number = store.add(line.name, kind, line.text)
+            features = preparing.pack(line.columns)
             store.complete(number, features)
             index.append((number, *features[:2]))
         return cls(store, kind, np.array(index, INDEX))

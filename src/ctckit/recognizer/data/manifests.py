@@ -32,7 +32,8 @@ Numbered = Iterable[tuple[int, str]]
 
 
 def rows(path: Path) -> Iterator[Row]:
-    last, has_warned = Row(0), False
+    last = Row(0)
+    has_warned = False
     try:
         for row in _kaldi(path) if path.name.lower().endswith(".scp") else _rows(path):
             if row.path == last.path and row.text != last.text and row.offset is None and not has_warned:
@@ -113,7 +114,8 @@ def _pairs(table: Table, quotes_all: bool) -> Iterator[Row]:
             first = _FIRST_CELL.match(line)
             is_cut_there = first is not None and line[first.end() - 1] == separator
             cut = first.end() - 1 if first and is_cut_there else (line + separator).find(separator)
-            file, text = line[:cut].strip(' "'), line[cut + 1 :]
+            file = line[:cut].strip(' "')
+            text = line[cut + 1 :]
         yield row_of(number, {"path": file, "text": text.strip()})
 
 
@@ -186,7 +188,8 @@ def _kaldi(path: Path) -> Iterator[Row]:
     def pairs(file: Path) -> Iterator[tuple[int, str, str]]:
         return ((number, (own := line.split(None, 1))[0], "".join(own[1:]).strip()) for number, line in _filled(file))
 
-    files, listed = {name: file for _, name, file in pairs(path)}, path.with_name("segments")
+    files = {name: file for _, name, file in pairs(path)}
+    listed = path.with_name("segments")
     parts = {name: rest.split() for _, name, rest in pairs(listed)} if listed.exists() else None
     untranscribed = dict.fromkeys(files if parts is None else parts)
     for number, name, text in pairs(path.with_name("text")):

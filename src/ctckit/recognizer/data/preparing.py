@@ -21,7 +21,8 @@ from ctckit.recognizer.features.outlines import Outline
 from ctckit.recognizer.pages import layout
 
 WITHOUT_WORKERS = 500  # lines, at the start
-_FILES_A_TASK, _BYTES_A_TASK = 32, 8 << 20
+_FILES_A_TASK = 32
+_BYTES_A_TASK = 8 << 20
 Item = TypeVar("Item")
 
 
@@ -73,7 +74,8 @@ def reason(error: Exception) -> str:
 
 def prepared(tasks: Iterable[Task], workers: int) -> Iterator[tuple[int, Features | str]]:
     """Yields each task's number, with its features or the reason that it has none. Few files are held at a time."""
-    tasks, count = iter(tasks), 0
+    tasks = iter(tasks)
+    count = 0
     while not workers or count < WITHOUT_WORKERS:
         task = next(tasks, None)
         if task is None:
@@ -98,13 +100,15 @@ def batches_by_size(
     items: Iterable[Item], size_of: Callable[[Item], int], full_size: int, most_items: int | None = None
 ) -> Iterator[list[Item]]:
     """Yields the items in batches. A batch ends with the item that brings it to `full_size` or to `most_items`."""
-    batch, size = [], 0
+    batch = []
+    size = 0
     for item in items:
         batch.append(item)
         size += size_of(item)
         if len(batch) == most_items or size >= full_size:
             yield batch
-            batch, size = [], 0
+            batch = []
+            size = 0
     if batch:
         yield batch
 

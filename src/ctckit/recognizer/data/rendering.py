@@ -68,7 +68,9 @@ def demo_lines(training: int, unseen: int, kind: LineImages) -> tuple[list[Line]
 
 def draw_readings(lines: Sequence[Line], readings: Sequence[Hypothesis]) -> Image.Image:
     """Draws each line beside what was read from it: green where that is right, red where it is not."""
-    margin, pitch, font = 16, lines[0].columns.shape[1] + 12, _font(22)
+    margin = 16
+    pitch = lines[0].columns.shape[1] + 12
+    font = _font(22)
     left = max(len(line.columns) for line in lines) + 2 * margin
     width = left + int(max(font.getlength(reading.text) for reading in readings)) + margin
     picture = Image.new("RGB", (width, pitch * (len(lines) + 1) + margin), "white")

@@ -56,13 +56,17 @@ def column(names: Iterable[str], groups: tuple[str, ...], kind: str) -> str:
 
 def row_of(number: int, fields: dict[str, Any], decimal_marks: tuple[str, str] = (".", ".")) -> Row:
     """`fields` have `plain` names. The marks are those of `times.decimal_marks`."""
-    file_column, text_column = column(fields, PATH_COLUMNS, "file"), column(fields, TEXT_COLUMNS, "text")
-    file, text = fields.get(file_column), fields.get(text_column)
+    file_column = column(fields, PATH_COLUMNS, "file")
+    text_column = column(fields, TEXT_COLUMNS, "text")
+    file = fields.get(file_column)
+    text = fields.get(text_column)
     if isinstance(file, dict):  # SpeechBrain's part of a recording, or a Hugging Face data set's cell
-        fields, file = fields | file, file.get("file", file.get("path"))
+        fields = fields | file
+        file = file.get("file", file.get("path"))
     if not (isinstance(file, str) and file.strip() and isinstance(text, str)):
         return Row(number, fault="it needs both a file and a text")
-    file, split = re.sub(r"^(\$data_root|\{data_root\})[/\\]*", "", file.strip()), fields.get("split")
+    file = re.sub(r"^(\$data_root|\{data_root\})[/\\]*", "", file.strip())
+    split = fields.get("split")
     row = Row(number, file, text, split.strip() if isinstance(split, str) else None)
     if file.lower().endswith(images.SUFFIXES):
         return row

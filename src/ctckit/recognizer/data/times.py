@@ -72,7 +72,8 @@ def part_of(fields: dict[str, Any], marks: tuple[str, str]) -> Part:
     if start is None and "start" in columns:
         raise ValueError("it has an end, but its start is empty")
     durations = [name for name in columns.get("duration", []) if name != "length"] or columns.get("duration", [])
-    start, duration = start or 0, _agreed(fields, durations, "duration", marks)
+    start = start or 0
+    duration = _agreed(fields, durations, "duration", marks)
     if end is None:
         return Part(start, duration)
     if end <= start:
@@ -80,7 +81,8 @@ def part_of(fields: dict[str, Any], marks: tuple[str, str]) -> Part:
     if duration and end - start > _FEWEST_SAMPLES_A_SECOND * duration:  # SpeechBrain counts samples
         ratio = (end - start) / duration
         rate = min(_RATES, key=lambda rate: abs(math.log(rate / ratio)))
-        start, end = start / rate, end / rate
+        start = start / rate
+        end = end / rate
     if duration and abs(end - start - duration) > 0.1 + 0.02 * duration:
         raise ValueError(f"its duration is {duration:g} s, but it ends {end - start:g} s after its start")
     return Part(start, end - start)

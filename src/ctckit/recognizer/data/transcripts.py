@@ -37,7 +37,8 @@ def read(given: str) -> Text:
     """
     content = given
     if os.path.exists(given):
-        parts, size = [], 0
+        parts = []
+        size = 0
         for line in text_lines(Path(given)):
             parts.append(line.rstrip("\r\n"))
             size = size + len(line.encode())

@@ -23,9 +23,11 @@ _SOUND_SUFFIXES += " m4a m4b aac ac3 eac3 wma amr awb 3ga mka weba"
 _VIDEO_SUFFIXES = "webm mp4 m4v mov 3gp mkv avi ogv flv wmv asf mpg mpeg vob ts mts m2ts"
 SUFFIXES = tuple(f".{suffix}" for suffix in f"{_SOUND_SUFFIXES} {_VIDEO_SUFFIXES}".split())
 LONGEST_HOURS = 24
-LOWEST_RATE, HIGHEST_RATE = 1000, 768_000
+LOWEST_RATE = 1000
+HIGHEST_RATE = 768_000
 MEL_RATE, MEL_HOP = 16_000, 128  # a frame is then 32 ms, which fits fast speech letter by letter
-_MEL_WINDOW, _MEL_TRANSFORM = 400, 512
+_MEL_WINDOW = 400
+_MEL_TRANSFORM = 512
 _OPPOSITE_CORRELATION = -0.3
 _DECIBELS = 70  # from the loudest level down to what counts as silence
 
@@ -66,7 +68,9 @@ def opened(
     if isinstance(source, np.ndarray):
         if (clip.track or 1) > 1:
             raise ValueError(f"there is no track {clip.track} in an array of samples")
-        samples, own_rate, size = _from_array(source), clip.rate or rate, timeline.BLOCK_SAMPLES
+        samples = _from_array(source)
+        own_rate = clip.rate or rate
+        size = timeline.BLOCK_SAMPLES
         blocks = (Block(samples[start : start + size], own_rate) for start in range(0, len(samples), size))
         seconds = _check_length(len(samples) / own_rate, longest_seconds)
         yield seconds, _resampled(blocks, clip.channel, rate, longest_seconds)
@@ -142,12 +146,14 @@ def _check_length(seconds: float, longest: float) -> float:
 
 def windows(blocks: Iterable[np.ndarray], size: int, step: int) -> Iterator[Window]:
     """Yields overlapping windows of `size` samples, one every `step`. The last may be shorter."""
-    held, start = np.zeros(0, np.float32), 0
+    held = np.zeros(0, np.float32)
+    start = 0
     for block in blocks:
         held = np.concatenate([held, block])
         while len(held) > size:
             yield Window(held[:size], start, False)
-            held, start = held[step:], start + step
+            held = held[step:]
+            start = start + step
     yield Window(held, start, True)
 
 
@@ -155,7 +161,8 @@ def log_mel(samples: np.ndarray, bands: int) -> np.ndarray:
     """Columns as `images.line_columns` gives them, with silence as paper and the loudest level as 255."""
     padded = np.pad(samples, (_MEL_WINDOW // 2, _MEL_WINDOW // 2))
     pieces = np.lib.stride_tricks.sliding_window_view(padded, _MEL_WINDOW)[::MEL_HOP]
-    taper, powers = np.hanning(_MEL_WINDOW).astype(np.float32), []
+    taper = np.hanning(_MEL_WINDOW).astype(np.float32)
+    powers = []
     for start in range(0, len(pieces), 4096):
         part = pieces[start : start + 4096]
         spectrum = np.fft.rfft((part - part.mean(1, keepdims=True)) * taper, _MEL_TRANSFORM)

@@ -16,12 +16,14 @@ from ctckit.runtime.sizes import round_up
 _JPEG_2000 = ".jp2", ".j2k", ".jpx", ".jpf"
 SUFFIXES = (".png", ".jpg", ".jpeg", ".tif", ".tiff", *_JPEG_2000, ".bmp", ".gif", ".webp", ".pbm", ".pgm", ".ppm")
 _FORMATS = ("PNG", "JPEG", "TIFF", "JPEG2000", "BMP", "GIF", "WEBP", "PPM")
-LARGEST_PIXELS, LARGEST_PAGE_PIXELS = 50_000_000, 170_000_000
+LARGEST_PIXELS = 50_000_000
+LARGEST_PAGE_PIXELS = 170_000_000
 LARGEST_ASPECT = 500  # width over height: about 1,500 characters
 FRAME_COLUMNS = 4  # of the scaled image
 MARGIN_COLUMNS = 4  # of paper, added at each end
 _UNKNOWN_DOTS_AN_INCH = 96  # programs write this, 72 or 1 where they know no resolution
-_TIFF_SUBFILE_TYPE, _PREVIEW_OR_MASK = 254, 0b101
+_TIFF_SUBFILE_TYPE = 254
+_PREVIEW_OR_MASK = 0b101
 
 
 def line_columns(source: Any, height: int) -> np.ndarray:
@@ -31,7 +33,8 @@ def line_columns(source: Any, height: int) -> np.ndarray:
     a file's bytes, a PIL image, or an `(H, W)` or `(H, W, channels)` array in any range.
     """
     levels = np.asarray(scaled(solid_grey(open_line(source)), height), np.float32).T
-    dark, light = float(levels.min()), float(levels.max())
+    dark = float(levels.min())
+    light = float(levels.max())
     paper = float(np.median(levels))
     border = np.concatenate([levels[:, [0, -1]].ravel(), levels[[0, -1]].ravel()])
     if max(paper, float(np.median(border))) < (dark + light) / 2:  # light writing on a dark ground

@@ -15,7 +15,8 @@ from ctckit.recognizer.features import images
 from ctckit.recognizer.features.outlines import Frame, Outline, guides
 
 # A frame's height, in mean distances of the ink from its middle; but at most so many times the ink's whole height.
-_SPREADS, _EXTENTS = 8.0, 1.4
+_SPREADS = 8.0
+_EXTENTS = 1.4
 _STEEPEST = 0.09  # five degrees
 _MEASURED_HEIGHT = 32  # pixels of a line that are enough to measure it
 _MOST_POINTS = 2500
@@ -63,12 +64,14 @@ def cut_lines(page: Image.Image, outlines: Sequence[Outline], height: int) -> li
     """Cuts each line out along its baseline, or else within its polygon."""
     found = []
     for outline, (guide, is_doubtful) in zip(outlines, guides(outlines, page.height / 50), strict=True):
-        corners, reach = np.concatenate(guide), guide.size[1]
+        corners = np.concatenate(guide)
+        reach = guide.size[1]
         origin, end = (
             (pick(corners, 0) + by).clip(0, page.size).astype(int) for pick, by in ((np.min, -reach), (np.max, reach))
         )
         near = _dark_on_light(page.crop((*origin.tolist(), *np.maximum(end, origin + 1).tolist())))
-        guide, mask = Frame(guide.top - origin, guide.bottom - origin), None
+        guide = Frame(guide.top - origin, guide.bottom - origin)
+        mask = None
         if len(outline.polygon) > 2:
             mask = Image.new("L", near.size)
             ImageDraw.Draw(mask).polygon((outline.polygon - origin).ravel().tolist(), 255)
@@ -76,7 +79,8 @@ def cut_lines(page: Image.Image, outlines: Sequence[Outline], height: int) -> li
         fit = _fit(_straight(near, guide), mask, 0 if outline.has_baseline else _STEEPEST)
         found.append(_Measured(near, origin, guide, fit, is_doubtful))
     # Most lines of a page are of one size, which all of them together show better than each alone.
-    usual, cuts = float(np.median([line.fit.height for line in found] or [1])), []
+    usual = float(np.median([line.fit.height for line in found] or [1]))
+    cuts = []
     for near, origin, guide, fit, is_doubtful in found:
         trust = min(0.25 + math.log(fit.height / usual) ** 2, 1)
         image, frame, _ = _cut(near, guide, fit._replace(height=usual * (fit.height / usual) ** trust), height)
@@ -138,7 +142,8 @@ def _fit_reduced(strip: Image.Image, mask: Image.Image | None, steepest: float, 
         return _Fit(0, strip.width, strip.height / 2, 0, strip.height)
     # A pixel's row is blurred, or rounding would favour no slope at all.
     step = len(rows) // _MOST_POINTS + 1
-    x, y = columns[::step] + 0.5, rows[::step] + (np.arange(0, len(rows), step) // step * 0.618) % 1
+    x = columns[::step] + 0.5
+    y = rows[::step] + (np.arange(0, len(rows), step) // step * 0.618) % 1
     weights = darkness[rows[::step], columns[::step]].clip(max=darkest) - darkest * _FAINTEST / 2
     slope = _slope(x, y, weights, steepest) if steepest else 0.0
     y -= slope * x
@@ -157,7 +162,8 @@ def _fit_reduced(strip: Image.Image, mask: Image.Image | None, steepest: float, 
         own = may_join & (abs(y - middle) <= 4 * spread)
     height = max(min(_SPREADS * spread, _EXTENTS * float(np.ptp(y[own]))), 8)
     inside = columns[abs(rows + 0.5 - slope * columns - middle) < height / 2]
-    left, right = inside.min() - height / 10, inside.max() + 1 + height / 10
+    left = inside.min() - height / 10
+    right = inside.max() + 1 + height / 10
     return _Fit(left * factor, right * factor, (middle - height / 32) * factor, slope, height * factor)
 
 
@@ -171,19 +177,22 @@ def _slope(x: np.ndarray, y: np.ndarray, weights: np.ndarray, steepest: float) -
 
     if np.ptp(x) < 12 * y.std():
         return 0.0
-    best, size = 0.0, max(float(y.std()) / 12, 0.5)
+    best = 0.0
+    size = max(float(y.std()) / 12, 0.5)
     for reach in (steepest, steepest / 7, steepest / 28):
         best = max(best + reach * np.linspace(-1, 1, 11 if reach == steepest else 5), key=sharpness)
     return float(best)
 
 
 def _cut(image: Image.Image, guide: Frame, fit: _Fit, new_height: int) -> Cut:
-    (width, height), x = guide.size, np.linspace(fit.left, fit.right, len(guide.top))
+    width, height = guide.size
+    x = np.linspace(fit.left, fit.right, len(guide.top))
     edges = (
         guide.points((x - side * fit.slope) / width, (fit.middle + fit.slope * x + side) / height)
         for side in (-fit.height / 2, fit.height / 2)
     )
-    frame, scale = Frame(*edges), new_height / fit.height
+    frame = Frame(*edges)
+    scale = new_height / fit.height
     size = min(max(round(scale * frame.size[0]), 1), _WIDEST * new_height), new_height
     smaller = image.resize([max(round(min(scale, 1) * each), 1) for each in image.size], Image.Resampling.HAMMING)
     scales = np.divide(smaller.size, image.size)
@@ -237,6 +246,7 @@ def _darkness(levels: np.ndarray, window: int = 0) -> np.ndarray:
         for _ in range(2):
             covered = 1
             while shift := min(covered, 2 * reach + 1 - covered):
-                paper, covered = pick(paper[:-shift], paper[shift:]), covered + shift
+                paper = pick(paper[:-shift], paper[shift:])
+                covered = covered + shift
             paper = paper.T.copy()
     return paper - levels

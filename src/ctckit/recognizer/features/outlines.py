@@ -106,7 +106,8 @@ def _custom(level: list[_Drawn]) -> _Drawn | None:
 
 def _axes(turn: float) -> np.ndarray:
     """Returns the directions along and down writing that is turned by so many degrees."""
-    cosine, sine = math.cos(math.radians(turn)), math.sin(math.radians(turn))
+    cosine = math.cos(math.radians(turn))
+    sine = math.sin(math.radians(turn))
     return np.array([[cosine, -sine], [sine, cosine]]).round(12)
 
 
@@ -125,7 +126,8 @@ def _boxed(outline: Outline, usual_height: float) -> Guide:
     is_vertical = bool(not turn and height > _TALL * max(width, usual_height))
     axes = _axes(-90 if is_vertical else turn)
     points = outline.polygon @ axes.T
-    (left, top), (right, bottom) = points.min(0), points.max(0)
+    left, top = points.min(0)
+    right, bottom = points.max(0)
     box = Frame.of_box(left, top, max(right, left + 1), max(bottom, top + 1))
     return Guide(Frame(box.top @ axes, box.bottom @ axes), is_vertical)
 
@@ -138,10 +140,12 @@ def _along(baseline: np.ndarray, polygon: np.ndarray, usual_height: float) -> tu
     tangents = np.gradient(spine, axis=0) + 1e-9
     tangents /= np.hypot(*tangents.T)[:, None]
     downs = tangents[:, ::-1] * (-1, 1)
-    above, below = usual_height, usual_height / 2
+    above = usual_height
+    below = usual_height / 2
     if len(polygon) > 2:
         nearest = np.hypot(*(polygon[:, None] - spine).T).argmin(0)
         depths = ((polygon - spine[nearest]) * downs[nearest]).sum(1)
-        above, below = max(-depths.min(), 1), max(depths.max(), 1)
+        above = max(-depths.min(), 1)
+        below = max(depths.max(), 1)
     spine += np.linspace(-1, 1, len(spine))[:, None] * tangents * (above + below) / 8
     return Frame(spine - above * downs, spine + below * downs), above / (above + below)

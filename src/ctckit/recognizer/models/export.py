@@ -33,7 +33,9 @@ class _Deployed(torch.nn.Module):
 
 
 def export(trained: Model, path: Path) -> None:
-    network, vocabulary, height = trained.network, trained.vocabulary, trained.input.height
+    network = trained.network
+    vocabulary = trained.vocabulary
+    height = trained.input.height
     logger = logging.getLogger("torch.onnx")
     level = logger.level
     logger.setLevel(logging.ERROR)  # it lists the optional packages that it did not find
@@ -53,7 +55,8 @@ def export(trained: Model, path: Path) -> None:
         logger.setLevel(level)
     assert program is not None
     model = program.model_proto
-    model.producer_name, model.producer_version = "ctckit", ctckit.__version__
+    model.producer_name = "ctckit"
+    model.producer_version = ctckit.__version__
     model.graph.output[0].type.tensor_type.shape.dim[1].dim_param = "frames"
     for part in (model.graph, *model.graph.node, *model.graph.value_info, *model.graph.initializer):
         del part.metadata_props[:]  # the exporter's stack traces, which name the user's folders

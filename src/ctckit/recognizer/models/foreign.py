@@ -28,12 +28,15 @@ _PADDLE_HEIGHT, _PADDLE_WIDTH = 48, 320  # its models learnt on lines that were 
 def load(path: Path) -> "Exported | Paddle":
     with needs_extra("onnx", "An ONNX model"):
         import onnxruntime
-    options, content = onnxruntime.SessionOptions(), path.read_bytes()
-    options.intra_op_num_threads, options.log_severity_level = torch.get_num_threads(), 4
+    options = onnxruntime.SessionOptions()
+    content = path.read_bytes()
+    options.intra_op_num_threads = torch.get_num_threads()
+    options.log_severity_level = 4
     session = None
     try:
         session = onnxruntime.InferenceSession(content, options, ["CPUExecutionProvider"])
-        names, metadata = [each.name for each in session.get_inputs()], session.get_modelmeta().custom_metadata_map
+        names = [each.name for each in session.get_inputs()]
+        metadata = session.get_modelmeta().custom_metadata_map
         if names == ["images", "widths"] and "tokens" in metadata:
             return Exported(session, metadata)
         shapes = [each.shape for each in (*session.get_inputs(), *session.get_outputs())]
@@ -50,7 +53,8 @@ class Exported:
     device = torch.device("cpu")
 
     def __init__(self, session: Any, metadata: dict[str, str]) -> None:
-        self._session, version = session, int(metadata.get("version", 1))
+        self._session = session
+        version = int(metadata.get("version", 1))
         self.vocabulary = Vocabulary(json.loads(metadata["tokens"]), blank=int(metadata["blank"]))
         self.input: Input = storage.input_of(metadata, version, int(metadata["height"]))
 
@@ -65,10 +69,13 @@ class Paddle:
     device = torch.device("cpu")
 
     def __init__(self, session: Any, metadata: dict[str, str], path: Path) -> None:
-        self._session, (first,) = session, session.get_inputs()
+        self._session = session
+        (first,) = session.get_inputs()
         height, width = (size if isinstance(size, int) and size > 0 else None for size in first.shape[2:])
-        self._name, self._is_fixed = first.name, width is not None
-        height, self._width = height or _PADDLE_HEIGHT, width or _PADDLE_WIDTH
+        self._name = first.name
+        self._is_fixed = width is not None
+        height = height or _PADDLE_HEIGHT
+        self._width = width or _PADDLE_WIDTH
         frames, classes = self._probabilities(np.zeros((self._width, 3 * height), np.uint8)).shape
         # Its blank comes first, and most models add a space at the end.
         found = list(_dictionaries(metadata, path))

@@ -6,7 +6,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-_POWER_FLOOR, _DEVIATION_FLOOR = 2**-24, 1e-5
+_POWER_FLOOR = 2**-24
+_DEVIATION_FLOOR = 1e-5
 _SETTINGS = "n_fft", "hop_length", "win_length", "preemphasis", "mel_filters"
 
 

@@ -25,7 +25,8 @@ from ctckit.text.token_files import chosen_language
 _SHORTEST_SECONDS = 0.1  # shorter sound is padded, as the first convolutions would not fit in it
 _PROBE_SECONDS = 0.64  # a whole number of any model's frames
 _ROUNDING = 2e-3  # of the largest output, by which padding may change a model's outputs
-_CPU_BATCH_SECONDS, _GPU_BATCH_SECONDS = 30, 640
+_CPU_BATCH_SECONDS = 30
+_GPU_BATCH_SECONDS = 640
 _GPU_BYTES_A_SECOND = 40 << 20  # twice what wav2vec 2.0's first convolutions take
 
 
@@ -42,7 +43,8 @@ def _quiet(logging: Any) -> Iterator[None]:
 
     transformers would list the weights that only pre-training uses, and draw progress bars into log files.
     """
-    verbosity, hides_bars = logging.get_verbosity(), logging.is_progress_bar_enabled() and not sys.stderr.isatty()
+    verbosity = logging.get_verbosity()
+    hides_bars = logging.is_progress_bar_enabled() and not sys.stderr.isatty()
     logging.set_verbosity_error()
     if hides_bars:
         logging.disable_progress_bar()
@@ -118,7 +120,8 @@ class Pretrained:
         self._extractor, tokenizer, network = _load(name)
         if language is not None:
             _choose_language(name, tokenizer, network, language)
-        self.device, self._network = device, network.to(device).eval()
+        self.device = device
+        self._network = network.to(device).eval()
         self.is_transducer = hugging_face.is_transducer(network)
         self._extracts_on_device = False
 

@@ -18,8 +18,10 @@ from ctckit.text.direction import DIRECTIONS
 from ctckit.text.unicode import decode_text
 from ctckit.text.vocabulary import Vocabulary
 
-DESCRIPTION, WEIGHTS = "ctckit.json", "model.safetensors"
-FORMAT, VERSION = "ctckit-recognizer", 3
+DESCRIPTION = "ctckit.json"
+WEIGHTS = "model.safetensors"
+FORMAT = "ctckit-recognizer"
+VERSION = 3
 _LARGEST_DESCRIPTION_BYTES = 16 << 20
 _LIMITS = {"height": 512, "channels": 4096, "hidden_size": 16384, "layers": 64}
 
@@ -81,7 +83,8 @@ def save(folder: Path, model: Model) -> None:
     weights = serialized(model.network.state_dict())
     description = (json.dumps(describe(model), ensure_ascii=False, indent=1) + "\n").encode()
     folder.mkdir(parents=True, exist_ok=True)
-    waiting, final = _waiting_description(folder, weights), folder / DESCRIPTION
+    waiting = _waiting_description(folder, weights)
+    final = folder / DESCRIPTION
     is_new = any(folder.glob(f".{DESCRIPTION}.*.next")) or not final.exists() or final.read_bytes() != description
     for path, content in [(waiting, description)] * is_new + [(folder / WEIGHTS, weights)]:
         with replacing(path) as file:

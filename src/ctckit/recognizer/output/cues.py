@@ -11,7 +11,8 @@ from ctckit.recognizer.data.subtitles import Cue
 from ctckit.recognizer.data.transcripts import units
 
 LINE_CHARACTERS, CUE_LINES, CUE_SECONDS = 42, 2, 7.0  # at most: the usual rules for subtitles
-_PAUSE_SECONDS, _SHORTEST_CUE_SECONDS = 0.8, 1.0
+_PAUSE_SECONDS = 0.8
+_SHORTEST_CUE_SECONDS = 1.0
 _SENTENCE_END = regex.compile(r"""[\p{Sentence_Terminal}།][\p{Pe}\p{Quotation_Mark}]*$""")
 # Titles and the like, initials, and letters with stops between them.
 _SHORTENED = regex.compile(
@@ -84,7 +85,8 @@ def _has_room(group: list[TimedWord], word: TimedWord, limits: Limits) -> bool:
 
 
 def _is_break(group: list[TimedWord], word: TimedWord) -> bool:
-    last, start = group[-1], group[0].start
+    last = group[-1]
+    start = group[0].start
     has_ended = _SENTENCE_END.search(last.text) and not _SHORTENED.search(last.text) and last.end - start > 1
     is_late = word.start - last.end >= _PAUSE_SECONDS or word.end - start > CUE_SECONDS
     return word.end > word.start and bool(has_ended or is_late)
@@ -129,7 +131,8 @@ def _parts(word: TimedWord, limits: Limits) -> list[TimedWord]:
 
 
 def _given_cues(transcript: Transcript) -> list[TimedCue]:
-    words, given = iter(transcript.words), transcript.cues
+    words = iter(transcript.words)
+    given = transcript.cues
     spoken = [[next(words) for _ in units(cue.spoken)[0]] for cue in given]
     heard = [[word for word in own if word.end > word.start] for own in spoken]
     latest = [transcript.seconds]  # for each cue, when the next speech begins
@@ -138,10 +141,12 @@ def _given_cues(transcript: Transcript) -> list[TimedCue]:
 
     # A cue with no speech moves as far as the one before it did, or at the start as far as the first with speech.
     shift = next((own[0].start - cue.start for cue, own in zip(given, heard, strict=True) if own), 0)
-    found, reached = [], 0.0
+    found = []
+    reached = 0.0
     for cue, own, sounding, limit in zip(given, spoken, heard, reversed(latest), strict=True):
         if sounding:
-            start, reached = sounding[0].start, sounding[-1].end
+            start = sounding[0].start
+            reached = sounding[-1].end
             shift = reached - cue.end
         else:
             start, reached = [max(min(time + shift, limit), reached) for time in (cue.start, cue.end)]
@@ -160,12 +165,14 @@ def _within_limits(cue: TimedCue, spoken: list[TimedWord], limits: Limits) -> li
     timed = {
         own + step: spoken[other + step] for own, other, size in matcher.get_matching_blocks() for step in range(size)
     }
-    words, time = [], cue.end
+    words = []
+    time = cue.end
     for at in reversed(range(len(texts))):
         if timed:
             start, end = (timed[at].start, timed[at].end) if at in timed else (time, time)
         else:
-            start, end = cue.start + (cue.end - cue.start) * at / len(texts), time
+            start = cue.start + (cue.end - cue.start) * at / len(texts)
+            end = time
         words.append(TimedWord(texts[at], start, end, None, False, joined[at]))
         time = start
     return _new_cues(words[::-1], limits)

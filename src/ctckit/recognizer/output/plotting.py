@@ -24,7 +24,8 @@ from ctckit.text.results import Word
 from ctckit.text.unicode import printable
 
 SUFFIXES = ".png", ".jpg", ".jpeg", ".svg", ".pdf"
-ROW_SECONDS, MOST_ROWS = 8, 10
+ROW_SECONDS = 8
+MOST_ROWS = 10
 _BANDS = 64
 _DOTS_AN_INCH = 100
 _LINE_DOTS = 24  # the least height of a page's usual line
@@ -36,11 +37,10 @@ def draw_recording(clip: audio.Clip, words: Sequence[TimedWord], path: Path) -> 
     with audio.opened(clip, audio.MEL_RATE) as (_, blocks):
         size = ROW_SECONDS * MOST_ROWS * audio.MEL_RATE
         samples = next(audio.windows(blocks, size, size)).samples
-    seconds, column_seconds = len(samples) / audio.MEL_RATE, audio.MEL_HOP / audio.MEL_RATE
-    columns, rows = (
-        audio.log_mel(samples, _BANDS)[images.MARGIN_COLUMNS :],
-        math.ceil(seconds / ROW_SECONDS - 1e-3) or 1,
-    )
+    seconds = len(samples) / audio.MEL_RATE
+    column_seconds = audio.MEL_HOP / audio.MEL_RATE
+    columns = audio.log_mel(samples, _BANDS)[images.MARGIN_COLUMNS :]
+    rows = math.ceil(seconds / ROW_SECONDS - 1e-3) or 1
     figure = Figure((14, 0.4 + 1.9 * rows), layout="constrained")
     for row in range(rows):
         _draw_row(
@@ -59,7 +59,8 @@ def draw_recording(clip: audio.Clip, words: Sequence[TimedWord], path: Path) -> 
 def draw_line(source: Path, kind: Input, words: Sequence[Word], path: Path) -> None:
     assert isinstance(kind, LineImages)
     columns = kind.features(source)
-    columns, is_reversed = columns if kind.channels == 1 else 255 - columns[:, 1::3], kind.direction == "rtl"
+    columns = columns if kind.channels == 1 else 255 - columns[:, 1::3]
+    is_reversed = kind.direction == "rtl"
     figure = Figure((min(max(1.1 * len(columns) / columns.shape[1], 4), 60), 2.1), layout="constrained")
     limits = 0, len(columns) / kind.frame_columns
     _draw_row(figure, (1, 0), columns[::-1] if is_reversed else columns, 1 / kind.frame_columns, words, limits)
@@ -96,7 +97,8 @@ def draw_page(scan: Image.Image, read: ReadPage, path: Path) -> None:
 def _write_within(axes: Any, word: Boxed, points_a_pixel: float) -> None:
     """Writes a word along its frame, and no larger than that, so that it never covers another."""
     assert word.frame is not None
-    (width, height), text = word.frame.size, printable(word.text)
+    width, height = word.frame.size
+    text = printable(word.text)
     with warnings.catch_warnings(action="ignore"):  # of each letter that the font lacks
         ems = text_to_path.get_text_width_height_descent(text, FontProperties(size=1), False)[0]
     size = min(0.6 * height, width / max(ems, 0.1)) * points_a_pixel
@@ -118,7 +120,8 @@ def _draw_row(
     axes.imshow(columns.T, "gray_r", aspect="auto", extent=(0, len(columns) * column_size, 0, 1))
     axes.set(xlim=limits, ylim=(0, 1.36))
     for index, word in enumerate(word for word in words if word.end > limits[0] and word.start < limits[1]):
-        colour, middle = "tab:orange" if word.wildcard else "tab:blue", (word.start + word.end) / 2
+        colour = "tab:orange" if word.wildcard else "tab:blue"
+        middle = (word.start + word.end) / 2
         axes.axvspan(word.start, word.end, color=colour, alpha=0.2, linewidth=0)
         if limits[0] <= middle < limits[1]:  # neighbours take turns in two lines, so that short words have room
             axes.text(

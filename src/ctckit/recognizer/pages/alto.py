@@ -24,7 +24,8 @@ def document(read: ReadPage) -> Element:
         root, scale = read.page.root, read.scale
         lines = {line.source.element: line for line in read.lines if line.is_read}
     else:
-        root, scale = markup.new_root(_NAMESPACE, "alto"), np.ones(2)
+        root = markup.new_root(_NAMESPACE, "alto")
+        scale = np.ones(2)
         lines = dict(zip(_new_lines(root, read), read.lines, strict=True))
     filling = _Filling(read, scale, has_glyphs=layout.alto_version(root) >= 4)
     for element, line in lines.items():
@@ -74,7 +75,8 @@ def _record_software(root: Element, read: ReadPage) -> None:
 
 def _old_words(line: Element) -> list[list[Element]]:
     """Returns each word's Strings, with the HYP or SP after them. A String of several words is split."""
-    has_spaces, words = line.find("{*}SP") is not None, list[list[Element]]()
+    has_spaces = line.find("{*}SP") is not None
+    words = list[list[Element]]()
     for part in list(line.iterchildren("{*}String", "{*}SP", "{*}HYP")):
         if name_of(part) != "String":
             if words:
@@ -120,16 +122,20 @@ class _Filling:
     """Puts words into a line's element."""
 
     def __init__(self, read: ReadPage, scale: np.ndarray, has_glyphs: bool) -> None:
-        self._read, self._scale, self._has_glyphs = read, scale, has_glyphs
+        self._read = read
+        self._scale = scale
+        self._has_glyphs = has_glyphs
 
     def line(self, element: Element, line: ReadLine) -> None:
-        old_texts, new_texts = [*map(_compared, _old_words(element))], [word.text for word in line.words]
+        old_texts = [*map(_compared, _old_words(element))]
+        new_texts = [word.text for word in line.words]
         if old_texts and new_texts and old_texts[-1].endswith(_BROKEN):
             new_texts[-1] = new_texts[-1].rstrip(_HYPHENS) + _BROKEN
         if old_texts != new_texts:
             _hand_down_corrected(element)
         # The words are listed again, since those that are split must copy the mark that was handed down.
-        old_words, old_strings = _old_words(element), element.findall("{*}String")
+        old_words = _old_words(element)
+        old_strings = element.findall("{*}String")
         for part in list(element.iterchildren("{*}String", "{*}SP", "{*}HYP")):
             element.remove(part)
 

@@ -35,7 +35,8 @@ class Token(NamedTuple):
 
 
 def box_of(points: np.ndarray) -> Box:
-    (left, top), (right, bottom) = np.floor(points.min(0)).tolist(), np.ceil(points.max(0)).tolist()
+    left, top = np.floor(points.min(0)).tolist()
+    right, bottom = np.ceil(points.max(0)).tolist()
     return int(left), int(top), int(right), int(bottom)
 
 
@@ -64,7 +65,8 @@ def words(tokens: Sequence[Token], frames: int, kind: LineImages, cut: Cut, size
         if not is_space:
             own = list(group)
             characters = [Boxed(scan[at], box_of(points[:, at]), letters[at][1].confidence) for at in own]
-            text, box = normalize_text("".join(scan[at] for at in own)), box_of(points[:, own].reshape(-1, 2))
+            text = normalize_text("".join(scan[at] for at in own))
+            box = box_of(points[:, own].reshape(-1, 2))
             shares = along.reshape(2, -1)[:, own]
             ends = np.array([shares.min(), shares.max()])
             frame = Frame(cut.frame.points(ends, 0), cut.frame.points(ends, 1))

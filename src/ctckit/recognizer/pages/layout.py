@@ -196,12 +196,15 @@ def _regions(page: Element, listed: list[str], dialect: _Dialect) -> list[Region
 
     def line_of(element: Element) -> Line:
         try:
-            outline, fault = dialect.outline(element), ""
+            outline = dialect.outline(element)
+            fault = ""
         except ValueError as error:
-            outline, fault = Outline(_NO_POINTS, _NO_POINTS), str(error)
+            outline = Outline(_NO_POINTS, _NO_POINTS)
+            fault = str(error)
         return Line(element.get(dialect.key, ""), outline, normalize_text(dialect.text(element)), element, fault)
 
-    regions, tables_with_lines = [], {order.table_of(holder) for holder, lines in holders.items() if lines}
+    regions = []
+    tables_with_lines = {order.table_of(holder) for holder, lines in holders.items() if lines}
     for holder, cell in order.row_by_row(sorted(holders, key=rank), dialect.key, polygon).items():
         elements = sorted(holders[holder], key=lambda each: (rank(each), order.index(each)))
         if elements or cell is None or order.table_of(holder) not in tables_with_lines:  # some cells may be empty

@@ -102,7 +102,8 @@ def _drawn(page: Any) -> Scan:
     largest = math.sqrt(images.LARGEST_PAGE_PIXELS / max(math.prod(page.get_size()), 1))
     scale = min(USUAL_DOTS_AN_INCH / POINTS_AN_INCH, largest)
     bitmap = page.render(scale, grayscale=True)
-    picture, to_page = bitmap.to_pil().copy(), bitmap.get_posconv(page).to_page
+    picture = bitmap.to_pil().copy()
+    to_page = bitmap.get_posconv(page).to_page
     picture.info["dpi"] = (scale * POINTS_AN_INCH,) * 2
     origin, right, below = np.array([to_page(0, 0), to_page(picture.width, 0), to_page(0, picture.height)])
     to_points = np.stack([(right - origin) / picture.width, (below - origin) / picture.height, origin])

@@ -45,7 +45,8 @@ def of_alto(root: Element) -> list[str]:
         return []
     # A block inside another goes with that one, unless it is chained itself.
     own = [each.get("ID") for each in blocks if each.get("IDNEXT") or name_of(each.getparent()) != "ComposedBlock"]
-    later, order = set(following.values()), dict[str, None]()
+    later = set(following.values())
+    order = dict[str, None]()
     for name in sorted(own, key=later.__contains__):
         while name is not None and name not in order:
             order[name] = None
@@ -99,9 +100,12 @@ def _measured_places(polygons: list[np.ndarray]) -> list[tuple[int, int]]:
 
 def _tracks(spans: list[tuple[float, float]]) -> list[int]:
     """Numbers rows or columns. The next begins with a cell that starts near or past the end of the shortest one."""
-    numbers, number, limit = [0] * len(spans), -1, -np.inf
+    numbers = [0] * len(spans)
+    number = -1
+    limit = -np.inf
     for at, (start, end) in sorted(enumerate(spans), key=lambda pair: pair[1]):
         if start > limit:
-            number, limit = number + 1, np.inf
+            number = number + 1
+            limit = np.inf
         numbers[at], limit = number, min(limit, start + 0.8 * (end - start))
     return numbers

@@ -12,7 +12,9 @@ from ctckit.text.unicode import normalize_text
 
 _NAMESPACE = "http://schema.primaresearch.org/PAGE/gts/pagecontent/2019-07-15"
 # The first versions with lists of points, with several readings of a line, and with a list of processing steps.
-_POINTS_SINCE, _READINGS_SINCE, _STEPS_SINCE = 2013, 2016, 2018
+_POINTS_SINCE = 2013
+_READINGS_SINCE = 2016
+_STEPS_SINCE = 2018
 _TAG_OF_LETTERS = re.compile(
     r"\s?\b[\w-]+ ?\{[^{}]*\boffset: *(\d+)[^{}]*\}"
 )  # Transkribus's, which counts in the text
@@ -79,7 +81,8 @@ def _record_software(root: Element) -> None:
 
 
 def _fill(element: Element, line: ReadLine, read: ReadPage) -> None:
-    earlier, old_words = layout.text_of(element), element.findall("{*}Word")
+    earlier = layout.text_of(element)
+    old_words = element.findall("{*}Word")
     if "custom" in element.attrib:
         element.set("custom", _with_moved_tags(element.get("custom"), earlier, line.text))
     if not line.is_read:
@@ -162,7 +165,8 @@ def _with_moved_tags(custom: str, earlier: str, text: str) -> str:
     shifts = {before: new[after].start() - old[before].start() for after, before in kept.items()}
 
     def moved(tag: re.Match[str]) -> str:
-        start, length = int(tag[1]), re.search(r"\blength: *(\d+)", tag[0])
+        start = int(tag[1])
+        length = re.search(r"\blength: *(\d+)", tag[0])
         end = start + (int(length[1]) if length else 0)
         own = {
             shifts.get(at) for at, word in enumerate(old) if word.start() <= max(end - 1, start) and word.end() > start

@@ -26,7 +26,8 @@ from ctckit.recognizer.pages.results import BASELINE_DEPTH, ReadLine, ReadPage
 from ctckit.text import direction
 
 _FONT_NAME = "CtckitInvisible"
-_EM, _ADVANCE = 1000, 500
+_EM = 1000
+_ADVANCE = 500
 _ASCENT = round(BASELINE_DEPTH * _EM)
 _MOST_CODES = 0xFFFF
 _COLOUR_SPACES = {"1": Name.DeviceGray, "L": Name.DeviceGray, "RGB": Name.DeviceRGB, "CMYK": Name.DeviceCMYK}
@@ -47,7 +48,8 @@ def searchable(source: Path) -> Iterator["SearchablePdf"]:
 
 class SearchablePdf:
     def __init__(self, document: pikepdf.Pdf) -> None:
-        self._document, self._codes = document, dict[str, int]()
+        self._document = document
+        self._codes = dict[str, int]()
         self._font = document.make_indirect(Dictionary(Type=Name.Font, Subtype=Name.Type0))
 
     def add(self, index: int, scan: Scan, read: ReadPage) -> None:
@@ -75,7 +77,8 @@ class SearchablePdf:
         """Returns the matrix from its pixels to the new page's points."""
         resolution = np.full(2, USUAL_DOTS_AN_INCH) if read.resolution is None else read.resolution
         across, down = (POINTS_AN_INCH / resolution).tolist()
-        width, height = scan.picture.width * across, scan.picture.height * down
+        width = scan.picture.width * across
+        height = scan.picture.height * down
         picture, turn = self._as_stored(scan) or (self._compressed(scan), _EXIF_TURNS[1])
         page = Dictionary(Type=Name.Page, MediaBox=[0, 0, width, height], Resources={"/XObject": {"/Scan": picture}})
         page.Contents = self._document.make_stream(f"q {width:f} 0 0 {height:f} 0 0 cm {turn} cm /Scan Do Q".encode())
@@ -142,7 +145,9 @@ class SearchablePdf:
         page.contents_add(b"q " + name.unparse() + b" Do Q\n", prepend=True)
 
     def _complete_font(self) -> None:
-        stream, name, program = self._document.make_stream, Name("/" + _FONT_NAME), _font_program()
+        stream = self._document.make_stream
+        name = Name("/" + _FONT_NAME)
+        program = _font_program()
         descriptor = Dictionary(
             Type=Name.FontDescriptor,
             FontName=name,
@@ -174,7 +179,8 @@ def _from_the_left(line: ReadLine, present: str, way: str | None) -> list[tuple[
     if present and not line.is_read:
         return []
     way = way if way and line.is_read else direction.main_direction([line.text])
-    along, known = line.frame.top[-1] - line.frame.top[0], set(present.split())
+    along = line.frame.top[-1] - line.frame.top[0]
+    known = set(present.split())
     words = [
         (direction.shown(word.text, way), word.frame) for word in line.words if word.frame and word.text not in known
     ]
@@ -200,7 +206,8 @@ def _font_program() -> bytes:
     pen.moveTo((0, _ASCENT - _EM))
     pen.lineTo((_ADVANCE, _ASCENT))
     pen.closePath()
-    glyph, names = pen.glyph(), [".notdef", "any"]
+    glyph = pen.glyph()
+    names = [".notdef", "any"]
     builder = FontBuilder(_EM, isTTF=True)
     builder.setupGlyphOrder(names)
     builder.setupCharacterMap({ord(" "): "any"})

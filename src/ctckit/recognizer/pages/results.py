@@ -67,9 +67,14 @@ class ReadPage:
     def __init__(
         self, page: Page, scan: Scan, scale: np.ndarray, lines: Sequence[ReadLine | None], direction: str | None
     ) -> None:
-        self.page, self.scale, self.direction = page, scale, direction
-        self.size, self.resolution = scan.picture.size, images.resolution(scan.picture)
-        self._taken, self.regions, rest = set[str](), list[ReadRegion](), iter(lines)
+        self.page = page
+        self.scale = scale
+        self.direction = direction
+        self.size = scan.picture.size
+        self.resolution = images.resolution(scan.picture)
+        self._taken = set[str]()
+        self.regions = list[ReadRegion]()
+        rest = iter(lines)
         for region in page.regions:
             placed = filter(None, itertools.islice(rest, len(region.lines)))
             own = [line._replace(id=self.new_id(line.source.id or "line")) for line in placed]

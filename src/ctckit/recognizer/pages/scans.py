@@ -15,7 +15,8 @@ class _Folder:
     """A folder's subfolders, and its scans and XML files by their stems."""
 
     def __init__(self) -> None:
-        self.subfolders, self.xml_stems = set[str](), set[str]()
+        self.subfolders = set[str]()
+        self.xml_stems = set[str]()
         self.scans: dict[str, list[str]] = {}
 
     def add(self, name: str) -> None:
@@ -73,7 +74,8 @@ class Scans:
         self._folder = functools.cache(_listed) if self.are_on_disk else _archived(archive or ())
         self._beside = functools.cache(self._folders_beside)
         # The stems that were found, each with its scan's folder, or with the folder of its whole package.
-        self._used, self._used_in_packages = set[tuple[str, str]](), set[tuple[str, str]]()
+        self._used = set[tuple[str, str]]()
+        self._used_in_packages = set[tuple[str, str]]()
 
     def find(self, page: Page, xml: str) -> str:
         """Returns the path of the scan of the page that was read from `xml`."""
@@ -108,7 +110,8 @@ class Scans:
 
     def _note_use(self, scan: str, xml: str) -> None:
         """Notes a scan as described. A METS package has a folder for each size of it, beside the folder of the XML."""
-        folder, home = _joined(scan, ".."), _joined(xml, "..")
+        folder = _joined(scan, "..")
+        home = _joined(xml, "..")
         self._used.add((folder, stem(scan)))
         if folder != home and _joined(folder, "..") == _joined(home, ".."):
             self._used_in_packages.add((_joined(folder, ".."), stem(scan)))

@@ -34,7 +34,8 @@ def find_lines(scan: Scan, name: str, direction: str | None, are_upside_down: Ca
 
     The outlines are in the scan's own pixels. Only the model can tell which way up their writing is.
     """
-    turn, page = 0, _lines(scan, name, 0, direction)
+    turn = 0
+    page = _lines(scan, name, 0, direction)
     across, down = _extents(page)
     if down >= across:
         turned = _lines(scan, name, 90, direction)
@@ -61,7 +62,8 @@ def _lines(scan: Scan, name: str, turn: int, direction: str | None) -> Page:
     found = _run(ImageOps.mirror(upright) if is_mirrored else upright, images.resolution(scan.picture))
 
     def in_scan(points: np.ndarray) -> np.ndarray:
-        (x, y), (width, height) = points.T, upright.size
+        x, y = points.T
+        width, height = upright.size
         x = width - x if is_mirrored else x
         for _ in range(turn // 90):
             x, y, width, height = y, width - x, height, width

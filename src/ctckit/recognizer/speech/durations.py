@@ -13,13 +13,16 @@ TAIL_SECONDS = 0.16  # for which a word sounds on after its last piece's frame, 
 
 def covering(words: Sequence[Word], frames: int, frame_seconds: float) -> list[Word]:
     """Returns the words with later ends. `frames` is the recording's length."""
-    tail, limit, lengthened = round(TAIL_SECONDS / frame_seconds), frames, []
+    tail = round(TAIL_SECONDS / frame_seconds)
+    limit = frames
+    lengthened = []
     for word in reversed(words):
         if word.end > word.start:
             word = dataclasses.replace(word, end=max(word.end, min(word.end + tail, limit)))
             limit = word.start
         lengthened.append(word)
-    reached, found = 0, []
+    reached = 0
+    found = []
     for word in reversed(lengthened):
         is_silent = word.end == word.start
         found.append(

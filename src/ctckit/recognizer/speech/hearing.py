@@ -17,7 +17,8 @@ from ctckit.recognizer.speech.queue import Listener, Queue
 from ctckit.text.results import Hypothesis, TokenTimes
 
 # A CTC model reads a long recording in windows, each of which keeps only what has this much sound on both sides.
-WINDOW_SECONDS, CONTEXT_SECONDS = 30, 4
+WINDOW_SECONDS = 30
+CONTEXT_SECONDS = 4
 Decode = Callable[[Tensor, Tensor | None], list[list[Hypothesis]]]  # from a batch's logits and lengths
 
 

@@ -37,19 +37,23 @@ class Piece(NamedTuple):
 
 class PieceReader:
     def __init__(self, model: Pretrained, decoder: TransducerDecoder, nbest: int) -> None:
-        self._model, self._decoder, self._nbest = model, decoder, nbest
+        self._model = model
+        self._decoder = decoder
+        self._nbest = nbest
         self._hop = model.input.frame_samples
 
     def cut(self, blocks: Iterable[np.ndarray]) -> Iterator[Window]:
         """Yields pieces that each end at the quietest place in the second half of `LONGEST_SECONDS`."""
         longest = self._frames(LONGEST_SECONDS)
-        held, start = np.zeros(0, np.float32), 0
+        held = np.zeros(0, np.float32)
+        start = 0
         for block in blocks:
             held = np.concatenate([held, block])
             while len(held) > (longest + self._frames(1)) * self._hop:
                 size = self._quietest(held, longest // 2, longest)
                 yield self._window(held[:size], start, False)
-                held, start = held[size:], start + size
+                held = held[size:]
+                start = start + size
         yield self._window(held, start, True)
 
     def read(self, windows: list[Window]) -> list[Piece]:
@@ -144,7 +148,8 @@ def joined(pieces: Sequence[Piece], nbest: int) -> Piece:
 
 
 def _whole(choice: _Choice) -> TimedReading:
-    readings, score = [], choice.score
+    readings = []
+    score = choice.score
     while choice.last is not None and choice.earlier is not None:
         readings.append(choice.last)
         choice = choice.earlier

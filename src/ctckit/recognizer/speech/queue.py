@@ -58,7 +58,10 @@ class Queue(Generic[Part]):
         cut: Cutter,
         work: Callable[[list[Window]], list[Part]],
     ) -> None:
-        self._clips, self._rate, self._cut, self._work = iter(clips), rate, cut, work
+        self._clips = iter(clips)
+        self._rate = rate
+        self._cut = cut
+        self._work = work
         round_seconds = _GPU_ROUND_SECONDS if device.type == "cuda" else _CPU_ROUND_SECONDS
         self._round_samples = round_seconds * rate
         self._most_open = round_seconds // _USUAL_SECONDS
@@ -77,7 +80,8 @@ class Queue(Generic[Part]):
 
     def next_recording(self, listener: Listener | None = None) -> list[Part]:
         """Returns a part for each of its windows. If it raises that recording's error, the queue can still go on."""
-        parts, errors = [], []
+        parts = []
+        errors = []
         while True:
             if not self._done:
                 self._done.extend(self._worked(self._next_round()))

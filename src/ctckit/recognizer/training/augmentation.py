@@ -16,10 +16,21 @@ from ctckit.recognizer.models.network import WIDTH_STEP
 from ctckit.runtime.sizes import round_up
 
 # Each is the most that is drawn either way; shifts are fractions of the height.
-_ZOOM, _STRETCH, _SLANT, _SHIFT, _WOBBLE, _WEIGHT = 0.1, 0.05, 0.08, 0.03, 0.01, 0.5
-_FADING, _HAZE = 0.35, 0.08
-_PITCH, _SPEED, _LOUDNESS, _TILT = 0.06, 0.15, 0.12, 0.1
-_MASKED_BANDS, _MASKED_COLUMNS, _COLUMNS_A_MASK = 0.15, 10, 100
+_ZOOM = 0.1
+_STRETCH = 0.05
+_SLANT = 0.08
+_SHIFT = 0.03
+_WOBBLE = 0.01
+_WEIGHT = 0.5
+_FADING = 0.35
+_HAZE = 0.08
+_PITCH = 0.06
+_SPEED = 0.15
+_LOUDNESS = 0.12
+_TILT = 0.1
+_MASKED_BANDS = 0.15
+_MASKED_COLUMNS = 10
+_COLUMNS_A_MASK = 100
 
 
 def distort(ink: Tensor, frames: Tensor, generator: torch.Generator, share: slice) -> tuple[Tensor, Tensor]:
@@ -37,7 +48,8 @@ def distort(ink: Tensor, frames: Tensor, generator: torch.Generator, share: slic
     moved = _sampled(ink, across, rows / torch.exp(_ZOOM * zoom) + _SHIFT * height * shift + wobble[1], new_width)
     # Bending the grey edges of strokes towards ink or paper changes their weight.
     bias = torch.exp(2 * _WEIGHT * weight).to(ink.device)
-    paper, darkest = (_HAZE * haze.clamp(min=0)).to(ink.device), (1 - _FADING * fading.clamp(min=0)).to(ink.device)
+    paper = (_HAZE * haze.clamp(min=0)).to(ink.device)
+    darkest = (1 - _FADING * fading.clamp(min=0)).to(ink.device)
     return torch.lerp(paper, darkest, moved / torch.lerp(bias, torch.ones_like(bias), moved)), frames[share]
 
 
@@ -49,7 +61,8 @@ def distort_sound(ink: Tensor, frames: Tensor, generator: torch.Generator, share
     height = ink.shape[2]
     down = (torch.tensor([0, height - 1]) * torch.exp(_PITCH * pitch) - (height - 1) / 2).expand(-1, 2, 2)
     moved = _sampled(ink, torch.tensor([[0], [(new_width - 1) / stretch]]).expand_as(down), down, new_width)
-    bands, (moments, sizes) = torch.linspace(-1, 1, height), uniform(2, 1, 1 + new_width // _COLUMNS_A_MASK)
+    bands = torch.linspace(-1, 1, height)
+    moments, sizes = uniform(2, 1, 1 + new_width // _COLUMNS_A_MASK)
     distances = (torch.arange(new_width)[:, None] - (moments + 1) / 2 * new_width).abs()
     is_heard = (distances >= (sizes + 1) / 4 * _MASKED_COLUMNS).all(2, keepdim=True)
     gains = (1 + _LOUDNESS * loudness + _TILT * tilt * bands) * (

@@ -13,7 +13,9 @@ from ctckit.recognizer.models import storage
 from ctckit.recognizer.models.model import Model
 from ctckit.runtime.files import replacing
 
-NAME, FORMAT, VERSION = "checkpoint.safetensors", "ctckit-checkpoint", 1
+NAME = "checkpoint.safetensors"
+FORMAT = "ctckit-checkpoint"
+VERSION = 1
 
 
 @dataclass

@@ -56,7 +56,8 @@ def joined(device: torch.device) -> Iterator[Cluster]:
     if int(os.environ.get("WORLD_SIZE", 1)) == 1 or "RANK" not in os.environ:
         yield Cluster(device)
         return
-    backend, gpus = "gloo", torch.cuda.device_count()
+    backend = "gloo"
+    gpus = torch.cuda.device_count()
     if device.type == "cuda":
         if device.index is None:
             device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)) % gpus)
@@ -91,7 +92,8 @@ class JointBatchNorm(torch.nn.BatchNorm2d):
         variance, mean = (moment.double() for moment in torch.var_mean(x.float(), (0, 2, 3), correction=0))
         moments = torch.stack([torch.ones_like(mean), mean, variance + mean**2])
         count, total, squares = _SumOverProcesses.apply(moments * (x.numel() // len(mean)))
-        mean, variance = total / count, squares / count - (total / count) ** 2
+        mean = total / count
+        variance = squares / count - (total / count) ** 2
         with torch.no_grad():
             self.running_mean.lerp_(mean.float(), self.momentum)
             self.running_var.lerp_((variance * count / (count - 1)).float(), self.momentum)

@@ -19,7 +19,8 @@ from ctckit.recognizer.training.cluster import Cluster
 from ctckit.text.error_rates import ErrorRates, error_rates, rates_of
 from ctckit.text.unicode import normalize_text
 
-_BYTES_AT_ONCE, _SOUND_BYTES_AT_ONCE = 2 << 20, 128 << 20
+_BYTES_AT_ONCE = 2 << 20
+_SOUND_BYTES_AT_ONCE = 128 << 20
 MOST_SCORE_BYTES = 4 << 30
 
 
@@ -81,14 +82,16 @@ def evaluate(
 
     Of `nbest` readings, the one with the fewest word errors counts.
     """
-    tally, compared = Tally(listed), _loose if loosely else normalize_text
+    tally = Tally(listed)
+    compared = _loose if loosely else normalize_text
     by_width = lines.only(np.argsort(lines.index["width"], kind="stable"))
     fills_a_gpu = isinstance(lines.kind, Waveform) and recognizer.device.type != "cpu"
     at_once = _SOUND_BYTES_AT_ONCE if fills_a_gpu else _BYTES_AT_ONCE
     for batch in batches_by_size(by_width, lambda line: line.columns.nbytes, at_once):
         readings = recognizer._read_several([line.columns for line in batch], decoder, nbest)
         for line, found in zip(batch, readings, strict=True):
-            text, texts = compared(line.text), [compared(each.text) for each in found]
+            text = compared(line.text)
+            texts = [compared(each.text) for each in found]
             tally.add(line.name, text, min(texts, key=lambda each: Levenshtein.distance(text.split(), each.split())))
         listener(tally.lines / len(lines))
     return functools.reduce(Tally.__add__, cluster.gather(tally))
@@ -98,10 +101,13 @@ def scores_and_texts(
     recognizer: Recognizer, lines: Lines, listener: Callable[[float], None]
 ) -> tuple[list[np.ndarray], list[str]]:
     """Returns all lines' logits, on the host, and their transcripts."""
-    scores, texts, size = list[np.ndarray](), list[str](), 0
+    scores = list[np.ndarray]()
+    texts = list[str]()
+    size = 0
     for batch in batches_by_size(lines, lambda line: line.columns.nbytes, _BYTES_AT_ONCE):
         for indices, logits, frames in recognizer._batches([line.columns for line in batch]):
-            values, lengths = logits.float().cpu().numpy(), [None] if frames is None else frames.tolist()
+            values = logits.float().cpu().numpy()
+            lengths = [None] if frames is None else frames.tolist()
             scores += [values[:length, column] for column, length in enumerate(lengths)]
             texts += [batch[index].text for index in indices]
             size = size + values.nbytes

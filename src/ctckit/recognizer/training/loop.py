@@ -31,9 +31,12 @@ from ctckit.text.direction import main_direction, shown
 from ctckit.text.error_rates import ErrorRates, error_rates
 from ctckit.text.vocabulary import Vocabulary
 
-DEFAULT_EPOCHS, IMAGE_EPOCHS = 12, 8
+DEFAULT_EPOCHS = 12
+IMAGE_EPOCHS = 8
 # Images that still have so many errors after a quarter of the usual run, as handwriting does, get a longer one.
-HARD_CER, HARD_EPOCHS, HARD_GPU_EPOCHS = 0.12, 28, 84
+HARD_CER = 0.12
+HARD_EPOCHS = 28
+HARD_GPU_EPOCHS = 84
 FEWEST_DEFAULT_STEPS = 1500  # a small data set gets more epochs: CTC needs some hundred steps to take hold
 MOST_FRAMES = 5010  # of one line: the widest image that is read, or 160 s of sound
 SECONDS_BETWEEN_CHECKPOINTS = 1, 300  # at least, when epochs are short; and at most, when they are long
@@ -84,9 +87,11 @@ def _is_framed(kind: Input) -> bool:
 
 def trainable(lines: Lines, skip: Skip) -> Lines:
     """Returns the lines that are long enough for their text, and not too long to train on."""
-    kept, size = np.zeros(len(lines), bool), "narrow" if isinstance(lines.kind, LineImages) else "short"
+    kept = np.zeros(len(lines), bool)
+    size = "narrow" if isinstance(lines.kind, LineImages) else "short"
     for position, (name, text) in enumerate(lines.labels()):
-        frames, needed = lines.index["width"][position] // FRAME_COLUMNS, frames_needed(list(text))
+        frames = lines.index["width"][position] // FRAME_COLUMNS
+        needed = frames_needed(list(text))
         if frames < needed:
             skip(
                 name, f"the {lines.kind.noun} is too {size} for its text, which needs {needed} frames and has {frames}"
@@ -129,7 +134,8 @@ def new_model(
     architecture = dataclasses.replace(FOR_IMAGES if _is_framed(lines.kind) else Architecture(), **sizes or {})
     network = Network(base.network.architecture if base else architecture, len(vocabulary))
     if base is not None:
-        weights, fresh = base.network.state_dict(), network.state_dict()
+        weights = base.network.state_dict()
+        fresh = network.state_dict()
         for name in ("classifier.weight", "classifier.bias"):
             # The new classes start as the mean of the old, so they never win and the model reads as it did.
             weights[name] = torch.cat([weights[name], weights[name].mean(0).expand_as(fresh[name])[len(known) :]])
@@ -151,7 +157,9 @@ class Trainer:
     ) -> None:
         if min(len(lines), settings.batch_size) < cluster.size:
             raise ValueError(f"there are {cluster.size} processes, but only {len(lines)} lines")
-        self.lines, self.validation, self.cluster = lines, validation, cluster
+        self.lines = lines
+        self.validation = validation
+        self.cluster = cluster
         self._clock: float | None = None
         self._saved = 0.0
         self.data = _digest(lines, validation)
@@ -189,11 +197,13 @@ class Trainer:
         self._checkpoint()
 
     def _epoch(self, report: Callable[[Progress], None]) -> None:
-        position, (epoch, done) = self.position, divmod(self.position.steps, self.steps_an_epoch)
+        position = self.position
+        epoch, done = divmod(self.position.steps, self.steps_an_epoch)
         order, sequence = self._shuffled(epoch)
         self.model.network.train()
         for number in range(done, self.steps_an_epoch):
-            first, size = sequence[number] * self.settings.batch_size, self.settings.batch_size
+            first = sequence[number] * self.settings.batch_size
+            size = self.settings.batch_size
             rate = self.settings.learning_rate * min(0.1 + self.fraction / _WARM_UP, 1, (1 - self.fraction) / 0.7)
             batch = order[first : None if sequence[number] == self.steps_an_epoch - 1 else first + size]
             is_reported = number % _REPORT_EVERY == 0
@@ -232,7 +242,9 @@ class Trainer:
         return np.argsort(widths, kind="stable"), rng.permutation(self.steps_an_epoch)
 
     def _train_on(self, batch: np.ndarray, rate: float, is_reported: bool) -> None:
-        position, cluster, vocabulary = self.position, self.cluster, self.model.vocabulary
+        position = self.position
+        cluster = self.cluster
+        vocabulary = self.model.vocabulary
         share = slice(cluster.rank, None, cluster.size)
         lines = [self.lines[index] for index in batch[share]]
         seed = int(np.random.SeedSequence([self.settings.seed, 1, position.steps]).generate_state(1)[0])
@@ -244,7 +256,8 @@ class Trainer:
             ink, torch.from_numpy(widths // FRAME_COLUMNS), torch.Generator().manual_seed(seed), share
         )
         texts = [shown(line.text, self.model.input.direction) for line in lines]
-        targets, weight = list(map(vocabulary.encode, texts)), len(lines) * cluster.size / len(batch)
+        targets = list(map(vocabulary.encode, texts))
+        weight = len(lines) * cluster.size / len(batch)
         loss, logits = self.step(ink, frames, targets, rate, weight)
         if is_reported:
             read = map(vocabulary.decode, greedy_decode(logits, frames, blank=vocabulary.blank).tolist())
@@ -253,7 +266,8 @@ class Trainer:
             recent = latest if position.loss is None else 0.8 * np.array([position.loss, position.cer]) + 0.2 * latest
             position.loss, position.cer = recent.tolist()
         # The clock starts after the first step, which may have compiled kernels.
-        before, self._clock = self._clock, time.monotonic()
+        before = self._clock
+        self._clock = time.monotonic()
         position.steps, position.seconds = position.steps + 1, position.seconds + self._clock - (before or self._clock)
         if self.settings.minutes:
             position.seconds = cluster.agree(position.seconds)
@@ -263,7 +277,9 @@ class Trainer:
             raise ValueError(f"training diverged in epoch {epoch + 1}; try a lower learning rate")
 
     def _validate_and_save(self) -> ErrorRates | None:
-        position, cluster, rates = self.position, self.cluster, None
+        position = self.position
+        cluster = self.cluster
+        rates = None
         best = math.inf if position.best_cer is None else position.best_cer
         if self.validation:
             share = self.validation.only(slice(cluster.rank, None, cluster.size))

@@ -63,7 +63,8 @@ class TrainingStep:
         batch = [ink, frames, torch.from_numpy(labels)]
         shape = *ink.shape, labels.shape[1]
         if shape in self._seen and shape not in self._graphs and len(self._graphs) < _MOST_GRAPHS:
-            graph, inputs = torch.cuda.CUDAGraph(), [tensor.to(ink.device, copy=True) for tensor in batch]
+            graph = torch.cuda.CUDAGraph()
+            inputs = [tensor.to(ink.device, copy=True) for tensor in batch]
             self._stream = self._stream or torch.cuda.Stream(ink.device)
             # A graph is captured on the current device, and by default on a stream of whichever one came first.
             with torch.cuda.device(ink.device), torch.cuda.graph(graph, self._memory, self._stream):

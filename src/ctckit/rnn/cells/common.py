@@ -53,7 +53,8 @@ class Retreat(NamedTuple):
 @inline
 def activate(kind: int, x: Vector) -> Vector:
     if kind == CLAMPED_SIGMOID:
-        x, kind = minimum(13, maximum(-40, x)), SIGMOID
+        x = minimum(13, maximum(-40, x))
+        kind = SIGMOID
     if kind == SIGMOID:
         return 1 / (clamped_expm1(0 - x) + 2)
     if kind == TANH:

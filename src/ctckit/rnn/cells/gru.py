@@ -16,7 +16,9 @@ def step_forward(cells: Cells, first: int, last: int, rows: Advance) -> None:
         for at in (3 * unit, 3 * unit + LANES):
             store(z + at, activate(SIGMOID, load(z + at) + load(hidden_z + at)))
     for unit in range(first, last, LANES):
-        reset, update, old = load(z + 3 * unit), load(z + (3 * unit + LANES)), load(c + unit)
+        reset = load(z + 3 * unit)
+        update = load(z + (3 * unit + LANES))
+        old = load(c + unit)
         recurrent = load(hidden_z + (3 * unit + 2 * LANES))
         candidate = activate(TANH, fma(reset, recurrent, load(z + (3 * unit + 2 * LANES))))
         new = where(lane_numbers(old) < cells.units - unit, fma(update, old - candidate, candidate), 0)
@@ -31,11 +33,15 @@ def step_forward(cells: Cells, first: int, last: int, rows: Advance) -> None:
 
 @noinline
 def step_backward(cells: Cells, first: int, last: int, rows: Retreat) -> None:
-    (saved, dh, dc, dz, sums), block = rows, cells.padded
+    saved, dh, dc, dz, sums = rows
+    block = cells.padded
     for unit in range(first, last, LANES):
-        reset, update = load(saved + unit), load(saved + (block + unit))
-        candidate, recurrent = load(saved + (2 * block + unit)), load(saved + (3 * block + unit))
-        old, d_new = load(saved + (4 * block + unit)), load(dh + unit) + load(dc + unit)
+        reset = load(saved + unit)
+        update = load(saved + (block + unit))
+        candidate = load(saved + (2 * block + unit))
+        recurrent = load(saved + (3 * block + unit))
+        old = load(saved + (4 * block + unit))
+        d_new = load(dh + unit) + load(dc + unit)
         fetch_next_saved(cells, saved + unit)
         dz_candidate = d_new * (1 - update) * slope(TANH, candidate)
         dz_reset = dz_candidate * recurrent * slope(SIGMOID, reset)

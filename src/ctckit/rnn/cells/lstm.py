@@ -16,14 +16,18 @@ def _peephole(cells: Cells, gate: int, unit: int) -> Vector:
 @inline
 def _step_forward(cells: Cells, first: int, last: int, rows: Advance) -> None:
     z, _, h, c, output, saved = rows
-    block, peeping = cells.padded, not is_null(cells.peepholes)
+    block = cells.padded
+    peeping = not is_null(cells.peepholes)
     # Two short loops overlap better than one whose iterations are longer than the reorder buffer.
     for unit in range(first, last, LANES):
-        old, z_input, z_forget = load(c + unit), load(z + 4 * unit), load(z + (4 * unit + LANES))
+        old = load(c + unit)
+        z_input = load(z + 4 * unit)
+        z_forget = load(z + (4 * unit + LANES))
         if peeping:
             z_input = fma(_peephole(cells, 0, unit), old, z_input)
             z_forget = fma(_peephole(cells, 1, unit), old, z_forget)
-        input_gate, forget_gate = activate(cells.gate, z_input), activate(cells.gate, z_forget)
+        input_gate = activate(cells.gate, z_input)
+        forget_gate = activate(cells.gate, z_forget)
         candidate = activate(cells.candidate, load(z + (4 * unit + 2 * LANES)))
         real = lane_numbers(old) < cells.units - unit  # padding must not grow under any activation
         store(c + unit, where(real, fma(forget_gate, old, input_gate * candidate), 0))
@@ -34,7 +38,8 @@ def _step_forward(cells: Cells, first: int, last: int, rows: Advance) -> None:
             store(saved + (2 * block + unit), candidate)
             store(saved + (4 * block + unit), old)
     for unit in range(first, last, LANES):
-        new, z_output = load(c + unit), load(z + (4 * unit + 3 * LANES))
+        new = load(c + unit)
+        z_output = load(z + (4 * unit + 3 * LANES))
         if peeping:
             z_output = fma(_peephole(cells, 2, unit), new, z_output)
         output_gate = activate(cells.output_gate, z_output)
@@ -58,10 +63,13 @@ def step_forward(cells: Cells, first: int, last: int, rows: Advance) -> None:
 @noinline
 def step_backward(cells: Cells, first: int, last: int, rows: Retreat) -> None:
     saved, dh, dc, dz, sums = rows
-    block, peeping = cells.padded, not is_null(cells.peepholes)
+    block = cells.padded
+    peeping = not is_null(cells.peepholes)
     for unit in range(first, last, LANES):
-        input_gate, forget_gate = load(saved + unit), load(saved + (block + unit))
-        candidate, output_gate = load(saved + (2 * block + unit)), load(saved + (3 * block + unit))
+        input_gate = load(saved + unit)
+        forget_gate = load(saved + (block + unit))
+        candidate = load(saved + (2 * block + unit))
+        output_gate = load(saved + (3 * block + unit))
         old = load(saved + (4 * block + unit))
         fetch_next_saved(cells, saved + unit)
         new = fma(forget_gate, old, input_gate * candidate)

@@ -21,10 +21,12 @@ _LARGEST_TILE = 48  # sequences; their gates then stay in the second-level cache
 _CHUNK_ROWS = 96
 _MULTIPLIES_A_NANOSECOND = 33
 # How many sequences a tile needs to hide the reading of the weights, from a core's own cache and from further off.
-_ROWS_IF_CACHED, _ROWS_IF_NOT = 4, 24
+_ROWS_IF_CACHED = 4
+_ROWS_IF_NOT = 24
 _LEAST_NANOSECONDS_A_SLICE = 3000  # in one step; a round costs a crew about one microsecond
 # Each member of a crew reads all of h from the others' caches. Rather than have narrower slices, tiles get smaller.
-_LEAST_COLUMNS, _LEAST_CREW_ROWS = 256, 8
+_LEAST_COLUMNS = 256
+_LEAST_CREW_ROWS = 8
 _LEAST_WEIGHT_TASKS = 32
 
 
@@ -38,16 +40,15 @@ def saved_bytes(job: Job, layer: Layer) -> Int:
 
 def starting_cells(layer: Layer, saved: Array, rows: np.ndarray) -> Array:
     """`saved` is viewed as reals. Its rows are the steps in use, with the sequences end to end."""
-    size, first = _saved_size(layer), (SAVED_BLOCKS - 1) * round_up(layer.units, LANES)
+    size = _saved_size(layer)
+    first = (SAVED_BLOCKS - 1) * round_up(layer.units, LANES)
     return saved[: len(saved) // size * size].reshape(-1, size)[rows, first : first + layer.units]
 
 
 def divide(layer: Layer, sequences: Int, workers: Int, most_slices: int) -> tuple[Int, Int]:
     """Returns the number of tiles, and of the members of each one's crew."""
-    threads, recurrent = (
-        larger(workers // layer.directions, 1),
-        layer.gates * layer.hidden + layer.units * layer.projection,
-    )
+    threads = larger(workers // layer.directions, 1)
+    recurrent = layer.gates * layer.hidden + layer.units * layer.projection
     least_rows = _ROWS_IF_CACHED if recurrent * FLOAT_BYTES[layer.dtype] <= weights.CACHED_BYTES else _ROWS_IF_NOT
     crews = smaller(ceil_div(threads, max(layer.gates // _LEAST_COLUMNS, 1)), sequences // _LEAST_CREW_ROWS)
     full_tiles = larger(larger(sequences // least_rows, crews), 1)
@@ -60,7 +61,10 @@ def divide(layer: Layer, sequences: Int, workers: Int, most_slices: int) -> tupl
 
 def _begin(steps: Steps, job: Job, layer: Layer, least_slice: int, gate_blocks: int) -> dict[str, Int]:
     """Divides and sorts the sequences. Returns the fields that both passes share."""
-    sequences, inputs, units, directions = job["sequences"], layer.inputs, layer.units, layer.directions
+    sequences = job["sequences"]
+    inputs = layer.inputs
+    units = layer.units
+    directions = layer.directions
     multiplies = (job["steps"] * sequences + 8) * (directions * layer.gates * (inputs + layer.hidden))
     workers = workers_for(steps, steps.threads, multiplies // _MULTIPLIES_A_NANOSECOND)
     tiles, slices = divide(layer, sequences, workers, ceil_div(units, least_slice))
@@ -106,7 +110,8 @@ def _prepare(steps: Steps, job: dict[str, Int], layer: Layer, transposed: bool, 
 def forward(steps: Steps, job: Job, layer: Layer) -> None:
     grain = PANEL if layer.cell.gates * LANES % PANEL else LANES
     job = _begin(steps, job, layer, grain, layer.cell.gates) | {"grain": grain}
-    tiles, rows = job["tiles"], job["steps"] * job["tile_size"]
+    tiles = job["tiles"]
+    rows = job["steps"] * job["tile_size"]
     job["chunk_rows"] = chunk_rows = larger(smaller(_CHUNK_ROWS, rows), larger(job["tile_size"], 1))
     products = job["steps"] - (job["initial_hidden"] < 1)
     uses = {"input_weights": ceil_div(rows, chunk_rows), "hidden_weights": products, "projection": job["steps"]}
@@ -132,9 +137,12 @@ def backward(steps: Steps, job: Job, layer: Layer, wanted: Wanted) -> None:
 
 
 def _gradients(steps: Steps, job: dict[str, Int], layer: Layer, of_x: bool, of_parameters: bool) -> None:
-    rows, directions, workers = job["steps"] * job["sequences"], layer.directions, job["workers"]
+    rows = job["steps"] * job["sequences"]
+    directions = layer.directions
+    workers = job["workers"]
     inputs, hidden, units = (round_up(size, PANEL) for size in (layer.inputs, layer.hidden, layer.units))
-    row_blocks, in_pairs = ceil_div(rows, BLOCK_ROWS), layer.settings.has_half_matrices
+    row_blocks = ceil_div(rows, BLOCK_ROWS)
+    in_pairs = layer.settings.has_half_matrices
     packed_rows = of_parameters * (round_up(rows, paired.DEPTH_GRAIN) // 2 if in_pairs else rows)
     spare = _prepare(steps, job, layer, False, input_weights=row_blocks * of_x)
     job["dx_panels"] = larger(ceil_div(inputs // PANEL, ceil_div(4 * workers, larger(row_blocks, 1))), 1)

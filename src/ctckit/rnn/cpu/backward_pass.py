@@ -68,7 +68,8 @@ def _kept_dz(job: Backward, tile: Tile, used: int) -> Pointer:
 
 @inline
 def _begin_sequence(job: Backward, tile: Tile, slot: int, dc: Pointer) -> None:
-    batch, sequence = job.batch, sequence_in(tile, slot)
+    batch = job.batch
+    sequence = sequence_in(tile, slot)
     state = tile.direction * batch.sequences + sequence
     width = batch.gates * batch.units if job.takes_gates else batch.inputs
     load_state(dc, batch.padded, job.d_final_cell, state * batch.units, batch.units)
@@ -91,7 +92,9 @@ def _begin_dh(job: Backward, tile: Tile, slot: int, step: int, is_last: bool, dh
 
 @inline
 def _keep_dz(job: Backward, tile: Tile, dz: Pointer, used: int, frame: int, first: int, last: int) -> None:
-    padded, units, gates = job.batch.padded, job.batch.units, job.batch.gates
+    padded = job.batch.padded
+    units = job.batch.units
+    gates = job.batch.gates
     for gate in range((1 + job.batch.two_dz) * gates if first < last else 0):
         start = gate * padded + first
         copy(_kept_dz(job, tile, used) + start, dz + start, last - first)
@@ -101,10 +104,16 @@ def _keep_dz(job: Backward, tile: Tile, dz: Pointer, used: int, frame: int, firs
 
 @Kernel
 def run_backward(job: Backward, task: int, worker: int) -> None:
-    batch, tile = job.batch, tile_of(job.batch, job.tiling, task, worker, True)
-    crew, direction, hidden, stride = tile.crew, tile.direction, batch.hidden, job.tiling.state_stride
-    states, wants_state = job.tiling.tile_size * stride, not is_null(job.d_initial_hidden)
-    dh, dc = Rows(tile.home, stride), Rows(tile.home + states, stride)
+    batch = job.batch
+    tile = tile_of(job.batch, job.tiling, task, worker, True)
+    crew = tile.crew
+    direction = tile.direction
+    hidden = batch.hidden
+    stride = job.tiling.state_stride
+    states = job.tiling.tile_size * stride
+    wants_state = not is_null(job.d_initial_hidden)
+    dh = Rows(tile.home, stride)
+    dc = Rows(tile.home + states, stride)
     dm = Rows(tile.home + 2 * states, stride) if batch.projects else dh
     dz = Rows(tile.home + 3 * states, job.tiling.gates_stride)
 
@@ -114,16 +123,19 @@ def run_backward(job: Backward, task: int, worker: int) -> None:
 
     active = 0
     for step in range(batch.lengths[sequence_in(tile, 0)] - 1, -1 - wants_state, -1):
-        continuing, active = active, running(batch, tile, tile.size, step)
+        continuing = active
+        active = running(batch, tile, tile.size, step)
         while takes_part(crew):
             panels = share(crew, job.hidden_weights.panels)
-            first, last = panels.start * PANEL, panels.stop * PANEL
+            first = panels.start * PANEL
+            last = panels.stop * PANEL
             for slot in range(active):
                 _begin_dh(job, tile, slot, step, slot >= continuing, row(dh, slot), range(first, last))
             add_product(dh, dz, continuing, job.hidden_weights, direction, first, last, tile.scratch)
         while step >= 0 and takes_part(crew):
             panels = share(crew, (batch.units + PANEL - 1) // PANEL)
-            first, last = panels.start * PANEL, panels.stop * PANEL
+            first = panels.start * PANEL
+            last = panels.stop * PANEL
             if batch.projects:
                 for slot in range(active):
                     clear(row(dm, slot) + first, last - first)
@@ -134,7 +146,8 @@ def run_backward(job: Backward, task: int, worker: int) -> None:
             last = min(last, batch.padded)
             for slot in range(active):
                 used, frame = locate(batch, tile, slot, step)
-                saved, sums = tile.saved + used * batch.saved_size, _sums(job, tile, slot)
+                saved = tile.saved + used * batch.saved_size
+                sums = _sums(job, tile, slot)
                 own = Retreat(saved, row(dm, slot), row(dc, slot), row(dz, slot), sums)
                 step_backward(batch.cell, tile.cells, first, last, own)
                 _keep_dz(job, tile, row(dz, slot), used, frame, first, last)

@@ -76,7 +76,9 @@ def _fill(batch: Batch, z: Rows, rows: int, biases: tuple[Pointer, ...], count: 
 @inline
 def _gather(job: Forward, tile: Tile, x: Rows, step: int, end: int) -> int:
     """Copies the inputs of those steps, and returns how many there are."""
-    batch, rows, active = job.batch, 0, tile.size
+    batch = job.batch
+    rows = 0
+    active = tile.size
     for each in range(step, end):
         active = running(batch, tile, active, each)
         for slot in range(active):
@@ -89,7 +91,8 @@ def _gather(job: Forward, tile: Tile, x: Rows, step: int, end: int) -> int:
 def _end_of_chunk(job: Forward, tile: Tile, step: int, active: int) -> int:
     rows = 0
     while active > 0 and rows + active <= job.chunk_rows:
-        rows, step = rows + active, step + 1
+        rows = rows + active
+        step = step + 1
         active = running(job.batch, tile, active, step)
     return step
 
@@ -101,14 +104,22 @@ def _output(job: Forward, tile: Tile, frame: int) -> Pointer:
 
 @Kernel
 def run_forward(job: Forward, task: int, worker: int) -> None:
-    batch, tile = job.batch, tile_of(job.batch, job.tiling, task, worker, False)
-    crew, direction, hidden, stride = tile.crew, tile.direction, batch.hidden, job.tiling.state_stride
-    states, spare = job.tiling.tile_size * stride, tile.scratch + job.chunk_rows * (batch.inputs + LANES)
-    h, m, c = Rows(tile.home, stride), Rows(tile.home + states, stride), Rows(tile.home + 2 * states, stride)
+    batch = job.batch
+    tile = tile_of(job.batch, job.tiling, task, worker, False)
+    crew = tile.crew
+    direction = tile.direction
+    hidden = batch.hidden
+    stride = job.tiling.state_stride
+    states = job.tiling.tile_size * stride
+    spare = tile.scratch + job.chunk_rows * (batch.inputs + LANES)
+    h = Rows(tile.home, stride)
+    m = Rows(tile.home + states, stride)
+    c = Rows(tile.home + 2 * states, stride)
     z = chunk = Rows(tile.home + 3 * states, job.tiling.gates_stride)
     initial_c = job.initial_cell if batch.two_states else job.initial_hidden
     biases = job.input_bias, job.hidden_bias, job.second_input_bias, job.second_hidden_bias
-    input_bias, hidden_bias = biases[2 * direction], biases[2 * direction + 1]
+    input_bias = biases[2 * direction]
+    hidden_bias = biases[2 * direction + 1]
 
     while takes_part(crew):
         for slot in share(crew, tile.size):
@@ -123,12 +134,16 @@ def run_forward(job: Forward, task: int, worker: int) -> None:
     while active > 0:
         begins_chunk = step == end
         if begins_chunk:
-            z, start, end = chunk, step, _end_of_chunk(job, tile, step, active)
+            z = chunk
+            start = step
+            end = _end_of_chunk(job, tile, step, active)
         hidden_z = Rows(row(chunk, job.chunk_rows), z.stride) if batch.two_dz else z
         while takes_part(crew):
             grains = share(crew, (batch.padded + job.grain - 1) // job.grain)
-            first, last = grains.start * job.grain, min(grains.stop * job.grain, batch.padded)
-            left, right = batch.gates * first, batch.gates * last
+            first = grains.start * job.grain
+            last = min(grains.stop * job.grain, batch.padded)
+            left = batch.gates * first
+            right = batch.gates * last
             if begins_chunk:
                 x = Rows(tile.scratch, batch.inputs + LANES)
                 rows = _gather(job, tile, x, step, end)
@@ -140,7 +155,8 @@ def run_forward(job: Forward, task: int, worker: int) -> None:
             add_product(hidden_z, h, count, job.hidden_weights, direction, left, right, spare)
             for slot in range(active):
                 used, frame = locate(batch, tile, slot, step)
-                saved, output = tile.saved + used * batch.saved_size, _output(job, tile, frame)
+                saved = tile.saved + used * batch.saved_size
+                output = _output(job, tile, frame)
                 following = frame + frames_onward(batch, tile)
                 fetch_ahead(_output(job, tile, following) + first, last - first)
                 fetch_ahead(job.x + (frame + (end - start) * frames_onward(batch, tile)) * batch.inputs, batch.inputs)
@@ -155,7 +171,8 @@ def run_forward(job: Forward, task: int, worker: int) -> None:
                     clear(row(m, slot) + first, 0 if batch.projects else max(last - first, 0))
         while batch.projects and takes_part(crew):
             panels = share(crew, job.projection.panels)
-            first, last = panels.start * PANEL, panels.stop * PANEL
+            first = panels.start * PANEL
+            last = panels.stop * PANEL
             for slot in range(active):
                 clear(row(h, slot) + first, last - first)
             add_product(h, m, active, job.projection, direction, first, last, spare)
@@ -166,13 +183,15 @@ def run_forward(job: Forward, task: int, worker: int) -> None:
                     clear(row(h, slot) + first, last - first)
         if not batch.projects:
             h, m = m, h
-        z, step = Rows(row(z, active), z.stride), step + 1
+        z = Rows(row(z, active), z.stride)
+        step = step + 1
         active = running(batch, tile, active, step)
 
     while takes_part(crew):
         for slot in share(crew, tile.size):
             sequence = sequence_in(tile, slot)
-            state, length = direction * batch.sequences + sequence, batch.lengths[sequence]
+            state = direction * batch.sequences + sequence
+            length = batch.lengths[sequence]
             copy(job.final_cell + state * batch.units, row(c, slot), batch.units * batch.two_states)
             if length > 0:
                 last_output = _output(job, tile, locate(batch, tile, slot, length - 1)[1])

@@ -17,7 +17,8 @@ from ctckit.runtime.cpu.kernel import Kernel, Reals, inline, noinline
 from ctckit.runtime.cpu.memory import clear, copy, is_null
 from ctckit.runtime.target import LANES
 
-BLOCK_ROWS, BLOCK_DEPTH = 96, 256
+BLOCK_ROWS = 96
+BLOCK_DEPTH = 256
 LEAST_SPLIT_ROWS = 1024
 ADDED_AT_ONCE = 8192
 
@@ -72,9 +73,11 @@ def _packed(job: Gradients, packed: Pointer, direction: int, width: int) -> Poin
 
 @noinline
 def _pack_row(job: Gradients, packed: Pointer, used: int, row: Pointer, count: int, width: int, spare: Pointer) -> None:
-    size, is_last = _panel_size(job), used + 1 == job.batch.row_starts[job.batch.sequences]
+    size = _panel_size(job)
+    is_last = used + 1 == job.batch.row_starts[job.batch.sequences]
     for panel in range(panels_for(width)):
-        start, first = packed + panel * size, panel * PANEL
+        start = packed + panel * size
+        first = panel * PANEL
         if is_paired(job.input_weights):
             paired.pack_row(start + used // 2 * PANEL, used % 2 == 1, row + first, count - first, spare)
             padding = (used // 2 + 1) * PANEL
@@ -86,8 +89,11 @@ def _pack_row(job: Gradients, packed: Pointer, used: int, row: Pointer, count: i
 @Kernel
 def pack_inputs(job: Gradients, task: int, worker: int) -> None:
     """Packs what a block of rows was fed."""
-    batch, hidden, sequence = job.batch, job.batch.hidden, 0
-    rows, spare = batch.row_starts[batch.sequences], batch.scratch + worker * batch.scratch_stride
+    batch = job.batch
+    hidden = job.batch.hidden
+    sequence = 0
+    rows = batch.row_starts[batch.sequences]
+    spare = batch.scratch + worker * batch.scratch_stride
     for used in range(task * BLOCK_ROWS, min((task + 1) * BLOCK_ROWS, rows)):
         sequence = _sequence_of(batch.row_starts, used, sequence)
         time = used - batch.row_starts[sequence]
@@ -95,7 +101,8 @@ def pack_inputs(job: Gradients, task: int, worker: int) -> None:
         fetch_ahead(source + 2 * batch.sequences * batch.inputs, batch.inputs)
         _pack_row(job, job.packed_x, used, source, batch.inputs, batch.inputs, spare)
         for direction in range(batch.directions):
-            before, count = time + 1 if direction or batch.reverse else time - 1, hidden
+            before = time + 1 if direction or batch.reverse else time - 1
+            count = hidden
             source = job.output + ((before * batch.sequences + sequence) * batch.directions + direction) * hidden
             if not 0 <= before < batch.lengths[sequence]:
                 source = job.initial_hidden + (direction * batch.sequences + sequence) * hidden
@@ -118,19 +125,29 @@ def _split_rows(job: Gradients) -> int:
 @inline
 def _weight_gradients(job: Gradients, task: int, scratch: Pointer) -> None:
     """Computes a block of one direction's columns: dz^T @ [x, previous h], or that with two dz, or dh^T @ m."""
-    batch, (split, block) = job.batch, divmod(task, job.batch.directions * job.blocks)
-    rows, directions, units, hidden = batch.row_starts[batch.sequences], batch.directions, batch.units, batch.hidden
+    batch = job.batch
+    split, block = divmod(task, job.batch.directions * job.blocks)
+    rows = batch.row_starts[batch.sequences]
+    directions = batch.directions
+    units = batch.units
+    hidden = batch.hidden
     span = range(split * _split_rows(job), min((split + 1) * _split_rows(job), rows))
     if split > 0 and len(span) == 0:  # the tasks are counted as if no step were padding
         return
-    direction, first = block % directions, block // directions * BLOCK_ROWS
-    dz, columns, padded = job.deltas.dz + direction * job.deltas.dz_width, batch.gates * batch.padded, batch.padded
-    result, gates = job.parts + (split - 1) * job.matrix_size if split else job.d_input_weights, batch.gates * units
+    direction = block % directions
+    first = block // directions * BLOCK_ROWS
+    dz = job.deltas.dz + direction * job.deltas.dz_width
+    columns = batch.gates * batch.padded
+    padded = batch.padded
+    result = job.parts + (split - 1) * job.matrix_size if split else job.d_input_weights
+    gates = batch.gates * units
     is_second = first >= columns  # of the two parts of a row of dz
     if is_second:
-        dz, first = dz + columns, first - (columns + BLOCK_ROWS - 1) // BLOCK_ROWS * BLOCK_ROWS
+        dz = dz + columns
+        first = first - (columns + BLOCK_ROWS - 1) // BLOCK_ROWS * BLOCK_ROWS
     if not (is_second and batch.projects):
-        previous, has_x = _packed(job, job.packed_previous, direction, hidden), is_second or not batch.two_dz
+        previous = _packed(job, job.packed_previous, direction, hidden)
+        has_x = is_second or not batch.two_dz
         factors = (
             Factor(job.packed_x, batch.inputs * has_x, result + direction * gates * batch.inputs),
             Factor(
@@ -142,25 +159,30 @@ def _weight_gradients(job: Gradients, task: int, scratch: Pointer) -> None:
         unprojected = _packed(job, job.packed_unprojected, direction, units)
         factors = Factor(unprojected, units, result), Factor(unprojected, 0, result)
         columns = padded = units = hidden
-    count, left = min(BLOCK_ROWS, columns - first), scratch
+    count = min(BLOCK_ROWS, columns - first)
+    left = scratch
     second_column = panels_for(factors[0].width) * PANEL
     sums = Rows(scratch + BLOCK_DEPTH * BLOCK_ROWS, second_column + panels_for(factors[1].width) * PANEL + LANES)
     clear(sums.start, count * sums.stride)
     for start in range(span.start, span.stop, BLOCK_DEPTH):
         depth = min(BLOCK_DEPTH, span.stop - start)
         if is_paired(job.input_weights):
-            spare, size = row(sums, BLOCK_ROWS), _panel_size(job)
+            spare = row(sums, BLOCK_ROWS)
+            size = _panel_size(job)
             paired.round_columns(spare, dz + (start * job.deltas.dz_stride + first), job.deltas.dz_stride, count, depth)
             for index, factor in enumerate(factors):
-                to, right = sums.start + index * second_column, factor.packed + start // 2 * PANEL
-                panels, uses_amx = panels_for(factor.width), job.input_weights.uses_amx
+                to = sums.start + index * second_column
+                right = factor.packed + start // 2 * PANEL
+                panels = panels_for(factor.width)
+                uses_amx = job.input_weights.uses_amx
                 paired.add_product(to, sums.stride, spare, count, depth, right, size, panels, uses_amx)
             continue
         for k in range(depth):
             fetch_ahead(dz + ((start + k + 8) * job.deltas.dz_stride + first), count)
             copy(left + k * BLOCK_ROWS, dz + ((start + k) * job.deltas.dz_stride + first), count)
         for index, factor in enumerate(factors):
-            to, right = sums.start + index * second_column, factor.packed + start * PANEL
+            to = sums.start + index * second_column
+            right = factor.packed + start * PANEL
             multiply(to, sums.stride, left, 1, BLOCK_ROWS, right, rows * PANEL, count, panels_for(factor.width), depth)
     for each in range(count):
         gate, unit = divmod(first + each, padded)
@@ -174,11 +196,15 @@ def _input_gradient(job: Gradients, task: int, scratch: Pointer) -> None:
     """Computes dz @ W_ih, for a block of rows and some panels."""
     batch, panels = job.batch, job.input_weights.panels
     block, group = divmod(task, (panels + job.dx_panels - 1) // job.dx_panels)
-    top, first, last = block * BLOCK_ROWS, group * job.dx_panels, min((group + 1) * job.dx_panels, panels)
-    count, width = min(BLOCK_ROWS, batch.row_starts[batch.sequences] - top), (last - first) * PANEL
+    top = block * BLOCK_ROWS
+    first = group * job.dx_panels
+    last = min((group + 1) * job.dx_panels, panels)
+    count = min(BLOCK_ROWS, batch.row_starts[batch.sequences] - top)
+    width = (last - first) * PANEL
     if count <= 0:
         return
-    sums, spare = Rows(scratch + -first * PANEL, width + LANES), scratch + count * (width + LANES)
+    sums = Rows(scratch + -first * PANEL, width + LANES)
+    spare = scratch + count * (width + LANES)
     clear(scratch, count * sums.stride)
     for direction in range(batch.directions):
         column = direction * job.deltas.dz_width + batch.two_dz * batch.gates * batch.padded
@@ -203,9 +229,12 @@ def run_products(job: Gradients, task: int, worker: int) -> None:
 @Kernel
 def add_up(job: Gradients, task: int, worker: int) -> None:
     """The first tasks each add one of the summed rows over the sequences, and the others a stretch of the parts."""
-    batch, units, vectors = job.batch, job.batch.units, job.batch.directions * job.batch.summed_rows
+    batch = job.batch
+    units = job.batch.units
+    vectors = job.batch.directions * job.batch.summed_rows
     if task < vectors:
-        (direction, index), copied = divmod(task, batch.summed_rows), 0 if batch.two_dz else batch.gates
+        direction, index = divmod(task, batch.summed_rows)
+        copied = 0 if batch.two_dz else batch.gates
         totals = job.d_vectors + (direction * (copied + batch.summed_rows) + copied + index) * units
         clear(totals, units)
         for sequence in range(batch.sequences):

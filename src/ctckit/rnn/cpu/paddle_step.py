@@ -14,7 +14,8 @@ from ctckit.runtime.sizes import Job, ceil_div
 from ctckit.runtime.steps import Steps
 from ctckit.runtime.target import LANES
 
-_ROWS_A_TASK, _STRIP = 8, 4 * LANES
+_ROWS_A_TASK = 8
+_STRIP = 4 * LANES
 _NANOSECONDS_A_CELL = 3
 
 
@@ -58,7 +59,9 @@ def _read(buffer: Pointer, offset: int, count: int) -> Vector:
 
 @inline
 def _read_gates(job: Step, row: int, unit: int) -> tuple[Vector, Vector, Vector, Vector]:
-    gates, block, count = job.gate_value + (row * job.gate_value_stride + unit), job.units, job.units - unit
+    gates = job.gate_value + (row * job.gate_value_stride + unit)
+    block = job.units
+    count = job.units - unit
     return (
         _read(gates, 0, count),
         _read(gates, block, count),
@@ -99,7 +102,9 @@ def single_step_backward(job: Step, task: int, worker: int) -> None:
             dc = _read(job.state_grad, row * job.state_grad_stride + unit, count)
             dzo = dh * s * slope(job.gate, o)
             dc = fma(dzo, _read(job.check_og, unit, count), fma(dh * o, slope(job.state, s), dc))
-            dza, dzi, dzf = dc * i * slope(job.candidate, a), dc * a * slope(job.gate, i), dc * old * slope(job.gate, f)
+            dza = dc * i * slope(job.candidate, a)
+            dzi = dc * a * slope(job.gate, i)
+            dzf = dc * old * slope(job.gate, f)
             for block, value in enumerate((dza, dzi, dzf, dzo)):
                 store_first(job.gate_grad + (row * job.gate_grad_stride + block * job.units + unit), count, value)
             store_first(job.state_grad + (row * job.state_grad_stride + unit), count, dc)
@@ -117,7 +122,8 @@ def single_step_peepholes(job: Step, task: int, worker: int) -> None:
     if is_null(total) or is_null(states):
         return
     for unit in range(strip * _STRIP, min((strip + 1) * _STRIP, job.units), LANES):
-        count, added = job.units - unit, splat(total, 0)
+        count = job.units - unit
+        added = splat(total, 0)
         for row in range(job.rows):
             dz = _read(job.gate_grad, row * job.gate_grad_stride + (gate + 1) * job.units + unit, count)
             added = fma(dz, _read(states, row * stride + unit, count), added)

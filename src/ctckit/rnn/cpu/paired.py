@@ -67,7 +67,8 @@ def pack_two_rows(packed: Pointer, even: Pointer, even_count: int, odd: Pointer,
 @noinline
 def pack_row(packed: Pointer, is_odd: bool, row: Pointer, count: int, spare: Pointer) -> None:
     """Puts a row of floats into its half of a panel's pair. The even row must come first."""
-    words, floats = words_of(packed), as_float32(row)
+    words = words_of(packed)
+    floats = as_float32(row)
     for first in range(0, PANEL, LANES):
         bits = rounded_bits(load_first(floats + first, count - first, 0), words_of(spare))
         store(words + first, load(words + first) + bits if is_odd else bits >> 16)
@@ -76,7 +77,8 @@ def pack_row(packed: Pointer, is_odd: bool, row: Pointer, count: int, spare: Poi
 @noinline
 def round_rows(spare: Pointer, left: Pointer, stride: int, rows: int, depth: int) -> None:
     """Writes the left operand of `add_product`, from rows of floats."""
-    pairs, floats = pairs_in(depth), as_float32(left)
+    pairs = pairs_in(depth)
+    floats = as_float32(left)
     for row in range(rows):
         line = as_bfloat16(words_of(spare) + (_BLOCK_WORDS + row * (pairs + LANES)))
         for k in range(0, 2 * pairs, LANES):
@@ -86,12 +88,16 @@ def round_rows(spare: Pointer, left: Pointer, stride: int, rows: int, depth: int
 @noinline
 def round_columns(spare: Pointer, left: Pointer, stride: int, columns: int, depth: int) -> None:
     """Writes the left operand of `add_product`, from columns of floats."""
-    pairs, floats, square = pairs_in(depth), as_float32(left), words_of(spare)
+    pairs = pairs_in(depth)
+    floats = as_float32(left)
+    square = words_of(spare)
     for first_pair in range(0, pairs, LANES):
         for column in range(0, columns, LANES):
             for pair in range(LANES):
-                k, count = 2 * (first_pair + pair), columns - column
-                row, unused = floats + (k * stride + column), square + LANES * LANES
+                k = 2 * (first_pair + pair)
+                count = columns - column
+                row = floats + (k * stride + column)
+                unused = square + LANES * LANES
                 even = rounded_bits(load_first(row, count if k < depth else 0, 0), unused)
                 odd = rounded_bits(load_first(row + stride, count if k + 1 < depth else 0, 0), unused)
                 store(square + pair * LANES, odd + (even >> 16))
@@ -112,8 +118,11 @@ def add_product(
     uses_amx: int,
 ) -> None:
     """Adds the product of the left operand in `spare` and those panels to the result."""
-    pairs, sums, block = pairs_in(depth), as_float32(result), as_float32(spare)
-    left, right = words_of(spare) + _BLOCK_WORDS, words_of(packed)
+    pairs = pairs_in(depth)
+    sums = as_float32(result)
+    block = as_float32(spare)
+    left = words_of(spare) + _BLOCK_WORDS
+    right = words_of(packed)
     if not uses_amx:
         multiply(sums, stride, left, pairs + LANES, 1, right, panel_size, rows, panels, pairs)
         return
@@ -122,7 +131,8 @@ def add_product(
         of_columns = right + (column // PANEL * panel_size + column % PANEL)
         for row in range(0, rows, amx.BLOCK):
             # The rows after the last may be another thread's, so a block that is not whole is worked on in a copy.
-            corner, copied = sums + (row * stride + column), (rows - row) * (rows - row < amx.BLOCK)
+            corner = sums + (row * stride + column)
+            copied = (rows - row) * (rows - row < amx.BLOCK)
             for each in range(copied):
                 copy(block + each * amx.BLOCK, corner + each * stride, amx.BLOCK)
             target, target_stride = (block, amx.BLOCK) if copied else (corner, stride)

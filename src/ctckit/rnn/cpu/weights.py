@@ -46,10 +46,12 @@ class Operand(NamedTuple):
 
 def prepare(steps: Steps, job: Job, layer: Layer, kind: str, transposed: bool, uses: Int) -> dict[str, Int]:
     """Returns the fields of the job's `Operand` named `kind`."""
-    (height, width), blocks = layer.parameters()[kind], 1 if kind == "projection" else layer.cell.gates
+    height, width = layer.parameters()[kind]
+    blocks = 1 if kind == "projection" else layer.cell.gates
     padded = blocks * round_up(height // blocks, LANES)
     depth, columns = (width, padded) if transposed else (padded, width)
-    panels, panel_size = ceil_div(columns, PANEL), round_up(depth, LANES) * PANEL
+    panels = ceil_div(columns, PANEL)
+    panel_size = round_up(depth, LANES) * PANEL
     in_pairs = layer.settings.has_half_matrices
     if in_pairs:
         panel_size = round_up(depth, paired.DEPTH_GRAIN) // 2 * PANEL
@@ -93,7 +95,8 @@ def _pack_pairs(weights: Operand, source: Pointer, panel: int, packed: Pointer) 
                 square = packed + (pair * PANEL + column)
                 paired.pack_square(square, start + 2 * pair, width, rows - first, width - 2 * pair)
         return
-    padded, count = weights.depth // weights.blocks, width - panel * PANEL
+    padded = weights.depth // weights.blocks
+    count = width - panel * PANEL
     for pair in range(paired.pairs_in(weights.depth)):
         block, row = divmod(2 * pair, padded)
         start = source + ((block * rows + row) * width + panel * PANEL)
@@ -106,7 +109,9 @@ def _pack_pairs(weights: Operand, source: Pointer, panel: int, packed: Pointer) 
 
 @noinline
 def _pack(weights: Operand, direction: int, panel: int, packed: Pointer) -> None:
-    source, rows, width = weights.second_source if direction else weights.source, weights.rows, weights.width
+    source = weights.second_source if direction else weights.source
+    rows = weights.rows
+    width = weights.width
     if is_paired(weights):
         _pack_pairs(weights, as_bfloat16(source), panel, paired.words_of(packed))
         return
@@ -149,8 +154,11 @@ def row(rows: Rows, index: int) -> Pointer:
 def _add_paired_product(
     result: Rows, left: Rows, count: int, weights: Operand, direction: int, panels: range, spare: Pointer
 ) -> None:
-    size, depth, is_packed = weights.panel_size, weights.depth, not is_null(weights.packed)
-    at_once, rounded = max(len(panels), 1) if is_packed else 1, spare + size
+    size = weights.panel_size
+    depth = weights.depth
+    is_packed = not is_null(weights.packed)
+    at_once = max(len(panels), 1) if is_packed else 1
+    rounded = spare + size
     for top in range(0, count, paired.MOST_ROWS):
         rows = min(count - top, paired.MOST_ROWS)
         paired.round_rows(rounded, row(left, top), left.stride, rows, depth)
@@ -170,8 +178,10 @@ def add_product(
 
     `spare` has `spare_size` reals.
     """
-    first, last = first // PANEL, panels_for(last)
-    size, is_packed = weights.panel_size, not is_null(weights.packed)
+    first = first // PANEL
+    last = panels_for(last)
+    size = weights.panel_size
+    is_packed = not is_null(weights.packed)
     at_once = max(last - first, 1) if is_packed else 1
     if is_paired(weights):
         _add_paired_product(result, left, count * (first < last), weights, direction, range(first, last), spare)

@@ -17,7 +17,9 @@ from ctckit.sequence import cuda as sequence
 from ctckit.sequence.modes import MASK
 
 _ALIGNED_HALVES = 8
-_STEP_THREADS, _TOTALS_THREADS, _ONE_STEP_SEQUENCES = 128, 256, 8
+_STEP_THREADS = 128
+_TOTALS_THREADS = 256
+_ONE_STEP_SEQUENCES = 8
 
 
 @functools.cache
@@ -40,7 +42,8 @@ def resident_program(layer: Layer, division: Division | WideDivision) -> tuple[P
 
 
 def _saved_parts(job: Job, layer: Layer) -> dict[str, Int]:
-    states, size = job["sequences"] * (layer.directions * layer.units), FLOAT_BYTES[layer.dtype]
+    states = job["sequences"] * (layer.directions * layer.units)
+    size = FLOAT_BYTES[layer.dtype]
     cells = job["steps"] * states
     parts = {"cells": cells * FLOAT_BYTES[real_dtype(layer.dtype)], "gates": cells * (SAVED_GATES * size)}
     return parts | ({"unprojected": cells * size} if layer.projection else {})
@@ -57,13 +60,18 @@ def starting_cells(layer: Layer, saved: Array, steps: int, sequences: int) -> Ar
 
 class _Pass:
     def __init__(self, steps: Steps, gpu: Gpu, job: Job, layer: Layer, tier: Tier) -> None:
-        self.steps, self.gpu, self.layer, self.tier = steps, gpu, layer, tier
+        self.steps = steps
+        self.gpu = gpu
+        self.layer = layer
+        self.tier = tier
         self.job = {**job, "reverse": layer.settings.reverse}
         self.products = Products(steps, gpu, job["blas"], layer.dtype, tier.tf32)
         self.multiply = self.products.multiply
         self.multiply_each = functools.partial(self.multiply, batch=layer.directions)
-        self.size, self.real = FLOAT_BYTES[layer.dtype], FLOAT_BYTES[real_dtype(layer.dtype)]
-        self.rows, self.states = job["steps"] * job["sequences"], layer.directions * layer.units * job["sequences"]
+        self.size = FLOAT_BYTES[layer.dtype]
+        self.real = FLOAT_BYTES[real_dtype(layer.dtype)]
+        self.rows = job["steps"] * job["sequences"]
+        self.states = layer.directions * layer.units * job["sequences"]
         self.saved = _saved_parts(job, layer)
         self.constants = constants(layer.dtype, layer.units, layer.directions, layer.peepholes, layer.settings)
 
@@ -84,9 +92,11 @@ class _Pass:
 
     def weights(self, kind: str) -> Matrix:
         """Returns the weights. Those of two directions are copied end to end, so that one product serves both."""
-        (rows, columns), address = self.layer.parameters()[kind], self.job[kind]
+        rows, columns = self.layer.parameters()[kind]
+        address = self.job[kind]
         if self.layer.directions == 2 and rows * columns:
-            size, apart = rows * columns * self.size, self.job[DIRECTION_PREFIXES[1] + kind] - address
+            size = rows * columns * self.size
+            apart = self.job[DIRECTION_PREFIXES[1] + kind] - address
             job = {"steps": 2, "sequences": 1, "source": address, "source_step_stride": apart}
             address = self.scratch(2 * size)
             self._copy(job, address, size)
@@ -94,7 +104,8 @@ class _Pass:
 
     def copy_x_masked(self, destination: Int) -> None:
         """Copies x, with zeros for the padding."""
-        row, job = self.layer.width * self.size, self.job
+        row = self.layer.width * self.size
+        job = self.job
         self._copy(job | {"source": job["x"], "source_step_stride": row * job["sequences"]}, destination, row)
 
     def _copy(self, source: Job, destination: Int, row: int) -> None:
@@ -104,7 +115,8 @@ class _Pass:
 
     def recur(self) -> None:
         """A few steps do not repay loading the weights onto the chip."""
-        division, few = self.tier.division, self.job["steps"] < self.tier.least_steps
+        division = self.tier.division
+        few = self.job["steps"] < self.tier.least_steps
         if division is None or self.tier.least_steps:
             with self.steps.when(1 if division is None else few), self.steps.temporarily():
                 # With no steps, a launch still passes the states on.
@@ -125,7 +137,8 @@ class _Pass:
     def _in_one_launch(self, divided: Division) -> None:
         """Runs the recurrence in one launch, or in a few if blocks that poll one another would not all be resident."""
         groups = self.layer.directions * ceil_div(self.job["sequences"], divided.sequences)
-        polled, cluster = divided.exchange == THROUGH_L2, divided.blocks if divided.exchange == WITHIN_CLUSTER else 1
+        polled = divided.exchange == THROUGH_L2
+        cluster = divided.blocks if divided.exchange == WITHIN_CLUSTER else 1
         parts = {"mailboxes": groups * divided.mailbox_bytes, "streams": self.layer.directions * divided.stream_bytes}
         job = self.job | self.steps.scratch(parts)
         self.gpu.clear(self.steps, job["mailboxes"], parts["mailboxes"])
@@ -167,7 +180,8 @@ class _Pass:
         if self.size > 2 or width % _ALIGNED_HALVES == 0 or self.layer.gates % _ALIGNED_HALVES:
             self.multiply(result, left, right, sizes, add=add)
             return
-        is_large, padded = rows * columns * depth > costs.LEAST_PADDED_MULTIPLIES, round_up(width, _ALIGNED_HALVES)
+        is_large = rows * columns * depth > costs.LEAST_PADDED_MULTIPLIES
+        padded = round_up(width, _ALIGNED_HALVES)
         with self.steps.when(1 - is_large):
             self.multiply(result, left, right, sizes, add=add)
         with self.steps.when(is_large), self.steps.temporarily():
@@ -203,7 +217,8 @@ class Forward(_Pass):
         if layer.takes_gates:
             self.copy_x_masked(job["gates"])
         with self.steps.temporarily():
-            x, weights = Matrix(job["x"], layer.inputs), self.weights("input_weights")
+            x = Matrix(job["x"], layer.inputs)
+            weights = self.weights("input_weights")
             # One product serves both directions, unless their rows have room to spare between them.
             batch = 1 if layer.cell.gates == SAVED_GATES else layer.directions
             sizes = self.rows, layer.directions * layer.gates // batch, layer.inputs
@@ -215,8 +230,12 @@ class Forward(_Pass):
         self.recur()
 
     def stepwise(self, count: Int) -> None:
-        job, units, hidden, sequences = self.job, self.layer.units, self.layer.hidden, self.job["sequences"]
-        weights, projection = self.weights("hidden_weights"), self.weights("projection")
+        job = self.job
+        units = self.layer.units
+        hidden = self.layer.hidden
+        sequences = self.job["sequences"]
+        weights = self.weights("hidden_weights")
+        projection = self.weights("projection")
         product = self.by_state(self.scratch(self.layer.cell.gates * self.states * self.real), self.layer.gates)
         cells = job | {"carried": self.scratch(self.states * self.real), "projection": self.layer.projection}
         if self.layer.projection:
@@ -230,13 +249,16 @@ class Forward(_Pass):
                 self.multiply_each(product, h, weights.T, (sequences, self.layer.gates, hidden), wide=True)
             self.launch_step("step_forward", cells | {"step": step, "product": product.address * multiplies})
             if self.layer.projection:
-                result, left = self.by_state(job["final_hidden"], hidden), self.by_state(cells["final_hidden"], units)
+                result = self.by_state(job["final_hidden"], hidden)
+                left = self.by_state(cells["final_hidden"], units)
                 self.multiply_each(result, left, projection.T, (sequences * (step < job["steps"]), hidden, units))
 
 
 class Backward(_Pass):
     def write(self, wanted: Wanted) -> None:
-        job, layer, gates = self.job, self.layer, self.layer.directions * self.layer.gates
+        job = self.job
+        layer = self.layer
+        gates = self.layer.directions * self.layer.gates
         job |= carve(job["saved"], self.saved)
         job["sums"] = self.scratch(layer.cell.summed_rows * self.states * self.real)
         job["dz"] = job["dx"] if wanted.x and layer.takes_gates else self.scratch(self.rows * (gates * self.size))
@@ -249,15 +271,22 @@ class Backward(_Pass):
             with self.steps.temporarily():
                 self._weight_gradients(wanted.x)
         if wanted.x:
-            dx, dz = Matrix(job["dx"], layer.inputs), Matrix(job["dz"], gates)
+            dx = Matrix(job["dx"], layer.inputs)
+            dz = Matrix(job["dz"], gates)
             self.multiply_by_width(dx, dz, self.weights("input_weights"), (self.rows, layer.inputs, gates))
 
     def stepwise(self, count: Int) -> None:
-        job, units, hidden, sequences = self.job, self.layer.units, self.layer.hidden, self.job["sequences"]
-        weights, projection = self.weights("hidden_weights"), self.weights("projection")
+        job = self.job
+        units = self.layer.units
+        hidden = self.layer.hidden
+        sequences = self.job["sequences"]
+        weights = self.weights("hidden_weights")
+        projection = self.weights("projection")
         cells = job | self.steps.scratch(dict.fromkeys(("product", "carried"), self.states * self.real))
-        dz, dh = self.by_state(job["step_dz"], self.layer.gates), self.by_state(cells["product"], units)
-        d_initial, sizes = self.by_state(job["d_initial_hidden"], hidden), (sequences, hidden, self.layer.gates)
+        dz = self.by_state(job["step_dz"], self.layer.gates)
+        dh = self.by_state(cells["product"], units)
+        d_initial = self.by_state(job["d_initial_hidden"], hidden)
+        sizes = (sequences, hidden, self.layer.gates)
         if self.layer.projection:
             spare = self.scratch(sequences * (self.layer.directions * hidden * self.size))
             d_projected = self.by_state(where(d_initial.address > 0, d_initial.address, spare), hidden)
@@ -282,7 +311,8 @@ class Backward(_Pass):
         result = Matrix(address, width)
         least = self.tier.transposes and costs.rows_worth_transposing(gates, width)
         if least:
-            many, stride = rows > least - 1, round_up(rows, WARP)
+            many = rows > least - 1
+            stride = round_up(rows, WARP)
             with self.steps.when(many), self.steps.temporarily():
                 copy = Matrix(self.scratch(many * stride * (width * self.size)), stride)
                 self.products.transpose(copy, x, rows, width)
@@ -292,7 +322,8 @@ class Backward(_Pass):
 
     def _carried_states(self) -> Job:
         """Returns copies of the output and the initial h, with zeros where a reset keeps them from the next step."""
-        job, row_bytes = self.job, self.layer.directions * self.layer.hidden * self.size
+        job = self.job
+        row_bytes = self.layer.directions * self.layer.hidden * self.size
         copies = self.steps.scratch({"output": self.rows * row_bytes, "initial_hidden": job["sequences"] * row_bytes})
         job = job | {"carried_output": copies["output"], "carried_initial": copies["initial_hidden"]}
         rows = (self.rows + job["sequences"]) * self.layer.directions
@@ -301,8 +332,13 @@ class Backward(_Pass):
         return copies
 
     def _weight_gradients(self, has_dx: bool) -> None:
-        job, layer, is_ragged = self.job, self.layer, self.job["ragged"]
-        inputs, hidden, gates, from_state = layer.inputs, layer.hidden, layer.gates, job["initial_hidden"] > 0
+        job = self.job
+        layer = self.layer
+        is_ragged = self.job["ragged"]
+        inputs = layer.inputs
+        hidden = layer.hidden
+        gates = layer.gates
+        from_state = job["initial_hidden"] > 0
         with self.steps.when(job["steps"] + from_state < 2):  # some of the sums below then have no terms
             self.gpu.clear(self.steps, job["d_input_weights"], job["d_vectors"] - job["d_input_weights"])
         if inputs:
@@ -310,11 +346,13 @@ class Backward(_Pass):
             masked = job["dx"] if has_dx else self.scratch(is_ragged * self.rows * inputs * self.size)
             with self.steps.when(is_ragged):
                 self.copy_x_masked(masked)
-            dz, x = self.by_step(job["dz"], gates), Matrix(where(is_ragged, masked, job["x"]), inputs)
+            dz = self.by_step(job["dz"], gates)
+            x = Matrix(where(is_ragged, masked, job["x"]), inputs)
             self._sum_over_rows(job["d_input_weights"], dz, x, layer.directions * gates, inputs, self.rows)
         carried = self._carried_states() if layer.settings.has_resets else job
         with self.steps.when(job["steps"] * from_state):
-            dz, initial = self.by_state(job["step_dz"], gates).T, self.by_state(carried["initial_hidden"], hidden)
+            dz = self.by_state(job["step_dz"], gates).T
+            initial = self.by_state(carried["initial_hidden"], hidden)
             result = Matrix(job["d_hidden_weights"], hidden, batch_stride=gates * hidden)
             self.multiply_each(result, dz, initial, (gates, hidden, job["sequences"]))
         for direction, prefix in enumerate(DIRECTION_PREFIXES[: layer.directions]):
@@ -322,14 +360,13 @@ class Backward(_Pass):
             backwards = int(direction == 1 or layer.settings.reverse)
             dz = self.by_step(job["hidden_dz"], gates, direction, 1 - backwards)
             previous = self.by_step(carried["output"], hidden, direction, backwards)
-            address, rows = job[f"d_{prefix}hidden_weights"], self.rows - job["sequences"]
+            address = job[f"d_{prefix}hidden_weights"]
+            rows = self.rows - job["sequences"]
             self._sum_over_rows(address, dz, previous, gates, hidden, rows, add=from_state)
         if layer.projection:
             result = Matrix(job["d_projection"], layer.units, batch_stride=hidden * layer.units)
-            dh, unprojected = (
-                self.by_step(job["projected_steps"], hidden),
-                self.by_step(job["unprojected"], layer.units),
-            )
+            dh = self.by_step(job["projected_steps"], hidden)
+            unprojected = self.by_step(job["unprojected"], layer.units)
             self.multiply_each(result, dh.T, unprojected, (hidden, layer.units, self.rows))
         blocks = ceil_div(layer.directions * layer.cell.summed_rows * layer.units, WARP)
         self.launch("totals", job, Launch("add_up", blocks, _TOTALS_THREADS, 8 * _TOTALS_THREADS))

@@ -23,9 +23,14 @@ _EXCHANGES = {
 }
 # What one multiprocessor does in a nanosecond: multiply-adds in cuBLAS and in one_step.cu, and bytes from memory.
 _MULTIPLIES = {"float16": 2600, "bfloat16": 2600, "tf32": 1300, "float32": 165, "float64": 100}
-_PLAIN_MULTIPLIES, _MEMORY_BYTES = 80, 12
+_PLAIN_MULTIPLIES = 80
+_MEMORY_BYTES = 12
 # Of wide.cu, from 26 launches on an H200: a step's parts, and the bytes that the L2 cache delivers in a nanosecond.
-_WIDE_CELLS, _WIDE_EXCHANGE, _WIDE_CHUNK, _SECOND_TILE, _L2_BYTES = 200, 2050, 150, 900, 5200
+_WIDE_CELLS = 200
+_WIDE_EXCHANGE = 2050
+_WIDE_CHUNK = 150
+_SECOND_TILE = 900
+_L2_BYTES = 5200
 _ROWS_THAT_FILL_CUBLAS = 64  # with fewer it reads the weights more slowly
 _LAUNCH, _CUBLAS_CALL = 4000, 12000  # on the host
 _TRANSPOSED_GAIN, _TRANSPOSING = 3.5e-6, 4e-3  # for a multiply-add and for an element, on the whole card
@@ -42,9 +47,12 @@ class Cost(NamedTuple):
 
 
 def persistent(division: Division, directions: int, sequences: int, resident_groups: int) -> Cost:
-    card, fragments, is_scaled = division.card, division.fragments, division.operands in (SCALED, SPLIT)
+    card = division.card
+    fragments = division.fragments
+    is_scaled = division.operands in (SCALED, SPLIT)
     groups = directions * ceil_div(sequences, division.sequences)
-    at_once, waves = min(groups, resident_groups), max(1, ceil_div(groups, resident_groups))
+    at_once = min(groups, resident_groups)
+    waves = max(1, ceil_div(groups, resident_groups))
     mailboxes = at_once * division.mailbox_bytes
     latency, per_kilobyte = _EXCHANGES[division.exchange, division.backward]
     exchange = latency + per_kilobyte * division.received_bytes / 1024 + 6.25 * (mailboxes / 2**20) ** 2
@@ -62,7 +70,8 @@ def persistent(division: Division, directions: int, sequences: int, resident_gro
 def wide(division: WideDivision, directions: int, sequences: int) -> Cost:
     """A step is one tile's chain of waits, unless the L2 cache takes longer to serve all the tiles."""
     groups = directions * ceil_div(sequences, division.sequences)
-    at_once, waves = min(groups, division.resident_groups), max(1, ceil_div(groups, division.resident_groups))
+    at_once = min(groups, division.resident_groups)
+    waves = max(1, ceil_div(groups, division.resident_groups))
     chunks = division.whole_chunks + division.split_chunks
     exchanges = (division.whole_chunks > 0) + 2 * (division.split_chunks > 0)
     chain = _WIDE_CELLS + _WIDE_EXCHANGE * exchanges + _WIDE_CHUNK * chunks
@@ -73,7 +82,8 @@ def wide(division: WideDivision, directions: int, sequences: int) -> Cost:
 def stepwise(card: Card, layer: Layer, sequences: int, backward: bool, tf32: bool) -> Cost:
     """The host and the GPU work side by side, and the slower sets the pace."""
     weights = layer.directions * (layer.gates * layer.hidden + layer.units * layer.projection)
-    size, calls = weights * FLOAT_BYTES[layer.dtype], 2 if layer.projection else 1
+    size = weights * FLOAT_BYTES[layer.dtype]
+    calls = 2 if layer.projection else 1
     multiplying = weights * sequences / _MULTIPLIES["tf32" if tf32 else layer.dtype]
     reading = size / (_MEMORY_BYTES * (3 if size < card.l2_bytes else 1))
     if sequences < _ROWS_THAT_FILL_CUBLAS:

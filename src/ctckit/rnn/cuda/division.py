@@ -12,8 +12,10 @@ from ctckit.runtime.sizes import ceil_div, round_up
 
 WITHIN_BLOCK, WITHIN_CLUSTER, THROUGH_L2 = range(3)
 HALVES, TF32, SCALED, SPLIT = range(4)  # see operands.cuh
-THREADS, _WARPS = 256, 8
-_FRAGMENT_BYTES, _AHEAD = 16 * THREADS, 8
+THREADS = 256
+_WARPS = 8
+_FRAGMENT_BYTES = 16 * THREADS
+_AHEAD = 8
 _MOST_CELLS = 4  # of a thread; more would crowd the weights out of its registers
 _MOST_FRAGMENTS = 256  # of a thread; the product is unrolled, so more take long to compile
 
@@ -78,7 +80,8 @@ class Division:
         if self.backward:
             return _WARPS
         # Each row of warps reads all of h from shared memory, so a long h calls for fewer of them.
-        fewer, more = self.block_units // 16, min(_WARPS, self.block_units // 8)
+        fewer = self.block_units // 16
+        more = min(_WARPS, self.block_units // 8)
         is_long = self._depth_chunks >= 16 and self.sequences <= 16 and self.block_units > 16
         return fewer if is_long or self._fragments(fewer) < self._fragments(more) else more
 
@@ -145,7 +148,8 @@ class Division:
     @functools.cached_property
     def _working_bytes(self) -> int:
         """Counts the bytes of shared memory, besides weights."""
-        depth_warps, copies = _WARPS // self._row_warps, 1 if self.exchange == THROUGH_L2 else 2
+        depth_warps = _WARPS // self._row_warps
+        copies = 1 if self.exchange == THROUGH_L2 else 2
         operand = self.sequences * 64 * (self._own_chunks * depth_warps | 1)
         share = 4 * self.block_units * self.sequences
         if not self.backward:

@@ -7,7 +7,8 @@ from ctckit.runtime.sizes import Job, ceil_div
 from ctckit.runtime.steps import Steps
 
 PROGRAM = Program(__file__, "paddle_step.cu")
-_THREADS, _SUM_THREADS = 256, 1024
+_THREADS = 256
+_SUM_THREADS = 1024
 
 
 def constants(dtype: str, activations: Activations) -> Constants:

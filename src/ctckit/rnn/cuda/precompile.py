@@ -17,7 +17,8 @@ from ctckit.runtime.cuda.gpu import Gpu
 from ctckit.runtime.cuda.program import Constants, Program
 
 MOST_AT_ONCE = 12  # each takes some hundred megabytes
-_BATCH_GRAIN, _LARGEST_USUAL_BATCH = 8, 256
+_BATCH_GRAIN = 8
+_LARGEST_USUAL_BATCH = 256
 
 
 @functools.lru_cache(maxsize=1024)
@@ -25,7 +26,8 @@ def beside(gpu: Gpu, stack: Stack, tier: Tier, sequences: int, trains: bool) -> 
     """Compiles the tier's kernel and others with it, unless it is in the cache."""
     from ctckit.runtime.cuda import nvrtc
 
-    layer, at_once = stack.layers[0], min(threads.cores(), MOST_AT_ONCE)
+    layer = stack.layers[0]
+    at_once = min(threads.cores(), MOST_AT_ONCE)
     if tier.division is None or at_once == 1:
         return
     wanted: list[tuple[Program, Constants]] = [cuda.resident_program(layer, tier.division)]

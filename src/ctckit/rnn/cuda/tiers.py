@@ -41,7 +41,8 @@ def choose(gpu: Gpu, stack: Stack, steps: int, sequences: int, backward: bool) -
 
 @functools.lru_cache(maxsize=1024)
 def _choose(gpu: Gpu, overridden: Overrides, stack: Stack, one_step: bool, sequences: int, backward: bool) -> Tier:
-    card, layer = card_of(gpu, overridden.card), max(stack.layers, key=lambda each: each.inputs)
+    card = card_of(gpu, overridden.card)
+    layer = max(stack.layers, key=lambda each: each.inputs)
     tf32 = _has_tf32(card, layer)
     layer = layer._replace(settings=layer.settings._replace(allow_tf32=tf32))  # as `quickest` remembers by the layer
     if one_step:
@@ -83,7 +84,8 @@ def _operand_formats(card: Card, layer: Layer, backward: bool) -> list[int]:
         return []
     if layer.dtype == "float16" or (layer.dtype == "bfloat16" and card.capability >= 80):
         return [HALVES]
-    activations, tf32 = layer.settings.activations, _has_tf32(card, layer)
+    activations = layer.settings.activations
+    tf32 = _has_tf32(card, layer)
     can_scale = backward or not {activations.output_gate, activations.state} & {RELU, LINEAR}  # h then cannot grow
     return [TF32] * tf32 + [SCALED if tf32 or layer.dtype == "bfloat16" else SPLIT] * can_scale
 

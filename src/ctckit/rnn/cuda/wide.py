@@ -11,9 +11,13 @@ from ctckit.runtime.sizes import ceil_div, round_up
 
 SIDE = 64  # sequences of a tile, rows of weights, and halves in a chunk of depth
 CHUNK_BYTES = 2 * SIDE * SIDE
-_BLOCK_UNITS, _ADDERS, _GROUP_THREADS = 16, 4, 128
-_FEWEST_STAGES, _MOST_STAGES = 3, 16
-_ALIGNMENT, _COUNTER_BYTES = 1024, 128
+_BLOCK_UNITS = 16
+_ADDERS = 4
+_GROUP_THREADS = 128
+_FEWEST_STAGES = 3
+_MOST_STAGES = 16
+_ALIGNMENT = 1024
+_COUNTER_BYTES = 128
 
 
 @dataclass(frozen=True)

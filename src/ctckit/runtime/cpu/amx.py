@@ -15,9 +15,13 @@ from ctckit.runtime.cpu.simd import call_llvm
 
 SIDE = 16  # of a tile, in words
 BLOCK = 2 * SIDE  # of the result: four tiles of sums, which leaves two for each operand
-_SUMS, _LEFT, _RIGHT = (0, 1, 2, 3), (4, 5), (6, 7)
+_SUMS = (0, 1, 2, 3)
+_LEFT = (4, 5)
+_RIGHT = (6, 7)
 _CONFIGURATION = struct.pack("<B15x8H16x8B8x", 1, *[4 * SIDE] * 8, *[SIDE] * 8)  # palette, row bytes, rows
-_ARCH_PRCTL, _REQUEST_PERMISSION, _TILE_DATA = 158, 0x1023, 18
+_ARCH_PRCTL = 158
+_REQUEST_PERMISSION = 0x1023
+_TILE_DATA = 18
 _TILE = ir.IntType(8)
 
 

@@ -23,7 +23,8 @@ from ctckit.runtime.cpu.memory import count_up, pause, raise_to, read_count
 # A member's counts each have a cache line. Only the first member's _DONE is used.
 _CLAIMED, _PLACE, _DONE, BOARD_WORDS = range(0, 32, 8)
 _PART = _PLACE + 1
-_SPINS_BETWEEN_SEARCHES, _SPINS_BEFORE_YIELDING = 16, 1024
+_SPINS_BETWEEN_SEARCHES = 16
+_SPINS_BEFORE_YIELDING = 1024
 _yield = types.ExternalFunction("SwitchToThread" if sys.platform == "win32" else "sched_yield", types.int32())
 
 

@@ -35,7 +35,8 @@ _ROWS = 6
 PANEL = _VECTORS * LANES
 DEPTH = 4096 // PANEL  # of a slice of a panel, which stays in the first-level cache
 # One or two rows take several panels at once, to have eight sums in flight.
-_PANELS_FOR_ONE_ROW, _PANELS_FOR_TWO_ROWS = 8 // _VECTORS, 4 // _VECTORS
+_PANELS_FOR_ONE_ROW = 8 // _VECTORS
+_PANELS_FOR_TWO_ROWS = 4 // _VECTORS
 _LEFT_ELEMENTS = 1 << 16  # of the left operand, that stay in the second-level cache while the panels go by
 
 
@@ -116,7 +117,8 @@ def _tile(rows: int, panels: int) -> Callable[..., None]:
 
 
 _one, _two, _three, _four, _five, _six = (_tile(rows, 1) for rows in range(1, _ROWS + 1))
-_one_wide, _two_wide = _tile(1, _PANELS_FOR_ONE_ROW), _tile(2, _PANELS_FOR_TWO_ROWS)
+_one_wide = _tile(1, _PANELS_FOR_ONE_ROW)
+_two_wide = _tile(2, _PANELS_FOR_TWO_ROWS)
 
 
 @inline
@@ -154,25 +156,33 @@ def multiply(
     depth: int,
 ) -> None:
     """Computes c[rows, panels * PANEL] += a[rows, depth] @ b."""
-    wide, first = _PANELS_FOR_ONE_ROW if rows == 1 else _PANELS_FOR_TWO_ROWS, 0
+    wide = _PANELS_FOR_ONE_ROW if rows == 1 else _PANELS_FOR_TWO_ROWS
+    first = 0
     while 0 < rows <= 2 and first + wide <= panels:
         for start in range(0, depth, DEPTH):
-            to, left, right = c + first * PANEL, a + start * a_depth_stride, b + (first * panel_stride + start * PANEL)
+            to = c + first * PANEL
+            left = a + start * a_depth_stride
+            right = b + (first * panel_stride + start * PANEL)
             size = min(DEPTH, depth - start)
             tile = to, c_stride, left, a_row_stride, a_depth_stride, right, panel_stride, size, b, 0
             _one_wide(tile) if rows == 1 else _two_wide(tile)
         first += wide
     # While the rows go over one slice of b, the next is fetched at an even pace. One pass leaves no time for that.
-    passes, stretch = (rows + _ROWS - 1) // _ROWS, max(_LEFT_ELEMENTS // (max(rows, 1) * DEPTH), 1) * DEPTH
+    passes = (rows + _ROWS - 1) // _ROWS
+    stretch = max(_LEFT_ELEMENTS // (max(rows, 1) * DEPTH), 1) * DEPTH
     pace = (PANEL + passes - 1) // passes if passes > 1 else 0
     for low in range(0, depth, stretch):
         high = min(low + stretch, depth)
         for panel in range(first, panels):
             for start in range(low, high, DEPTH):
-                row, size, right = 0, min(DEPTH, depth - start), b + (panel * panel_stride + start * PANEL)
+                row = 0
+                size = min(DEPTH, depth - start)
+                right = b + (panel * panel_stride + start * PANEL)
                 ahead = right + size * PANEL if start + size < high else b + ((panel + 1) * panel_stride + low * PANEL)
                 while row < rows:
                     count = 4 if rows - row in (7, 8) else min(rows - row, _ROWS)  # never end on one or two rows
-                    to, left = c + (row * c_stride + panel * PANEL), a + (row * a_row_stride + start * a_depth_stride)
+                    to = c + (row * c_stride + panel * PANEL)
+                    left = a + (row * a_row_stride + start * a_depth_stride)
                     _add_rows(count, (to, c_stride, left, a_row_stride, a_depth_stride, right, 0, size, ahead, pace))
-                    row, ahead = row + count, ahead + size * pace
+                    row = row + count
+                    ahead = ahead + size * pace

@@ -44,7 +44,8 @@ noinline = functools.partial(Helper, inline=False)  # LLVM may still inline it
 
 _NEXT_WORKER, _NEXT_TASK, _WORKERS, _TASKS, _HEADER_WORDS = range(5)
 # The least work that pays for a thread: torch's are usually spinning, and our own have to be started.
-_NANOSECONDS_A_TEAM_THREAD, _NANOSECONDS_A_NEW_THREAD = 15_000, 60_000
+_NANOSECONDS_A_TEAM_THREAD = 15_000
+_NANOSECONDS_A_NEW_THREAD = 60_000
 
 
 def workers_for(steps: Steps, tasks: Int, nanoseconds: Int) -> Int:
@@ -138,7 +139,8 @@ class Kernel:
         self.launch(steps, dtype, job["#tasks"], workers_for(steps, job["#workers"], job["#nanoseconds"]), job)
 
     def _load(self, dtype: str) -> int:
-        name, files = f"cpu-{self._function.__name__}-{dtype}", [inspect.getfile(self._function), __file__]
+        name = f"cpu-{self._function.__name__}-{dtype}"
+        files = [inspect.getfile(self._function), __file__]
         return compiler.load(name, files, lambda: self._worker(dtype), types.void(PointerType("int64")))
 
     def _worker(self, dtype: str) -> Callable[[Pointer], None]:
@@ -146,7 +148,8 @@ class Kernel:
         read_job = _job_reader(_numba_type(self._job_type, dtype))
 
         def work(words: Pointer) -> None:
-            job, worker = read_job(words), count_up(words + _NEXT_WORKER)
+            job = read_job(words)
+            worker = count_up(words + _NEXT_WORKER)
             while worker < words[_WORKERS]:  # the rest of a team has no scratch memory, and leaves at once
                 task = count_up(words + _NEXT_TASK)
                 if task >= words[_TASKS]:

@@ -44,7 +44,8 @@ def _constant(kind: ir.Type, number: float) -> ir.Value:
 def _widen(builder: ir.IRBuilder, pointer: PointerType, raw: ir.Value) -> ir.Value:
     if not pointer.is_half:
         return raw
-    floats, words = _shaped_like(raw, ir.FloatType()), _shaped_like(raw, I32)
+    floats = _shaped_like(raw, ir.FloatType())
+    words = _shaped_like(raw, I32)
     if pointer.stored_as == "float16" and target.CONVERTS_HALVES:
         return builder.fpext(builder.bitcast(raw, _shaped_like(raw, ir.HalfType())), floats)
     bits = builder.shl(builder.zext(raw, words), _constant(words, 16))
@@ -61,7 +62,8 @@ def _widen(builder: ir.IRBuilder, pointer: PointerType, raw: ir.Value) -> ir.Val
 def _narrow(builder: ir.IRBuilder, pointer: PointerType, value: ir.Value) -> ir.Value:
     if not pointer.is_half:
         return value
-    halves, words = _shaped_like(value, ir.IntType(16)), _shaped_like(value, I32)
+    halves = _shaped_like(value, ir.IntType(16))
+    words = _shaped_like(value, I32)
     if pointer.stored_as == "float16" and target.CONVERTS_HALVES:
         return builder.bitcast(builder.fptrunc(value, _shaped_like(value, ir.HalfType())), halves)
 
@@ -192,7 +194,9 @@ def transpose(
         def vector_at(start: ir.Value, row: ir.Value, stride: ir.Value) -> ir.Value:
             return _vector_pointer(context, builder, to, builder.gep(start, [builder.mul(row, stride)]))
 
-        mask, last, vectors = _first_lanes(builder, values[5]), builder.sub(values[4], I64(1)), []
+        mask = _first_lanes(builder, values[5])
+        last = builder.sub(values[4], I64(1))
+        vectors = []
         for row in map(I64, range(LANES)):
             row = builder.select(builder.icmp_signed("<", row, last), row, last)
             vectors.append(_masked_load(builder, vector_at(values[2], row, values[3]), mask))
@@ -334,7 +338,9 @@ def clear(_: Context, destination: PointerType, count: types.Type) -> Intrinsic:
 
 
 def emit_prefetch(builder: ir.IRBuilder, address: ir.Value, level: int = 1) -> None:
-    read, keep_close, data = I32(0), I32(4 - level), I32(1)
+    read = I32(0)
+    keep_close = I32(4 - level)
+    data = I32(1)
     address = builder.bitcast(address, _BYTE_POINTER)
     call_llvm(builder, "llvm.prefetch.p0", ir.VoidType(), address, read, keep_close, data)
 

@@ -56,7 +56,8 @@ def rounded_bits(values: Vector, spare: Pointer) -> Vector:
 def _by_pair(job: Packing, first_line: int, first_pair: int, square: Pointer, stride: int, spare: Pointer) -> None:
     """Writes a square of words with a pair in each row, from a source whose lines are side by side."""
     for pair in range(LANES):
-        k, count = 2 * (first_pair + pair), job.lines - first_line
+        k = 2 * (first_pair + pair)
+        count = job.lines - first_line
         row = job.source + (k * job.depth_stride + first_line)
         even = rounded_bits(_read(row, count if k < job.depth else 0), spare)
         odd = rounded_bits(_read(row + job.depth_stride, count if k + 1 < job.depth else 0), spare)
@@ -66,16 +67,16 @@ def _by_pair(job: Packing, first_line: int, first_pair: int, square: Pointer, st
 @Kernel
 def pack_pairs(job: Packing, task: int, worker: int) -> None:
     """A task has LANES lines."""
-    square, first_line = job.scratch + worker * SCRATCH_WORDS, task * LANES
+    square = job.scratch + worker * SCRATCH_WORDS
+    first_line = task * LANES
     has_dense_depth = job.depth_stride == 1
     for first_pair in range(0, job.pairs, LANES):
         if job.is_left:
-            target, stride = job.packed + (first_line * job.pairs + first_pair), job.pairs
+            target = job.packed + (first_line * job.pairs + first_pair)
+            stride = job.pairs
         else:
-            target, stride = (
-                job.packed + ((first_line // PANEL * job.pairs + first_pair) * PANEL + first_line % PANEL),
-                PANEL,
-            )
+            target = job.packed + ((first_line // PANEL * job.pairs + first_pair) * PANEL + first_line % PANEL)
+            stride = PANEL
         needs_turning = has_dense_depth != (job.is_left != 0)
         written, written_stride = (square, LANES) if needs_turning else (target, stride)
         if has_dense_depth:

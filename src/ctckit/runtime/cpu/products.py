@@ -30,7 +30,8 @@ class Packing(NamedTuple):
 
 @Kernel
 def pack_panel(job: Packing, panel: int, worker: int) -> None:
-    packed, count = job.packed + panel * job.depth * PANEL, min(job.columns - panel * PANEL, PANEL)
+    packed = job.packed + panel * job.depth * PANEL
+    count = min(job.columns - panel * PANEL, PANEL)
     source = job.source + panel * PANEL * job.column_stride
     for k in range(job.depth):
         if job.column_stride == 1:
@@ -71,8 +72,10 @@ class PairedProduct(NamedTuple):
 def _begin_block(job: Result, task: int) -> tuple[Pointer, int, int, int, int]:
     """Clears a task's block unless it is added to. Returns it, its first row and panel, and how many of each it has."""
     bands = (job.rows + _TASK_ROWS - 1) // _TASK_ROWS
-    first_row, first_panel = task % bands * _TASK_ROWS, task // bands * _TASK_PANELS
-    rows, panels = min(_TASK_ROWS, job.rows - first_row), min(_TASK_PANELS, job.panels - first_panel)
+    first_row = task % bands * _TASK_ROWS
+    first_panel = task // bands * _TASK_PANELS
+    rows = min(_TASK_ROWS, job.rows - first_row)
+    panels = min(_TASK_PANELS, job.panels - first_panel)
     result = job.result + (first_row * job.result_stride + first_panel * PANEL)
     for row in range(0 if job.adds else rows):
         memory.clear(result + row * job.result_stride, panels * PANEL)
@@ -83,7 +86,8 @@ def _begin_block(job: Result, task: int) -> tuple[Pointer, int, int, int, int]:
 def multiply_block(job: Product, task: int, worker: int) -> None:
     result, first_row, first_panel, rows, panels = _begin_block(job.whole, task)
     stride, depth = job.whole.result_stride, job.whole.depth
-    left, right = job.left + first_row * job.row_stride, job.packed + first_panel * depth * PANEL
+    left = job.left + first_row * job.row_stride
+    right = job.packed + first_panel * depth * PANEL
     gemm.multiply(result, stride, left, job.row_stride, job.depth_stride, right, depth * PANEL, rows, panels, depth)
 
 
@@ -91,7 +95,8 @@ def multiply_block(job: Product, task: int, worker: int) -> None:
 def multiply_pairs(job: PairedProduct, task: int, worker: int) -> None:
     result, first_row, first_panel, rows, panels = _begin_block(job.whole, task)
     stride, depth = job.whole.result_stride, job.whole.depth
-    left, right = job.left + first_row * depth, job.packed + first_panel * depth * PANEL
+    left = job.left + first_row * depth
+    right = job.packed + first_panel * depth * PANEL
     if not job.uses_amx:
         gemm.multiply(result, stride, left, depth, 1, right, depth * PANEL, rows, panels, depth)
         return
@@ -122,7 +127,8 @@ class Products:
     """
 
     def __init__(self, steps: Steps, dtype: str) -> None:
-        self._steps, self._real = steps, real_dtype(dtype)
+        self._steps = steps
+        self._real = real_dtype(dtype)
         self._has_pairs = dtype == "bfloat16" and target.MULTIPLIES_BFLOAT16
 
     def room_for(self, depth: Int, columns: Int) -> Int:
@@ -164,7 +170,8 @@ class Products:
         (multiply_pairs if self._has_pairs else multiply_block).launch(self._steps, self._real, tasks, workers, job)
 
     def _pack_pairs(self, packed: Int, source: Matrix, dtype: str, lines: Int, depth: Int, is_left: bool) -> None:
-        steps, tasks = self._steps, round_up(lines, amx.BLOCK if is_left else PANEL) // LANES
+        steps = self._steps
+        tasks = round_up(lines, amx.BLOCK if is_left else PANEL) // LANES
         job = {"source": source.address, "lines": lines, "depth": depth, "pairs": _pairs(depth), "is_left": is_left}
         job["line_stride"], job["depth_stride"] = source.strides
         with steps.temporarily():

@@ -16,8 +16,11 @@ def _system(name: str, arguments: int) -> types.ExternalFunction:
     return types.ExternalFunction(name, types.int64(*[types.int64] * arguments))
 
 
-_pthread_create, _pthread_join = _system("pthread_create", 4), _system("pthread_join", 2)
-_create_thread, _wait, _close = _system("CreateThread", 6), _system("WaitForSingleObject", 2), _system("CloseHandle", 1)
+_pthread_create = _system("pthread_create", 4)
+_pthread_join = _system("pthread_join", 2)
+_create_thread = _system("CreateThread", 6)
+_wait = _system("WaitForSingleObject", 2)
+_close = _system("CloseHandle", 1)
 
 
 def _spawn(worker: int, argument: int, threads: int) -> None:

@@ -13,7 +13,10 @@ from ctckit.runtime.steps import Steps
 
 _DATA_TYPES = {"float32": 0, "float64": 1, "float16": 2, "bfloat16": 14}
 # Pedantic, because plain float32 turns into TF32 when the handle's owner has allowed that.
-_COMPUTE_32F, _COMPUTE_32F_PEDANTIC, _COMPUTE_64F, _COMPUTE_TF32 = 68, 69, 70, 77
+_COMPUTE_32F = 68
+_COMPUTE_32F_PEDANTIC = 69
+_COMPUTE_64F = 70
+_COMPUTE_TF32 = 77
 _DEFAULT_ALGORITHM = -1
 # In true float32 a batch of long products takes up to 2.6 times as long as they do one by one (on an H200).
 LEAST_UNBATCHED_DEPTH = 2048
@@ -21,7 +24,10 @@ LEAST_UNBATCHED_DEPTH = 2048
 
 class Products:
     def __init__(self, steps: Steps, gpu: Gpu, handle: Int, dtype: str, allow_tf32: bool) -> None:
-        self._steps, self._handle, self._dtype, self._library = steps, handle, dtype, gpu.cublas
+        self._steps = steps
+        self._handle = handle
+        self._dtype = dtype
+        self._library = gpu.cublas
         for_float32 = _COMPUTE_TF32 if allow_tf32 else _COMPUTE_32F_PEDANTIC
         self._compute = {"float64": _COMPUTE_64F, "float32": for_float32}.get(dtype, _COMPUTE_32F)
         (self._one,) = struct.unpack("q", struct.pack("d" if dtype == "float64" else "f4x", 1))
@@ -42,7 +48,9 @@ class Products:
 
         `add` adds to `c`, and `wide` makes it float32 beside halves.
         """
-        (rows, columns, depth), kind, dtype = sizes, _DATA_TYPES[self._dtype], self._dtype
+        rows, columns, depth = sizes
+        kind = _DATA_TYPES[self._dtype]
+        dtype = self._dtype
 
         is_long = isinstance(depth, int) and depth >= LEAST_UNBATCHED_DEPTH
         if batch > 1 and is_long and self._compute == _COMPUTE_32F_PEDANTIC:

@@ -18,15 +18,25 @@ from ctckit.runtime.sizes import Int, Job, block, ceil_div, round_up, where
 from ctckit.runtime.steps import UPLOAD_BYTES, Steps
 
 OLDEST_CAPABILITY = 75
-UPLOAD, UPLOAD_CONSTANTS = Program(__file__, "upload.cu"), (("CAPACITY", UPLOAD_BYTES // 4),)
+UPLOAD = Program(__file__, "upload.cu")
+UPLOAD_CONSTANTS = (("CAPACITY", UPLOAD_BYTES // 4),)
 # cuda.h's numbers for the attributes of a device, a function and a launch.
-_MULTIPROCESSORS, _L2_BYTES, _MAJOR, _MINOR, _SHARED_BYTES_OPT_IN = 16, 38, 75, 76, 97
-_MOST_DYNAMIC_SHARED_BYTES, _LARGE_CLUSTERS_ALLOWED = 8, 14
-_COOPERATIVE, _CLUSTER_SIZE = 2, 4
-_MULTIPROCESSOR_RESOURCE, _MULTIPROCESSOR_AFFINITY = 1, 0
+_MULTIPROCESSORS = 16
+_L2_BYTES = 38
+_MAJOR = 75
+_MINOR = 76
+_SHARED_BYTES_OPT_IN = 97
+_MOST_DYNAMIC_SHARED_BYTES = 8
+_LARGE_CLUSTERS_ALLOWED = 14
+_COOPERATIVE = 2
+_CLUSTER_SIZE = 4
+_MULTIPROCESSOR_RESOURCE = 1
+_MULTIPROCESSOR_AFFINITY = 0
 _RESOURCE_COUNT, _RESOURCE_INTEGERS = 24, 256  # a CUdevResource as integers: where smCount is, and ample room
 _SIXTEEN_BITS, _SWIZZLE_128_BYTES, _PROMOTE_128_BYTES = 1, 3, 2  # of a tensor map
-_MAP_BYTES, _MAP_ALIGNMENT, _BOX_COLUMNS = 128, 64, 64
+_MAP_BYTES = 128
+_MAP_ALIGNMENT = 64
+_BOX_COLUMNS = 64
 _HIGH = 1 << 32  # two 32-bit fields share a word
 
 
@@ -56,7 +66,9 @@ def _attribute(launch: Launch) -> list[int]:
 class Gpu:
     def __init__(self, index: int, cuda_major: int) -> None:
         """`cuda_major` is the version of CUDA that the framework was built for."""
-        self._cuda_major, self._device, self._context = cuda_major, c_int(), c_void_p()
+        self._cuda_major = cuda_major
+        self._device = c_int()
+        self._context = c_void_p()
         self._driver = open_library("libcuda.so.1", "nvcuda.dll")
         self._call("cuInit", 0)
         self._call("cuDeviceGet", byref(self._device), index)
@@ -71,7 +83,8 @@ class Gpu:
         self._call("cuDevicePrimaryCtxRetain", byref(self._context), self._device)
         self._has_green_contexts = hasattr(self._driver, "cuStreamGetGreenCtx")  # from CUDA 12.4
         self._parts: dict[int, Gpu] = {}
-        self._library, self._loading = functools.cache(self._load), threading.Lock()
+        self._library = functools.cache(self._load)
+        self._loading = threading.Lock()
         self.resident_clusters = functools.cache(self._resident_clusters)
 
     @functools.cached_property
@@ -124,7 +137,8 @@ class Gpu:
 
     def fetch(self, steps: Steps, address: Int, otherwise: Int, is_wanted: Int) -> Int:
         """Returns the int64 at that address, for which the host waits; or `otherwise`, as it must in a CUDA graph."""
-        capture_status, value = steps.now(block(0)), steps.now(block(otherwise))
+        capture_status = steps.now(block(0))
+        value = steps.now(block(otherwise))
         with steps.when(is_wanted):
             self._step(steps, "cuStreamIsCapturing", steps.stream, capture_status)
             with steps.when(1 - steps.load(capture_status)):
@@ -216,7 +230,8 @@ class Gpu:
     def _load(self, program: Program, constants: Constants) -> c_void_p:
         from ctckit.runtime.cuda import nvrtc
 
-        image, no_options = nvrtc.image(program, constants, self.capability), (None, None, 0)
+        image = nvrtc.image(program, constants, self.capability)
+        no_options = (None, None, 0)
         library = c_void_p()
         self._call("cuLibraryLoadData", byref(library), image, *no_options, *no_options)
         return library
@@ -242,7 +257,8 @@ class Gpu:
         if self.capability < 90:
             return 0
         launch = Launch("placeholder", size, 256, self.shared_bytes, size)
-        function, attribute = self._kernel(UPLOAD, UPLOAD_CONSTANTS, launch.kernel)[1], np.array(_attribute(launch))
+        function = self._kernel(UPLOAD, UPLOAD_CONSTANTS, launch.kernel)[1]
+        attribute = np.array(_attribute(launch))
         configuration = struct.pack("7q", *_configuration(launch, 0, attribute.ctypes.data))
         with self.current():
             count = c_int()

@@ -20,7 +20,8 @@ class Program:
     """A `.cu` file. It names its headers by their paths in the package, or by a key of `chosen`."""
 
     def __init__(self, module_file: str, name: str, **chosen: str) -> None:
-        self.path, self._chosen = Path(module_file).with_name(name), chosen
+        self.path = Path(module_file).with_name(name)
+        self._chosen = chosen
 
     def _read(self, path: Path) -> str:
         text = path.read_text(encoding="utf-8")
@@ -33,7 +34,8 @@ class Program:
     @functools.cached_property
     def headers(self) -> dict[str, str]:
         """Returns the headers that it includes, directly or not."""
-        found, waiting = {}, [self._text]
+        found = {}
+        waiting = [self._text]
         while waiting:
             for name in re.findall(r'^#include "(.+)"', waiting.pop(), re.M):
                 if name not in found:

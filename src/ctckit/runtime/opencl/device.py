@@ -77,7 +77,8 @@ class OpenClDevice(Device):
             raise ValueError("the pyopencl array has no queue; give it one with with_queue()")
         if array.dtype == np.float64 and not array.queue.device.double_fp_config:
             raise TypeError(f"{array.queue.device.name} has no float64; pass float32 or float16")
-        self.queue, self._allocator = array.queue, array.allocator
+        self.queue = array.queue
+        self._allocator = array.allocator
         self.items = min(_MOST_ITEMS, 1 << (self.queue.device.max_work_group_size.bit_length() - 1))
 
     def empty(self, shape: Sequence[Int], dtype: DTypeLike) -> Array:
@@ -108,7 +109,8 @@ class OpenClDevice(Device):
 
     def count_leading(self, mask: Array, unread: int) -> Array:
         """Finds in each column of a (T, B) array the index of the first 0 after the `unread` first rows, or else T."""
-        (steps, columns), strides = mask.shape, self.view(mask).strides
+        steps, columns = mask.shape
+        strides = self.view(mask).strides
         job = {"mask": mask, "steps": steps, "step_stride": strides[0], "column_stride": strides[1]}
         job |= {"unread": unread, "result": self.empty((columns,), np.int64)}
         self.launch(_COPIES, score_constants(mask.dtype.name), "count_leading", columns, job)

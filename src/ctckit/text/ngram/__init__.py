@@ -28,7 +28,8 @@ class NgramLM:
     """
 
     def __init__(self, model: Tables | Mapped, marks: Marks, mapped: Source | None = None) -> None:
-        self._tables, self._marks = model, marks
+        self._tables = model
+        self._marks = marks
         self._source = mapped  # the binary file whose bytes the tables are, if there is one
 
     @classmethod

@@ -48,7 +48,8 @@ def write(file: IO[bytes], words: Sequence[str], orders: Sequence[Order]) -> Non
         file.write(f"\n\\{length}-grams:\n".encode())
         for start in range(0, len(order.words), _LINES_A_WRITE):
             part = slice(start, start + _LINES_A_WRITE)
-            rows, columns = np.arange(start, start + len(order.words[part])), []
+            rows = np.arange(start, start + len(order.words[part]))
+            columns = []
             for below in reversed(orders[:length]):
                 columns.append(spellings[below.words[rows]].tolist())
                 rows = below.contexts[rows]
@@ -71,16 +72,21 @@ def save(path: Path, words: Sequence[str], orders: Sequence[Order]) -> None:
 
 def orders_of(model: Tables) -> list[Order]:
     """Returns what `write` takes, from the tables."""
-    starts, orders = model.starts.tolist(), []
+    starts = model.starts.tolist()
+    orders = []
     nodes = words = contexts = np.arange(len(model.word_starts) - 1)
     for length in range(1, len(starts)):
         if length > 1:
             keys = model.keys[starts[length - 1] - starts[1] : starts[length] - starts[1]]
-            slots, places = np.flatnonzero(keys), np.zeros(starts[length - 1], np.int64)
+            slots = np.flatnonzero(keys)
+            places = np.zeros(starts[length - 1], np.int64)
             places[nodes] = np.arange(len(nodes))
-            contexts, words = places[(keys[slots] >> 32) - 1], keys[slots] & 0xFFFFFFFF
+            contexts = places[(keys[slots] >> 32) - 1]
+            words = keys[slots] & 0xFFFFFFFF
             by_context = np.lexsort((words, contexts))  # some toolkits need that order
-            nodes, contexts, words = starts[length - 1] + slots[by_context], contexts[by_context], words[by_context]
+            nodes = starts[length - 1] + slots[by_context]
+            contexts = contexts[by_context]
+            words = words[by_context]
         backoffs = model.backoffs[nodes] if length < len(starts) - 1 else None
         orders.append(Order(contexts, words, model.probabilities[nodes], backoffs))
     return orders
@@ -91,7 +97,8 @@ def _blocks(file: IO[bytes]) -> Iterator[bytes]:
     file.seek(0)
     with as_text(file) as text:
         blocks = iter(lambda: text.read(_BLOCK_BYTES).encode("utf-8", "surrogateescape"), b"")
-        first, rest = next(blocks, b""), b""
+        first = next(blocks, b"")
+        rest = b""
         for start, kind in _FOREIGN.items():
             if first.startswith(start):
                 raise ValueError(f"it is {kind}; give ARPA text, plain or gzipped, or a KenLM binary as it was built")
@@ -115,7 +122,10 @@ class _Reader:
     def __init__(self, file: IO[bytes]) -> None:
         from ctckit.text.ngram import filling, parsing
 
-        self.filling, self.parsing, self.blocks, self.block = filling, parsing, _blocks(file), b""
+        self.filling = filling
+        self.parsing = parsing
+        self.blocks = _blocks(file)
+        self.block = b""
         self.progress = np.zeros((), parsing.PROGRESS)
         kinds = {"group_lines": parsing.LINE, "group_words": parsing.WORD}
         self.scratch = {name: np.empty(parsing.GROUP_WORDS, kind) for name, kind in kinds.items()}
@@ -125,7 +135,8 @@ class _Reader:
 
     def has_text(self) -> bool:
         if self.progress["position"] == len(self.block):
-            self.block, self.progress["position"] = next(self.blocks, b""), 0
+            self.block = next(self.blocks, b"")
+            self.progress["position"] = 0
         return bool(self.block)
 
     def peek(self) -> bytes:
@@ -177,7 +188,8 @@ class _Reader:
 
     def parse(self, model: Tables, length: int, expected: int) -> Tables:
         """Reads on in this block. The tables are new ones if the words' text needed more room."""
-        parsing, used = self.parsing, int(model.word_starts[self.progress["words"]])
+        parsing = self.parsing
+        used = int(model.word_starts[self.progress["words"]])
         if length == 1 and used + len(self.block) > len(model.text):
             model = model._replace(text=np.concatenate([model.text[:used], np.empty(used + len(self.block), np.uint8)]))
         job = tables.job_of(model) | {"block": np.frombuffer(self.block, np.uint8).ctypes.data, "size": len(self.block)}
@@ -197,10 +209,13 @@ class _Reader:
         return model
 
     def add_unknown_word(self, model: Tables) -> Tables:
-        block, position = self.block, int(self.progress["position"])
-        self.block, self.progress["position"] = f"{NO_PROBABILITY} <unk>\n".encode(), 0
+        block = self.block
+        position = int(self.progress["position"])
+        self.block = f"{NO_PROBABILITY} <unk>\n".encode()
+        self.progress["position"] = 0
         model = self.parse(model, 1, -1)
-        self.block, self.progress["position"] = block, position
+        self.block = block
+        self.progress["position"] = position
         self.progress["line"] -= 1
         return model
 
@@ -235,7 +250,8 @@ def _read(file: IO[bytes], name: str, roomy: bool) -> tuple[Tables, Marks]:
     ]
     if marks.unknown < 0:
         oddities.append(f"it has no <unk>, so `score` gives an unknown word {NO_PROBABILITY:g}")
-        marks, model = marks._replace(unknown=int(reader.progress["words"])), reader.add_unknown_word(model)
+        marks = marks._replace(unknown=int(reader.progress["words"]))
+        model = reader.add_unknown_word(model)
     word_starts = model.word_starts[: reader.progress["words"] + 1]
     model = model._replace(word_starts=word_starts, text=model.text[: word_starts[-1]].copy())
     for length in range(2, len(counts) + 2):

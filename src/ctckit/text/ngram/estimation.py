@@ -70,15 +70,14 @@ def _smoothed(sentences: Iterable[list[str]], limits: list[int]) -> tuple[list[s
     seen = _count(text, len(words), len(limits))
     kept = [grams.counts > limit for grams, limit in zip(seen, limits, strict=False)]
     kept[0][[_UNKNOWN, _BEGIN, _END]] = True
-    probabilities, backoffs = [np.full(1, 1 / (kept[0].sum() - 1))], []
+    probabilities = [np.full(1, 1 / (kept[0].sum() - 1))]
+    backoffs = []
     for length, grams in enumerate(seen, 1):
         counts = grams.counts
         if length < len(seen):
             counts = np.where(grams.at_start, counts, np.bincount(seen[length].suffixes, minlength=len(counts)))
-        taken, shorter = (
-            np.where(kept[length - 1], _discounts(counts)[np.minimum(counts, 3)], counts),
-            probabilities[-1],
-        )
+        taken = np.where(kept[length - 1], _discounts(counts)[np.minimum(counts, 3)], counts)
+        shorter = probabilities[-1]
         totals = np.bincount(grams.contexts, counts, len(shorter))
         freed = np.bincount(grams.contexts, taken, len(shorter))
         backoffs.append(np.divide(freed, totals, out=np.ones(len(shorter)), where=totals > 0))
@@ -86,7 +85,8 @@ def _smoothed(sentences: Iterable[list[str]], limits: list[int]) -> tuple[list[s
         probabilities.append(own + backoffs[-1][grams.contexts] * shorter[grams.suffixes])
     probabilities[1][_BEGIN] = _NEVER
     weights = [*map(np.log10, backoffs[1:]), None]
-    places, orders = [np.zeros(1, np.int64), *[np.cumsum(keep) - 1 for keep in kept]], []
+    places = [np.zeros(1, np.int64), *[np.cumsum(keep) - 1 for keep in kept]]
+    orders = []
     for grams, own, weight, keep, place in zip(seen, probabilities[1:], weights, kept, places, strict=False):
         indices = place[grams.contexts[keep]], places[1][grams.words[keep]]
         orders.append(Order(*indices, np.log10(own[keep].clip(max=1)), None if weight is None else weight[keep]))
@@ -95,7 +95,8 @@ def _smoothed(sentences: Iterable[list[str]], limits: list[int]) -> tuple[list[s
 
 def _numbered(sentences: Iterable[list[str]]) -> tuple[list[str], np.ndarray]:
     """Returns the words, and all sentences end to end as ids, each between its marks."""
-    ids, text = {"<unk>": _UNKNOWN, "<s>": _BEGIN, "</s>": _END}, array.array("i")
+    ids = {"<unk>": _UNKNOWN, "<s>": _BEGIN, "</s>": _END}
+    text = array.array("i")
     for number, sentence in enumerate(sentences, 1):
         sentence = sentence[sentence[:1] == ["<s>"] : -1 if sentence[-1:] == ["</s>"] else None]
         numbers = [ids.setdefault(word, len(ids)) for word in sentence]
@@ -112,7 +113,8 @@ def _numbered(sentences: Iterable[list[str]]) -> tuple[list[str], np.ndarray]:
 
 def _count(text: np.ndarray, words: int, order: int) -> list[_Seen]:
     """Returns the distinct n-grams of each length, as far as the longest sentence allows."""
-    counts, nothing = np.bincount(text, minlength=words), np.zeros(words, np.int64)
+    counts = np.bincount(text, minlength=words)
+    nothing = np.zeros(words, np.int64)
     counts[_BEGIN] = 0  # it is never predicted
     seen = [_Seen(nothing, np.arange(words), nothing, counts, np.arange(words) == _BEGIN)]
     ending_at, positions = text.astype(np.int64), np.arange(len(text))  # the n-gram that ends at each position

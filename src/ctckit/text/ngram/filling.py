@@ -29,11 +29,14 @@ class Filling(NamedTuple):
 @inline
 def _find_words(job: Filling, count: int) -> None:
     """Sets each word's `tag`, its `slot`, and its `id` or -1."""
-    model, block, words = job.model, job.section.block, job.section.group_words
+    model = job.model
+    block = job.section.block
+    words = job.section.group_words
     for index in range(count):
         word = words[index]
         digest = word_digest(block + word.start, word.size)
-        word.slot, word.tag = home_slot(digest, model.word_slot_count), max(digest & 0xFF, 1)
+        word.slot = home_slot(digest, model.word_slot_count)
+        word.tag = max(digest & 0xFF, 1)
         prefetch(job.tags + word.slot)
         prefetch(model.word_slots + word.slot)
     for index in range(count):
@@ -53,9 +56,12 @@ def _find_words(job: Filling, count: int) -> None:
 
 @inline
 def _add_words(job: Filling, count: int) -> None:
-    model, section, progress = job.model, job.section, job.section.progress[0]
+    model = job.model
+    section = job.section
+    progress = job.section.progress[0]
     for index in range(count):
-        line, word = section.group_lines[index], section.group_words[index]
+        line = section.group_lines[index]
+        word = section.group_words[index]
         letters = section.block + word.start
         slot = word_slot(model, letters, word.size, word.slot)  # an earlier line of the group may have taken it
         line.is_new = model.word_slots[slot] == 0
@@ -82,7 +88,8 @@ def _prefetch_ngram(model: Model, length: int, context: int, word: int) -> int:
 def _extend_nodes(job: Filling, length: int, count: int) -> bool:
     """Moves each line's node on to its first `length` words, and adds what is new. False if there is no room."""
     model, section = job.model, job.section
-    lines, words = section.group_lines, section.group_words + (length - 1)
+    lines = section.group_lines
+    words = section.group_words + (length - 1)
     for index in range(-_AHEAD, count):
         if index + _AHEAD < count:
             _prefetch_ngram(model, length, lines[index + _AHEAD].node, words[(index + _AHEAD) * section.length].id)
@@ -108,11 +115,14 @@ def _extend_nodes(job: Filling, length: int, count: int) -> bool:
 def _add_ngrams(job: Filling, count: int) -> int:
     """Returns a fault or FINE. For an unknown word, `position` goes back to its line."""
     section = job.section
-    lines, words, progress = section.group_lines, section.group_words, section.progress[0]
+    lines = section.group_lines
+    words = section.group_words
+    progress = section.progress[0]
     for index in range(count * section.length):
         if words[index].id < 0:
             line = lines[index // section.length]
-            progress.position, progress.line = line.position, line.number
+            progress.position = line.position
+            progress.line = line.number
             return NO_UNIGRAM
     for index in range(count):
         lines[index].node = words[index * section.length].id
@@ -125,7 +135,9 @@ def _add_ngrams(job: Filling, count: int) -> int:
 @inline
 def _enter_group(job: Filling, count: int) -> None:
     """A fault here replaces one of `split_group`, whose line comes later."""
-    model, section, progress = job.model, job.section, job.section.progress[0]
+    model = job.model
+    section = job.section
+    progress = job.section.progress[0]
     _find_words(job, count * section.length)
     if section.length == 1:
         _add_words(job, count)
@@ -167,7 +179,8 @@ def _prefetch_links(model: Model, length: int, node: int) -> None:
     It reads those nodes' keys, so `2 * _AHEAD` more must follow.
     """
     keys = model.keys + (node - model.starts[1])
-    near, far = keys[_AHEAD], keys[2 * _AHEAD]
+    near = keys[_AHEAD]
+    far = keys[2 * _AHEAD]
     prefetch(model.suffixes + ((far >> 32) - 1))
     if length > 2 and near:
         home = _prefetch_ngram(model, length - 1, model.suffixes[(near >> 32) - 1], near & 0xFFFFFFFF)

@@ -27,7 +27,8 @@ _REBUILD = "rebuild it from its ARPA file with KenLM's build_binary, or give tha
 
 class _Cursor:
     def __init__(self, content: np.ndarray, offset: int) -> None:
-        self.content, self.offset = content, offset
+        self.content = content
+        self.offset = offset
 
     def take(self, size: int) -> int:
         """Passes over that many bytes, and returns where they begin."""
@@ -39,7 +40,8 @@ class _Cursor:
 
 def read(content: np.ndarray) -> tuple[Mapped, Marks, int]:
     """Returns the model, its marks, and a checksum of its header and words."""
-    cursor, title = _Cursor(content, 0), bytes(content[: len(_TITLE)])
+    cursor = _Cursor(content, 0)
+    title = bytes(content[: len(_TITLE)])
     if title != _TITLE and len(title) == len(_TITLE):
         raise ValueError(f"it is a KenLM binary that is unfinished, or not of format version 5; {_REBUILD}")
     cursor.take(len(_CONSTANTS))
@@ -66,7 +68,8 @@ def read(content: np.ndarray) -> tuple[Mapped, Marks, int]:
     highest = STATE_BITS // words.bit_length() + 1
     if order > highest:
         raise ValueError(f"with so many words, a KenLM binary's order may be at most {highest}; give the ARPA file")
-    first, size = int(levels[0]["start"]), int(levels[0]["size"])
+    first = int(levels[0]["start"])
+    size = int(levels[0]["size"])
     unigrams = np.copysign(np.ndarray(words, "<f4", content.data, first, (size,)), -1)
     if np.isnan(unigrams).any():
         raise ValueError("its unigrams are damaged")
@@ -80,21 +83,26 @@ def _find_hash_tables(levels: np.ndarray, cursor: _Cursor, counts: Sequence[int]
     cursor.take(8 + 12 * slots[0])
     slots[0], sizes = counts[0] + 1, [8 + rest, *[16 + rest] * (len(counts) - 2), 12]
     for level, count, size in zip(levels, slots, sizes, strict=True):
-        level["start"], level["count"], level["size"] = cursor.take(count * size), count, size
+        level["start"] = cursor.take(count * size)
+        level["count"] = count
+        level["size"] = size
 
 
 def _find_trie(
     levels: np.ndarray, cursor: _Cursor, counts: Sequence[int], is_quantised: bool, is_chopped: bool
 ) -> None:
     cursor.take(8 + 8 * counts[0])
-    levels["word_bits"], levels["probability_bits"], levels["backoff_bits"][:-1] = counts[0].bit_length(), 31, 32
+    levels["word_bits"] = counts[0].bit_length()
+    levels["probability_bits"] = 31
+    levels["backoff_bits"][:-1] = 32
     if is_quantised:
         at = cursor.take(8)
         levels["probability_bits"], levels["backoff_bits"][:-1] = cursor.content[at + 1], cursor.content[at + 2]
         for level in levels[1:]:
             level["probability_centres"] = cursor.take(4 << int(level["probability_bits"]))
             level["backoff_centres"] = cursor.take(4 << int(level["backoff_bits"]) if level["backoff_bits"] else 0)
-    levels[0]["start"], levels[0]["size"] = cursor.take(16 * (counts[0] + 2)), 16
+    levels[0]["start"] = cursor.take(16 * (counts[0] + 2))
+    levels[0]["size"] = 16
     for level, count, children in zip(levels[1:], counts[1:], [*counts[2:], 0], strict=True):
         bits = children.bit_length()
         if is_chopped and children:
@@ -102,9 +110,13 @@ def _find_trie(
             bits -= min(
                 range(min(limit, bits) + 1), key=lambda chop: 64 * (children >> bits - chop) - (count + 1) * chop
             )
-            start, highs = cursor.offset - 2, (children >> bits) + 1
+            start = cursor.offset - 2
+            highs = (children >> bits) + 1
             cursor.take(13 + 8 * highs)
-            level["highs"], level["high_count"] = round_up(start, 8) + 8, highs
+            level["highs"] = round_up(start, 8) + 8
+            level["high_count"] = highs
         size = int(level["word_bits"] + level["probability_bits"] + level["backoff_bits"]) + bits
         level["start"] = cursor.take(ceil_div((count + 1) * size, 8) + _SPARE_BYTES)
-        level["count"], level["size"], level["pointer_bits"] = count, size, bits
+        level["count"] = count
+        level["size"] = size
+        level["pointer_bits"] = bits

@@ -16,7 +16,8 @@ from ctckit.runtime.cpu.kernel import inline, noinline
 from ctckit.runtime.cpu.records import Record
 from ctckit.text.ngram.layout import NO_PROBABILITY
 
-_KEY_FACTOR, _WORD_FACTOR = 8978948897894561157, 17894857484156487943 - 2**64
+_KEY_FACTOR = 8978948897894561157
+_WORD_FACTOR = 17894857484156487943 - 2**64
 _LARGEST_SCORE = 1e6
 
 
@@ -68,7 +69,8 @@ def _in_hash_table(content: Pointer, level: Record, key: int) -> int:
 @inline
 def _in_trie(content: Pointer, level: Record, first: int, end: int, word: int) -> int:
     """Returns the record with that word, or -1."""
-    first, end = min(max(first, 0), level.count), min(end, level.count)
+    first = min(max(first, 0), level.count)
+    end = min(end, level.count)
     while first < end:
         middle = (first + end) >> 1
         found = _field(content, level, middle, 0, level.word_bits)
@@ -114,12 +116,17 @@ def _match(model: Binary, word: int, low: int, high: int, shortest: int) -> tupl
     """Returns the length and probability of the longest n-gram that ends in `word`, and the back-offs from `shortest`
     on.
     """
-    content, is_trie = model.content, model.levels[0].word_bits > 0
-    at, key, length = model.levels[0].start + word * model.levels[0].size, word, 1
-    probability, backoffs = _float_at(content, at), _float_at(content, at + 4) if shortest <= 1 else 0.0
+    content = model.content
+    is_trie = model.levels[0].word_bits > 0
+    at = model.levels[0].start + word * model.levels[0].size
+    key = word
+    length = 1
+    probability = _float_at(content, at)
+    backoffs = _float_at(content, at + 4) if shortest <= 1 else 0.0
     first, end = (_integer(content, at + 8, 8), _integer(content, at + 24, 8)) if is_trie else (0, 0)
     while length < model.order:
-        (older, low, high), level = _pop(low, high, model.id_bits), model.levels[length]
+        older, low, high = _pop(low, high, model.id_bits)
+        level = model.levels[length]
         if older >= model.words:
             break
         key = key * _KEY_FACTOR ^ (older + 1) * _WORD_FACTOR
@@ -128,9 +135,11 @@ def _match(model: Binary, word: int, low: int, high: int, shortest: int) -> tupl
             break
         if is_trie:
             probability, backoff = _weights(content, level, at)
-            first, end = _first_child(content, level, at), _first_child(content, level, at + 1)
+            first = _first_child(content, level, at)
+            end = _first_child(content, level, at + 1)
         else:
-            probability, backoff = _float_at(content, at), _float_at(content, at + 4)
+            probability = _float_at(content, at)
+            backoff = _float_at(content, at + 4)
         length += 1
         backoffs += backoff if shortest <= length < model.order else 0.0
     return length, -abs(probability), backoffs  # the sign bit is a flag, or is not stored

@@ -61,22 +61,27 @@ def _number(block: Pointer, position: int, end: int) -> float:
     position += (block[position] == _MINUS) | (block[position] == _PLUS)
     if sign < 0 and _is_infinity(block + position, end - position):
         return _NEVER
-    value, scale, digits, past_point = 0.0, 1.0, 0, False
+    value = 0.0
+    scale = 1.0
+    digits = 0
+    past_point = False
     while 0 <= block[position] - _ZERO <= 9 or (block[position] == _POINT and not past_point):
         if block[position] == _POINT:
             past_point = True
         else:
-            value, scale, digits = (
-                10 * value + (block[position] - _ZERO),
-                10 * scale if past_point else scale,
-                digits + 1,
-            )
+            value = 10 * value + (block[position] - _ZERO)
+            scale = 10 * scale if past_point else scale
+            digits = digits + 1
         position += 1
     if digits and block[position] | 32 == ord("e"):
-        factor, power, digits = 10.0 if block[position + 1] == _MINUS else 0.1, 0, 0
+        factor = 10.0 if block[position + 1] == _MINUS else 0.1
+        power = 0
+        digits = 0
         position += 1 + ((block[position + 1] == _MINUS) | (block[position + 1] == _PLUS))
         while 0 <= block[position] - _ZERO <= 9:
-            power, digits, position = min(10 * power + (block[position] - _ZERO), 300), digits + 1, position + 1
+            power = min(10 * power + (block[position] - _ZERO), 300)
+            digits = digits + 1
+            position = position + 1
         for _ in range(power):
             scale *= factor
     return sign * min(value / scale, 1e30) if digits and position == end else math.nan
@@ -90,7 +95,8 @@ def _split_line(section: Section, start: int, end: int, line: Record, words: Poi
         start, end = _field(section.block, end)
         if start == end:
             return -1
-        words[index].start, words[index].size = start, end - start
+        words[index].start = start
+        words[index].size = end - start
     start, end = _field(section.block, end)
     line.backoff = 0.0 if start == end else _number(section.block, start, end)
     start, end = _field(section.block, end)
@@ -103,7 +109,9 @@ def split_group(section: Section) -> int:
 
     It stops early at the block's end, a backslash or a fault, and `position` is there.
     """
-    progress, count, most = section.progress[0], 0, GROUP_WORDS // section.length
+    progress = section.progress[0]
+    count = 0
+    most = GROUP_WORDS // section.length
     while count < most and progress.position < section.size:
         start, end = _field(section.block, progress.position)
         if section.block[start] == _BACKSLASH:
@@ -114,7 +122,9 @@ def split_group(section: Section) -> int:
             if progress.read == section.expected or end < 0:
                 progress.fault = TOO_MANY if progress.read == section.expected else MALFORMED
                 break
-            line.position, line.number = progress.position, progress.line
-            count, progress.read = count + 1, progress.read + 1
+            line.position = progress.position
+            line.number = progress.line
+            count = count + 1
+            progress.read = progress.read + 1
         progress.position, progress.line = end + 1, progress.line + 1
     return count

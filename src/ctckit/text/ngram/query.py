@@ -80,8 +80,10 @@ def home_node(model: Model, length: int, key: int) -> int:
 @inline
 def locate(model: Model, length: int, key: int) -> int:
     """Returns the node of an n-gram of that length. If it is absent, -2 minus the free node where it belongs, or -1."""
-    first, slots = model.starts[length - 1], model.starts[length] - model.starts[length - 1]
-    keys, slot = model.keys + (first - model.starts[1]), home_node(model, length, key) - first
+    first = model.starts[length - 1]
+    slots = model.starts[length] - model.starts[length - 1]
+    keys = model.keys + (first - model.starts[1])
+    slot = home_node(model, length, key) - first
     for _ in range(slots):
         if keys[slot] == key:
             return first + slot
@@ -94,7 +96,9 @@ def locate(model: Model, length: int, key: int) -> int:
 @noinline
 def advance(model: Model, state: int, word: int) -> tuple[float, int]:
     """Returns log10 P(word | state), and the state after it."""
-    total, found, length = 0.0, False, model.order - 1
+    total = 0.0
+    found = False
+    length = model.order - 1
     while length > 0 and 0 <= state < model.starts[length]:
         while state < model.starts[length - 1]:
             length -= 1
@@ -104,7 +108,8 @@ def advance(model: Model, state: int, word: int) -> tuple[float, int]:
             found = node >= 0
         if node >= 0 and length + 1 < model.order:
             return total, node
-        state, length = model.suffixes[state], length - 1
+        state = model.suffixes[state]
+        length = length - 1
     return total if found else total + model.probabilities[word], word if model.order > 1 else -1
 
 
@@ -130,11 +135,13 @@ def index_words(job: Indexing, task: int, worker: int) -> None:
     for word in range(model.words):
         start = end
         while end < model.text_size and job.spelled[end + word] != 0:
-            model.text[end], end = job.spelled[end + word], end + 1
+            model.text[end] = job.spelled[end + word]
+            end = end + 1
         slot = home_slot(word_digest(model.text + start, end - start), model.word_slot_count)
         while model.word_slots[slot]:
             slot = next_slot(slot, model.word_slot_count)
-        model.word_slots[slot], model.word_starts[word + 1] = word + 1, end
+        model.word_slots[slot] = word + 1
+        model.word_starts[word + 1] = end
 
 
 class Sentence(NamedTuple):

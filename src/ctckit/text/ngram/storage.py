@@ -10,7 +10,8 @@ import numpy as np
 from ctckit.runtime.sizes import ceil_div, round_up
 from ctckit.text.ngram.tables import DTYPES, HIGHEST_ORDER, MOST_NODES, Marks, Tables
 
-MAGIC, VERSION = b"ctckit n-gram LM", 1
+MAGIC = b"ctckit n-gram LM"
+VERSION = 1
 _PREFIX = struct.Struct("<16sIII")  # the magic, the version, and the header's size and CRC-32
 _LARGEST_HEADER_BYTES = 16 << 20
 _ALIGNMENT = 64
@@ -42,7 +43,8 @@ def read(content: memoryview, verify: bool) -> tuple[Tables, Marks, int]:
         raise ValueError("its header is damaged or cut short")
     try:
         header = json.loads(bytes(content[_PREFIX.size : offset]))
-        sizes, marks = _integers(header["sizes"], len(DTYPES)), Marks(*_integers(header["marks"], 3))
+        sizes = _integers(header["sizes"], len(DTYPES))
+        marks = Marks(*_integers(header["marks"], 3))
         lengths = [count * np.dtype(dtype).itemsize for count, dtype in zip(sizes, DTYPES, strict=True)]
         checksums = _integers(header["checksums"], sum(ceil_div(length, _BLOCK_BYTES) for length in lengths))
     except (ValueError, KeyError, TypeError, RecursionError):
@@ -52,7 +54,8 @@ def read(content: memoryview, verify: bool) -> tuple[Tables, Marks, int]:
         raise ValueError(
             f"it has {len(content):,} bytes, but its header claims {expected:,}; it is cut short or damaged"
         )
-    arrays, blocks = [], []
+    arrays = []
+    blocks = []
     for length, dtype in zip(lengths, DTYPES, strict=True):
         arrays.append(np.frombuffer(content[offset : offset + length], dtype))
         blocks += [(at, min(at + _BLOCK_BYTES, offset + length)) for at in range(offset, offset + length, _BLOCK_BYTES)]
@@ -74,7 +77,8 @@ def _integers(values: Any, count: int) -> list[int]:
 
 def _fits(model: Tables, marks: Marks) -> bool:
     """Checks all that the kernels take on trust."""
-    starts, words = model.starts.tolist(), len(model.word_starts) - 1
+    starts = model.starts.tolist()
+    words = len(model.word_starts) - 1
     return (
         2 <= len(starts) <= HIGHEST_ORDER + 1
         and starts[0] == 0

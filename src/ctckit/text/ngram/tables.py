@@ -50,8 +50,12 @@ class Mapped:
         """`spelled` has a word for each unigram, and a zero after each word."""
         from ctckit.text.ngram.query import index_words
 
-        self.content, self.levels, self.probabilities, words = content, levels, unigrams, len(unigrams)
-        self.word_slots, self.word_starts = np.zeros(2 * words + 2, np.int32), np.zeros(words + 1, np.int64)
+        self.content = content
+        self.levels = levels
+        self.probabilities = unigrams
+        words = len(unigrams)
+        self.word_slots = np.zeros(2 * words + 2, np.int32)
+        self.word_starts = np.zeros(words + 1, np.int64)
         self.text = np.empty(len(spelled) - words, np.uint8)
         index_words.run(job_of(self) | {"spelled": spelled.ctypes.data})
 

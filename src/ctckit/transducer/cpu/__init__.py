@@ -12,7 +12,8 @@ from ctckit.transducer.cpu.sweep import sweep_nodes
 
 
 def saved_parts(job: Job, dtype: str, durations: tuple[int, ...]) -> dict[str, Int]:
-    sequences, record = job["sequences"], FLOAT_BYTES[real_dtype(dtype)] * (DURATIONS + PLANE * len(durations))
+    sequences = job["sequences"]
+    record = FLOAT_BYTES[real_dtype(dtype)] * (DURATIONS + PLANE * len(durations))
     return {
         "records": record * sequences * ceil_div(job["columns"], LANES) * (job["frames"] + LANES - 1),
         "extents": 8 * sequences,
@@ -26,7 +27,9 @@ class Launcher:
     def __init__(
         self, steps: Steps, job: Job, dtype: str, classes: int, durations: tuple[int, ...], modified: bool
     ) -> None:
-        self.steps, self.dtype, self.classes = steps, dtype, classes
+        self.steps = steps
+        self.dtype = dtype
+        self.classes = classes
         self.moves = [(duration, duration) for duration in durations] or [(1, int(modified))]
         self.job = {
             **job,
@@ -37,8 +40,10 @@ class Launcher:
 
     def loss(self) -> None:
         self._over_nodes(read_nodes)
-        job, real = self.job, real_dtype(self.dtype)
-        line_steps, sequences = job["frames"] + (2 * LANES + max(self.moves)[0]), job["sequences"]
+        job = self.job
+        real = real_dtype(self.dtype)
+        line_steps = job["frames"] + (2 * LANES + max(self.moves)[0])
+        sequences = job["sequences"]
         workers = workers_for(self.steps, sequences, sequences * job["strips"] * line_steps * 100 * len(self.moves))
         lines = workers * (3 + job["strips"]) * line_steps * (PLANE * FLOAT_BYTES[real])
         job = job | self.steps.scratch({"worker_lines": lines}) | {"line_steps": line_steps, "finished": block(0)}
@@ -49,7 +54,8 @@ class Launcher:
         self._over_nodes(write_nodes)
 
     def _over_nodes(self, kernel: Kernel) -> None:
-        frames, columns = self.job["sequences"] * self.job["frames"], self.job["columns"]
+        frames = self.job["sequences"] * self.job["frames"]
+        columns = self.job["columns"]
         task_frames = ceil_div(task_elements(self.steps, frames * columns * self.classes), columns * self.classes)
         tasks = ceil_div(frames, task_frames)
         workers = workers_for(self.steps, tasks, frames * columns * (self.classes + 20))

@@ -47,7 +47,9 @@ def _gradient(job: Gradient, at: Node, scores: Vector, start: int) -> Vector:
 
 @inline
 def _write_row(job: Gradient, own: Pointer, label: int, weight: float, row: Pointer, result: Pointer) -> None:
-    shift, scale, classes = splat(own, own[SOFTMAX]), splat(own, own[SOFTMAX + LANES]), job.lattice.classes
+    shift = splat(own, own[SOFTMAX])
+    scale = splat(own, own[SOFTMAX + LANES])
+    classes = job.lattice.classes
     # With no scale the scores do not matter, and may be above the shift.
     highest = splat(own, 0 if own[SOFTMAX + LANES] > 0 else -math.inf)
     at = Node(shift, scale, highest, splat(own, own[BLANK]), splat(own, own[LABEL]), label, weight)
@@ -67,13 +69,15 @@ def write_nodes(job: Gradient, task: int, worker: int) -> None:
     lattice, logits = job.lattice, job.logits
     first = task * logits.task_frames
     for index in range(first, min(first + logits.task_frames, lattice.sequences * lattice.frames)):
-        sequence, frame = index // lattice.frames, index % lattice.frames
+        sequence = index // lattice.frames
+        frame = index % lattice.frames
         weight = job.weights[sequence]
         used = lattice.extents[2 * sequence + 1] + 1 if weight != 0 and frame < lattice.extents[2 * sequence] else 0
         if not is_null(job.upstream):
             weight *= job.upstream[sequence * job.upstream_stride]
         for column in range(lattice.columns):
-            number, own = index * lattice.columns + column, node(lattice, sequence, frame, column)
+            number = index * lattice.columns + column
+            own = node(lattice, sequence, frame, column)
             result = job.gradient + number * job.gradient_stride
             if column < used and (own[BLANK] + own[LABEL] > 0 or not math.isfinite(weight)):
                 row = logits.scores + (sequence * logits.sequence_stride + frame * logits.frame_stride)

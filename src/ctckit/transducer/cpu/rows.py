@@ -29,7 +29,8 @@ class Rows(NamedTuple):
 @inline
 def _write_arc(plane: Pointer, score: float, extra: float) -> None:
     if extra == 0 and score > LOWEST_SCORE:  # the sweep's exponential takes any such score
-        plane[0], as_integers(plane)[LANES] = score, 0
+        plane[0] = score
+        as_integers(plane)[LANES] = 0
     else:
         plane[0], as_integers(plane)[LANES] = split_log(score - extra if score > LOWEST_SCORE else -math.inf)
 
@@ -40,20 +41,24 @@ def read_nodes(job: Rows, task: int, worker: int) -> None:
     ahead = (4 if lattice.classes < 256 else 1) * logits.column_stride
     first = task * logits.task_frames
     for index in range(first, min(first + logits.task_frames, lattice.sequences * lattice.frames)):
-        sequence, frame = index // lattice.frames, index % lattice.frames
+        sequence = index // lattice.frames
+        frame = index % lattice.frames
         frames, length, labels = extent_of(job.given, sequence, lattice.frames)
         delay = job.delay_penalty * (frame if job.delay_penalty > 0 else frame - (frames - 1))
         row = logits.scores + (sequence * logits.sequence_stride + frame * logits.frame_stride)
         durations = job.duration_scores + (sequence * job.duration_sequence_stride + frame * job.duration_frame_stride)
         for column in range(length + 1 if frame < frames else 0):
-            own, top = node(lattice, sequence, frame, column), row_maximum(row, lattice.classes)
+            own = node(lattice, sequence, frame, column)
+            top = row_maximum(row, lattice.classes)
             own[SOFTMAX] = 0 if top == -math.inf else top
             total = row_exp_sum(row, lattice.classes, own[SOFTMAX], row + ahead)
             if not lattice.normalize:
                 own[SOFTMAX], total = 0, math.nan if top > HIGHEST_LOG_PROBABILITY else total * 0
-            shift, own[SOFTMAX + LANES] = own[SOFTMAX], 1 if total == 0 else 1 / total
+            shift = own[SOFTMAX]
+            own[SOFTMAX + LANES] = 1 if total == 0 else 1 / total
             _write_arc(own + BLANK, row[lattice.blank] - shift, job.sigma)
             _write_arc(own + LABEL, row[labels[column]] - shift if column < length else -math.inf, job.sigma + delay)
             for move in range(lattice.duration_count):
                 own[DURATIONS + move * PLANE] = durations[move]
-            row, durations = row + logits.column_stride, durations + job.duration_column_stride
+            row = row + logits.column_stride
+            durations = durations + job.duration_column_stride

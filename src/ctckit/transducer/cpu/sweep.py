@@ -108,7 +108,9 @@ def _weigh_arcs(own: Pointer, duration_count: int, strip: Strip, step: int) -> b
         rest, power = load_value(own + plane, 0)
         mantissa, more = split_exp(where(in_use, rest, 0))
         store_value(own + plane, 0, normalized((mantissa * reciprocal, where(in_use, power + more, ZERO))))
-    top, total, end = splat(own, -math.inf), splat(own, 0), DURATIONS + duration_count * PLANE
+    top = splat(own, -math.inf)
+    total = splat(own, 0)
+    end = DURATIONS + duration_count * PLANE
     for plane in range(DURATIONS, end, PLANE):
         top = maximum(where(in_use, load(own + plane), 0), top)
     shift = where(top == -math.inf, 0, top)
@@ -130,14 +132,16 @@ def _moved(job: Sweep, own: Pointer, value: Value, move: int) -> Value:
 @inline
 def _arriving(step: int, leaving: Pointer, left_before: Pointer) -> Value:
     """Returns what labels bring to each node of a step."""
-    below, passed = _at(left_before, step + LANES - 1), _at(leaving, step - 1) if step else zero(leaving)
+    below = _at(left_before, step + LANES - 1)
+    passed = _at(leaving, step - 1) if step else zero(leaving)
     return shift_up(below[0], passed[0]), shift_up(below[1], passed[1])
 
 
 @inline
 def _beta_beside(job: Sweep, strip: Strip, step: int, beta: Pointer, after: Pointer) -> Value:
     """Returns beta of the next column, wherever a label may land."""
-    passed, above = _at(beta, step + 1), _at(after, max(step - LANES + 1, 0))
+    passed = _at(beta, step + 1)
+    above = _at(after, max(step - LANES + 1, 0))
     landing = Strip(strip.sequence, strip.number, strip.frames + job.modified, strip.columns)
     shifted = shift_down(passed[0], above[0]), shift_down(passed[1], above[1])
     return choose(_in_use(landing, step, beta), shifted, zero(beta))
@@ -146,16 +150,19 @@ def _beta_beside(job: Sweep, strip: Strip, step: int, beta: Pointer, after: Poin
 @noinline
 def _forward(job: Sweep, strip: Strip, alpha: Pointer, leaving: Pointer, left_before: Pointer) -> bool:
     """`leaving` gathers what labels carry to the next column; `left_before` is the last strip's."""
-    is_bad, steps = False, strip.frames + min(strip.columns, LANES) - 1
+    is_bad = False
+    steps = strip.frames + min(strip.columns, LANES) - 1
     for step in range(steps):
         own = record(job.lattice, strip.sequence, strip.number, step)
         is_bad |= _weigh_arcs(own, job.lattice.duration_count, strip, step)
         arriving = _arriving(step, leaving, left_before)  # none past the last frame, where only a blank may
         value = normalized(add(_at(alpha, step), choose(_in_use(strip, step, own), arriving, zero(own))))
         _put(alpha, step, value)
-        blank, label = times(value, load_value(own + BLANK, 0)), times(value, load_value(own + LABEL, 0))
+        blank = times(value, load_value(own + BLANK, 0))
+        label = times(value, load_value(own + LABEL, 0))
         for move in range(max(job.lattice.duration_count, 1)):
-            stays, leaves = step + job.moves[2 * move], step + job.moves[2 * move + 1]
+            stays = step + job.moves[2 * move]
+            leaves = step + job.moves[2 * move + 1]
             if stays > step:
                 _put(alpha, stays, add(_at(alpha, stays), _moved(job, own, blank, move)))
             _put(leaving, leaves, add(_at(leaving, leaves), _moved(job, own, label, move)))
@@ -175,7 +182,8 @@ def _backward(
     job: Sweep, strip: Strip, total: tuple[float, int], alpha: Pointer, beta: Pointer, after: Pointer, beside: Pointer
 ) -> None:
     """`after` is the next strip's beta. `beside` gets, for each node, beta of the next column."""
-    count, steps = job.lattice.duration_count, strip.frames + min(strip.columns, LANES) - 1
+    count = job.lattice.duration_count
+    steps = strip.frames + min(strip.columns, LANES) - 1
     _put(beside, steps, _beta_beside(job, strip, steps, beta, after))
     for step in range(steps - 1, -1, -1):
         own = record(job.lattice, strip.sequence, strip.number, step)
@@ -183,15 +191,19 @@ def _backward(
         _put(beside, step, _beta_beside(job, strip, step, beta, after))
         mantissa, exponent = _at(alpha, step)
         before = mantissa * (1 / total[0]), where(in_use, exponent - total[1], ZERO)
-        blank, label, value = load_value(own + BLANK, 0), load_value(own + LABEL, 0), zero(own)
+        blank = load_value(own + BLANK, 0)
+        label = load_value(own + LABEL, 0)
+        value = zero(own)
         blank_share = label_share = splat(own, 0)
         for move in range(max(count, 1)):
-            stays, leaves = step + job.moves[2 * move], step + job.moves[2 * move + 1]
+            stays = step + job.moves[2 * move]
+            leaves = step + job.moves[2 * move + 1]
             by_blank = _moved(job, own, times(blank, _at(beta, stays) if stays > step else zero(own)), move)
             by_label = _moved(job, own, times(label, _at(beside, leaves)), move)
             value = add(value, add(by_blank, by_label))
             shares = _plain(times(before, by_blank)), _plain(times(before, by_label)) * (1 + job.fastemit)
-            blank_share, label_share = blank_share + shares[0], label_share + shares[1]
+            blank_share = blank_share + shares[0]
+            label_share = label_share + shares[1]
             if count:
                 plane = own + (DURATIONS + move * PLANE)
                 store(plane, _plain(load_value(plane, 0)))
@@ -209,17 +221,23 @@ def _backward(
 def sweep_nodes(job: Sweep, sequence: int, worker: int) -> None:
     lattice, steps = job.lattice, job.line_steps
     frames, length, labels = extent_of(job.given, sequence, lattice.frames)
-    lattice.extents[2 * sequence], lattice.extents[2 * sequence + 1] = frames, length
+    lattice.extents[2 * sequence] = frames
+    lattice.extents[2 * sequence + 1] = length
     for column in range(length + 1):
         lattice.column_labels[sequence * lattice.columns + column] = labels[column] if column < length else -1
-    size, last, end_lane = steps * PLANE, length // LANES, length & (LANES - 1)
+    size = steps * PLANE
+    last = length // LANES
+    end_lane = length & (LANES - 1)
     line = job.worker_lines + worker * (3 + lattice.strips) * size
-    other, beside, alphas = line + size, line + 2 * size, line + 3 * size
+    other = line + size
+    beside = line + 2 * size
+    alphas = line + 3 * size
 
     is_bad = False
     _clear(other, steps, -1, 0)
     for number in range(last + 1):
-        alpha, strip = alphas + number * size, Strip(sequence, number, frames, length + 1 - number * LANES)
+        alpha = alphas + number * size
+        strip = Strip(sequence, number, frames, length + 1 - number * LANES)
         _clear(alpha, steps, -number, 0)
         _clear(line, steps, -1, 0)
         is_bad |= _forward(job, strip, alpha, line, other)

@@ -37,7 +37,8 @@ def constants(dtype: str, classes: int, durations: tuple[int, ...], modified: bo
 
 
 def saved_parts(job: Job, dtype: str, durations: tuple[int, ...]) -> dict[str, Int]:
-    sequences, value = job["sequences"], 2 * FLOAT_BYTES[real_dtype(dtype)]
+    sequences = job["sequences"]
+    value = 2 * FLOAT_BYTES[real_dtype(dtype)]
     plane = value * sequences * job["frames"] * job["columns"]
     parts = {"softmax": plane, "arcs": (2 + len(durations)) * plane, "alpha": plane, "beta": plane}
     parts |= {"edges": 2 * value * sequences * job["frames"], "column_labels": 4 * sequences * job["columns"]}
@@ -48,8 +49,11 @@ class Launcher:
     def __init__(
         self, steps: Steps, gpu: Gpu, job: Job, dtype: str, classes: int, durations: tuple[int, ...], modified: bool
     ) -> None:
-        self.steps, self.gpu, self.job = steps, gpu, job
-        self.constants, self.group = constants(dtype, classes, durations, modified), _reading(classes)[0]
+        self.steps = steps
+        self.gpu = gpu
+        self.job = job
+        self.constants = constants(dtype, classes, durations, modified)
+        self.group = _reading(classes)[0]
 
     def loss(self) -> None:
         self._launch(self._over_nodes("read_rows"))

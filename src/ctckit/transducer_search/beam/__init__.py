@@ -33,7 +33,9 @@ _BLANK_THRESHOLD = 2.0
 _DURATION_SHARE = 0.2  # of the beam's threshold. Other durations mostly lead to the same text, at twice the work.
 # What a round asks for early: so many rows at most for a narrow beam, for texts within that margin of the best. RNN-T
 # meets a blank on every frame, so its texts also look ahead. On an H200 that halves its time.
-_FEWEST_ROWS, _GUESS_MARGIN, _FRAMES_AHEAD = 16, 5.0, 3
+_FEWEST_ROWS = 16
+_GUESS_MARGIN = 5.0
+_FRAMES_AHEAD = 3
 LAST_FRAME = 2**31 - 64  # frames are counted in 32 bits, and a duration may pass the end
 _UNSETTLED = 1024  # history entries between two collections
 _NANOSECONDS_A_ROUND = 4000  # of one sequence's search
@@ -69,7 +71,8 @@ class Sizes(NamedTuple):
 
     @classmethod
     def of(cls, scoring: Scoring, network: Network, favoured: Favoured) -> "Sizes":
-        beam_size, most_tokens = int(scoring.settings["beam_size"]), int(scoring.settings["most_tokens"])
+        beam_size = int(scoring.settings["beam_size"])
+        most_tokens = int(scoring.settings["most_tokens"])
         hopes = ceil_div(beam_size, 2) if favoured.lists else 0
         in_hand = beam_size + hopes + bool(scoring.settings["closed"])
         trimmed = in_hand * (max(network.durations, default=1) + 1)
@@ -100,7 +103,8 @@ def _build(steps: Steps, job: Job, gpu: Gpu | None, network: Network) -> None:
     with steps.repeat(job["rounds"]) as turn, steps.when(larger(steps.load(job["totals"] + 8), 1 - turn)):
         advance_beams.launch(steps, "float32", job["sequences"], workers, job)
         join_requests.launch(steps, "float32", 1, 1, job)
-        step_count, row_count = steps.load(job["totals"]), steps.load(job["totals"] + 8)
+        step_count = steps.load(job["totals"])
+        row_count = steps.load(job["totals"] + 8)
         with steps.when(row_count):
             answering.answer(step_count, row_count)
 
@@ -111,15 +115,23 @@ class Searches:
     def __init__(
         self, scoring: Scoring, network: Network, favoured: Favoured, sequences: int, first: int, spares: Spares
     ) -> None:
-        self._scoring, self._network, self._favoured, self._first = scoring, network, favoured, first
+        self._scoring = scoring
+        self._network = network
+        self._favoured = favoured
+        self._first = first
         self._sizes = sizes = Sizes.of(scoring, network, favoured)
-        self._spares, self._pasts = spares, list[Past]()
+        self._spares = spares
+        self._pasts = list[Past]()
         self._searches = np.zeros(sequences, SEARCH)
-        self._searches["waiting"], self._searches["frame"] = 1, -1
+        self._searches["waiting"] = 1
+        self._searches["frame"] = -1
         self._pools = spares.empty("pools", (sequences, sizes.pool_size), HYPOTHESIS)
         self._pools.view(np.uint8)[:, : HYPOTHESIS.itemsize] = 0
         empty = self._pools[:, 0]
-        empty["digest"], empty["label"], empty["entry"], empty["slot"] = SEED, -1, -1, -1
+        empty["digest"] = SEED
+        empty["label"] = -1
+        empty["entry"] = -1
+        empty["slot"] = -1
         begin_texts(empty["text"], scoring.first_lm_state, favoured, first)
         self._histories = spares.empty("histories", (sequences, 2 * (_UNSETTLED + sizes.pool_size)), ENTRY)
         self._finals = spares.empty("finals", (sequences, sizes.pool_size), FINAL)
@@ -132,11 +144,15 @@ class Searches:
         device, network = call.device, call.network
         if network != self._network:
             raise ValueError("the predictor has changed its size or its dtype since the stream began")
-        searches, sizes, scoring = self._searches, self._sizes, self._scoring
+        searches = self._searches
+        sizes = self._sizes
+        scoring = self._scoring
         ends = searches["end"] + (call.frames.shape[0] if lengths is None else lengths)
         if ends.max() > LAST_FRAME:
             raise ValueError(f"a search is over the limit of {LAST_FRAME:,} frames")
-        searches["first"], searches["end"], searches["answers"] = searches["end"], ends, 0
+        searches["first"] = searches["end"]
+        searches["end"] = ends
+        searches["answers"] = 0
         if self.states is None:
             self.states = device.empty((len(searches), sizes.slot_count, sizes.state_stride), real_dtype(network.dtype))
 
@@ -194,8 +210,11 @@ class Searches:
         self._histories[0, saved["since"] : end] = saved["history"]
 
     def _work_arrays(self, device: Device) -> dict[str, np.ndarray]:
-        sizes, sequences, network = self._sizes, len(self._searches), self._network
-        rows, answers = sequences * sizes.most_rows, sequences * sizes.answer_count
+        sizes = self._sizes
+        sequences = len(self._searches)
+        network = self._network
+        rows = sequences * sizes.most_rows
+        answers = sequences * sizes.answer_count
         step_bytes = 4 * (records.FIRST_LABEL + network.context)
         scratch = min(threads.available(), sequences), _UNSETTLED + 2 * sizes.pool_size
         moves = [(duration, duration) for duration in network.durations] or [(0, 1)]
@@ -221,7 +240,9 @@ class Searches:
 
     def _numbers(self, device: Device, rules: Rules, arrays: dict[str, np.ndarray]) -> dict[str, int]:
         """Returns the fields of the job that are no addresses."""
-        network, settings, sequences = self._network, self._scoring.settings, len(self._searches)
+        network = self._network
+        settings = self._scoring.settings
+        sequences = len(self._searches)
         numbers = self._sizes._asdict() | {"sequences": sequences, "unsettled_limit": _UNSETTLED}
         del numbers["in_hand"]
         numbers |= {"blank": rules.blank, "start": rules.start, "max_symbols": rules.max_symbols}

@@ -42,14 +42,17 @@ class _Arc(NamedTuple):
 @noinline
 def _follow(job: Beams, beam: Beam, child: Record, arc: _Arc, answer: Pointer, cutoff: float) -> float:
     """Puts a copy of `child`, which has its parent's scores, into the pool for each duration. Returns the cutoff."""
-    settings, search = job.language.settings[0], beam.search
+    settings = job.language.settings[0]
+    search = beam.search
     worth = worth_of(settings, child.text)
-    durations, likeliest = answer + FIRST_DURATION, NEVER
+    durations = answer + FIRST_DURATION
+    likeliest = NEVER
     for index in range(job.move_count):
         if job.moves[2 * index + arc.is_blank] > 0 or not arc.is_blank:
             likeliest = max(likeliest, durations[index])
     for index in range(job.move_count):
-        move, gain = job.moves[2 * index + arc.is_blank], arc.log_probability + durations[index]
+        move = job.moves[2 * index + arc.is_blank]
+        gain = arc.log_probability + durations[index]
         if durations[index] < likeliest - job.duration_threshold:
             continue
         score = child.acoustic + gain + worth
@@ -63,7 +66,8 @@ def _follow(job: Beams, beam: Beam, child: Record, arc: _Arc, answer: Pointer, c
         own.frame, own.score, own.acoustic, own.best = search.frame + move, score, own.acoustic + gain, own.best + gain
         own.by_blank = own.acoustic if arc.is_blank else NEVER
         if not arc.is_blank:
-            own.start, own.end = search.frame, search.frame + max(move, 1)
+            own.start = search.frame
+            own.end = search.frame + max(move, 1)
         cutoff = max(cutoff, score - settings.beam_threshold)
     return cutoff
 
@@ -71,7 +75,9 @@ def _follow(job: Beams, beam: Beam, child: Record, arc: _Arc, answer: Pointer, c
 @inline
 def _extend(job: Beams, beam: Beam, index: int, answer: Pointer, cutoff: float) -> float:
     """Puts the successors of one hypothesis in hand into the pool. Returns the cutoff."""
-    language, settings, parent = job.language, job.language.settings[0], beam.hand[index]
+    language = job.language
+    settings = job.language.settings[0]
+    parent = beam.hand[index]
     labels = answer + (FIRST_DURATION + job.move_count)
     listed = int(answer[LISTED]) if beam.search.depth < job.max_symbols else 0
     is_sure = settings.closed != 0 and is_whole(settings, parent.text)  # so that a lexicon always leaves an answer
@@ -81,7 +87,8 @@ def _extend(job: Beams, beam: Beam, index: int, answer: Pointer, cutoff: float) 
     choices = 1 + readings_of(language, parent.text)
     for option in range(listed * choices):
         place, choice = divmod(option, choices)
-        token, log_probability = int(labels[2 * place]), labels[2 * place + 1]
+        token = int(labels[2 * place])
+        log_probability = labels[2 * place + 1]
         if choices > 1 and not may_choose(language, token, choice):
             continue
         beam.hand[job.pool_size] = parent
@@ -89,7 +96,8 @@ def _extend(job: Beams, beam: Beam, index: int, answer: Pointer, cutoff: float) 
         if not add_token(language, child.text, token, choice):
             continue
         child.text.credit = language.hot_states[child.text.hot_state].credit
-        child.label, child.confidence = token + choice * job.classes, math.exp(log_probability)
+        child.label = token + choice * job.classes
+        child.confidence = math.exp(log_probability)
         child.digest, child.recent = mixed(parent.digest, child.label), parent.recent << 16 ^ (child.label + 1)
         child.is_unrecorded = True
         cutoff = _follow(job, beam, child, _Arc(log_probability, False, False), answer, cutoff)
@@ -139,8 +147,10 @@ def _begin_step(job: Beams, beam: Beam) -> None:
 
 @Kernel
 def advance_beams(job: Beams, sequence: int, worker: int) -> None:
-    search, scratch = job.searches[sequence], worker * job.scratch_stride
-    waiting, hand = job.pools + sequence * job.pool_size, job.in_hand + sequence * (job.pool_size + 1)
+    search = job.searches[sequence]
+    scratch = worker * job.scratch_stride
+    waiting = job.pools + sequence * job.pool_size
+    hand = job.in_hand + sequence * (job.pool_size + 1)
     history = job.histories + sequence * job.history_size
     beam = Beam(sequence, search, waiting, hand, history, job.numbers + scratch, job.places + scratch)
     search.steps = search.rows = 0

@@ -59,10 +59,12 @@ def _step_at(job: Round, number: int) -> Pointer:
 
 @inline
 def _take_steps(job: Round, first: int, count: int, crew: Crew) -> None:
-    network, places = job.network, Places(job.numbers, count)
+    network = job.network
+    places = Places(job.numbers, count)
     while takes_part(crew):
         for index in share(crew, count):
-            step, slot = _step_at(job, first + index), slot_at(network, index)
+            step = _step_at(job, first + index)
+            slot = slot_at(network, index)
             clear(slot.h, network.slot_stride)
             if step[SOURCE] >= 0:
                 layers.load_cells(network, slot, job.states + step[SOURCE] * job.state_stride)
@@ -72,7 +74,8 @@ def _take_steps(job: Round, first: int, count: int, crew: Crew) -> None:
         layers.project(network, places, crew)
     while takes_part(crew):
         for index in share(crew, count):
-            target, slot = _step_at(job, first + index)[TARGET], slot_at(network, index)
+            target = _step_at(job, first + index)[TARGET]
+            slot = slot_at(network, index)
             layers.save_cells(network, slot.new_h, slot.c, job.states + target * job.state_stride)
             copy(_predicted(job, target), slot.predicted, network.joint_size)
 
@@ -90,7 +93,8 @@ def _insert(labels: Pointer, listed: int, token: int, score: float) -> None:
     while place > 0 and labels[2 * place - 1] < score:
         labels[2 * place], labels[2 * place + 1] = labels[2 * place - 2], labels[2 * place - 1]
         place -= 1
-    labels[2 * place], labels[2 * place + 1] = token, score
+    labels[2 * place] = token
+    labels[2 * place + 1] = score
 
 
 @inline
@@ -122,7 +126,8 @@ def _answer(job: Round, logits: Pointer, answer: Pointer) -> None:
     if not math.isfinite(normalizer + timing):
         answer[LISTED] = -1
         return
-    answer[BLANK], answer[FIRST_DURATION] = logits[job.blank] - normalizer, 0
+    answer[BLANK] = logits[job.blank] - normalizer
+    answer[FIRST_DURATION] = 0
     for index in range(durations):
         answer[FIRST_DURATION + index] = logits[classes + index] - timing
     labels = answer + (FIRST_DURATION + max(durations, 1))
@@ -167,8 +172,10 @@ class Answering:
     """Writes the network's part of the rounds into a plan."""
 
     def __init__(self, steps: Steps, job: Job, network: Network) -> None:
-        self._steps, self._dtype = steps, network.dtype
-        sizes, real_bytes = layers.sizes_of(network), FLOAT_BYTES[real_dtype(network.dtype)]
+        self._steps = steps
+        self._dtype = network.dtype
+        sizes = layers.sizes_of(network)
+        real_bytes = FLOAT_BYTES[real_dtype(network.dtype)]
         slots = smaller(job["sequences"] * job["most_rows"], MOST_SLOTS)
         members = layers.crew_size(steps, network, job["sequences"], 1)
         parts = {"board": 8 * BOARD_WORDS * members, "numbers": 8 * MOST_SLOTS}

@@ -47,7 +47,10 @@ class Answering:
     """Writes the network's part of the rounds into a plan. The weights are packed once, before the first."""
 
     def __init__(self, steps: Steps, job: Job, network: Network, gpu: Gpu) -> None:
-        self._steps, self._gpu, self._network, self._shapes = steps, gpu, network, _products(network)
+        self._steps = steps
+        self._gpu = gpu
+        self._network = network
+        self._shapes = _products(network)
         self._products = Products(steps, gpu, job["handle"], network.dtype, allow_tf32=False)
         self._score_bytes = FLOAT_BYTES[network.dtype]
         capacity = round_up(job["sequences"] * job["most_rows"], _ROWS_AT_ONCE)
@@ -62,7 +65,8 @@ class Answering:
         self._launch("pack_weights", sum(rows for rows, _ in self._shapes), self._job)
 
     def answer(self, step_count: Int, row_count: Int) -> None:
-        job, layers = {**self._job, "step_count": step_count, "row_count": row_count}, self._network.layers
+        job = {**self._job, "step_count": step_count, "row_count": row_count}
+        layers = self._network.layers
         self._launch("take_requests", larger(step_count, ceil_div(row_count, _THREADS)), job)
         for layer in range(layers):
             self._multiply(layer, step_count)
@@ -74,11 +78,14 @@ class Answering:
         self._gpu.wait(self._steps)
 
     def _launch(self, kernel: str, blocks: Int, job: Job) -> None:
-        launch, network = Launch(kernel, blocks, _THREADS, _SHARED_BYTES), self._network
+        launch = Launch(kernel, blocks, _THREADS, _SHARED_BYTES)
+        network = self._network
         self._gpu.launch(self._steps, program(network.cell), greedy.constants(network), job, launch)
 
     def _multiply(self, number: int, count: Int) -> None:
-        job, earlier, (rows, depth) = self._job, self._shapes[:number], self._shapes[number]
+        job = self._job
+        earlier = self._shapes[:number]
+        rows, depth = self._shapes[number]
         weights = job["packed"] + self._score_bytes * sum(shape.rows * shape.depth for shape in earlier)
         operands = job["operands"] + job["capacity"] * (self._score_bytes * sum(shape.depth for shape in earlier))
         matrices = Matrix(job["sums"], rows), Matrix(operands, depth), Matrix(weights, depth).T

@@ -38,14 +38,19 @@ def _merge(kept: Record, other: Record) -> None:
     kept.score += acoustic - kept.acoustic
     kept.acoustic, kept.by_blank = acoustic, log_add(kept.by_blank, other.by_blank)
     if other.best > kept.best:
-        kept.best, kept.entry, kept.is_unrecorded = other.best, other.entry, other.is_unrecorded
-        kept.start, kept.end, kept.confidence = other.start, other.end, other.confidence
+        kept.best = other.best
+        kept.entry = other.entry
+        kept.is_unrecorded = other.is_unrecorded
+        kept.start = other.start
+        kept.end = other.end
+        kept.confidence = other.confidence
 
 
 @noinline
 def _gather(beam: Beam, first_frame: int, last_frame: int, taken: Any) -> int:
     """Copies those that wait at these frames to `taken`, with equal texts merged. Returns their number."""
-    slots, count = 2 * beam.search.waiting, 0
+    slots = 2 * beam.search.waiting
+    count = 0
     clear(beam.places, slots)
     for index in range(beam.search.waiting):
         own = beam.pool[index]
@@ -102,7 +107,8 @@ def _best_whole(settings: Record, hypotheses: Any, count: int) -> int:
     best, score = -1, NEVER
     for index in range(count):
         if hypotheses[index].score > score and is_whole(settings, hypotheses[index].text):
-            best, score = index, hypotheses[index].score
+            best = index
+            score = hypotheses[index].score
     return best
 
 
@@ -128,16 +134,22 @@ def _choose(job: Beams, beam: Beam, taken: Any, count: int, floor: float, keeps_
 def _record_label(beam: Beam, own: Record) -> None:
     if own.is_unrecorded:
         entry = beam.history[beam.search.entries]
-        entry.token, entry.start, entry.end = own.label, own.start, own.end
-        entry.confidence, entry.previous = own.confidence, own.entry
-        own.entry, own.is_unrecorded = beam.search.entries, False
+        entry.token = own.label
+        entry.start = own.start
+        entry.end = own.end
+        entry.confidence = own.confidence
+        entry.previous = own.entry
+        own.entry = beam.search.entries
+        own.is_unrecorded = False
         beam.search.entries += 1
 
 
 @inline
 def _recombine(beam: Beam, count: int, floor: float) -> None:
     """Gives each hypothesis in hand that has a better one's future the score -inf, and makes it a fork of that one."""
-    hand, places, slots = beam.hand, beam.places, 2 * count
+    hand = beam.hand
+    places = beam.places
+    slots = 2 * count
     clear(places, slots)
     for index in range(count):
         own = hand[index]
@@ -150,7 +162,8 @@ def _recombine(beam: Beam, count: int, floor: float) -> None:
         if not places[slot]:
             places[slot] = index + 1
             continue
-        winner, loser = hand[places[slot] - 1], own
+        winner = hand[places[slot] - 1]
+        loser = own
         if own.score > winner.score:
             winner, loser = own, winner
             places[slot] = index + 1
@@ -163,7 +176,8 @@ def _recombine(beam: Beam, count: int, floor: float) -> None:
 @inline
 def open_frame(job: Beams, beam: Beam, frame: int) -> None:
     """Takes the best of those that wait at the earliest frame in hand, and drops the others there."""
-    settings, search = job.language.settings[0], beam.search
+    settings = job.language.settings[0]
+    search = beam.search
     count = _gather(beam, frame, frame, beam.hand)
     _remove(beam, frame)
     # One that waits at a later frame has already paid for more sound, so it may set the floor.
@@ -180,7 +194,8 @@ def open_frame(job: Beams, beam: Beam, frame: int) -> None:
 @noinline
 def trim(job: Beams, beam: Beam) -> None:
     """Leaves in the pool only what could be taken in hand at each frame. It works behind those that are in hand."""
-    search, taken = beam.search, beam.hand + beam.search.opened
+    search = beam.search
+    taken = beam.hand + beam.search.opened
     frame = earliest_frame(beam, 0)
     while frame != NO_FRAME:
         count = _gather(beam, frame, frame, taken)
@@ -207,8 +222,10 @@ def collect(beam: Beam) -> None:
 @noinline
 def finish(job: Beams, beam: Beam) -> None:
     """Writes how each text would end now, and leaves the search able to go on."""
-    search, finals = beam.search, job.finals + beam.sequence * job.pool_size
-    entries, spare = search.entries, beam.hand + job.pool_size
+    search = beam.search
+    finals = job.finals + beam.sequence * job.pool_size
+    entries = search.entries
+    spare = beam.hand + job.pool_size
     floor = max(best_score(beam.pool, search.waiting) - job.language.settings[0].beam_threshold, LOWEST)
     for may_overshoot in (False, True):
         search.entries = entries

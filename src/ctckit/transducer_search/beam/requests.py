@@ -43,7 +43,9 @@ def take_own_slot(job: Beams, beam: Beam, own: Record) -> bool:
 
 @inline
 def _ask_for_step(job: Beams, beam: Beam, own: Record) -> None:
-    search, marks, first = beam.search, beam.places, beam.sequence * job.slot_count
+    search = beam.search
+    marks = beam.places
+    first = beam.sequence * job.slot_count
     slot = _place_of(marks, search.slots, _FREE)
     if slot < 0:
         slot = search.slots
@@ -65,7 +67,8 @@ def _ask_for_step(job: Beams, beam: Beam, own: Record) -> None:
 @inline
 def _free_answer(job: Beams, beam: Beam) -> int:
     """Returns the place of an answer for a frame that is over, or of one never used; -1 if there is neither."""
-    search, frames = beam.search, job.answer_frames + beam.sequence * job.answer_count
+    search = beam.search
+    frames = job.answer_frames + beam.sequence * job.answer_count
     for place in range(search.answers):
         if frames[place] < search.frame:
             return place
@@ -91,10 +94,13 @@ def _ask(job: Beams, beam: Beam, own: Record, frame: int, is_needed: bool) -> No
         _ask_for_step(job, beam, own)
 
     answer = beam.sequence * job.answer_count + place
-    job.answer_keys[answer], job.answer_frames[answer] = mixed(own.digest, frame), frame
+    job.answer_keys[answer] = mixed(own.digest, frame)
+    job.answer_frames[answer] = frame
     search.answers = max(search.answers, place + 1)
     row = job.own_rows[beam.sequence * job.most_rows + search.rows]
-    row.frame, row.slot, row.answer = frame - search.first, beam.sequence * job.slot_count + own.slot, answer
+    row.frame = frame - search.first
+    row.slot = beam.sequence * job.slot_count + own.slot
+    row.answer = answer
     row.step = max(marks[own.slot] - _FIRST_STEP, -1)
     search.rows += 1
 
@@ -136,7 +142,9 @@ def ask(job: Beams, beam: Beam) -> None:
 @Kernel
 def join_requests(job: Beams, task: int, worker: int) -> None:
     """Lists all sequences' requests in their order, so that the network's products are the same on every run."""
-    steps, rows, size = 0, 0, step_size(job.context)
+    steps = 0
+    rows = 0
+    size = step_size(job.context)
     for sequence in range(job.sequences):
         search = job.searches[sequence]
         copy(job.all_steps + steps * size, job.own_steps + sequence * job.most_rows * size, search.steps * size)
@@ -146,4 +154,5 @@ def join_requests(job: Beams, task: int, worker: int) -> None:
                 job.all_rows[rows].step += steps
             rows += 1
         steps += search.steps
-    job.totals[0], job.totals[1] = steps, rows
+    job.totals[0] = steps
+    job.totals[1] = rows

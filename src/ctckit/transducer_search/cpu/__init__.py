@@ -22,7 +22,9 @@ _LONGEST_WINDOW = 4
 @inline
 def _refill(job: Search, number: int) -> bool:
     """Replaces a slot's sequence once it has ended. Returns whether the slot has a new one."""
-    tally, slot, is_new = job.tally[0], slot_at(job.network, number), False
+    tally = job.tally[0]
+    slot = slot_at(job.network, number)
+    is_new = False
     while job.occupants[number] < 0 or not progress.goes_on(job, job.occupants[number]):
         if job.occupants[number] >= 0:
             progress.finish(job, job.occupants[number], slot)
@@ -30,7 +32,8 @@ def _refill(job: Search, number: int) -> bool:
             job.occupants[number] = -1
             return False
         progress.begin(job, tally.next_sequence, slot)
-        job.occupants[number], is_new = tally.next_sequence, True
+        job.occupants[number] = tally.next_sequence
+        is_new = True
         tally.next_sequence += 1
     return is_new
 
@@ -61,7 +64,8 @@ def _activate_windows(job: Search, crew: Crew) -> None:
     """Makes the joint's input for each frame of each sequence's window."""
     window = job.tally[0].window
     for index in range(job.tally[0].searching):
-        sequence, slot = job.occupants[job.searching[index]], slot_at(job.network, job.searching[index])
+        sequence = job.occupants[job.searching[index]]
+        slot = slot_at(job.network, job.searching[index])
         own = job.progress[sequence]
         for ahead in range(window):
             frame = min(own.frame + ahead, own.length - 1)
@@ -81,7 +85,8 @@ def prepare_transducer_search(job: Search, task: int, worker: int) -> None:
 
 @Kernel
 def transducer_search(job: Search, member: int, worker: int) -> None:
-    crew, step = Crew(job.board, job.members, member), 0
+    crew = Crew(job.board, job.members, member)
+    step = 0
     while True:
         while takes_part(crew):
             for _ in share(crew, 1):
@@ -104,7 +109,8 @@ def transducer_search(job: Search, member: int, worker: int) -> None:
 
 
 def search(steps: Steps, job: Job, network: Network) -> None:
-    sizes, real_bytes = layers.sizes_of(network), FLOAT_BYTES[real_dtype(network.dtype)]
+    sizes = layers.sizes_of(network)
+    real_bytes = FLOAT_BYTES[real_dtype(network.dtype)]
     sizes["wanted_columns"] = 8 if network.durations else 16  # RNN-T meets a blank on every frame
     slots = smaller(job["sequences"], layers.MOST_SLOTS)
     columns = larger(slots, sizes["wanted_columns"])

@@ -19,7 +19,8 @@ from ctckit.transducer_search.network import LayerWeights, Network
 
 MOST_SLOTS = 128  # more would not read the weights less often, and would leave the second-level cache
 _INPUT, _HIDDEN, _INPUT_BIAS, _HIDDEN_BIAS, _PEEPHOLES, _ADDRESSES = range(len(LayerWeights._fields) + 1)
-_WEIGHTS_A_NANOSECOND, _MULTIPLIES_A_NANOSECOND = 8, 50
+_WEIGHTS_A_NANOSECOND = 8
+_MULTIPLIES_A_NANOSECOND = 50
 _NANOSECONDS_A_MEMBER = 6000  # of a step, which has about six meetings of the crew
 
 
@@ -134,7 +135,8 @@ def embed(network: Layers, slot: Slot, labels: Pointer) -> None:
 def load_cells(network: Layers, slot: Slot, cells: Pointer) -> None:
     """Fills a slot from a kept state, which holds h and then c for each layer."""
     for layer in range(network.layer_count):
-        kept, at = cells + 2 * layer * network.units, layer * network.padded_units
+        kept = cells + 2 * layer * network.units
+        at = layer * network.padded_units
         copy(slot.h + at, kept, network.units)
         copy(slot.new_h + at, kept, network.units)
         copy(slot.c + at, kept + network.units, network.units)
@@ -143,7 +145,8 @@ def load_cells(network: Layers, slot: Slot, cells: Pointer) -> None:
 @inline
 def save_cells(network: Layers, h: Pointer, c: Pointer, cells: Pointer) -> None:
     for layer in range(network.layer_count):
-        kept, at = cells + 2 * layer * network.units, layer * network.padded_units
+        kept = cells + 2 * layer * network.units
+        at = layer * network.padded_units
         copy(kept, h + at, network.units)
         copy(kept + network.units, c + at, network.units)
 
@@ -182,18 +185,22 @@ def _multiply_gates(
 @noinline
 def _advance_layer(network: Layers, layer: int, places: Places, crew: Crew) -> None:
     """Moves c on, and writes the new h."""
-    vectors, at = slot_at(network, 0), layer * network.padded_units
+    vectors = slot_at(network, 0)
+    at = layer * network.padded_units
     x = vectors.embedded if layer == 0 else vectors.new_h + (at - network.padded_units)
     inputs = network.embedding_size if layer == 0 else network.units
-    weights, biases = _parameter(network, layer, _INPUT), _parameter(network, layer, _INPUT_BIAS)
+    weights = _parameter(network, layer, _INPUT)
+    biases = _parameter(network, layer, _INPUT_BIAS)
     _multiply_gates(network, weights, biases, inputs, _columns(network, places, x, vectors.z), crew)
-    weights, biases = _parameter(network, layer, _HIDDEN), _parameter(network, layer, _HIDDEN_BIAS)
+    weights = _parameter(network, layer, _HIDDEN)
+    biases = _parameter(network, layer, _HIDDEN_BIAS)
     _multiply_gates(
         network, weights, biases, network.units, _columns(network, places, vectors.h + at, vectors.hidden_z), crew
     )
 
     first, last = _own_rows(crew, network.units)
-    peepholes, nothing_saved = _parameter(network, layer, _PEEPHOLES), at_address(vectors.z, 0)
+    peepholes = _parameter(network, layer, _PEEPHOLES)
+    nothing_saved = at_address(vectors.z, 0)
     cells = Cells(
         network.units,
         network.padded_units,
@@ -216,8 +223,10 @@ def _advance_layer(network: Layers, layer: int, places: Places, crew: Crew) -> N
 @noinline
 def _convolve(network: Layers, places: Places, crew: Crew) -> None:
     """Writes the new h of a stateless predictor."""
-    vectors, (first, last) = slot_at(network, 0), _own_rows(crew, network.units)
-    group_units, depth = network.units // network.groups, network.embedding_size // network.groups * network.context
+    vectors = slot_at(network, 0)
+    first, last = _own_rows(crew, network.units)
+    group_units = network.units // network.groups
+    depth = network.embedding_size // network.groups * network.context
     unit = first
     while unit < last:
         group = unit // group_units
@@ -245,7 +254,8 @@ def advance_predictor(network: Layers, places: Places, crew: Crew) -> None:
 @noinline
 def project(network: Layers, places: Places, crew: Crew) -> None:
     """Projects the new h. A member's rows are those that it then reads in `activate`."""
-    vectors, (first, last) = slot_at(network, 0), _own_rows(crew, network.joint_size)
+    vectors = slot_at(network, 0)
+    first, last = _own_rows(crew, network.joint_size)
     top_h = vectors.new_h + (network.layer_count - 1) * network.padded_units
     rows = rows_of(network.projection, network.projection_bias, first, last - first, network.units)
     multiply(rows, _columns(network, places, top_h, vectors.predicted + first))

@@ -94,7 +94,8 @@ def _take(job: Search, sequence: int, logits: Pointer) -> None:
         progress.count = _FAILED
         return
 
-    duration, is_blank = job.durations[timing.place], label.place == job.blank
+    duration = job.durations[timing.place]
+    is_blank = label.place == job.blank
     if not is_blank:
         recent = job.recent + sequence * job.network.context
         for tap in range(job.network.context - 1):

@@ -17,12 +17,15 @@ from ctckit.runtime.sizes import ceil_div, round_up
 from ctckit.transducer_search.network import Network
 
 _WARPS = 8
-_MESSAGE_BYTES, _FRAGMENT_BYTES, _CACHE_LINE = 16, 16 * THREADS, 128
+_MESSAGE_BYTES = 16
+_FRAGMENT_BYTES = 16 * THREADS
+_CACHE_LINE = 128
 _STREAMING_REGISTERS = 10  # in fragments, which a product needs for those on their way from the L2
 _MOST_FRAGMENTS = 192  # of a thread in one pass; the product is unrolled, so more take long to compile
 _MOST_CELLS, _MOST_PROJECTED_VALUES = 4, 16  # of a thread; more would crowd the weights out of its registers
 _MOST_JOINT_TILES = 48
-_RECEIVING_A_KILOBYTE, _A_BLOCK = 13, 3
+_RECEIVING_A_KILOBYTE = 13
+_A_BLOCK = 3
 
 
 class Tiling(NamedTuple):
@@ -158,7 +161,9 @@ class Division:
 
     @property
     def tile_mailbox_bytes(self) -> int:
-        network, columns, element = self.network, self.tiling.joint_columns, _element_bytes(self._operands)
+        network = self.network
+        columns = self.tiling.joint_columns
+        element = _element_bytes(self._operands)
         orders = _MESSAGE_BYTES * self.sequences * network.context
         hidden = element * round_up(network.units, 16) * self.sequences
         activated = element * round_up(network.joint_size, 16) * columns
@@ -244,12 +249,16 @@ class _Stages:
     """Lists, for each kind of stage, the quickest way to run it on each number of blocks."""
 
     def __init__(self, network: Network, card: Card, tiling: Tiling) -> None:
-        self.network, self.card, self.tiling = network, card, tiling
+        self.network = network
+        self.card = card
+        self.tiling = tiling
         self.operands = _operands_for(network.dtype, card)
         self.order_bytes = _MESSAGE_BYTES * tiling.sequences * network.context
 
     def layers(self) -> list[Stage]:
-        network, sequences, ways = self.network, self.tiling.sequences, []
+        network = self.network
+        sequences = self.tiling.sequences
+        ways = []
         depths = [max(network.context * network.embedding_size, network.units if network.layers > 1 else 0)]
         if network.is_recurrent:
             depths.append(network.units)
@@ -264,7 +273,8 @@ class _Stages:
         return _quickest_of_each_size(ways)
 
     def projections(self) -> list[Stage]:
-        network, ways = self.network, []
+        network = self.network
+        ways = []
         for tiles in range(1, _MOST_PROJECTED_VALUES * THREADS // (16 * self.tiling.joint_columns) + 1):
             values = ceil_div(16 * tiles * self.tiling.joint_columns, THREADS)
             for blocks, passes in self._splits(network.joint_size, tiles):
@@ -274,7 +284,9 @@ class _Stages:
         return _quickest_of_each_size(ways)
 
     def joints(self) -> list[Stage]:
-        network, columns, ways = self.network, self.tiling.joint_columns, []
+        network = self.network
+        columns = self.tiling.joint_columns
+        ways = []
         for tiles in range(ceil_div(max(len(network.durations), 1), 16), _MOST_JOINT_TILES + 1):
             logits = ceil_div(16 * tiles * columns, THREADS)
             for blocks, passes in self._splits(network.outputs, tiles):
@@ -310,14 +322,16 @@ class _Stages:
             in_registers = min(product.fragments, registers)
             in_shared_memory = min(product.fragments - in_registers, shared)
             placed.append(replace(product, in_registers=in_registers, in_shared_memory=in_shared_memory))
-            registers, shared = registers - in_registers, shared - in_shared_memory
+            registers = registers - in_registers
+            shared = shared - in_shared_memory
         return stage._replace(products=tuple(placed))
 
 
 def _quickest_of_each_size(ways: Iterable[Stage | None]) -> list[Stage]:
     """Keeps those that are quicker than every way with as many blocks or fewer."""
     timed = [(stage.blocks, stage.latency + stage.busy, stage) for stage in ways if stage is not None]
-    kept, to_beat = [], float("inf")
+    kept = []
+    to_beat = float("inf")
     for _, nanoseconds, stage in sorted(timed, key=lambda way: way[:2]):
         if nanoseconds < to_beat:
             kept.append(stage)

@@ -76,7 +76,8 @@ def _in_dtype_of(given: Tensor, computed_from: Tensor, results: Tensors) -> Tens
 
 def layer_on_gates(tensors: Tensors, lengths: np.ndarray, form: Form) -> tuple[plan.Call, Results]:
     """Runs a layer inside `gate.directly`, on tensors as the kernels take them. The saved bytes are viewed as reals."""
-    call, tensors = begin(tensors, Bounds(lengths), form), _dense(tensors)
+    call = begin(tensors, Bounds(lengths), form)
+    tensors = _dense(tensors)
     results = Results(*_direct_stack(*tensors, (call, addresses_of(tensors))))
     saved = results.saved.view(DTYPES[real_dtype(call.stack.dtype)])
     return call, results._replace(final_cell=results.final_cell.detach(), saved=saved)
@@ -88,7 +89,8 @@ def _as_kernels_take(tensors: Tensors, form: Form) -> Tensors:
     The CPU computes halves in float32, but for the products that it can do in bfloat16. c is never a half.
     """
     x = tensors[0]
-    real, device = torch.float64 if x.dtype == torch.float64 else torch.float32, x.device
+    real = torch.float64 if x.dtype == torch.float64 else torch.float32
+    device = x.device
     dtypes = [x.dtype if x.dtype == real or runs_on_gpu(x) else real] * len(tensors)
     dtypes[2] = real
     if keeps_half_matrices(x, x.dtype) or (
@@ -111,7 +113,8 @@ def _indirectly(inputs: Inputs, bounds: Bounds, settings: Settings) -> Sequence[
     if not internals.in_forward_mode():
         bounds = bounds._replace(lengths=as_tensor("lengths", bounds.lengths))
         return registered.forward(inputs, bounds, settings, operators.saves(*inputs))[:3]
-    (tensors, form), x = inputs.as_stack(settings), inputs.x
+    tensors, form = inputs.as_stack(settings)
+    x = inputs.x
     Stack.of(tensors, NAMES[x.dtype], form, cached=False)
     if not isinstance(bounds.lengths, Tensor):
         lengths = checks.sequence_lengths("lengths", bounds.lengths, x.shape[1], x.shape[0], unit="steps")
@@ -133,7 +136,8 @@ class _Direct(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Context, *arguments: Any) -> tuple[Tensor, ...]:
         *tensors, (call, addresses) = arguments
-        ctx.call, results = call, call.forward(addresses, True)
+        ctx.call = call
+        results = call.forward(addresses, True)
         # On the CPU, most of torch's layers let their caller change the output in place.
         output = results.output.clone() if results.output.is_cpu else results.output
         ctx.save_for_backward(*tensors, output, results.saved, *operators.watched(call.bounds))
@@ -142,7 +146,8 @@ class _Direct(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Context, *given: Tensor | None) -> tuple[Tensor | None, ...]:
-        call, needs = ctx.call, ctx.needs_input_grad[:-1]
+        call = ctx.call
+        needs = ctx.needs_input_grad[:-1]
         saved = ctx.saved_tensors[: len(needs) + 2]
         upstream = torch.zeros_like(saved[-2]) if given[0] is None else given[0], *given[1:3]
         tensors: Tensors = *saved, *upstream

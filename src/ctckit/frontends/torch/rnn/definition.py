@@ -38,13 +38,15 @@ def _lstm(z: Tensor, hidden_z: Tensor, c: Tensor, peepholes: Tensor | None, sett
     gate, candidate, state, output_gate = (_ACTIVATIONS[kind] for kind in settings.activations)
     z_input, z_forget, z_candidate, z_output = (z + hidden_z).chunk(4, -1)
     if peepholes is not None:
-        z_input, z_forget = z_input + peepholes[0] * c, z_forget + peepholes[1] * c
+        z_input = z_input + peepholes[0] * c
+        z_forget = z_forget + peepholes[1] * c
     c = gate(z_forget) * c + gate(z_input) * candidate(z_candidate)
     return output_gate(z_output if peepholes is None else z_output + peepholes[2] * c) * state(c), c
 
 
 def _gru(z: Tensor, hidden_z: Tensor, c: Tensor, *_: object) -> tuple[Tensor, ...]:
-    (x_reset, x_update, x_candidate), (h_reset, h_update, h_candidate) = z.chunk(3, -1), hidden_z.chunk(3, -1)
+    x_reset, x_update, x_candidate = z.chunk(3, -1)
+    h_reset, h_update, h_candidate = hidden_z.chunk(3, -1)
     candidate = torch.tanh(x_candidate + torch.sigmoid(x_reset + h_reset) * h_candidate)
     return (candidate + torch.sigmoid(x_update + h_update) * (c - candidate),) * 2
 
@@ -54,31 +56,34 @@ _STEPS: dict[Cell, Callable[..., tuple[Tensor, ...]]] = {LSTM: _lstm, GRU: _gru}
 
 def run_layer(inputs: Inputs, bounds: Bounds, settings: Settings) -> tuple[Any, ...]:
     """A length out of range makes its sequence NaN, as on the GPU."""
-    lengths, resets = as_tensor("lengths", bounds.lengths), bounds.resets
-    dtype, (steps, sequences, _) = inputs.x.dtype, inputs.x.shape
+    lengths = as_tensor("lengths", bounds.lengths)
+    resets = bounds.resets
+    dtype = inputs.x.dtype
+    steps, sequences, _ = inputs.x.shape
     inputs = Inputs(*[None if each is None else each.to(torch.promote_types(dtype, torch.float32)) for each in inputs])
     counts = (torch.tensor(steps) if lengths is None else lengths).to(inputs.x.device).reshape(-1, 1)
     in_use = torch.arange(steps, device=counts.device)[:, None, None] < counts
-    x, zeros = inputs.x.where(in_use, 0), inputs.x.new_zeros(sequences, inputs.hidden_weights.shape[1])
+    x = inputs.x.where(in_use, 0)
+    zeros = inputs.x.new_zeros(sequences, inputs.hidden_weights.shape[1])
 
     def one_direction(direction: int, weights: Weights[Tensor]) -> tuple[Tensor, ...]:
         h, c = (zeros if state is None else state[direction] for state in (inputs.initial_hidden, inputs.initial_cell))
         gates = x @ weights.input.T if x.shape[2] == weights.input.shape[1] else x
         gates = gates if weights.input_bias is None else gates + weights.input_bias
         c = c if settings.cell.two_states else h
-        outputs, by_step = [zeros] * steps, gates.unbind()
+        outputs = [zeros] * steps
+        by_step = gates.unbind()
         backwards = bool(direction or settings.reverse)
         for step in reversed(range(steps)) if backwards else range(steps):
             if resets is not None and step + backwards < steps:
                 is_fresh = resets[step + backwards, :, None] & in_use[step + backwards]
-                h, c = h.where(~is_fresh, 0), c.where(~is_fresh, 0)
+                h = h.where(~is_fresh, 0)
+                c = c.where(~is_fresh, 0)
             hidden_z = functional.linear(h, weights.hidden, weights.hidden_bias)
             new_h, new_c = _STEPS[settings.cell](by_step[step], hidden_z, c, weights.peepholes, settings)
-            h, c, outputs[step] = (
-                new_h.where(in_use[step], h),
-                new_c.where(in_use[step], c),
-                new_h.where(in_use[step], 0),
-            )
+            h = new_h.where(in_use[step], h)
+            c = new_c.where(in_use[step], c)
+            outputs[step] = new_h.where(in_use[step], 0)
         return torch.stack([zeros, *outputs])[1:], h, c
 
     with torch.autocast(x.device.type if not x.is_meta else "cpu", enabled=False):

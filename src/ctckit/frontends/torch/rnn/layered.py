@@ -15,10 +15,14 @@ RunLayer = Callable[[Inputs, Bounds, Settings], Sequence[Tensor]]
 
 
 def run(run_layer: RunLayer, tensors: Sequence[Any], bounds: Bounds, form: Form) -> Sequence[Any]:
-    (x, *states), parameters, names = tensors[:3], tensors[3:], form.names
+    x, *states = tensors[:3]
+    parameters = tensors[3:]
+    names = form.names
     if form.one_step:
         x, *states = (None if each is None else each[None] for each in (x, *states))
-    hiddens, cells, count = [], [], len(parameters) // len(names)
+    hiddens = []
+    cells = []
+    count = len(parameters) // len(names)
     for layer in range(count):
         rows = slice(layer * form.directions, (layer + 1) * form.directions)
         h, c = (state if state is None or count == 1 else state[rows] for state in states)
@@ -47,8 +51,11 @@ def _folded(
     run_layer: RunLayer, inputs: Inputs, projections: list[Tensor], bounds: Bounds, settings: Settings
 ) -> Sequence[Tensor]:
     """Multiplies the projection into the recurrent weights, which leaves a plain layer and one large product."""
-    x, weights, changes = inputs.x, inputs.directions(), {}
-    lengths, projections = bounds.lengths, [projection.to(x.dtype) for projection in projections]
+    x = inputs.x
+    weights = inputs.directions()
+    changes = {}
+    lengths = bounds.lengths
+    projections = [projection.to(x.dtype) for projection in projections]
     for direction, own in enumerate(weights):
         prefix = DIRECTION_PREFIXES[direction]
         changes[f"{prefix}hidden_weights"] = (own.hidden.to(x.dtype) @ projections[direction]).to(own.input.dtype)

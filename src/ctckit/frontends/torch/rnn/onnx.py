@@ -52,7 +52,8 @@ _NO_CLIP = 1e30  # it changes no value, but OpenVINO runs a node that has a clip
 # ONNX's gates among torch's: input, output, forget and candidate; update, reset and candidate.
 _GATE_ORDERS = {LSTM: (0, 3, 1, 2), GRU: (1, 0, 2)}
 _PEEPHOLE_ORDER = 0, 2, 1
-_OUTPUT, _FINAL_CELL = slice(0, 1), slice(2, 3)
+_OUTPUT = slice(0, 1)
+_FINAL_CELL = slice(2, 3)
 Attributes = dict[str, Any]  # numbers, texts, and lists of either
 _ATTRIBUTE_KINDS = {str: "s", int: "i", float: "f"}
 
@@ -66,7 +67,8 @@ def run_layer(given: Inputs, bounds: Bounds, settings: Settings) -> tuple[Any, .
         output, hidden, *cell = _node(given, None, settings, slice(None))
         return _side_by_side(output), hidden, cell[0] if cell else None
     lengths = lengths.to(given.x.device, torch.int32).reshape(-1)
-    outputs, hiddens = [], []
+    outputs = []
+    hiddens = []
     for direction, weights in enumerate(given.directions()):
         output, hidden = _as_forward_node(given, direction, weights, lengths, settings)
         outputs.append(output)
@@ -111,8 +113,11 @@ def _side_by_side(output: Tensor) -> Tensor:
 
 def _node(given: Inputs, lengths: Tensor | None, settings: Settings, wanted: slice) -> Sequence[Tensor]:
     """Returns those that are wanted of a node's results: the output, the final h, and an LSTM's final c."""
-    x, weights, cell = given.x, given.directions(), settings.cell
-    initial, order = given[1 : 2 + cell.two_states], _GATE_ORDERS[cell]
+    x = given.x
+    weights = given.directions()
+    cell = settings.cell
+    initial = given[1 : 2 + cell.two_states]
+    order = _GATE_ORDERS[cell]
 
     def stacked(name: str, order: Sequence[int]) -> Tensor | None:
         parts = [getattr(direction, name) for direction in weights]

@@ -33,7 +33,8 @@ def keeps_half_matrices(x: Tensor, dtype: torch.dtype) -> bool:
 
 
 def begin(tensors: Sequence[Any], bounds: Bounds, form: Form) -> plan.Call:
-    device, settings = device_of(tensors[0]), form.settings
+    device = device_of(tensors[0])
+    settings = form.settings
     if device.gpu is not None and settings.allow_tf32 is None and tensors[0].dtype == torch.float32:
         form = Form(*form[:2], Settings(*settings[:2], allows_tf32(form), settings.cell), form.one_step)
     return plan.Call(device, tensors, bounds, form)
@@ -45,7 +46,8 @@ def addresses_of(tensors: Sequence[Tensor | None]) -> list[int]:
 
 def by_input(stack: Stack, needs: Sequence[bool], found: Gradients) -> list[Tensor | None]:
     """Returns a gradient for each of a stack's tensors that needs one."""
-    first, whole = (found.dx, found.d_initial_hidden, found.d_initial_cell), found.d_parameters
+    first = (found.dx, found.d_initial_hidden, found.d_initial_cell)
+    whole = found.d_parameters
     views = zip(stack.gradient_views, needs[3:], strict=False)
     parameters = [whole.as_strided(*view) if needed else None for view, needed in views]
     return [each if needed else None for each, needed in zip(first, needs, strict=False)] + parameters
@@ -61,7 +63,8 @@ def _by_name(inputs: Inputs, settings: Settings, needs: Inputs, found: Gradients
 
 
 def forward(inputs: Inputs, bounds: Bounds, settings: Settings, save: bool) -> Results:
-    common, cell = (*inputs, bounds.lengths, *settings.activations, settings.reverse), settings.cell
+    common = (*inputs, bounds.lengths, *settings.activations, settings.reverse)
+    cell = settings.cell
     output, h, c, saved = _LAYERS[cell.name](*common, save, settings.allow_tf32, bounds.resets)
     return Results(output, h, c if cell.two_states else None, saved)
 
@@ -70,7 +73,8 @@ def _call_backward(
     inputs: Inputs, bounds: Bounds, settings: Settings, results: Results, upstream: Results, wanted: Wanted
 ) -> Gradients:
     common = *inputs, bounds.lengths, *settings.activations, settings.reverse
-    operator, dc = _GRADIENTS[settings.cell.name], upstream.final_cell if settings.cell.two_states else None
+    operator = _GRADIENTS[settings.cell.name]
+    dc = upstream.final_cell if settings.cell.two_states else None
     ending = *wanted, settings.allow_tf32, bounds.resets
     return Gradients(*operator(*upstream[:2], dc, results.output, results.saved, *common, *ending))
 
@@ -154,7 +158,8 @@ def _setup_first(cell: Cell, ctx: Context, inputs: Sequence[Any], output: Sequen
 def _first_derivative(ctx: Context, d_output: Tensor | None, *others: Tensor | None) -> tuple[Tensor | None, ...]:
     output, saved, lengths, resets, *tensors = ctx.saved_tensors
     bounds = Bounds(lengths, resets)
-    inputs, needs = Inputs(*tensors), Inputs(*ctx.needs_input_grad[:INPUTS])
+    inputs = Inputs(*tensors)
+    needs = Inputs(*ctx.needs_input_grad[:INPUTS])
     if not ctx.has_saved:  # under vmap or in a trace, the forward pass cannot see that gradients are wanted
         saved = forward(inputs, bounds, ctx.settings, True).saved
     upstream = Results(torch.zeros_like(output) if d_output is None else d_output, *others)
@@ -172,7 +177,8 @@ def _setup_second(cell: Cell, ctx: Context, inputs: Sequence[Any], output: Seque
 def _second_derivative(ctx: Context, *given: Tensor) -> tuple[Tensor | None, ...]:
     """Differentiates the definition, in which the output and the saved bytes follow from the inputs."""
     lengths, resets, d_output, dh, dc, *tensors = ctx.saved_tensors
-    inputs, wanted = Inputs(*tensors), Wanted(*ctx.wanted)
+    inputs = Inputs(*tensors)
+    wanted = Wanted(*ctx.wanted)
     present = {name: tensor for name, tensor in inputs._asdict().items() if tensor is not None}
     needs = {
         name: wanted.x if name == "x" else wanted.state if "initial" in name else wanted.parameters for name in present
@@ -201,7 +207,8 @@ _ARGUMENTS = (
 )
 _ENDING = "bool? allow_tf32=None, Tensor? resets=None) -> (Tensor, Tensor, Tensor, Tensor)"
 # Every cell's operators have one schema. What a cell lacks is None among the arguments, and empty among the results.
-_LAYERS, _GRADIENTS = {}, {}
+_LAYERS = {}
+_GRADIENTS = {}
 for _cell in CELLS:
     _LAYERS[_cell.name] = operators.define(
         f"{_cell.name}({_ARGUMENTS}, bool save, {_ENDING}",

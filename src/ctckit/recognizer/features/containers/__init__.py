@@ -57,12 +57,14 @@ class Sound:
     """One track of a file, or of several files that were joined end to end."""
 
     def __init__(self, view: FileView, track: int | None) -> None:
-        self._name, self._track = view.name or "a recording", track
+        self._name = view.name or "a recording"
+        self._track = track
         self._part = Part(view, track)
         self.gaps: list[tuple[float, float]] = []  # the start and end of what was read as silence
         self.seconds = self._part.seconds  # a guess in some formats, and 0 if unknown
         if track is None and len(self._part.tracks) > 1:
-            listed, read = ", ".join(self._part.tracks), self._part.track
+            listed = ", ".join(self._part.tracks)
+            read = self._part.track
             self._warn(f"it has the sound tracks {listed}; track {read} is read, unless you choose another")
 
     def close(self) -> None:

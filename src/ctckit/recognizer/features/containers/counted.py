@@ -47,15 +47,19 @@ def _measured(view: FileView) -> Losses:
     frames = frame_bytes = tag_end = 0
     first_start = end = None
     with view.container() as container:
-        form, stream = FRAMES[container.format.name], container.streams.audio[0]
+        form = FRAMES[container.format.name]
+        stream = container.streams.audio[0]
         most_bytes = form.most_bytes * (stream.layout.nb_channels or 2)
-        tick, frame_ticks = float(stream.time_base), 0
+        tick = float(stream.time_base)
+        frame_ticks = 0
         try:
             for packet in container.demux(stream):
                 if not packet.size or packet.pts is None or packet.pos is None:
                     continue
                 if end is None:
-                    first_start, end, frame_ticks = packet.pos, packet.pos, packet.duration
+                    first_start = packet.pos
+                    end = packet.pos
+                    frame_ticks = packet.duration
                 # FFmpeg either skips rubbish and does not say so, or hands it over in one packet with a frame.
                 head = bytes(memoryview(packet)[:_COMPARED_BYTES])
                 start = end
@@ -63,7 +67,8 @@ def _measured(view: FileView) -> Losses:
                 end = packet.size + (max(view.find(head, start), start) if skips else start)
                 is_one_frame = head[0] == form.first_byte and packet.size <= most_bytes
                 own_bytes = packet.size if is_one_frame else frame_bytes // max(frames, 1)
-                frames, frame_bytes = frames + 1, frame_bytes + own_bytes
+                frames = frames + 1
+                frame_bytes = frame_bytes + own_bytes
                 if end - start > own_bytes:
                     tag_end = max(tag_end, _tag_end(view, start, end))
                     rubbish.append((packet.pts * tick, max(end - own_bytes - max(start, tag_end), 0)))

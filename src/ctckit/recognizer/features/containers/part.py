@@ -22,14 +22,17 @@ _READ_ON_WHEN_JOINED = *counted.FRAMES, "amr", "flac", "ogg", "mpeg", "mpegts"
 _LEAD_IN_SECONDS = 0.5  # after a seek, a lossy decoder needs some frames to settle
 _LATE_SECONDS = 0.05, 3600  # by which a video's sound may begin after its pictures
 _MOST_FAILURES = 100  # in a row, of finding the next packet
-_OGG_PAGE_BYTES, _PACKET_SAMPLES, _NEGLIGIBLE_BYTES = 1 << 16, 4096, 1024
+_OGG_PAGE_BYTES = 1 << 16
+_PACKET_SAMPLES = 4096
+_NEGLIGIBLE_BYTES = 1024
 
 
 class Part:
     def __init__(self, view: FileView, track: int | None) -> None:
         with needs_extra("speech", "Reading sound"):
             import av
-        self._av, self._view = av, view
+        self._av = av
+        self._view = view
         try:
             self._container = view.container()
         except (av.FFmpegError, OSError):
@@ -97,7 +100,8 @@ class Part:
             if time is not None and loss_times:
                 passed = bisect.bisect(loss_times, time + 1e-6)
                 time += lost_before[passed]
-                follows_damage, losses_passed = follows_damage or passed > losses_passed, passed
+                follows_damage = follows_damage or passed > losses_passed
+                losses_passed = passed
             yield None if time is None else time - origin, frame, follows_damage
 
     def _decoded_from(self, time: float) -> Iterator[TimedFrame]:
@@ -108,14 +112,17 @@ class Part:
             first = next(frames, None)
             if first is not None and first[0] is not None and first[0] <= time:
                 return itertools.chain([first], frames)
-        index, self._last_packets, self._has_failed = self._stream.index, {}, False
+        index = self._stream.index
+        self._last_packets = {}
+        self._has_failed = False
         self.close()
         self._container = self._view.container()
         self._stream = self._container.streams[index]
         return self._decoded()
 
     def _decoded(self) -> Iterator[TimedFrame]:
-        decode, tick = self._stream.codec_context.decode, float(self._stream.time_base)
+        decode = self._stream.codec_context.decode
+        tick = float(self._stream.time_base)
         for packet in itertools.chain(self._packets(), self._unlisted_packets(), [None]):
             try:
                 frames = decode(packet)
@@ -144,11 +151,13 @@ class Part:
                         self._others_reach = max(self._others_reach, end)
                 return
             except self._av.FFmpegError:
-                self._has_failed, failures = True, failures + 1
+                self._has_failed = True
+                failures = failures + 1
 
     def _unlisted_packets(self) -> Iterator[Any]:
         """Yields the samples past the size that a header states, which a recorder that was stopped leaves too small."""
-        codec, start = self._stream.codec_context, self._bytes_read()
+        codec = self._stream.codec_context
+        start = self._bytes_read()
         if self._format not in _BARE_SAMPLES or not codec.name.startswith("pcm_") or not codec.bit_rate:
             return
         if not start or self._view.size - start < _NEGLIGIBLE_BYTES or self._begins_a_chunk(start):
@@ -186,7 +195,8 @@ class Part:
 
     def _lacks_stated_bytes(self) -> bool:
         """For these formats FFmpeg shortens the length to fit the file, so their headers are read here."""
-        kind, start = self._view.bytes_at(0, 4), self._first_byte or 0
+        kind = self._view.bytes_at(0, 4)
+        start = self._first_byte or 0
         fields = {
             b"RIFF": (start - 4, 4),
             b"RIFX": (start - 4, 4),
@@ -205,7 +215,8 @@ class Part:
     def _has_last_page(self) -> bool:
         tail = self._view.bytes_at(self._view.size - _OGG_PAGE_BYTES, _OGG_PAGE_BYTES)
         page = tail[tail.rfind(b"OggS\0") :].ljust(27, b"\0")
-        is_marked, segments = page[5] & 4, page[26]
+        is_marked = page[5] & 4
+        segments = page[26]
         return bool(is_marked) and len(page) >= 27 + segments + sum(page[27 : 27 + segments])
 
     def joined_file(self) -> FileView | None:

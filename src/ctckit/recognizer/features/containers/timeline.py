@@ -29,7 +29,8 @@ class Timeline:
     """Gives out the sound between `start` and `end`, in seconds."""
 
     def __init__(self, start: float, end: float) -> None:
-        self._start, self._end = start, end
+        self._start = start
+        self._end = end
         self.seconds = 0.0  # up to which frames have been placed
         self.gaps: list[tuple[float, float]] = []  # the start and end of each
         self._given = start  # up to which sound has been given out
@@ -61,7 +62,8 @@ class Timeline:
             form = rate, frame.layout.nb_channels, frame.format.name
             if form != self._form:
                 yield from self._flushed()
-                self._run, self._form = av.AudioFifo(), form
+                self._run = av.AudioFifo()
+                self._form = form
             frame.pts = None  # or the queue would check it
             self._run.write(frame)
             self.seconds += seconds
@@ -74,7 +76,8 @@ class Timeline:
 
     def _move(self, jump: float, is_told: bool) -> Iterator[Block]:
         yield from self._flushed()
-        start, end = max(self.seconds, self._start), min(self.seconds + jump, self._end)
+        start = max(self.seconds, self._start)
+        end = min(self.seconds + jump, self._end)
         if is_told and start < end:
             if self.gaps and start - self.gaps[-1][1] < _SMALLEST_TOLD_SECONDS:
                 start = self.gaps.pop()[0]
@@ -85,7 +88,8 @@ class Timeline:
         """Yields silence up to the run's start, and then what of the run has not been given out yet."""
         if self._form is None or not self._run.samples:
             return
-        rate, samples = self._form[0], _samples(self._run.read())
+        rate = self._form[0]
+        samples = _samples(self._run.read())
         first = round((self.seconds - self._given) * rate) - len(samples)
         wanted = first + len(samples) if self.seconds <= self._end else round((self._end - self._given) * rate)
         silent = min(first, wanted)

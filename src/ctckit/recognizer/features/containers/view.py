@@ -16,7 +16,10 @@ class FileView:
     """`path` is the file's, if it has one. FFmpeg takes the suffix of a view's name as a hint."""
 
     def __init__(self, file: IO[bytes], path: str | None, start: int = 0) -> None:
-        self._file, self.name, self.start, self._position = file, path or "", start, 0
+        self._file = file
+        self.name = path or ""
+        self.start = start
+        self._position = 0
         file.seek(0, os.SEEK_END)
         self.size = file.tell() - start
 
