@@ -7,8 +7,7 @@ import torch
 
 from ctckit.frontends.torch.rnn import stock
 from ctckit.nn import GRU
-from ctckit.rnn import cuda
-from ctckit.rnn.cuda import costs, division, precompile, tiers, wide
+from ctckit.rnn.cuda import costs, division, precompile, programs, tiers, wide
 from ctckit.rnn.cuda.division import HALVES, SCALED, SPLIT, TF32, THROUGH_L2, WITHIN_BLOCK, WITHIN_CLUSTER, Division
 from ctckit.rnn.layer import LINEAR, Activations, Form, Settings, Stack
 from ctckit.runtime.cuda import cublas, nvrtc
@@ -345,7 +344,7 @@ def test_one_wait_compiles_what_other_batch_sizes_need(on_shim, monkeypatch):
     for sequences, backward in itertools.product((32, 1, 70, 199), (False, True)):
         tier = tiers.choose(on_shim.gpu, stack, 100, sequences, backward)
         precompile.beside(on_shim.gpu, stack, tier, sequences, True)
-        assert cuda.resident_program(stack.layers[0], tier.division) in first
+        assert programs.resident_program(stack.layers[0], tier.division) in first
     assert compiled == first and len(set(first)) == len(first) > 4
 
 

@@ -15,8 +15,8 @@ from ctckit.loss import cuda as loss
 from ctckit.loss.options import Options
 from ctckit.output_layer import cuda as output_layer
 from ctckit.output_layer.options import Layer
-from ctckit.rnn import cuda as rnn
 from ctckit.rnn.cuda import paddle_step
+from ctckit.rnn.cuda import programs as rnn
 from ctckit.rnn.cuda.division import (
     HALVES,
     SCALED,

@@ -211,6 +211,16 @@ def test_launches_are_laid_out_as_nvidias_bindings_read_them(launch):
         assert found.id.name.endswith("_CLUSTER_DIMENSION") and (size.x, size.y, size.z) == (launch.cluster, 1, 1)
 
 
+def test_a_misspelt_field_of_a_job_is_an_error(tmp_path):
+    (tmp_path / "a.cu").write_text("struct Job { long long rows, columns, spare; };")
+    own = program.Program(tmp_path / "launcher.py", "a.cu", optional="spare")
+    assert own.words_of({"rows": 1, "columns": 2, "for another kernel": 9}, {"rows": 3}) == [3, 2, 0]
+    with pytest.raises(KeyError, match="cu was given no columns"):
+        own.words_of({"rows": 1, "colums": 2}, {})
+    with pytest.raises(KeyError, match="cu has no field spear"):
+        own.words_of({"rows": 1, "columns": 2}, {"spear": 3})
+
+
 def test_a_job_comes_from_what_is_included_and_is_checked_by_the_compiler(tmp_path, monkeypatch):
     nvrtc = optional("ctckit.runtime.cuda.nvrtc")
     monkeypatch.setattr(program, "_PACKAGE", tmp_path)

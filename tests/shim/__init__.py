@@ -11,14 +11,15 @@ import subprocess
 import tempfile
 import threading
 import types
-from ctypes import c_char_p, c_int, c_int64, c_void_p
+from ctypes import c_int, c_int64, c_void_p
 from pathlib import Path
 
 import torch
+from cuda.bindings import driver as api
 
 from ctckit.frontends.torch import devices
 from ctckit.runtime import cache
-from ctckit.runtime.cuda import gpu, nvrtc
+from ctckit.runtime.cuda import driver, gpu, nvrtc
 
 _ENTRY = """
 #if !defined(CAPACITY) && !defined(HAS_TENSOR_MAPS)
@@ -97,7 +98,8 @@ def _matrix(address, dtype, stride, rows, columns, transposed=False):
 class Driver:
     """Two H100s. Launches take turns between the two orders of warps, unless `orders` says otherwise.
 
-    Each `cu` method is exported as a C function. Its signature spells the types: i is an int, and any other a word.
+    Each `cu` method is exported as a C function, which plans call. Its docstring spells the types: i is an int, and any
+    other a word. `Bindings` has what is called from Python.
     """
 
     def __init__(self, monkeypatch, capability=90):
@@ -107,9 +109,11 @@ class Driver:
         self.affinity = 0  # the multiprocessors that MPS gives a context other than the primary one
         self.is_capturing = False  # whether streams say that they are recording a graph; launches run all the same
         self.edit = None  # (file, old text, new text), to try a broken kernel
-        self.launches, self.images, self._handles, self._error, self._thread = [], [], [None], b"", threading.local()
+        self.launches, self._handles, self._error, self._thread = [], [None], b"", threading.local()
         library = types.SimpleNamespace(**{name: self._exported(name) for name in dir(self) if name.startswith("cu")})
         monkeypatch.setattr(gpu, "open_library", lambda *names: library)
+        bindings = Bindings(self, library)
+        monkeypatch.setattr(driver, "bindings", lambda: bindings)
         monkeypatch.setattr(nvrtc, "image", self._image)
 
     @property
@@ -132,7 +136,6 @@ class Driver:
         return ctypes.CFUNCTYPE(c_int, *kinds)(guarded)
 
     def _image(self, program, constants, capability):
-        self.images.append(program.path.name)
         return b"%d" % self._handle(_library(program, constants, self.edit))
 
     def _handle(self, thing):
@@ -142,72 +145,13 @@ class Driver:
     def _check_owner(self, value, first):
         assert value - first == self.contexts[-1] - CONTEXT, "it belongs to another device than the current context"
 
-    def cuInit(self, flags):
-        """i"""
-
-    def cuGetErrorString(self, status, result):
-        """ip"""
-        c_char_p.from_address(result).value = self._error
-
-    def cuDeviceGet(self, result, index):
-        """pi"""
-        c_int.from_address(result).value = [0, 1][index]
-
-    def cuDeviceGetAttribute(self, result, number, device):
-        """pii"""
-        c_int.from_address(result).value = self.properties[number]
-
-    def cuDevicePrimaryCtxRetain(self, result, device):
-        """pi"""
-        c_int64.from_address(result).value = CONTEXT + device
-
-    def cuCtxPushCurrent_v2(self, context):
+    def cuCtxPushCurrent(self, context):
         """p"""
         self.contexts.append(context)
 
-    def cuCtxPopCurrent_v2(self, result):
+    def cuCtxPopCurrent(self, result):
         """p"""
         c_int64.from_address(result).value = self.contexts.pop()
-
-    def cuCtxGetCurrent(self, result):
-        """p"""
-        c_int64.from_address(result).value = [0, *self.contexts][-1]
-
-    def cuCtxSetCurrent(self, context):
-        """p"""
-        self.contexts[-1:] = [context]
-
-    def cuStreamGetGreenCtx(self, stream, result):
-        """pp"""
-        c_int64.from_address(result).value = GREEN if self.green_multiprocessors else 0
-
-    def cuGreenCtxGetDevResource(self, green, result, kind):
-        """ppi"""
-        assert (green, kind) == (GREEN, 1)
-        c_int.from_address(result + 96).value = self.green_multiprocessors
-
-    def cuCtxGetExecAffinity(self, result, kind):
-        """pi"""
-        assert kind == 0 and self.affinity
-        c_int.from_address(result + 4).value = self.affinity
-
-    def cuLibraryLoadData(self, result, image, *options):
-        """ppppippi"""
-        c_int64.from_address(result).value = self._handle(
-            (self._handles[int(c_char_p(image).value)], self.contexts[-1])
-        )
-
-    def cuLibraryGetKernel(self, result, library, name):
-        """ppp"""
-        c_int64.from_address(result).value = self._handle((*self._handles[library], c_char_p(name).value.decode()))
-
-    def cuKernelSetAttribute(self, number, value, kernel, device):
-        """iipi"""
-        self._check_owner(device, 0)
-
-    def cuKernelGetFunction(self, result, kernel):
-        """pp"""
-        c_int64.from_address(result).value = kernel
 
     def cuMemsetD8Async(self, address, value, size, stream):
         """pipp"""
@@ -225,7 +169,7 @@ class Driver:
         """pp"""
         c_int.from_address(result).value = self.is_capturing
 
-    def cuMemcpyDtoHAsync_v2(self, result, address, size, stream):
+    def cuMemcpyDtoHAsync(self, result, address, size, stream):
         """pppp"""
         self._check_owner(stream, STREAM)
         ctypes.memmove(result, address, size)
@@ -241,10 +185,6 @@ class Driver:
         kind, _, value, *rest = _read("5I", attributes) if count else (0, 0, 0)
         assert (count, kind, rest) in ((0, 0, []), (1, 2, [0, 0]), (1, 4, [1, 1]))
         return blocks, threads, shared, value if kind == 4 else 1, kind == 2, stream
-
-    def cuOccupancyMaxActiveClusters(self, result, function, configuration):
-        """ppp"""
-        c_int.from_address(result).value = self.properties[16] // self._configuration(configuration)[3]
 
     def cuLaunchKernelEx(self, configuration, function, arguments, extra):
         """pppp"""
@@ -295,6 +235,83 @@ class Driver:
                 for address, kind, row_stride, stride in (arguments[first : first + 4] for first in (7, 11, 16))
             )
             self.cublasGemmEx(*head, *a, *b, beta, *c, *tail)
+
+
+class Bindings:
+    """Stands in for `cuda.bindings.driver`, with its real types and constants. A call returns its status first."""
+
+    def __init__(self, card, library):
+        self.card, self.library = card, library
+
+    def __getattr__(self, name):
+        assert name.startswith("CU"), f"the shim has no {name}"
+        return getattr(api, name)
+
+    def cuInit(self, flags):
+        return (0,)
+
+    def cuDriverGetVersion(self):
+        return 0, 13000
+
+    def cuGetProcAddress(self, name, version, flags):
+        return 0, gpu.function_address(self.library, name.decode()), 0
+
+    def cuGetErrorString(self, status):
+        return 0, self.card._error
+
+    def cuDeviceGet(self, index):
+        return 0, [0, 1][index]
+
+    def cuDeviceGetAttribute(self, number, device):
+        return 0, self.card.properties[int(number)]
+
+    def cuDevicePrimaryCtxRetain(self, device):
+        return 0, api.CUcontext(CONTEXT + device)
+
+    def cuCtxPushCurrent(self, context):
+        self.card.contexts.append(int(context))
+        return (0,)
+
+    def cuCtxPopCurrent(self):
+        return 0, api.CUcontext(self.card.contexts.pop())
+
+    def cuCtxGetCurrent(self):
+        return 0, api.CUcontext([0, *self.card.contexts][-1])
+
+    def cuCtxSetCurrent(self, context):
+        self.card.contexts[-1:] = [int(context)]
+        return (0,)
+
+    def cuStreamGetGreenCtx(self, stream):
+        return 0, api.CUgreenCtx(GREEN if self.card.green_multiprocessors else 0)
+
+    def cuGreenCtxGetDevResource(self, green, kind):
+        assert (int(green), int(kind)) == (GREEN, 1)
+        resource = api.CUdevResource()
+        resource.sm.smCount = self.card.green_multiprocessors
+        return 0, resource
+
+    def cuCtxGetExecAffinity(self, kind):
+        assert int(kind) == 0 and self.card.affinity
+        affinity = api.CUexecAffinityParam()
+        affinity.param.smCount.val = self.card.affinity
+        return 0, affinity
+
+    def cuLibraryLoadData(self, image, *options):
+        return 0, (self.card._handles[int(image)], self.card.contexts[-1])
+
+    def cuLibraryGetKernel(self, library, name):
+        return 0, api.CUkernel(self.card._handle((*library, name.decode())))
+
+    def cuKernelSetAttribute(self, number, value, kernel, device):
+        self.card._check_owner(device, 0)
+        return (0,)
+
+    def cuKernelGetFunction(self, kernel):
+        return 0, api.CUfunction(int(kernel))
+
+    def cuOccupancyMaxActiveClusters(self, function, configuration):
+        return 0, self.card.properties[16] // self.card._configuration(configuration.getPtr())[3]
 
 
 def open_device(monkeypatch, index=0):

@@ -2,23 +2,27 @@
 
 from ctckit.align.reference import SILENCE_SHARE
 from ctckit.runtime.cuda.gpu import Gpu
-from ctckit.runtime.cuda.program import WARP, Constants, Launch, Program, row_constants, row_reading
+from ctckit.runtime.cuda.program import WARP, Constants, Launch, Program, RowReading, row_constants, row_reading
 from ctckit.runtime.sizes import Int, Job, ceil_div, larger, root, round_up, smaller, where
 from ctckit.runtime.steps import Steps
 
-PROGRAM = Program(__file__, "align.cu")
+PROGRAM = Program(__file__, "align.cu", optional="before after first records segment_start tiles windowed")
 CHOICE_BYTES = 256 << 20  # a batch whose choices take more is swept in segments
 CHECKPOINT_BYTES = 256 << 20
-_THREADS, _PAIRS, _STRETCH = 256, 4, 256  # as in align.cu
+# These three are as in align.cu.
+_THREADS = 256
+_PAIRS = 4
+_STRETCH = 256
 _FRAME_BYTES = 40
 _SWEEP_SHARED_BYTES = _FRAME_BYTES * _STRETCH + 16 * (_THREADS + 1)
 
 
-def constants(dtype: str, reading: tuple[int, int]) -> Constants:
+def constants(dtype: str, reading: RowReading) -> Constants:
     return *row_constants(dtype, reading), ("SILENCE_SHARE", SILENCE_SHARE)
 
 
 def align(steps: Steps, gpu: Gpu, job: Job, dtype: str, classes: int) -> None:
+    """Sweeps the lattice forwards, traces the best path back, and writes the results."""
     frames = job["frames"]
     sequences = job["sequences"]
     reading = row_reading(classes)
@@ -27,7 +31,8 @@ def align(steps: Steps, gpu: Gpu, job: Job, dtype: str, classes: int) -> None:
     lattice_bytes = 16 * sequences * padded
     # Past the budget for checkpoints, they and one segment's choices take equal room.
     spacing = smaller(frames * lattice_bytes // CHECKPOINT_BYTES, root(64 * frames * padded, 3))
-    segment = round_up(larger(where(rows * padded // _PAIRS > CHOICE_BYTES, spacing, frames), 1), _STRETCH)
+    has_too_many_choices = rows * padded // _PAIRS > CHOICE_BYTES
+    segment = round_up(larger(where(has_too_many_choices, spacing, frames), 1), _STRETCH)
     segments = ceil_div(frames, segment)
     in_segments = segments > 1
     last = segments - 1
@@ -37,7 +42,7 @@ def align(steps: Steps, gpu: Gpu, job: Job, dtype: str, classes: int) -> None:
     job = {**job, **steps.scratch(parts), "padded": padded, "segment": segment, "choice_stride": window // _PAIRS}
 
     def launch(*launches: Launch, **fields: Int) -> None:
-        gpu.launch(steps, PROGRAM, constants(dtype, reading), {**job, **fields}, *launches)
+        gpu.launch(steps, PROGRAM, constants(dtype, reading), job, *launches, **fields)
 
     def spare(stretch: Int) -> Int:
         """Returns the lattice that a stretch leaves."""
@@ -56,18 +61,20 @@ def align(steps: Steps, gpu: Gpu, job: Job, dtype: str, classes: int) -> None:
         tiles = larger(ceil_div(pairs - _STRETCH, _PAIRS * _THREADS - _STRETCH), 1)
         with steps.repeat(last_stretch(index) + 1) as stretch:
             before = where(stretch > 0, spare(stretch - 1), checkpoint(index))
-            after = where(keeps * (1 - (stretch < last_stretch(index))), checkpoint(index + 1), spare(stretch))
-            fields |= {"segment_start": index * segment, "first": index * segment + stretch * _STRETCH, "tiles": tiles}
-            launch(
-                Launch("sweep", sequences * tiles, threads, _SWEEP_SHARED_BYTES), before=before, after=after, **fields
-            )
+            is_last = 1 - (stretch < last_stretch(index))
+            after = where(keeps * is_last, checkpoint(index + 1), spare(stretch))
+            start = index * segment
+            first = start + stretch * _STRETCH
+            kernel = Launch("sweep", sequences * tiles, threads, _SWEEP_SHARED_BYTES)
+            launch(kernel, before=before, after=after, segment_start=start, first=first, tiles=tiles, **fields)
 
-    launch(Launch("read_rows", ceil_div(rows * reading[0], _THREADS), _THREADS))
+    launch(Launch("read_rows", ceil_div(rows * reading.group, _THREADS), _THREADS))
     with steps.repeat(segments) as index:
-        sweep(index, padded, index < last, records=1 - in_segments)
+        sweep(index, padded, keeps=index < last, records=1 - in_segments)
     launch(Launch("choose_ends", sequences, _THREADS, 8 * _THREADS), after=spare(last_stretch(last)))
     with steps.repeat(segments) as turn:
         with steps.when(in_segments):
-            sweep(last - turn, window, 0, records=1, windowed=1)
+            sweep(last - turn, window, keeps=0, records=1, windowed=1)
         launch(Launch("trace", sequences, WARP), segment_start=(last - turn) * segment, windowed=in_segments)
-    launch(*[Launch(kernel, ceil_div(rows, _THREADS), _THREADS) for kernel in ("write_tokens", "write_path")])
+    blocks = ceil_div(rows, _THREADS)
+    launch(Launch("write_tokens", blocks, _THREADS), Launch("write_path", blocks, _THREADS))

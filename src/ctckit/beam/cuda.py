@@ -8,7 +8,7 @@ from ctckit.beam.records import CANDIDATE, SUMMARY
 from ctckit.runtime import checks
 from ctckit.runtime.arrays import View, word_of
 from ctckit.runtime.cuda.gpu import Gpu
-from ctckit.runtime.cuda.program import Launch, Program, row_constants, row_reading
+from ctckit.runtime.cuda.program import Launch, Program, RowReading, row_constants, row_reading
 from ctckit.runtime.devices import Device
 from ctckit.runtime.plan import plan_for
 from ctckit.runtime.sizes import Job, ceil_div
@@ -22,17 +22,22 @@ _COUNTER_BYTES = 8
 
 
 class Pruning(NamedTuple):
+    """Which classes of a frame are kept: the allowed ones within the threshold of its best."""
+
     threshold: float
     allowed: np.ndarray | None
 
 
 class Shortlists(NamedTuple):
+    """What pruning leaves of a batch, as the bytes of SUMMARY and CANDIDATE records."""
+
     summaries: np.ndarray  # for each sequence, one for each of the batch's frames; those past its length are not set
     candidates: np.ndarray
 
 
-def _build(steps: Steps, job: Job, gpu: Gpu, dtype: str, reading: tuple[int, int]) -> None:
-    launch = Launch("shortlist", ceil_div(job["frames"] * job["sequences"] * reading[0], _THREADS), _THREADS)
+def _build(steps: Steps, job: Job, gpu: Gpu, dtype: str, reading: RowReading) -> None:
+    rows = job["frames"] * job["sequences"]
+    launch = Launch("shortlist", ceil_div(rows * reading.group, _THREADS), _THREADS)
     gpu.launch(steps, PROGRAM, row_constants(dtype, reading), steps.placed(job, "lengths", "allowed"), launch)
 
 

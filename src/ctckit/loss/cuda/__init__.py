@@ -4,11 +4,14 @@ from ctckit.lattice.reduction import OUTCOME_BYTES
 from ctckit.loss.options import Options
 from ctckit.runtime.arrays import FLOAT_BYTES, real_dtype
 from ctckit.runtime.cuda.gpu import Gpu
-from ctckit.runtime.cuda.program import WARP, Constants, Launch, Program, row_constants
+from ctckit.runtime.cuda.program import WARP, Constants, Launch, Program, RowReading, row_constants
 from ctckit.runtime.sizes import Int, Job, carve, ceil_div, larger, root, smaller, where
 from ctckit.runtime.steps import Steps
 
-PROGRAM = Program(__file__, "loss.cu")
+_OF_THE_SWEEPS = "emissions alpha_out beta_out edges counters losses result"
+_OF_WINDOWS = "alpha_start alpha_in beta_start beta_in"
+_OF_THE_GRADIENT = "gradient gradient_frame_stride gradient_sequence_stride posteriors upstream upstream_stride"
+PROGRAM = Program(__file__, "loss.cu", optional=f"{_OF_THE_SWEEPS} {_OF_WINDOWS} {_OF_THE_GRADIENT}")
 # A larger lattice is not kept. The backward pass then works in windows of this size, from checkpoints.
 LATTICE_BYTES = 1 << 30
 _ROW_THREADS = 256
@@ -19,7 +22,7 @@ _MARGIN_BYTES = 128  # for each column: the chunk of frames by which the sweep r
 _VALUE_BYTES = {dtype: 2 * FLOAT_BYTES[real_dtype(dtype)] for dtype in FLOAT_BYTES}
 
 
-def constants(dtype: str, reading: tuple[int, int], options: Options) -> Constants:
+def constants(dtype: str, reading: RowReading, options: Options) -> Constants:
     own = (
         ("MERGE_REPEATED", options.merge_repeated),
         ("DELAYED", options.delay_penalty != 0),
@@ -33,6 +36,7 @@ def lattice_bytes(job: Job, window: Int, dtype: str) -> Int:
 
 
 def saved_parts(job: Job, dtype: str) -> dict[str, Int]:
+    """Returns the bytes of each thing that the forward pass keeps for the backward pass."""
     return {
         "softmax": _VALUE_BYTES[dtype] * job["sequences"] * job["frames"],
         "outcomes": OUTCOME_BYTES * job["sequences"],
@@ -43,9 +47,9 @@ def saved_parts(job: Job, dtype: str) -> dict[str, Int]:
 
 
 class Launcher:
-    def __init__(
-        self, steps: Steps, gpu: Gpu, job: Job, dtype: str, reading: tuple[int, int], options: Options
-    ) -> None:
+    """Writes the forward or the backward pass into a plan."""
+
+    def __init__(self, steps: Steps, gpu: Gpu, job: Job, dtype: str, reading: RowReading, options: Options) -> None:
         frames = job["frames"]
         sequences = job["sequences"]
         classes = job["classes"]
@@ -86,31 +90,36 @@ class Launcher:
     def forward(self, saves: bool) -> None:
         if saves:
             self.job |= self.steps.scratch(self.scratch) | carve(self.job["saved"], self.saved)
-            self._launch(self.rows, self.outer, self.inner._replace(blocks=self.inner.blocks + self.job["sequences"]))
+            inner_and_score = self.inner._replace(blocks=self.inner.blocks + self.job["sequences"])
+            self._launch(self.rows, self.outer, inner_and_score)
         else:
             self.job |= self.steps.scratch(self.scratch | self.saved | {"lattice": 0})
             self._score()
 
     def backward(self, saved: bool) -> None:
         if saved:
-            self._launch(self._gradient(self.job["frames"]), **carve(self.job["saved"], self.saved))
+            self.job |= carve(self.job["saved"], self.saved)
+            self._launch(self._gradient(self.job["frames"]))
         else:
             self._recompute_in_windows()
 
     def _launch(self, *launches: Launch, **fields: Int) -> None:
-        self.gpu.launch(self.steps, PROGRAM, self.constants, self.job | fields, *launches)
+        self.gpu.launch(self.steps, PROGRAM, self.constants, self.job, *launches, **fields)
 
     def _score(self) -> None:
-        self._launch(
-            self.rows, self.outer, self.inner._replace(blocks=self.job["sequences"]), lattice=0, sweep_blocks=0
-        )
+        """Computes the losses alone, with no lattice."""
+        score_alone = self.inner._replace(blocks=self.job["sequences"])
+        self._launch(self.rows, self.outer, score_alone, lattice=0, sweep_blocks=0)
 
     def _gradient(self, frames: Int) -> Launch:
         blocks = ceil_div(frames * self._frame_threads, _ROW_THREADS)
         return Launch("write_gradient", blocks, _ROW_THREADS, self._totals_bytes)
 
     def _recompute_in_windows(self) -> None:
-        """Given alpha at its start and beta at its end, a window of frames is a small problem of the same kind."""
+        """Computes the gradient a window of frames at a time.
+
+        Given alpha at its start and beta at its end, a window is a small problem of the same kind.
+        """
         job = self.job
         frames = larger(self.job["frames"], 1)
         state = self.state_bytes
@@ -126,6 +135,7 @@ class Launcher:
             return (index > 0) * (job["alphas"] + (index - 1) * state)
 
         def beta(index: Int) -> Int:
+            """Returns where a window ends; null for the last."""
             return (index < last) * (job["betas"] + index * state)
 
         self._score()

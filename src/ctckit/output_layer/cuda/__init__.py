@@ -4,13 +4,22 @@ from ctckit.output_layer.options import JOINT_ACTIVATIONS, Layer
 from ctckit.output_layer.tiling import CLASSES_ALIGNED, ROWS_ALIGNED, Tiling
 from ctckit.runtime.arrays import FLOAT_BYTES, Matrix
 from ctckit.runtime.cuda.cublas import Products
-from ctckit.runtime.cuda.gpu import Gpu
-from ctckit.runtime.cuda.program import WARP, Constants, Launch, Program, row_constants
-from ctckit.runtime.sizes import Int, Job, ceil_div, larger, round_up, smaller, where
+from ctckit.runtime.cuda.gpu import Gpu, MappedMatrix
+from ctckit.runtime.cuda.program import WARP, Constants, Launch, Program, RowReading, row_constants
+from ctckit.runtime.sizes import Int, ceil_div, larger, round_up, smaller, where
 from ctckit.runtime.steps import Steps
 
-PROGRAM = Program(__file__, "output_layer.cu")
-FUSED = Program(__file__, "fused.cu")
+# One job serves all the kernels, and most of its fields are set as the work reaches them.
+_OPTIONAL = """
+    width normalize input_lengths target_lengths labels label_starts label_stride label_count
+    own_labels own_lengths picked block_counts block_nodes with_coefficients
+    first_row tile_rows first_class chunk_outputs chunk_width hidden logits chunk_bias parts
+    hidden_slopes has_wide_slopes bias_sums bias_sum_rows upstream upstream_stride encoder_sums predictor_sums
+    encoder_gradient gradient_sequence_stride gradient_frame_stride bias_gradient
+    source source_rows source_columns source_stride target target_rows target_columns
+"""
+PROGRAM = Program(__file__, "output_layer.cu", _OPTIONAL)
+FUSED = Program(__file__, "fused.cu", _OPTIONAL)
 CLUSTER = 2
 _THREADS = 256
 _WARPS = 8
@@ -51,11 +60,11 @@ def constants(layer: Layer) -> Constants:
         "HAS_DROPOUT": layer.has_dropout,
         "SHARED_BYTES": _SHARED_BYTES,
     }
-    return *row_constants(layer.dtype, (WARP, 5)), *own.items()
+    return *row_constants(layer.dtype, RowReading(group=WARP, unroll=5)), *own.items()
 
 
 class Launcher:
-    """plan.py calls its methods in order, and sets the job's fields for each chunk and tile."""
+    """Writes the stages of a pass into a plan. plan.py calls them in order, and sets each chunk's and tile's fields."""
 
     def __init__(self, steps: Steps, gpu: Gpu, job: dict[str, Int], layer: Layer, tiling: Tiling) -> None:
         self.steps = steps
@@ -80,7 +89,7 @@ class Launcher:
         fields = self.steps.scratch({"block_counts": 4 * _MOST_LISTING_BLOCKS})
         fields |= {"block_nodes": block_nodes, "with_coefficients": with_coefficients}
         for kernel in ("count_nodes", "list_nodes"):
-            self._launch(kernel, ceil_div(nodes, block_nodes), fields)
+            self._launch(kernel, ceil_div(nodes, block_nodes), **fields)
 
     def listed_rows(self, may_wait: Int) -> Int:
         """Returns the list's length, or else its bound. cuBLAS must be told its sizes, so the host must wait for them.
@@ -90,7 +99,9 @@ class Launcher:
         most = self.job["most_rows"]
         if not self._layer.is_joint:
             return most
-        return smaller(self._gpu.fetch(self.steps, self.job["count"], most, may_wait * (most > self.tiling.rows)), most)
+        waiting_pays = may_wait * (most > self.tiling.rows)
+        count = self._gpu.fetch(self.steps, self.job["count"], otherwise=most, is_wanted=waiting_pays)
+        return smaller(count, most)
 
     def allocate_for_forward(self) -> None:
         rows, classes = self.tiling.rows, self.tiling.classes
@@ -125,7 +136,7 @@ class Launcher:
             self._gpu.clear(self.steps, job[name], size)
 
     def prepare_weight(self) -> None:
-        """A chunk is read where it lies, unless it needs padding."""
+        """Makes a chunk of the weight ready. It is read where it lies, unless it needs padding."""
         job = self.job
         given = job["weight"] + self._bytes * job["units"] * job["first_class"]
         self._given_weight = Matrix(given, job["units"])
@@ -133,8 +144,14 @@ class Launcher:
             return
         self._is_padded = larger(job["chunk_outputs"] < job["chunk_width"], self._units > self._layer.units)
         with self.steps.when(self._is_padded):
-            source = self._given_weight, job["chunk_outputs"], job["units"]
-            self._copy("copy_scores", job["chunk_weight"], job["chunk_width"], self._units, *source)
+            self._copy(
+                "copy_scores",
+                self._given_weight,
+                source_rows=job["chunk_outputs"],
+                target=job["chunk_weight"],
+                target_rows=job["chunk_width"],
+                target_columns=self._units,
+            )
         self._weight = Matrix(where(self._is_padded, job["chunk_weight"], given), self._units)
         if not self._layer.is_fused:
             self._launch("pad_bias", ceil_div(job["chunk_width"], _THREADS))
@@ -177,13 +194,20 @@ class Launcher:
             with when(self._needs_no_sums()):
                 multiply(Matrix(self._weight_gradient(), self._units), slopes.T, hidden, sizes)
             with when(1 - self._needs_no_sums()):
-                multiply(Matrix(job["weight_sums"], self._units), slopes.T, hidden, sizes, job["first_row"] > 0, True)
+                multiply(
+                    Matrix(job["weight_sums"], self._units),
+                    slopes.T,
+                    hidden,
+                    sizes,
+                    add=job["first_row"] > 0,
+                    wide=True,
+                )
 
         # This comes last, so that what is read next is still in the L2.
         hidden_slopes = Matrix(job["hidden_slopes"], self._units)
         sizes = (rows, self._units, width)
         with when(is_by_classes):
-            multiply(hidden_slopes, slopes, self._weight, sizes, job["first_class"] > 0, True)
+            multiply(hidden_slopes, slopes, self._weight, sizes, add=job["first_class"] > 0, wide=True)
         with when(1 - is_by_classes):
             multiply(hidden_slopes, slopes, self._weight, sizes)
 
@@ -223,25 +247,37 @@ class Launcher:
 
     def _launch_fused(self, kernel: str) -> None:
         job, gpu = self.job, self._gpu
-        hidden = Matrix(job["hidden"], self._units), job["tile_rows"], job["units"]
-        maps = gpu.tensor_maps(
-            self.steps, ROWS_ALIGNED, hidden, (self._given_weight, job["chunk_outputs"], job["units"])
-        )
+        hidden = MappedMatrix(Matrix(job["hidden"], self._units), job["tile_rows"], job["units"])
+        weight = MappedMatrix(self._given_weight, job["chunk_outputs"], job["units"])
+        maps = gpu.tensor_maps(self.steps, ROWS_ALIGNED, hidden, weight)
         tasks = ceil_div(job["tile_rows"], CLUSTER * ROWS_ALIGNED) * ceil_div(job["chunk_outputs"], _FUSED_CLASSES)
         blocks = CLUSTER * smaller(tasks, gpu.multiprocessors // CLUSTER)
         launch = Launch(kernel, blocks, _FUSED_THREADS, _FUSED_SHARED_BYTES, CLUSTER)
         gpu.launch(self.steps, FUSED, fused_constants(self._layer), job, launch, maps=maps)
 
     def _narrow(self, target: Int, sums: Int, rows: Int) -> None:
-        self._copy("copy_reals", target, rows, self.job["units"], Matrix(sums, self._units), rows, self.job["units"])
+        """Copies padded rows of sums into a gradient of the layer's dtype."""
+        source = Matrix(sums, self._units)
+        self._copy(
+            "copy_reals", source, source_rows=rows, target=target, target_rows=rows, target_columns=self.job["units"]
+        )
 
     def _copy(
-        self, kernel: str, target: Int, rows: Int, columns: Int, source: Matrix, given_rows: Int, given_columns: Int
+        self, kernel: str, source: Matrix, *, source_rows: Int, target: Int, target_rows: Int, target_columns: Int
     ) -> None:
-        fields = {"target": target, "target_rows": rows, "target_columns": columns, "source": source.address}
-        fields |= {"source_stride": source.row_stride, "source_rows": given_rows, "source_columns": given_columns}
-        self._launch(kernel, ceil_div(rows, _WARPS), fields)
+        """Copies rows of the layer's units. What the source lacks of the target's size is 0."""
+        self._launch(
+            kernel,
+            ceil_div(target_rows, _WARPS),
+            source=source.address,
+            source_stride=source.row_stride,
+            source_rows=source_rows,
+            source_columns=self.job["units"],
+            target=target,
+            target_rows=target_rows,
+            target_columns=target_columns,
+        )
 
-    def _launch(self, kernel: str, blocks: Int, fields: Job | None = None) -> None:
+    def _launch(self, kernel: str, blocks: Int, **fields: Int) -> None:
         launch = Launch(kernel, blocks, _THREADS, _SHARED_BYTES)
-        self._gpu.launch(self.steps, PROGRAM, self._constants, {**self.job, **(fields or {})}, launch)
+        self._gpu.launch(self.steps, PROGRAM, self._constants, self.job, launch, **fields)

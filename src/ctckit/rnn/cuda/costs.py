@@ -39,6 +39,8 @@ FOLDING = 600_000  # torch's operations around a layer whose projection is folde
 
 
 class Cost(NamedTuple):
+    """The time to start a recurrence, and that of each step."""
+
     start: float
     step: float
 
@@ -47,6 +49,7 @@ class Cost(NamedTuple):
 
 
 def persistent(division: Division, directions: int, sequences: int, resident_groups: int) -> Cost:
+    """Returns the cost of persistent.cu, whose step is an exchange, a product and the cells."""
     card = division.card
     fragments = division.fragments
     is_scaled = division.operands in (SCALED, SPLIT)
@@ -68,7 +71,10 @@ def persistent(division: Division, directions: int, sequences: int, resident_gro
 
 
 def wide(division: WideDivision, directions: int, sequences: int) -> Cost:
-    """A step is one tile's chain of waits, unless the L2 cache takes longer to serve all the tiles."""
+    """Returns the cost of wide.cu.
+
+    A step is one tile's chain of waits, unless the L2 cache takes longer to serve all the tiles.
+    """
     groups = directions * ceil_div(sequences, division.sequences)
     at_once = min(groups, division.resident_groups)
     waves = max(1, ceil_div(groups, division.resident_groups))
@@ -80,7 +86,7 @@ def wide(division: WideDivision, directions: int, sequences: int) -> Cost:
 
 
 def stepwise(card: Card, layer: Layer, sequences: int, backward: bool, tf32: bool) -> Cost:
-    """The host and the GPU work side by side, and the slower sets the pace."""
+    """Returns the cost of the stepwise tier. The host and the GPU work side by side, and the slower sets the pace."""
     weights = layer.directions * (layer.gates * layer.hidden + layer.units * layer.projection)
     size = weights * FLOAT_BYTES[layer.dtype]
     calls = 2 if layer.projection else 1
@@ -94,7 +100,10 @@ def stepwise(card: Card, layer: Layer, sequences: int, backward: bool, tf32: boo
 
 
 def cudnn_is_quicker(card: Card, layer: Layer, sequences: int) -> bool:
-    """Says so of a stepwise forward pass. Before Ampere, both are bound by plain float32 products, and cuDNN's lead."""
+    """Says whether cuDNN beats our stepwise forward pass.
+
+    Before Ampere, both are bound by plain float32 products, and cuDNN's are quicker.
+    """
     is_bound = (
         layer.gates * layer.hidden * sequences / (_MULTIPLIES["float32"] * card.multiprocessors) > 3 * _CUBLAS_CALL
     )

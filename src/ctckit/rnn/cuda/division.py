@@ -44,7 +44,8 @@ CARDS = {
 
 
 def card_of(gpu: Gpu, name: str | None = None) -> Card:
-    own = Card(gpu.capability, gpu.multiprocessors, gpu.shared_bytes, 16, gpu.l2_bytes)
+    """Returns the GPU's own limits, or the lesser of those and the named card's."""
+    own = Card(gpu.capability, gpu.multiprocessors, gpu.shared_bytes, largest_cluster=16, l2_bytes=gpu.l2_bytes)
     if name and name not in CARDS:
         raise ValueError(f"CTCKIT_PLAN_FOR must be one of {', '.join(CARDS)}, not {name!r}")
     return Card(*map(min, own, CARDS[name])) if name else own
@@ -69,14 +70,17 @@ class Division:
 
     @property
     def cells(self) -> int:
+        """Counts the cells that each thread computes."""
         return ceil_div(self.block_units * self.sequences, THREADS)
 
     @property
     def _depth_chunks(self) -> int:
+        """Counts the pieces of 64 bytes in a row of the product's operand."""
         return ceil_div((self.gates if self.backward else self.blocks) * self.block_units * self.element_bytes, 64)
 
     @property
     def _row_warps(self) -> int:
+        """Counts the warps that share the rows of the weights. The others share their depth."""
         if self.backward:
             return _WARPS
         # Each row of warps reads all of h from shared memory, so a long h calls for fewer of them.
@@ -100,13 +104,20 @@ class Division:
 
     @property
     def register_fragments(self) -> int:
-        room = {1: 36, 2: 32, 4: 24}[self.cells] - 4 * (self.exchange == THROUGH_L2)
-        room -= 8 * self._crowded + 4 * (self.operands == SPLIT and self.sequences > 16)
+        """Counts the fragments that stay in a thread's registers."""
+        room = {1: 36, 2: 32, 4: 24}[self.cells]
+        if self.exchange == THROUGH_L2:
+            room -= 4
+        if self._crowded:
+            room -= 8
+        if self.operands == SPLIT and self.sequences > 16:
+            room -= 4
         fits = self._working_bytes + _FRAGMENT_BYTES * (self.fragments - room) <= self.card.shared_bytes
         return min(self.fragments, room) if fits else room - _AHEAD
 
     @property
     def streamed_fragments(self) -> int:
+        """Counts those that fit neither there nor in shared memory, and are read again at each step."""
         shared = (self.card.shared_bytes - self._working_bytes) // _FRAGMENT_BYTES
         return round_up(max(0, self.fragments - self.register_fragments - shared), _AHEAD)
 
@@ -155,7 +166,7 @@ class Division:
         if not self.backward:
             return 16 + copies * operand + depth_warps * self.gates * share + THREADS * self.cells * self.element_bytes
         inbox = max(share, 64 * THREADS // self._sent_bytes) if self.exchange == THROUGH_L2 else self.received_bytes
-        scales = 4 * self.sequences * (2 + self.block_units // 16) * (self.operands in (SCALED, SPLIT))
+        scales = 4 * self.sequences * (2 + self.block_units // 16) if self.operands in (SCALED, SPLIT) else 0
         return 16 + copies * inbox + 2 * operand + scales
 
     @property

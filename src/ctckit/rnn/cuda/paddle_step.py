@@ -12,10 +12,16 @@ _SUM_THREADS = 1024
 
 
 def constants(dtype: str, activations: Activations) -> Constants:
-    return tuple(zip(("DTYPE", "GATE", "CANDIDATE", "STATE"), (dtype, *activations[:3]), strict=True))
+    return (
+        ("DTYPE", dtype),
+        ("GATE", activations.gate),
+        ("CANDIDATE", activations.candidate),
+        ("STATE", activations.state),
+    )
 
 
 def step(steps: Steps, gpu: Gpu, job: Job, dtype: str, activations: Activations, backward: bool) -> None:
     cells = Launch("backward" if backward else "forward", ceil_div(job["rows"] * job["units"], _THREADS), _THREADS)
-    sums = Launch("add_to_peepholes", job["sums"] * 3 * ceil_div(job["units"], WARP), _SUM_THREADS, 8 * _SUM_THREADS)
+    sum_blocks = job["sums"] * 3 * ceil_div(job["units"], WARP)  # none unless the peepholes' gradients are wanted
+    sums = Launch("add_to_peepholes", sum_blocks, _SUM_THREADS, 8 * _SUM_THREADS)
     gpu.launch(steps, PROGRAM, constants(dtype, activations), job, cells, sums)

@@ -8,8 +8,8 @@ import functools
 import math
 from concurrent.futures import ThreadPoolExecutor
 
-from ctckit.rnn import cuda
 from ctckit.rnn.cuda import tiers
+from ctckit.rnn.cuda.programs import resident_program
 from ctckit.rnn.cuda.tiers import Tier
 from ctckit.rnn.layer import Stack
 from ctckit.runtime import threads
@@ -30,15 +30,16 @@ def beside(gpu: Gpu, stack: Stack, tier: Tier, sequences: int, trains: bool) -> 
     at_once = min(threads.cores(), MOST_AT_ONCE)
     if tier.division is None or at_once == 1:
         return
-    wanted: list[tuple[Program, Constants]] = [cuda.resident_program(layer, tier.division)]
+    wanted: list[tuple[Program, Constants]] = [resident_program(layer, tier.division)]
     if nvrtc.is_stored(*wanted[0], gpu.capability):
         return
     sizes = [sequences, *range(_BATCH_GRAIN, _LARGEST_USUAL_BATCH + 1, _BATCH_GRAIN)]
-    for size in sorted(sizes, key=lambda size: abs(math.log(size / max(sequences, 1) or 1))):
+    sizes.sort(key=lambda size: abs(math.log(max(size, 1) / max(sequences, 1))))  # the nearest first
+    for size in sizes:
         for backward in (False, True) if trains else (False,):
             division = tiers.choose(gpu, stack, 2, size, backward).division
             if division is not None:
-                wanted.append(cuda.resident_program(layer, division))
+                wanted.append(resident_program(layer, division))
     with ThreadPoolExecutor(at_once) as pool:
         for program, constants in list(dict.fromkeys(wanted))[:at_once]:
             pool.submit(nvrtc.image, program, constants, gpu.capability)  # an error shows when the kernel is used

@@ -16,6 +16,8 @@ _USUAL_STEPS = 100
 
 
 class Tier(NamedTuple):
+    """How one pass of a stack is run."""
+
     tf32: bool  # whether cuBLAS may use it
     division: Division | WideDivision | None = None  # None is stepwise
     least_steps: int = 0  # fewer go stepwise all the same
@@ -35,7 +37,10 @@ def overrides() -> Overrides:
 
 
 def choose(gpu: Gpu, stack: Stack, steps: int, sequences: int, backward: bool) -> Tier:
-    """Beyond one, the number of steps has no say in the kernels, so a new length never waits for the compiler."""
+    """Returns the quickest tier for a pass.
+
+    Beyond one, the number of steps has no say in the kernels, so a new length never waits for the compiler.
+    """
     return _choose(gpu, overrides(), stack, steps == 1, sequences, backward)
 
 
@@ -59,10 +64,11 @@ def _choose(gpu: Gpu, overridden: Overrides, stack: Stack, one_step: bool, seque
 
 
 def folding_pays(gpu: Gpu, layer: Layer, steps: int, sequences: int) -> bool:
+    """Says whether a layer is quicker with its projection multiplied into the recurrent weights."""
     card = card_of(gpu, overrides().card)
-    folded = quickest(gpu, card, layer._replace(projection=0), sequences, True)[1]
-    thin = costs.stepwise(card, layer, sequences, True, _has_tf32(card, layer))
-    resident = quickest(gpu, card, layer, sequences, True)[1]
+    _, folded = quickest(gpu, card, layer._replace(projection=0), sequences, backward=True)
+    thin = costs.stepwise(card, layer, sequences, backward=True, tf32=_has_tf32(card, layer))
+    _, resident = quickest(gpu, card, layer, sequences, backward=True)
     return costs.FOLDING + folded.of(steps) < min(thin.of(steps), resident.of(steps))
 
 
@@ -70,7 +76,7 @@ def torch_is_quicker(gpu: Gpu, stack: Stack, steps: int, sequences: int) -> bool
     """Says whether inference is better left to cuDNN."""
     if steps == 1 or not costs.cudnn_is_quicker(card_of(gpu, overrides().card), stack.layers[0], sequences):
         return False
-    return choose(gpu, stack, steps, sequences, False).division is None
+    return choose(gpu, stack, steps, sequences, backward=False).division is None
 
 
 def _has_tf32(card: Card, layer: Layer) -> bool:
@@ -87,18 +93,25 @@ def _operand_formats(card: Card, layer: Layer, backward: bool) -> list[int]:
     activations = layer.settings.activations
     tf32 = _has_tf32(card, layer)
     can_scale = backward or not {activations.output_gate, activations.state} & {RELU, LINEAR}  # h then cannot grow
-    return [TF32] * tf32 + [SCALED if tf32 or layer.dtype == "bfloat16" else SPLIT] * can_scale
+    formats = [TF32] if tf32 else []
+    if can_scale:
+        formats.append(SCALED if tf32 or layer.dtype == "bfloat16" else SPLIT)
+    return formats
 
 
 @functools.lru_cache(maxsize=1024)
 def quickest(
     gpu: Gpu, card: Card, layer: Layer, sequences: int, backward: bool
 ) -> tuple[Division | WideDivision | None, Cost]:
-    options: list[tuple[Division | WideDivision, Cost]] = [
-        (division, costs.persistent(division, layer.directions, sequences, division.resident_groups(gpu)))
-        for operands in _operand_formats(card, layer, backward)
-        for division in candidates(gpu, card, layer.units, layer.cell.gates, operands, backward)
-    ]
-    for division in wide.candidates(card, layer, backward) if gpu.capability == card.capability else ():
-        options.append((division, costs.wide(division, layer.directions, sequences)))
-    return min(options, key=lambda option: option[1].of(_USUAL_STEPS), default=(None, Cost(0, math.inf)))
+    """Returns the quickest division that keeps the weights on the chip, and its cost. It is None if none fits."""
+    options: dict[Division | WideDivision, Cost] = {}
+    for operands in _operand_formats(card, layer, backward):
+        for division in candidates(gpu, card, layer.units, layer.cell.gates, operands, backward):
+            options[division] = costs.persistent(division, layer.directions, sequences, division.resident_groups(gpu))
+    if gpu.capability == card.capability:
+        for wide_division in wide.candidates(card, layer, backward):
+            options[wide_division] = costs.wide(wide_division, layer.directions, sequences)
+    if not options:
+        return None, Cost(0, math.inf)
+    best = min(options, key=lambda division: options[division].of(_USUAL_STEPS))
+    return best, options[best]

@@ -72,9 +72,8 @@ class WideDivision:
     def stages(self) -> int:
         """Counts each tile's stages. They take the room that the weights leave."""
         useful = min(max(self.whole_chunks, self.split_chunks, _FEWEST_STAGES), _MOST_STAGES)
-        return max(
-            count for count in range(useful + 1) if not count or self._bytes_with(count) <= self.card.shared_bytes
-        )
+        fitting = [count for count in range(useful + 1) if self._bytes_with(count) <= self.card.shared_bytes]
+        return max(fitting, default=0)
 
     @property
     def shared_bytes(self) -> int:
@@ -91,7 +90,7 @@ class WideDivision:
             "counters": _COUNTER_BYTES * (2 + self.split_groups),
             "state_operands": 2 * SIDE * 2 * self.state_width,
             "wide_operands": 2 * SIDE * 2 * self.wide_width,
-            "mailboxes": 4 * SIDE * SIDE * self.split_groups * self.splits * (self.split_chunks > 0),
+            "mailboxes": 4 * SIDE * SIDE * self.split_groups * self.splits if self.split_chunks else 0,
         }
 
     @functools.cached_property

@@ -6,7 +6,7 @@
 import struct
 from collections.abc import Sequence
 
-from ctckit.runtime.arrays import Matrix
+from ctckit.runtime.arrays import Matrix, real_dtype
 from ctckit.runtime.cuda.gpu import Gpu, function_address
 from ctckit.runtime.sizes import Int, block
 from ctckit.runtime.steps import Steps
@@ -23,6 +23,8 @@ LEAST_UNBATCHED_DEPTH = 2048
 
 
 class Products:
+    """Writes cuBLAS's calls for matrices of one dtype into a plan."""
+
     def __init__(self, steps: Steps, gpu: Gpu, handle: Int, dtype: str, allow_tf32: bool) -> None:
         self._steps = steps
         self._handle = handle
@@ -59,15 +61,21 @@ class Products:
             return
 
         def words(matrix: Matrix, kind: int) -> list[Int]:
-            return [matrix.address, kind, matrix.row_stride, *[matrix.batch_stride] * (batch > 1)]
+            plain = [matrix.address, kind, matrix.row_stride]
+            return [*plain, matrix.batch_stride] if batch > 1 else plain
 
+        function = "cublasGemmStridedBatchedEx" if batch > 1 else "cublasGemmEx"
+        result_kind = _DATA_TYPES[real_dtype(dtype)] if wide else kind
+        # cuBLAS is column-major, so it is asked for the transpose: c^T = b^T a^T.
+        arguments = [self._handle, b.transposed, a.transposed, columns, rows, depth]
+        arguments += [block(self._one), *words(b, kind), *words(a, kind)]
+        arguments += [block(self._one * add), *words(c, result_kind)]
+        if batch > 1:
+            arguments.append(batch)
+        arguments += [self._compute, _DEFAULT_ALGORITHM]
         with self._steps.when(rows * columns * depth):
-            # cuBLAS is column-major, so it is asked for the transpose: c^T = b^T a^T.
             self._steps.call(
-                function_address(self._library, "cublasGemmStridedBatchedEx" if batch > 1 else "cublasGemmEx"),
-                *(self._handle, b.transposed, a.transposed, columns, rows, depth, block(self._one)),
-                *(*words(b, kind), *words(a, kind), block(self._one * add)),
-                *words(c, 0 if wide and dtype != "float64" else kind),
-                *(*[batch] * (batch > 1), self._compute, _DEFAULT_ALGORITHM),
+                function_address(self._library, function),
+                *arguments,
                 explain=lambda status: f"cuBLAS failed with status {status} on a {dtype} product",
             )

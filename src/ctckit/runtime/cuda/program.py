@@ -9,7 +9,7 @@ import re
 from pathlib import Path
 from typing import NamedTuple
 
-from ctckit.runtime.sizes import Int
+from ctckit.runtime.sizes import Int, Job
 
 Constants = tuple[tuple[str, object], ...]  # become #defines; never a size that changes with the batch
 WARP = 32
@@ -17,9 +17,13 @@ _PACKAGE = Path(__file__).parents[2]
 
 
 class Program:
-    """A `.cu` file. It names its headers by their paths in the package, or by a key of `chosen`."""
+    """A `.cu` file. It names its headers by their paths in the package, or by a key of `chosen`.
 
-    def __init__(self, module_file: str, name: str, **chosen: str) -> None:
+    `optional` names the job's fields that only some launches need, with spaces between them. They are else 0.
+    """
+
+    def __init__(self, module_file: str, name: str, optional: str = "", **chosen: str) -> None:
+        self._optional = optional.split()
         self.path = Path(module_file).with_name(name)
         self._chosen = chosen
 
@@ -50,9 +54,21 @@ class Program:
 
     @functools.cached_property
     def fields(self) -> list[str]:
+        """Returns the names of the job's fields, in order."""
         code = re.sub(r"//.*", "", "\n".join([self._text, *self.headers.values()]))
         (declaration,) = re.findall(r"struct Job \{(.*?)\};", code, re.S)
         return re.findall(r"(\w+)\s*[,;]", declaration)
+
+    def words_of(self, job: Job, own_fields: Job) -> list[Int]:
+        """Returns the value of each field. `job` may hold other things too, but a launch's own fields may not."""
+        unknown = [name for name in [*own_fields, *self._optional] if name not in self.fields]
+        if unknown:
+            raise KeyError(f"the job of {self.path.name} has no field {', '.join(unknown)}")
+        values = {**dict.fromkeys(self._optional, 0), **job, **own_fields}
+        missing = [name for name in self.fields if name not in values]
+        if missing:
+            raise KeyError(f"the job of {self.path.name} was given no {', '.join(missing)}")
+        return [values[name] for name in self.fields]
 
     @property
     def source(self) -> str:
@@ -62,6 +78,8 @@ class Program:
 
 
 class Launch(NamedTuple):
+    """One launch of a kernel, by its name."""
+
     kernel: str
     blocks: Int  # none is launched if this is 0
     threads: Int
@@ -70,11 +88,24 @@ class Launch(NamedTuple):
     cooperative: bool = False  # every block is resident at once, or the launch is refused
 
 
-def row_reading(classes: int) -> tuple[int, int]:
-    """Returns softmax.cuh's GROUP and UNROLL for rows of that length."""
-    return (8, 4) if classes <= 32 else (8, 16) if classes <= 128 else (32, 16) if classes <= 512 else (32, 32)
+class RowReading(NamedTuple):
+    """How softmax.cuh reads a row of scores."""
+
+    group: int  # the threads that share a row
+    unroll: int  # the loads that each has in flight
 
 
-def row_constants(dtype: str, reading: tuple[int, int]) -> Constants:
+def row_reading(classes: int) -> RowReading:
+    """Returns the quickest way to read rows of that length."""
+    if classes <= 32:
+        return RowReading(group=8, unroll=4)
+    if classes <= 128:
+        return RowReading(group=8, unroll=16)
+    if classes <= 512:
+        return RowReading(group=32, unroll=16)
+    return RowReading(group=32, unroll=32)
+
+
+def row_constants(dtype: str, reading: RowReading) -> Constants:
     """Returns what a program that includes softmax.cuh must define."""
-    return ("DTYPE", dtype), ("GROUP", reading[0]), ("UNROLL", reading[1])
+    return ("DTYPE", dtype), ("GROUP", reading.group), ("UNROLL", reading.unroll)

@@ -3,24 +3,31 @@
 from ctckit.lattice.reduction import OUTCOME_BYTES
 from ctckit.runtime.arrays import FLOAT_BYTES, real_dtype
 from ctckit.runtime.cuda.gpu import Gpu
-from ctckit.runtime.cuda.program import WARP, Constants, Launch, Program, row_constants, row_reading
+from ctckit.runtime.cuda.program import WARP, Constants, Launch, Program, RowReading, row_constants, row_reading
 from ctckit.runtime.sizes import Int, Job, ceil_div, larger, round_up, smaller
 from ctckit.runtime.steps import Steps
 from ctckit.transducer.options import HIGHEST_LOG_PROBABILITY, NEGLIGIBLE_FLOAT32, NEGLIGIBLE_FLOAT64
 
-PROGRAM = Program(__file__, "transducer.cu")
+_OF_THE_LOSS = "input_lengths target_lengths labels label_starts label_stride label_count width result"
+_OF_THE_GRADIENT = "gradient gradient_stride duration_gradient duration_gradient_stride upstream upstream_stride"
+_OF_DURATIONS = "duration_scores duration_sequence_stride duration_frame_stride duration_column_stride"
+PROGRAM = Program(__file__, "transducer.cu", optional=f"{_OF_THE_LOSS} {_OF_THE_GRADIENT} {_OF_DURATIONS}")
 _THREADS = 256  # of every kernel, at most
 _SWEEP_SHARED_BYTES = 2 * _THREADS * 16 + 32
 _MOST_LOADS = 36  # that a lane has in flight
 
 
-def _reading(classes: int) -> tuple[int, int]:
-    """Long rows are cut into equal parts, as 2^n tokens and a blank would else leave a part with one class."""
+def _reading(classes: int) -> RowReading:
+    """Returns how a node's row is read.
+
+    Long rows are cut into equal parts, as 2^n tokens and a blank would else leave a part with one class.
+    """
     if classes <= 32:
-        return 4, 8  # few lanes, as each repeats the work on its node's arcs
+        return RowReading(group=4, unroll=8)  # few lanes, as each repeats the work on its node's arcs
     if classes <= 256:
         return row_reading(classes)
-    return WARP, ceil_div(classes, WARP * ceil_div(classes, WARP * _MOST_LOADS))
+    parts = ceil_div(classes, WARP * _MOST_LOADS)
+    return RowReading(group=WARP, unroll=ceil_div(classes, WARP * parts))
 
 
 def constants(dtype: str, classes: int, durations: tuple[int, ...], modified: bool) -> Constants:
@@ -37,6 +44,7 @@ def constants(dtype: str, classes: int, durations: tuple[int, ...], modified: bo
 
 
 def saved_parts(job: Job, dtype: str, durations: tuple[int, ...]) -> dict[str, Int]:
+    """Returns the bytes of each thing that the loss keeps for its gradient."""
     sequences = job["sequences"]
     value = 2 * FLOAT_BYTES[real_dtype(dtype)]
     plane = value * sequences * job["frames"] * job["columns"]
@@ -46,6 +54,8 @@ def saved_parts(job: Job, dtype: str, durations: tuple[int, ...]) -> dict[str, I
 
 
 class Launcher:
+    """Writes the loss or its gradient into a plan."""
+
     def __init__(
         self, steps: Steps, gpu: Gpu, job: Job, dtype: str, classes: int, durations: tuple[int, ...], modified: bool
     ) -> None:
@@ -53,7 +63,7 @@ class Launcher:
         self.gpu = gpu
         self.job = job
         self.constants = constants(dtype, classes, durations, modified)
-        self.group = _reading(classes)[0]
+        self.group = _reading(classes).group
 
     def loss(self) -> None:
         self._launch(self._over_nodes("read_rows"))

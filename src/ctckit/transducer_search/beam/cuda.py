@@ -30,7 +30,7 @@ class _Product(NamedTuple):
 
 @functools.cache
 def program(cell: Cell) -> Program:
-    return Program(__file__, "network.cu", CELL_FILE=greedy.cell_file(cell))
+    return Program(__file__, "network.cu", optional="step_count row_count layer", CELL_FILE=greedy.cell_file(cell))
 
 
 def _products(network: Network) -> list[_Product]:
@@ -62,31 +62,34 @@ class Answering:
             "rows": capacity * ROW.itemsize,
         }
         self._job = {**job, **steps.scratch(parts), "capacity": capacity}
-        self._launch("pack_weights", sum(rows for rows, _ in self._shapes), self._job)
+        self._launch("pack_weights", sum(rows for rows, _ in self._shapes))
 
     def answer(self, step_count: Int, row_count: Int) -> None:
-        job = {**self._job, "step_count": step_count, "row_count": row_count}
+        """Runs that many steps of the predictor and rows of the joint, and waits for them."""
+        counts = {"step_count": step_count, "row_count": row_count}
         layers = self._network.layers
-        self._launch("take_requests", larger(step_count, ceil_div(row_count, _THREADS)), job)
+        self._launch("take_requests", larger(step_count, ceil_div(row_count, _THREADS)), **counts)
         for layer in range(layers):
             self._multiply(layer, step_count)
-            self._launch("advance_cells", step_count, {**job, "layer": layer})
-        self._multiply(layers, step_count)
-        self._launch("activate_rows", row_count, job)
-        self._multiply(layers + 1, row_count)
-        self._launch("answer_rows", row_count, job)
+            self._launch("advance_cells", step_count, layer=layer, **counts)
+        self._multiply(layers, step_count)  # the projection
+        self._launch("activate_rows", row_count, **counts)
+        self._multiply(layers + 1, row_count)  # the joint
+        self._launch("answer_rows", row_count, **counts)
         self._gpu.wait(self._steps)
 
-    def _launch(self, kernel: str, blocks: Int, job: Job) -> None:
+    def _launch(self, kernel: str, blocks: Int, **fields: Int) -> None:
         launch = Launch(kernel, blocks, _THREADS, _SHARED_BYTES)
         network = self._network
-        self._gpu.launch(self._steps, program(network.cell), greedy.constants(network), job, launch)
+        self._gpu.launch(self._steps, program(network.cell), greedy.constants(network), self._job, launch, **fields)
 
     def _multiply(self, number: int, count: Int) -> None:
+        """Multiplies that many rows by the matrix with that number among `_products`."""
         job = self._job
         earlier = self._shapes[:number]
         rows, depth = self._shapes[number]
         weights = job["packed"] + self._score_bytes * sum(shape.rows * shape.depth for shape in earlier)
         operands = job["operands"] + job["capacity"] * (self._score_bytes * sum(shape.depth for shape in earlier))
-        matrices = Matrix(job["sums"], rows), Matrix(operands, depth), Matrix(weights, depth).T
-        self._products.multiply(*matrices, (round_up(count, _ROWS_AT_ONCE), rows, depth), wide=True)
+        sums = Matrix(job["sums"], rows)
+        sizes = round_up(count, _ROWS_AT_ONCE), rows, depth
+        self._products.multiply(sums, Matrix(operands, depth), Matrix(weights, depth).T, sizes, wide=True)

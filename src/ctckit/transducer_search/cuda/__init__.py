@@ -15,16 +15,18 @@ from ctckit.transducer_search.network import CONVOLUTION, Network
 _MOST_TILES = 32  # of one launch; a block has a bit for each
 _ALONE_THREADS = 512
 _CHOICE_BYTES = 48  # at most, of the Choice that each warp of alone.cu hands in
+_OPTIONAL = "first_sequence wave_sequences ranked mailboxes streams mailbox_vectors vectors"
 
 
 def cell_file(cell: Cell) -> str:
+    """Returns the header that has the predictor's arithmetic."""
     folder = "transducer_search/cuda" if cell == CONVOLUTION else "rnn/cells"
     return f"{folder}/{cell.name}.cuh"
 
 
 @functools.cache
 def program(name: str, cell: Cell) -> Program:
-    return Program(__file__, f"{name}.cu", CELL_FILE=cell_file(cell))
+    return Program(__file__, f"{name}.cu", _OPTIONAL, CELL_FILE=cell_file(cell))
 
 
 def constants(network: Network) -> Constants:
@@ -38,26 +40,27 @@ def constants(network: Network) -> Constants:
 
 
 def search(steps: Steps, gpu: Gpu, job: Job, network: Network, divided: Division | None) -> None:
-    """With no division, each sequence is searched alone."""
+    """Writes a search into a plan. With no division, each sequence is searched alone."""
 
-    def launch_alone(kernel: str, own_job: Job, sequences: Int) -> None:
+    def launch_alone(kernel: str, sequences: Int, **fields: Int) -> None:
         launch = Launch(kernel, sequences, _ALONE_THREADS, _ALONE_THREADS // WARP * _CHOICE_BYTES)
-        gpu.launch(steps, program("alone", network.cell), constants(network), own_job, launch)
+        gpu.launch(steps, program("alone", network.cell), constants(network), job, launch, **fields)
 
     if divided is None:
-        launch_alone("begin", job, job["sequences"])
+        launch_alone("begin", job["sequences"])
     else:
         most = smaller(job["sequences"], _MOST_TILES * divided.sequences)
         mailbox_bytes = ceil_div(most, divided.sequences) * divided.tile_mailbox_bytes
         parts = {"ranked": 4 * most, "mailboxes": mailbox_bytes, "streams": divided.blocks * divided.block_stream_bytes}
-        wave = {**job, **steps.scratch(parts), "mailbox_vectors": mailbox_bytes // 16}
+        wave = {**steps.scratch(parts), "mailbox_vectors": mailbox_bytes // 16}
+        pipeline = program("pipeline", network.cell)
         resident = Launch("pipeline", divided.blocks, THREADS, divided.shared_bytes, cooperative=True)
         with steps.repeat(ceil_div(job["sequences"], _MOST_TILES * divided.sequences)) as turn:
             wave["first_sequence"] = turn * most
             wave["wave_sequences"] = smaller(most, job["sequences"] - turn * most)
-            launch_alone("begin", wave, wave["wave_sequences"])
-            gpu.launch(steps, program("pipeline", network.cell), constants(network) + divided.constants, wave, resident)
+            launch_alone("begin", wave["wave_sequences"], **wave)
+            gpu.launch(steps, pipeline, constants(network) + divided.constants, job, resident, **wave)
 
     vector_values = network.context * network.embedding_size + network.units + 2 * network.joint_size
-    vectors = steps.scratch({"vectors": job["sequences"] * (vector_values * FLOAT_BYTES[real_dtype(network.dtype)])})
-    launch_alone("finish", {**job, **vectors}, job["sequences"])
+    vector_bytes = vector_values * FLOAT_BYTES[real_dtype(network.dtype)]
+    launch_alone("finish", job["sequences"], **steps.scratch({"vectors": job["sequences"] * vector_bytes}))
