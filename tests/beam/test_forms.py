@@ -11,7 +11,7 @@ import torch
 
 import ctckit
 from ctckit import BeamDecoder, NgramLM, Vocabulary
-from ctckit.beam import readings, reference, search
+from ctckit.beam import readings, reference, searches
 from tests.beam.cases import LETTERS, emissions, spelled
 
 LN_10 = math.log(10)
@@ -133,7 +133,7 @@ def test_the_best_of_a_batch_are_those_of_its_sequences(options):
 
 @pytest.mark.parametrize("tokens", ["_ abc", ["_", "▁a", "b", "▁c▁a", "c"], ["_", "a@@", "b", "c@@", "a"]], ids=str)
 def test_the_best_so_far_is_traced_only_back_to_a_settled_word(tokens, monkeypatch):
-    monkeypatch.setattr(search, "_UNSETTLED", 200)
+    monkeypatch.setattr(searches, "_UNSETTLED", 200)
     decoder, scores = BeamDecoder(tokens, hotwords=["ab"]), 2 * np.random.default_rng(0).normal(size=(1500, 5))
     stream, traced, trace = decoder.stream(), [], readings._traced
     for end in range(10, 1501, 10):

@@ -14,7 +14,7 @@ import torch
 
 import ctckit
 from ctckit import BeamDecoder, NgramLM, Vocabulary
-from ctckit.beam import reference, search
+from ctckit.beam import reference, searches
 from tests.beam.cases import LETTERS, spelled
 
 
@@ -91,9 +91,9 @@ def decoder_with_everything(**options):
 @pytest.mark.parametrize("prune", [True, False])
 def test_any_split_gives_the_result_of_one_call(monkeypatch, prune):
     scores, rng = noisy(3000, len(LETTERS)).astype(np.float32), np.random.default_rng(0)
-    monkeypatch.setattr(search, "_UNSETTLED", 10**6)  # so this history is never collected, and the stream's often is
+    monkeypatch.setattr(searches, "_UNSETTLED", 10**6)  # so this history is never collected, and the stream's often is
     want = decoder_with_everything(prune=prune).decode(scores, nbest=5)
-    monkeypatch.setattr(search, "_UNSETTLED", 50)
+    monkeypatch.setattr(searches, "_UNSETTLED", 50)
     decoder = decoder_with_everything(prune=prune)
     stream, fed = decoder.stream(), 0
     for chunk in np.split(scores, np.sort(rng.integers(0, 3000, 300))):
@@ -194,7 +194,7 @@ def test_a_stream_can_be_copied_midway():
     scores, stream = noisy(99, len(LETTERS)), decoder_with_everything().stream()
     stream.feed(scores[:50])
     stream = pickle.loads(pickle.dumps(stream))
-    assert stream._searches.plan.job["settings"] == stream._searches.plan.settings.ctypes.data
+    assert stream._searches._setup.job["settings"] == stream._searches._setup.settings.ctypes.data
     stream.feed(scores[50:])
     assert stream.finish(3) == decoder_with_everything().decode(scores, nbest=3)
 

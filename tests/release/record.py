@@ -182,7 +182,6 @@ def behaviour(thing):
 if __name__ == "__main__":
     folder, things = Path(sys.argv[1]), objects()
     folder.mkdir()
-    things["stream"]._searches.histories[0, things["stream"]._searches.searches["entries"][0] :] = 0  # never written
     with zipfile.ZipFile(folder / "pickles.zip", "w", zipfile.ZIP_DEFLATED) as archive:
         for name, thing in things.items():
             archive.writestr(name, pickle.dumps(thing))

@@ -84,11 +84,14 @@ def test_operator_schemas(release, name, then):
     assert torch._C.parse_schema(record.schemas()[name]).is_backward_compatible_with(torch._C.parse_schema(then))
 
 
+@pytest.mark.parametrize("is_pickled_again", [False, True])
 @each_recorded("behaviour")
-def test_pickles(release, name, then):
+def test_pickles(release, name, then, is_pickled_again):
     if name == "traced program":
         needs_torchscript()
     thing = pickle.loads(zipfile.Path(release / "pickles.zip", name).read_bytes())
+    if is_pickled_again:
+        thing = pickle.loads(pickle.dumps(thing))
     now = record.behaviour(thing)
     if name in ("used decoder", "stream"):
         # That release let a hotword's advance prune paths. A score may now be higher, up to that of all its paths.

@@ -1,6 +1,5 @@
 """CTC prefix beam search, with n-gram language models, lexicons and hotwords."""
 
-import copy
 import math
 import os
 import threading
@@ -23,12 +22,13 @@ from ctckit.text.results import Hypothesis
 from ctckit.text.vocabulary import Vocabulary
 
 if TYPE_CHECKING:
-    from ctckit.beam.search import Searches, Setup
+    from ctckit.beam.searches import Searches, Setup
 
 WIDEST_BEAM = 1_000_000
 _FEWEST_TOKENS = 32  # that pruning leaves in a frame, if they are within the threshold
 _BATCH_BYTES = 256 << 20  # of beams at once
 _SPARES = Spares()
+_PICKLE_VERSION = 1
 
 
 @untraced
@@ -66,6 +66,8 @@ class BeamDecoder:
         >>> best.text, round(math.exp(best.score), 4), second.text
         ('a', 0.5775, '')
     """
+
+    _setup: "Setup | None" = None
 
     def __init__(
         self,
@@ -110,7 +112,9 @@ class BeamDecoder:
         if lexicon is not None:
             usual = usual._replace(most_tokens=len(tokens), token_threshold=math.inf, beam_threshold=25)
         self._scoring = Scoring(own_vocabulary, options, usual.overruled(token_threshold, beam_threshold, len(tokens)))
-        self._plan: Setup | None = None
+        arguments = {"vocabulary": own_vocabulary, "beam_size": size, "prune": bool(prune), **options._asdict()}
+        arguments |= {"token_threshold": token_threshold, "beam_threshold": beam_threshold}
+        self._origin: dict[str, Any] = {"arguments": arguments}  # what a pickle needs to make it again
 
     @classmethod
     def load(cls, model: str | os.PathLike[str], **options: Any) -> "BeamDecoder":
@@ -119,11 +123,11 @@ class BeamDecoder:
         `options` are `BeamDecoder`'s, and overrule what it carries.
         """
         folder = hub.folder_of(model)
-        own = hub.options(folder)
-        if folder is None or not own:
+        carried = hub.options(folder)
+        if folder is None or not carried:
             raise ValueError(f"{model} carries no language model, which would be in its folder {hub.FOLDER}")
         labels = hub.labels(folder)
-        return cls(Vocabulary(labels, blank=labels.index("")), **own | options)
+        return cls(Vocabulary(labels, blank=labels.index("")), **carried | options)
 
     @property
     def vocabulary(self) -> Vocabulary:
@@ -167,7 +171,7 @@ class BeamDecoder:
             hotwords: In place of the decoder's own, for this call: one list or mapping, or one for each sequence.
         """
         found, is_single = self._found(scores, lengths, batch_first, nbest, hotwords)
-        results = [[each.hypothesis for each in own] for own in found]
+        results = [[each.hypothesis for each in best] for best in found]
         return results[0] if is_single else results
 
     def stream(self, hotwords: Hotwords = None) -> "BeamStream":
@@ -182,11 +186,11 @@ class BeamDecoder:
         """
         if self.lm is None:
             raise ValueError("there is nothing to tune without a language model")
-        batch = batches.read("scores", list(scores), None, False, self.vocabulary)
+        batch = batches.read("scores", list(scores), self.vocabulary)
         texts = [references] if isinstance(references, str) else list(references)
         if batch.is_single or not len(texts) == len(batch.lengths) > 0:
             raise ValueError(f"scores must be a list of (T, C) arrays, one for each of the {len(texts)} references")
-        tuned = self._scoring.tuned(texts, lambda scoring: self._scored_by(scoring)._decode(batch, 1))
+        tuned = self._scoring.tuned(texts, lambda scoring: self._scored_by(scoring)._decode(batch, nbest=1))
         return self._scored_by(tuned)
 
     def _with(self, **settings: float) -> "BeamDecoder":
@@ -194,24 +198,39 @@ class BeamDecoder:
         return self._scored_by(self._scoring.changed(**settings))
 
     def _scored_by(self, scoring: Scoring) -> "BeamDecoder":
-        other = copy.copy(self)
-        other._scoring = scoring
-        other._plan = None
+        """Returns a copy that ranks its texts by a changed copy of this decoder's scoring."""
+        other = object.__new__(type(self))
+        vars(other).update(vars(self), _scoring=scoring, _setup=None)
         return other
 
+    def __copy__(self) -> "BeamDecoder":
+        return self._scored_by(self._scoring)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {"version": _PICKLE_VERSION, **self._origin, "changes": self._scoring.changes}
+
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(released.decoder_state(state))
+        if "version" not in state:
+            state = released.decoder_state(state)
+        if "released" in state:
+            self._origin = {"released": state["released"]}
+            self._scoring = released.scoring_of(state["released"])
+        else:
+            BeamDecoder.__init__(self, **state["arguments"])
+        self._scoring = self._scoring.changed(**state["changes"])
 
     def _found(
         self, scores: Array, lengths: Integers, batch_first: bool, nbest: int, hotwords: Any
     ) -> tuple[list[list[batches.Found]], bool]:
         """Returns each sequence's best, and whether one sequence was given bare."""
-        given = scores, lengths, batch_first, self.vocabulary
         pruning = Pruning(self._scoring.settings["token_threshold"], self._scoring.allowed)
-        batch = batches.pruned(*given, pruning) or batches.read("scores", *given)
+        batch = batches.pruned(scores, lengths, batch_first, self.vocabulary, pruning)
+        if batch is None:
+            batch = batches.read("scores", scores, self.vocabulary, lengths, batch_first)
         return self._decode(batch, nbest, hotwords), batch.is_single
 
     def _decode(self, batch: batches.Batch, nbest: int, hotwords: Any = None) -> list[list[batches.Found]]:
+        """Searches the sequences, as many at a time as memory allows, and returns the best of each."""
         nbest = checks.count("nbest", nbest)
         sequences = len(batch.lengths)
         frames = max([0, *batch.lengths.tolist()])
@@ -221,43 +240,61 @@ class BeamDecoder:
         for first in range(0, sequences, at_once):
             part = batch._replace(layout=batch.layout[:, first : first + at_once])
             searches = self._searches(len(part.lengths), frames, favoured, first, _SPARES)
-            searches.advance(part, True)
+            searches.advance(part, finish=True)
             results += searches.hypotheses(nbest)
             searches.give_back(_SPARES)
         return results
 
     def _searches(self, sequences: int, frames: int, favoured: Favoured, first: int, spares: Spares) -> "Searches":
-        import ctckit.beam.search as search
+        """Begins that many searches. The kernels are imported only now, since that takes a while."""
+        from ctckit.beam.searches import Searches, Setup
 
-        if self._plan is None:
-            own = self._scoring
-            self._plan = search.Setup(own.vocabulary, own.language, own.settings, own.first_lm_state, own.allowed)
-        return search.Searches(self._plan, sequences, frames, favoured, first, spares)
+        if self._setup is None:
+            self._setup = Setup(self._scoring)
+        return Searches(self._setup, sequences, frames, favoured, first, spares)
 
 
 @untraced
 class BeamStream:
-    """However the frames are split into chunks, the result is that of one `decode`. Threads may share one."""
+    """A search of one sequence that takes its frames as they come. Threads may share one, and it can be pickled.
+
+    However the frames are split into chunks, the result is that of one `decode`.
+    """
 
     def __init__(self, decoder: BeamDecoder, hotwords: Hotwords = None) -> None:
         self._decoder = decoder
-        self._searches = decoder._searches(1, 1024, decoder._scoring.favour(hotwords, 1), 0, Spares())
+        self._searches = self._begin(decoder._scoring.favour(hotwords, sequences=1))
         self._dtype: str | None = None
         self._is_open = True
         self._turn = threading.Lock()  # the kernel rewrites the beam and may move the history, without the GIL
 
-    def __getstate__(self) -> dict[str, object]:
-        with self._turn:
-            shared = self._searches.plan, self._searches.favoured
-            searches = copy.deepcopy(self._searches, {id(each): each for each in shared})
-            return {name: value for name, value in vars(self).items() if name != "_turn"} | {"_searches": searches}
+    def _begin(self, favoured: Favoured) -> "Searches":
+        return self._decoder._searches(sequences=1, frames=1024, favoured=favoured, first=0, spares=Spares())
 
-    def __setstate__(self, state: dict[str, object]) -> None:
-        vars(self).update(state, _turn=threading.Lock())
+    def __getstate__(self) -> dict[str, Any]:
+        with self._turn:
+            return {
+                "version": _PICKLE_VERSION,
+                "decoder": self._decoder,
+                "hotwords": self._searches.favoured._asdict(),  # as tables, since the beam holds their states
+                "arrays": self._searches.saved(),
+                "dtype": self._dtype,
+                "is_open": self._is_open,
+            }
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        if "version" not in state:
+            state = released.stream_state(state)
+        self._decoder = state["decoder"]
+        self._searches = self._begin(Favoured(**state["hotwords"]))
+        self._searches.restore(state["arrays"])
+        self._dtype = state["dtype"]
+        self._is_open = state["is_open"]
+        self._turn = threading.Lock()
 
     def feed(self, chunk: Array) -> None:
         """Takes the next `(T, C)` scores. Its time does not depend on how many came before."""
-        batch = batches.read("chunk", chunk, None, False, self._decoder.vocabulary, warns=self._dtype is None)
+        batch = batches.read("chunk", chunk, self._decoder.vocabulary, warns=self._dtype is None)
         if not batch.is_single:
             raise ValueError(f"chunk must be shaped (T, C), not a batch of {len(batch.lengths)}")
         with self._turn:
@@ -265,7 +302,7 @@ class BeamStream:
                 raise ValueError("this stream is finished, or was fed a bad frame; make another with decoder.stream()")
             self._dtype = batch.dtype if batch.lengths[0] else self._dtype
             self._is_open = False
-            self._searches.advance(batch, False)
+            self._searches.advance(batch, finish=False)
             self._is_open = True
 
     def best(self) -> Hypothesis | None:
@@ -274,15 +311,16 @@ class BeamStream:
         The stream goes on. None only if `decode` would give an empty list.
         """
         with self._turn:
-            self._searches.advance(batches.no_frames(self._dtype or "float32"), True)
+            self._searches.advance(batches.no_frames(self._dtype or "float32"), finish=True)
             return self._searches.best_so_far()
 
     def finish(self, nbest: int = 1) -> list[Hypothesis]:
+        """Ends the stream, and returns its best readings."""
         return [found.hypothesis for found in self._finish(nbest)]
 
     def _finish(self, nbest: int) -> list[batches.Found]:
         count = checks.count("nbest", nbest)
         with self._turn:
-            self._searches.advance(batches.no_frames(self._dtype or "float32"), True)
+            self._searches.advance(batches.no_frames(self._dtype or "float32"), finish=True)
             self._is_open = False
             return self._searches.hypotheses(count)[0]

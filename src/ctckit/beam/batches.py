@@ -17,6 +17,8 @@ from ctckit.text.vocabulary import Vocabulary
 
 
 class Batch(NamedTuple):
+    """The scores of some sequences. `owners` keep their memory alive."""
+
     address: int
     dtype: str
     layout: np.ndarray  # rows of each sequence's offset, the stride of its frames, and its length
@@ -38,62 +40,88 @@ class Found(NamedTuple):
 
 
 def no_frames(dtype: str) -> Batch:
-    return Batch(0, dtype, np.zeros((3, 1), np.int64), True, [])
+    """Returns a single sequence with no frames."""
+    return Batch(0, dtype, np.zeros((3, 1), np.int64), is_single=True, owners=[])
 
 
 def pruned(
     scores: Array, lengths: Integers, batch_first: bool, vocabulary: Vocabulary, pruning: cuda.Pruning
 ) -> Batch | None:
-    """Prunes a tensor on a GPU, of which that leaves little."""
+    """Prunes a tensor on its GPU. It returns None for other scores, and where pruning would leave too much."""
     if not (is_tensor(scores) and len(vocabulary) >= cuda.FEWEST_CLASSES and pruning.threshold < math.inf):
         return None
     try:
-        if not frontends.torch.is_direct(scores) or (device := frontends.device_of(scores)).gpu is None:
-            return None
+        device = frontends.device_of(scores) if frontends.torch.is_direct(scores) else NUMPY
     except (MissingExtraError, UnsupportedGpuError):  # scores can still be copied from such a GPU
+        return None
+    if device.gpu is None:
         return None
     view = checks.scores_view("scores", scores, device, batch_first)
     frames, sequences, classes = view.shape
     vocabulary._check_classes("scores", classes)
     lengths = checks.sequence_lengths("lengths", lengths, sequences, frames)
-    if not frames * sequences or (lists := cuda.shortlists(device, view, lengths, vocabulary.blank, pruning)) is None:
+    lists = cuda.shortlists(device, view, lengths, vocabulary.blank, pruning) if frames * sequences else None
+    if lists is None:
         return None
-    layout = np.empty((3, sequences), np.int64)
-    layout[0], layout[1], layout[2] = frames * np.arange(sequences), 1, frames if lengths is None else lengths
-    return Batch(0, real_dtype(view.dtype), layout, scores.ndim == 2, [], lists)
+    layout = _layout(frames * np.arange(sequences), 1, frames if lengths is None else lengths)
+    return Batch(0, real_dtype(view.dtype), layout, is_single=scores.ndim == 2, owners=[], shortlists=lists)
 
 
 def read(
-    name: str, scores: Array, lengths: Integers, batch_first: bool, vocabulary: Vocabulary, warns: bool = True
+    name: str,
+    scores: Array,
+    vocabulary: Vocabulary,
+    lengths: Integers = None,
+    batch_first: bool = False,
+    warns: bool = True,
 ) -> Batch:
+    """Checks one array of scores or a list of them, and brings it to the host. It `warns` of probabilities."""
     refuse_packed(name, scores)
     is_list = isinstance(scores, list | tuple) and (not scores or any(getattr(each, "ndim", 0) == 2 for each in scores))
     arrays = [checks.on_host(name, as_array(name, each)) for each in (scores if is_list else [scores])]
-    is_double = any(each.dtype == np.float64 for each in arrays)
-    views = list[View]()
+    if not arrays:
+        return no_frames("float32")._replace(layout=np.zeros((3, 0), np.int64), is_single=False)
+    views = _views(name, arrays, is_list, batch_first, vocabulary)
+    first = views[0]
+    if is_list:
+        offsets = [(view.address - first.address) // FLOAT_BYTES[first.dtype] for view in views]
+        layout = _layout(offsets, [view.strides[0] for view in views], [view.shape[0] for view in views])
+    else:
+        layout = _layout(first.strides[1] * np.arange(first.shape[1]), first.strides[0], first.shape[0])
+    batch = Batch(first.address, first.dtype, layout, is_single=not is_list and arrays[0].ndim == 2, owners=views)
+    frames = batch.lengths
+    if lengths is not None:
+        lengths = checks.sequence_lengths("lengths", lengths, len(frames), max(view.shape[0] for view in views))
+        too_long = np.flatnonzero(lengths > frames)
+        if len(too_long):
+            index = too_long[0]
+            raise ValueError(f"lengths of sequence {index} is {lengths[index]}, but it has {frames[index]} frames")
+        frames[:] = lengths
+    if warns and len(frames) and frames[0]:
+        checks.warn_of_probabilities(NUMPY, first.address, first.dtype, len(vocabulary))
+    return batch
+
+
+def _views(name: str, arrays: list[np.ndarray], is_list: bool, batch_first: bool, vocabulary: Vocabulary) -> list[View]:
+    """Returns each array as (T, B, C) scores, all of one dtype."""
+    is_double = any(array.dtype == np.float64 for array in arrays)
+    views = []
     for index, array in enumerate(arrays):
-        own = f"{name}[{index}]" if is_list else name
+        its_name = f"{name}[{index}]" if is_list else name
         if is_list and array.ndim != 2:
-            raise ValueError(f"{own} must be shaped (T, C), not {array.shape}")
+            raise ValueError(f"{its_name} must be shaped (T, C), not {array.shape}")
         if array.dtype.kind == "f" and array.itemsize < 8:  # so that the kernel has only two forms to compile
             array = array.astype(np.float64 if is_double else np.float32, copy=False)
-        views.append(checks.scores_view(own, array, NUMPY, batch_first))
-        vocabulary._check_classes(own, views[-1].shape[2])
-    if not views:
-        return no_frames("float32")._replace(layout=np.zeros((3, 0), np.int64), is_single=False)
-    first = views[0]
-    sequences = len(views) if is_list else views[0].shape[1]
-    layout = np.empty((3, sequences), np.int64)
-    if is_list:
-        size = FLOAT_BYTES[first.dtype]
-        layout.T[:] = [((view.address - first.address) // size, view.strides[0], view.shape[0]) for view in views]
-    else:
-        layout[0], layout[1], layout[2] = first.strides[1] * np.arange(sequences), first.strides[0], first.shape[0]
-    if lengths is not None:
-        lengths = checks.sequence_lengths("lengths", lengths, sequences, max(view.shape[0] for view in views))
-        for index in np.flatnonzero(lengths > layout[2])[:1]:
-            raise ValueError(f"lengths of sequence {index} is {lengths[index]}, but it has {layout[2, index]} frames")
-        layout[2] = lengths
-    if warns and sequences and layout[2, 0]:
-        checks.warn_of_probabilities(NUMPY, first.address, first.dtype, first.shape[2])
-    return Batch(first.address, first.dtype, layout, not is_list and arrays[0].ndim == 2, views)
+        view = checks.scores_view(its_name, array, NUMPY, batch_first)
+        vocabulary._check_classes(its_name, view.shape[2])
+        views.append(view)
+    return views
+
+
+def _layout(offsets: Array, frame_strides: Array, lengths: Array) -> np.ndarray:
+    """Returns a batch's layout. A stride or a length may be one number for all the sequences."""
+    layout = np.empty((3, len(offsets)), np.int64)
+    layout[0] = offsets
+    layout[1] = frame_strides
+    layout[2] = lengths
+    return layout

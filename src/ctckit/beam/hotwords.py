@@ -23,14 +23,14 @@ END = "\n"  # of a phrase
 
 
 class Automata(NamedTuple):
-    """One for each list of phrases. List `i` has its root at state `2 * i`, and starts at the next, after a gap."""
+    """An automaton for each list of phrases. List `i` has its root at state `2 * i`, and starts at the next one."""
 
     states: np.ndarray
     edges: np.ndarray
 
 
 class Symbols(dict[int, str]):
-    """For `str.translate`: each character as the automata see it, with a gap wherever a word may end."""
+    """A table for `str.translate` that gives each character's symbols, with a gap wherever a word may end."""
 
     def __init__(self, has_gaps: bool, has_bytes: bool) -> None:
         super().__init__({ord(END): END})
@@ -42,13 +42,16 @@ class Symbols(dict[int, str]):
         if letter not in "'’" and is_mark(letter):
             symbols = f" {chr(PUNCTUATION + code % 0x10000)} "
         elif self._has_bytes:
-            symbols = " " * (letter in _CJK_LEADS or is_unspaced(letter)) + pieces.as_bytes(letter)
+            symbols = pieces.as_bytes(letter)
+            if letter in _CJK_LEADS or is_unspaced(letter):
+                symbols = f" {symbols}"
         else:
             symbols = letter if self._has_gaps and not is_unspaced(letter) else f" {letter} "
         return self.setdefault(code, symbols)
 
 
 def is_unspaced(letter: str) -> bool:
+    """Says whether the letter's script puts no spaces between words."""
     return unicodedata.name(letter, "").startswith(_UNSPACED_SCRIPTS)
 
 
@@ -65,7 +68,9 @@ def _usual_weights(phrases: list[str]) -> list[float]:
 
 def weighted(hotwords: Hotwords, default: float | None) -> dict[str, float]:
     """Returns each phrase, with single spaces, and its bonus. With no default, that follows from their number."""
-    phrases = [hotwords] if isinstance(hotwords, str) else [] if hotwords is None else list(hotwords)
+    if hotwords is None:
+        return {}
+    phrases = [hotwords] if isinstance(hotwords, str) else list(hotwords)
     for phrase in phrases:
         if not isinstance(phrase, str):
             raise TypeError(f"a hotword must be text, not {phrase!r}")
@@ -90,8 +95,9 @@ def copied(hotwords: Any) -> Any:
         return dict(hotwords)
     if isinstance(hotwords, str) or not isinstance(hotwords, Iterable):
         return hotwords
-    own = list(hotwords)
-    return own if not own or isinstance(own[0], str) else [copied(each) for each in own]
+    items = list(hotwords)
+    is_one_list = not items or isinstance(items[0], str)
+    return items if is_one_list else [copied(each) for each in items]
 
 
 def for_each(hotwords: Any, sequences: int, default: float | None) -> list[dict[str, float]]:
@@ -106,14 +112,20 @@ def for_each(hotwords: Any, sequences: int, default: float | None) -> list[dict[
 
 
 def build(lists: Sequence[str], weights: np.ndarray) -> Automata:
-    """Each list is its phrases' symbols, with END after each phrase. `weights` has one for each, list after list."""
+    """Builds the automata of some lists of hotwords.
+
+    Each list is its phrases' symbols, with END after each phrase. `weights` has one for each phrase, list after list.
+    """
     from ctckit.beam.cpu.automata import build_automata
 
     phrases = list[str]()
     order = list[int]()
     owners = list[int]()
     for number, text in enumerate(lists):
-        own = re.sub("  +", " ", text.replace(END, f" {END}")).replace(f"{END} ", END).lstrip(" ").split(END)[:-1]
+        # Each phrase gets one gap at its end, none at its start, and no two in a row.
+        text = re.sub("  +", " ", text.replace(END, f" {END}"))
+        text = text.replace(f"{END} ", END).lstrip(" ")
+        own = text.split(END)[:-1]
         places = sorted(range(len(own)), key=own.__getitem__)
         order += map(len(phrases).__add__, places)
         phrases += map(own.__getitem__, places)

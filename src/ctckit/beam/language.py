@@ -4,7 +4,7 @@ import functools
 import itertools
 import math
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -12,7 +12,6 @@ from ctckit.beam import hotwords, lm_units, matching, records
 from ctckit.beam.lexicon import FIRST_SYMBOL, Spelled
 from ctckit.beam.matching import is_mark
 from ctckit.beam.records import LISTED, NO_MODEL, TOKEN_MODEL, UNLISTED, WORD_MODEL
-from ctckit.beam.released_language import language_state
 from ctckit.runtime.arrays import addresses_of, word_of
 from ctckit.text.ngram import NgramLM, tables
 from ctckit.text.vocabulary import Vocabulary
@@ -43,8 +42,21 @@ class Favoured(NamedTuple):
 NO_HOTWORDS = Favoured(0, np.zeros(1, records.HOT_STATE), np.zeros(0, records.HOT_EDGE), _NO_SPELLINGS, 0.0)
 
 
+class _Words(NamedTuple):
+    """Words as `list_words` takes them."""
+
+    text: np.ndarray  # their UTF-8, end to end
+    word_starts: np.ndarray
+    ids: np.ndarray
+    unigrams: np.ndarray
+    salt: int = 0  # sets one list's digests apart from another's
+
+
 class Language:
-    """`settings` and `arrays` are what the kernel takes. Unless it `adapts`, case and punctuation must match."""
+    """A vocabulary with its language model and lexicon. `settings` and `arrays` are what the kernel takes.
+
+    Unless it `adapts`, case and punctuation must match.
+    """
 
     _spelling_case: str | None = None  # of the table of spellings, and so of the letters that are looked up there
     _model_case: str | None = None  # in which the language model is asked
@@ -67,10 +79,12 @@ class Language:
         self._symbols = hotwords.Symbols(has_gaps, vocabulary._has_bytes)
         symbols: list[list[int]] = [[] for _ in vocabulary.tokens]
         if lm is not None:
-            symbols = self._read_model(lm, unit or ("word" if self.spelled else None), has_gaps) or symbols
+            if unit is None and self.spelled:
+                unit = "word"
+            symbols = self._read_model(lm, unit, has_gaps) or symbols
         if lm is not None and lexicon is not None and self.settings["unit"] == WORD_MODEL:
             words = lexicon.numbers if isinstance(lexicon, Spelled) else lexicon  # they are what the model is asked for
-            self._model_case = matching.common_case(*map(matching.cases_of, (words, lm_units.sample_of(lm))))
+            self._model_case = matching.common_case_of(words, lm_units.sample_of(lm))
         if adapts and not self.spelled:
             self._adapt(lexicon, has_gaps)  # type: ignore[arg-type]
         self.arrays = self._token_tables(symbols) | {"readings": np.zeros(0, records.READING)}
@@ -82,18 +96,8 @@ class Language:
         self.settings |= {"spelling_slots": len(self.arrays["spellings"]), "has_readings": bool(self.spelled)}
         self.settings["ends_anywhere"] = bool(self.spelled) and vocabulary.separator is None
         self.most_words_a_token = max(sum(bool(text) for _, text in parts) for parts in self._token_parts())
-        self.spelling_cost = _SPELLING_ENTROPY * math.log(len({text[0] for _, text in self._parts if text}) + 1)
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        if "spelled" not in state:  # from the first release
-            state = language_state(state, Language)
-        if state.pop("_in_upper_case", False):
-            state["_spelling_case"] = state["_model_case"] = matching.UPPER
-        vars(self).update(state)
-        self._fold_symbols()
-
-    def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name not in ("_ids_in_case", "_folded_symbols")}
+        first_letters = {text[0] for _, text in self._parts if text}
+        self.spelling_cost = _SPELLING_ENTROPY * math.log(len(first_letters) + 1)
 
     def _fold_symbols(self) -> None:
         """Works out the tokens' symbols for hotwords that match in any case."""
@@ -105,7 +109,7 @@ class Language:
         letters = self._vocabulary._letters
         if lexicon is not None:
             words = lexicon
-            self._spelling_case = matching.common_case(*map(matching.cases_of, (letters, lexicon)))
+            self._spelling_case = matching.common_case_of(letters, lexicon)
         elif self._lm is not None and self.settings["unit"] == WORD_MODEL:
             words = lm_units.sample_of(self._lm)
             self._spelling_case = self._model_case
@@ -118,6 +122,7 @@ class Language:
             self._listed_marks = frozenset(mark for mark, own in zip(marks, is_listed, strict=True) if own)
 
     def _token_parts(self) -> list[list[matching.Part]]:
+        """Returns each token's text, cut wherever a word ends."""
         by_token = self._vocabulary._parts
         return [matching.parted(own, self._marks, self._listed_marks) for own in by_token] if self._marks else by_token
 
@@ -131,7 +136,7 @@ class Language:
 
     @functools.cached_property
     def _ids_in_case(self) -> dict[str, int]:
-        """Of words that differ only in case, the likeliest stands for all."""
+        """Maps the model's words, in one case, to their ids. Of those that then agree, the likeliest stands for all."""
         assert self._lm is not None
         ids = lm_units.ordinary_ids(self._lm)
         ids = ids[self._lm._tables.probabilities[ids].argsort(kind="stable")]
@@ -139,11 +144,15 @@ class Language:
         return dict(zip(words, ids.tolist(), strict=True))
 
     def job(self) -> dict[str, int]:
+        """Returns the tables' addresses, as fields of a search's job."""
         arrays = self.arrays | {"part_folded_symbols": self._folded_symbols}
         return tables.job_of(_NO_MODEL if self._lm is None else self._lm._tables) | addresses_of(arrays)
 
     def favour(self, lists: Sequence[Mapping[str, float]], letter_cost: float) -> Favoured:
-        """A match also gives back `letter_cost` for each letter of its words that a word model lacks."""
+        """Prepares lists of hotwords for the kernel.
+
+        A match also gives back `letter_cost` for each letter of its words that a word model lacks.
+        """
         if not any(lists):
             return NO_HOTWORDS
         if self.spelled:
@@ -161,8 +170,10 @@ class Language:
             words: list[list[str]] = [[] for _ in lists]
             for phrase, weight, owner in zip(phrases, weights.tolist(), owners.tolist(), strict=True):
                 if weight > 0:
-                    words[owner] += " ".join(matching.forms_of(phrase) if folds_case[owner] else [phrase]).split(" ")
-            spellings = _listed([(*self._entries(own, own), number + 1) for number, own in enumerate(words)])
+                    forms = matching.forms_of(phrase) if folds_case[owner] else [phrase]
+                    words[owner] += " ".join(forms).split(" ")
+            entries = [self._entries(own, own)._replace(salt=number) for number, own in enumerate(words, 1)]
+            spellings = _table_of(*entries)
         elif self.settings["unit"] == WORD_MODEL:
             letters = self._unknown_letters(phrases)
             if self._model_case is None and folds_case.any():  # the model may know a name only with its capital
@@ -173,12 +184,16 @@ class Language:
         return _favoured(symbols, weights, spellings)._replace(folds_case=folds_case)
 
     def _as_written(self, text: str) -> str:
+        """Returns a list of hotwords in the form in which the vocabulary writes text."""
         if text.isascii() and not self._vocabulary._lower_case:
             return text
         return hotwords.END.join(map(self._vocabulary._written, text.split(hotwords.END)))
 
     def _favour_readings(self, lexicon: Spelled, lists: Sequence[Mapping[str, float]]) -> Favoured:
-        """Each word is one symbol, so its spellings all match and its homophones do not."""
+        """Prepares hotwords for a lexicon of spellings.
+
+        Each word is one symbol, so its spellings all match and its homophones do not.
+        """
 
         def symbols(phrase: str) -> str:
             missing = [word for word in phrase.split() if word not in lexicon.numbers]
@@ -189,24 +204,25 @@ class Language:
         return _favoured(["".join(map(symbols, phrases)) for phrases in lists], _weights_of(lists), _NO_SPELLINGS)
 
     def _unknown_letters(self, phrases: list[str]) -> np.ndarray:
-        """Counts them for each phrase. A word's end counts as a letter."""
+        """Counts each phrase's letters in words that the model lacks. A word's end counts as a letter."""
         words = " ".join(phrases).split(" ")
         letters = (np.fromiter(map(len, words), int, len(words)) + 1) * (self._model_ids(words) < 0)
         if len(words) == len(phrases):
             return letters
-        return np.add.reduceat(letters, np.cumsum([0, *[phrase.count(" ") + 1 for phrase in phrases[:-1]]]))
+        word_counts = [phrase.count(" ") + 1 for phrase in phrases[:-1]]
+        return np.add.reduceat(letters, np.cumsum([0, *word_counts]))
 
     def _cased(self, text: str) -> str:
         return matching.in_case(text, self._spelling_case)
 
     def _read_model(self, lm: NgramLM, unit: str | None, has_gaps: bool) -> list[list[int]] | None:
-        """For a model of tokens or ids, returns each token's symbols."""
+        """Takes the model's settings, and for a model of tokens or ids returns each token's symbols."""
         vocabulary = self._vocabulary
         sample = lm_units.sample_of(lm)
         unknown = lm._marks.unknown
         unit = unit or lm_units.unit_of(vocabulary, lm, sample, has_gaps)
         if unit != "id":
-            self._model_case = matching.common_case(*map(matching.cases_of, (vocabulary._letters, sample)))
+            self._model_case = matching.common_case_of(vocabulary._letters, sample)
         self.settings |= {"unit": WORD_MODEL if unit == "word" else TOKEN_MODEL, "unknown": unknown}
         # In a model that was built with a closed vocabulary, an unknown word counts as its rarest.
         own = float(lm._tables.probabilities[unknown])
@@ -249,17 +265,17 @@ class Language:
         known = dict(zip(letters, self._symbol_ids(lm, letters), strict=True))
         spaces = [space for space in [*lm_units.SPACES, vocabulary.separator] if space and space not in known]
         self.settings["space"] = next((symbol for symbol in lm._ids(spaces).tolist() if symbol >= 0), -1)
-        return [
-            [symbol]
-            if token.lower() == text.lower() and symbol >= 0 and symbol not in lm._marks
-            else [
-                known[each] if known[each] >= 0 else unknown for each in text if known[each] >= 0 or not is_mark(each)
-            ]
-            for token, text, symbol in zip(vocabulary.tokens, texts, whole, strict=True)
-        ]
+        symbols = []
+        for token, text, symbol in zip(vocabulary.tokens, texts, whole, strict=True):
+            if token.lower() == text.lower() and symbol >= 0 and symbol not in lm._marks:
+                symbols.append([symbol])
+            else:
+                scored = [known[letter] for letter in text if known[letter] >= 0 or not is_mark(letter)]
+                symbols.append([each if each >= 0 else unknown for each in scored])
+        return symbols
 
     def _token_tables(self, symbols: list[list[int]]) -> dict[str, np.ndarray]:
-        """A token's symbols go with its first part that has letters."""
+        """Returns the tables of the tokens' parts. A token's symbols go with its first part that has letters."""
         by_token = self._token_parts()
         spelled = self.spelled
         if spelled:
@@ -274,46 +290,48 @@ class Language:
         scored = []
         for own, token_symbols in zip(by_token, symbols, strict=True):
             first = next((index for index, (_, text) in enumerate(own) if text), 0)
-            scored += [token_symbols * (index == first) for index in range(len(own))]
+            scored += [token_symbols if index == first else [] for index in range(len(own))]
         hot = [[] if spelled else [*map(ord, text.translate(self._symbols))] for _, text in parts]
         for name, lists in (("symbols", scored), ("hot_symbols", hot)):
             table[name][1:] = np.cumsum(list(map(len, lists)))
             arrays[f"part_{name}"] = np.array([symbol for own in lists for symbol in own], np.int32)
         return arrays
 
-    def _entries(self, spellings: list[str], *forms: list[str]) -> tuple[np.ndarray, ...]:
-        """Words as `list_words` takes them. A word model is asked for each of their forms."""
+    def _entries(self, spellings: list[str], *forms: list[str]) -> _Words:
+        """Returns words for a table of spellings. A word model is asked for each of their forms."""
         ids = np.full(len(spellings), LISTED, np.int32)
         unigrams = np.zeros(len(spellings), np.float32)
         if self._lm is not None and self.settings["unit"] == WORD_MODEL:
             found = np.max([self._model_ids(words) for words in forms], 0)
             ids[:] = np.where(found >= 0, found, LISTED)
             unigrams[:] = np.where(found >= 0, self._lm._tables.probabilities[found], self._unknown_unigram)
-        return *tables.packed([*map(self._cased, spellings)]), ids, unigrams
+        text, word_starts = tables.packed([*map(self._cased, spellings)])
+        return _Words(text, word_starts, ids, unigrams)
 
     def _spellings(self, lexicon: Sequence[str] | None) -> np.ndarray:
         """Spells the lexicon's words, or else a word model's."""
         if lexicon is not None:
             written = [*map(self._vocabulary._written, lexicon)]
             lm_units.warn_if_unspelled("the lexicon's words", written, self.can_spell, 0.25)
-            return _listed([(*self._entries(written, written, list(lexicon)), 0)])
+            return _table_of(self._entries(written, written, list(lexicon)))
         if self._lm is None or self.settings["unit"] != WORD_MODEL:
             return _NO_SPELLINGS
         if self._spelling_case is not None:
             words = list(self._ids_in_case)
-            return _listed([(*self._entries(words, words), 0)])
+            return _table_of(self._entries(words, words))
         model = self._lm._tables
         ids = np.arange(len(model.word_starts) - 1, dtype=np.int32)
         ids[[mark for mark in self._lm._marks if mark >= 0]] = UNLISTED
         starts = np.maximum.accumulate(model.word_starts.clip(0, len(model.text)))  # a saved model's are not trusted
-        return _listed([(model.text, starts, ids, model.probabilities, 0)])
+        return _table_of(_Words(model.text, starts, ids, model.probabilities))
 
     def _readings(self, lexicon: Spelled) -> np.ndarray:
-        """In the table of spellings, a word is then the place of its first reading."""
+        """Lists the lexicon's readings, and returns a table of spellings that gives the place of each one's first."""
         words = [word for own in lexicon.readings.values() for word in own]
         counts = np.array([*map(len, lexicon.readings.values())])
         self.arrays["readings"] = readings = np.zeros(len(words), records.READING)
-        *_, readings["word"], unigrams = self._entries(words, words)
+        entries = self._entries(words, words)
+        readings["word"] = entries.ids
         readings["count"], readings["symbol"] = (
             counts.repeat(counts),
             [FIRST_SYMBOL + lexicon.numbers[w] for w in words],
@@ -325,7 +343,8 @@ class Language:
                     f"the language model has only {len(known):,} of the lexicon's {len(lexicon.numbers):,} words"
                 )
         firsts = (counts.cumsum() - counts).astype(np.int32)
-        return _listed([(*tables.packed(list(lexicon.readings)), firsts, np.maximum.reduceat(unigrams, firsts), 0)])
+        text, word_starts = tables.packed(list(lexicon.readings))
+        return _table_of(_Words(text, word_starts, firsts, np.maximum.reduceat(entries.unigrams, firsts)))
 
 
 def _weights_of(lists: Sequence[Mapping[str, float]]) -> np.ndarray:
@@ -333,15 +352,18 @@ def _weights_of(lists: Sequence[Mapping[str, float]]) -> np.ndarray:
 
 
 def _favoured(lists: list[str], weights: np.ndarray, spellings: np.ndarray) -> Favoured:
-    return Favoured(len(lists), *hotwords.build(lists, weights), spellings, 2 * max(weights.max(), 0))
+    automata = hotwords.build(lists, weights)
+    return Favoured(len(lists), automata.states, automata.edges, spellings, greatest_gain=2 * max(weights.max(), 0))
 
 
-def _listed(lists: Sequence[tuple[Any, ...]]) -> np.ndarray:
-    """Makes one table from lists of `_entries`, each with a number that sets its digests apart."""
+def _table_of(*lists: _Words) -> np.ndarray:
+    """Makes one table of spellings from lists of words."""
     from ctckit.beam.cpu.text import list_words
 
-    spellings = np.zeros(5 * sum(len(text) for text, *_ in lists) // 4 + 1, records.SPELLING)
-    for *arrays, salt in lists:
-        job = {"spellings": spellings.ctypes.data, "slots": len(spellings), "words": len(arrays[2]), "salt": salt}
-        list_words.run(job | addresses_of(dict(zip(("text", "word_starts", "ids", "unigrams"), arrays, strict=True))))
+    letters = sum(len(words.text) for words in lists)
+    spellings = np.zeros(5 * letters // 4 + 1, records.SPELLING)
+    for words in lists:
+        arrays = {"text": words.text, "word_starts": words.word_starts, "ids": words.ids, "unigrams": words.unigrams}
+        sizes = {"slots": len(spellings), "words": len(words.ids), "salt": words.salt}
+        list_words.run(addresses_of(arrays | {"spellings": spellings}) | sizes)
     return spellings

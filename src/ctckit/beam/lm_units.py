@@ -18,21 +18,24 @@ _SAMPLE = 2000
 
 
 def ordinary_ids(lm: NgramLM) -> np.ndarray:
+    """Returns the ids of all the model's symbols but the sentence marks and `<unk>`."""
     return np.setdiff1d(np.arange(len(lm._tables.word_starts) - 1), lm._marks, assume_unique=True)
 
 
 def sample_of(lm: NgramLM) -> list[str]:
+    """Returns at most some thousands of the model's symbols, evenly spread."""
     ids = ordinary_ids(lm)
-    return [word for word in tables.spelled(lm._tables, ids[:: len(ids) // _SAMPLE + 1]) if word not in SPACES[:2]]
+    words = tables.spelled(lm._tables, ids[:: len(ids) // _SAMPLE + 1])
+    return [word for word in words if word not in (SPACE, "<sp>")]
 
 
 def unit_of(vocabulary: Vocabulary, lm: NgramLM, sample: list[str], has_gaps: bool) -> str:
+    """Tells from a sample of its symbols which of the UNITS a model has."""
     if sample and all(len(word) == 1 and 0 <= ord(word) - FIRST_ID < len(vocabulary) for word in sample):
         unspelled = [word for word in sample if not any(map(vocabulary._can_spell, (word.lower(), word.upper())))]
         is_dense = len(sample) > (max(map(ord, sample)) - FIRST_ID) / 2
-        if any(unicodedata.category(word) == "Cc" for word in unspelled) or (
-            is_dense and len(unspelled) > len(sample) / 8
-        ):
+        has_control_codes = any(unicodedata.category(word) == "Cc" for word in unspelled)
+        if has_control_codes or (is_dense and len(unspelled) > len(sample) / 8):
             return "id"
     if sum(len(word) == 1 or word in vocabulary._ids for word in sample) < 0.9 * len(sample):
         return "word"
@@ -43,6 +46,7 @@ def unit_of(vocabulary: Vocabulary, lm: NgramLM, sample: list[str], has_gaps: bo
 
 
 def warn_if_unspelled(what: str, words: Sequence[str], can_spell: Callable[[str], bool], least_share: float) -> None:
+    """Warns if the tokens spell less than that share of the words, or need them in another normal form."""
     if can_spell("".join(words)):
         return
     missed = [word for word in words if not can_spell(word)]
@@ -52,12 +56,13 @@ def warn_if_unspelled(what: str, words: Sequence[str], can_spell: Callable[[str]
     if len(words) - len(missed) >= least_share * len(words) and len(other_form) <= 0.01 * len(words):
         return
     example = (other_form or missed)[0]
-    other_case = can_spell(example.upper()) or can_spell(example.lower())
-    way = "another Unicode normal form" if other_form else "the other letter case" * other_case
-    warn(
-        f"{1 - len(missed) / len(words):.0%} of {what} can be spelled from the tokens; {example!r} cannot"
-        + f", though it could in {way}" * bool(way)
-    )
+    share = 1 - len(missed) / len(words)
+    message = f"{share:.0%} of {what} can be spelled from the tokens; {example!r} cannot"
+    if other_form:
+        message += ", though it could in another Unicode normal form"
+    elif can_spell(example.upper()) or can_spell(example.lower()):
+        message += ", though it could in the other letter case"
+    warn(message)
 
 
 def warn_if_unused(lm: NgramLM, sample: list[str], symbols: Collection[int]) -> None:

@@ -18,6 +18,7 @@ _WITHIN_WORDS = "'’-‐"
 
 
 def cases_of(words: Iterable[str]) -> frozenset[str]:
+    """Returns the cases that the words have, leaving out one that hardly any has."""
     words = list(words)
     whole = "".join(words)
     if whole.islower() or whole.isupper():
@@ -37,8 +38,13 @@ def common_case(written: frozenset[str], listed: frozenset[str]) -> str | None:
     return UPPER if listed == {UPPER} else LOWER
 
 
+def common_case_of(written: Iterable[str], listed: Iterable[str]) -> str | None:
+    """Returns the `common_case` of two collections of words or letters."""
+    return common_case(cases_of(written), cases_of(listed))
+
+
 def in_case(text: str, case: str | None) -> str:
-    """In lower case each letter stays one letter, and does not depend on its neighbours."""
+    """Returns the text in that case. In lower case each letter stays one letter, whatever its neighbours are."""
     if case == LOWER:
         return text.replace("İ", "i").lower().replace("ς", "σ")
     return text.upper() if case == UPPER else text
@@ -66,9 +72,12 @@ def parted(parts: list[Part], marks: frozenset[str], listed: frozenset[str]) -> 
         found.append((ends_word, ""))
         for letter in text:
             if letter in marks:
-                found += [(True, letter)] * (letter in listed) + [(True, "")]
+                if letter in listed:
+                    found.append((True, letter))
+                found.append((True, ""))
             else:
-                found[-1] = found[-1][0], found[-1][1] + letter
+                is_after_word, beginning = found[-1]
+                found[-1] = is_after_word, beginning + letter
     return found
 
 
@@ -86,16 +95,19 @@ def spellable(phrases: Mapping[str, float], vocabulary: Vocabulary, unseen: froz
     written = _cases_of_letters(vocabulary._letters)
     differs = common_case(written, cases_of(phrases)) is not None
     folds_case = differs and written == {LOWER, UPPER}
-    if differs:
-        text = in_case(text, LOWER) if folds_case else text.upper() if written == {UPPER} else text.lower()
+    if folds_case:
+        text = in_case(text, LOWER)
+    elif differs:
+        text = text.upper() if written == {UPPER} else text.lower()
     marks = [] if text.replace("\n", "").isalnum() else list(filter(is_mark, set(text)))
     gaps = {ord(mark): " " for mark in marks if mark in unseen or not (mark in "'’" or vocabulary._can_spell(mark))}
     if text == given and not gaps:
         found = phrases
     else:
-        own = text.split("\n")
-        own = [" ".join(phrase.translate(gaps).split()) or phrase for phrase in own] if gaps else own
-        found = dict(zip(own, phrases.values(), strict=True))
+        changed = text.split("\n")
+        if gaps:
+            changed = [" ".join(phrase.translate(gaps).split()) or phrase for phrase in changed]
+        found = dict(zip(changed, phrases.values(), strict=True))
     if folds_case and vocabulary._has_bytes and not text.isascii():  # a letter's bytes cannot be folded one by one
         found = {_ascii_lower(form): weight for phrase, weight in found.items() for form in forms_of(phrase)}
     return Spellable(found, folds_case)
@@ -113,7 +125,7 @@ def _ascii_lower(text: str) -> str:
 
 def comparable(references: Sequence[str], letters: frozenset[str]) -> Callable[[str], str]:
     """Returns a function that takes from a text the case and the punctuation that only one side can have."""
-    case = common_case(cases_of(letters), cases_of(word for text in references for word in text.split()))
+    case = common_case_of(letters, " ".join(references).split())
     unshared = set("".join(references)) ^ letters
     gaps = {ord(mark): " " for mark in unshared if is_mark(mark) and mark not in "'’"}
     return lambda text: " ".join(in_case(text, case).translate(gaps).split())

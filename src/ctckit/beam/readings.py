@@ -54,6 +54,7 @@ class _Reading(NamedTuple):
 
 
 def _joined_state(low: int, high: int) -> int:
+    """Returns a language model's state from its two halves."""
     return high << 64 | low % 2**64
 
 
@@ -71,13 +72,14 @@ class Past(NamedTuple):
     words: tuple[Word, ...] = ()
 
     def followed_by(self, entry: int, ids: list[int], words: list[Word]) -> "Past":
+        """Returns the past of a later entry, from what lies between the two."""
         texts = [word.text for word in words]
         text = " ".join([self.text, *texts] if self.words else texts)
         return Past(entry, text, self.ids + tuple(ids), self.words + tuple(words))
 
 
 class Reader:
-    """With `merges_spellings`, a text is listed once, however many ways the tokens can spell it."""
+    """Spells out hypotheses. With `merges_spellings`, a text is listed once, however the tokens spell it."""
 
     def __init__(self, vocabulary: Vocabulary, lexicon: Spelled | None, merges_spellings: bool) -> None:
         self._vocabulary = vocabulary
@@ -140,6 +142,7 @@ class Reader:
         return results
 
     def _ranked(self, ends: Ends, sequence: int, count: int) -> list[Found]:
+        """Returns one sequence's best, which are among its final texts and those that were merged into them."""
         results: dict[object, Found] = {}
         history = ends.histories[sequence]
         waiting = _beam(ends, sequence)

@@ -81,10 +81,18 @@ class Limits(NamedTuple):
         return self._replace(most_tokens=min(self.most_tokens, classes), **checked)
 
 
+class _Prepared(NamedTuple):
+    """A call's hotwords, and their tables."""
+
+    hotwords: object
+    sequences: int
+    favoured: Favoured
+
+
 class Scoring:
     """Holds the tables and settings that the kernels read, from options that are `checked`."""
 
-    _latest: tuple[object, Favoured] | None = None  # the hotwords of the last call that had its own
+    _latest: _Prepared | None = None  # the hotwords of the last call that had its own
 
     def __init__(self, vocabulary: Vocabulary, options: TextOptions, limits: Limits) -> None:
         assert isinstance(options.lm, NgramLM | None)
@@ -97,7 +105,10 @@ class Scoring:
         self.allowed = None if options.allowed is None else _allowed_mask(vocabulary, options.allowed)
         self.language = Language(vocabulary, lm, options.lm_unit, lexicons.read(vocabulary, options.lexicon))
 
-        self.first_lm_state, end = (lm._first_state, lm._marks.end) if lm and options.sentence_marks else (-1, -1)
+        self.first_lm_state = end = -1
+        if lm and options.sentence_marks:
+            self.first_lm_state = lm._first_state
+            end = lm._marks.end
         self.settings = settings = self.language.settings | limits._asdict()
         settings |= {"lm_weight": options.lm_weight, "word_bonus": 0 if lm is None else self.word_bonus}
         settings |= {"spelling_cost": self.language.spelling_cost, "blank": vocabulary.blank, "end": end}
@@ -105,16 +116,15 @@ class Scoring:
             settings["spelling_cost"] = options.spelling_cost
         for name in ("unknown_shift", "unknown_outlook"):
             settings[name] = settings.get(name, 0) + options.unknown_bonus
+        self.changes: dict[str, float] = {}  # the settings that no longer follow from the options
         self._apply_weights()
-
-    def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name != "_latest"}
 
     def changed(self, **settings: float) -> "Scoring":
         """Returns a copy that shares the tables, with other values for some of the kernel's settings."""
         other = copy.copy(self)
         other._latest = None
         other.settings = self.settings | settings
+        other.changes = self.changes | settings
         other.word_bonus = settings.get("word_bonus", self.word_bonus)
         other._apply_weights()
         return other
@@ -125,9 +135,10 @@ class Scoring:
             return self.favoured
         given = copied(hotwords)
         latest = self._latest  # a long list takes longer to prepare than to search with, and often comes again
-        if latest is None or latest[0] != (given, sequences):
-            latest = self._latest = (given, sequences), self._favoured(for_each(given, sequences, self.hotword_weight))
-        return latest[1]
+        if latest is None or latest.hotwords != given or latest.sequences != sequences:
+            favoured = self._favoured(for_each(given, sequences, self.hotword_weight))
+            latest = self._latest = _Prepared(given, sequences, favoured)
+        return latest.favoured
 
     def tuned(self, references: Sequence[str], decode: Callable[["Scoring"], list[list[Found]]]) -> "Scoring":
         """Returns a copy with the `lm_weight` and `word_bonus` for which `decode` makes the fewest errors."""
@@ -140,11 +151,12 @@ class Scoring:
 
         def errors(weight: float, bonus: float) -> tuple[int, int]:
             found = decode(self.changed(lm_weight=weight, word_bonus=bonus))
-            rates = error_rates(wanted, [compared(each[0].hypothesis.text) if each else "" for each in found])
-            return rates.word_errors * by_words, rates.character_errors
+            texts = [compared(best[0].hypothesis.text) if best else "" for best in found]
+            rates = error_rates(wanted, texts)
+            return rates.word_errors if by_words else 0, rates.character_errors
 
-        weight, bonus = tuning.best_weights(errors, (self.settings["lm_weight"], self.word_bonus))
-        return self.changed(lm_weight=weight, word_bonus=bonus)
+        best = tuning.best_weights(errors, tuning.Weights(self.settings["lm_weight"], self.word_bonus))
+        return self.changed(lm_weight=best.lm_weight, word_bonus=best.word_bonus)
 
     def comparison_with(self, references: Sequence[str]) -> Callable[[str], str]:
         """Returns a function that makes a hypothesis or a reference ready to have its errors counted."""
@@ -155,8 +167,8 @@ class Scoring:
     def timed_reading(self, found: Found) -> TimedReading:
         """Returns a hypothesis in the form in which those of a recording's pieces are joined."""
         hypothesis, labels = found.hypothesis, found.labels
-        fields = labels["token"] % len(self.vocabulary), labels["start"], labels["end"]
-        tokens = TokenTimes(*[field.astype(np.int64) for field in fields], labels["confidence"])  # type: ignore[call-arg]
+        ids = labels["token"].astype(np.int64) % len(self.vocabulary)
+        tokens = TokenTimes(ids, labels["start"].astype(np.int64), labels["end"].astype(np.int64), labels["confidence"])
         words = hypothesis.words if self.language.spelled else None
         return TimedReading(tokens, hypothesis.score, hypothesis.acoustic_score, hypothesis.lm_score, words)
 
@@ -164,6 +176,7 @@ class Scoring:
         return self.language.favour(lists, self.settings["lm_weight"] * self.settings["spelling_cost"])
 
     def _apply_weights(self) -> None:
+        """Works out what follows from the weights: the most that a token can gain, and the hotwords' bonuses."""
         settings, language = self.settings, self.language
         unknown_bonus = settings["unknown_shift"] - language.settings.get("unknown_shift", 0)
         gain = max(settings["word_bonus"], 0) + settings["lm_weight"] * max(unknown_bonus, 0)
@@ -173,6 +186,7 @@ class Scoring:
 
 
 def settings_record(settings: Mapping[str, float]) -> np.ndarray:
+    """Returns the settings as the SETTINGS record that the kernels read."""
     record = np.zeros((), SETTINGS)
     for name in set(SETTINGS.names or ()) & set(settings):
         record[name] = settings[name]
@@ -201,6 +215,7 @@ def _number(name: str, value: object, least: float = -1e6, most: float = 1e6) ->
 
 
 def _allowed_mask(vocabulary: Vocabulary, allowed: Any) -> np.ndarray:
+    """Says for each class whether it may be written. `allowed` holds indices or tokens."""
     if isinstance(allowed, str | list | tuple | set | frozenset | range):
         names = {each for each in allowed if isinstance(each, str)}
         names = {vocabulary.separator if name == " " and vocabulary.separator else name for name in names}

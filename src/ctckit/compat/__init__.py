@@ -3,9 +3,12 @@
 import importlib
 from typing import Any
 
+from ctckit.compat import released
 from ctckit.runtime.extras import needs_extra
 
 _TOOLS = "flax", "mxnet", "openvino", "optax", "paddle", "pyctcdecode", "torchaudio", "warpctc"
+
+released.name_moved_modules()
 
 
 def __getattr__(name: str) -> Any:

@@ -12,13 +12,14 @@ from ctckit.runtime.frontends import as_array
 
 
 def one_of(name: str, value: Any, choices: Sequence[Any]) -> Any:
+    """Returns the value, if it is among the choices."""
     if not isinstance(value, str | int | np.integer | np.bool_) or value not in choices:
         raise ValueError(f"{name} must be {' or '.join(map(repr, choices))}, not {value!r}")
     return value
 
 
 def flag(name: str, value: object) -> bool:
-    """The text "false" is true in Python, and is what a model file holds."""
+    """Returns True or False, and refuses all else: a model file holds the text "false", which is true in Python."""
     return bool(one_of(name, value, (True, False)))
 
 
@@ -49,6 +50,7 @@ def cast(array: Array, dtype: Any) -> Array:
 
 
 def zero_unless(kept: np.ndarray, values: Array) -> Array:
+    """Returns the values, with 0 where `kept` is false."""
     return values.where(beside(values, kept), 0) if is_tensor(values) else np.where(kept, values, 0)
 
 

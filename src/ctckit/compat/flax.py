@@ -3,7 +3,7 @@
 import contextlib
 import itertools
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -61,8 +61,15 @@ def _forbids_tf32(cell: Any) -> bool:
     return not all(allows_tf32(str(getattr(each, "name", each))) for each in precisions)
 
 
-def _described(cell: Any) -> tuple[dict[str, Array], dict[str, Any] | None]:
-    """Returns its weights in torch's shapes, and an LSTM's activations."""
+class _Description(NamedTuple):
+    """A cell as `ctckit.jax` takes it."""
+
+    weights: dict[str, Array]  # in torch's shapes
+    activations: dict[str, Any] | None  # None for a GRU
+
+
+def _described(cell: Any) -> _Description:
+    """Reads a cell, and refuses one that we would not compute as flax does."""
     inputs, hiddens = _linear_layers(cell)
     _check_nothing_else(cell, inputs + hiddens)
     weights = {}
@@ -81,7 +88,7 @@ def _described(cell: Any) -> tuple[dict[str, Array], dict[str, Any] | None]:
             "ctckit runs an LSTM with sigmoid, tanh or relu, and a GRU with its usual activations"
         )
     activations = {"gate_activation": gate, "candidate_activation": other, "state_activation": other}
-    return weights, None if is_gru else activations
+    return _Description(weights, None if is_gru else activations)
 
 
 def _run(
@@ -108,19 +115,20 @@ def _run(
         return (jnp.stack(parts) if len(parts) == 2 else parts[0]).astype(cell.dtype or parts[0].dtype)
 
     state = jax.tree.map(lambda *parts: joined(*[part.reshape(sequences, units) for part in parts]), *carries)
-    given = jax.tree.map(joined, *[weights for weights, _ in described])
+    given = jax.tree.map(joined, *[each.weights for each in described])
     given |= {"lengths": _flat(lengths, batch), "reverse": reverse}
-    x = joined(inputs.reshape(*((steps, sequences) if time_major else (sequences, steps)), inputs.shape[-1]))
+    leading = (steps, sequences) if time_major else (sequences, steps)
+    x = joined(inputs.reshape(*leading, inputs.shape[-1]))
     x = x if cell.dtype else x.astype(jnp.result_type(x, given["w_ih"]))
-    activations = described[0][1]
+    activations = described[0].activations
     is_exact = any(_forbids_tf32(layer.cell) for layer in layers)
     with jax.default_matmul_precision("highest") if is_exact else contextlib.nullcontext():
         if activations is None:
             outputs, last = gru(x, **given, state=None if from_zeros else state, batch_first=not time_major)
         else:
-            outputs, (h, c) = lstm(
-                x, **given, **activations, state=None if from_zeros else state[::-1], batch_first=not time_major
-            )
+            c, h = state  # flax has them the other way round
+            start = None if from_zeros else (h, c)
+            outputs, (h, c) = lstm(x, **given, **activations, state=start, batch_first=not time_major)
             last = c, h
     dtype = jnp.result_type(outputs, jax.tree.leaves(carries)[0])  # a wider carry widens what flax's cells return
     last = jax.tree.map(lambda each: each.reshape(len(layers), *batch, units).astype(dtype), last)
@@ -129,10 +137,12 @@ def _run(
 
 
 def _flat(lengths: Array, batch: tuple[int, ...]) -> Array:
+    """Returns one length for each sequence, however many axes the batch has."""
     return None if lengths is None else jnp.broadcast_to(jnp.asarray(lengths), batch or np.shape(lengths)).ravel()
 
 
 def _chosen(module: object, **given: bool | None) -> list[bool]:
+    """Returns each option of a call, or the module's own where the call gives None."""
     return [getattr(module, name) if value is None else value for name, value in given.items()]
 
 
@@ -188,13 +198,17 @@ class Bidirectional(nnx.Bidirectional):
         for layer in layers:
             if type(layer) not in (nnx.RNN, RNN):
                 raise NotImplementedError(f"ctckit's Bidirectional takes two RNNs of flax.nnx, not a {_kind_of(layer)}")
-        kinds = [(_described(each.cell)[1], each.cell.hidden_features, each.cell.dtype) for each in layers]
+        kinds = [(_described(each.cell).activations, each.cell.hidden_features, each.cell.dtype) for each in layers]
         if kinds[0] == kinds[1]:
-            carries, both = _run(layers, inputs, carries, seq_lengths, rngs, time_major, False)
+            carries, both = _run(layers, inputs, carries, seq_lengths, rngs, time_major, reverse=False)
             outputs = jnp.split(both, 2, -1)
         else:
-            runs = [_run([layers[i]], inputs, [carries[i]], seq_lengths, rngs, time_major, i == 1) for i in range(2)]
-            carries = [run[0][0] for run in runs]
-            outputs = [run[1] for run in runs]
+            starts = carries
+            carries = []
+            outputs = []
+            for layer, start, is_reversed in zip(layers, starts, (False, True), strict=True):
+                (carry,), output = _run([layer], inputs, [start], seq_lengths, rngs, time_major, is_reversed)
+                carries.append(carry)
+                outputs.append(output)
         merged = self.merge_fn(*outputs)
         return (tuple(carries), merged) if return_carry else merged

@@ -35,7 +35,7 @@ def CTCLoss(
     _check_flag("data_lengths", data_lengths, "use_data_lengths", use_data_lengths)
     _check_flag("label_lengths", label_lengths, "use_label_lengths", use_label_lengths)
     is_first = one_of("blank_label", blank_label, ("first", "last")) == "first"
-    return _losses(("data", "data_lengths"), shaped("data", data, "TNC"), label, data_lengths, label_lengths, is_first)
+    return _losses("data", shaped("data", data, "TNC"), label, data_lengths, label_lengths, is_first)
 
 
 ctc_loss = CTCLoss
@@ -65,7 +65,7 @@ class GluonCTCLoss:
         label = shaped("label", label, self.label_layout)
         pred = pred.swapaxes(0, 1) if self.layout == "NTC" else pred
         label = label.swapaxes(0, 1) if self.label_layout == "TN" else label
-        losses = _losses(("pred", "pred_lengths"), pred, label, pred_lengths, label_lengths, False)
+        losses = _losses("pred", pred, label, pred_lengths, label_lengths, is_first=False)
         if sample_weight is not None:
             weights = cast(beside(losses, sample_weight), losses.dtype)
             if weights.ndim and weights.shape[-1] not in (1, len(losses)):
@@ -123,7 +123,8 @@ def _sequences(
     one_of("axis", axis, (0, 1))
     data = as_array("data", data)
     if data.ndim < 2:
-        raise ValueError(f"data must be shaped {('[T, N, ...]', '[N, T, ...]')[axis]}, not {list(data.shape)}")
+        layout = "[N, T, ...]" if axis == 1 else "[T, N, ...]"
+        raise ValueError(f"data must be shaped {layout}, not {list(data.shape)}")
     if lengths is None:
         return data, None
     if is_tensor(lengths):
@@ -141,6 +142,7 @@ def _numbers(name: str, values: Integers) -> np.ndarray:
 
 
 def _rounded(name: str, values: Integers) -> Array:
+    """Rounds to whole numbers as MXNet does, with halves away from zero."""
     if values is None:
         return None
     array = _numbers(name, values)
@@ -149,9 +151,9 @@ def _rounded(name: str, values: Integers) -> Array:
 
 @untraced
 def _losses(
-    names: tuple[str, str], data: Array, label: Integers, lengths: Integers, label_lengths: Integers, is_first: bool
+    name: str, data: Array, label: Integers, lengths: Integers, label_lengths: Integers, is_first: bool
 ) -> Array:
-    """Labels and lengths are read on the host, as MXNet reads them."""
+    """Returns the losses of the argument `name`. Labels and lengths are read on the host, as MXNet reads them."""
     frames, items, _ = data.shape
     labels = _rounded("label", shaped("label", label, "NL"))
     if len(labels) != items or labels.shape[1] > frames:
@@ -160,11 +162,12 @@ def _losses(
         label_lengths = (labels != (0 if is_first else -1)).cumprod(1).sum(1)
     widths = _rounded("label_lengths", label_lengths)
     widths = checks.sequence_lengths("label_lengths", widths, items, labels.shape[1], unit="labels")
-    lengths = np.full(items, frames) if lengths is None else _rounded(names[1], lengths)
-    lengths = checks.sequence_lengths(names[1], lengths, items, frames)
-    with known_as(logits=names[0], targets="label"):
+    lengths = np.full(items, frames) if lengths is None else _rounded(f"{name}_lengths", lengths)
+    lengths = checks.sequence_lengths(f"{name}_lengths", lengths, items, frames)
+    with known_as(logits=name, targets="label"):
         losses = loss.ctc_loss(data, labels, lengths, widths, 0 if is_first else -1, "none")
-    losses = zero_unless(feasible([row[:width] for row, width in zip(labels, widths, strict=True)], lengths), losses)
+    targets = [row[:width] for row, width in zip(labels, widths, strict=True)]
+    losses = zero_unless(feasible(targets, lengths), losses)
     if is_tensor(losses) and losses.requires_grad and losses.isinf().any():
         # No path has any probability. MXNet's gradient is then the softmax, which is that of this term.
         totals = sequence.sequence_mask(data, lengths).to(losses.dtype).clamp(min=-1e30).logsumexp(2)

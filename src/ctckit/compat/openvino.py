@@ -30,8 +30,8 @@ def ctc_greedy_decoder(
         >>> ctc_greedy_decoder(np.eye(3)[[[1], [1], [2], [0]]], np.ones((4, 1))).ravel().tolist()
         [1.0, 0.0, -1.0, -1.0]
     """
-    data = shaped("data", data, "TNC", True)
-    mask = shaped("sequence_mask", sequence_mask, "TN", True)
+    data = shaped("data", data, "TNC", or_opencl=True)
+    mask = shaped("sequence_mask", sequence_mask, "TN", or_opencl=True)
     frames, items, classes = data.shape
     if tuple(mask.shape) != (frames, items):
         raise ValueError(f"sequence_mask must be shaped [{frames}, {items}], as data is, not {list(mask.shape)}")
@@ -65,7 +65,7 @@ def ctc_greedy_decoder_seq_len(
 
     `data` is `[N, T, C]`. The blank is last by default; an index outside 0..C-1, even -1, drops nothing.
     """
-    data = shaped("data", data, "NTC", True)
+    data = shaped("data", data, "NTC", or_opencl=True)
     class_type = _INDEX_TYPES[one_of("classes_index_type", classes_index_type, list(_INDEX_TYPES))]
     count_type = _INDEX_TYPES[one_of("sequence_length_type", sequence_length_type, list(_INDEX_TYPES))]
     index = _blank(blank_index, data.shape[2])
@@ -104,20 +104,28 @@ def ctc_loss(
         raise TypeError("label_length is missing")
     widths = checks.sequence_lengths("label_length", label_length, items, frames, unit="labels")
     collapses = flag("preprocess_collapse_repeated", preprocess_collapse_repeated)
-    merges = ctc_merge_repeated
     if flag("unique", unique) or collapses:
         labels = labels.copy()
         for item, row in enumerate(labels):
             label = row[: widths[item]]
-            kept = np.sort(np.unique(label, return_index=True)[1]) if unique else np.flatnonzero(_run_starts(label))
+            kept = _first_of_each_class(label) if unique else _first_of_each_run(label)
             row[: len(kept)], widths[item] = label[kept], len(kept)
-    options: Any = {"batch_first": True, "merge_repeated": flag("ctc_merge_repeated", merges)}
+    merges = flag("ctc_merge_repeated", ctc_merge_repeated)
     with known_as(targets="labels", input_lengths="logit_length"):
-        return loss.ctc_loss(logits, labels, logit_length, widths, blank, "none", **options)
+        return loss.ctc_loss(
+            logits, labels, logit_length, widths, blank, "none", batch_first=True, merge_repeated=merges
+        )
 
 
-def _run_starts(label: np.ndarray) -> np.ndarray:
-    return np.r_[True, label[1:] != label[:-1]][: len(label)]
+def _first_of_each_class(label: np.ndarray) -> np.ndarray:
+    _, places = np.unique(label, return_index=True)
+    return np.sort(places)
+
+
+def _first_of_each_run(label: np.ndarray) -> np.ndarray:
+    is_first = np.ones(len(label), bool)
+    is_first[1:] = label[1:] != label[:-1]
+    return np.flatnonzero(is_first)
 
 
 def _blank(blank_index: Integers, classes: int) -> int:

@@ -92,7 +92,7 @@ class LstmCompute:
         self._run(value, None, one_row=False, backward=False)
 
     def backward_batch(self, value: LstmValue, grad: LstmGrad) -> None:
-        """`value` is as the forward step left it."""
+        """Runs the backward step. `value` must be as the forward step left it."""
         self._run(value, grad, one_row=False, backward=True)
 
     def forward_one_sequence(self, value: LstmValue) -> None:
@@ -102,11 +102,13 @@ class LstmCompute:
         self._run(value, grad, one_row=True, backward=True)
 
     def _run(self, value: LstmValue, grad: LstmGrad | None, one_row: bool, backward: bool) -> None:
-        for name, given, kind in [("value", value, LstmValue), ("grad", grad, LstmGrad)][: 1 + backward]:
-            if not isinstance(given, kind):
-                raise TypeError(f"{name} must be an {kind.__name__}, not {type(given).__name__}")
+        if not isinstance(value, LstmValue):
+            raise TypeError(f"value must be an LstmValue, not {type(value).__name__}")
+        if backward and not isinstance(grad, LstmGrad):
+            raise TypeError(f"grad must be an LstmGrad, not {type(grad).__name__}")
+        buffers = vars(value) | vars(grad) if backward else dict(vars(value))
         activations = _activations(self.active_node, self.active_gate, self.active_state)
-        paddle_step.run({**vars(value), **(vars(grad) if backward else {})}, activations, one_row, backward)
+        paddle_step.run(buffers, activations, one_row, backward)
 
 
 def lstm_layer(
@@ -137,7 +139,8 @@ def lstm_layer(
         allow_tf32: Let a GPU multiply float32 on its tensor cores, which is far quicker and keeps three digits.
     """
     activations = _activations(active_node, active_gate, active_state)
-    x, weight, bias = shaped("input", input, "MG"), *_parameters(weight, bias)
+    x = shaped("input", input, "MG")
+    weight, bias = _parameters(weight, bias)
     units = len(weight)
     starts = _starts(seq_starts, len(x))
     if x.shape[1] != 4 * units:
@@ -247,14 +250,18 @@ def to_lstm(
         "bias_ih_l0": shift[order],
         "bias_hh_l0": bias[order],
     }
-    lstm.load_state_dict(parameters | ({"weight_peephole_l0": bias[4 * units :].view(3, -1)} if lstm.peepholes else {}))
+    if lstm.peepholes:
+        parameters["weight_peephole_l0"] = bias[4 * units :].view(3, -1)
+    lstm.load_state_dict(parameters)
     return lstm
 
 
 def _activations(node: str, gate: str, state: str) -> Activations:
-    given = {"active_gate": gate, "active_node": node, "active_state": state}
-    kinds = [_MODES[one_of(name, mode, list(_MODES))] for name, mode in given.items()]
-    return Activations(*kinds, output_gate=kinds[0])  # type: ignore[misc]
+    """Returns our activations for Paddle's names."""
+    of_gates = _MODES[one_of("active_gate", gate, list(_MODES))]
+    of_candidate = _MODES[one_of("active_node", node, list(_MODES))]
+    of_state = _MODES[one_of("active_state", state, list(_MODES))]
+    return Activations(gate=of_gates, candidate=of_candidate, state=of_state, output_gate=of_gates)
 
 
 def _torch_order(units: int) -> np.ndarray:
@@ -267,7 +274,8 @@ def _parameters(weight: Array, bias: Array) -> tuple[Array, Array]:
     units = len(weight)
     if units == 0 or weight.shape[1] != 4 * units:
         raise ValueError(f"weight must be shaped [H, 4H], not {list(weight.shape)}")
-    bias = shaped("bias", bias[0] if getattr(bias, "shape", (0,))[:-1] == (1,) else bias, "G")  # Paddle stores a row
+    is_a_row = getattr(bias, "ndim", 0) == 2 and len(bias) == 1  # as Paddle stores it
+    bias = shaped("bias", bias[0] if is_a_row else bias, "G")
     if len(bias) not in (4 * units, 7 * units):
         raise ValueError(f"bias must have 7H = {7 * units} entries, or 4H with no peepholes, not {len(bias)}")
     return weight, bias

@@ -15,6 +15,8 @@ __all__ = ["CTCLoss"]
 
 
 class _WithoutTorch:
+    """Stands in for torch's `Module` where torch is not installed."""
+
     def __call__(self: Any, *arguments: Any, **keywords: Any) -> Array:
         return self.forward(*arguments, **keywords)
 
@@ -64,5 +66,9 @@ class CTCLoss(_Module):
         losses = zero_unless(feasible(np.split(labels, widths.cumsum())[:-1], lengths), losses)
         if not self.reduce:
             return losses[:, None]
-        divisor = int(lengths.sum()) if self.length_average else items if self.size_average else 1
+        divisor = 1
+        if self.length_average:
+            divisor = int(lengths.sum())
+        elif self.size_average:
+            divisor = items
         return losses.sum().reshape(1) / max(divisor, 1)

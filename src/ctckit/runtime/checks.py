@@ -40,7 +40,7 @@ def score_sizes(name: str, shape: Sequence[int], dtype: str, batch_first: bool) 
 
 
 def scores_view(name: str, scores: Array, device: Device, batch_first: bool) -> View:
-    """Scores as (T, B, C) with a dense last axis; copied only if that axis is not dense."""
+    """Returns the scores as (T, B, C) with a dense last axis. They are copied only if that axis is not dense."""
     view = device.view(scores)
     _, shape, strides, dtype, _ = view
     if len(shape) != 3 or dtype not in FLOAT_BYTES or shape[2] == 0:
@@ -66,6 +66,7 @@ def warn_of_probabilities(device: Device, address: int, dtype: str, classes: int
 
 
 def blank_index(blank: SupportsIndex, classes: int) -> int:
+    """Returns the blank's class. A negative one counts from the end."""
     try:
         index = operator.index(blank)
     except TypeError:
@@ -76,14 +77,17 @@ def blank_index(blank: SupportsIndex, classes: int) -> int:
 
 
 def finite(name: str, value: float, least: float = -math.inf) -> float:
+    """Returns an argument as a float, if it is a finite number and not below `least`."""
     if not isinstance(value, float | numbers.Real):
         raise TypeError(f"{name} must be a number, not {value!r}")
     if not (value >= least and abs(value) < math.inf):
-        raise ValueError(f"{name} must be finite{f' and at least {least}' * (least > -math.inf)}, not {value}")
+        lower_end = f" and at least {least}" if least > -math.inf else ""
+        raise ValueError(f"{name} must be finite{lower_end}, not {value}")
     return float(value)
 
 
 def count(name: str, value: object, least: int = 1, most: float = math.inf) -> int:
+    """Returns an argument as an int, if it is a whole number in that range."""
     if not isinstance(value, int | np.integer) or not least <= value <= most:
         upper_end = f" to {most:,}" if most < math.inf else ""
         raise ValueError(f"{name} must be a whole number from {least}{upper_end}, not {value!r}")
@@ -91,7 +95,7 @@ def count(name: str, value: object, least: int = 1, most: float = math.inf) -> i
 
 
 def on_host(name: str, values: Integers) -> np.ndarray:
-    """Numbers as a NumPy array, in whatever type they came, except that bfloat16 is widened."""
+    """Returns numbers as a NumPy array, in whatever type they came, except that bfloat16 is widened."""
     frontend = frontend_of(values)
     if frontend is not None:
         return frontend.to_numpy(name, values)
@@ -122,8 +126,9 @@ def whole_numbers(name: str, values: Integers) -> np.ndarray:
 def allowed_mask(allowed: Integers, classes: int, blank: int) -> np.ndarray:
     """Says for each class whether it may be chosen."""
     indices = whole_numbers("allowed", allowed).ravel()
-    for index in indices[(indices < 0) | (indices >= classes)][:1]:
-        raise ValueError(f"allowed holds {index}, outside 0..{classes - 1}")
+    outside = indices[(indices < 0) | (indices >= classes)]
+    if len(outside):
+        raise ValueError(f"allowed holds {outside[0]}, outside 0..{classes - 1}")
     mask = np.zeros(classes, np.int64)
     mask[indices] = mask[blank] = 1
     return mask

@@ -22,11 +22,12 @@ def uploaded_at(offset: int, is_int32: bool = False) -> int:
 
 
 def upload_offset(field: int) -> int:
+    """Returns the offset that `uploaded_at` was given."""
     return ~field & ~1
 
 
 class Device:
-    """This base class is NumPy's."""
+    """Where one framework's arrays live. This base class is NumPy's, and the front ends derive their own."""
 
     gpu: Gpu | None = None
     is_host = True  # whether Python can read what is at an address
@@ -106,7 +107,7 @@ class Device:
         return None
 
     def dense_integers(self, name: str, values: Array) -> Array:
-        """Numbers that this device `holds`, as dense int32 or int64. A fraction becomes NOT_WHOLE."""
+        """Returns numbers that this device `holds` as dense int32 or int64. A fraction becomes NOT_WHOLE."""
         raise NotImplementedError
 
     def place(self, job: dict[str, int], integers: dict[str, Array | None]) -> bytes:
@@ -116,9 +117,11 @@ class Device:
         """
         uploads = b""
         for name, array in integers.items():
-            job[name], uploads = (
-                (0, uploads) if array is None else (uploaded_at(len(uploads)), uploads + array.tobytes())
-            )
+            if array is None:
+                job[name] = 0
+            else:
+                job[name] = uploaded_at(len(uploads))
+                uploads += array.tobytes()
         return uploads
 
 

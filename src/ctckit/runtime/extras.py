@@ -10,6 +10,7 @@ class MissingExtraError(ImportError):
 
 @contextmanager
 def needs_extra(extra: str, feature: str) -> Iterator[None]:
+    """Turns a failed import inside into an error that says what to install."""
     try:
         yield
     except ModuleNotFoundError as error:

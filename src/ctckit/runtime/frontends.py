@@ -28,7 +28,9 @@ def frontend_of(array: object) -> ModuleType | None:
 
     NumPy's and pyopencl's arrays need none, as they have no gradients and are never traced.
     """
-    return _this.torch if is_tensor(array) else _this.jax if is_jax(array) else None
+    if is_tensor(array):
+        return _this.torch
+    return _this.jax if is_jax(array) else None
 
 
 def refuse_packed(name: str, value: object) -> None:

@@ -32,7 +32,6 @@ def for_outputs(steps: Steps) -> Iterator[None]:
     later = steps.body
     steps.body = []
     for name, (shape, dtype) in steps.outputs.items():
-        ask_for(
-            steps, steps.addresses[name], math.prod(shape, start=FLOAT_BYTES.get(dtype) or np.dtype(dtype).itemsize)
-        )
+        item_bytes = FLOAT_BYTES.get(dtype) or np.dtype(dtype).itemsize
+        ask_for(steps, steps.addresses[name], math.prod(shape, start=item_bytes))
     steps.body += later

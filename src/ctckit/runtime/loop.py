@@ -60,11 +60,14 @@ def _execute(code: Pointer, frame: Pointer) -> int:
 
 @functools.cache
 def address() -> int:
+    """Returns where the compiled loop is."""
     words = types.CPointer(types.int64)
     return compiler.load("loop", [__file__], lambda: _execute, types.int64(words, words))
 
 
 class Instructions:
+    """A plan's steps as the loop takes them. `given` are the sizes whose values each run brings."""
+
     def __init__(self, given: Sequence[Size], steps: Steps) -> None:
         self._frame = [0] * len(given)
         self._places = {size: place for place, size in enumerate(given)}

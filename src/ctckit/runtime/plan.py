@@ -9,7 +9,7 @@ from ctckit.runtime.cuda.gpu import Gpu
 from ctckit.runtime.devices import Device
 from ctckit.runtime.loop import Instructions
 from ctckit.runtime.sizes import Job, Size, as_python
-from ctckit.runtime.steps import Steps
+from ctckit.runtime.steps import Output, Steps
 
 MOST_PLANS = 1024
 Builder = Callable[..., None]  # takes (steps, job, gpu, *options), where each value of the job is a Size
@@ -26,7 +26,10 @@ def run(job, uploads=b""):
 
 
 class Plan:
-    """`options` choose the plan, so whatever changes from batch to batch belongs in the job."""
+    """What `build` writes down for a device. `run(job, uploads)` runs it, and returns the outputs by name.
+
+    `options` choose the plan, so whatever changes from batch to batch belongs in the job.
+    """
 
     def __init__(self, device: Device, build: Builder, *options: Hashable) -> None:
         self.device = device
@@ -37,40 +40,44 @@ class Plan:
             self.run = functools.partial(device.record, self)
 
     def write(self, steps: Steps, job: Job, gpu: Gpu | None) -> None:
+        """Writes down the plan's steps, with those that every plan on its device begins and ends with."""
         with gpu.issuing(steps) if gpu else huge_pages.for_outputs(steps):
             self.build(steps, job, gpu, *self.options)
 
     def _first_run(self, job: Mapping[str, int], uploads: bytes = b"") -> dict[str, Array]:
-        """Allocates the outputs, runs the steps, and returns the outputs by name. Later jobs have the same fields."""
+        """Builds the plan, makes `run` a function for it, and calls that. Later jobs must have the same fields."""
         steps = Steps()
         device = self.device
         fields = {name: Size() for name in job}
         self.write(steps, dict(fields), device.gpu)
         given = [*fields.values(), *steps.context, steps.upload_bytes]
         instructions = Instructions([*given, *steps.addresses.values()], steps)
-        names, lines, shapes = as_python(given, [output.shape for output in steps.outputs.values()])
-        # torch allocates from a number in two thirds of the time that it takes from a tuple.
-        ranks = [len(output.shape) for output in steps.outputs.values()]
-        shapes = [shape.strip("(, )") if rank == 1 else shape for shape, rank in zip(shapes, ranks, strict=True)]
-        source = _RUN.format(
-            given="".join(f"{name}, " for name in names),
-            fields="".join(f"job[{name!r}], " for name in fields),
-            sizes="; ".join(lines),
-            outputs=f"[{', '.join(steps.outputs)}]",
-            allocations=f"[{', '.join(map('new_{}({})'.format, steps.outputs, shapes))}]",
-            addresses=", ".join(f"address_of({name})" for name in steps.outputs),
-            results=", ".join(f"{name!r}: {name}" for name in steps.outputs if name != "workspace"),
-        )
         scope: dict = {f"new_{name}": device.allocator(output.dtype) for name, output in steps.outputs.items()}
-        scope |= {
-            "new_workspace": device.workspace_allocator(),
-            "context": device.context,
-            "address_of": device.address_of,
-        }
-        scope = scope | {"pack": instructions.pack, "execute": instructions.run}
-        exec(source, scope)
+        scope["new_workspace"] = device.workspace_allocator()
+        scope |= {"context": device.context, "address_of": device.address_of}
+        scope |= {"pack": instructions.pack, "execute": instructions.run}
+        exec(_source_of_run(list(fields), given, steps.outputs), scope)
         self.run = scope["run"]
         return self.run(job, uploads)
+
+
+def _source_of_run(fields: list[str], given: list[Size], outputs: dict[str, Output]) -> str:
+    """Fills in `_RUN` for a plan."""
+    source = as_python(given, [output.shape for output in outputs.values()])
+    allocations = []
+    for (name, output), shape in zip(outputs.items(), source.shapes, strict=True):
+        if len(output.shape) == 1:  # torch allocates from a number in two thirds of the time that a tuple takes
+            shape = shape.strip("(, )")
+        allocations.append(f"new_{name}({shape})")
+    return _RUN.format(
+        given="".join(f"{name}, " for name in source.names),
+        fields="".join(f"job[{name!r}], " for name in fields),
+        sizes="; ".join(source.statements),
+        outputs=f"[{', '.join(outputs)}]",
+        allocations=f"[{', '.join(allocations)}]",
+        addresses=", ".join(f"address_of({name})" for name in outputs),
+        results=", ".join(f"{name!r}: {name}" for name in outputs if name != "workspace"),
+    )
 
 
 plan_for = functools.lru_cache(maxsize=MOST_PLANS)(Plan)

@@ -6,7 +6,7 @@ here also take plain integers, and those that a compiler traces.
 
 import functools
 from collections.abc import Callable, Mapping, Sequence
-from typing import NoReturn, overload
+from typing import NamedTuple, NoReturn, overload
 
 ALIGNMENT = 128  # of each part of a buffer: a cache line on every device
 ADD, SUBTRACT, MULTIPLY, DIVIDE, AND, OR, LESS, SMALLER, LARGER, ROOT, GIVEN, LOAD, BLOCK = range(13)
@@ -24,7 +24,7 @@ def _operator(operation: int, swapped: bool = False) -> Callable[["Size", "Int"]
 
 
 class Size:
-    """With no arguments, one that is given from outside. A comparison gives 0 or 1."""
+    """A formula for an integer. With no arguments it is one that each run is given. A comparison gives 0 or 1."""
 
     def __init__(self, operation: int = GIVEN, *operands: "Int") -> None:
         self.operation = operation
@@ -78,7 +78,7 @@ def larger(first: Int, second: Int) -> Int:
 
 
 def root(value: Int, degree: int) -> Size:
-    """Returns the square root, to the nearest integer."""
+    """Returns the root of that degree, to the nearest integer."""
     return Size(ROOT, value, degree)
 
 
@@ -107,30 +107,45 @@ def carve(address: Int, parts: Job) -> dict[str, Int]:
     """Returns the address of each part of such a buffer."""
     addresses = {}
     for name, size in parts.items():
-        addresses[name], address = address, address + round_up(size, ALIGNMENT)
+        addresses[name] = address
+        address += round_up(size, ALIGNMENT)
     return addresses
 
 
-def as_python(given: Sequence[Size], shapes: Sequence[Sequence[Int]]) -> tuple[list[str], list[str], list[str]]:
-    """Names for `given`, statements that work from those, and then an expression for each shape."""
+class Source(NamedTuple):
+    """Python code that works out some shapes."""
+
+    names: list[str]  # of the variables that must hold the given sizes
+    statements: list[str]
+    shapes: list[str]  # an expression for each, once the statements have run
+
+
+def as_python(given: Sequence[Size], shapes: Sequence[Sequence[Int]]) -> Source:
+    """Writes the formulas of some shapes as Python."""
     names = {size: f"given{index}" for index, size in enumerate(given)}
-    lines = list[str]()
+    statements = list[str]()
 
     @functools.cache
     def assigned(expression: str) -> str:
-        lines.append(f"value{len(lines)} = {expression}")
-        return f"value{len(lines) - 1}"
+        variable = f"value{len(statements)}"
+        statements.append(f"{variable} = {expression}")
+        return variable
 
-    def name(size: Int) -> str:
-        if isinstance(size, Size) and size not in names:
-            names[size] = assigned(_PYTHON[size.operation].format(*map(name, size.operands)))
-        return names[size] if isinstance(size, Size) else str(size)
+    def name_of(size: Int) -> str:
+        if not isinstance(size, Size):
+            return str(size)
+        if size not in names:
+            operands = [name_of(operand) for operand in size.operands]
+            names[size] = assigned(_PYTHON[size.operation].format(*operands))
+        return names[size]
 
-    return [*map(name, given)], lines, [f"({''.join(f'{name(size)}, ' for size in shape)})" for shape in shapes]
+    tuples = ["(" + "".join(f"{name_of(size)}, " for size in shape) + ")" for shape in shapes]
+    return Source([name_of(size) for size in given], statements, tuples)
 
 
 def values_of(sizes: Sequence[Int], given: Mapping[Size, int]) -> tuple[int, ...]:
-    names, lines, (expression,) = as_python(list(given), [sizes])
-    scope = dict(zip(names, given.values(), strict=True))
-    exec("; ".join(lines), scope)
-    return tuple(map(int, eval(expression, scope)))
+    """Works the sizes out from the values of those that are given."""
+    source = as_python(list(given), [sizes])
+    scope = dict(zip(source.names, given.values(), strict=True))
+    exec("; ".join(source.statements), scope)
+    return tuple(map(int, eval(source.shapes[0], scope)))

@@ -31,7 +31,11 @@ def machine() -> llvm.TargetMachine:
     llvm.initialize_native_asmprinter()
     target = llvm.Target.from_triple(llvm.get_process_triple())
     # The relocation models under which LLVM's JIT linker loads code on each architecture.
-    relocation = "static" if target.name.startswith("x86") else "pic" if "ppc" in target.name else "default"
+    relocation = "default"
+    if target.name.startswith("x86"):
+        relocation = "static"
+    elif "ppc" in target.name:
+        relocation = "pic"
     return target.create_target_machine(
         cpu=CPU_NAME, features=FEATURES, opt=3, reloc=relocation, codemodel="jitdefault", jit=True
     )

@@ -33,8 +33,9 @@ def available() -> int:
 
 
 def team(threads: int) -> tuple[int, int]:
-    """Returns the size of torch's team and the address of the function that starts it; zeros if it cannot give
-    `threads`.
+    """Returns the size of torch's team and the address of the function that starts it.
+
+    Both are 0 if that team has fewer than `threads`.
     """
     torch = sys.modules.get("torch")
     size = torch.get_num_threads() if torch else 0
@@ -55,7 +56,7 @@ def _openmp() -> int:
 
 
 def _after_fork() -> None:
-    """The child inherits the record of the team, and none of its threads."""
+    """Keeps a child from using the team, since it inherits the record of it and none of its threads."""
     global _forked
     _forked = True
 

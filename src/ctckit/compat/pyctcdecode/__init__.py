@@ -2,19 +2,19 @@
 
 import importlib.util
 import json
-import math
 import os
 import sys
 from collections.abc import Collection, Iterable
 from pathlib import Path
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from ctckit.beam import BeamDecoder, batches, hub
 from ctckit.beam.batches import Found
 from ctckit.beam.hotwords import weighted
+from ctckit.compat import released
 from ctckit.compat.common import known_as
 from ctckit.compat.pyctcdecode.alphabet import Alphabet, alphabet_of, vocabulary_of
 from ctckit.runtime import checks
@@ -29,6 +29,14 @@ from ctckit.text.vocabulary import Vocabulary
 __all__ = ["BeamSearchDecoderCTC", "build_ctcdecoder", "stand_in"]
 
 _DECODERS_KEPT = 8
+
+
+class _Limits(NamedTuple):
+    """A call's pruning, under pyctcdecode's names."""
+
+    beam_width: int
+    beam_prune_logp: float
+    token_min_logp: float
 
 
 def build_ctcdecoder(
@@ -95,8 +103,9 @@ class BeamSearchDecoderCTC:
         hotword_weight: float = 10.0,
         lm_start_state: int | None = None,
     ) -> str:
-        limits = beam_width, beam_prune_logp, token_min_logp
-        return self._search([logits], 1, limits, hotwords, hotword_weight, lm_start_state)[0][0].hypothesis.text
+        limits = _Limits(beam_width, beam_prune_logp, token_min_logp)
+        (beams,) = self._search([logits], 1, limits, hotwords, hotword_weight, lm_start_state)
+        return beams[0].hypothesis.text
 
     def decode_beams(
         self,
@@ -110,8 +119,8 @@ class BeamSearchDecoderCTC:
         lm_start_state: int | None = None,
     ) -> list[tuple[Any, ...]]:
         """Returns each `(text, lm_state, [(word, (start, end)), ...], acoustic score, combined score)`, best first."""
-        limits = beam_width, beam_prune_logp, token_min_logp
-        beams = self._search([logits], beam_width, limits, hotwords, hotword_weight, lm_start_state)[0]
+        limits = _Limits(beam_width, beam_prune_logp, token_min_logp)
+        (beams,) = self._search([logits], beam_width, limits, hotwords, hotword_weight, lm_start_state)
         return [
             (found.text, None if self._lm is None else state, *_details(found))
             for found, state, _ in _within(beams, beam_prune_logp)
@@ -127,7 +136,7 @@ class BeamSearchDecoderCTC:
         hotwords: Iterable[str] | None = None,
         hotword_weight: float = 10.0,
     ) -> list[str]:
-        limits = beam_width, beam_prune_logp, token_min_logp
+        limits = _Limits(beam_width, beam_prune_logp, token_min_logp)
         return [beams[0].hypothesis.text for beams in self._search(logits_list, 1, limits, hotwords, hotword_weight)]
 
     def decode_beams_batch(
@@ -142,7 +151,7 @@ class BeamSearchDecoderCTC:
         hotword_weight: float = 10.0,
     ) -> list[list[tuple[Any, ...]]]:
         """Returns what `decode_beams` does for each, without the `lm_state`."""
-        limits = beam_width, beam_prune_logp, token_min_logp
+        limits = _Limits(beam_width, beam_prune_logp, token_min_logp)
         results = self._search(logits_list, beam_width, limits, hotwords, hotword_weight)
         return [[(found.text, *_details(found)) for found, *_ in _within(beams, beam_prune_logp)] for beams in results]
 
@@ -195,25 +204,24 @@ class BeamSearchDecoderCTC:
     def _alphabet(self) -> Alphabet:
         return alphabet_of(self._vocabulary)
 
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_decoders": {}}
+
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state, _decoders={})
-        old = self._weights
-        if isinstance(old, dict):  # from the first release
-            offset = old["unknown_bonus"] / math.log(10) + hub.USUAL_WEIGHTS["unk_score_offset"]
-            self._weights = SimpleNamespace(**hub.USUAL_WEIGHTS)
-            self.reset_params(old["lm_weight"], old["word_bonus"], offset, old["sentence_marks"])
+        vars(self).update(released.pyctcdecode_state(state), _decoders={})
 
     def _search(
         self,
         inputs: Iterable[Any],
         nbest: int,
-        limits: tuple[int, float, float],
+        limits: _Limits,
         hotwords: Iterable[str] | None,
         weight: float,
         state: int | None = None,
     ) -> list[list[Found]]:
         arrays = [*map(_logarithms, inputs)]
-        decoder = self._decoder(*limits, bool(arrays) and arrays[0].shape[1] == len(self._vocabulary) + 1)
+        has_extra_class = bool(arrays) and arrays[0].shape[1] == len(self._vocabulary) + 1
+        decoder = self._decoder(limits, has_extra_class)
         for array in arrays:
             decoder.vocabulary._check_classes("logits", array.shape[1])
         if state is not None:
@@ -222,21 +230,25 @@ class BeamSearchDecoderCTC:
             decoder = decoder._with()
             decoder._scoring.first_lm_state = state
         with known_as(scores="logits"):
-            batch = batches.read("scores", arrays, None, False, decoder.vocabulary)
+            batch = batches.read("scores", arrays, decoder.vocabulary)
             return decoder._decode(batch, nbest, weighted(hotwords, weight))
 
-    def _decoder(self, width: int, beam_floor: float, token_floor: float, has_extra_class: bool) -> BeamDecoder:
-        """Scores with one class more have their blank last, and then a `<pad>` among the labels writes nothing."""
-        key = width, beam_floor, token_floor, has_extra_class, *vars(self._weights).values()
+    def _decoder(self, limits: _Limits, has_extra_class: bool) -> BeamDecoder:
+        """Returns a decoder with those limits and the present weights. The latest few are kept.
+
+        Scores with one class more have their blank last, and then a `<pad>` among the labels writes nothing.
+        """
+        key = limits, has_extra_class, *vars(self._weights).values()
         decoder = self._decoders.get(key)
         if decoder is None:
             vocabulary = self._vocabulary
             options = hub.as_options(**vars(self._weights))
             if has_extra_class and self._blank_is_a_guess:
                 vocabulary = Vocabulary([*vocabulary.tokens, ""], blank=-1)
-            options |= {"beam_threshold": max(-beam_floor, 0), "token_threshold": max(-token_floor, 0)}
+            options["beam_threshold"] = max(-limits.beam_prune_logp, 0)
+            options["token_threshold"] = max(-limits.token_min_logp, 0)
             with known_as(beam_size="beam_width", lm_weight="alpha", word_bonus="beta"):
-                decoder = BeamDecoder(vocabulary, lm=self._lm, beam_size=width, **options)
+                decoder = BeamDecoder(vocabulary, lm=self._lm, beam_size=limits.beam_width, **options)
             self._decoders = dict([*self._decoders.items(), (key, decoder)][-_DECODERS_KEPT:])
         return decoder
 
@@ -251,6 +263,7 @@ def stand_in() -> None:
 
 
 def _logarithms(logits: Any) -> np.ndarray:
+    """Returns the scores as floats on the host, or their logarithms if they are probabilities."""
     scores = logits if isinstance(logits, np.ndarray) else checks.on_host("logits", logits)
     if scores.ndim != 2:
         raise ValueError(f"logits must be shaped (time, vocabulary), not {scores.shape}")
@@ -260,6 +273,7 @@ def _logarithms(logits: Any) -> np.ndarray:
 
 
 def _within(beams: list[Found], floor: float) -> list[Found]:
+    """Returns the beams that are at most `-floor` below the best."""
     return [beam for beam in beams if beam.hypothesis.score >= beams[0].hypothesis.score + min(floor, 0)]
 
 

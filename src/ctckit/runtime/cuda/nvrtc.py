@@ -22,7 +22,7 @@ def version() -> tuple[int, int]:
 
 
 def architecture(capability: int) -> str:
-    """A card that NVRTC does not know runs the cubin of an earlier one of its generation, or else PTX."""
+    """Returns what to compile for. A card that NVRTC does not know gets an earlier one's cubin, or else PTX."""
     (known,) = _checked(nvrtc.nvrtcGetSupportedArchs())
     nearest = max(each for each in known if each == capability or (each < capability and each not in _TEGRAS))
     return f"sm_{nearest}" if nearest // 10 == capability // 10 else f"compute_{nearest}"
@@ -37,7 +37,8 @@ def _options(program: Program, constants: Constants, capability: int) -> list[st
 
 def compile_program(program: Program, constants: Constants, capability: int) -> tuple[bytes, str]:
     """Returns what the driver loads, and the log, which gives each kernel's registers and spills."""
-    names, texts = ([item.encode() for item in items] for items in (program.headers, program.headers.values()))
+    names = [name.encode() for name in program.headers]
+    texts = [text.encode() for text in program.headers.values()]
     source = program.source.encode()
     (handle,) = _checked(nvrtc.nvrtcCreateProgram(source, program.path.name.encode(), len(names), texts, names))
 
@@ -69,5 +70,6 @@ def is_stored(program: Program, constants: Constants, capability: int) -> bool:
 
 
 def image(program: Program, constants: Constants, capability: int) -> bytes:
+    """Returns what the driver loads, from the cache if it is there."""
     entry = _cache_entry(program, constants, capability)
     return cache.fetch(*entry, lambda: compile_program(program, constants, capability)[0])

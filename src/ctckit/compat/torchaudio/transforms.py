@@ -1,12 +1,14 @@
-"""What `compat.torchaudio` has that needs torch."""
+"""torchaudio's RNN-T loss as a module. It needs torch."""
 
 import torch
 from torch import Tensor
 
-from ctckit.compat.torchaudio import rnnt_loss
+from ctckit.compat.torchaudio.functional import rnnt_loss
 
 
 class RNNTLoss(torch.nn.Module):
+    """Calls `rnnt_loss` with these options."""
+
     def __init__(
         self, blank: int = -1, clamp: float = -1.0, reduction: str = "mean", fused_log_softmax: bool = True
     ) -> None:

@@ -13,6 +13,8 @@ from ctckit.runtime.untraced import untraced
 
 
 class CTCHypothesis(NamedTuple):
+    """A hypothesis as torchaudio gives it."""
+
     tokens: Tensor
     words: list[str]
     score: float
@@ -21,7 +23,7 @@ class CTCHypothesis(NamedTuple):
 
 @untraced
 class CTCDecoder:
-    """`silence` is the class that parts words."""
+    """Decodes a batch when it is called, or one sequence step by step. `silence` is the class that parts words."""
 
     def __init__(self, decoder: BeamDecoder, nbest: int, silence: int, sil_score: float, has_lexicon: bool) -> None:
         self.nbest = nbest
@@ -35,12 +37,12 @@ class CTCDecoder:
     def __call__(self, emissions: Tensor, lengths: Tensor | None = None) -> list[list[CTCHypothesis]]:
         scores, sums = self._scores(emissions, "BTC")
         with known_as(scores="emissions"):
-            batch = batches.read("scores", scores, lengths, True, self._decoder.vocabulary)
+            batch = batches.read("scores", scores, self._decoder.vocabulary, lengths, batch_first=True)
             results = self._decoder._decode(batch, self.nbest)
-        return [
-            [self._converted(found, own[:length]) for found in each]
-            for each, own, length in zip(results, sums, batch.lengths, strict=True)
-        ]
+        hypotheses = []
+        for best, frame_sums, length in zip(results, sums, batch.lengths, strict=True):
+            hypotheses.append([self._converted(found, frame_sums[:length]) for found in best])
+        return hypotheses
 
     def idxs_to_tokens(self, idxs: Tensor) -> list[str]:
         return [self._decoder.vocabulary.tokens[int(index)] for index in idxs]
@@ -72,7 +74,7 @@ class CTCDecoder:
         return scores, torch.tensor(scores).logsumexp(-1).double().numpy()
 
     def _converted(self, result: batches.Found, sums: np.ndarray) -> CTCHypothesis:
-        """torchaudio's path has a frame of silence added at each end."""
+        """Returns our hypothesis as torchaudio's, whose path has a frame of silence added at each end."""
         found = result.hypothesis
         tokens = [*found.ids]
         steps = (result.labels["start"] + 1).tolist()
