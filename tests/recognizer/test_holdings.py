@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from pathlib import Path
 
 import pytest
 
@@ -139,3 +140,26 @@ def test_a_faulty_page_does_not_hide_another_volumes_scan_of_the_same_name(comma
         put(tmp_path / name, sheet(FIRST))
     assert "2 skipped in all" in command("recognize", paddle(), tmp_path, status=2).err
     assert set(texts_of(tmp_path)[1]) == {"one/2.xml", "two/2.png"}
+
+
+@pytest.mark.parametrize(("first", "second"), [("vol1", "vol2"), ("one", "two"), ("scan_1", "scan_2"), ("gt1", "gt2")])
+def test_images_never_lends_the_scan_of_the_volume_beside(command, tmp_path, first, second):
+    scans = tmp_path / "far"
+    put(scans / "lib" / first / "1.png", sheet(FIRST))
+    path = put(tmp_path / "lib" / second / "1.xml", as_page(SECOND, "1.png"))
+    assert "not under" in command("recognize", paddle(), path, "--images", scans, status=2).err
+
+    put(tmp_path / "lib" / first / "1.xml", as_page(FIRST, "1.png"))
+    for source in (tmp_path / "lib", shutil.make_archive(tmp_path / "a", "zip", tmp_path, "lib")):
+        texts, skipped = texts_of(Path(source), scans_folder=scans)
+        ((name, why),) = skipped.items()
+        assert texts == [FIRST] and name.endswith(f"{second}/1.xml") and "not under" in why
+
+
+@pytest.mark.parametrize(
+    ("xml_folder", "scan_folder"), [("alto", "300"), ("corrected", "Images"), ("OCR-D-GT-PAGE", "OCR-D-IMG")]
+)
+def test_images_finds_a_volumes_scans_where_either_folder_is_named_for_its_files(tmp_path, xml_folder, scan_folder):
+    put(tmp_path / "far/vol1" / scan_folder / "1.png", sheet(FIRST))
+    put(tmp_path / "lib/vol1" / xml_folder / "1.xml", as_page(FIRST, "1.png"))
+    assert texts_of(tmp_path / "lib", scans_folder=tmp_path / "far") == ([FIRST], {})

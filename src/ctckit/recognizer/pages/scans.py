@@ -3,12 +3,17 @@
 import functools
 import os
 import posixpath
+import re
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from urllib.parse import unquote
 
 from ctckit.recognizer.features import images
 from ctckit.recognizer.pages.layout import Page
+
+# Words by which a folder's name tells what kind of files it holds.
+_XML_WORDS = re.compile(r"(alto|page)?xml|alto|page|ocr|htr|gt|(full)?texts?|transcript(ion)?s?|layouts?|annotations?")
+_SCAN_WORDS = re.compile(r"tiff?s?|jpe?gs?|jp|pngs?|images?|imgs?|scans?|masters?|originals?|default|max")
 
 
 class _Folder:
@@ -140,13 +145,21 @@ class Scans:
         return [path for path in near if self._folder(path).xml_stems.isdisjoint(self._folder(path).scans)]
 
     def _mirrored(self, root: str, home: str) -> Iterator[list[str]]:
-        """For XML in `a/b/alto`, yields such folders as `root/a/b`, those within it, `root/b`, and at last `root`."""
+        """Yields the folders under `root` that repeat an end of the path `home`, the longest first, and then `root`.
+
+        For XML in `a/b/alto` they are `root/a/b/alto` and those within it, `root/a/b` and those within it that are not
+        other volumes, and then the same without `a`, and so on.
+        """
         parts = [part for part in home.split("/") if part not in ("", ".", "..")]
         for start in range(len(parts)):
-            for tail in filter(None, (parts[start:], parts[start:-1])):
-                folder = posixpath.join(root, "/".join(tail))
-                yield [folder]
-                yield self._inside(folder)
+            tail = parts[start:]
+            mirror = posixpath.join(root, "/".join(tail))
+            yield [mirror]
+            yield self._inside(mirror)
+            if len(tail) > 1:
+                above = posixpath.dirname(mirror)
+                yield [above]
+                yield [path for path in self._inside(above) if _are_of_one_volume(tail[-1], posixpath.basename(path))]
         yield [root]
 
     def _inside(self, folder: str) -> list[str]:
@@ -174,6 +187,20 @@ class Scans:
         if len(fitting) != 1:
             raise ValueError(f"its image could be {' or '.join(found[:4])}; pass --images with the right folder")
         return fitting[0]
+
+
+def _are_of_one_volume(xml_folder: str, scan_folder: str) -> bool:
+    """Says whether two folders side by side hold one volume's XML and scans, and are not two volumes.
+
+    Only their names can tell `alto` and `tif` from `vol2` and `vol1`: one must name a kind of file, and the other not.
+    """
+    if _has_word(xml_folder, _XML_WORDS) and not _has_word(scan_folder, _XML_WORDS):
+        return True
+    return _has_word(scan_folder, _SCAN_WORDS) and not _has_word(xml_folder, _SCAN_WORDS)
+
+
+def _has_word(name: str, words: re.Pattern[str]) -> bool:
+    return any(words.fullmatch(word) for word in re.findall("[a-z]+", name.lower()))
 
 
 def _format_rank(name: str) -> int:
