@@ -9,26 +9,36 @@ import warnings
 import zlib
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path, PurePosixPath
+from typing import NamedTuple
 
 import numpy as np
 
 from ctckit.recognizer.data import manifests, preparing, sources
 from ctckit.recognizer.data.lines import INDEX, Lines, Store, restored, stored
+from ctckit.recognizer.data.page_lines import LINE_MARK, PageFinder
 from ctckit.recognizer.data.preparing import Task, reason
 from ctckit.recognizer.data.rows import Row
 from ctckit.recognizer.features import audio, images
 from ctckit.recognizer.features.inputs import Input, LineImages
-from ctckit.recognizer.pages import layout, scans
+from ctckit.recognizer.pages import scans
 from ctckit.recognizer.pages.opening import is_xml
 from ctckit.text.unicode import decode_text, normalize_text
 
-# The first is ours. The others count only beside an input, as any folder may hold a README.txt.
-TRANSCRIPT_SUFFIXES = ".gt.txt", ".txt", ".lab"
+OUR_SUFFIX = ".gt.txt"
+# The others count only beside an input, as any folder may hold a README.txt.
+TRANSCRIPT_SUFFIXES = OUR_SUFFIX, ".txt", ".lab"
 LIST_SUFFIX = ".trans.txt"  # LibriSpeech's: each line is a recording's name and its text
 LARGEST_TRANSCRIPT_BYTES = 64 << 10
 LARGEST_LIST_BYTES = 16 << 20
-_LINE_MARK = ", text line "  # between the name of a page and a line's id
+_SAMPLED_ROWS = 50  # which show whether a manifest holds texts, or the names of their files
 Skip = Callable[[str, str], None]  # told the name of each line that cannot be used, and why
+
+
+class _Share(NamedTuple):
+    """The part of a data set that one of several processes reads."""
+
+    part: int = 0
+    parts: int = 1
 
 
 def read_lines(
@@ -49,12 +59,13 @@ def read_lines(
     if root is not None and not root.is_dir():
         raise ValueError(f"--root {root} is not a folder")
     scans.check_root(scans_folder)
-    reader = _Reader(*_located(path, split), kinds, skip, share, root)
+    path, split = _located(path, split)
+    reader = _Reader(path, split, kinds, skip, _Share(*share), root)
     try:
-        for number, features in preparing.prepared(reader.listed() if reader.is_manifest else reader.found(), workers):
+        for number, features in preparing.prepared(reader.input_tasks(), workers):
             reader.store.complete(number, features)
         reader.pair()
-        for number, features in preparing.prepared(reader.pages(scans_folder), workers):
+        for number, features in preparing.prepared(reader.page_tasks(scans_folder), workers):
             reader.store.complete(number, features)
         return reader.lines()
     except sqlite3.OperationalError as error:
@@ -65,32 +76,35 @@ def read_lines(
 
 def read_texts(path: Path, split: str | None, kinds: Sequence[Input], skip: Skip) -> Iterator[str]:
     """Yields the transcripts of a data set, whose inputs need not be there."""
-    reader = _Reader(*_located(path, split), kinds, skip, (0, 1), None, reads_inputs=False)
-    count = 0
-    for _ in reader.listed() if reader.is_manifest else reader.found():
+    data_path, split = _located(path, split)
+    reader = _Reader(data_path, split, kinds, skip, _Share(), root=None, reads_inputs=False)
+    for _ in reader.input_tasks():  # this fills the store
         pass
     reader.pair()
     reader.check_split()
+    has_any = False
     for text in reader.texts():
-        count += 1
+        has_any = True
         yield text
-    if not count:
-        raise ValueError(f"{path} has no transcripts, such as {TRANSCRIPT_SUFFIXES[0]} files, PAGE XML or ALTO")
+    if not has_any:
+        raise ValueError(f"{path} has no transcripts, such as {OUR_SUFFIX} files, PAGE XML or ALTO")
 
 
 def _located(path: Path, split: str | None) -> tuple[Path, str | None]:
-    listed = _list_in(path / split) if split else None
-    if listed:
-        return listed, None
-    return _list_in(path) or path, split
+    """Returns what to read, which may be a manifest inside the folder, and the split that is still to be picked."""
+    manifest = _manifest_in(path / split) if split else None
+    if manifest:
+        return manifest, None
+    return _manifest_in(path) or path, split
 
 
 def read_transcript(data: bytes) -> str:
+    """Returns the normalised text of a transcript's file, which must have just one line."""
     rows = [row for row in decode_text(data).splitlines() if row.strip()]
-    if len(rows) != 1:
-        raise ValueError(
-            f"the transcript has {len(rows)} lines of text, not one" if rows else "the transcript is empty"
-        )
+    if not rows:
+        raise ValueError("the transcript is empty")
+    if len(rows) > 1:
+        raise ValueError(f"the transcript has {len(rows)} lines of text, not one")
     return normalize_text(rows[0])
 
 
@@ -106,33 +120,43 @@ def _is_manifest(path: Path) -> bool:
     return path.is_file() and path.name.lower().removesuffix(".gz").endswith(manifests.SUFFIXES)
 
 
-def _list_in(folder: Path) -> Path | None:
+def _manifest_in(folder: Path) -> Path | None:
     """Returns the list that a toolkit keeps in a data set's folder, unless the inputs have transcripts of their own."""
-    listed = next(filter(os.path.isfile, (folder / name for name in manifests.USUAL_NAMES)), None)
-    if not listed:
-        return None
-    for _, _, names in os.walk(folder):
-        stems = {
-            name.partition(".")[0] for name in map(str.lower, names) if name.endswith(images.SUFFIXES + audio.SUFFIXES)
-        }
-        for name in map(str.lower, names) if stems else ():
-            if name.endswith(LIST_SUFFIX) or (name.endswith(TRANSCRIPT_SUFFIXES) and name.partition(".")[0] in stems):
-                return None
-    return listed
+    for name in manifests.USUAL_NAMES:
+        if os.path.isfile(folder / name):
+            return None if _has_transcripts_beside_inputs(folder) else folder / name
+    return None
+
+
+def _has_transcripts_beside_inputs(folder: Path) -> bool:
+    for _, _, file_names in os.walk(folder):
+        names = [name.lower() for name in file_names]
+        input_stems = {name.partition(".")[0] for name in names if name.endswith(images.SUFFIXES + audio.SUFFIXES)}
+        if not input_stems:
+            continue
+        for name in names:
+            if name.endswith(LIST_SUFFIX):
+                return True
+            if name.endswith(TRANSCRIPT_SUFFIXES) and name.partition(".")[0] in input_stems:
+                return True
+    return False
 
 
 def _key(name: object) -> bytes:
+    """Returns the key under which a transcript is stored, and looked up for its input."""
     return stored(unicodedata.normalize("NFC", str(name)))  # macOS decomposes file names
 
 
 class _Reader:
+    """Gathers a data set's inputs and transcripts in a store, and pairs them."""
+
     def __init__(
         self,
         path: Path,
         split: str | None,
         kinds: Sequence[Input],
         skip: Skip,
-        share: tuple[int, int],
+        share: _Share,
         root: Path | None,
         reads_inputs: bool = True,
     ) -> None:
@@ -143,157 +167,44 @@ class _Reader:
         self.share = share
         # The second is Common Voice's, and Kaldi's paths begin where its scripts are run.
         self.roots = [root] if root else [path.parent, path.parent / "clips", Path()]
-        self.store = Store()
-        self.folders = set[str]()
-        self.paired_kinds = set[str]()
-        self.xml_names = list[str]()
         self.reads_inputs = reads_inputs
-        self.faulty_pages = list[PurePosixPath]()
-        self.has_split = split is None or (path.is_dir() and path.resolve().name == split)
-        self.takes_all = self.has_split
         self.is_manifest = _is_manifest(path)
+        self.takes_all = split is None or (path.is_dir() and path.resolve().name == split)
+        self.has_split = self.takes_all
+        self.folders = set[str]()  # to list if the split is not among them
+        self.paired_kinds = set[str]()  # the names of the kinds of input that have transcripts
+        self.xml_names = list[str]()
+        self.store = Store()
 
-    def found(self) -> Iterator[Task]:
-        """Yields the inputs of a folder or an archive. Transcripts go to the store on the way."""
-        for entry in self._entries():
-            name = entry.name.name.lower()
-            if name.endswith(".xml"):
-                self.xml_names.append(str(entry.name))
-            elif name.endswith(LIST_SUFFIX):
-                self._add_list(entry)
-            elif suffix := next(filter(name.endswith, TRANSCRIPT_SUFFIXES), None):
-                self._add_transcript(entry, suffix)
-            elif (kind := self._kind_of(name)) and not (self.reads_inputs and self._is_ours(entry.name)):
-                self.store.add(str(entry.name), kind)
-            elif kind:
-                try:
-                    content = entry.read()
-                except (ValueError, OSError) as error:
-                    self.store.add(str(entry.name), kind, fault=reason(error))
-                else:
-                    yield Task(self.store.add(str(entry.name), kind), kind, content)
+    def input_tasks(self) -> Iterator[Task]:
+        """Yields a task for each input of this share. All inputs and transcripts go to the store on the way."""
+        return self._manifest_tasks() if self.is_manifest else self._file_tasks()
 
-    def pages(self, root: Path | None) -> Iterator[Task]:
-        """Yields the transcribed lines of PAGE XML and ALTO files, unless some inputs have transcripts of their own."""
+    def page_tasks(self, scans_folder: Path | None) -> Iterator[Task]:
+        """Yields a task for each page of PAGE XML or ALTO, unless some inputs have transcripts of their own."""
         kind = self._kind_of(".png")
-        if self.paired_kinds or not (self.xml_names and kind):
+        if self.paired_kinds or not self.xml_names or kind is None:
             return
+        # The images that were taken for lines are the pages' scans.
         query = "SELECT name FROM lines WHERE kind = ? ORDER BY name"
-        pictures = [restored(name) for (name,) in self.store.execute(query, (kind.name,))]
+        image_names = [restored(name) for (name,) in self.store.execute(query, (kind.name,))]
         for table in ("lines", "features", "transcripts"):
             self.store.execute(f"DELETE FROM {table}")
-        folder = self.path if self.path.is_dir() else self.path.parent if is_xml(self.path) else None
-        finder = scans.Scans(root, [*pictures, *self.xml_names] if folder is None else None)
-
-        def path_of(name: object) -> str:
-            return str(name) if folder is None else scans.place(folder / str(name))
-
-        formats = dict[str, str]()
-        waiting = dict[str, Task]()
-        for entry, page in self._layouts():
+        pages = self._page_finder()
+        yield from pages.tasks(self.store, kind, image_names, self.xml_names, scans_folder)
+        if pages.has_pages:
             self.paired_kinds.add(kind.name)
-            try:
-                image = finder.find(page, path_of(entry.name))
-                if formats.get(image) == page.format and any(line.text for line in page.lines):
-                    raise ValueError(f"another file already describes {image}")
-            except (ValueError, OSError) as error:
-                self._skip_page(entry, error)
-                continue
-            if image in formats or not any(line.text for line in page.lines):
-                continue
-            formats[image] = page.format
-            task = self._page_task(entry, page, kind)
-            if task and finder.are_on_disk:
-                yield task._replace(source=task.source._replace(image=Path(image)))
-            elif task:
-                waiting[image] = task
-        for entry in self._entries() if waiting else ():
-            task = waiting.get(str(entry.name))
-            if task:
-                yield task._replace(source=task.source._replace(image=entry.read()))
-        for xml in self.faulty_pages:
-            finder.note_faulty(path_of(xml))
-        for name in pictures if self.paired_kinds and root is None else ():
-            if self._is_ours(name) and not finder.is_described(path_of(name)):
-                self.skip(name, "no PAGE XML or ALTO file describes it")
-
-    def _layouts(self) -> Iterator[tuple[sources.Entry, layout.Page]]:
-        for entry in (entry for entry in self._entries() if is_xml(entry.name)):
-            try:
-                page = layout.parse(entry.read(layout.LARGEST_XML_BYTES))
-            except layout.NoLayoutError:
-                continue
-            except (ValueError, OSError) as error:
-                self._skip_page(entry, error)
-            else:
-                yield entry, page
-
-    def _skip_page(self, entry: sources.Entry, error: Exception) -> None:
-        self.faulty_pages.append(entry.name)
-        if self._is_ours(entry.name):
-            self.skip(str(entry.name), reason(error))
-
-    def _page_task(self, entry: sources.Entry, page: layout.Page, kind: Input) -> Task | None:
-        """Stores a page's transcribed lines. The task still lacks its image."""
-        numbers = []
-        outlines = []
-        for line in page.lines if self._is_ours(entry.name) else ():
-            name = f"{entry.name}{_LINE_MARK}{line.name}"
-            if line.text and line.fault:
-                self.skip(name, line.fault)
-            elif line.text:
-                numbers.append(self.store.add(name, kind, line.text))
-                outlines.append(line.outline)
-        source = preparing.PageLines(b"", outlines, page.size, page.is_in_pixels, page.unit)
-        return Task(numbers[0], kind, source) if numbers else None
-
-    def _entries(self) -> Iterator[sources.Entry]:
-        if is_xml(self.path) and self.path.is_file():
-            return iter([sources.Entry(PurePosixPath(self.path.name), self.path.stat().st_size, self.path.read_bytes)])
-        return (entry for entry in sources.entries(self.path) if self._is_in_split(entry.name.parts[:-1]))
-
-    def listed(self) -> Iterator[Task]:
-        """Yields the inputs of a manifest."""
-        rows = manifests.rows(self.path)
-        top = list(itertools.islice(rows, 50))
-        names_transcripts = all(row.fault or row.text.strip().lower().endswith(TRANSCRIPT_SUFFIXES) for row in top)
-        for count, row in enumerate(itertools.chain(top, rows)):
-            if count == sources.MOST_FILES:
-                raise ValueError(f"{self.path} has more than {sources.MOST_FILES:,} rows, which is the limit")
-            file = PurePosixPath(row.path.replace("\\", "/"))
-            text = normalize_text(row.text)
-            if not row.fault and not self._is_in_split(file.parts[:-1] if row.split is None else (row.split,)):
-                continue
-            kind = self._kind_of(file.name.lower()) or self.kinds[0]
-            name = str(file)
-            fault = row.fault or (None if text else "the transcript is empty")
-            if names_transcripts and not fault:
-                try:
-                    place = self._place(row.text.strip())
-                    entry = sources.Entry(file, place.stat().st_size, place.read_bytes)
-                    text = _spoken(read_transcript(entry.read(LARGEST_TRANSCRIPT_BYTES)), kind.name)
-                except (ValueError, OSError) as error:
-                    fault = f"{text}: {reason(error)}"
-            if len(stored(text)) > LARGEST_TRANSCRIPT_BYTES or re.search("[\0\ud800-\udfff]", text):
-                fault = f"the transcript is not Unicode text of at most {LARGEST_TRANSCRIPT_BYTES:,} bytes"
-            if fault:
-                if self.share[0] == 0:
-                    listed_in = "text" if self.path.suffix == ".scp" else self.path.name
-                    self.skip(f"{listed_in}, line {row.line}" if row.line else listed_in, fault)
-                continue
-            name += f" at {row.offset:g} s" if row.offset is not None else ""
-            number = self.store.add(name, kind, text)
-            if self._is_ours(name):
-                yield Task(number, kind, self._source(kind, row))
 
     def pair(self) -> None:
+        """Gives each input that has no text yet the transcript beside it."""
         for number, name, kind_name, text in self.store.execute("SELECT id, name, kind, text FROM lines"):
-            if text is not None or self._pair(number, PurePosixPath(restored(name)), kind_name):
+            if text is not None or self._pair_input(number, PurePosixPath(restored(name)), kind_name):
                 self.paired_kinds.add(kind_name)
 
     def texts(self) -> Iterator[str]:
-        """Yields those of inputs, and those that can only be transcripts. Failing both, it yields those of pages."""
-        execute, has_any = self.store.execute, False
+        """Yields the texts of inputs, and of files that can only be transcripts. Failing both, it yields the pages'."""
+        execute = self.store.execute
+        has_any = False
         for (text,) in execute("SELECT text FROM lines WHERE text != '' ORDER BY name, id"):
             has_any = True
             yield text
@@ -303,12 +214,8 @@ class _Reader:
                 self.skip(restored(name), restored(fault))
             else:
                 yield text
-        formats: dict[tuple[str, int], str] = {}
-        for entry, page in self._layouts() if self.xml_names and not has_any else ():
-            texts = [line.text for line in page.lines if line.text]
-            key = scans.stem(page.image_name.replace("\\", "/")) or entry.name.stem, hash(tuple(sorted(texts)))
-            if formats.setdefault(key, page.format) == page.format:  # or it is the same page in the other format
-                yield from texts
+        if self.xml_names and not has_any:
+            yield from self._page_finder().texts()
 
     def check_split(self) -> None:
         if not self.has_split:
@@ -317,99 +224,204 @@ class _Reader:
             raise ValueError(f"{self.path} has no {what} named {self.split!r}; its {what}s are: {present}")
 
     def lines(self) -> Lines:
+        """Returns the lines that have both features and a text, and reports the others."""
         self.check_split()
-        execute, pairs = self.store.execute, self.paired_kinds
-        if len(pairs) > 1:
-            both = f"{self.path} has transcripts for both images and recordings"
-            if self.is_manifest:
-                raise ValueError(f"{both}; a model reads only one kind")
-            warnings.warn(f"{both}; the images are used", stacklevel=3)
-        if not pairs and self.is_manifest:
-            raise ValueError(f"{self.path} has no rows with both a file and a text")
-        if not pairs:
-            wanted = " or ".join("line images" if isinstance(kind, LineImages) else "recordings" for kind in self.kinds)
-            raise ValueError(
-                f"{self.path} has no {wanted} with transcripts, such as {TRANSCRIPT_SUFFIXES[0]} files beside them"
-            )
-        kind = next(kind for kind in self.kinds if kind.name in pairs)
+        kind = self._paired_kind()
         lines = Lines(self.store, kind, np.fromiter(self._usable(kind), INDEX))
-        for (name,) in execute("SELECT name FROM transcripts WHERE NOT is_used ORDER BY name"):
+        for (name,) in self.store.execute("SELECT name FROM transcripts WHERE NOT is_used ORDER BY name"):
             if self._is_ours(restored(name)):
                 self.skip(restored(name), f"there is no {kind.noun} beside it")
-        if not lines and self.share[1] == 1:
-            hint = "; if its paths begin in another folder, pass --root" * self.is_manifest
+        if not lines and self.share.parts == 1:
+            hint = "; if its paths begin in another folder, pass --root" if self.is_manifest else ""
             raise ValueError(f"none of the lines in {self.path} can be used{hint}")
         return lines
 
-    def _usable(self, kind: Input) -> Iterator[tuple[int, int, int]]:
-        query = "SELECT id, width, digest, name, text, fault FROM lines WHERE kind = ? ORDER BY name, id"
-        for number, width, digest, content, text, fault in self.store.execute(query, (kind.name,)):
-            name = restored(content)
-            if not self._is_ours(name):
-                continue
-            if text is None:
-                self.skip(name, f"there is no {PurePosixPath(name).stem}{TRANSCRIPT_SUFFIXES[0]} beside it")
-            elif fault:
-                self.skip(name, restored(fault))
-            elif text:
-                yield number, width, digest
+    def _page_finder(self) -> PageFinder:
+        return PageFinder(self.path, self._entries, self._is_ours, self.skip)
 
-    def _pair(self, number: int, name: PurePosixPath, kind_name: str) -> bool:
-        """Pairs an input with a.png.gt.txt or a.gt.txt, which also serves OCRopus's a.bin.png and a.nrm.png."""
-        stem = name.with_suffix("")
-        stems = [name, stem, *([stem.with_suffix("")] if stem.suffix in (".bin", ".nrm", ".raw") else [])]
-        for key in (_key(f"{stem}{suffix}") for suffix in TRANSCRIPT_SUFFIXES for stem in stems):
-            found = self.store.execute("SELECT name, text, fault FROM transcripts WHERE key = ?", (key,)).fetchone()
-            if found:
-                self.store.execute("UPDATE transcripts SET is_used = 1 WHERE key = ?", (key,))
-                self.store.execute("UPDATE lines SET text = ? WHERE id = ?", (_spoken(found[1], kind_name), number))
-                if found[2] and self._is_ours(name):
-                    self.skip(restored(found[0]), restored(found[2]))
-                return True
-        return False
+    def _entries(self) -> Iterator[sources.Entry]:
+        """Returns the files of the split."""
+        if is_xml(self.path) and self.path.is_file():
+            return iter([sources.Entry.of_file(self.path)])
+        return (entry for entry in sources.entries(self.path) if self._is_in_split(entry.name.parts[:-1]))
 
-    def _add_transcript(self, entry: sources.Entry, suffix: str) -> None:
+    def _file_tasks(self) -> Iterator[Task]:
+        for entry in self._entries():
+            name = entry.name.name.lower()
+            if name.endswith(".xml"):
+                self.xml_names.append(str(entry.name))
+            elif name.endswith(LIST_SUFFIX):
+                self._add_list(entry)
+            elif name.endswith(TRANSCRIPT_SUFFIXES):
+                self._add_transcript(entry)
+            else:
+                task = self._add_input(entry)
+                if task:
+                    yield task
+
+    def _add_input(self, entry: sources.Entry) -> Task | None:
+        """Stores a file's name if it is an input. Returns its task, if this process is to prepare it."""
+        kind = self._kind_of(entry.name.name.lower())
+        if kind is None:
+            return None
+        name = str(entry.name)
+        if not (self.reads_inputs and self._is_ours(name)):
+            self.store.add(name, kind)
+            return None
+        try:
+            content = entry.read()
+        except (ValueError, OSError) as error:
+            self.store.add(name, kind, fault=reason(error))
+            return None
+        return Task(self.store.add(name, kind), kind, content)
+
+    def _add_transcript(self, entry: sources.Entry) -> None:
         try:
             text = read_transcript(entry.read(LARGEST_TRANSCRIPT_BYTES))
             fault = None
         except (ValueError, OSError) as error:
             text = ""
             fault = reason(error)
-        self._keep_transcript(str(entry.name)[: -len(suffix)], suffix, str(entry.name), text, fault)
+        name = str(entry.name)
+        suffix = next(suffix for suffix in TRANSCRIPT_SUFFIXES if name.lower().endswith(suffix))
+        self._keep_transcript(name[: -len(suffix)], suffix, name, text, fault)
 
     def _add_list(self, entry: sources.Entry) -> None:
+        """Stores each line of a LibriSpeech list as a transcript."""
         try:
-            for row in filter(None, map(normalize_text, decode_text(entry.read(LARGEST_LIST_BYTES)).splitlines())):
-                stem, _, text = row.partition(" ")
+            for line in decode_text(entry.read(LARGEST_LIST_BYTES)).splitlines():
+                stem, _, text = normalize_text(line).partition(" ")
+                if not stem:
+                    continue
                 name = f"{stem} in {entry.name}"
                 fault = None if text else "the transcript is empty"
-                self._keep_transcript(str(entry.name.parent / stem), TRANSCRIPT_SUFFIXES[0], name, text, fault)
+                self._keep_transcript(str(entry.name.parent / stem), OUR_SUFFIX, name, text, fault)
         except (ValueError, OSError) as error:
             if self._is_ours(entry.name):
                 self.skip(str(entry.name), reason(error))
 
     def _keep_transcript(self, stem: str, suffix: str, name: str, text: str, fault: str | None) -> None:
-        values = _key(stem + suffix), stored(name), text, fault and stored(fault), suffix in TRANSCRIPT_SUFFIXES[1:]
+        is_used = suffix != OUR_SUFFIX  # so that a README.txt is not reported as lacking its input
+        values = _key(stem + suffix), stored(name), text, stored(fault) if fault else None, is_used
         self.store.execute("INSERT OR REPLACE INTO transcripts VALUES (?, ?, ?, ?, ?)", values)
 
-    def _source(self, kind: Input, row: Row) -> Path | audio.Clip:
-        place = self._place(row.path)
-        if isinstance(kind, LineImages):
-            return place
-        return audio.Clip(place, None, row.offset or 0, row.duration, row.channel, row.track)
+    def _manifest_tasks(self) -> Iterator[Task]:
+        rows = manifests.rows(self.path)
+        top = list(itertools.islice(rows, _SAMPLED_ROWS))
+        names_transcripts = all(row.fault or row.text.strip().lower().endswith(TRANSCRIPT_SUFFIXES) for row in top)
+        for count, row in enumerate(itertools.chain(top, rows)):
+            if count == sources.MOST_FILES:
+                raise ValueError(f"{self.path} has more than {sources.MOST_FILES:,} rows, which is the limit")
+            file = PurePosixPath(row.path.replace("\\", "/"))
+            splits = file.parts[:-1] if row.split is None else (row.split,)
+            if not row.fault and not self._is_in_split(splits):
+                continue
+            kind = self._kind_of(file.name.lower()) or self.kinds[0]
+            text, fault = self._text_and_fault(row, kind, names_transcripts)
+            if fault:
+                self._skip_row(row, fault)
+                continue
+            name = str(file) if row.offset is None else f"{file} at {row.offset:g} s"
+            number = self.store.add(name, kind, text)
+            if self._is_ours(name):
+                yield Task(number, kind, self._source(kind, row))
 
-    def _place(self, written: str) -> Path:
-        places = [(root / written.replace("\\", "/")).absolute() for root in self.roots]
-        return next(filter(os.path.exists, places), places[0])
+    def _text_and_fault(self, row: Row, kind: Input, names_transcript: bool) -> tuple[str, str | None]:
+        """Returns a row's text, read from its file if the row only names one, and why it is unusable if it is."""
+        text = normalize_text(row.text)
+        fault = row.fault
+        if not fault and not text:
+            fault = "the transcript is empty"
+        if names_transcript and not fault:
+            try:
+                entry = sources.Entry.of_file(self._resolved(row.text.strip()))
+                text = _spoken(read_transcript(entry.read(LARGEST_TRANSCRIPT_BYTES)), kind.name)
+            except (ValueError, OSError) as error:
+                fault = f"{text}: {reason(error)}"
+        if len(stored(text)) > LARGEST_TRANSCRIPT_BYTES or re.search("[\0\ud800-\udfff]", text):
+            fault = f"the transcript is not Unicode text of at most {LARGEST_TRANSCRIPT_BYTES:,} bytes"
+        return text, fault
+
+    def _skip_row(self, row: Row, fault: str) -> None:
+        if self.share.part == 0:  # every process reads the whole manifest, and one reports
+            listed_in = "text" if self.path.suffix == ".scp" else self.path.name
+            self.skip(f"{listed_in}, line {row.line}" if row.line else listed_in, fault)
+
+    def _source(self, kind: Input, row: Row) -> Path | audio.Clip:
+        path = self._resolved(row.path)
+        if isinstance(kind, LineImages):
+            return path
+        return audio.Clip(path, offset=row.offset or 0, duration=row.duration, channel=row.channel, track=row.track)
+
+    def _resolved(self, written: str) -> Path:
+        """Returns the file that a manifest's path means: under the first root that has it, or else the very first."""
+        paths = [(root / written.replace("\\", "/")).absolute() for root in self.roots]
+        return next((path for path in paths if os.path.exists(path)), paths[0])
+
+    def _pair_input(self, number: int, name: PurePosixPath, kind_name: str) -> bool:
+        """Gives an input its transcript, and says whether it has one.
+
+        That is a.png.gt.txt or a.gt.txt, which also serves OCRopus's a.bin.png and a.nrm.png.
+        """
+        bare_name = name.with_suffix("")
+        stems = [name, bare_name]
+        if bare_name.suffix in (".bin", ".nrm", ".raw"):
+            stems.append(bare_name.with_suffix(""))
+        for suffix, stem in itertools.product(TRANSCRIPT_SUFFIXES, stems):
+            key = _key(f"{stem}{suffix}")
+            found = self.store.execute("SELECT name, text, fault FROM transcripts WHERE key = ?", (key,)).fetchone()
+            if found is None:
+                continue
+            transcript_name, text, fault = found
+            self.store.execute("UPDATE transcripts SET is_used = 1 WHERE key = ?", (key,))
+            self.store.execute("UPDATE lines SET text = ? WHERE id = ?", (_spoken(text, kind_name), number))
+            if fault and self._is_ours(name):
+                self.skip(restored(transcript_name), restored(fault))
+            return True
+        return False
+
+    def _paired_kind(self) -> Input:
+        """Returns the first kind of input that has transcripts."""
+        if len(self.paired_kinds) > 1:
+            both = f"{self.path} has transcripts for both images and recordings"
+            if self.is_manifest:
+                raise ValueError(f"{both}; a model reads only one kind")
+            warnings.warn(f"{both}; the images are used", stacklevel=4)
+        for kind in self.kinds:
+            if kind.name in self.paired_kinds:
+                return kind
+        if self.is_manifest:
+            raise ValueError(f"{self.path} has no rows with both a file and a text")
+        wanted = " or ".join("line images" if isinstance(kind, LineImages) else "recordings" for kind in self.kinds)
+        raise ValueError(f"{self.path} has no {wanted} with transcripts, such as {OUR_SUFFIX} files beside them")
+
+    def _usable(self, kind: Input) -> Iterator[tuple[int, int, int]]:
+        """Yields the `INDEX` entry of each usable line of this share, and reports the others."""
+        query = "SELECT id, width, digest, name, text, fault FROM lines WHERE kind = ? ORDER BY name, id"
+        for number, width, digest, stored_name, text, fault in self.store.execute(query, (kind.name,)):
+            name = restored(stored_name)
+            if not self._is_ours(name):
+                continue
+            if text is None:
+                self.skip(name, f"there is no {PurePosixPath(name).stem}{OUR_SUFFIX} beside it")
+            elif fault:
+                self.skip(name, restored(fault))
+            elif text:
+                yield number, width, digest
 
     def _is_in_split(self, folders: Sequence[str]) -> bool:
+        """Says whether a file under those folders is to be read. It also notes them, for `check_split`."""
         if not self.has_split and len(self.folders) < 1000:
             self.folders.update(folders)
-        self.has_split |= self.split in folders
-        return self.takes_all or self.split in folders
+        if self.split in folders:
+            self.has_split = True
+            return True
+        return self.takes_all
 
     def _kind_of(self, name: str) -> Input | None:
         return next((kind for kind in self.kinds if name.endswith(kind.suffixes)), None)
 
     def _is_ours(self, name: object) -> bool:
-        return zlib.crc32(stored(str(name).partition(_LINE_MARK)[0])) % self.share[1] == self.share[0]
+        """Says whether a file or a line is in this process's share. The lines of a page stay together."""
+        file_name = str(name).partition(LINE_MARK)[0]
+        return zlib.crc32(stored(file_name)) % self.share.parts == self.share.part

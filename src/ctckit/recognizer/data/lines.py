@@ -56,14 +56,18 @@ class Store:
             self._connection.backup(other)
 
     def add(self, name: str, kind: Input, text: str | None = None, fault: str | None = None) -> int:
-        values = stored(name), kind.name, text, fault and stored(fault)
+        """Adds a line that has no features yet, and returns its number."""
+        values = stored(name), kind.name, text, stored(fault) if fault else None
         return self.execute("INSERT INTO lines (name, kind, text, fault) VALUES (?, ?, ?, ?)", values).lastrowid or 0
 
     def complete(self, number: int, features: preparing.Features | str) -> None:
+        """Gives a line its features, or the reason that it has none."""
         if isinstance(features, str):
             self.execute("UPDATE lines SET fault = ? WHERE id = ?", (stored(features), number))
         else:
-            self.execute("UPDATE lines SET width = ?, digest = ? WHERE id = ?", (*features[:2], number))
+            self.execute(
+                "UPDATE lines SET width = ?, digest = ? WHERE id = ?", (features.width, features.digest, number)
+            )
             self.execute("INSERT INTO features VALUES (?, ?)", (number, features.packed))
 
 
@@ -77,13 +81,14 @@ class Lines:
 
     @classmethod
     def of(cls, lines: Iterable[Line], kind: Input) -> "Lines":
+        """Puts lines that are in memory into a new store."""
         store = Store()
         index = []
         for line in lines:
             number = store.add(line.name, kind, line.text)
             features = preparing.pack(line.columns)
             store.complete(number, features)
-            index.append((number, *features[:2]))
+            index.append((number, features.width, features.digest))
         return cls(store, kind, np.array(index, INDEX))
 
     def __len__(self) -> int:
@@ -104,4 +109,5 @@ class Lines:
             yield restored(name), text
 
     def only(self, chosen: np.ndarray | slice) -> "Lines":
+        """Returns the lines at those positions, in the same store."""
         return Lines(self.store, self.kind, self.index[chosen])

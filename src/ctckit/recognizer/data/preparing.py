@@ -27,6 +27,8 @@ Item = TypeVar("Item")
 
 
 class Task(NamedTuple):
+    """An input whose features are wanted. `number` is its line's id in the store."""
+
     number: int
     kind: Input
     source: Any
@@ -52,15 +54,21 @@ class PageLines(NamedTuple):
 
 
 class Features(NamedTuple):
+    """A line's features as they are stored, with their number of columns and a hash."""
+
     width: int
     digest: int
     packed: bytes
 
 
+Prepared = tuple[int, Features | str]  # a line's number, with its features or the reason that it has none
+
+
 def pack(rows: np.ndarray) -> Features:
     content = rows.tobytes()
     digest = int.from_bytes(hashlib.blake2b(content, digest_size=8).digest(), signed=True)
-    return Features(len(rows), digest, zlib.compress(content, 1 if rows.dtype == np.uint8 else 0))
+    level = 1 if rows.dtype == np.uint8 else 0
+    return Features(len(rows), digest, zlib.compress(content, level))
 
 
 def unpack(packed: bytes, kind: Input) -> np.ndarray:
@@ -72,19 +80,27 @@ def reason(error: Exception) -> str:
     return error.strerror if isinstance(error, OSError) and error.strerror else str(error)
 
 
-def prepared(tasks: Iterable[Task], workers: int) -> Iterator[tuple[int, Features | str]]:
-    """Yields each task's number, with its features or the reason that it has none. Few files are held at a time."""
-    tasks = iter(tasks)
+def prepared(tasks: Iterable[Task], workers: int) -> Iterator[Prepared]:
+    """Yields each line's number, with its features or the reason that it has none. Few files are held at a time."""
+    remaining = iter(tasks)
     count = 0
-    while not workers or count < WITHOUT_WORKERS:
-        task = next(tasks, None)
-        if task is None:
-            return
+    for task in remaining:
         results = _prepare([task])
         yield from results
         count += len(results)
+        if workers and count >= WITHOUT_WORKERS:
+            yield from _prepared_by_workers(remaining, workers)
+            return
+
+
+def _prepared_by_workers(tasks: Iterator[Task], workers: int) -> Iterator[Prepared]:
+    """Yields the results in order. Tasks are drawn on the caller's thread, and only as it takes results.
+
+    `Executor.map` and joblib both draw tasks however far the caller lags, and joblib does so on another thread.
+    """
     running: deque[Future] = deque()
-    with ProcessPoolExecutor(workers, multiprocessing.get_context("spawn"), _follow_parent) as pool:
+    context = multiprocessing.get_context("spawn")
+    with ProcessPoolExecutor(workers, context, initializer=_follow_parent) as pool:
         try:
             for batch in batches_by_size(tasks, _bytes_of, _BYTES_A_TASK, _FILES_A_TASK):
                 running.append(pool.submit(_prepare, batch))
@@ -114,30 +130,40 @@ def batches_by_size(
 
 
 def _bytes_of(task: Task) -> int:
+    """Returns what a task counts for in a batch. A page fills one, and a file that is still unread an eighth."""
     if isinstance(task.source, PageLines):
         return _BYTES_A_TASK
-    return len(task.source) if isinstance(task.source, bytes) else _BYTES_A_TASK // 8
+    if isinstance(task.source, bytes):
+        return len(task.source)
+    return _BYTES_A_TASK // 8
 
 
-def _prepare(batch: list[Task]) -> list[tuple[int, Features | str]]:
-    results: list[tuple[int, Features | str]] = []
-    for number, kind, source in batch:
-        try:
-            if isinstance(source, PageLines):
-                cuts = source.cuts(kind.height)
-                results += enumerate(
-                    [cut if isinstance(cut, str) else pack(kind.features(cut)) for cut in cuts], number
-                )
-            else:
-                results.append((number, pack(kind.features(source))))
-        except (ValueError, OSError) as error:
-            count = len(source.outlines) if isinstance(source, PageLines) else 1
-            results += enumerate([reason(error)] * count, number)
+def _prepare(batch: list[Task]) -> list[Prepared]:
+    results: list[Prepared] = []
+    for task in batch:
+        results += enumerate(_features_of_lines(task.kind, task.source), start=task.number)
     return results
 
 
+def _features_of_lines(kind: Input, source: Any) -> list[Features | str]:
+    """Returns for each line of a source its features, or the reason that it has none."""
+    is_page = isinstance(source, PageLines)
+    try:
+        if not is_page:
+            return [pack(kind.features(source))]
+        return [cut if isinstance(cut, str) else pack(kind.features(cut)) for cut in source.cuts(kind.height)]
+    except (ValueError, OSError) as error:
+        count = len(source.outlines) if is_page else 1
+        return [reason(error)] * count
+
+
 def _follow_parent() -> None:
-    """Leaves Ctrl-C to the parent, and ends with it even if it is killed."""
+    """Makes a worker leave Ctrl-C to its parent, and end with the parent even if that is killed."""
     parent: Any = multiprocessing.parent_process()
+
+    def exit_after_parent() -> None:
+        parent.join()
+        os._exit(1)
+
     signal.signal(signal.SIGINT, signal.SIG_IGN)
-    threading.Thread(target=lambda: (parent.join(), os._exit(1)), daemon=True).start()
+    threading.Thread(target=exit_after_parent, daemon=True).start()

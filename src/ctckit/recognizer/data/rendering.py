@@ -28,7 +28,7 @@ def _font(size: int) -> Any:
 
 
 def _sentence(rng: random.Random) -> str:
-    """Words, numbers and random strings, so that the letters must be read and cannot be guessed."""
+    """Returns words, numbers and random strings, so that the letters must be read and cannot be guessed."""
     words = []
     for _ in range(rng.randint(3, 6)):
         kind = rng.random()
@@ -38,21 +38,30 @@ def _sentence(rng: random.Random) -> str:
             word = "".join(rng.choices(string.ascii_lowercase, k=rng.randint(2, 6)))
         else:
             word = rng.choice(_WORDS)
-        words.append((word.capitalize() if rng.random() < 0.25 else word) + ("," if rng.random() < 0.08 else ""))
+        if rng.random() < 0.25:
+            word = word.capitalize()
+        if rng.random() < 0.08:
+            word += ","
+        words.append(word)
     return " ".join(words).rstrip(",") + rng.choice(["", ".", ".", "?", "!"])
 
 
 def render(text: str, rng: random.Random) -> Image.Image:
     """Returns a line as a worn scan might show it: slanted, blurred and grainy."""
     size = rng.randint(24, 34)
-    canvas = Image.new("L", (int(_font(size).getlength(text)) + size, round(1.35 * size)), rng.randint(215, 255))
-    paper = canvas.getpixel((0, 0))
-    ImageDraw.Draw(canvas).text((size // 2, rng.randint(-1, 2)), text, rng.randint(0, 70), _font(size))
+    font = _font(size)
+    paper = rng.randint(215, 255)
+    canvas = Image.new("L", (int(font.getlength(text)) + size, round(1.35 * size)), paper)
+    top = rng.randint(-1, 2)
+    ink = rng.randint(0, 70)
+    ImageDraw.Draw(canvas).text((size // 2, top), text, ink, font)
     slant = rng.uniform(-0.1, 0.25)
     shear = 1, slant, -slant * canvas.height / 2, 0, 1, 0
     canvas = canvas.transform(canvas.size, Image.Transform.AFFINE, shear, Image.Resampling.BILINEAR, fillcolor=paper)
-    levels = np.asarray(canvas.filter(ImageFilter.GaussianBlur(rng.uniform(0, 0.9))))
-    grain = np.random.default_rng(rng.getrandbits(32)).normal(0, rng.uniform(0, 12), levels.shape)
+    blur = ImageFilter.GaussianBlur(rng.uniform(0, 0.9))
+    levels = np.asarray(canvas.filter(blur))
+    grain_rng = np.random.default_rng(rng.getrandbits(32))
+    grain = grain_rng.normal(0, rng.uniform(0, 12), levels.shape)
     return Image.fromarray((levels + grain).clip(0, 255).astype(np.uint8))
 
 

@@ -23,6 +23,8 @@ _NO_TIMES = "id", "split", "audiochannel", "audiotrack"
 
 
 class Row(NamedTuple):
+    """An entry of a data list, from its line `line`. If it has a `fault`, that says why it cannot be used."""
+
     line: int
     path: str = ""
     text: str = ""
@@ -35,27 +37,35 @@ class Row(NamedTuple):
 
 
 def plain(name: str) -> str:
+    """Returns a column's name in lower case, with no spaces, dashes, underscores or brackets."""
     return re.sub(r"[\s_()\[\]-]", "", name.lower())
 
 
 @functools.lru_cache(256)  # asked for at every row
-def _found(names: tuple[str, ...], groups: tuple[str, ...]) -> list[str]:
-    return next(filter(None, ([name for name in names if name in map(plain, each.split())] for each in groups)), [])
+def _matching_names(names: tuple[str, ...], groups: tuple[str, ...]) -> list[str]:
+    """Returns the names that are in the first group to have any."""
+    for group in groups:
+        wanted = {plain(name) for name in group.split()}
+        matching = [name for name in names if name in wanted]
+        if matching:
+            return matching
+    return []
 
 
 def has_column(names: Iterable[str], groups: tuple[str, ...]) -> bool:
-    return bool(_found(tuple(names), groups))
+    return bool(_matching_names(tuple(names), groups))
 
 
 def column(names: Iterable[str], groups: tuple[str, ...], kind: str) -> str:
-    found = _found(tuple(names), groups)
+    """Returns the one name that is among `groups`, or nothing. `kind` says what it holds, for the error."""
+    found = _matching_names(tuple(names), groups)
     if len(found) > 1:
         raise AmbiguityError(f"both {found[0]!r} and {found[1]!r} could be the {kind}; rename one")
     return found[0] if found else ""
 
 
-def row_of(number: int, fields: dict[str, Any], decimal_marks: tuple[str, str] = (".", ".")) -> Row:
-    """`fields` have `plain` names. The marks are those of `times.decimal_marks`."""
+def row_of(number: int, fields: dict[str, Any], decimal_marks: times.DecimalMarks = times.POINTS_ONLY) -> Row:
+    """Makes a row from an entry's fields, which have `plain` names."""
     file_column = column(fields, PATH_COLUMNS, "file")
     text_column = column(fields, TEXT_COLUMNS, "text")
     file = fields.get(file_column)
@@ -73,14 +83,18 @@ def row_of(number: int, fields: dict[str, Any], decimal_marks: tuple[str, str] =
     others = {name: value for name, value in fields.items() if name not in (file_column, text_column, *_NO_TIMES)}
     try:
         offset, duration = times.part_of(others, decimal_marks)
-        channel, track = (_number(fields, name) for name in ("channel", "track"))
+        channel = _audio_number(fields, "channel")
+        track = _audio_number(fields, "track")
     except ValueError as error:
         return Row(number, fault=str(error))
     return row._replace(offset=offset, duration=duration, channel=channel, track=track)
 
 
-def _number(fields: dict[str, Any], name: str) -> int | None:
-    """A column named just `channel` is passed over, as toolkits count it from 0 or from 1."""
+def _audio_number(fields: dict[str, Any], name: str) -> int | None:
+    """Returns the number in the column `audio_channel` or `audio_track`, if there is one.
+
+    A column named just `channel` is passed over, as toolkits count it from 0 or from 1.
+    """
     written = str(fields.get(f"audio{name}") or "").strip()
     if written and not re.fullmatch(r"[1-9]\d{0,3}", written):
         raise ValueError(f"its audio_{name} is {written[:40]!r}, not a number from 1")

@@ -23,6 +23,10 @@ class Entry(NamedTuple):
     size: int
     load: Callable[[], bytes]
 
+    @classmethod
+    def of_file(cls, path: Path) -> "Entry":
+        return cls(PurePosixPath(path.name), path.stat().st_size, path.read_bytes)
+
     def read(self, limit: int = LARGEST_FILE_BYTES) -> bytes:
         if self.size > limit:
             raise ValueError(f"the file has {self.size:,} bytes, over the limit of {limit:,}")
@@ -38,23 +42,29 @@ def entries(path: Path) -> Iterator[Entry]:
         raise ValueError(f"{path} does not exist")
     try:
         if path.is_dir():
-            found = _folder(path)
+            found = _folder_entries(path)
         elif tarfile.is_tarfile(path):
-            found = _tar(path)
+            found = _tar_entries(path)
         elif zipfile.is_zipfile(path):
-            found = _zip(path)
+            found = _zip_entries(path)
         else:
             raise ValueError(f"{path} is not a folder, a tar or a zip, nor a CSV, TSV or JSON Lines manifest")
         for count, entry in enumerate(found):
             if count == MOST_FILES:
                 raise ValueError(f"{path} holds more than {MOST_FILES:,} files, which is the limit")
-            if not any(part == "__MACOSX" or (part.startswith(".") and part != "..") for part in entry.name.parts):
+            if not _is_hidden(entry.name):
                 yield entry
     except _DAMAGE as error:
         raise ValueError(f"{path} is damaged ({error})") from None
 
 
-def _folder(root: Path) -> Iterator[Entry]:
+def _is_hidden(name: PurePosixPath) -> bool:
+    return any(part == "__MACOSX" or (part.startswith(".") and part != "..") for part in name.parts)
+
+
+def _folder_entries(root: Path) -> Iterator[Entry]:
+    """Yields the files in order of name. Links are followed, but to each folder only once."""
+
     def refuse(error: OSError) -> None:
         raise error  # os.walk would pass over a folder that it cannot list, and all its lines with it
 
@@ -66,13 +76,14 @@ def _folder(root: Path) -> Iterator[Entry]:
             continue
         visited.add(real)
         subfolders.sort()
-        for path in (Path(folder, name) for name in sorted(names)):
+        for name in sorted(names):
+            path = Path(folder, name)
             if path.is_file() or not path.exists():  # a broken link is reported when it is read
                 size = path.stat().st_size if path.exists() else 0
                 yield Entry(PurePosixPath(path.relative_to(root).as_posix()), size, path.read_bytes)
 
 
-def _tar(path: Path) -> Iterator[Entry]:
+def _tar_entries(path: Path) -> Iterator[Entry]:
     # Following a link needs the list of all members, so that is left to a second reader, which is otherwise idle.
     with tarfile.open(path) as archive, tarfile.open(path) as for_links:
 
@@ -86,7 +97,7 @@ def _tar(path: Path) -> Iterator[Entry]:
                 raise ValueError("it links to no file of usable size in the archive")
             return data
 
-        while member := archive.next():
+        for member in iter(archive.next, None):
             archive.members.clear()  # type: ignore[attr-defined]
             if member.isfile() or member.islnk() or member.issym():
                 yield Entry(PurePosixPath(member.name), member.size, functools.partial(load, member))
@@ -97,7 +108,7 @@ def _tar(path: Path) -> Iterator[Entry]:
             raise EOFError("it stops before its end")
 
 
-def _zip(path: Path) -> Iterator[Entry]:
+def _zip_entries(path: Path) -> Iterator[Entry]:
     with zipfile.ZipFile(path) as archive:
         for member in archive.infolist():
             if not member.is_dir():

@@ -1,14 +1,13 @@
 """Reads the cues of SubRip and WebVTT, and finds what in them is spoken."""
 
-import functools
 import html
-import itertools
 import re
 from collections import Counter
 from typing import NamedTuple
 
 import regex
 
+from ctckit.recognizer.data.times import clock_seconds
 from ctckit.runtime.extras import needs_extra
 
 TIMES = re.compile(r"^[ \t]*[\d:]+:\d+(?:[.,]\d+)?[ \t]*-->", re.MULTILINE)
@@ -25,6 +24,8 @@ _ROLLING_SHARE = 1 / 3  # of the cues, which begin by repeating the one before
 
 
 class Cue(NamedTuple):
+    """A subtitle, with its times in seconds."""
+
     start: float
     end: float
     lines: list[str]  # as plain text
@@ -34,18 +35,22 @@ class Cue(NamedTuple):
 
 
 class _Written(NamedTuple):
+    """A cue as its parser gives it."""
+
     start: float
     end: float
     markup: str
 
 
 def cues(content: str, name: str) -> list[Cue]:
-    """Returns those that hold any text."""
+    """Returns the cues of SubRip or WebVTT that hold any text. `name` is for errors."""
     form = "vtt" if content.startswith("WEBVTT") else "srt"
-    written = [each for each in _parsed(content, form, name) if _plain_lines(each.markup, form)]
-    spoken = _without_names([_SOUNDS.sub(" ", "\n".join(_plain_lines(each.markup, form, ""))) for each in written])
+    written = [cue for cue in _parsed(content, form, name) if _plain_lines(cue.markup, form)]
+    texts = ["\n".join(_plain_lines(cue.markup, form, ruby_reading="")) for cue in written]
+    without_sounds = [_SOUNDS.sub(" ", text) for text in texts]
+    spoken_words = _without_repeats(_without_names(without_sounds))
     found = []
-    for (start, end, markup), words in zip(written, _without_repeats(spoken), strict=True):
+    for (start, end, markup), words in zip(written, spoken_words, strict=True):
         untimed = re.sub(r"<[\d:.]+>", "", markup) if form == "vtt" else markup
         found.append(Cue(start, end, _plain_lines(markup, form), " ".join(words), untimed, form))
     return found
@@ -55,42 +60,48 @@ def _parsed(content: str, form: str, name: str) -> list[_Written]:
     with needs_extra("speech", "Reading subtitles"):
         import srt
         import webvtt
+    not_whole = f"{name[:200]} has the times of subtitles, but is not whole SubRip or WebVTT"
+    found = []
     try:
         if form == "vtt":
-            found = [
-                (_seconds(each.start), _seconds(each.end), each.raw_text)
-                for each in webvtt.from_string(_closed_up(content))
-            ]
+            for cue in webvtt.from_string(_closed_up(content)):
+                found.append(_Written(clock_seconds(cue.start), clock_seconds(cue.end), cue.raw_text))
         else:
-            found = [
-                (each.start.total_seconds(), each.end.total_seconds(), each.content) for each in srt.parse(content)
-            ]
+            for cue in srt.parse(content):
+                found.append(_Written(cue.start.total_seconds(), cue.end.total_seconds(), cue.content))
     except (srt.SRTParseError, srt.TimestampParseError, webvtt.errors.MalformedCaptionError):
-        found = None
+        raise ValueError(not_whole) from None
     # The parsers pass over a cue that they cannot read, or take it into the one before.
-    filled = len(re.findall(TIMES.pattern + r".*\n(?:[ \t]+\n)*[ \t]*\S", content, re.MULTILINE))
-    if found is None or len(found) < filled:
-        raise ValueError(f"{name[:200]} has the times of subtitles, but is not whole SubRip or WebVTT")
-    return [_Written(start, end, "\n".join(filter(str.strip, text.split("\n")))) for start, end, text in found]
+    times_with_text = re.findall(TIMES.pattern + r".*\n(?:[ \t]+\n)*[ \t]*\S", content, re.MULTILINE)
+    if len(found) < len(times_with_text):
+        raise ValueError(not_whole)
+    return [cue._replace(markup=_without_empty_lines(cue.markup)) for cue in found]
+
+
+def _without_empty_lines(text: str) -> str:
+    return "\n".join(line for line in text.split("\n") if line.strip())
 
 
 def _closed_up(content: str) -> str:
-    """YouTube begins a cue with a line of one space, at which the parser would end it."""
+    """Removes the line of one space with which YouTube begins a cue, at which the parser would end it."""
     return re.sub(r"(-->.*\n)(?:[ \t]+\n)+(?!.*-->)", r"\1", content)
 
 
-def _seconds(clock: str) -> float:
-    return functools.reduce(lambda sixties, part: 60 * sixties + part, map(float, clock.split(":")))
-
-
 def _plain_lines(markup: str, form: str, ruby_reading: str = r"(\1)") -> list[str]:
-    text = _TAGS[form].sub("", _RUBY_READING.sub(ruby_reading, _RUBY_BRACKET.sub("", markup)))
-    text = html.unescape(text) if form == "vtt" else text
+    """Returns a cue's lines without their tags. The reading of a ruby is replaced by the pattern `ruby_reading`."""
+    text = _RUBY_BRACKET.sub("", markup)
+    text = _RUBY_READING.sub(ruby_reading, text)
+    text = _TAGS[form].sub("", text)
+    if form == "vtt":
+        text = html.unescape(text)
     return [line.strip() for line in text.split("\n") if line.strip()]
 
 
 def _without_names(texts: list[str]) -> list[str]:
-    """A label is a speaker's name if it stands out in capitals, or if it is written as a name and recurs."""
+    """Returns the texts without their speakers' names.
+
+    A label is a name if it stands out in capitals, or if it is written as a name and recurs.
+    """
     counts = Counter(label for text in texts for label in _LABEL.findall(text))
     is_all_capitals = _LABEL.sub("", "\n".join(texts)).isupper()
 
@@ -105,15 +116,26 @@ def _without_names(texts: list[str]) -> list[str]:
 
 def _without_repeats(texts: list[str]) -> list[list[str]]:
     """Returns each cue's words. In rolling captions, a cue shows the last lines of the one before, and new ones."""
-    words = [text.split() for text in texts]
-    repeated = [0] + [_repeated_words(before, own.split()) for before, own in itertools.pairwise(texts)]
-    goes_on = any(0 < count < len(own) for count, own in zip(repeated, words, strict=False))
-    repeats = sum(map(bool, repeated))
-    is_rolling = goes_on and repeats >= max(_ROLLING_SHARE * len(texts), 2)
-    return [own[count:] for count, own in zip(repeated, words, strict=True)] if is_rolling else words
+    all_words = [text.split() for text in texts]
+    new_words = all_words[:1]
+    repeating_cues = 0
+    some_cue_goes_on = False
+    for before, words in zip(texts, all_words[1:], strict=False):
+        count = _count_repeated_words(before, words)
+        new_words.append(words[count:])
+        if count > 0:
+            repeating_cues += 1
+        if 0 < count < len(words):
+            some_cue_goes_on = True
+    is_rolling = some_cue_goes_on and repeating_cues >= max(_ROLLING_SHARE * len(texts), 2)
+    return new_words if is_rolling else all_words
 
 
-def _repeated_words(before: str, words: list[str]) -> int:
+def _count_repeated_words(before: str, words: list[str]) -> int:
+    """Returns how many of a cue's first words are the last lines of the cue before it."""
     lines = before.split("\n")
-    tails = (" ".join(lines[first:]).split() for first in range(len(lines)))
-    return next((len(tail) for tail in tails if words[: len(tail)] == tail), 0)
+    for first in range(len(lines)):
+        tail = " ".join(lines[first:]).split()
+        if words[: len(tail)] == tail:
+            return len(tail)
+    return 0

@@ -20,6 +20,8 @@ NEEDS_QUOTES = '["\t|,;\r\n]'
 
 
 class Record(NamedTuple):
+    """A row of a table, both as cells and as it was written."""
+
     line: int  # its last
     cells: list[str]
     written: str
@@ -33,7 +35,7 @@ class Table(NamedTuple):
     separator: str
 
     def records(self, is_quoted: bool) -> Iterator[Record]:
-        """Yields those that are not empty."""
+        """Yields the rows that are not empty. With `is_quoted`, quotes enclose cells."""
         written: list[str] = []
 
         def lines() -> Iterator[str]:
@@ -56,34 +58,42 @@ class Table(NamedTuple):
                     yield Record(number, cells, "".join(written).rstrip("\r\n"))
                 written.clear()
         except csv.Error as error:
-            cause = (
-                "the quotes of the row after line {} do not match" if is_quoted else "the row after line {} is too long"
-            )
-            raise QuotingError(f"{self.path}: {cause.format(number)} ({error})") from None
+            row = f"the row after line {number}"
+            cause = f"the quotes of {row} do not match" if is_quoted else f"{row} is too long"
+            raise QuotingError(f"{self.path}: {cause} ({error})") from None
 
     def has_matching_quotes(self) -> bool:
         try:
-            return all(self.records(True))
+            for _ in self.records(is_quoted=True):
+                pass
         except QuotingError:
             return False
-
-    def is_a_spreadsheets(self, needs_quotes: str = NEEDS_QUOTES) -> bool:
-        """Says whether just those cells are in quotes that have to be."""
-        try:
-            return all('"' not in each.written or self._is_as_saved(each, needs_quotes) for each in self.records(True))
-        except QuotingError:
-            return False
-
-    def _is_as_saved(self, record: Record, needs_quotes: str) -> bool:
-        rest = record.written
-        for cell in record.cells:
-            rest = rest.lstrip(" ")
-            is_quoted = rest.startswith('"')
-            if (not re.search(needs_quotes, cell)) if is_quoted else '"' in cell:
-                return False
-            rest = rest[len(cell) + 1 + is_quoted * (2 + cell.count('"')) :]
         return True
+
+    def is_quoted_as_needed(self, needs_quotes: str = NEEDS_QUOTES) -> bool:
+        """Says whether just those cells are in quotes that have to be, as a spreadsheet saves them."""
+        try:
+            return all(_is_quoted_as_needed(record, needs_quotes) for record in self.records(is_quoted=True))
+        except QuotingError:
+            return False
+
+
+def _is_quoted_as_needed(record: Record, needs_quotes: str) -> bool:
+    if '"' not in record.written:
+        return True
+    rest = record.written
+    for cell in record.cells:
+        rest = rest.lstrip(" ")
+        written_length = len(cell)
+        if rest.startswith('"'):
+            if not re.search(needs_quotes, cell):
+                return False
+            written_length += 2 + cell.count('"')  # the quotes around it, and those that are doubled
+        elif '"' in cell:
+            return False
+        rest = rest[written_length + 1 :]
+    return True
 
 
 class QuotingError(ValueError):
-    pass
+    """A table cannot be cut into cells by its quotes."""

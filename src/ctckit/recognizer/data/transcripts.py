@@ -26,38 +26,54 @@ _BREAK = regex.compile(
 
 
 class Text(NamedTuple):
+    """The lines that are to be aligned, and their cues if they came as subtitles."""
+
     lines: list[str]  # of subtitles, what is spoken in each cue
     cues: list[Cue]
 
 
 def read(given: str) -> Text:
-    """Takes a file's name, or the words themselves.
+    """Reads a text from the file that `given` names, or else takes `given` for the words themselves.
 
     What looks like a name is one, so that a mistyped one is not aligned.
     """
-    content = given
     if os.path.exists(given):
-        parts = []
-        size = 0
-        for line in text_lines(Path(given)):
-            parts.append(line.rstrip("\r\n"))
-            size = size + len(line.encode())
-            if size > LARGEST_TEXT_BYTES:
-                raise ValueError(f"{given} is over the limit of {LARGEST_TEXT_BYTES >> 20} MB")
-        content = "\n".join(parts)
+        content = _file_content(given)
     elif _FILE_NAME.search(given):
         raise ValueError(f"{given}: No such file. If those are the words that are spoken, put them in a file")
-    are_subtitles = subtitles.TIMES.search(content) or content.lstrip().startswith("WEBVTT")
-    cues = subtitles.cues(content.strip(), given) if are_subtitles else None
-    if cues is None and _OTHER_TIMES.search(content):
+    else:
+        content = given
+    if subtitles.TIMES.search(content) or content.lstrip().startswith("WEBVTT"):
+        cues = subtitles.cues(content.strip(), given)
+        lines = [cue.spoken for cue in cues]
+    elif _OTHER_TIMES.search(content):
         raise ValueError(f"{given[:200]} has the times of subtitles; save it as SubRip, WebVTT or plain text")
-    lines = content.split("\n") if cues is None else [cue.spoken for cue in cues]
+    else:
+        cues = []
+        lines = content.split("\n")
     if not "".join(lines).strip():
         raise ValueError("the subtitles hold no spoken words" if cues else "the text is empty")
-    return Text([" ".join(line.split()) for line in lines], cues or [])
+    return Text([" ".join(line.split()) for line in lines], cues)
+
+
+def _file_content(name: str) -> str:
+    lines = []
+    size = 0
+    for line in text_lines(Path(name)):
+        lines.append(line.rstrip("\r\n"))
+        size += len(line.encode())
+        if size > LARGEST_TEXT_BYTES:
+            raise ValueError(f"{name} is over the limit of {LARGEST_TEXT_BYTES >> 20} MB")
+    return "\n".join(lines)
 
 
 def units(text: str) -> tuple[list[str], list[bool]]:
     """Returns its words, but single letters in scripts without spaces; and whether each is joined to the one before."""
-    words = [[word] if word.isascii() else _BREAK.split(word) for word in text.split()]
-    return [part for word in words for part in word], [at > 0 for word in words for at in range(len(word))]
+    parts = []
+    are_joined = []
+    for word in text.split():
+        word_parts = [word] if word.isascii() else _BREAK.split(word)
+        for index, part in enumerate(word_parts):
+            parts.append(part)
+            are_joined.append(index > 0)
+    return parts, are_joined
