@@ -51,6 +51,11 @@ class Frame(NamedTuple):
         top, bottom = (edge[first] + (place - first)[:, None] * (edge[first + 1] - edge[first]) for edge in self)
         return top + np.reshape(down, (-1, 1)) * (bottom - top)
 
+    def between(self, start: float, end: float) -> "Frame":
+        """Returns the straight band from one share of its length to another."""
+        ends = np.array([start, end])
+        return Frame(self.points(ends, down=0), self.points(ends, down=1))
+
     def turned_over(self) -> "Frame":
         return Frame(self.bottom[::-1], self.top[::-1])
 

@@ -20,8 +20,10 @@ _EARLIER = "earlier reading of the line"
 
 
 def document(read: ReadPage) -> Element:
+    """Returns the root of the page's ALTO, with what was read filled in."""
     if read.page.format == "alto":
-        root, scale = read.page.root, read.scale
+        root = read.page.root
+        scale = read.scale
         lines = {line.source.element: line for line in read.lines if line.is_read}
     else:
         root = markup.new_root(_NAMESPACE, "alto")
@@ -35,26 +37,35 @@ def document(read: ReadPage) -> Element:
 
 
 def _place(box: Box, scale: np.ndarray | float = 1) -> dict[str, int]:
-    left, top, right, bottom = (np.reshape(box, (2, 2)) / scale).round().astype(int).ravel().tolist()
+    """Returns the attributes for a box in pixels, of which `scale` make one of the document's units."""
+    in_units = np.reshape(box, (2, 2)) / scale
+    left, top, right, bottom = in_units.round().astype(int).ravel().tolist()
     return {"HPOS": left, "VPOS": top, "WIDTH": right - left, "HEIGHT": bottom - top}
 
 
 def _new_lines(root: Element, read: ReadPage) -> Iterator[Element]:
-    def shaped(parent: Element, name: str, own: ReadRegion | ReadLine, **more: object) -> Element:
-        element = add(parent, name, ID=own.id, **_place(box_of(own.polygon)), **more)
-        add(add(element, "Shape"), "Polygon", POINTS=markup.listed_points(own.polygon, " "))
-        return element
-
+    """Builds a new document under `root`, and yields each line's element, which has no words yet."""
     description = add(root, "Description")
     add(description, "MeasurementUnit", "pixel")
-    add(add(description, "sourceImageInformation"), "fileName", read.page.image_name)
+    image_information = add(description, "sourceImageInformation")
+    add(image_information, "fileName", read.page.image_name)
     width, height = read.size
-    page = add(add(root, "Layout"), "Page", ID=read.new_id("page"), PHYSICAL_IMG_NR=1, WIDTH=width, HEIGHT=height)
+    pages = add(root, "Layout")
+    page = add(pages, "Page", ID=read.new_id("page"), PHYSICAL_IMG_NR=1, WIDTH=width, HEIGHT=height)
     space = add(page, "PrintSpace", **_place((0, 0, width, height)))
     for region in read.regions:
-        block = shaped(space, "TextBlock", region, ROTATION=region.turn)
+        block = _add_shaped(space, "TextBlock", region, ROTATION=region.turn)
         for line in region.lines:
-            yield shaped(block, "TextLine", line, BASELINE=markup.listed_points(line.outline.baseline, " ") or None)
+            baseline = markup.listed_points(line.outline.baseline, " ")
+            yield _add_shaped(block, "TextLine", line, BASELINE=baseline or None)
+
+
+def _add_shaped(parent: Element, tag: str, part: ReadRegion | ReadLine, **attributes: object) -> Element:
+    """Appends the element of a region or a line, with its box and its polygon."""
+    element = add(parent, tag, ID=part.id, **_place(box_of(part.polygon)), **attributes)
+    shape = add(element, "Shape")
+    add(shape, "Polygon", POINTS=markup.listed_points(part.polygon, " "))
+    return element
 
 
 def _record_software(root: Element, read: ReadPage) -> None:
@@ -66,7 +77,8 @@ def _record_software(root: Element, read: ReadPage) -> None:
     if layout.alto_version(root) >= 4:
         step = add(description, "Processing", ID=read.new_id("ctckit"))
     else:
-        step = add(add(description, "OCRProcessing", ID=read.new_id("ctckit")), "ocrProcessingStep")
+        processing = add(description, "OCRProcessing", ID=read.new_id("ctckit"))
+        step = add(processing, "ocrProcessingStep")
     add(step, "processingDateTime", markup.now())
     software = add(step, "processingSoftware")
     add(software, "softwareName", "ctckit")
@@ -82,26 +94,36 @@ def _old_words(line: Element) -> list[list[Element]]:
             if words:
                 words[-1].append(part)
             continue
-        texts = part.get("CONTENT", "").split()
-        for number, string in enumerate(_split(part, texts) if len(texts) > 1 else [part] * len(texts)):
-            if number or not (words and has_spaces) or name_of(words[-1][-1]) == "SP":
-                words.append([])
-            words[-1].append(string)
+        for index, string in enumerate(_split(part)):
+            # In a line that marks its spaces, Strings with none between them are one word.
+            continues_word = index == 0 and has_spaces and words and name_of(words[-1][-1]) != "SP"
+            if continues_word:
+                words[-1].append(string)
+            else:
+                words.append([string])
     return words
 
 
-def _split(string: Element, texts: list[str]) -> Iterator[Element]:
-    """Yields a String for each word. Each word keeps the style and the tags, and the first the id."""
-    for number, text in enumerate(texts):
-        own = copy.copy(string)
-        del own[:]
-        for name in (*_OF_WHOLE_STRING, "ID") if number else _OF_WHOLE_STRING:
-            own.attrib.pop(name, None)
-        own.set("CONTENT", text)
-        yield own
+def _split(string: Element) -> list[Element]:
+    """Returns a String for each word of a String. Each word keeps the style and the tags, and the first the id."""
+    texts = string.get("CONTENT", "").split()
+    if len(texts) == 1:
+        return [string]
+    words = []
+    for index, text in enumerate(texts):
+        word = copy.copy(string)
+        del word[:]
+        for name in _OF_WHOLE_STRING:
+            word.attrib.pop(name, None)
+        if index > 0:
+            word.attrib.pop("ID", None)
+        word.set("CONTENT", text)
+        words.append(word)
+    return words
 
 
-def _compared(word: list[Element]) -> str:
+def _comparable_text(word: list[Element]) -> str:
+    """Returns the text by which an old word is compared with the new ones."""
     text = normalize_text("".join(part.get("CONTENT") for part in word if name_of(part) == "String"))
     return text.rstrip(_HYPHENS) + _BROKEN if name_of(word[-1]) == "HYP" else text
 
@@ -111,7 +133,8 @@ def _hand_down_corrected(line: Element) -> None:
 
     CS says that a person corrected all within an element. It moves inwards, until only old words have it.
     """
-    for element in [*reversed([*line.iterancestors()]), line]:
+    ancestors = list(line.iterancestors())
+    for element in [*reversed(ancestors), line]:
         if element.get("CS") in ("true", "1"):
             del element.attrib["CS"]
             for child in element.iterchildren("{*}ComposedBlock", "{*}TextBlock", "{*}TextLine", "{*}String"):
@@ -127,11 +150,13 @@ class _Filling:
         self._has_glyphs = has_glyphs
 
     def line(self, element: Element, line: ReadLine) -> None:
-        old_texts = [*map(_compared, _old_words(element))]
+        """Replaces the words of a line's element. An old word that was read again keeps its own elements."""
+        old_texts = [_comparable_text(word) for word in _old_words(element)]
         new_texts = [word.text for word in line.words]
         if old_texts and new_texts and old_texts[-1].endswith(_BROKEN):
             new_texts[-1] = new_texts[-1].rstrip(_HYPHENS) + _BROKEN
-        if old_texts != new_texts:
+        has_changed = old_texts != new_texts
+        if has_changed:
             _hand_down_corrected(element)
         # The words are listed again, since those that are split must copy the mark that was handed down.
         old_words = _old_words(element)
@@ -143,18 +168,22 @@ class _Filling:
         for at, word in enumerate(line.words):
             if at and name_of(element[-1]) != "SP":
                 add(element, "SP")
-            name = f"{line.id}_w{at + 1}"
             if at in kept:
-                is_same_gap = kept.get(at + 1) == kept[at] + 1
-                parts = [each for each in old_words[kept[at]] if is_same_gap or name_of(each) != "SP"]
+                parts = old_words[kept[at]]
+                has_same_successor = kept.get(at + 1) == kept[at] + 1
+                if not has_same_successor:  # then the old space after it is no longer in its place
+                    parts = [part for part in parts if name_of(part) != "SP"]
                 self._keep(element, parts, word)
             else:
-                self._complete(add(element, "String", ID=self._read.new_id(name), CONTENT=word.text), word)
+                string = add(element, "String", ID=self._read.new_id(f"{line.id}_w{at + 1}"), CONTENT=word.text)
+                self._complete(string, word)
         if not line.words:  # the schema wants at least one
             add(element, "String", CONTENT="", **_place(box_of(line.polygon), self._scale))
-        self._keep_readings(element, old_strings, line.source.text if old_texts and old_texts != new_texts else "")
+        earlier = line.source.text if old_texts and has_changed else ""
+        self._keep_readings(element, old_strings, earlier)
 
     def _keep(self, element: Element, parts: list[Element], word: Boxed) -> None:
+        """Puts an old word's elements back. If its first String is the whole word, that is completed."""
         element.extend(parts)
         if normalize_text(parts[0].get("CONTENT")) == word.text:
             self._complete(parts[0], word)
@@ -165,7 +194,9 @@ class _Filling:
             string.attrib.update({name: str(value) for name, value in _place(word.box, self._scale).items()})
         if "WC" not in string.attrib and word.confidence is not None:
             string.set("WC", as_confidence(word.confidence))
-        for letter in word.characters if self._has_glyphs and string.find("{*}Glyph") is None else ():
+        if not self._has_glyphs or string.find("{*}Glyph") is not None:
+            return
+        for letter in word.characters:
             if printable(letter.text) == letter.text:
                 place = _place(letter.box, self._scale)
                 add(string, "Glyph", CONTENT=letter.text, GC=as_confidence(letter.confidence), **place)
@@ -178,6 +209,7 @@ class _Filling:
         first = element.find("{*}String")
         readings = [add(first, "ALTERNATIVE", earlier, PURPOSE=_EARLIER)] if earlier else []
         for string in old_strings:
-            readings += string.findall("{*}ALTERNATIVE") if string.getparent() is None else []
+            if string.getparent() is None:  # it was not put back
+                readings += string.findall("{*}ALTERNATIVE")
         first.extend(readings)
         first.extend(first.findall("{*}Glyph"))  # which must come last

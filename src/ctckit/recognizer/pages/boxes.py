@@ -28,6 +28,8 @@ class Boxed(NamedTuple):
 
 
 class Token(NamedTuple):
+    """What a model read from frame `start` up to frame `end`."""
+
     text: str
     start: int
     end: int
@@ -41,34 +43,49 @@ def box_of(points: np.ndarray) -> Box:
 
 
 def corners(box: Box) -> np.ndarray:
-    return np.array(box)[[[0, 1], [2, 1], [2, 3], [0, 3]]]
+    """Returns a box's four corners, clockwise from its top left."""
+    left, top, right, bottom = box
+    return np.array([[left, top], [right, top], [right, bottom], [left, bottom]])
 
 
 def words(tokens: Sequence[Token], frames: int, kind: LineImages, cut: Cut, size: tuple[int, int]) -> list[Boxed]:
-    """Returns a line's words with their boxes, in reading order.
+    """Returns a line's words with their boxes, in reading order. `size` is that of the image it was cut from."""
+    scanned = "".join(token.text for token in tokens)
+    confidences = [token.confidence for token in tokens for _ in token.text]
+    along = _letter_edges(tokens, frames, kind, cut)
+    tops = cut.frame.points(along.ravel(), down=0)
+    bottoms = cut.frame.points(along.ravel(), down=1)
+    letter_corners = np.concatenate([tops, bottoms]).clip(0, size).reshape(4, -1, 2)  # (corner, letter, x and y)
+    reading_order = direction.places(direction.as_read(scanned, kind.direction), scanned)
+    found = []
+    for is_space, group in itertools.groupby(reading_order, lambda at: scanned[at].isspace()):
+        if is_space:
+            continue
+        letters = list(group)
+        characters = [Boxed(scanned[at], box_of(letter_corners[:, at]), confidences[at]) for at in letters]
+        text = normalize_text("".join(scanned[at] for at in letters))
+        box = box_of(letter_corners[:, letters].reshape(-1, 2))
+        confidence = fmean(confidences[at] for at in letters)
+        edges = along[:, letters]
+        found.append(Boxed(text, box, confidence, characters, cut.frame.between(edges.min(), edges.max())))
+    return found
+
+
+def _letter_edges(tokens: Sequence[Token], frames: int, kind: LineImages, cut: Cut) -> np.ndarray:
+    """Returns `(2, letters)`: how far along the cut, from 0 to 1, each letter starts and ends.
 
     A model marks a character at one place; its box reaches halfway to its neighbours' marks.
     """
-    letters = [
-        (letter, token, (at + 0.5) / len(token.text)) for token in tokens for at, letter in enumerate(token.text)
-    ]
-    marks = np.array([token.start + share * (token.end - token.start) for _, token, share in letters])
-    gaps = np.diff([-np.inf, *marks, np.inf]).clip(max=2 * _REACH * kind.height / kind.frame_columns) / 2
-    edges = np.concatenate([marks - gaps[:-1], marks + gaps[1:]])
-    columns = (frames - edges if kind.direction == "rtl" else edges) * kind.frame_columns - kind.margin_columns
-    along = (columns / (cut.image.width * kind.height / cut.image.height)).clip(0, 1)
-    points = np.concatenate([cut.frame.points(along, side) for side in (0, 1)]).clip(0, size).reshape(4, -1, 2)
-    scan = "".join(letter for letter, *_ in letters)
-    order = direction.places(direction.as_read(scan, kind.direction), scan)
-    found = []
-    for is_space, group in itertools.groupby(order, lambda at: scan[at].isspace()):
-        if not is_space:
-            own = list(group)
-            characters = [Boxed(scan[at], box_of(points[:, at]), letters[at][1].confidence) for at in own]
-            text = normalize_text("".join(scan[at] for at in own))
-            box = box_of(points[:, own].reshape(-1, 2))
-            shares = along.reshape(2, -1)[:, own]
-            ends = np.array([shares.min(), shares.max()])
-            frame = Frame(cut.frame.points(ends, 0), cut.frame.points(ends, 1))
-            found.append(Boxed(text, box, fmean(letters[at][1].confidence for at in own), characters, frame))
-    return found
+    marks = []  # in frames
+    for token in tokens:
+        for index in range(len(token.text)):
+            share = (index + 0.5) / len(token.text)
+            marks.append(token.start + share * (token.end - token.start))
+    widest = 2 * _REACH * kind.height / kind.frame_columns
+    half_gaps = np.diff([-np.inf, *marks, np.inf]).clip(max=widest) / 2
+    edges = np.stack([marks - half_gaps[:-1], marks + half_gaps[1:]])
+    if kind.direction == "rtl":
+        edges = frames - edges
+    columns = edges * kind.frame_columns - kind.margin_columns
+    scaled_width = cut.image.width * kind.height / cut.image.height
+    return (columns / scaled_width).clip(0, 1)

@@ -26,19 +26,22 @@ def document(read: ReadPage, image: str) -> Element:
     title = f'image "{quoted}"; bbox {_listed((0, 0, *read.size))}'
     if read.resolution is not None:
         title += "; scan_res {:.0f} {:.0f}".format(*read.resolution)
-    way = read.direction or "ltr"
-    page = add(add(root, "body"), "div", class_="ocr_page", id=read.new_id("page"), title=title, dir=way)
+    direction = read.direction or "ltr"
+    body = add(root, "body")
+    page = add(body, "div", class_="ocr_page", id=read.new_id("page"), title=title, dir=direction)
     for region in read.regions:
         title = f"bbox {_listed(box_of(region.polygon))}"
         area = add(page, "div", class_="ocr_carea", id=region.id, title=title)
-        paragraph = add(area, "p", class_="ocr_par", id=read.new_id(f"{region.id}_p"), title=title, dir=way)
+        paragraph = add(area, "p", class_="ocr_par", id=read.new_id(f"{region.id}_p"), title=title, dir=direction)
         for line in region.lines:
             row = add(paragraph, "span", "", class_="ocr_line", id=line.id, title=_line_title(line))
             for number, word in enumerate(line.words, 1):
                 name = read.new_id(f"{line.id}_w{number}")
-                add(row, "span", word.text, class_="ocrx_word", id=name, title=_word_title(word)).tail = " "
-    for empty in root.iter("{*}div", "{*}p"):  # an HTML parser takes <div/> for an opening tag
-        empty.text = None if len(empty) else ""
+                span = add(row, "span", word.text, class_="ocrx_word", id=name, title=_word_title(word))
+                span.tail = " "
+    for element in root.iter("{*}div", "{*}p"):
+        if len(element) == 0:
+            element.text = ""  # an HTML parser takes <div/> for an opening tag
     return root
 
 
@@ -51,13 +54,15 @@ def _line_title(line: ReadLine) -> str:
 
     A baseline is its slope and its height from the box's lower left corner. Turned writing has an angle instead.
     """
-    left, _, _, bottom = box = box_of(line.polygon)
+    box = box_of(line.polygon)
+    left, _, _, bottom = box
     (x, y), (end_x, end_y) = line.frame.points(np.array([0.0, 1.0]), BASELINE_DEPTH)
     quarters = round(math.atan2(y - end_y, end_x - x) / (math.pi / 2)) % 4
     if quarters:
         return f"bbox {_listed(box)}; textangle {90 * quarters}"
     slope = (end_y - y) / max(end_x - x, 1)
-    return f"bbox {_listed(box)}; baseline {slope:.4f} {round(y + slope * (left - x) - bottom)}"
+    offset = round(y + slope * (left - x) - bottom)
+    return f"bbox {_listed(box)}; baseline {slope:.4f} {offset}"
 
 
 def _word_title(word: Boxed) -> str:

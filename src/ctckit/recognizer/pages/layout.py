@@ -28,6 +28,8 @@ class NoLayoutError(ValueError):
 
 
 class Line(NamedTuple):
+    """A line as its page gives it, in the page's own unit."""
+
     id: str
     outline: Outline
     text: str
@@ -40,6 +42,8 @@ class Line(NamedTuple):
 
 
 class Region(NamedTuple):
+    """A block of text, or a table's cell, with its lines in reading order."""
+
     id: str
     polygon: np.ndarray
     lines: list[Line]
@@ -48,7 +52,7 @@ class Region(NamedTuple):
 
 @dataclass
 class Page:
-    """Regions and lines are in reading order. `root` is the XML that it came from, if any."""
+    """A page's layout, with regions and lines in reading order. `root` is the XML that it came from, if any."""
 
     image_name: str
     size: tuple[float, float] | None
@@ -68,6 +72,7 @@ class Page:
 
 
 def parse(content: bytes) -> Page:
+    """Reads the bytes of a PAGE XML or ALTO file. It raises `NoLayoutError` for XML of another kind."""
     parser = etree.XMLParser(resolve_entities=False, no_network=True, load_dtd=False, remove_blank_text=True)
     try:
         root = etree.fromstring(content.removeprefix(b"\xef\xbb\xbf").lstrip(b" \r\n"), parser)
@@ -101,13 +106,18 @@ def in_pixels(
         scale = np.ones(2)
     elif size:
         scale = np.divide(image.size, size)
-    elif (dots := images.resolution(image)) is not None:
-        scale = dots / _UNITS_AN_INCH[unit]
     else:
-        raise ValueError(f"its unit is {unit}, but it gives no size of the page, and its image no resolution")
-    if size and (abs(scale[0] / scale[1] - 1) > 0.02 or abs(size * scale - image.size).max() > 2):
-        stated = f"{size[0]:g} x {size[1]:g}"
-        raise ValueError(f"its coordinates are for a page of {stated}, but the image is {image.width} x {image.height}")
+        dots_an_inch = images.resolution(image)
+        if dots_an_inch is None:
+            raise ValueError(f"its unit is {unit}, but it gives no size of the page, and its image no resolution")
+        scale = dots_an_inch / _UNITS_AN_INCH[unit]
+    if size:
+        is_stretched = abs(scale[0] / scale[1] - 1) > 0.02
+        has_other_size = abs(size * scale - image.size).max() > 2
+        if is_stretched or has_other_size:
+            stated = f"{size[0]:g} x {size[1]:g}"
+            actual = f"{image.width} x {image.height}"
+            raise ValueError(f"its coordinates are for a page of {stated}, but the image is {actual}")
     return [Outline(each.baseline * scale, each.polygon * scale, each.turn) for each in outlines], scale
 
 
@@ -126,8 +136,8 @@ def fault_in_image(outline: Outline, size: tuple[int, int]) -> str:
 def text_of(element: Element) -> str:
     """Returns the main reading of a PAGE element as it is written, or else that of its words."""
     readings = sorted(element.findall("{*}TextEquiv"), key=order.index)
-    own = text_in(readings[0], "{*}Unicode") if readings else ""
-    return own or " ".join(map(text_of, element.findall("{*}Word")))
+    text = text_in(readings[0], "{*}Unicode") if readings else ""
+    return text or " ".join(map(text_of, element.findall("{*}Word")))
 
 
 def _numbers(element: Element, text: str | None) -> np.ndarray:
@@ -147,8 +157,13 @@ def _points(element: Element, text: str | None) -> np.ndarray:
     return numbers.reshape(-1, 2)
 
 
-def _size(element: Element, *names: str) -> tuple[float, float] | None:
-    numbers = _numbers(element, " ".join(element.get(name, "") for name in names))
+def _attribute_numbers(element: Element, *names: str) -> np.ndarray:
+    return _numbers(element, " ".join(element.get(name, "") for name in names))
+
+
+def _size(page: Element, width_name: str, height_name: str) -> tuple[float, float] | None:
+    """Returns a page's width and height, if it states both."""
+    numbers = _attribute_numbers(page, width_name, height_name)
     return (numbers[0], numbers[1]) if len(numbers) == 2 and numbers.min() > 0 else None
 
 
@@ -162,99 +177,138 @@ def _angle(element: Element, name: str) -> float:
 
 
 class _Dialect(NamedTuple):
-    """Where a format keeps what both have."""
+    """How to read from one format what both have."""
 
-    key: str
+    id_attribute: str
     region_tags: tuple[str, ...]
     polygon: Callable[[Element], np.ndarray]
     outline: Callable[[Element], Outline]
     text: Callable[[Element], str]
 
-
-def _regions(page: Element, listed: list[str], dialect: _Dialect) -> list[Region]:
-    """Returns the regions in reading order.
-
-    Whatever holds lines, or should, is a region. Those that are not `listed` come last, in the file's order.
-    """
-    holders: dict[Element, list[Element]] = {}
-    for element in page.iter("{*}TextLine", *dialect.region_tags):
-        if name_of(element) == "TextLine":
-            holders.setdefault(element.getparent(), []).append(element)
-        elif next(element.iterdescendants("{*}TextLine", *dialect.region_tags), None) is None:
-            holders[element] = []
-    ranks = {name: rank for rank, name in reversed(list(enumerate(listed)))}
-
-    def rank(element: Element) -> int:
-        names = (each.get(dialect.key) for each in (element, *element.iterancestors(), *holders.get(element, ())))
-        return next((ranks[name] for name in names if name in ranks), len(listed))
-
-    def polygon(element: Element) -> np.ndarray:
+    def line(self, element: Element) -> Line:
         try:
-            return dialect.polygon(element)
-        except ValueError:  # its lines can do without it
-            return _NO_POINTS
-
-    def line_of(element: Element) -> Line:
-        try:
-            outline = dialect.outline(element)
+            outline = self.outline(element)
             fault = ""
         except ValueError as error:
             outline = Outline(_NO_POINTS, _NO_POINTS)
             fault = str(error)
-        return Line(element.get(dialect.key, ""), outline, normalize_text(dialect.text(element)), element, fault)
+        return Line(element.get(self.id_attribute, ""), outline, normalize_text(self.text(element)), element, fault)
+
+    def region_polygon(self, element: Element) -> np.ndarray:
+        try:
+            return self.polygon(element)
+        except ValueError:  # its lines can do without it
+            return _NO_POINTS
+
+
+def _lines_by_holder(page: Element, region_tags: tuple[str, ...]) -> dict[Element, list[Element]]:
+    """Returns each element that holds lines with those lines, and each innermost region that is empty with none."""
+    holders: dict[Element, list[Element]] = {}
+    for element in page.iter("{*}TextLine", *region_tags):
+        if name_of(element) == "TextLine":
+            holders.setdefault(element.getparent(), []).append(element)
+        elif next(element.iterdescendants("{*}TextLine", *region_tags), None) is None:
+            holders[element] = []
+    return holders
+
+
+def _regions(page: Element, listed: list[str], dialect: _Dialect) -> list[Region]:
+    """Returns the regions in reading order.
+
+    Whatever holds lines, or should, is a region. Those whose ids are not `listed` come last, in the file's order.
+    """
+    holders = _lines_by_holder(page, dialect.region_tags)
+    ranks: dict[str, int] = {}
+    for position, name in enumerate(listed):
+        ranks.setdefault(name, position)
+
+    def rank(element: Element) -> int:
+        """Returns where it is listed, or else what lies around it, or else one of its lines."""
+        for relative in (element, *element.iterancestors(), *holders.get(element, ())):
+            name = relative.get(dialect.id_attribute)
+            if name in ranks:
+                return ranks[name]
+        return len(listed)
 
     regions = []
     tables_with_lines = {order.table_of(holder) for holder, lines in holders.items() if lines}
-    for holder, cell in order.row_by_row(sorted(holders, key=rank), dialect.key, polygon).items():
-        elements = sorted(holders[holder], key=lambda each: (rank(each), order.index(each)))
-        if elements or cell is None or order.table_of(holder) not in tables_with_lines:  # some cells may be empty
-            regions.append(Region(holder.get(dialect.key, ""), polygon(holder), [*map(line_of, elements)], cell))
+    cells = order.row_by_row(sorted(holders, key=rank), dialect.id_attribute, dialect.region_polygon)
+    for holder, cell in cells.items():
+        elements = sorted(holders[holder], key=lambda line: (rank(line), order.index(line)))
+        if not elements and cell is not None and order.table_of(holder) in tables_with_lines:
+            continue  # some of a table's cells may be empty
+        lines = [dialect.line(element) for element in elements]
+        regions.append(Region(holder.get(dialect.id_attribute, ""), dialect.region_polygon(holder), lines, cell))
     return regions
 
 
 def _from_page_xml(root: Element, page: Element) -> Page:
-    def shape(element: Element, name: str = "Coords") -> np.ndarray:
-        own = element.find("{*}" + name)
-        if own is None:
-            return _NO_POINTS
-        return _points(
-            own, own.get("points") or " ".join(f"{at.get('x')} {at.get('y')}" for at in own.iter("{*}Point"))
-        )
-
-    def outline(line: Element) -> Outline:
-        turn = _angle(line, "orientation") + _angle(line, "readingOrientation")
-        return Outline(shape(line, "Baseline"), shape(line), turn)
-
-    dialect = _Dialect("id", ("{*}TextRegion", "{*}TableRegion", "{*}TableCell"), shape, outline, text_of)
+    region_tags = "{*}TextRegion", "{*}TableRegion", "{*}TableCell"
+    dialect = _Dialect("id", region_tags, _page_xml_points, _page_xml_outline, text_of)
     regions = _regions(page, order.of_page_xml(page), dialect)
-    return Page(page.get("imageFilename", ""), _size(page, "imageWidth", "imageHeight"), regions, "page", root)
+    size = _size(page, "imageWidth", "imageHeight")
+    return Page(page.get("imageFilename", ""), size, regions, format="page", root=root)
+
+
+def _page_xml_points(element: Element, child_name: str = "Coords") -> np.ndarray:
+    child = element.find("{*}" + child_name)
+    if child is None:
+        return _NO_POINTS
+    written = child.get("points")
+    if not written:  # the first versions have an element for each point
+        written = " ".join(f"{point.get('x')} {point.get('y')}" for point in child.iter("{*}Point"))
+    return _points(child, written)
+
+
+def _page_xml_outline(line: Element) -> Outline:
+    turn = _angle(line, "orientation") + _angle(line, "readingOrientation")
+    return Outline(_page_xml_points(line, "Baseline"), _page_xml_points(line), turn)
 
 
 def _from_alto(root: Element, page: Element) -> Page:
-    def shape(element: Element) -> np.ndarray:
-        own = element.find("{*}Shape/{*}Polygon")
-        if own is not None and own.get("POINTS"):
-            return _points(own, own.get("POINTS"))
-        box = _numbers(element, " ".join(element.get(name, "") for name in ("HPOS", "VPOS", "WIDTH", "HEIGHT")))
-        has_box = len(box) == 4 and box[2:].any()
-        return box[:2] + box[2:] * [[0, 0], [1, 0], [1, 1], [0, 1]] if has_box else _NO_POINTS
-
-    def outline(line: Element) -> Outline:
-        # Before version 4.2 a baseline is one height, which says nothing of the line's slope.
-        baseline = line.get("BASELINE", "") if len(_numbers(line, line.get("BASELINE"))) > 1 else ""
-        return Outline(_points(line, baseline), shape(line), _angle(line, "ROTATION"))
-
-    def text(line: Element) -> str:
-        gap = " " * (line.find("{*}SP") is None)
-        parts = {"String": gap + "{}", "SP": " ", "HYP": "{}"}
-        return "".join(parts.get(name_of(part), "").format(part.get("CONTENT", "")) for part in line)
-
     usual_unit = "pixel" if alto_version(root) >= 3 else "mm10"
     unit = text_in(root, ".//{*}MeasurementUnit").strip().lower() or usual_unit
     if unit != "pixel" and unit not in _UNITS_AN_INCH:
         raise ValueError(f"its unit is {unit[:20]!r}, not pixel, mm10 or inch1200")
-    regions = _regions(page, order.of_alto(root), _Dialect("ID", ("{*}TextBlock",), shape, outline, text))
-    return Page(text_in(root, ".//{*}fileName").strip(), _size(page, "WIDTH", "HEIGHT"), regions, "alto", root, unit)
+    dialect = _Dialect("ID", ("{*}TextBlock",), _alto_polygon, _alto_outline, _alto_text)
+    regions = _regions(page, order.of_alto(root), dialect)
+    image_name = text_in(root, ".//{*}fileName").strip()
+    return Page(image_name, _size(page, "WIDTH", "HEIGHT"), regions, format="alto", root=root, unit=unit)
+
+
+def _alto_polygon(element: Element) -> np.ndarray:
+    """Returns an element's polygon, or else the corners of its box."""
+    polygon = element.find("{*}Shape/{*}Polygon")
+    if polygon is not None and polygon.get("POINTS"):
+        return _points(polygon, polygon.get("POINTS"))
+    box = _attribute_numbers(element, "HPOS", "VPOS", "WIDTH", "HEIGHT")
+    if len(box) != 4:
+        return _NO_POINTS
+    corner, size = box.reshape(2, 2)
+    return corner + size * [[0, 0], [1, 0], [1, 1], [0, 1]] if size.any() else _NO_POINTS
+
+
+def _alto_outline(line: Element) -> Outline:
+    baseline = line.get("BASELINE", "")
+    # Before version 4.2 a baseline is one height, which says nothing of the line's slope.
+    if len(_numbers(line, baseline)) <= 1:
+        baseline = ""
+    return Outline(_points(line, baseline), _alto_polygon(line), _angle(line, "ROTATION"))
+
+
+def _alto_text(line: Element) -> str:
+    """Returns a line's text. If it marks no spaces, each String is a word."""
+    gap = " " if line.find("{*}SP") is None else ""
+    text = ""
+    for part in line:
+        name = name_of(part)
+        if name == "String":
+            text += gap + part.get("CONTENT", "")
+        elif name == "HYP":
+            text += part.get("CONTENT", "")
+        elif name == "SP":
+            text += " "
+    return text
 
 
 def alto_version(root: Element) -> int:

@@ -17,6 +17,7 @@ Element = Any
 
 
 def name_of(element: Element) -> str:
+    """Returns an element's tag without its namespace, or nothing for a comment or an instruction."""
     return element.tag.rpartition("}")[2] if isinstance(element.tag, str) else ""
 
 
@@ -29,8 +30,10 @@ def text_in(parent: Element, path: str) -> str:
 def add(parent: Element, name: str, text: str | None = None, /, **attributes: object) -> Element:
     """Appends a child in its parent's namespace. Attributes that are None are left out."""
     values = {key.rstrip("_"): printable(str(value)) for key, value in attributes.items() if value is not None}
-    child = etree.SubElement(parent, etree.QName(etree.QName(parent).namespace, name), values)
-    child.text = text and "\n".join(map(printable, text.split("\n")))
+    namespace = etree.QName(parent).namespace
+    child = etree.SubElement(parent, etree.QName(namespace, name), values)
+    if text is not None:
+        child.text = "\n".join(printable(line) for line in text.split("\n"))
     return child
 
 
@@ -44,6 +47,7 @@ def serialized(root: Element, doctype: str | None = None) -> str:
 
 
 def listed_points(points: np.ndarray, between: str) -> str:
+    """Returns the points as whole numbers in an attribute's text, with `between` after each x."""
     return " ".join(f"{x}{between}{y}" for x, y in points.round().clip(0).astype(int).tolist())
 
 
@@ -61,14 +65,17 @@ def unchanged(old: Sequence[str], new: Sequence[str]) -> dict[int, int]:
     return {run.b + step: run.a + step for run in runs for step in range(run.size)}
 
 
-# The way from a written file to its scan stands in an instruction of our own after the document. The image's name
-# cannot hold it, since eScriptorium finds a page by that very name.
 def recorded_scan(root: Element) -> str:
+    """Returns the path that `record_scan` left in the document, or nothing."""
     notes = root.xpath("/processing-instruction('ctckit')")
     return unquote(notes[-1].get("scan", ""), errors="surrogateescape") if notes else ""
 
 
 def record_scan(root: Element, path: str) -> None:
+    """Writes the path from the file to its scan into an instruction of our own, after the document.
+
+    The image's name cannot hold it, since eScriptorium finds a page by that very name.
+    """
     text = f'scan="{quote(path, errors="surrogateescape")}"'
     notes = root.xpath("/processing-instruction('ctckit')")
     if notes:

@@ -74,23 +74,28 @@ def numbered_pages(path: Path) -> int:
 
 
 def described(path: Path, scans: Scans) -> tuple[Page, Scan]:
+    """Returns the page that an XML file describes, with its scan."""
     page = read_layout(path)
     file = Path(scans.find(page, place(path)))
     return page, Scan.of(images.open_page(file, page.size), file)
 
 
 def as_one_line(path: Path) -> tuple[Page, Scan]:
+    """Returns the image of a single line as a page, of which that line fills the whole."""
     image = images.open_line(path)
     line_normalization.refuse_page(image)
     polygon = np.array([[0, 0], [image.width, 0], image.size, [0, image.height]], float)
-    line = layout.Line("line_1", Outline(np.zeros((0, 2)), polygon), "")
-    return Page(path.name, image.size, [layout.Region("region_1", polygon, [line])]), Scan.of(image, path)
+    line = layout.Line("line_1", Outline(baseline=np.zeros((0, 2)), polygon=polygon), text="")
+    region = layout.Region("region_1", polygon, [line])
+    return Page(path.name, image.size, [region]), Scan.of(image, path)
 
 
 def bare(path: Path) -> Iterator[Scan]:
+    """Yields the pages of an image file or a PDF, which come with no layout."""
     if not is_pdf(path):
         file = None if numbered_pages(path) else path
-        yield from (Scan.of(picture, file) for picture in images.open_pages(path))
+        for picture in images.open_pages(path):
+            yield Scan.of(picture, file)
         return
     with _pdf(path) as document:
         for page in document:
@@ -99,15 +104,18 @@ def bare(path: Path) -> Iterator[Scan]:
 
 
 def _drawn(page: Any) -> Scan:
-    largest = math.sqrt(images.LARGEST_PAGE_PIXELS / max(math.prod(page.get_size()), 1))
-    scale = min(USUAL_DOTS_AN_INCH / POINTS_AN_INCH, largest)
+    """Renders a PDF's page in grey, at the usual resolution unless that takes too many pixels."""
+    area = max(math.prod(page.get_size()), 1)
+    largest_scale = math.sqrt(images.LARGEST_PAGE_PIXELS / area)
+    scale = min(USUAL_DOTS_AN_INCH / POINTS_AN_INCH, largest_scale)
     bitmap = page.render(scale, grayscale=True)
     picture = bitmap.to_pil().copy()
+    dots_an_inch = scale * POINTS_AN_INCH
+    picture.info["dpi"] = dots_an_inch, dots_an_inch
     to_page = bitmap.get_posconv(page).to_page
-    picture.info["dpi"] = (scale * POINTS_AN_INCH,) * 2
     origin, right, below = np.array([to_page(0, 0), to_page(picture.width, 0), to_page(0, picture.height)])
     to_points = np.stack([(right - origin) / picture.width, (below - origin) / picture.height, origin])
-    return Scan(picture, picture, None, PdfPage(to_points, page.get_textpage()))
+    return Scan(picture, grey=picture, file=None, pdf=PdfPage(to_points, page.get_textpage()))
 
 
 @contextlib.contextmanager

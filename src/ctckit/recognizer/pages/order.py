@@ -10,7 +10,7 @@ from ctckit.recognizer.pages.markup import Element, name_of
 
 
 class Cell(NamedTuple):
-    """Rows and columns count from 0."""
+    """A cell's place in the table with that id. Rows and columns count from 0."""
 
     table: str
     row: int
@@ -25,9 +25,12 @@ def index(element: Element) -> int:
 
 
 def of_page_xml(page: Element) -> list[str]:
+    """Returns the ids in a PAGE file's ReadingOrder, with its groups flattened."""
+
     def ordered(group: Element) -> Iterator[str]:
         for member in sorted(group.iterchildren("{*}*"), key=index):
-            yield from [member.get("regionRef")] if member.get("regionRef") else []
+            if member.get("regionRef"):
+                yield member.get("regionRef")
             yield from ordered(member)
 
     return [name for group in page.findall("{*}ReadingOrder") for name in ordered(group)]
@@ -44,10 +47,10 @@ def of_alto(root: Element) -> list[str]:
     if not following:
         return []
     # A block inside another goes with that one, unless it is chained itself.
-    own = [each.get("ID") for each in blocks if each.get("IDNEXT") or name_of(each.getparent()) != "ComposedBlock"]
-    later = set(following.values())
+    names = [each.get("ID") for each in blocks if each.get("IDNEXT") or name_of(each.getparent()) != "ComposedBlock"]
+    successors = set(following.values())
     order = dict[str, None]()
-    for name in sorted(own, key=later.__contains__):
+    for name in sorted(names, key=lambda name: name in successors):  # the chains' heads come first
         while name is not None and name not in order:
             order[name] = None
             name = following.get(name)
@@ -55,6 +58,7 @@ def of_alto(root: Element) -> list[str]:
 
 
 def table_of(region: Element) -> Element | None:
+    """Returns the table of which a region is a cell, if it is one."""
     parent = region.getparent()
     is_table = name_of(parent) == "TableRegion" or parent.get("TYPE", "").lower() == "table"
     return parent if is_table else None
@@ -73,7 +77,7 @@ def row_by_row(
         if group in members:
             ordered[group] = None
         cells = [member for member in members if member is not group]
-        places = _stated_places(cells) or _measured_places([*map(shape, cells)])
+        places = _stated_places(cells) or _measured_places([shape(cell) for cell in cells])
         for (row, column), cell in sorted(zip(places, cells, strict=True), key=lambda pair: pair[0]):
             ordered[cell] = Cell(group.get(key, ""), row, column)
     return ordered
@@ -93,9 +97,14 @@ def _stated_places(cells: list[Element]) -> list[tuple[int, int]]:
 
 
 def _measured_places(polygons: list[np.ndarray]) -> list[tuple[int, int]]:
-    polygons = [polygon if len(polygon) else np.zeros((1, 2)) for polygon in polygons]
-    columns, rows = (_tracks([(each[:, axis].min(), each[:, axis].max()) for each in polygons]) for axis in (0, 1))
-    return list(zip(rows, columns, strict=True))
+    """Returns each cell's row and column, by where it lies on the page."""
+    x_spans = []
+    y_spans = []
+    for polygon in polygons:
+        x, y = polygon.T if len(polygon) else np.zeros((2, 1))
+        x_spans.append((x.min(), x.max()))
+        y_spans.append((y.min(), y.max()))
+    return list(zip(_tracks(y_spans), _tracks(x_spans), strict=True))
 
 
 def _tracks(spans: list[tuple[float, float]]) -> list[int]:
@@ -105,7 +114,8 @@ def _tracks(spans: list[tuple[float, float]]) -> list[int]:
     limit = -np.inf
     for at, (start, end) in sorted(enumerate(spans), key=lambda pair: pair[1]):
         if start > limit:
-            number = number + 1
+            number += 1
             limit = np.inf
-        numbers[at], limit = number, min(limit, start + 0.8 * (end - start))
+        numbers[at] = number
+        limit = min(limit, start + 0.8 * (end - start))
     return numbers

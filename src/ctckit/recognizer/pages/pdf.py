@@ -6,7 +6,6 @@ tells readers which character a code means. So any script works, and no real fon
 
 import contextlib
 import io
-import itertools
 import zlib
 from collections.abc import Iterator
 from pathlib import Path
@@ -30,8 +29,10 @@ _EM = 1000
 _ADVANCE = 500
 _ASCENT = round(BASELINE_DEPTH * _EM)
 _MOST_CODES = 0xFFFF
+_MOST_PAIRS_A_SECTION = 100  # of a ToUnicode table, as the format says
 _COLOUR_SPACES = {"1": Name.DeviceGray, "L": Name.DeviceGray, "RGB": Name.DeviceRGB, "CMYK": Name.DeviceCMYK}
 _FILTERS = {"JPEG": Name.DCTDecode, "JPEG2000": Name.JPXDecode}
+_UPRIGHT = 1  # EXIF's orientation of a picture that needs no turn
 # For each turn that EXIF can ask for, the matrix that turns the unit square so.
 _EXIF_TURNS = {1: "1 0 0 1 0 0", 3: "-1 0 0 -1 1 1", 6: "0 -1 1 0 0 1", 8: "0 1 -1 0 1 0"}
 
@@ -47,12 +48,15 @@ def searchable(source: Path) -> Iterator["SearchablePdf"]:
 
 
 class SearchablePdf:
+    """A document that gets a layer of text on each page, all in one font that is completed on saving."""
+
     def __init__(self, document: pikepdf.Pdf) -> None:
         self._document = document
         self._codes = dict[str, int]()
         self._font = document.make_indirect(Dictionary(Type=Name.Font, Subtype=Name.Type0))
 
     def add(self, index: int, scan: Scan, read: ReadPage) -> None:
+        """Adds what was read to the page at `index`. A scan that is not from a PDF first gets a new page."""
         if scan.pdf is None:
             to_points = self._add_picture(scan, read)
         elif index < len(self._document.pages):
@@ -65,7 +69,8 @@ class SearchablePdf:
             words = _from_the_left(line, present, read.direction)
             for number, (text, frame) in enumerate(words, 1):
                 top, bottom = (edge @ to_points[:2] + to_points[2] for edge in frame)
-                runs.append(self._shown(text, " " * (number < len(words)), Frame(top, bottom)))
+                space = " " if number < len(words) else ""
+                runs.append(self._shown(text, space, Frame(top, bottom)))
         if runs:
             self._add_text(self._document.pages[index], runs)
 
@@ -74,31 +79,35 @@ class SearchablePdf:
         self._document.save(file, encryption=self._document.is_encrypted, fix_metadata_version=False, min_version="1.5")
 
     def _add_picture(self, scan: Scan, read: ReadPage) -> np.ndarray:
-        """Returns the matrix from its pixels to the new page's points."""
+        """Appends a page that shows the scan. Returns the matrix from its pixels to the page's points."""
         resolution = np.full(2, USUAL_DOTS_AN_INCH) if read.resolution is None else read.resolution
         across, down = (POINTS_AN_INCH / resolution).tolist()
         width = scan.picture.width * across
         height = scan.picture.height * down
-        picture, turn = self._as_stored(scan) or (self._compressed(scan), _EXIF_TURNS[1])
+        picture, turn = self._as_stored(scan) or (self._compressed(scan), _EXIF_TURNS[_UPRIGHT])
         page = Dictionary(Type=Name.Page, MediaBox=[0, 0, width, height], Resources={"/XObject": {"/Scan": picture}})
         page.Contents = self._document.make_stream(f"q {width:f} 0 0 {height:f} 0 0 cm {turn} cm /Scan Do Q".encode())
         if read.lines:
-            page.Rotate = int(np.median([round(line.outline.turn / 90) % 4 for line in read.lines])) * 90
+            quarter_turns = [round(line.outline.turn / 90) % 4 for line in read.lines]
+            page.Rotate = 90 * int(np.median(quarter_turns))
         self._document.pages.append(pikepdf.Page(page))
         return np.array([[across, 0], [0, -down], [0, height]])
 
     def _as_stored(self, scan: Scan) -> tuple[pikepdf.Stream, str] | None:
-        """A PDF can hold a JPEG or JPEG 2000 file as it is. Returns it, and the turn that it needs."""
+        """Returns the scan's own file and the turn that it needs, if a PDF can hold it: a JPEG or a JPEG 2000."""
         if scan.file is None or not scan.file.is_file():
             return None
         with images.opened(scan.file) as stored:
-            turn = stored.getexif().get(ExifTags.Base.Orientation, 1) if stored.format == "JPEG" else 1
-            turn = 1 if ExifTags.Base.Orientation in scan.picture.getexif() else turn  # as it was not turned
+            turn = _UPRIGHT
+            # A picture that still has its orientation was read without being turned.
+            if stored.format == "JPEG" and ExifTags.Base.Orientation not in scan.picture.getexif():
+                turn = stored.getexif().get(ExifTags.Base.Orientation, _UPRIGHT)
             if stored.format not in _FILTERS or stored.mode not in ("L", "RGB") or turn not in _EXIF_TURNS:
                 return None
             return self._image(scan.file.read_bytes(), stored, _FILTERS[stored.format]), _EXIF_TURNS[turn]
 
     def _compressed(self, scan: Scan) -> pikepdf.Stream:
+        """Returns the scan's pixels, packed without loss. One with transparent parts is stored in grey."""
         picture = scan.picture
         if picture.mode not in _COLOUR_SPACES:
             may_have_colour = picture.mode in ("P", "RGBA", "YCbCr")
@@ -124,9 +133,14 @@ class SearchablePdf:
         up = (frame.top - frame.bottom).mean(0)
         size = max(float(np.hypot(*up)), 0.01)
         up_x, up_y = up / size
-        stretch = 100 * max(np.hypot(*(end - start)), 0.01) / (len(text) * size * _ADVANCE / _EM)
+        width = max(np.hypot(*(end - start)), 0.01)
+        unstretched_width = len(text) * size * _ADVANCE / _EM
+        stretch = 100 * width / unstretched_width
         matrix = " ".join(f"{number:.4f}" for number in (up_y, -up_x, up_x, up_y, *start))
-        codes = "".join(f"{self._codes.setdefault(letter, len(self._codes) + 1):04x}" for letter in text + space)
+        codes = ""
+        for letter in text + space:
+            code = self._codes.setdefault(letter, len(self._codes) + 1)
+            codes += f"{code:04x}"
         if len(self._codes) > _MOST_CODES:
             raise ValueError(f"its text is over the limit of {_MOST_CODES:,} different characters")
         return f"/Font {size:.2f} Tf {stretch:.2f} Tz {matrix} Tm <{codes}> Tj"
@@ -169,22 +183,29 @@ class SearchablePdf:
             DW=_ADVANCE,
             CIDToGIDMap=stream(b"\0\1" * (len(self._codes) + 1)),
         )
-        self._font.BaseFont, self._font.Encoding = name, Name("/Identity-H")
+        self._font.BaseFont = name
+        self._font.Encoding = Name("/Identity-H")
         self._font.DescendantFonts = [self._document.make_indirect(glyphs)]
         self._font.ToUnicode = stream(_meanings(self._codes))
 
 
-def _from_the_left(line: ReadLine, present: str, way: str | None) -> list[tuple[str, Frame]]:
+def _from_the_left(line: ReadLine, present: str, page_direction: str | None) -> list[tuple[str, Frame]]:
     """Returns the words that are not `present` yet. They and their letters go from left to right, as in any PDF."""
     if present and not line.is_read:
         return []
-    way = way if way and line.is_read else direction.main_direction([line.text])
+    line_direction = page_direction if page_direction and line.is_read else direction.main_direction([line.text])
     along = line.frame.top[-1] - line.frame.top[0]
     known = set(present.split())
-    words = [
-        (direction.shown(word.text, way), word.frame) for word in line.words if word.frame and word.text not in known
-    ]
-    return sorted(words, key=lambda word: word[1].top[0] @ along)
+    words = []
+    for word in line.words:
+        if word.frame and word.text not in known:
+            words.append((direction.shown(word.text, line_direction), word.frame))
+
+    def distance_along(word: tuple[str, Frame]) -> float:
+        _, frame = word
+        return frame.top[0] @ along
+
+    return sorted(words, key=distance_along)
 
 
 def _meanings(codes: dict[str, int]) -> bytes:
@@ -195,13 +216,15 @@ def _meanings(codes: dict[str, int]) -> bytes:
         "/CMapName /Adobe-Identity-UCS def /CMapType 2 def",
         "1 begincodespacerange <0000> <ffff> endcodespacerange",
     ]
-    pairs = (f"<{code:04x}> <{letter.encode('utf-16-be', 'replace').hex()}>" for letter, code in codes.items())
-    while section := list(itertools.islice(pairs, 100)):  # the most that the format allows
+    pairs = [f"<{code:04x}> <{letter.encode('utf-16-be', 'replace').hex()}>" for letter, code in codes.items()]
+    for start in range(0, len(pairs), _MOST_PAIRS_A_SECTION):
+        section = pairs[start : start + _MOST_PAIRS_A_SECTION]
         rows += [f"{len(section)} beginbfchar", *section, "endbfchar"]
     return "\n".join([*rows, "endcmap CMapName currentdict /CMap defineresource pop end end"]).encode()
 
 
 def _font_program() -> bytes:
+    """Returns the TrueType file of the font."""
     pen = TTGlyphPen(None)  # A diagonal has no area, but gives readers the box to select.
     pen.moveTo((0, _ASCENT - _EM))
     pen.lineTo((_ADVANCE, _ASCENT))

@@ -29,10 +29,9 @@ class ReadLine(NamedTuple):
 
     @classmethod
     def left_alone(cls, source: Line, outline: Outline, frame: Frame) -> "ReadLine":
-        ends = np.array([0.0, 1.0])
-        straight = Frame(frame.points(ends, 0), frame.points(ends, 1))
-        whole = Boxed(source.text, box_of(np.concatenate(frame)), None, (), straight)
-        return cls(source, outline, frame, [whole], False)
+        box = box_of(np.concatenate(frame))
+        whole = Boxed(source.text, box, confidence=None, frame=frame.between(0.0, 1.0))
+        return cls(source, outline, frame, [whole], is_read=False)
 
     @property
     def text(self) -> str:
@@ -40,12 +39,15 @@ class ReadLine(NamedTuple):
 
     @property
     def polygon(self) -> np.ndarray:
+        """Returns its own polygon, or else the box around its outline and its words."""
         if len(self.outline.polygon) > 2:
             return self.outline.polygon
-        return corners(box_of(np.concatenate([self.outline.points, *(corners(word.box) for word in self.words)])))
+        return _rectangle_around([self.outline.points, *(corners(word.box) for word in self.words)])
 
 
 class ReadRegion(NamedTuple):
+    """A region with those of its lines that lie on the scan, in pixels."""
+
     id: str
     polygon: np.ndarray
     lines: list[ReadLine]
@@ -55,13 +57,15 @@ class ReadRegion(NamedTuple):
     def turn(self) -> float | None:
         """Returns the degrees by which its writing is turned anticlockwise, from -180 to 180, if it is."""
         degrees = self.lines[0].outline.turn if self.lines else 0
-        return 180 - (180 - degrees) % 360 or None
+        wrapped = 180 - (180 - degrees) % 360
+        return wrapped if wrapped else None
 
 
 class ReadPage:
-    """`scale` is the pixels in a unit of the page's own coordinates. Every id is one that XML allows, and unique.
+    """A page's regions and lines as they were read. Every id is one that XML allows, and unique.
 
-    `lines` has an entry for each of the page's, which is None for one that does not lie on the scan.
+    `scale` is the pixels in a unit of the page's own coordinates. `lines` has an entry for each of the page's, which is
+    None for one that does not lie on the scan.
     """
 
     def __init__(
@@ -74,14 +78,14 @@ class ReadPage:
         self.resolution = images.resolution(scan.picture)
         self._taken = set[str]()
         self.regions = list[ReadRegion]()
-        rest = iter(lines)
+        remaining = iter(lines)
         for region in page.regions:
-            placed = filter(None, itertools.islice(rest, len(region.lines)))
-            own = [line._replace(id=self.new_id(line.source.id or "line")) for line in placed]
+            placed = [line for line in itertools.islice(remaining, len(region.lines)) if line is not None]
+            named = [line._replace(id=self.new_id(line.source.id or "line")) for line in placed]
             polygon = region.polygon * scale
             if len(polygon) < 3:
-                polygon = corners(box_of(np.concatenate([line.polygon for line in own] or [np.zeros((1, 2))])))
-            self.regions.append(ReadRegion(self.new_id(region.id or "region"), polygon, own, region.cell))
+                polygon = _rectangle_around([line.polygon for line in named])
+            self.regions.append(ReadRegion(self.new_id(region.id or "region"), polygon, named, region.cell))
         if page.root is not None:
             self._taken.update(page.root.xpath("//@id | //@ID"))
 
@@ -90,8 +94,18 @@ class ReadPage:
         return [line for region in self.regions for line in region.lines]
 
     def new_id(self, wanted: str) -> str:
+        """Returns an id like `wanted` that XML allows, and that the page does not have yet."""
         stem = re.sub(r"^(?=[\d.-])|[^\w.-]", "_", wanted)
-        names = itertools.chain([stem], (f"{stem}_{number}" for number in itertools.count(2)))
-        name = next(name for name in names if name not in self._taken)
+        name = stem
+        number = 1
+        while name in self._taken:
+            number += 1
+            name = f"{stem}_{number}"
         self._taken.add(name)
         return name
+
+
+def _rectangle_around(shapes: list[np.ndarray]) -> np.ndarray:
+    """Returns the corners of the box around all their points. With no shapes, all four are at the origin."""
+    points = np.concatenate(shapes) if shapes else np.zeros((1, 2))
+    return corners(box_of(points))

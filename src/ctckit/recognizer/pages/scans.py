@@ -45,7 +45,8 @@ def check_root(root: Path | None) -> None:
         raise ValueError(f"--images {root} is not a folder")
 
 
-def _listed(path: str) -> _Folder:
+def _folder_on_disk(path: str) -> _Folder:
+    """Returns what a folder on the disk holds, which is nothing if it is not there."""
     folder = _Folder()
     _, subfolders, names = next(os.walk(path), ("", [], []))
     folder.subfolders.update(name for name in subfolders if not name.startswith("."))
@@ -54,14 +55,15 @@ def _listed(path: str) -> _Folder:
     return folder
 
 
-def _archived(names: Iterable[str]) -> Callable[[str], _Folder]:
+def _folders_in_archive(names: Iterable[str]) -> Callable[[str], _Folder]:
+    """Returns a function that says what a folder holds, in an archive with those files."""
     folders: dict[str, _Folder] = {}
     for name in names:
-        parent, own = posixpath.split(name)
-        folders.setdefault(parent or ".", _Folder()).add(own)
+        parent, child = posixpath.split(name)
+        folders.setdefault(parent or ".", _Folder()).add(child)
         while parent.strip("/"):
-            parent, own = posixpath.split(parent)
-            folders.setdefault(parent or ".", _Folder()).subfolders.add(own)
+            parent, child = posixpath.split(parent)
+            folders.setdefault(parent or ".", _Folder()).subfolders.add(child)
     return lambda path: folders.get(path) or _Folder()
 
 
@@ -70,13 +72,17 @@ def _joined(*parts: str) -> str:
 
 
 class Scans:
-    """Looks under `root` if there is one. Otherwise it looks near the XML file: in its `archive`, or on the disk."""
+    """Finds pages' scans, and remembers which it found.
+
+    It looks under `root` if there is one, and otherwise near the XML file: on the disk, or among the names of the
+    files in its `archive`.
+    """
 
     def __init__(self, root: Path | None = None, archive: Iterable[str] | None = None) -> None:
         check_root(root)
-        self._root = root and place(root)
+        self._root = None if root is None else place(root)
         self.are_on_disk = archive is None or root is not None
-        self._folder = functools.cache(_listed) if self.are_on_disk else _archived(archive or ())
+        self._folder = functools.cache(_folder_on_disk) if self.are_on_disk else _folders_in_archive(archive or ())
         self._beside = functools.cache(self._folders_beside)
         # The stems that were found, each with its scan's folder, or with the folder of its whole package.
         self._used = set[tuple[str, str]]()
@@ -84,26 +90,29 @@ class Scans:
 
     def find(self, page: Page, xml: str) -> str:
         """Returns the path of the scan of the page that was read from `xml`."""
-        written = page.image_name.replace("\\", "/")
-        given = posixpath.basename(written)
-        names = [name for name in (given, unquote(given)) if name]
+        written_path = page.image_name.replace("\\", "/")
+        written_name = posixpath.basename(written_path)
+        names = [written_name, unquote(written_name)] if written_name else []
         stems = [*map(stem, names), stem(xml), stem(stem(xml))]
-        for folders, name in self._places(page, written, posixpath.dirname(xml), names):
+        for folders, name in self._places(page, written_path, posixpath.dirname(xml), names):
             found = self._named(folders, name) if name else self._with_stem(folders, stems)
             if found:
                 chosen = self._chosen(found, page)
                 self._note_use(chosen, xml)
                 return chosen
-        where = f"not under {self._root}" if self._root else "neither beside it nor in a folder near it"
-        advice = "" if self._root else "; pass --images with the folder of the scans"
-        raise ValueError(f"its image {given or stem(xml)!r} is {where}{advice}")
+        image = f"its image {written_name or stem(xml)!r}"
+        if self._root:
+            raise ValueError(f"{image} is not under {self._root}")
+        advice = "pass --images with the folder of the scans"
+        raise ValueError(f"{image} is neither beside it nor in a folder near it; {advice}")
 
     def is_described(self, path: str) -> bool:
         """Says whether this scan was found for a page, or is another size or format of one that was."""
         folder = _joined(path, "..")
         if (folder, stem(path)) in self._used:
             return True
-        return (_joined(folder, ".."), stem(path)) in self._used_in_packages and not self._folder(folder).xml_stems
+        package = _joined(folder, "..")
+        return (package, stem(path)) in self._used_in_packages and not self._folder(folder).xml_stems
 
     def note_faulty(self, xml: str) -> None:
         """Takes the scans that are named like a faulty file, and lie near it, as described. The file is reported."""
@@ -125,7 +134,9 @@ class Scans:
         """Yields folders to look in together, the likeliest first, with a name or None for any of the right stem."""
         wanted = [*names, None]
         if self._root:
-            yield from ((folders, name) for folders in self._mirrored(self._root, home) for name in wanted)
+            for folders in self._mirrored(self._root, home):
+                for name in wanted:
+                    yield folders, name
             return
 
         for path in filter(None, (page.scan_path, written)):
@@ -133,11 +144,12 @@ class Scans:
             yield [_joined(home, folder)], name
             if folder:  # OCR-D's paths begin in the folder above
                 yield [_joined(home, "..", folder)], name
-        for own in wanted:
-            yield [_joined(home)], own
-            yield [_joined(home, "..")], own
+        for name in wanted:
+            yield [_joined(home)], name
+            yield [_joined(home, "..")], name
         if not self._folder(_joined(home)).scans:  # or else the folders beside it are other volumes
-            yield from ((self._beside(home), name) for name in wanted)
+            for name in wanted:
+                yield self._beside(home), name
 
     def _folders_beside(self, home: str) -> list[str]:
         """Returns the folders within and beside this one, but for those whose scans have XML files of their own."""
@@ -166,21 +178,32 @@ class Scans:
         return [_joined(folder, name) for name in sorted(self._folder(folder).subfolders)]
 
     def _named(self, folders: list[str], name: str) -> list[str]:
-        paths = [_joined(folder, name) for folder in folders]
-        if self.are_on_disk:  # where it may have any extension
-            return list(filter(os.path.isfile, paths))
-        scans = (self._folder(folder).scans.get(stem(name), ()) for folder in folders)
-        return [path for path, own in zip(paths, scans, strict=True) if name in own]
+        """Returns the files of that name in those folders."""
+        found = []
+        for folder in folders:
+            path = _joined(folder, name)
+            if self.are_on_disk:  # where it may have any extension
+                exists = os.path.isfile(path)
+            else:
+                exists = name in self._folder(folder).scans.get(stem(name), ())
+            if exists:
+                found.append(path)
+        return found
 
     def _with_stem(self, folders: list[str], stems: list[str]) -> list[str]:
+        """Returns the scans with the first of `stems` that any has: one a folder, in the preferred format."""
         for wanted in stems:
-            scans = {folder: self._folder(folder).scans.get(wanted) for folder in folders}
-            found = [_joined(folder, min(names, key=_format_rank)) for folder, names in scans.items() if names]
+            found = []
+            for folder in folders:
+                names = self._folder(folder).scans.get(wanted)
+                if names:
+                    found.append(_joined(folder, min(names, key=_format_rank)))
             if found:
                 return found
         return []
 
     def _chosen(self, found: list[str], page: Page) -> str:
+        """Returns the only scan that was found, or else the only one of the page's size."""
         fitting = found
         if len(found) > 1 and self.are_on_disk and page.is_in_pixels:
             fitting = [path for path in found if _size_of(path) == page.size]

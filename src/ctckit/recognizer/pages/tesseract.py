@@ -20,6 +20,7 @@ _SAMPLED_LINES = 8
 
 
 def require() -> str:
+    """Returns the path of the program, or raises with how to install it."""
     program = shutil.which("tesseract")
     if program is None:
         raise ValueError(
@@ -35,15 +36,18 @@ def find_lines(scan: Scan, name: str, direction: str | None, are_upside_down: Ca
     The outlines are in the scan's own pixels. Only the model can tell which way up their writing is.
     """
     turn = 0
-    page = _lines(scan, name, 0, direction)
+    page = _lines(scan, name, direction, turn=0)
     across, down = _extents(page)
     if down >= across:
-        turned = _lines(scan, name, 90, direction)
-        if _extents(turned)[1] > across:
-            turn, page = 90, turned
-    outlines = sorted((line.outline for line in page.lines), key=lambda each: -np.ptp(each.polygon, axis=0).max())
+        turned = _lines(scan, name, direction, turn=90)
+        _, turned_down = _extents(turned)
+        if turned_down > across:
+            turn = 90
+            page = turned
+    outlines = [line.outline for line in page.lines]
+    outlines.sort(key=lambda outline: np.ptp(outline.polygon, axis=0).max(), reverse=True)  # the longest first
     if outlines and are_upside_down(outlines[:_SAMPLED_LINES]):
-        return _lines(scan, name, turn + 180, direction)
+        return _lines(scan, name, direction, turn=turn + 180)
     return page
 
 
@@ -54,7 +58,7 @@ def _extents(page: Page) -> tuple[float, float]:
     return widths[widths > 2 * heights].sum(), heights[heights > 2 * widths].sum()
 
 
-def _lines(scan: Scan, name: str, turn: int, direction: str | None) -> Page:
+def _lines(scan: Scan, name: str, direction: str | None, turn: int) -> Page:
     """Finds writing that is turned anticlockwise by so many degrees."""
     upright = scan.grey.rotate(-turn, expand=True)
     # Tesseract takes the order of columns from its language alone. In a mirror, the right column comes first in any.
@@ -64,9 +68,11 @@ def _lines(scan: Scan, name: str, turn: int, direction: str | None) -> Page:
     def in_scan(points: np.ndarray) -> np.ndarray:
         x, y = points.T
         width, height = upright.size
-        x = width - x if is_mirrored else x
+        if is_mirrored:
+            x = width - x
         for _ in range(turn // 90):
-            x, y, width, height = y, width - x, height, width
+            x, y = y, width - x
+            width, height = height, width
         return np.stack([x, y], 1)
 
     def line_of(line: Line) -> Line:
@@ -83,6 +89,7 @@ def _lines(scan: Scan, name: str, turn: int, direction: str | None) -> Page:
 
 
 def _run(image: Image.Image, resolution: np.ndarray | None) -> Page:
+    """Returns the layout that Tesseract finds in an upright image."""
     file = io.BytesIO()
     image.save(file, "PNG", compress_level=1)
     command = [require(), "stdin", "stdout", "-c", "tessedit_create_alto=1", "-c", "tessedit_create_txt=0"]
@@ -96,5 +103,6 @@ def _run(image: Image.Image, resolution: np.ndarray | None) -> Page:
     except subprocess.TimeoutExpired:
         raise ValueError(f"Tesseract took over {_LONGEST_SECONDS} s on a page") from None
     if done.returncode or not done.stdout:
-        raise ValueError(f"Tesseract failed: {' '.join(done.stderr.decode(errors='replace').split())[-200:]}")
+        complaint = " ".join(done.stderr.decode(errors="replace").split())
+        raise ValueError(f"Tesseract failed: {complaint[-200:]}")
     return layout.parse(done.stdout)
