@@ -32,17 +32,24 @@ def line_columns(source: Any, height: int) -> np.ndarray:
     The whole picture is scaled, as models of version 1 expect. `source` is a path,
     a file's bytes, a PIL image, or an `(H, W)` or `(H, W, channels)` array in any range.
     """
-    levels = np.asarray(scaled(solid_grey(open_line(source)), height), np.float32).T
+    grey = solid_grey(open_line(source))
+    levels = np.asarray(scaled(grey, height), np.float32).T
     dark = float(levels.min())
     light = float(levels.max())
     paper = float(np.median(levels))
-    border = np.concatenate([levels[:, [0, -1]].ravel(), levels[[0, -1]].ravel()])
-    if max(paper, float(np.median(border))) < (dark + light) / 2:  # light writing on a dark ground
+    middle = (dark + light) / 2
+    if max(paper, float(np.median(border_of(levels)))) < middle:  # light writing on a dark ground
         ink = (levels - paper) / (light - paper)
     else:
-        paper = paper if paper >= (dark + light) / 2 else light
+        if paper < middle:
+            paper = light
         ink = (paper - levels) / (paper - dark or 1)
     return with_margins(ink)
+
+
+def border_of(levels: np.ndarray) -> np.ndarray:
+    """Returns the pixels along a picture's four edges."""
+    return np.concatenate([levels[:, [0, -1]].ravel(), levels[[0, -1]].ravel()])
 
 
 def scaled(image: Image.Image, height: int) -> Image.Image:
@@ -56,7 +63,8 @@ def eight_bits(image: Image.Image) -> Image.Image:
     if image.mode in ("1", "L", "P", "RGB", "CMYK") and not image.has_transparency_data:
         return image.convert("L")
     levels = np.asarray(solid_grey(image))
-    return Image.fromarray(np.rint((levels - levels.min()) / (np.ptp(levels) or 1) * 255).astype(np.uint8))
+    stretched = (levels - levels.min()) / (np.ptp(levels) or 1) * 255
+    return Image.fromarray(np.rint(stretched).astype(np.uint8))
 
 
 def with_margins(ink: np.ndarray) -> np.ndarray:
@@ -68,6 +76,7 @@ def with_margins(ink: np.ndarray) -> np.ndarray:
 
 
 def open_line(source: Any) -> Image.Image:
+    """Returns the upright picture of a path, a file's bytes, an open file, a PIL image, an array or a tensor."""
     if is_tensor(source):
         source = source.detach().cpu().float().numpy()
     if isinstance(source, np.ndarray):
@@ -75,7 +84,8 @@ def open_line(source: Any) -> Image.Image:
     if isinstance(source, Image.Image):
         _check_size(*source.size)
         return ImageOps.exif_transpose(source)
-    source = content_of(source) if hasattr(source, "read") else source
+    if hasattr(source, "read"):
+        source = content_of(source)
     if not isinstance(source, str | os.PathLike | bytes):
         raise TypeError(f"an input must be a path, an open file, an image or an array, not {type(source).__name__}")
     with opened(source) as image:
@@ -90,7 +100,8 @@ def open_page(source: str | os.PathLike[str] | bytes, size: tuple[float, float] 
         _seek_only_page(image)
         _check_size(*image.size, LARGEST_PAGE_PIXELS)
         upright = ImageOps.exif_transpose(image)
-        return image if upright.size != size == image.size else upright
+        fits_only_unturned = image.size == size and upright.size != size
+        return image if fits_only_unturned else upright
 
 
 def open_pages(source: str | os.PathLike[str]) -> Iterator[Image.Image]:
@@ -105,8 +116,12 @@ def page_frames(image: Any) -> list[int]:
     """Returns which of a file's frames are pages. A TIFF may also hold smaller copies of them."""
     if image.format != "TIFF":
         return [0]
-    frames: Any = enumerate(ImageSequence.Iterator(image))
-    return [number for number, frame in frames if not frame.tag_v2.get(_TIFF_SUBFILE_TYPE, 0) & _PREVIEW_OR_MASK] or [0]
+    frames: Any = ImageSequence.Iterator(image)
+    pages = []
+    for number, frame in enumerate(frames):
+        if not frame.tag_v2.get(_TIFF_SUBFILE_TYPE, 0) & _PREVIEW_OR_MASK:
+            pages.append(number)
+    return pages or [0]
 
 
 def _seek_only_page(image: Image.Image) -> None:
@@ -119,13 +134,13 @@ def _seek_only_page(image: Image.Image) -> None:
 def resolution(image: Image.Image) -> np.ndarray | None:
     """Returns the dots an inch across and down, if its file states them."""
     dots = np.array(image.info.get("dpi", (0, 0)), float)
-    return (
-        dots.round(1) if np.isfinite(dots).all() and dots.min() > 1 and dots.max() > _UNKNOWN_DOTS_AN_INCH + 1 else None
-    )
+    is_known = np.isfinite(dots).all() and dots.min() > 1 and dots.max() > _UNKNOWN_DOTS_AN_INCH + 1
+    return dots.round(1) if is_known else None
 
 
 @contextlib.contextmanager
 def opened(source: str | os.PathLike[str] | bytes) -> Iterator[Image.Image]:
+    """Opens an image file. Damage that shows while it is open is raised as a ValueError."""
     with io.BytesIO(source) if isinstance(source, bytes) else open(source, "rb") as file:
         try:
             yield Image.open(file, formats=_FORMATS)
@@ -138,13 +153,15 @@ def opened(source: str | os.PathLike[str] | bytes) -> Iterator[Image.Image]:
 
 
 def _from_array(array: np.ndarray) -> Image.Image:
-    if array.dtype.kind not in "buif" or not (array.ndim == 2 or (array.ndim == 3 and 1 <= array.shape[2] <= 4)):
+    has_image_shape = array.ndim == 2 or (array.ndim == 3 and 1 <= array.shape[2] <= 4)
+    if array.dtype.kind not in "buif" or not has_image_shape:
         raise ValueError(f"an image must be numbers shaped (H, W) or (H, W, 1 to 4), not {array.dtype} {array.shape}")
     _check_size(array.shape[1], array.shape[0])
     if array.ndim == 2 or array.shape[2] == 1:
         return Image.fromarray(array.reshape(array.shape[:2]).astype(np.float32))
     if array.dtype != np.uint8:
-        array = np.rint(255 * (array / (array.max() or 1)).clip(0, 1)).astype(np.uint8)
+        shares = (array / (array.max() or 1)).clip(0, 1)
+        array = np.rint(255 * shares).astype(np.uint8)
     return Image.fromarray(array)
 
 
@@ -156,6 +173,7 @@ def _check_size(width: int, height: int, most_pixels: int = LARGEST_PIXELS) -> N
 
 
 def solid_grey(image: Image.Image) -> Image.Image:
+    """Returns the image in float grey. What is transparent is laid on white, or on black."""
     if image.mode == "F" or image.mode.startswith("I"):
         levels = np.asarray(image, np.float32)
         if not np.isfinite(levels).all():
@@ -168,5 +186,6 @@ def solid_grey(image: Image.Image) -> Image.Image:
     shade, opacity = np.moveaxis(np.asarray(image.convert("RGBA").convert("LA"), np.float32), 2, 0)
     # The ground is white, unless all that shows is light and would vanish on it.
     half = opacity.max() / 2
-    ground = 0 if shade[opacity > half].min(initial=255) > 191 and opacity.min() <= half else 255
+    is_all_light = shade[opacity > half].min(initial=255) > 191
+    ground = 0 if is_all_light and opacity.min() <= half else 255
     return Image.fromarray(ground + (shade - ground) * opacity / 255)

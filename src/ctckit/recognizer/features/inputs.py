@@ -13,13 +13,17 @@ from ctckit.recognizer.features.outlines import Frame
 LONGEST_UTTERANCE_SECONDS = 3600  # in a data set, whose recordings are each read whole
 
 
-def _whole(source: Any, rate: int) -> np.ndarray:
-    return audio.read(source if isinstance(source, audio.Clip) else audio.Clip(source), rate, LONGEST_UTTERANCE_SECONDS)
+def _all_samples(source: Any, rate: int) -> np.ndarray:
+    clip = source if isinstance(source, audio.Clip) else audio.Clip(source)
+    return audio.read(clip, rate, LONGEST_UTTERANCE_SECONDS)
 
 
 @dataclass(frozen=True)
 class LineImages:
-    """A model of version 1 sees the whole picture, and has no direction: its labels are matched from the left."""
+    """Pictures of lines of text, scaled to `height`. With `is_framed`, the writing is first cut out straight.
+
+    A model of version 1 sees the whole picture, and has no direction: its labels are matched from the left.
+    """
 
     height: int
     is_framed: bool = False
@@ -40,23 +44,21 @@ class LineImages:
         line_normalization.refuse_page(image)
         if self.is_framed:
             return line_normalization.cut_line(images.eight_bits(image), self.height)
-        return Cut(images.scaled(self._whole(image), self.height), Frame.of_box(0, 0, *image.size))
+        return Cut(images.scaled(self._in_model_colours(image), self.height), Frame.of_box(0, 0, *image.size))
 
     def features(self, source: Any) -> np.ndarray:
         image = self.cut(source).image
-        return (
-            images.with_margins(line_normalization.ink(image).T)
-            if self.is_framed
-            else images.line_columns(image, self.height)
-        )
+        if self.is_framed:
+            return images.with_margins(line_normalization.ink(image).T)
+        return images.line_columns(image, self.height)
 
-    def _whole(self, image: Image) -> Image:
+    def _in_model_colours(self, image: Image) -> Image:
         return images.solid_grey(image)
 
 
 @dataclass(frozen=True)
 class ColourLines(LineImages):
-    """For PaddleOCR's models: each column is its pixels' blue, green and red."""
+    """Lines as PaddleOCR's models take them: each column is its pixels' blue, green and red."""
 
     channels: ClassVar = 3
     margin_columns: ClassVar = 0
@@ -65,12 +67,14 @@ class ColourLines(LineImages):
         pixels = np.asarray(self.cut(source).image.convert("RGB"))
         return pixels[..., ::-1].swapaxes(0, 1).reshape(-1, self.channels * self.height)
 
-    def _whole(self, image: Image) -> Image:
+    def _in_model_colours(self, image: Image) -> Image:
         return image if image.mode == "RGB" and not image.has_transparency_data else images.eight_bits(image)
 
 
 @dataclass(frozen=True)
 class LogMel:
+    """Recordings as log-mel columns of `height` bands, which a model reads like a line image."""
+
     height: int
     name: ClassVar = "log-mel"
     noun: ClassVar = "recording"
@@ -83,7 +87,7 @@ class LogMel:
     margin_frames: ClassVar = images.MARGIN_COLUMNS // images.FRAME_COLUMNS
 
     def features(self, source: Any) -> np.ndarray:
-        return self.of_samples(_whole(source, self.rate))
+        return self.of_samples(_all_samples(source, self.rate))
 
     def of_samples(self, samples: np.ndarray) -> np.ndarray:
         return audio.log_mel(samples, self.height)
@@ -91,7 +95,7 @@ class LogMel:
 
 @dataclass(frozen=True)
 class Waveform:
-    """For pretrained models, which make their own features."""
+    """Recordings as bare samples at `rate`, for pretrained models that make their own features."""
 
     rate: int
     frame_samples: int
@@ -105,7 +109,7 @@ class Waveform:
     margin_frames: ClassVar = 0
 
     def features(self, source: Any) -> np.ndarray:
-        return self.of_samples(_whole(source, self.rate))
+        return self.of_samples(_all_samples(source, self.rate))
 
     def of_samples(self, samples: np.ndarray) -> np.ndarray:
         return samples[:, None]
@@ -116,4 +120,4 @@ Input = LineImages | LogMel | Waveform
 
 def trainable_kinds(height: int) -> list[Input]:
     """Returns what a new model may take. Its direction is settled once its texts are known."""
-    return [LineImages(height, True), LogMel(height)]
+    return [LineImages(height, is_framed=True), LogMel(height)]

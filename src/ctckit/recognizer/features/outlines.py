@@ -13,6 +13,11 @@ _USUAL_SHARE = 0.8  # of a page's lines, which must agree to show how its baseli
 _TALL = 4  # times its width, for a line with no baseline to be taken as vertical
 
 
+def _lengths(vectors: np.ndarray) -> np.ndarray:
+    """Returns the length of each vector, whose x and y are on the last axis."""
+    return np.hypot(vectors[..., 0], vectors[..., 1])
+
+
 class Outline(NamedTuple):
     """What a page's layout says of a line: `(N, 2)` points, of which one set may be empty."""
 
@@ -26,7 +31,7 @@ class Outline(NamedTuple):
 
     @property
     def has_baseline(self) -> bool:
-        return bool(np.hypot(*np.diff(self.baseline, axis=0).T).sum() >= 1)
+        return bool(_lengths(np.diff(self.baseline, axis=0)).sum() >= 1)
 
 
 class Frame(NamedTuple):
@@ -37,18 +42,23 @@ class Frame(NamedTuple):
 
     @classmethod
     def of_box(cls, left: float, top: float, right: float, bottom: float) -> "Frame":
-        return cls(*np.array([[[left, y], [right, y]] for y in (top, bottom)], float))
+        top_edge = np.array([[left, top], [right, top]], float)
+        bottom_edge = np.array([[left, bottom], [right, bottom]], float)
+        return cls(top_edge, bottom_edge)
 
     @property
     def size(self) -> tuple[float, float]:
+        """Returns its length along the middle, and its mean height."""
         steps = np.diff(self.top + self.bottom, axis=0) / 2
-        return float(np.hypot(*steps.T).sum()), float(np.hypot(*(self.top - self.bottom).T).mean())
+        return float(_lengths(steps).sum()), float(_lengths(self.top - self.bottom).mean())
 
     def points(self, along: np.ndarray, down: np.ndarray | float) -> np.ndarray:
         """Returns the points so far along and down the band. Both are shares, from 0 to 1 inside the band."""
         place = along * (len(self.top) - 1)
         first = place.astype(int).clip(0, len(self.top) - 2)
-        top, bottom = (edge[first] + (place - first)[:, None] * (edge[first + 1] - edge[first]) for edge in self)
+        share = (place - first)[:, None]
+        top = self.top[first] + share * (self.top[first + 1] - self.top[first])
+        bottom = self.bottom[first] + share * (self.bottom[first + 1] - self.bottom[first])
         return top + np.reshape(down, (-1, 1)) * (bottom - top)
 
     def between(self, start: float, end: float) -> "Frame":
@@ -99,7 +109,8 @@ def guides(outlines: Sequence[Outline], usual_height: float) -> list[Guide]:
             keeps_order = drawn.side == custom.upright_side
             is_doubtful |= keeps_order != drawn.is_forward
         baseline = outline.baseline if keeps_order else outline.baseline[::-1]
-        found.append(Guide(_along(baseline, outline.polygon, usual_height)[0], is_doubtful))
+        frame, _ = _band_along(baseline, outline.polygon, usual_height)
+        found.append(Guide(frame, is_doubtful))
     return found
 
 
@@ -118,15 +129,20 @@ def _axes(turn: float) -> np.ndarray:
 
 def _how_drawn(outline: Outline, usual_height: float) -> _Drawn:
     along, down = _axes(outline.turn) @ (outline.baseline[-1] - outline.baseline[0])
-    depth = _along(outline.baseline, outline.polygon, usual_height)[1] if len(outline.polygon) > 2 else 0.5
-    side = int(np.sign(depth - 0.5)) if abs(depth - 0.5) > _OFF_MIDDLE else 0
-    return _Drawn(bool(abs(along) < _STEEP * math.hypot(along, down)), bool(along >= 0), side)
+    side = 0
+    if len(outline.polygon) > 2:
+        _, depth = _band_along(outline.baseline, outline.polygon, usual_height)
+        if abs(depth - 0.5) > _OFF_MIDDLE:
+            side = 1 if depth > 0.5 else -1
+    is_steep = bool(abs(along) < _STEEP * math.hypot(along, down))
+    return _Drawn(is_steep, is_forward=bool(along >= 0), side=side)
 
 
 def _boxed(outline: Outline, usual_height: float) -> Guide:
     """Returns the box around a polygon. A tall one is taken to run downwards, as Chinese does."""
     turn = math.remainder(outline.turn, 360)
-    turn = turn if abs(turn) > _LEAST_TURN else 0
+    if abs(turn) <= _LEAST_TURN:
+        turn = 0
     width, height = np.ptp(outline.polygon, axis=0)
     is_vertical = bool(not turn and height > _TALL * max(width, usual_height))
     axes = _axes(-90 if is_vertical else turn)
@@ -137,20 +153,21 @@ def _boxed(outline: Outline, usual_height: float) -> Guide:
     return Guide(Frame(box.top @ axes, box.bottom @ axes), is_vertical)
 
 
-def _along(baseline: np.ndarray, polygon: np.ndarray, usual_height: float) -> tuple[Frame, float]:
+def _band_along(baseline: np.ndarray, polygon: np.ndarray, usual_height: float) -> tuple[Frame, float]:
     """Returns the band that follows a baseline, and how far down in it the baseline lies, from 0 to 1."""
-    distances = np.append(0, np.hypot(*np.diff(baseline, axis=0).T).cumsum())
-    places = np.linspace(0, distances[-1], min(int(distances[-1] / usual_height), 60) + 2)
-    spine = np.stack([np.interp(places, distances, own) for own in baseline.T], 1)
+    distances = np.append(0, _lengths(np.diff(baseline, axis=0)).cumsum())
+    count = min(int(distances[-1] / usual_height), 60) + 2
+    places = np.linspace(0, distances[-1], count)
+    spine = np.stack([np.interp(places, distances, coordinates) for coordinates in baseline.T], 1)
     tangents = np.gradient(spine, axis=0) + 1e-9
-    tangents /= np.hypot(*tangents.T)[:, None]
+    tangents /= _lengths(tangents)[:, None]
     downs = tangents[:, ::-1] * (-1, 1)
     above = usual_height
     below = usual_height / 2
     if len(polygon) > 2:
-        nearest = np.hypot(*(polygon[:, None] - spine).T).argmin(0)
+        nearest = _lengths(polygon[:, None] - spine).argmin(1)  # the spine's point for each of the polygon's
         depths = ((polygon - spine[nearest]) * downs[nearest]).sum(1)
         above = max(-depths.min(), 1)
         below = max(depths.max(), 1)
-    spine += np.linspace(-1, 1, len(spine))[:, None] * tangents * (above + below) / 8
+    spine += np.linspace(-1, 1, count)[:, None] * tangents * (above + below) / 8  # a little past both ends
     return Frame(spine - above * downs, spine + below * downs), above / (above + below)

@@ -26,14 +26,17 @@ _MOST_GAPS_LISTED = 5
 
 @contextlib.contextmanager
 def opened(source: Source, track: int | None = None) -> Iterator["Sound"]:
-    """`-` is standard input. A pipe is first copied to a temporary file, since some formats are read from their end."""
+    """Opens the sound of a path, a file's bytes or an open file. `-` is standard input.
+
+    A pipe is first copied to a temporary file, since some formats are read from their end.
+    """
     with contextlib.ExitStack() as stack:
         file: Any = source
         if isinstance(source, bytes):
             file = io.BytesIO(source)
         elif isinstance(source, str | os.PathLike):
-            is_input = os.fspath(source) == "-"
-            file = stack.enter_context(open(0 if is_input else source, "rb", closefd=not is_input))
+            is_stdin = os.fspath(source) == "-"
+            file = stack.enter_context(open(0 if is_stdin else source, "rb", closefd=not is_stdin))
         else:
             require_binary(file)
         if not (hasattr(file, "seekable") and file.seekable()):
@@ -41,14 +44,16 @@ def opened(source: Source, track: int | None = None) -> Iterator["Sound"]:
             shutil.copyfileobj(file, copy)
             file = copy
         path = os.fspath(source) if isinstance(source, str | os.PathLike) and os.path.isfile(source) else None
-        yield stack.enter_context(contextlib.closing(Sound(FileView(file, path), track)))
+        sound = Sound(FileView(file, path), track)
+        stack.callback(sound.close)
+        yield sound
 
 
 def holds_sound(path: os.PathLike[str]) -> bool:
     """Says whether a file would be read as a recording, whatever its name."""
     try:
-        with open(path, "rb") as file, contextlib.closing(Part(FileView(file, os.fspath(path)), None)) as part:
-            return next(part.frames(0), None) is not None
+        with open(path, "rb") as file, contextlib.closing(Part(FileView(file, os.fspath(path)), track=None)) as part:
+            return next(part.frames(offset=0), None) is not None
     except (ValueError, OSError):
         return False
 
@@ -86,9 +91,10 @@ class Sound:
                 break
         self.gaps = timeline.gaps
         if timeline.gaps:
-            self._warn(_described(timeline.gaps))
+            self._warn(_gap_warning(timeline.gaps))
 
     def _open_next_part(self) -> bool:
+        """Goes on to the file that is joined to this one's end. Says whether there is one that can be read."""
         rest = self._part.joined_file()
         if rest is None:
             return False
@@ -106,13 +112,14 @@ class Sound:
 
 
 def _check_reached(seconds: float, offset: float, duration: float | None) -> None:
-    if 0 < offset >= seconds:
+    """Raises if a recording of that many seconds ends before the clip that was asked for."""
+    if offset > 0 and offset >= seconds:
         raise ValueError(f"the recording ends at {seconds:.1f} s, before the start at {offset:g} s")
     if duration is not None and offset + duration > seconds + _OVERSHOOT_SECONDS:
         raise ValueError(f"the recording ends at {seconds:.1f} s, before the end at {offset + duration:g} s")
 
 
-def _described(gaps: list[tuple[float, float]]) -> str:
+def _gap_warning(gaps: list[tuple[float, float]]) -> str:
     places = [f"{end - start:.2f} s at {start // 60:.0f}:{start % 60:04.1f}" for start, end in gaps[:_MOST_GAPS_LISTED]]
     if len(gaps) > _MOST_GAPS_LISTED:
         total = sum(end - start for start, end in gaps)

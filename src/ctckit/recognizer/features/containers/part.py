@@ -5,7 +5,7 @@ import contextlib
 import itertools
 import math
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, Literal, NamedTuple
 
 from ctckit.recognizer.features.containers import counted
 from ctckit.recognizer.features.containers.timeline import TimedFrame
@@ -20,14 +20,27 @@ _ROUGH_SLACK = {"asf": 4, "avi": 2, "flv": 2}
 _BARE_SAMPLES = "wav", "w64", "aiff", "caf", "au"  # formats whose samples lie in one stretch
 _READ_ON_WHEN_JOINED = *counted.FRAMES, "amr", "flac", "ogg", "mpeg", "mpegts"
 _LEAD_IN_SECONDS = 0.5  # after a seek, a lossy decoder needs some frames to settle
-_LATE_SECONDS = 0.05, 3600  # by which a video's sound may begin after its pictures
+# By how much a video's sound may begin after its pictures.
+_LEAST_DELAY_SECONDS = 0.05
+_MOST_DELAY_SECONDS = 3600
 _MOST_FAILURES = 100  # in a row, of finding the next packet
 _OGG_PAGE_BYTES = 1 << 16
+_OGG_HEADER_BYTES = 27
 _PACKET_SAMPLES = 4096
 _NEGLIGIBLE_BYTES = 1024
 
 
+class _SizeField(NamedTuple):
+    """Where a header states how many bytes of samples there are."""
+
+    offset: int
+    length: int
+    byte_order: Literal["little", "big"]
+
+
 class Part:
+    """One sound track of a file: the one numbered `track`, from 1, or else the main one."""
+
     def __init__(self, view: FileView, track: int | None) -> None:
         with needs_extra("speech", "Reading sound"):
             import av
@@ -36,16 +49,15 @@ class Part:
         try:
             self._container = view.container()
         except (av.FFmpegError, OSError):
-            raise ValueError(
-                _CUT if view.bytes_at(4, 4) == b"ftyp" else UNKNOWN
-            ) from None  # an MP4's index may be last
+            is_mp4 = view.bytes_at(4, 4) == b"ftyp"  # whose index may be last, and so be cut off
+            raise ValueError(_CUT if is_mp4 else UNKNOWN) from None
         self._format = self._container.format.name.partition(",")[0]
         streams = self._container.streams.audio
         self.tracks = [
             f"{number} ({each.language})" if each.language else str(number) for number, each in enumerate(streams, 1)
         ]
         try:
-            self._stream = self._chosen(track)
+            self._stream = self._chosen_stream(track)
         except ValueError:
             self.close()
             raise
@@ -54,7 +66,7 @@ class Part:
         if self._format == "caf" and self._stream.codec_context.name.startswith("pcm_"):
             self.seconds = self._stream.frames / (self._stream.rate or 1)  # FFmpeg's is a guess from the file's size
         self._start = (self._container.start_time or 0) / 1e6
-        self._losses = counted.losses(view) if self._format in counted.FRAMES else counted.Losses((), False)
+        self._losses = counted.losses(view) if self._format in counted.FRAMES else counted.Losses()
         self._first_byte: int | None = None  # of the first packet
         self._last_packets: dict[int, Any] = {}  # by stream
         self._others_reach = 0.0  # in seconds, of the other streams
@@ -63,12 +75,11 @@ class Part:
     def close(self) -> None:
         self._container.close()
 
-    def _chosen(self, track: int | None) -> Any:
+    def _chosen_stream(self, track: int | None) -> Any:
         streams = self._container.streams
         if track is not None and track > len(streams.audio):
-            raise ValueError(
-                f"there is no track {track}; the file's sound tracks are {', '.join(self.tracks) or 'none'}"
-            )
+            listed = ", ".join(self.tracks) or "none"
+            raise ValueError(f"there is no track {track}; the file's sound tracks are {listed}")
         stream = streams.best("audio") if track is None else streams.audio[track - 1]
         if stream is None or stream.codec_context is None:
             raise ValueError("the file holds no sound that can be decoded")
@@ -82,9 +93,10 @@ class Part:
             if self._has_failed:
                 raise ValueError("the file holds no sound that can be decoded")
             return
-        origin, _, follows_damage = first
-        origin = origin or 0
-        is_late = self._container.streams.video and _LATE_SECONDS[0] < origin - self._start < _LATE_SECONDS[1]
+        first_time, _, follows_damage = first
+        origin = first_time or 0
+        delay = origin - self._start
+        is_late = self._container.streams.video and _LEAST_DELAY_SECONDS < delay < _MOST_DELAY_SECONDS
         if is_late or follows_damage:
             origin = self._start
 
@@ -105,13 +117,18 @@ class Part:
             yield None if time is None else time - origin, frame, follows_damage
 
     def _decoded_from(self, time: float) -> Iterator[TimedFrame]:
-        """Starts again from the beginning if seeking fails or goes too far, as it can in a damaged file."""
+        """Returns the frames from a little before `time` on.
+
+        It starts again from the beginning if seeking fails or goes too far, as it can in a damaged file.
+        """
         with contextlib.suppress(self._av.FFmpegError):
             self._container.seek(int((time - _LEAD_IN_SECONDS) / self._stream.time_base), stream=self._stream)
             frames = self._decoded()
             first = next(frames, None)
-            if first is not None and first[0] is not None and first[0] <= time:
-                return itertools.chain([first], frames)
+            if first is not None:
+                first_time, _, _ = first
+                if first_time is not None and first_time <= time:
+                    return itertools.chain([first], frames)
         index = self._stream.index
         self._last_packets = {}
         self._has_failed = False
@@ -121,13 +138,15 @@ class Part:
         return self._decoded()
 
     def _decoded(self) -> Iterator[TimedFrame]:
+        """Yields the frames from where the file stands, with FFmpeg's own times."""
         decode = self._stream.codec_context.decode
         tick = float(self._stream.time_base)
-        for packet in itertools.chain(self._packets(), self._unlisted_packets(), [None]):
+        for packet in itertools.chain(self._packets(), self._unlisted_packets(), [None]):  # None drains the decoder
             try:
                 frames = decode(packet)
             except self._av.FFmpegError:
-                self._has_failed = self._has_failed or packet is not None
+                if packet is not None:
+                    self._has_failed = True
                 continue
             for frame in frames:
                 ticks = frame.pts
@@ -135,24 +154,27 @@ class Part:
                 self._has_failed = False
 
     def _packets(self) -> Iterator[Any]:
-        own_index, failures = self._stream.index, 0
+        """Yields the track's packets, going on past damage. It notes how far each stream has come."""
+        track_index = self._stream.index
+        failures = 0
         while failures < _MOST_FAILURES:
             try:
                 for packet in self._container.demux():
                     if not packet.size:
                         continue
-                    index, failures = packet.stream_index, 0
+                    failures = 0
+                    index = packet.stream_index
                     self._last_packets[index] = packet
-                    if index == own_index:
-                        self._first_byte = packet.pos if self._first_byte is None else self._first_byte
+                    if index == track_index:
+                        if self._first_byte is None:
+                            self._first_byte = packet.pos
                         yield packet
                     elif packet.pts is not None:
-                        end = (packet.pts + (packet.duration or 0)) * float(packet.time_base)
-                        self._others_reach = max(self._others_reach, end)
+                        self._others_reach = max(self._others_reach, _end_seconds(packet))
                 return
             except self._av.FFmpegError:
                 self._has_failed = True
-                failures = failures + 1
+                failures += 1
 
     def _unlisted_packets(self) -> Iterator[Any]:
         """Yields the samples past the size that a header states, which a recorder that was stopped leaves too small."""
@@ -168,10 +190,13 @@ class Part:
 
     def _begins_a_chunk(self, place: int) -> bool:
         """Says whether a chunk of metadata, a tag or another file begins there, or after a byte of padding."""
-        for head in (self._view.bytes_at(place + padding, 12) for padding in (0, 1)):
-            size = min(int.from_bytes(head[4:8], order) for order in ("little", "big"))
-            is_chunk = all(32 <= byte < 127 for byte in head[:4]) and (size < self._view.size or self._format == "w64")
-            if is_chunk or head.startswith((*TAGS, self._view.bytes_at(0, 4))):
+        signature = self._view.bytes_at(0, 4)
+        for padding in (0, 1):
+            head = self._view.bytes_at(place + padding, 12)
+            has_name = all(32 <= byte < 127 for byte in head[:4])
+            size = min(int.from_bytes(head[4:8], "little"), int.from_bytes(head[4:8], "big"))
+            is_chunk = has_name and (size < self._view.size or self._format == "w64")
+            if is_chunk or head.startswith((*TAGS, signature)):
                 return True
         return False
 
@@ -181,8 +206,9 @@ class Part:
     def check_end(self, seconds_read: float) -> Iterator[str]:
         """Raises if the file is surely cut short, and else yields any doubt. FFmpeg says nothing of either."""
         last = self._last_packets.get(self._stream.index)
-        own_reach = 0 if last is None or last.pts is None else (last.pts + (last.duration or 0)) * float(last.time_base)
-        reach = max(seconds_read, max(own_reach, self._others_reach) - min(self._start, 0))
+        track_reach = 0 if last is None or last.pts is None else _end_seconds(last)
+        packets_reach = max(track_reach, self._others_reach) - min(self._start, 0)
+        reach = max(seconds_read, packets_reach)
         missing = self.seconds - reach
         if self._losses.is_cut or missing > _EXACT_SLACK.get(self._format, math.inf) or self._lacks_stated_bytes():
             raise ValueError(_CUT)
@@ -194,30 +220,36 @@ class Part:
             yield f"what follows {seconds_read:.1f} s cannot be decoded"
 
     def _lacks_stated_bytes(self) -> bool:
-        """For these formats FFmpeg shortens the length to fit the file, so their headers are read here."""
-        kind = self._view.bytes_at(0, 4)
+        """Says whether a file of bare samples is shorter than its header states.
+
+        For these formats FFmpeg shortens the length to fit the file, so their headers are read here.
+        """
         start = self._first_byte or 0
         fields = {
-            b"RIFF": (start - 4, 4),
-            b"RIFX": (start - 4, 4),
-            b"riff": (start - 8, 8),
-            b"RF64": (28, 8),
-            b".snd": (8, 4),
+            b"RIFF": _SizeField(start - 4, 4, "little"),
+            b"RIFX": _SizeField(start - 4, 4, "big"),
+            b"riff": _SizeField(start - 8, 8, "little"),
+            b"RF64": _SizeField(28, 8, "little"),
+            b".snd": _SizeField(8, 4, "big"),
         }
-        if kind not in fields or self._format not in _BARE_SAMPLES or not start:
+        field = fields.get(self._view.bytes_at(0, 4))
+        if field is None or self._format not in _BARE_SAMPLES or not start:
             return False
-        stated = int.from_bytes(self._view.bytes_at(*fields[kind]), "big" if kind in (b"RIFX", b".snd") else "little")
+        stated = int.from_bytes(self._view.bytes_at(field.offset, field.length), field.byte_order)
         # What is written to a pipe states about the largest size there is, signed or not.
-        largest = 1 << 8 * fields[kind][1]
+        largest = 256**field.length
         is_unknown = min(abs(stated - largest // 2), largest - stated) <= 1 << 16
         return not is_unknown and start + stated > self._view.size + _NEGLIGIBLE_BYTES
 
     def _has_last_page(self) -> bool:
+        """Says whether an Ogg file ends with a whole page that is marked as the last."""
         tail = self._view.bytes_at(self._view.size - _OGG_PAGE_BYTES, _OGG_PAGE_BYTES)
-        page = tail[tail.rfind(b"OggS\0") :].ljust(27, b"\0")
-        is_marked = page[5] & 4
-        segments = page[26]
-        return bool(is_marked) and len(page) >= 27 + segments + sum(page[27 : 27 + segments])
+        page = tail[tail.rfind(b"OggS\0") :].ljust(_OGG_HEADER_BYTES, b"\0")
+        is_marked = bool(page[5] & 4)
+        segment_count = page[_OGG_HEADER_BYTES - 1]
+        body_start = _OGG_HEADER_BYTES + segment_count
+        body_size = sum(page[_OGG_HEADER_BYTES:body_start])
+        return is_marked and len(page) >= body_start + body_size
 
     def joined_file(self) -> FileView | None:
         """Returns another file of the same kind that follows this one's last packet, if there is one."""
@@ -229,3 +261,7 @@ class Part:
             return None
         place = self._view.find(signature, max(self._bytes_read(), 12))
         return self._view.after(place - skipped) if place >= 0 else None
+
+
+def _end_seconds(packet: Any) -> float:
+    return (packet.pts + (packet.duration or 0)) * float(packet.time_base)

@@ -13,7 +13,10 @@ TAGS = b"ID3", b"TAG", b"APETAGEX", b"LYRICSBEGIN"  # what may stand between or 
 
 
 class FileView:
-    """`path` is the file's, if it has one. FFmpeg takes the suffix of a view's name as a hint."""
+    """A file from its byte `start` on. `path` is the file's, if it has one.
+
+    FFmpeg takes the suffix of a view's name as a hint.
+    """
 
     def __init__(self, file: IO[bytes], path: str | None, start: int = 0) -> None:
         self._file = file
@@ -44,7 +47,8 @@ class FileView:
         return content
 
     def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
-        self._position = offset + {os.SEEK_SET: 0, os.SEEK_CUR: self._position, os.SEEK_END: self.size}[whence]
+        origins = {os.SEEK_SET: 0, os.SEEK_CUR: self._position, os.SEEK_END: self.size}
+        self._position = origins[whence] + offset
         return self._position
 
     def tell(self) -> int:
@@ -55,5 +59,6 @@ class FileView:
         with needs_extra("speech", "Reading sound"):
             import av
         # Before version 19, PyAV raises on a tag that is not UTF-8 unless it is told not to.
-        lenient: Any = {"metadata_errors": "ignore"} if int(av.__version__.split(".")[0]) < 19 else {}
+        major_version = int(av.__version__.split(".")[0])
+        lenient: Any = {"metadata_errors": "ignore"} if major_version < 19 else {}
         return av.open(self.after(0), "r", options={"format_whitelist": _FORMATS}, buffer_size=_READ_BYTES, **lenient)
