@@ -36,7 +36,7 @@ def join_tokens(job: Joining, task: int, worker: int) -> None:
             for index in range(job.letter_starts[job.ids[token]], job.letter_starts[job.ids[token] + 1]):
                 letter = job.letters[index]
                 if letter != _GAP:
-                    job.texts[size] = _SPACE
+                    job.texts[size] = _SPACE  # the letter overwrites it unless it is owed, which saves a branch
                     size += owes_space
                     job.texts[size] = letter
                     size += 1
@@ -46,7 +46,7 @@ def join_tokens(job: Joining, task: int, worker: int) -> None:
 
 
 class Joiner:
-    """Takes each class's text, with GAP where a word ends."""
+    """Turns labels into texts. It is made from each class's text, with GAP where a word ends."""
 
     def __init__(self, texts: Sequence[str]) -> None:
         self._sizes = np.array([*map(len, texts)], np.int64)
@@ -60,6 +60,7 @@ class Joiner:
         ends = np.array(bounds, np.int64)
         arrays = self._tables | {"ids": ids, "bounds": ends, "texts": letters}
         join_tokens.run(addresses_of(arrays) | {"sequences": len(bounds) - 1})
-        letters[ends[-1]] = _SPACE  # NumPy would drop a NUL at the end
-        whole = letters[: ends[-1] + 1].view(f"U{ends[-1] + 1}").item()
+        size = ends[-1]
+        letters[size] = _SPACE  # NumPy would drop a NUL at the end
+        whole = letters[: size + 1].view(f"U{size + 1}").item()
         return [whole[start:end] for start, end in pairwise(ends.tolist())]

@@ -17,8 +17,10 @@ DIRECTIONS = "ltr", "rtl"
 def main_direction(texts: Iterable[str]) -> str:
     """Returns the direction of most letters."""
     letters = Counter(letter for text in texts for letter in text)
-    signs = {"L": -1, "R": 1, "AL": 1}
-    return DIRECTIONS[sum(signs.get(unicodedata.bidirectional(each), 0) * letters[each] for each in letters) > 0]
+    by_class = Counter[str]()
+    for letter, count in letters.items():
+        by_class[unicodedata.bidirectional(letter)] += count
+    return "rtl" if by_class["R"] + by_class["AL"] > by_class["L"] else "ltr"
 
 
 def shown(text: str, direction: str | None) -> str:
@@ -36,45 +38,65 @@ def shown(text: str, direction: str | None) -> str:
 
 
 def scanned(text: str, direction: str | None) -> str:
-    return shown(text, direction)[:: -1 if direction == "rtl" else 1]
+    """Returns the text's letters in the order in which a model meets them."""
+    from_left = shown(text, direction)
+    return from_left[::-1] if direction == "rtl" else from_left
 
 
 def as_read(scan: str, direction: str | None) -> str:
     """Undoes `scanned`. Where two texts look the same on the page, a number follows its Latin word."""
-    seen = scan[:: -1 if direction == "rtl" else 1]
-    guesses = shown(seen, direction), scanned(scan, direction), shown(seen[::-1], "rtl")[::-1]
-    return next((guess for guess in guesses if shown(guess, direction) == seen), guesses[1])
+    from_left = scan[::-1] if direction == "rtl" else scan
+    scanned_again = scanned(scan, direction)
+    guesses = shown(from_left, direction), scanned_again, shown(from_left[::-1], "rtl")[::-1]
+    for guess in guesses:
+        if shown(guess, direction) == from_left:
+            return guess
+    return scanned_again
 
 
 def words_as_read(words: Sequence[Word], text: str) -> list[Word]:
     """Returns the words of `text`, with the frames of the scanned `words` that hold their letters."""
-    owners = [word for word in words for _ in range(len(word.text) + 1)]
-    order = iter(places(text, " ".join(word.text for word in words)))
+    owners = [word for word in words for _ in range(len(word.text) + 1)]  # of each scanned letter and space
+    letter_places = places(text, " ".join(word.text for word in words))
     found = []
-    for written in text.split(" ") if text else ():
-        own = [owners[next(order)] for _ in written] or owners[:1]
-        confidences = [word.confidence for word in own if word.confidence is not None]
-        start = min(w.start for w in own)
-        end = max(w.end for w in own)
-        is_wild = any(w.wildcard for w in own)
-        found += [Word(written, start, end, fmean(confidences) if confidences else None, is_wild)] * bool(written)
-        next(order, None)
+    first = 0
+    for written in text.split(" "):
+        if written:
+            sources = [owners[place] for place in letter_places[first : first + len(written)]]
+            found.append(_merged(written, sources))
+        first += len(written) + 1
     return found
+
+
+def _merged(text: str, words: list[Word]) -> Word:
+    """Returns a word that covers the frames of all those words."""
+    start = min(word.start for word in words)
+    end = max(word.end for word in words)
+    confidences = [word.confidence for word in words if word.confidence is not None]
+    confidence = fmean(confidences) if confidences else None
+    return Word(text, start, end, confidence, wildcard=any(word.wildcard for word in words))
 
 
 def places(text: str, scan: str) -> list[int]:
     """Returns where each letter of `text` is in `scan`, which is made of its runs, forwards or backwards."""
-    found: list[int] = list(range(len(text))) if text == scan else []
+    if text == scan:
+        return list(range(len(text)))
+    found: list[int] = []
     free = set(range(len(scan)))
 
     def run(start: int, step: int) -> range:
-        size = 0
-        while (at := start + step * size) in free and text[len(found) + size :][:1] == scan[at]:
-            size += 1
+        """Returns the free places from `start` on that spell the text's next letters."""
+        at = start
+        for letter in text[len(found) :]:
+            if at not in free or scan[at] != letter:
+                break
+            at += step
         return range(start, at, step)
 
     while len(found) < len(text):
         runs = [run(at, step) for at in free if scan[at] == text[len(found)] for step in (1, -1)]
-        best = max(runs, key=lambda own: (len(own), -abs(own[0] - len(found))))
-        found, free = [*found, *best], free - set(best)
+        # The longest run wins, and of equal ones the nearest.
+        best = max(runs, key=lambda places: (len(places), -abs(places.start - len(found))))
+        found.extend(best)
+        free = free - set(best)
     return found

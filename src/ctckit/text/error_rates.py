@@ -46,14 +46,18 @@ def error_rates(
 
 
 def rates_of(character_errors: int, characters: int, word_errors: int, words: int) -> ErrorRates:
+    """Returns the error rates for those counts."""
     cer = character_errors / max(characters, 1)
     wer = word_errors / max(words, 1)
     return ErrorRates(cer, wer, character_errors, characters, word_errors, words)
 
 
 def _lines(name: str, lines: str | Hypothesis | Iterable[str | Hypothesis]) -> list[str]:
+    """Returns the normalised texts of the argument `name`, which is one line or several."""
     texts = []
-    for index, line in enumerate([lines] if isinstance(lines, str | Hypothesis) else lines):
+    if isinstance(lines, str | Hypothesis):
+        lines = [lines]
+    for index, line in enumerate(lines):
         if not isinstance(line, str | Hypothesis):
             raise TypeError(f"{name}[{index}] must be text, not {type(line).__name__}")
         texts.append(normalize_text(line if isinstance(line, str) else line.text))

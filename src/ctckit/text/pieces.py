@@ -19,7 +19,7 @@ def is_special(token: str) -> bool:
 
 
 def _of_bytes(content: bytes) -> str:
-    """A part of a character is kept as surrogates, which `whole` joins."""
+    """Returns the text of a token's bytes. A part of a character is kept as surrogates, which `whole` joins."""
     return re.sub(r"\s", GAP, content.decode("utf-8", "surrogateescape"), flags=re.ASCII)
 
 
@@ -29,10 +29,12 @@ def whole(word: str) -> str:
 
 
 def as_bytes(text: str) -> str:
+    """Returns the text with a character for each of its UTF-8 bytes: ASCII as it is, and the others as surrogates."""
     return text.encode("utf-8", "surrogateescape").decode("ascii", "surrogateescape")
 
 
 def has_bytes(text: str) -> bool:
+    """Says whether the text holds parts of characters, as surrogates."""
     return re.search("[\udc80-\udcff]", text) is not None
 
 
@@ -45,8 +47,14 @@ def _word_piece(token: str) -> str:
     return token[2:] if token.startswith("##") else GAP + token.removeprefix("▁")
 
 
+def _is_byte_level(token: str) -> bool:
+    return _BYTES.keys() >= set(token)
+
+
 def _byte_level(token: str) -> str:
-    return _of_bytes(bytes(map(_BYTES.__getitem__, token))) if _BYTES.keys() >= set(token) else token
+    if not _is_byte_level(token):
+        return token
+    return _of_bytes(bytes(_BYTES[character] for character in token))
 
 
 def _subword(token: str) -> str:
@@ -54,7 +62,10 @@ def _subword(token: str) -> str:
 
 
 class Scheme(NamedTuple):
-    """`mark` finds the tokens that show it is in use. A word is spelled as `before + word + after`."""
+    """A way to mark words in tokens. `text` gives a token's text, with GAP where a word ends.
+
+    The pattern `mark` finds the tokens that show it is in use. A word is spelled as `before + word + after`.
+    """
 
     mark: str
     text: Callable[[str], str]
@@ -82,14 +93,17 @@ def scheme_of(tokens: Collection[str]) -> Scheme:
         return PLAIN
     lines = "\n".join(tokens)
     counts = {scheme: len(re.findall(scheme.mark, lines, re.MULTILINE)) for scheme in _SCHEMES}
-    if counts[BYTE_LEVEL] and not all(_BYTES.keys() >= set(token) or is_special(token) for token in tokens):
+    if counts[BYTE_LEVEL] and not all(_is_byte_level(token) or is_special(token) for token in tokens):
         counts[BYTE_LEVEL] = 0  # Ġ is also a letter of Maltese
     if any(counts.values()):
-        return max(counts, key=counts.__getitem__)
+        return max(counts, key=lambda scheme: counts[scheme])
     return SENTENCE_PIECES if "▁" in tokens else PLAIN
 
 
 def parts_of(text: str) -> list[tuple[bool, str]]:
     """Returns, for each stretch of a token's text, whether it ends the word before it, and its letters."""
     first, *rest = text.split(GAP)
-    return [(False, first)] * bool(first or not rest) + [(True, letters) for letters in rest]
+    parts = [(True, letters) for letters in rest]
+    if first or not rest:
+        parts.insert(0, (False, first))
+    return parts

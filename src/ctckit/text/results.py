@@ -62,6 +62,7 @@ class TokenTimes(NamedTuple):
 
     @classmethod
     def joined(cls, parts: "Sequence[TokenTimes]") -> "TokenTimes":
+        """Returns the parts end to end. There may be none."""
         no_integers = np.zeros(0, np.int64)
         nothing = cls(no_integers, no_integers, no_integers, np.zeros(0, np.float32))
         return cls(*[np.concatenate(field) for field in zip(nothing, *parts, strict=True)])
@@ -128,9 +129,9 @@ def timed_words(
 ) -> list[Word]:
     """Makes words from each one's text, the positions of its tokens, and those tokens' frames."""
     words = []
-    for text, at in groups:
-        confidence = sum([confidences[position] for position in at]) / len(at) if confidences else None
-        words.append(Word(text, starts[at[0]], ends[at[-1]], confidence))
+    for text, positions in groups:
+        confidence = sum([confidences[position] for position in positions]) / len(positions) if confidences else None
+        words.append(Word(text, starts[positions[0]], ends[positions[-1]], confidence))
     return words
 
 

@@ -59,8 +59,10 @@ def as_text(raw: Any) -> Iterator[io.TextIOWrapper]:
 
     Line ends are kept, and bytes that are not UTF-8 become surrogates.
     """
-    file: Any = gzip.GzipFile(fileobj=raw, mode="rb") if raw.peek(2)[:2] == b"\x1f\x8b" else raw
-    text = io.TextIOWrapper(file, _marked_encoding(file.peek(4)) or "utf-8-sig", "surrogateescape", newline="")
+    is_gzipped = raw.peek(2).startswith(b"\x1f\x8b")
+    file: Any = gzip.GzipFile(fileobj=raw, mode="rb") if is_gzipped else raw
+    encoding = _marked_encoding(file.peek(4)) or "utf-8-sig"
+    text = io.TextIOWrapper(file, encoding, errors="surrogateescape", newline="")
     try:
         yield text
     finally:
@@ -72,7 +74,8 @@ def text_lines(path: Path) -> Iterator[str]:
     """Yields the lines of a file of any size, plain or gzipped, by `decode_text`'s rules. Each keeps its line end."""
     try:
         with path.open("rb") as raw, as_text(raw) as text:
-            for number, line in enumerate(iter(lambda: text.readline(LONGEST_LINE), ""), 1):
+            lines = iter(lambda: text.readline(LONGEST_LINE), "")
+            for number, line in enumerate(lines, 1):
                 if len(line) == LONGEST_LINE:
                     raise ValueError(f"{path}: line {number} is over the limit of {LONGEST_LINE:,} characters")
                 if "\0" in line:

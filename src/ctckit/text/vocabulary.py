@@ -40,7 +40,8 @@ class Vocabulary:
     """
 
     # What a Hugging Face tokeniser may do to its tokens.
-    _lower_case = _each_a_word = False
+    _lower_case = False
+    _each_a_word = False
     _unwritten: frozenset[str] = frozenset()  # its special tokens, which add nothing to a text
     _tokenizer: Callable[[str], list[int]] | None = None  # how it splits a word into pieces; this is not stored
 
@@ -63,12 +64,12 @@ class Vocabulary:
         self._derive()
 
     def _derive(self) -> None:
+        """Works out the tables for decoding and spelling, from the attributes that are stored."""
+        # Backwards, so that the first of two classes with the same token is the one that a dictionary keeps.
         labels = [index for index in reversed(range(len(self))) if index != self.blank]
         self._ids = {self.tokens[index]: index for index in labels}
         self._scheme = pieces.EACH_A_WORD if self._each_a_word else pieces.scheme_of(self._ids)
-        texts = [pieces.GAP if token == self.separator else self._scheme.text(token) for token in self.tokens]
-        texts = [text.lower() for text in texts] if self._lower_case else texts
-        texts = ["" if token in self._unwritten else text for token, text in zip(self.tokens, texts, strict=True)]
+        texts = [self._text_of(token) for token in self.tokens]
         texts[self.blank] = ""
         self._texts = texts
         self._parts = list(map(pieces.parts_of, texts))
@@ -77,13 +78,23 @@ class Vocabulary:
         # Special tokens lend no letters, and a byte is the last resort for spelling.
         special = [index for index in labels if pieces.is_special(self.tokens[index])]
         ordinary = sorted(set(labels) - set(special), reverse=True)
-        letters = [texts[index] for index in ordinary] + [texts[at] for at in special if pieces.has_bytes(texts[at])]
-        self._letters = frozenset("".join(letters)) - {pieces.GAP}
+        byte_tokens = [index for index in special if pieces.has_bytes(texts[index])]
+        letters = "".join([texts[index] for index in ordinary + byte_tokens])
+        self._letters = frozenset(letters) - {pieces.GAP}
         self._has_marks = any(map(unicodedata.combining, self._letters))
-        self._ids_by_text = {self._key(texts[at]): at for at in special + ordinary if self.tokens[at] != self.separator}
+        spelling = [index for index in special + ordinary if self.tokens[index] != self.separator]
+        self._ids_by_text = {self._key(texts[index]): index for index in spelling}
         self._longest = max(map(len, self._ids_by_text), default=0)
 
+    def _text_of(self, token: str) -> str:
+        """Returns what a token adds to a text, with GAP where a word ends."""
+        if token in self._unwritten:
+            return ""
+        text = pieces.GAP if token == self.separator else self._scheme.text(token)
+        return text.lower() if self._lower_case else text
+
     def _styled(self, **attributes: object) -> "Vocabulary":
+        """Returns a copy with those attributes replaced, such as `_lower_case`."""
         other = copy.copy(self)
         other.__setstate__(attributes)
         return other
@@ -126,13 +137,15 @@ class Vocabulary:
                 raise ValueError(f"it is over the limit of {LARGEST_FILE_BYTES >> 20} MB")
             text = decode_text(file.read_bytes())
             is_json = file.suffix.lower() == ".json"
-            tokens = token_files.parse(text, is_json, language, bool(add_blank)) + [" "] * bool(add_space)
+            tokens = token_files.parse(text, is_json, language, lacks_blank=bool(add_blank))
+            if add_space:
+                tokens.append(" ")
             if add_blank:
                 blank = 0 if add_blank == "first" else len(tokens)
                 tokens.insert(blank, "<blank>")
-            return cls(
-                tokens, blank=token_files.likeliest_blank(tokens) if blank is None else blank, separator=separator
-            )
+            elif blank is None:
+                blank = token_files.likeliest_blank(tokens)
+            return cls(tokens, blank=blank, separator=separator)
         except (ValueError, TypeError, KeyError, RecursionError) as error:
             raise ValueError(f"{file} is not a vocabulary: {error}") from None
 
@@ -150,7 +163,7 @@ class Vocabulary:
                 ids.append(self._ids[self.separator])
             elif ids and self._scheme is pieces.PLAIN:
                 raise ValueError(f"cannot spell {text!r}: the vocabulary has no separator between words")
-            ids += self._spell(word, not ids)
+            ids += self._spell(word, is_first=not ids)
         return ids
 
     @overload
@@ -178,12 +191,17 @@ class Vocabulary:
 
     def words(self, tokens: Tokens) -> list:
         """Returns for each sequence its `Word`s with their frames; for one sequence, its words."""
-        fields = [tokens.unpadded(field) for field in (tokens.ids, tokens.starts, tokens.ends)]
-        if tokens.confidences is not None:
-            fields.append(tokens.unpadded(tokens.confidences))
+        ids = tokens.unpadded(tokens.ids)
+        starts = tokens.unpadded(tokens.starts)
+        ends = tokens.unpadded(tokens.ends)
+        confidences = None if tokens.confidences is None else tokens.unpadded(tokens.confidences)
         if tokens.ids.ndim == 1:
-            return timed_words(self._group(fields[0]), *fields[1:])
-        return [timed_words(self._group(ids), *rest) for ids, *rest in zip(*fields, strict=True)]
+            return timed_words(self._group(ids), starts, ends, confidences)
+        words = []
+        for row, row_ids in enumerate(ids):
+            row_confidences = None if confidences is None else confidences[row]
+            words.append(timed_words(self._group(row_ids), starts[row], ends[row], row_confidences))
+        return words
 
     def _check_classes(self, name: str, classes: int) -> None:
         if classes != len(self):
@@ -198,9 +216,12 @@ class Vocabulary:
             raise self._out_of_range(ids)
         words: list[tuple[str, list[int]]] = []
         positions: list[int] = []
-        word, parts = "", self._parts
+        word = ""
+        parts = self._parts
         for position, index in enumerate(ids):
-            for ends_word, text in parts[index] if index >= 0 else ():
+            if index < 0:
+                continue
+            for ends_word, text in parts[index]:
                 if ends_word and word:
                     words.append((word, positions))
                     word = ""
@@ -208,7 +229,8 @@ class Vocabulary:
                 if text:
                     word += text
                     positions.append(position)
-        words = [*words, (word, positions)] if word else words
+        if word:
+            words.append((word, positions))
         return [(pieces.whole(word), at) for word, at in words] if self._has_bytes else words
 
     def _out_of_range(self, ids: Sequence[int]) -> ValueError:
@@ -219,17 +241,23 @@ class Vocabulary:
             return self.decode(tokens.tolist())
         counts = np.maximum(on_host("lengths", tokens.lengths), 0)
         longest = int(counts.max(initial=0))
-        ids = on_host("ids", tokens.ids if is_opencl(tokens.ids) else tokens.ids[:, :longest])[:, :longest]
+        if is_opencl(tokens.ids):
+            ids = on_host("ids", tokens.ids)[:, :longest]
+        else:
+            ids = on_host("ids", tokens.ids[:, :longest])  # less is copied
         if ids.max(initial=0) >= len(self):
-            raise self._out_of_range(ids[ids.max(1).argmax()].tolist())
+            worst_row = ids.max(1).argmax()
+            raise self._out_of_range(ids[worst_row].tolist())
         is_label = (ids >= 0) & (np.arange(longest) < counts[:, None])
-        return self._texts_of_runs(ids[is_label], [0, *is_label.sum(1).cumsum().tolist()])
+        row_ends = is_label.sum(1).cumsum().tolist()
+        return self._texts_of_runs(ids[is_label], [0, *row_ends])
 
     def _texts_of_runs(self, ids: np.ndarray, bounds: Sequence[int]) -> list[str]:
         """Returns the text of the labels between each bound and the next."""
         from ctckit.text.batch_texts import Joiner
 
-        self._joiner = self._joiner or Joiner(self._texts)
+        if self._joiner is None:
+            self._joiner = Joiner(self._texts)
         texts = self._joiner.texts(ids, bounds)
         return list(map(pieces.whole, texts)) if self._has_bytes else texts
 
@@ -243,9 +271,8 @@ class Vocabulary:
         """Spells a reading out. Its words are timed when they are first read."""
         scores = reading.score, reading.acoustic_score, reading.lm_score
         if reading.words is None:
-            return Hypothesis._of_spelling(
-                self.decode(reading.tokens.ids), *scores, TokenSpelling(self, reading.tokens)
-            )
+            text = self.decode(reading.tokens.ids)
+            return Hypothesis._of_spelling(text, *scores, TokenSpelling(self, reading.tokens))
         text = " ".join(word.text for word in reading.words)
         return Hypothesis(text, tuple(reading.tokens.ids.tolist()), *scores, reading.words)
 
@@ -257,7 +284,8 @@ class Vocabulary:
         start = 0
         for part in parts:
             end = start + len(pieces.as_bytes(part))
-            groups.append((part, sorted(set(owners[start:end] or owners[-1:]))))
+            positions = owners[start:end] or owners[-1:]
+            groups.append((part, sorted(set(positions))))
             start = end
         return timed_words(groups, tokens.starts.tolist(), tokens.ends.tolist(), tokens.confidences.tolist())
 
@@ -271,18 +299,21 @@ class Vocabulary:
         text = text.lower() if self._lower_case else text
         if text.isascii():
             return text
-        forms = text, *(unicodedata.normalize(form, text) for form in ("NFC", "NFD"))
-        for form in forms[1:] if self._has_marks else forms:
+        composed = unicodedata.normalize("NFC", text)
+        decomposed = unicodedata.normalize("NFD", text)
+        forms = (composed, decomposed) if self._has_marks else (text, composed, decomposed)
+        for form in forms:
             if self._letters.issuperset(form.replace(" ", "")):
                 return form
-        return "".join(
-            letter if self._can_spell(letter) else unicodedata.normalize("NFD", letter) for letter in forms[1]
-        )
+        letters = [letter if self._can_spell(letter) else unicodedata.normalize("NFD", letter) for letter in composed]
+        return "".join(letters)
 
     def _spell(self, word: str, is_first: bool = False) -> list[int]:
+        """Returns the labels of one word, preferring longer tokens. `is_first` says that it begins its text."""
         before = "" if is_first and self._scheme is pieces.BYTE_LEVEL else self._scheme.before
         marked = self._key(before + word + self._scheme.after)
         # From the end, so that a long token is taken only where the rest can still be spelled.
+        # Each place from which it can be has the label to take there, and the place after that token.
         onward: dict[int, tuple[int, int]] = {len(marked): (-1, -1)}
         for start in reversed(range(len(marked))):
             for end in range(min(len(marked), start + self._longest), start, -1):
@@ -300,6 +331,7 @@ class Vocabulary:
         return ids
 
     def _key(self, text: str) -> str:
+        """Returns a text in the form in which it is matched with tokens: byte by byte, if some tokens are bytes."""
         return pieces.GAP.join(map(pieces.as_bytes, text.split(pieces.GAP))) if self._has_bytes else text
 
 
@@ -315,5 +347,5 @@ class TokenSpelling(NamedTuple):
         return tuple(self.tokens.ids[self.first : self.end].tolist())
 
     def words(self) -> tuple[Word, ...]:
-        ids, *times = (field[self.first : self.end].tolist() for field in self.tokens)
-        return tuple(timed_words(self.vocabulary._group(ids), *times))
+        ids, starts, ends, confidences = (field[self.first : self.end].tolist() for field in self.tokens)
+        return tuple(timed_words(self.vocabulary._group(ids), starts, ends, confidences))

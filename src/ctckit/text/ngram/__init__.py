@@ -52,11 +52,10 @@ class NgramLM:
                 if magic not in (storage.MAGIC, kenlm.MAGIC):
                     return cls(*arpa.read(file, str(path)))
                 content = content_of(file, memory_map)
-                found = kenlm.read(content) if magic == kenlm.MAGIC else storage.read(content.data, verify)
+                loaded = kenlm.read(content) if magic == kenlm.MAGIC else storage.read(content.data, verify)
             except ValueError as error:
                 raise ValueError(f"cannot read the language model {path}: {error}") from None
-        model, marks, checksum = found
-        return cls(model, marks, Source(resolved, stamp, checksum, verify, memory_map))
+        return cls(loaded.model, loaded.marks, Source(resolved, stamp, loaded.checksum, verify, memory_map))
 
     @classmethod
     def estimate(
@@ -78,7 +77,7 @@ class NgramLM:
             prune: For each length of n-gram, those seen at most so many times are dropped, as by `lmplz --prune`. The
                 last number serves for all greater lengths: `(0, 0, 1)` drops trigrams and longer that were seen once.
         """
-        with tempfile.TemporaryFile() as file:
+        with tempfile.TemporaryFile() as file:  # the tables are only ever filled from ARPA text
             arpa.write(file, *estimation.estimate(lines, order, chars, normalize, prune))
             return cls(*arpa.read(file, "the estimated model"))
 
@@ -105,9 +104,12 @@ class NgramLM:
         """
         if isinstance(sentence, str):
             sentence = estimation.characters(sentence) if chars else estimation.words_of(sentence)
-        _, end, unknown = self._marks
-        words = [*sentence, *(tables.spelled(self._tables, np.array([end])) if eos and end >= 0 else [])]
-        return float(tables.look_up(self._tables, words, self._first_state if bos else -1, unknown)[1].sum())
+        words = list(sentence)
+        if eos and self._marks.end >= 0:
+            words += tables.spelled(self._tables, np.array([self._marks.end]))
+        state = self._first_state if bos else -1
+        _, scores = tables.look_up(self._tables, words, state, self._marks.unknown)
+        return float(scores.sum())
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes ctckit's own format, which needs no parsing to open. A KenLM binary is copied."""
@@ -142,7 +144,9 @@ class NgramLM:
         return self._tables.state_after(self._marks.begin) if self._marks.begin >= 0 else -1
 
     def _ids(self, words: list[str]) -> np.ndarray:
-        return tables.look_up(self._tables, words, -1, self._marks.unknown)[0]
+        """Returns each word's id, or -1 for one that the model lacks."""
+        ids, _ = tables.look_up(self._tables, words, state=-1, unknown=self._marks.unknown)
+        return ids
 
 
 def _reopen(

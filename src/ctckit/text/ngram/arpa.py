@@ -2,6 +2,7 @@
 
 import gzip
 import itertools
+import os
 import re
 import warnings
 import zlib
@@ -41,24 +42,31 @@ class Order(NamedTuple):
 
 
 def write(file: IO[bytes], words: Sequence[str], orders: Sequence[Order]) -> None:
+    """Writes a model as ARPA text."""
     counts = "".join(f"ngram {length}={len(order.words)}\n" for length, order in enumerate(orders, 1))
     file.write(f"\\data\\\n{counts}".encode())
     spellings = np.array(words, object)
     for length, order in enumerate(orders, 1):
         file.write(f"\n\\{length}-grams:\n".encode())
         for start in range(0, len(order.words), _LINES_A_WRITE):
-            part = slice(start, start + _LINES_A_WRITE)
-            rows = np.arange(start, start + len(order.words[part]))
-            columns = []
-            for below in reversed(orders[:length]):
-                columns.append(spellings[below.words[rows]].tolist())
-                rows = below.contexts[rows]
-            # Nine digits bring a float32 back exactly.
-            fields = [order.probabilities[part].tolist(), map(" ".join, zip(*reversed(columns), strict=True))]
-            fields += [] if order.backoffs is None else [order.backoffs[part].tolist()]
-            form = "%.9g\t%s\n" if order.backoffs is None else "%.9g\t%s\t%.9g\n"
-            file.write("".join([form % row for row in zip(*fields, strict=True)]).encode("utf-8", "surrogateescape"))
+            rows = np.arange(start, min(start + _LINES_A_WRITE, len(order.words)))
+            fields = [order.probabilities[rows].tolist(), _ngram_texts(spellings, orders[:length], rows)]
+            form = "%.9g\t%s\n"  # nine digits bring a float32 back exactly
+            if order.backoffs is not None:
+                fields.append(order.backoffs[rows].tolist())
+                form = "%.9g\t%s\t%.9g\n"
+            lines = [form % row for row in zip(*fields, strict=True)]
+            file.write("".join(lines).encode("utf-8", "surrogateescape"))
     file.write(b"\n\\end\\\n")
+
+
+def _ngram_texts(spellings: np.ndarray, orders: Sequence[Order], rows: np.ndarray) -> Iterator[str]:
+    """Spells those rows of the last of `orders`, by following their contexts down to the unigrams."""
+    columns = []
+    for order in reversed(orders):
+        columns.append(spellings[order.words[rows]].tolist())
+        rows = order.contexts[rows]
+    return map(" ".join, zip(*reversed(columns), strict=True))
 
 
 def save(path: Path, words: Sequence[str], orders: Sequence[Order]) -> None:
@@ -66,7 +74,7 @@ def save(path: Path, words: Sequence[str], orders: Sequence[Order]) -> None:
     with replacing(path) as file:
         if path.suffix.lower() != ".gz":
             return write(file, words, orders)
-        with gzip.GzipFile("", "wb", 6, file, mtime=0) as compressed:
+        with gzip.GzipFile(filename="", mode="wb", compresslevel=6, fileobj=file, mtime=0) as compressed:
             write(compressed, words, orders)  # type: ignore[arg-type]
 
 
@@ -74,12 +82,14 @@ def orders_of(model: Tables) -> list[Order]:
     """Returns what `write` takes, from the tables."""
     starts = model.starts.tolist()
     orders = []
-    nodes = words = contexts = np.arange(len(model.word_starts) - 1)
+    nodes = np.arange(len(model.word_starts) - 1)
+    words = nodes
+    contexts = nodes  # the unigrams' are never used
     for length in range(1, len(starts)):
         if length > 1:
             keys = model.keys[starts[length - 1] - starts[1] : starts[length] - starts[1]]
             slots = np.flatnonzero(keys)
-            places = np.zeros(starts[length - 1], np.int64)
+            places = np.zeros(starts[length - 1], np.int64)  # of each node of the order below, as it is written
             places[nodes] = np.arange(len(nodes))
             contexts = places[(keys[slots] >> 32) - 1]
             words = keys[slots] & 0xFFFFFFFF
@@ -102,8 +112,11 @@ def _blocks(file: IO[bytes]) -> Iterator[bytes]:
         for start, kind in _FOREIGN.items():
             if first.startswith(start):
                 raise ValueError(f"it is {kind}; give ARPA text, plain or gzipped, or a KenLM binary as it was built")
+        ends_lines_with_returns = b"\n" not in first
         for block in itertools.chain([first], blocks):
-            block = rest + (block if b"\n" in first else block.replace(b"\r", b"\n"))
+            if ends_lines_with_returns:
+                block = block.replace(b"\r", b"\n")
+            block = rest + block
             end = block.rfind(b"\n") + 1
             rest = block[end:]
             if len(rest) > LONGEST_LINE_BYTES:
@@ -119,6 +132,8 @@ class _TablesFullError(Exception):
 
 
 class _Reader:
+    """Goes through an ARPA file. It reads the lines between sections itself, and hands the n-grams to a kernel."""
+
     def __init__(self, file: IO[bytes]) -> None:
         from ctckit.text.ngram import filling, parsing
 
@@ -127,19 +142,24 @@ class _Reader:
         self.blocks = _blocks(file)
         self.block = b""
         self.progress = np.zeros((), parsing.PROGRESS)
-        kinds = {"group_lines": parsing.LINE, "group_words": parsing.WORD}
-        self.scratch = {name: np.empty(parsing.GROUP_WORDS, kind) for name, kind in kinds.items()}
+        self.scratch = {
+            "group_lines": np.empty(parsing.GROUP_WORDS, parsing.LINE),
+            "group_words": np.empty(parsing.GROUP_WORDS, parsing.WORD),
+        }
 
     def fail(self, message: str, ahead: int = 0) -> NoReturn:
+        """Raises for the line that was last read, or for the one so many `ahead` of it."""
         raise ValueError(f"line {max(int(self.progress['line']) + ahead, 1)}: {message}")
 
     def has_text(self) -> bool:
+        """Says whether anything is left to read. It takes the next block if this one is used up."""
         if self.progress["position"] == len(self.block):
             self.block = next(self.blocks, b"")
             self.progress["position"] = 0
         return bool(self.block)
 
     def peek(self) -> bytes:
+        """Returns the next line, without moving past it."""
         start = int(self.progress["position"])
         return self.block[start : self.block.index(b"\n", start) + 1]
 
@@ -152,21 +172,28 @@ class _Reader:
         self.progress["line"] += 1
         return line.decode(errors="replace").strip().lower()
 
+    def lines(self) -> Iterator[str]:
+        return iter(self.line, None)
+
     def header(self) -> list[int]:
         """Reads the counts. A preamble may quote the marks, so the header is the `\\data\\` that real counts follow."""
         counts: list[int] | None = None
-        while (line := self.line()) is not None and self.progress["line"] <= MOST_PREAMBLE_LINES:
+        for line in self.lines():
+            if self.progress["line"] > MOST_PREAMBLE_LINES:
+                break
             if re.fullmatch(r"(iarpa|qarpa|q?blmti?)(\s+\d+)*", line):
                 self.fail(
                     f"it is IRSTLM's {line.split()[0]} format, whose numbers are not ARPA's; "
                     "convert it with IRSTLM's `compile-lm --text=yes IN OUT`"
                 )
+            match = re.fullmatch(r"ngram\s*(\d{1,9})\s*=\s*(\d{1,40})", line)
             if line == "\\data\\":
                 counts = []
-            elif counts is not None and (match := re.fullmatch(r"ngram\s*(\d{1,9})\s*=\s*(\d{1,40})", line)):
-                if int(match[1]) != len(counts) + 1 or len(counts) == HIGHEST_ORDER:
-                    self.fail(f"the orders must run from 1 to at most {HIGHEST_ORDER}, but here is {match[1]}")
-                counts.append(int(match[2]))
+            elif counts is not None and match:
+                length, count = match.groups()
+                if int(length) != len(counts) + 1 or len(counts) == HIGHEST_ORDER:
+                    self.fail(f"the orders must run from 1 to at most {HIGHEST_ORDER}, but here is {length}")
+                counts.append(int(count))
             elif counts and line == "\\1-grams:":
                 return counts
             elif counts and line:
@@ -175,7 +202,17 @@ class _Reader:
                 counts = None
         self.fail("there is no \\data\\ header with counts and then \\1-grams: up to here, so it is not an ARPA file")
 
+    def expect(self, mark: str) -> None:
+        """Reads up to the line that begins a section or ends the file. Only empty lines may come first."""
+        for line in self.lines():
+            if line == mark:
+                return
+            if line:
+                self.fail(f"expected {mark}, not {line[:80]!r}")
+        self.fail(f"the file ends before {mark}")
+
     def section(self, model: Tables, length: int, expected: int) -> Tables:
+        """Enters the `expected` n-grams of one length into the tables, and returns those."""
         self.progress["read"] = 0
         while self.has_text():
             model = self.parse(model, length, expected)
@@ -191,29 +228,33 @@ class _Reader:
         parsing = self.parsing
         used = int(model.word_starts[self.progress["words"]])
         if length == 1 and used + len(self.block) > len(model.text):
-            model = model._replace(text=np.concatenate([model.text[:used], np.empty(used + len(self.block), np.uint8)]))
+            room = np.empty(used + len(self.block), np.uint8)
+            model = model._replace(text=np.concatenate([model.text[:used], room]))
         job = tables.job_of(model) | {"block": np.frombuffer(self.block, np.uint8).ctypes.data, "size": len(self.block)}
         job |= {"length": length, "expected": expected, "progress": self.progress.ctypes.data}
         job |= addresses_of(self.scratch)
         self.filling.read_section.run(job)
-        if self.progress["fault"] == parsing.FULL:
-            raise _TablesFullError
         fault = int(self.progress["fault"])
-        if fault:
-            message = {
-                parsing.MALFORMED: f"expected a probability, {length} word{'s' * (length > 1)} and perhaps a back-off",
+        if fault == parsing.FULL:
+            raise _TablesFullError
+        if fault != parsing.FINE:
+            words = "1 word" if length == 1 else f"{length} words"
+            messages = {
+                parsing.MALFORMED: f"expected a probability, {words} and perhaps a back-off",
                 parsing.NO_UNIGRAM: "a word here has no unigram",
                 parsing.TOO_MANY: f"there are more {length}-grams than the header's {expected}",
-            }[fault]
-            self.fail(f"{message}: {self.peek().decode(errors='replace').strip()[:200]!r}", ahead=1)
+            }
+            line = self.peek().decode(errors="replace").strip()
+            self.fail(f"{messages[fault]}: {line[:200]!r}", ahead=1)
         return model
 
     def add_unknown_word(self, model: Tables) -> Tables:
+        """Enters <unk>, by reading a made-up line as if it stood here in the file."""
         block = self.block
         position = int(self.progress["position"])
         self.block = f"{NO_PROBABILITY} <unk>\n".encode()
         self.progress["position"] = 0
-        model = self.parse(model, 1, -1)
+        model = self.parse(model, length=1, expected=-1)
         self.block = block
         self.progress["position"] = position
         self.progress["line"] -= 1
@@ -221,7 +262,7 @@ class _Reader:
 
 
 def read(file: IO[bytes], name: str) -> tuple[Tables, Marks]:
-    """`name` is for warnings. Errors leave it to the caller."""
+    """Reads an ARPA file, plain or gzipped. `name` is for warnings; errors leave it to the caller."""
     try:
         try:
             return _read(file, name, roomy=False)
@@ -232,50 +273,76 @@ def read(file: IO[bytes], name: str) -> tuple[Tables, Marks]:
 
 
 def _read(file: IO[bytes], name: str, roomy: bool) -> tuple[Tables, Marks]:
+    """Reads the file once. With `roomy`, the tables have room for every context that it could have left out."""
     counts = _Reader(file).header()
-    # Tables are sized by the counts. No real file has a byte for each n-gram, so such a claim must be borne out first.
-    if sum(counts) > file.seek(0, 2) and sum(counts) > (lines := sum(block.count(b"\n") for block in _blocks(file))):
-        raise ValueError(f"line {lines}: the file ends here, but its header claims {sum(counts):,} n-grams")
-    room = [counts[0], *[sum(counts[index:]) for index in range(1, len(counts))]] if roomy else counts
-    if sum(room) > 0.8 * MOST_NODES:
-        raise ValueError(f"it has {sum(room):,} n-grams, over the limit of {int(0.8 * MOST_NODES):,}")
+    model = _empty_tables(file, counts, roomy)
     reader = _Reader(file)
     reader.header()
-    model = tables.allocate(room)
     reader.scratch |= {"tags": np.zeros(len(model.word_slots), np.uint8), "spare": tables.spare_room(model, counts)}
-    model = reader.section(model, 1, counts[0])
+
+    model = reader.section(model, length=1, expected=counts[0])
     marks = tables.marks_of(model)
-    oddities = [
-        f"it has no {mark}, so none is scored" for mark, id in zip(("<s>", "</s>"), marks[:2], strict=True) if id < 0
-    ]
+    oddities = _missing_marks(marks)
     if marks.unknown < 0:
-        oddities.append(f"it has no <unk>, so `score` gives an unknown word {NO_PROBABILITY:g}")
         marks = marks._replace(unknown=int(reader.progress["words"]))
         model = reader.add_unknown_word(model)
     word_starts = model.word_starts[: reader.progress["words"] + 1]
     model = model._replace(word_starts=word_starts, text=model.text[: word_starts[-1]].copy())
-    for length in range(2, len(counts) + 2):
-        expected = f"\\{length}-grams:" if length <= len(counts) else "\\end\\"
-        while (line := reader.line()) not in (expected, None):
-            if line:
-                reader.fail(f"expected {expected}, not {line[:80]!r}")
-        if line is None:
-            reader.fail(f"the file ends before {expected}")
-        if length <= len(counts):
-            reader.section(model, length, counts[length - 1])
+
+    for length, count in enumerate(counts[1:], 2):
+        reader.expect(f"\\{length}-grams:")
+        reader.section(model, length, count)
+    reader.expect("\\end\\")
     for _ in reader.blocks:  # gzip's checksum is at the very end
         pass
     reader.scratch.clear()  # linking is when the most memory is in use
     reader.filling.link.run(tables.job_of(model))
-    count = int(reader.progress["positive"])
-    if count:
-        oddities.append(f"{count} of its log probabilities are above 0, and count as 0")
-    count = int(reader.progress["repeated"])
-    if count:
-        oddities.append(f"{count} of its n-grams are listed again, and the first entry counts")
-    count = str(model.text.data, "utf-8", "replace").count("\ufffd")
-    if count:
-        oddities.append(f"{count} bytes of its words are not UTF-8, and those words can never be spelled")
+
+    oddities += _odd_entries(model, reader.progress)
     if oddities:
         warnings.warn(f"{name}: {'; '.join(oddities)}", stacklevel=4)
     return model, marks
+
+
+def _empty_tables(file: IO[bytes], counts: list[int], roomy: bool) -> Tables:
+    """Returns tables for the header's counts, once it is clear that the file can hold that many n-grams."""
+    total = sum(counts)
+    file_bytes = file.seek(0, os.SEEK_END)
+    if total > file_bytes:  # no real file has less than a byte for each n-gram, so such a claim must be borne out
+        lines = sum(block.count(b"\n") for block in _blocks(file))
+        if total > lines:
+            raise ValueError(f"line {lines}: the file ends here, but its header claims {total:,} n-grams")
+    room = list(counts)
+    if roomy:
+        for index in range(1, len(counts)):
+            room[index] = sum(counts[index:])
+    if sum(room) > 0.8 * MOST_NODES:
+        raise ValueError(f"it has {sum(room):,} n-grams, over the limit of {int(0.8 * MOST_NODES):,}")
+    return tables.allocate(room)
+
+
+def _missing_marks(marks: Marks) -> list[str]:
+    """Returns a remark for each of <s>, </s> and <unk> that the file lacks."""
+    remarks = []
+    if marks.begin < 0:
+        remarks.append("it has no <s>, so none is scored")
+    if marks.end < 0:
+        remarks.append("it has no </s>, so none is scored")
+    if marks.unknown < 0:
+        remarks.append(f"it has no <unk>, so `score` gives an unknown word {NO_PROBABILITY:g}")
+    return remarks
+
+
+def _odd_entries(model: Tables, progress: np.ndarray) -> list[str]:
+    """Returns a remark for each kind of entry that was not taken as it was written."""
+    positive = int(progress["positive"])
+    repeated = int(progress["repeated"])
+    undecoded = str(model.text.data, "utf-8", "replace").count("\ufffd")
+    remarks = []
+    if positive:
+        remarks.append(f"{positive} of its log probabilities are above 0, and count as 0")
+    if repeated:
+        remarks.append(f"{repeated} of its n-grams are listed again, and the first entry counts")
+    if undecoded:
+        remarks.append(f"{undecoded} bytes of its words are not UTF-8, and those words can never be spelled")
+    return remarks

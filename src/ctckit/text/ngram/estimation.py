@@ -27,6 +27,8 @@ _NEVER = 1e-99
 
 
 class _Seen(NamedTuple):
+    """The distinct n-grams of one length in the text, with how often each was seen."""
+
     contexts: np.ndarray
     words: np.ndarray
     suffixes: np.ndarray  # in the order below, as contexts are
@@ -35,11 +37,12 @@ class _Seen(NamedTuple):
 
 
 def characters(text: str) -> list[str]:
+    """Returns a text's characters, with `<space>` between its words."""
     return [SPACE if character == " " else character for character in " ".join(text.split())]
 
 
 def words_of(text: str) -> list[str]:
-    """Only ASCII's white space parts words, as for KenLM."""
+    """Returns a text's words. Only ASCII's white space parts them, as for KenLM."""
     return re.findall(r"\S+", text, re.ASCII)
 
 
@@ -51,46 +54,73 @@ def estimate(
         raise TypeError("lines must be a list or a file of sentences, not one string or a path")
     if not isinstance(order, int | np.integer) or not 1 <= order <= HIGHEST_ORDER:
         raise ValueError(f"order must be a whole number from 1 to {HIGHEST_ORDER}, not {order!r}")
-    limits = [0] if prune is None else list(prune) if isinstance(prune, Iterable) else []
-    are_counts = all(isinstance(limit, int | np.integer) and limit >= 0 for limit in limits)
-    if not (are_counts and 1 <= len(limits) <= order and limits == sorted(limits)):
-        raise ValueError(f"prune must be from 1 to {order} counts that never fall, such as (0, 0, 1), not {prune!r}")
+    limits = _pruning_limits(prune, order)
 
     def symbols(line: str) -> list[str]:
         if not isinstance(line, str):
             raise TypeError(f"each line must be text, not {type(line).__name__}")
-        line = (normalize_text(line) if normalize else line).lstrip("\ufeff")
+        if normalize:
+            line = normalize_text(line)
+        line = line.lstrip("\ufeff")
         return characters(line) if chars else words_of(line)
 
-    return _smoothed(map(symbols, lines), limits + limits[-1:] * (order - len(limits)))
+    return _smoothed(map(symbols, lines), limits)
+
+
+def _pruning_limits(prune: Sequence[int] | None, order: int) -> list[int]:
+    """Returns for each length the count up to which its n-grams are dropped."""
+    if prune is None:
+        return [0] * order
+    limits = list(prune) if isinstance(prune, Iterable) else []
+    are_counts = all(isinstance(limit, int | np.integer) and limit >= 0 for limit in limits)
+    if not (are_counts and 1 <= len(limits) <= order and limits == sorted(limits)):
+        raise ValueError(f"prune must be from 1 to {order} counts that never fall, such as (0, 0, 1), not {prune!r}")
+    return limits + [limits[-1]] * (order - len(limits))
 
 
 def _smoothed(sentences: Iterable[list[str]], limits: list[int]) -> tuple[list[str], list[Order]]:
+    """Returns the words and the n-grams that are seen more often than `limits`, with their log10 weights."""
     words, text = _numbered(sentences)
     seen = _count(text, len(words), len(limits))
     kept = [grams.counts > limit for grams, limit in zip(seen, limits, strict=False)]
     kept[0][[_UNKNOWN, _BEGIN, _END]] = True
-    probabilities = [np.full(1, 1 / (kept[0].sum() - 1))]
+    probabilities, backoffs = _interpolated(seen, kept)
+    word_places = np.cumsum(kept[0]) - 1  # each word's index among those that are kept
+    context_places = np.zeros(1, np.int64)
+    orders = []
+    for index, (grams, is_kept) in enumerate(zip(seen, kept, strict=True)):
+        order = Order(
+            contexts=context_places[grams.contexts[is_kept]],
+            words=word_places[grams.words[is_kept]],
+            probabilities=np.log10(probabilities[index][is_kept].clip(max=1)),
+            backoffs=np.log10(backoffs[index])[is_kept] if index < len(backoffs) else None,
+        )
+        orders.append(order)
+        context_places = np.cumsum(is_kept) - 1
+    return [word for word, is_kept in zip(words, kept[0].tolist(), strict=True) if is_kept], orders
+
+
+def _interpolated(seen: list[_Seen], kept: list[np.ndarray]) -> tuple[list[np.ndarray], list[np.ndarray]]:
+    """Returns the probabilities of each length's n-grams, and their back-offs for all lengths but the greatest."""
+    probabilities = []
     backoffs = []
-    for length, grams in enumerate(seen, 1):
+    shorter = np.full(1, 1 / (kept[0].sum() - 1))  # below the unigrams, all words but <s> are equally likely
+    for length, (grams, is_kept) in enumerate(zip(seen, kept, strict=True), 1):
         counts = grams.counts
         if length < len(seen):
-            counts = np.where(grams.at_start, counts, np.bincount(seen[length].suffixes, minlength=len(counts)))
-        taken = np.where(kept[length - 1], _discounts(counts)[np.minimum(counts, 3)], counts)
+            words_before = np.bincount(seen[length].suffixes, minlength=len(counts))
+            counts = np.where(grams.at_start, counts, words_before)
+        taken = np.where(is_kept, _discounts(counts)[np.minimum(counts, 3)], counts)
+        totals = np.bincount(grams.contexts, weights=counts, minlength=len(shorter))
+        freed = np.bincount(grams.contexts, weights=taken, minlength=len(shorter))
+        context_backoffs = np.divide(freed, totals, out=np.ones(len(shorter)), where=totals > 0)
+        if length > 1:
+            backoffs.append(context_backoffs)
+        discounted = (counts - taken) / totals[grams.contexts]
+        probabilities.append(discounted + context_backoffs[grams.contexts] * shorter[grams.suffixes])
         shorter = probabilities[-1]
-        totals = np.bincount(grams.contexts, counts, len(shorter))
-        freed = np.bincount(grams.contexts, taken, len(shorter))
-        backoffs.append(np.divide(freed, totals, out=np.ones(len(shorter)), where=totals > 0))
-        own = (counts - taken) / totals[grams.contexts]
-        probabilities.append(own + backoffs[-1][grams.contexts] * shorter[grams.suffixes])
-    probabilities[1][_BEGIN] = _NEVER
-    weights = [*map(np.log10, backoffs[1:]), None]
-    places = [np.zeros(1, np.int64), *[np.cumsum(keep) - 1 for keep in kept]]
-    orders = []
-    for grams, own, weight, keep, place in zip(seen, probabilities[1:], weights, kept, places, strict=False):
-        indices = place[grams.contexts[keep]], places[1][grams.words[keep]]
-        orders.append(Order(*indices, np.log10(own[keep].clip(max=1)), None if weight is None else weight[keep]))
-    return [word for word, keep in zip(words, kept[0].tolist(), strict=True) if keep], orders
+    probabilities[0][_BEGIN] = _NEVER
+    return probabilities, backoffs
 
 
 def _numbered(sentences: Iterable[list[str]]) -> tuple[list[str], np.ndarray]:
@@ -98,7 +128,10 @@ def _numbered(sentences: Iterable[list[str]]) -> tuple[list[str], np.ndarray]:
     ids = {"<unk>": _UNKNOWN, "<s>": _BEGIN, "</s>": _END}
     text = array.array("i")
     for number, sentence in enumerate(sentences, 1):
-        sentence = sentence[sentence[:1] == ["<s>"] : -1 if sentence[-1:] == ["</s>"] else None]
+        if sentence and sentence[0] == "<s>":
+            sentence = sentence[1:]
+        if sentence and sentence[-1] == "</s>":
+            sentence = sentence[:-1]
         numbers = [ids.setdefault(word, len(ids)) for word in sentence]
         if _BEGIN in numbers or _END in numbers:
             raise ValueError(f"line {number} has <s> or </s> inside it; give one sentence a line")
@@ -114,18 +147,21 @@ def _numbered(sentences: Iterable[list[str]]) -> tuple[list[str], np.ndarray]:
 def _count(text: np.ndarray, words: int, order: int) -> list[_Seen]:
     """Returns the distinct n-grams of each length, as far as the longest sentence allows."""
     counts = np.bincount(text, minlength=words)
-    nothing = np.zeros(words, np.int64)
     counts[_BEGIN] = 0  # it is never predicted
-    seen = [_Seen(nothing, np.arange(words), nothing, counts, np.arange(words) == _BEGIN)]
-    ending_at, positions = text.astype(np.int64), np.arange(len(text))  # the n-gram that ends at each position
+    ids = np.arange(words)
+    empty = np.zeros(words, np.int64)  # a unigram's context and its suffix are the one n-gram of no words
+    seen = [_Seen(contexts=empty, words=ids, suffixes=empty, counts=counts, at_start=ids == _BEGIN)]
+    positions = np.arange(len(text))  # where n-grams of the present length end
+    ending_at = text.astype(np.int64)  # the n-gram that ends at each position
     for _ in range(1, order):
         positions = positions[text[positions] != _END] + 1
         if len(positions) == 0:
             break
         keys = ending_at[positions - 1] * words + text[positions]
         keys, first, inverse, counts = np.unique(keys, return_index=True, return_inverse=True, return_counts=True)
-        contexts, last = np.divmod(keys, words)
-        seen.append(_Seen(contexts, last, ending_at[positions[first]], counts, seen[-1].at_start[contexts]))
+        contexts, last_words = np.divmod(keys, words)
+        suffixes = ending_at[positions[first]]
+        seen.append(_Seen(contexts, last_words, suffixes, counts, at_start=seen[-1].at_start[contexts]))
         ending_at[positions] = inverse
     return seen
 

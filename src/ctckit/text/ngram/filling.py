@@ -56,6 +56,7 @@ def _find_words(job: Filling, count: int) -> None:
 
 @inline
 def _add_words(job: Filling, count: int) -> None:
+    """Enters the words of a group of unigrams, and sets each line's `node` and `is_new`."""
     model = job.model
     section = job.section
     progress = job.section.progress[0]
@@ -69,14 +70,15 @@ def _add_words(job: Filling, count: int) -> None:
             used = model.word_starts[progress.words]
             copy(model.text + used, letters, word.size)
             progress.words += 1
-            model.word_slots[slot], model.word_starts[progress.words] = progress.words, used + word.size
+            model.word_slots[slot] = progress.words
+            model.word_starts[progress.words] = used + word.size
             job.tags[slot] = word.tag
         line.node = model.word_slots[slot] - 1
 
 
 @inline
 def _prefetch_ngram(model: Model, length: int, context: int, word: int) -> int:
-    """Returns the node where its search will start."""
+    """Fetches the keys where the search for an n-gram will start, and returns that node."""
     node = home_node(model, length, key_of(context, word))
     keys = model.keys + (node - model.starts[1])
     prefetch(keys)
@@ -87,7 +89,8 @@ def _prefetch_ngram(model: Model, length: int, context: int, word: int) -> int:
 @inline
 def _extend_nodes(job: Filling, length: int, count: int) -> bool:
     """Moves each line's node on to its first `length` words, and adds what is new. False if there is no room."""
-    model, section = job.model, job.section
+    model = job.model
+    section = job.section
     lines = section.group_lines
     words = section.group_words + (length - 1)
     for index in range(-_AHEAD, count):
@@ -97,7 +100,8 @@ def _extend_nodes(job: Filling, length: int, count: int) -> bool:
             line = lines[index]
             key = key_of(line.node, words[index * section.length].id)
             node = locate(model, length, key)
-            line.is_new, line.node = node < 0, node if node >= 0 else -2 - node  # no table is ever full
+            line.is_new = node < 0
+            line.node = node if node >= 0 else -2 - node  # no table is ever full
             if line.is_new:
                 model.keys[line.node - model.starts[1]] = key
                 if length < section.length:
@@ -113,7 +117,10 @@ def _extend_nodes(job: Filling, length: int, count: int) -> bool:
 
 @inline
 def _add_ngrams(job: Filling, count: int) -> int:
-    """Returns a fault or FINE. For an unknown word, `position` goes back to its line."""
+    """Enters the keys of a group of n-grams, and returns a fault or FINE.
+
+    For an unknown word, `position` goes back to its line.
+    """
     section = job.section
     lines = section.group_lines
     words = section.group_words
@@ -134,7 +141,7 @@ def _add_ngrams(job: Filling, count: int) -> int:
 
 @inline
 def _enter_group(job: Filling, count: int) -> None:
-    """A fault here replaces one of `split_group`, whose line comes later."""
+    """Enters the lines that `split_group` took. A fault here replaces one of that, whose line comes later."""
     model = job.model
     section = job.section
     progress = job.section.progress[0]

@@ -34,7 +34,7 @@ def _integer(content: Pointer, offset: int, size: int) -> int:
     """Reads an integer from bytes with any alignment. LLVM makes it one load."""
     value = 0
     for index in range(size):
-        value |= int(content[offset + index]) << 8 * index
+        value |= int(content[offset + index]) << (8 * index)
     return value
 
 
@@ -50,8 +50,10 @@ def _float_at(content: Pointer, offset: int) -> float:
 
 @inline
 def _field(content: Pointer, level: Record, index: int, first_bit: int, bits: int) -> int:
+    """Reads so many bits of a trie's record."""
     bit = index * level.size + first_bit
-    return _integer(content, level.start + (bit >> 3), 8) >> (bit & 7) & (1 << bits) - 1
+    shifted = _integer(content, level.start + (bit >> 3), 8) >> (bit & 7)
+    return shifted & ((1 << bits) - 1)
 
 
 @inline
@@ -96,25 +98,32 @@ def _weights(content: Pointer, level: Record, index: int) -> tuple[float, float]
 
 @inline
 def _first_child(content: Pointer, level: Record, index: int) -> int:
-    """High bits that were chopped off are the place of the last entry of `highs` that is not past the record."""
-    high, end = 0, level.high_count
+    """Returns where a record's children begin in the next order.
+
+    High bits that were chopped off are the place of the last entry of `highs` that is not past the record.
+    """
+    high = 0
+    end = level.high_count
     while high + 1 < end:
         middle = (high + end) >> 1
         high, end = (middle, end) if _integer(content, level.highs + 8 * middle, 8) <= index else (high, middle)
     low = _field(content, level, index, level.size - level.pointer_bits, level.pointer_bits)
-    return high << level.pointer_bits | low
+    return (high << level.pointer_bits) | low
 
 
 @inline
 def _pop(low: int, high: int, bits: int) -> tuple[int, int, int]:
     """Returns a state's newest word, and the halves of the rest."""
-    return low & (1 << bits) - 1, low >> bits & (1 << 64 - bits) - 1 | high << 64 - bits, high >> bits
+    newest = low & ((1 << bits) - 1)
+    rest_of_low = (low >> bits) & ((1 << (64 - bits)) - 1)
+    return newest, rest_of_low | (high << (64 - bits)), high >> bits
 
 
 @noinline
 def _match(model: Binary, word: int, low: int, high: int, shortest: int) -> tuple[int, float, float]:
-    """Returns the length and probability of the longest n-gram that ends in `word`, and the back-offs from `shortest`
-    on.
+    """Finds the longest n-gram that ends in `word` after that state.
+
+    It returns its length, its probability, and the sum of the back-offs of its endings of `shortest` words or more.
     """
     content = model.content
     is_trie = model.levels[0].word_bits > 0
@@ -129,7 +138,7 @@ def _match(model: Binary, word: int, low: int, high: int, shortest: int) -> tupl
         level = model.levels[length]
         if older >= model.words:
             break
-        key = key * _KEY_FACTOR ^ (older + 1) * _WORD_FACTOR
+        key = (key * _KEY_FACTOR) ^ ((older + 1) * _WORD_FACTOR)
         at = _in_trie(content, level, first, end, older) if is_trie else _in_hash_table(content, level, key)
         if at < 0:
             break
@@ -152,8 +161,15 @@ def advance(model: Binary, low: int, high: int, word: int) -> tuple[float, int, 
     length, score, _ = _match(model, np.int64(word), low, high, model.order)  # one type, so it compiles once
     newest, older_low, older_high = _pop(low, high, bits)
     if newest < model.words and length < model.order:
-        score += _match(model, newest, older_low, older_high, length)[2]
-    low, high = low << bits | word, high << bits | low >> 64 - bits & (1 << bits) - 1
-    kept = bits * min(length, model.order - 1)
-    low, high = (low | -1 << kept, -1) if kept < 64 else (low, high | -1 << kept - 64)
+        _, _, backoffs = _match(model, newest, older_low, older_high, length)
+        score += backoffs
+    carried = (low >> (64 - bits)) & ((1 << bits) - 1)
+    high = (high << bits) | carried
+    low = (low << bits) | word
+    kept = bits * min(length, model.order - 1)  # all bits above the matched words become ones
+    if kept < 64:
+        low |= -1 << kept
+        high = -1
+    else:
+        high |= -1 << (kept - 64)
     return score if abs(score) < _LARGEST_SCORE else NO_PROBABILITY, low, high

@@ -15,11 +15,14 @@ LINE = record("probability backoff", "position number node is_new")
 WORD = record(longs="start size tag slot id")
 GROUP_WORDS = 512  # no fewer than the highest order, and few enough for what they fetch to stay in the cache
 _NEWLINE, _SPACE, _TAB, _RETURN, _BACKSLASH, _MINUS, _PLUS, _POINT, _ZERO = b"\n \t\r\\-+.0"
+_LOWER_CASE = 32  # the bit that makes an ASCII letter small
 _INFINITY = int.from_bytes(b"infinity", "little")
 _NEVER = -99.0  # what ARPA files write for the logarithm of 0
 
 
 class Section(NamedTuple):
+    """A block of an ARPA file's section, with the reader's progress and room for one group of its lines."""
+
     block: Bytes  # ends with a newline
     size: int
     length: int  # of this section's n-grams
@@ -49,7 +52,7 @@ def _field(block: Pointer, position: int) -> tuple[int, int]:
 def _is_infinity(letters: Pointer, size: int) -> bool:
     """Says whether it is `inf` or `infinity`, in any case."""
     same = 0
-    while same < min(size, 8) and letters[same] | 32 == (_INFINITY >> 8 * same) & 0xFF:
+    while same < min(size, 8) and (letters[same] | _LOWER_CASE) == (_INFINITY >> (8 * same)) & 0xFF:
         same += 1
     return same == size and size in (3, 8)
 
@@ -71,17 +74,17 @@ def _number(block: Pointer, position: int, end: int) -> float:
         else:
             value = 10 * value + (block[position] - _ZERO)
             scale = 10 * scale if past_point else scale
-            digits = digits + 1
+            digits += 1
         position += 1
-    if digits and block[position] | 32 == ord("e"):
+    if digits and (block[position] | _LOWER_CASE) == ord("e"):
         factor = 10.0 if block[position + 1] == _MINUS else 0.1
         power = 0
         digits = 0
         position += 1 + ((block[position + 1] == _MINUS) | (block[position + 1] == _PLUS))
         while 0 <= block[position] - _ZERO <= 9:
             power = min(10 * power + (block[position] - _ZERO), 300)
-            digits = digits + 1
-            position = position + 1
+            digits += 1
+            position += 1
         for _ in range(power):
             scale *= factor
     return sign * min(value / scale, 1e30) if digits and position == end else math.nan
@@ -89,7 +92,10 @@ def _number(block: Pointer, position: int, end: int) -> float:
 
 @inline
 def _split_line(section: Section, start: int, end: int, line: Record, words: Pointer) -> int:
-    """Goes on from the bounds of a line's first field. Returns where its newline is, or -1 if it is malformed."""
+    """Reads a line into `line` and `words`, given the bounds of its first field.
+
+    It returns where the line's newline is, or -1 if it is malformed.
+    """
     line.probability = _number(section.block, start, end)
     for index in range(section.length):
         start, end = _field(section.block, end)
@@ -105,7 +111,7 @@ def _split_line(section: Section, start: int, end: int, line: Record, words: Poi
 
 @inline
 def split_group(section: Section) -> int:
-    """Returns how many lines it took.
+    """Splits the next lines into `group_lines` and `group_words`, and returns how many it took.
 
     It stops early at the block's end, a backslash or a fault, and `position` is there.
     """
@@ -124,7 +130,8 @@ def split_group(section: Section) -> int:
                 break
             line.position = progress.position
             line.number = progress.line
-            count = count + 1
-            progress.read = progress.read + 1
-        progress.position, progress.line = end + 1, progress.line + 1
+            count += 1
+            progress.read += 1
+        progress.position = end + 1
+        progress.line += 1
     return count

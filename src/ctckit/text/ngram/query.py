@@ -15,6 +15,8 @@ from ctckit.text.ngram.layout import LEVEL
 
 
 class Model(NamedTuple):
+    """A model as kernels see it: the fields of `tables.Tables`, or of a `tables.Mapped`."""
+
     order: int
     words: int
     starts: Int64s
@@ -42,8 +44,9 @@ def word_digest(letters: Pointer, size: int) -> int:
 
 @inline
 def word_slot(model: Model, letters: Pointer, size: int, slot: int) -> int:
-    """Returns the slot, from `slot` on, that holds a word, or else the free one where it belongs; -1 if there is
-    neither.
+    """Returns the slot that holds a word, searching from `slot` on.
+
+    For a word that is absent it returns the free slot where it belongs, or -1 if there is none.
     """
     for _ in range(model.word_slot_count):
         word = model.word_slots[slot] - 1
@@ -62,13 +65,14 @@ def word_slot(model: Model, letters: Pointer, size: int, slot: int) -> int:
 
 @inline
 def word_id(model: Model, letters: Pointer, size: int) -> int:
+    """Returns a word's id, or -1."""
     slot = word_slot(model, letters, size, home_slot(word_digest(letters, size), model.word_slot_count))
     return -1 if slot < 0 else model.word_slots[slot] - 1
 
 
 @inline
 def key_of(context: int, word: int) -> int:
-    return (context + 1) << 32 | word
+    return ((context + 1) << 32) | word
 
 
 @inline
@@ -109,8 +113,10 @@ def advance(model: Model, state: int, word: int) -> tuple[float, int]:
         if node >= 0 and length + 1 < model.order:
             return total, node
         state = model.suffixes[state]
-        length = length - 1
-    return total if found else total + model.probabilities[word], word if model.order > 1 else -1
+        length -= 1
+    if not found:
+        total += model.probabilities[word]
+    return total, word if model.order > 1 else -1
 
 
 @inline
@@ -131,12 +137,13 @@ class Indexing(NamedTuple):
 @Kernel
 def index_words(job: Indexing, task: int, worker: int) -> None:
     """Fills `text`, `word_starts` and `word_slots`, which must have more slots than there are words."""
-    model, end = job.model, 0
+    model = job.model
+    end = 0
     for word in range(model.words):
         start = end
         while end < model.text_size and job.spelled[end + word] != 0:
             model.text[end] = job.spelled[end + word]
-            end = end + 1
+            end += 1
         slot = home_slot(word_digest(model.text + start, end - start), model.word_slot_count)
         while model.word_slots[slot]:
             slot = next_slot(slot, model.word_slot_count)
@@ -158,7 +165,9 @@ class Sentence(NamedTuple):
 
 @Kernel
 def score_words(job: Sentence, task: int, worker: int) -> None:
-    low, high = job.low, job.high
+    """Fills `ids` and `scores` for a sentence's words, starting from the state `low` and `high`."""
+    low = job.low
+    high = job.high
     for index in range(job.size):
         start = job.letter_starts[index]
         word = word_id(job.model, job.letters + start, job.letter_starts[index + 1] - start)

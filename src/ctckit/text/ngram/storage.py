@@ -8,7 +8,7 @@ from typing import IO, Any
 import numpy as np
 
 from ctckit.runtime.sizes import ceil_div, round_up
-from ctckit.text.ngram.tables import DTYPES, HIGHEST_ORDER, MOST_NODES, Marks, Tables
+from ctckit.text.ngram.tables import DTYPES, HIGHEST_ORDER, MOST_NODES, Loaded, Marks, Tables
 
 MAGIC = b"ctckit n-gram LM"
 VERSION = 1
@@ -20,9 +20,10 @@ _BLOCK_BYTES = 1 << 20  # each has a CRC-32
 
 def write(file: IO[bytes], model: Tables, marks: Marks) -> None:
     arrays = [array.view(np.uint8).data for array in model]
-    checksums = [
-        zlib.crc32(array[at : at + _BLOCK_BYTES]) for array in arrays for at in range(0, len(array), _BLOCK_BYTES)
-    ]
+    checksums = []
+    for array in arrays:
+        for start in range(0, len(array), _BLOCK_BYTES):
+            checksums.append(zlib.crc32(array[start : start + _BLOCK_BYTES]))
     header = json.dumps({"sizes": list(map(len, model)), "marks": marks, "checksums": checksums}).encode()
     header = header.ljust(round_up(_PREFIX.size + len(header), _ALIGNMENT) - _PREFIX.size)
     file.write(_PREFIX.pack(MAGIC, VERSION, len(header), zlib.crc32(header)) + header)
@@ -31,8 +32,8 @@ def write(file: IO[bytes], model: Tables, marks: Marks) -> None:
         file.write(bytes(-len(array) % _ALIGNMENT))
 
 
-def read(content: memoryview, verify: bool) -> tuple[Tables, Marks, int]:
-    """Returns the tables, the marks, and a checksum of them all."""
+def read(content: memoryview, verify: bool) -> Loaded:
+    """Opens a saved model in place. Its checksum is the header's, which covers those of all the blocks."""
     if len(content) < _PREFIX.size:
         raise ValueError("it is cut short")
     _, version, size, checksum = _PREFIX.unpack_from(content)
@@ -44,7 +45,7 @@ def read(content: memoryview, verify: bool) -> tuple[Tables, Marks, int]:
     try:
         header = json.loads(bytes(content[_PREFIX.size : offset]))
         sizes = _integers(header["sizes"], len(DTYPES))
-        marks = Marks(*_integers(header["marks"], 3))
+        marks = Marks(*_integers(header["marks"], len(Marks._fields)))
         lengths = [count * np.dtype(dtype).itemsize for count, dtype in zip(sizes, DTYPES, strict=True)]
         checksums = _integers(header["checksums"], sum(ceil_div(length, _BLOCK_BYTES) for length in lengths))
     except (ValueError, KeyError, TypeError, RecursionError):
@@ -57,19 +58,23 @@ def read(content: memoryview, verify: bool) -> tuple[Tables, Marks, int]:
     arrays = []
     blocks = []
     for length, dtype in zip(lengths, DTYPES, strict=True):
-        arrays.append(np.frombuffer(content[offset : offset + length], dtype))
-        blocks += [(at, min(at + _BLOCK_BYTES, offset + length)) for at in range(offset, offset + length, _BLOCK_BYTES)]
+        array_end = offset + length
+        arrays.append(np.frombuffer(content[offset:array_end], dtype))
+        for start in range(offset, array_end, _BLOCK_BYTES):
+            blocks.append((start, min(start + _BLOCK_BYTES, array_end)))
         offset += round_up(length, _ALIGNMENT)
     for (start, end), wanted in zip(blocks, checksums, strict=True):
         if verify and zlib.crc32(content[start:end]) != wanted:
             raise ValueError(f"it is damaged between bytes {start:,} and {end:,}")
-    model = Tables(arrays[0].copy(), *arrays[1:])
+    model = Tables(*arrays)
+    model = model._replace(starts=model.starts.copy())  # the kernels trust it, so a mapped file must not change it
     if not _fits(model, marks):
         raise ValueError("its tables do not fit together")
-    return model, marks, checksum
+    return Loaded(model, marks, checksum)
 
 
 def _integers(values: Any, count: int) -> list[int]:
+    """Returns a list from the header, after checking that it holds so many integers."""
     if len(values) != count or not all(type(value) is int for value in values):
         raise ValueError
     return values

@@ -23,6 +23,8 @@ _SPARE_SLOTS = 64
 
 
 class Tables(NamedTuple):
+    """The arrays of a model that was read from ARPA text, or from a file that ctckit saved."""
+
     starts: np.ndarray  # int64: each order's first node, then the number of nodes
     keys: np.ndarray  # int64, from the first bigram on: (context + 1) << 32 | word, or 0 for a free slot
     probabilities: np.ndarray  # float32, log10
@@ -40,6 +42,7 @@ class Tables(NamedTuple):
         return self._asdict()
 
     def state_after(self, word: int) -> int:
+        """Returns the state of a sentence that consists of that word."""
         return word
 
 
@@ -67,7 +70,9 @@ class Mapped:
         return vars(self)
 
     def state_after(self, word: int) -> int:
-        return -1 << len(self.probabilities).bit_length() | word
+        """Returns the state of a sentence that consists of that word: its id, with ones above it."""
+        id_bits = len(self.probabilities).bit_length()
+        return (-1 << id_bits) | word
 
 
 def job_of(model: Tables | Mapped) -> dict[str, int]:
@@ -84,12 +89,13 @@ def halves(state: int) -> tuple[int, int]:
 
 
 def spelled(model: Tables | Mapped, ids: np.ndarray) -> list[str]:
+    """Returns the words with those ids."""
     text = model.text.data
     bounds = zip(model.word_starts[ids].tolist(), model.word_starts[ids + 1].tolist(), strict=True)
     return [str(text[start:end], "utf-8", "surrogateescape") for start, end in bounds]
 
 
-DTYPES = "<i8", "<i8", "<f4", "<f4", "<i4", "<i4", "<i8", "u1"
+DTYPES = "<i8", "<i8", "<f4", "<f4", "<i4", "<i4", "<i8", "u1"  # of the fields of `Tables`
 
 
 class Marks(NamedTuple):
@@ -100,12 +106,31 @@ class Marks(NamedTuple):
     unknown: int
 
 
+class Loaded(NamedTuple):
+    """What a binary file holds, with a checksum by which it is known again."""
+
+    model: Tables | Mapped
+    marks: Marks
+    checksum: int
+
+
 def allocate(counts: list[int]) -> Tables:
     """Returns empty tables for that many n-grams of each order, and for an <unk> that may have to be added."""
-    slots = [counts[0] + 1, *[int(count / _FULLNESS) + _SPARE_SLOTS for count in counts[1:]]]
-    starts = np.cumsum([0, *slots], dtype=np.int64)
-    sizes = starts[-1] - starts[1], starts[-1], starts[-2], starts[-2], 3 * slots[0] // 2 + 1, slots[0] + 1, 0
-    return Tables(starts, *[np.zeros(size, dtype) for size, dtype in zip(sizes, DTYPES[1:], strict=True)])
+    words = counts[0] + 1
+    ngram_slots = [int(count / _FULLNESS) + _SPARE_SLOTS for count in counts[1:]]
+    starts = np.cumsum([0, words, *ngram_slots], dtype=np.int64)
+    nodes = starts[-1]
+    contexts = starts[-2]  # the nodes below the highest order
+    return Tables(
+        starts=starts,
+        keys=np.zeros(nodes - words, "<i8"),
+        probabilities=np.zeros(nodes, "<f4"),
+        backoffs=np.zeros(contexts, "<f4"),
+        suffixes=np.zeros(contexts, "<i4"),
+        word_slots=np.zeros(3 * words // 2 + 1, "<i4"),
+        word_starts=np.zeros(words + 1, "<i8"),
+        text=np.zeros(0, "u1"),
+    )
 
 
 def spare_room(model: Tables, counts: list[int]) -> np.ndarray:
@@ -114,7 +139,7 @@ def spare_room(model: Tables, counts: list[int]) -> np.ndarray:
 
 
 def packed(words: list[str]) -> tuple[np.ndarray, np.ndarray]:
-    """Words as `text` and `word_starts` hold them."""
+    """Returns the words as `text` and `word_starts` hold them."""
     encoded = [word.encode("utf-8", "surrogateescape") for word in words]
     return np.frombuffer(b"".join(encoded), np.uint8), np.cumsum([0, *map(len, encoded)], dtype=np.int64)
 
@@ -123,15 +148,19 @@ def look_up(model: Tables | Mapped, words: list[str], state: int, unknown: int) 
     """Returns each word's id, or -1, and its log10 probability after `state` and the words before it."""
     from ctckit.text.ngram.query import score_words
 
-    arrays = dict(zip(("letters", "letter_starts"), packed(words), strict=True))
-    arrays |= {"ids": np.empty(len(words), np.int64), "scores": np.empty(len(words))}
-    job = job_of(model) | {"size": len(words), "unknown": unknown}
-    job["low"], job["high"] = halves(state)
+    letters, letter_starts = packed(words)
+    ids = np.empty(len(words), np.int64)
+    scores = np.empty(len(words))
+    low, high = halves(state)
+    arrays = {"letters": letters, "letter_starts": letter_starts, "ids": ids, "scores": scores}
+    job = job_of(model) | {"size": len(words), "unknown": unknown, "low": low, "high": high}
     score_words.run(job | addresses_of(arrays))
-    return arrays["ids"], arrays["scores"]
+    return ids, scores
 
 
 def marks_of(model: Tables | Mapped) -> Marks:
     """Finds the marks in lower case or, as CMU's toolkit writes them, in upper."""
-    ids = look_up(model, ["<s>", "</s>", "<unk>", "<S>", "</S>", "<UNK>"], -1, 0)[0].reshape(2, 3)
-    return Marks(*np.where(ids[0] >= 0, ids[0], ids[1]).tolist())
+    ids, _ = look_up(model, ["<s>", "</s>", "<unk>", "<S>", "</S>", "<UNK>"], state=-1, unknown=0)
+    lower = ids[:3]
+    upper = ids[3:]
+    return Marks(*np.where(lower >= 0, lower, upper).tolist())
