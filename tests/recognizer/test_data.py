@@ -5,6 +5,7 @@ import os
 import random
 import shutil
 import tarfile
+import threading
 import unicodedata
 
 import numpy as np
@@ -15,6 +16,7 @@ from ctckit.recognizer.data import preparing, sources
 from ctckit.recognizer.data.finding import read_transcript
 from ctckit.recognizer.data.rendering import render
 from ctckit.recognizer.features import images
+from ctckit.recognizer.features.inputs import LineImages
 from ctckit.recognizer.training import loop
 from tests.recognizer.conftest import TEXTS, contents, read
 
@@ -197,3 +199,32 @@ def test_workers_and_shares_give_the_same_lines(lines, monkeypatch):
     shares = [read(lines, share=(index, 3)) for index in range(3)]
     assert sorted(line for share, _ in shares for line in contents(share)) == contents(want)
     assert sum(len(skipped) for _, skipped in shares) == 1
+
+
+def test_tasks_are_drawn_on_the_callers_thread_and_only_a_little_ahead(monkeypatch):
+    monkeypatch.setattr(preparing, "WITHOUT_WORKERS", 1)
+    monkeypatch.setattr(preparing, "_FILES_A_TASK", 1)
+    threads = []
+
+    def tasks():
+        for number in range(20):
+            threads.append(threading.current_thread())
+            yield preparing.Task(number, LineImages(40), b"")
+
+    for taken, (number, _) in enumerate(preparing.prepared(tasks(), workers=1)):
+        assert number == taken and len(threads) <= taken + 3
+    assert threads == [threading.current_thread()] * 20
+
+
+class Fatal:
+    """A source that ends the process that unpickles it."""
+
+    def __reduce__(self):
+        return os._exit, (1,)
+
+
+def test_a_dead_worker_is_reported(monkeypatch):
+    monkeypatch.setattr(preparing, "WITHOUT_WORKERS", 1)
+    tasks = [preparing.Task(0, LineImages(40), b""), preparing.Task(1, LineImages(40), Fatal())]
+    with pytest.raises(ValueError, match="a worker process died"):
+        list(preparing.prepared(tasks, workers=1))
