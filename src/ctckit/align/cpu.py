@@ -31,6 +31,8 @@ _NEVER = -math.inf
 
 
 class Aligning(NamedTuple):
+    """The job of `align_sequence`."""
+
     scores: Scores
     frame_stride: int
     sequence_stride: int
@@ -62,6 +64,8 @@ class Aligning(NamedTuple):
 
 
 class Lattice(NamedTuple):
+    """One sequence's scores and target, and its place in a worker's scratch memory."""
+
     rows: Pointer
     frames: int
     size: int  # of the target
@@ -87,111 +91,127 @@ def _wildcard_score(job: Aligning, blank: float) -> float:
 
 
 @inline
-def step(job: Aligning, own: Lattice, frame: int, start: int, last: int, choices: Pointer, base: int) -> float:
+def step(job: Aligning, lattice: Lattice, frame: int, start: int, last: int, choices: Pointer, base: int) -> float:
     """Advances pairs `start` to `last` by one frame. It records choices from pair `base` on, unless that is negative.
+
+    A vector's choices are one word. A bit of its low half says that the label before beat the pair's blank, and a bit
+    of its high half that the pair's label was entered in this frame.
 
     Returns the score for passing over the frame, whatever is said in it.
     """
-    row = own.rows + frame * job.frame_stride
-    blank = row[job.blank] - own.tops[frame]
-    top = own.tops[frame]
-    for index in range(own.used_count):
-        own.emissions[own.used[index]] = row[own.used[index]] - top
-    own.emissions[job.classes] = _wildcard_score(job, blank)
-    below = load(own.labels + (start - LANES))
+    row = lattice.rows + frame * job.frame_stride
+    top = lattice.tops[frame]
+    blank = row[job.blank] - top
+    for index in range(lattice.used_count):
+        lattice.emissions[lattice.used[index]] = row[lattice.used[index]] - top
+    lattice.emissions[job.classes] = _wildcard_score(job, blank)
+    below = load(lattice.labels + (start - LANES))
     for pair in range(start, last + 1, LANES):
-        blanks = load(own.blanks + pair)
-        labels = load(own.labels + pair)
+        blanks = load(lattice.blanks + pair)
+        labels = load(lattice.labels + pair)
         previous = shift_up(below, labels)
         below = labels
-        entering = maximum(previous + load(own.barriers + pair), blanks)
+        entering = maximum(previous + load(lattice.barriers + pair), blanks)
         if base >= 0:
             choices[(pair - base) // LANES] = lane_bits(previous > blanks) | lane_bits(entering > labels) << 16
-        store(own.blanks + pair, maximum(previous, blanks) + blank)
-        store(own.labels + pair, maximum(entering, labels) + gather(own.emissions, own.target + pair))
+        store(lattice.blanks + pair, maximum(previous, blanks) + blank)
+        store(lattice.labels + pair, maximum(entering, labels) + gather(lattice.emissions, lattice.target + pair))
     return max(blank, -job.penalty)
 
 
 @inline
-def step_back(own: Lattice, choices: Pointer, base: int, state: int) -> int:
+def step_back(lattice: Lattice, choices: Pointer, base: int, state: int) -> int:
     """Returns the state a frame earlier. Label i is state 2i + 1."""
     pair = state >> 1
     choice = choices[(pair - base) // LANES] >> (pair & (LANES - 1))
+    label_before_won = choice & 1
     if state & 1 == 0:
-        return state - (choice & 1)
-    return state - (choice >> 16 & 1) * (1 + (choice & 1 if own.barriers[pair] == 0 else 0))
+        return state - label_before_won
+    was_entered = choice >> 16 & 1
+    skipped_blank = label_before_won if lattice.barriers[pair] == 0 else 0
+    return state - was_entered * (1 + skipped_blank)
 
 
 @noinline
 def _sweep(
-    job: Aligning, own: Lattice, first: int, end: int, lowest: int, highest: int, horizon: int, base: int
+    job: Aligning, lattice: Lattice, first: int, end: int, lowest: int, highest: int, horizon: int, base: int
 ) -> None:
-    """Frames `first` to `end`, for paths that are in pairs `lowest` to `highest` at frame `horizon`.
+    """Advances through frames `first` to `end`, for paths that are in pairs `lowest` to `highest` at frame `horizon`.
 
     Pairs that those paths cannot pass go stale.
     """
     for frame in range(first, end):
         if _is_stopped(job):  # one segment of a day's recording takes seconds
             return
-        before_first = own.blanks[0]
-        before_last = max(own.blanks[own.size], own.labels[own.size - 1])
+        before_first = lattice.blanks[0]
+        before_last = max(lattice.blanks[lattice.size], lattice.labels[lattice.size - 1])
         start = max(lowest - (horizon - frame), 0) & -LANES
-        choices = own.choices + (frame - first) * job.choice_stride
-        passed = step(job, own, frame, start, min(highest, frame), choices, base)
+        choices = lattice.choices + (frame - first) * job.choice_stride
+        passed = step(job, lattice, frame, start, min(highest, frame), choices, base)
         if job.skip_ends:
-            own.blanks[0] = before_first + passed
-            own.blanks[own.size] = before_last + passed
+            lattice.blanks[0] = before_first + passed
+            lattice.blanks[lattice.size] = before_last + passed
 
 
 @inline
-def _trace(job: Aligning, own: Lattice, first: int, end: int, base: int, state: int, states: Pointer) -> int:
+def _trace(job: Aligning, lattice: Lattice, first: int, end: int, base: int, state: int, states: Pointer) -> int:
     """Follows the path back from the state at the segment's last frame to the one before its first."""
     for frame in range(end - 1, first - 1, -1):
         states[frame] = state
-        state = step_back(own, own.choices + (frame - first) * job.choice_stride, base, state)
+        state = step_back(lattice, lattice.choices + (frame - first) * job.choice_stride, base, state)
     return state
 
 
 @inline
-def _best_path(job: Aligning, own: Lattice, checkpoints: Pointer, states: Pointer) -> float:
+def _best_path(job: Aligning, lattice: Lattice, checkpoints: Pointer, states: Pointer) -> float:
     """Writes each frame's state, and returns the path's score before normalising."""
-    frames = own.frames
-    size = own.size
-    in_segments = own.frames > job.segment
+    frames = lattice.frames
+    size = lattice.size
+    in_segments = lattice.frames > job.segment
     for index in range(2 * job.padded):
-        own.blanks[index - LANES] = _NEVER
-    own.blanks[0] = 0
+        lattice.blanks[index - LANES] = _NEVER
+    lattice.blanks[0] = 0
+    checkpoint_size = 2 * job.padded
+    first_base = -1 if in_segments else 0  # in segments, the first sweep records no choices
     for first in range(0, frames, job.segment):
         if in_segments:
-            copy(checkpoints + first // job.segment * 2 * job.padded, own.blanks, 2 * job.padded - LANES)
-        _sweep(job, own, first, min(first + job.segment, frames), size - 1, size, frames - 1, -1 if in_segments else 0)
-    state = 2 * size - (own.labels[size - 1] > own.blanks[size])
-    total = max(own.blanks[size], own.labels[size - 1])
+            copy(checkpoints + first // job.segment * checkpoint_size, lattice.blanks, checkpoint_size - LANES)
+        end = min(first + job.segment, frames)
+        _sweep(job, lattice, first, end, size - 1, size, frames - 1, first_base)
+
+    ends_in_label = lattice.labels[size - 1] > lattice.blanks[size]
+    state = 2 * size - 1 if ends_in_label else 2 * size
+    total = max(lattice.blanks[size], lattice.labels[size - 1])
     if not _NEVER < total < math.inf:
         return _NEVER
-    for first in range((frames - 1) // job.segment * job.segment, -1, -job.segment):
+
+    last_segment_start = (frames - 1) // job.segment * job.segment
+    for first in range(last_segment_start, -1, -job.segment):
         end = min(first + job.segment, frames)
         pair = state >> 1
         base = 0
         if in_segments:
             base = max(pair - job.segment, 0) & -LANES
-            for side in (base, job.padded + base):
-                copy(own.blanks + side, checkpoints + (first // job.segment * 2 * job.padded + side), pair - base + 1)
-            _sweep(job, own, first, end, pair, pair, end - 1, base)
+            checkpoint = checkpoints + first // job.segment * checkpoint_size
+            for side in (base, job.padded + base):  # the blanks, and then the labels
+                copy(lattice.blanks + side, checkpoint + side, pair - base + 1)
+            _sweep(job, lattice, first, end, pair, pair, end - 1, base)
         if _is_stopped(job):  # the choices may be unwritten
             return _NEVER
-        state = _trace(job, own, first, end, base, state, states)
+        state = _trace(job, lattice, first, end, base, state, states)
     return total
 
 
 @inline
 def _read_rows(job: Aligning, rows: Pointer, frames: int, tops: Pointer, sums: Pointer) -> float:
-    """Returns each frame's softmax statistics, and the sum of their normalisers."""
-    total, product = 0.0, 1.0
+    """Writes each frame's softmax statistics, and returns the sum of their normalisers."""
+    total = 0.0
+    product = 1.0
     for frame in range(frames):
         row = rows + frame * job.frame_stride
         top = row_maximum(row, job.classes)
-        tops[frame], sums[frame] = top, row_exp_sum(row, job.classes, top, row + job.frame_stride)
+        tops[frame] = top
+        sums[frame] = row_exp_sum(row, job.classes, top, row + job.frame_stride)
         product *= sums[frame]
         if product > 1e200:  # one logarithm serves many frames
             total = total + math.log(product)
@@ -200,13 +220,14 @@ def _read_rows(job: Aligning, rows: Pointer, frames: int, tops: Pointer, sums: P
 
 
 @inline
-def _write_tokens(job: Aligning, own: Lattice, sums: Pointer, offset: int) -> None:
-    """Turns the states in `path` into classes."""
-    previous, mass = -1, 0.0
-    for frame in range(own.frames):
+def _write_tokens(job: Aligning, lattice: Lattice, sums: Pointer, offset: int) -> None:
+    """Turns the states in `path` into classes, and writes each label's frames and confidence."""
+    previous = -1
+    mass = 0.0
+    for frame in range(lattice.frames):
         state = job.path[offset + frame]
-        row = own.rows + frame * job.frame_stride
-        label = own.target[state >> 1] if state & 1 else job.blank
+        row = lattice.rows + frame * job.frame_stride
+        label = lattice.target[state >> 1] if state & 1 else job.blank
         slot = offset + (state >> 1)
         job.path[offset + frame] = label
         if state & 1:
@@ -214,56 +235,74 @@ def _write_tokens(job: Aligning, own: Lattice, sums: Pointer, offset: int) -> No
                 job.ids[slot] = label
                 job.starts[slot] = frame
                 mass = 0.0
-            score = row[job.blank if label == job.classes else label] - own.tops[frame]
-            mass += math.exp(_wildcard_score(job, score) if label == job.classes else score) / sums[frame]
-            job.ends[slot], job.confidences[slot] = frame + 1, mass / (frame + 1 - job.starts[slot])
+            if label == job.classes:
+                score = _wildcard_score(job, row[job.blank] - lattice.tops[frame])
+            else:
+                score = row[label] - lattice.tops[frame]
+            mass += math.exp(score) / sums[frame]
+            job.ends[slot] = frame + 1
+            job.confidences[slot] = mass / (frame + 1 - job.starts[slot])
         previous = state
 
 
 @Kernel
 def align_sequence(job: Aligning, sequence: int, worker: int) -> None:
+    """Aligns one sequence, and pads its results."""
     frames = job.frames if is_null(job.input_lengths) else job.input_lengths[sequence]
     size = job.target_lengths[sequence]
-    given = job.labels + (sequence * job.label_stride if is_null(job.label_starts) else job.label_starts[sequence])
+    label_start = sequence * job.label_stride if is_null(job.label_starts) else job.label_starts[sequence]
+    given_labels = job.labels + label_start
     rows = job.scores + sequence * job.sequence_stride
     offset = sequence * job.frames
+
+    # The worker's scratch memory, in the order in which it lies.
     blanks = job.reals + (worker * job.real_stride + LANES)
-    target = job.integers + worker * job.integer_stride
-    barriers = blanks + 2 * job.padded
-    tops = blanks + 3 * job.padded
-    used = target + job.padded
+    labels = blanks + job.padded
+    barriers = labels + job.padded
+    tops = barriers + job.padded
     sums = tops + job.frames
-    emissions = tops + 2 * job.frames
+    emissions = sums + job.frames
+    checkpoints = emissions + (job.classes + 1)
+    target = job.integers + worker * job.integer_stride
+    used = target + job.padded
+    choices = used + job.padded
+
     total = _NEVER
     if size <= frames and not _is_stopped(job):
         for index in range(job.classes + 1):
             emissions[index] = index == job.classes  # for now, whether the class is in `used` or needs no place there
         used_count = 0
         for index in range(job.padded):
-            label = given[index] if index < size else job.classes
-            target[index], barriers[index] = label, _NEVER if index and label == target[index - 1] else 0.0
+            label = given_labels[index] if index < size else job.classes
+            barriers[index] = _NEVER if index and label == target[index - 1] else 0.0
+            target[index] = label
             if not emissions[label]:
                 used[used_count] = label
                 emissions[label] = 1
                 used_count = used_count + 1
-        labels = blanks + job.padded
-        choices = used + job.padded
-        own = Lattice(rows, frames, size, blanks, labels, barriers, tops, emissions, target, used, used_count, choices)
+        lattice = Lattice(
+            rows, frames, size, blanks, labels, barriers, tops, emissions, target, used, used_count, choices
+        )
         normalizer = _read_rows(job, rows, frames, tops, sums)
         if _NEVER < normalizer < math.inf:
-            total = _best_path(job, own, emissions + (job.classes + 1), job.path + offset) - normalizer
+            total = _best_path(job, lattice, checkpoints, job.path + offset) - normalizer
         if total > _NEVER:
-            _write_tokens(job, own, sums, offset)
-    found = total > _NEVER
-    job.totals[sequence], job.counts[sequence] = total, size if found else -1
-    for slot in range(offset + frames * found, offset + job.frames):
+            _write_tokens(job, lattice, sums, offset)
+
+    is_aligned = total > _NEVER
+    job.totals[sequence] = total
+    job.counts[sequence] = size if is_aligned else -1
+    written_frames = frames if is_aligned else 0
+    written_tokens = size if is_aligned else 0
+    for slot in range(offset + written_frames, offset + job.frames):
         job.path[slot] = -1
-    for slot in range(offset + size * found, offset + job.frames):
+    for slot in range(offset + written_tokens, offset + job.frames):
         job.ids[slot] = job.starts[slot] = job.ends[slot] = -1
         job.confidences[slot] = 0
 
 
 def align(steps: Steps, job: Job, dtype: str) -> None:
+    """Plans the launch: how long the segments are, how much scratch memory a worker needs, and how many work."""
     frames = job["frames"]
     sequences = job["sequences"]
     padded = round_up(job["width"] + 1, LANES) + LANES
@@ -271,12 +310,23 @@ def align(steps: Steps, job: Job, dtype: str) -> None:
     # Past the budget for checkpoints, they and one segment's choices take equal room.
     spacing = smaller(16 * frames * padded // CHECKPOINT_BYTES, root(4 * LANES * frames * padded, 3))
     segment = where(in_segments, larger(SHORTEST_SEGMENT, spacing), larger(frames, 1))
-    choice_stride = ceil_div(where(in_segments, smaller(padded, segment + 2 * LANES), padded), LANES)
+    recorded_pairs = where(in_segments, smaller(padded, segment + 2 * LANES), padded)
+    choice_stride = ceil_div(recorded_pairs, LANES)
     checkpoints = in_segments * ceil_div(frames, segment)
+
     reals = round_up(LANES + (3 + 2 * checkpoints) * padded + 2 * frames + job["classes"] + 1, 16)
     integers = round_up(2 * padded + segment * choice_stride, 32)
     most_workers = smaller(sequences, _ALL_WORKERS_BYTES // (8 * reals + 4 * integers))
-    workers = workers_for(steps, most_workers, sequences * frames * (padded // _PAIRS_A_NANOSECOND + job["classes"]))
-    job = {**job, **steps.scratch({"reals": 8 * workers * reals, "integers": 4 * workers * integers})}
-    job |= {"segment": segment, "padded": padded, "choice_stride": choice_stride}
-    align_sequence.launch(steps, dtype, sequences, workers, job | {"real_stride": reals, "integer_stride": integers})
+    nanoseconds = sequences * frames * (padded // _PAIRS_A_NANOSECOND + job["classes"])
+    workers = workers_for(steps, most_workers, nanoseconds)
+    scratch = steps.scratch({"reals": 8 * workers * reals, "integers": 4 * workers * integers})
+    job = {
+        **job,
+        **scratch,
+        "segment": segment,
+        "padded": padded,
+        "choice_stride": choice_stride,
+        "real_stride": reals,
+        "integer_stride": integers,
+    }
+    align_sequence.launch(steps, dtype, sequences, workers, job)

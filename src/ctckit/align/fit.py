@@ -18,24 +18,30 @@ _LARGEST_SURPLUS = 0.15  # of letters that are heard over those that are written
 
 
 class Misfit(NamedTuple):
+    """The ways in which a text does not fit its recording."""
+
     doubtful_from: Word | None  # the first word of a stretch that the model does not hear
     has_speech_at_ends: bool
     has_speech_between: bool
 
 
 def misfit(scores: Array, words: Sequence[Word], speller: Speller) -> Misfit:
+    """Compares the aligned words with what a greedy decoding hears."""
     placed = [word for word in words if word.end > word.start]
     if not placed:
-        return Misfit(None, False, False)
+        return Misfit(doubtful_from=None, has_speech_at_ends=False, has_speech_between=False)
     vocabulary = speller.vocabulary
-    sizes = np.array([sum(map(str.isalnum, text.replace(pieces.GAP, ""))) for text in vocabulary._texts])
+    letter_counts = np.array([_count_letters(text) for text in vocabulary._texts])
     tokens = greedy_decode(scores, blank=vocabulary.blank)
     heard = np.zeros(len(scores), int)  # the letters that begin in each frame
-    heard[tokens.unpadded(tokens.starts)] = sizes[tokens.tolist()]
+    heard[tokens.unpadded(tokens.starts)] = letter_counts[tokens.tolist()]
 
     written = 0
     for word in placed:
-        written += heard[word.start : word.end].sum() if word.wildcard else sizes[speller.labels(word.text)].sum()
+        if word.wildcard:
+            written += heard[word.start : word.end].sum()
+        else:
+            written += letter_counts[speller.labels(word.text)].sum()
     inside = heard[placed[0].start : placed[-1].end].sum()
     return Misfit(
         doubtful_from=_first_doubtful([word for word in placed if not word.wildcard]),
@@ -44,7 +50,12 @@ def misfit(scores: Array, words: Sequence[Word], speller: Speller) -> Misfit:
     )
 
 
+def _count_letters(text: str) -> int:
+    return sum(map(str.isalnum, text.replace(pieces.GAP, "")))
+
+
 def _first_doubtful(words: list[Word]) -> Word | None:
+    """Returns the first doubtful word of the first stretch in which most are doubtful."""
     is_doubtful = [(word.confidence or 0) < _DOUBTFUL for word in words]
     size = min(_STRETCH_WORDS, len(words))
     for first in range(len(words) - size + 1):

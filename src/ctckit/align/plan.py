@@ -17,6 +17,8 @@ _MOST_UNINTERRUPTED_WORK = 1 << 28  # labels and classes over all frames; about 
 
 
 class Options(NamedTuple):
+    """The options of `forced_align`."""
+
     blank: int
     batch_first: bool
     wildcard: bool
@@ -26,11 +28,19 @@ class Options(NamedTuple):
 
 
 def outputs(job: Job, dtype: str, batched: bool) -> dict[str, Output]:
+    """Returns the shape and dtype of each result, in the order in which `align` returns them."""
     batch = (job["sequences"],) if batched else ()
     real = real_dtype(dtype)
-    frames = Output((*batch, job["frames"]), "int64")
-    tokens = {"ids": frames, "counts": Output(batch, "int64"), "starts": frames, "ends": frames}
-    return {"path": frames, "totals": Output(batch, real), **tokens, "confidences": Output(frames.shape, real)}
+    by_frame = Output((*batch, job["frames"]), "int64")
+    return {
+        "path": by_frame,
+        "totals": Output(batch, real),
+        "ids": by_frame,
+        "counts": Output(batch, "int64"),
+        "starts": by_frame,
+        "ends": by_frame,
+        "confidences": Output(by_frame.shape, real),
+    }
 
 
 def _build(steps: Steps, job: Job, gpu: Gpu | None, dtype: str, classes: int, batched: bool) -> None:
@@ -47,16 +57,22 @@ def align(device: Device, scores: Array, labelling: Labelling, options: Options)
     job, uploads, _integers = read_batch(
         device, view.shape, labelling, options.blank, options.max_target_length, options.wildcard
     )
-    job["scores"], (job["frame_stride"], job["sequence_stride"], _) = view.address, view.strides
+    classes = view.shape[2]
+    job["scores"] = view.address
+    job["frame_stride"], job["sequence_stride"], _ = view.strides
     if all(view.shape):
-        checks.warn_of_probabilities(device, view.address, view.dtype, view.shape[2])
-    job |= {"wildcard": options.wildcard, "skip_ends": options.skip_ends}
+        checks.warn_of_probabilities(device, view.address, view.dtype, classes)
+    job["wildcard"] = options.wildcard
+    job["skip_ends"] = options.skip_ends
     job["width"] = min(job["width"], job["frames"])  # no longer target fits
     job["penalty"] = word_of(options.penalty)
-    plan = plan_for(device, _build, view.dtype, view.shape[2], scores.ndim == 3)
+    batched = scores.ndim == 3
+    plan = plan_for(device, _build, view.dtype, classes, batched)
 
     def run(stop: int) -> list[Array]:
         return list(plan.run(job | {"stop": stop}, uploads).values())
 
-    work = job["sequences"] * job["frames"] * (job["width"] + view.shape[2])
-    return interruptibly(run) if device.is_host and work > _MOST_UNINTERRUPTED_WORK else run(0)
+    work = job["sequences"] * job["frames"] * (job["width"] + classes)
+    if device.is_host and work > _MOST_UNINTERRUPTED_WORK:
+        return interruptibly(run)
+    return run(stop=0)

@@ -8,7 +8,7 @@ import numpy as np
 
 from ctckit.align.spelling import Speller, Tokenizer
 from ctckit.align.splitting import Spelling, Splitter
-from ctckit.align.text import one_recording, timed
+from ctckit.align.text import one_recording, words_with_times
 from ctckit.runtime import checks
 from ctckit.runtime.arrays import Array
 from ctckit.runtime.untraced import untraced
@@ -30,7 +30,7 @@ class _Heard(NamedTuple):
 
     values: np.ndarray
     tops: np.ndarray  # each frame's best score
-    best: np.ndarray  # that class's log-probability
+    best_logs: np.ndarray  # that class's log-probability
     penalty: float  # the price of passing over a frame of speech
 
 
@@ -66,51 +66,64 @@ def align_segments(
     values = np.ascontiguousarray(checks.on_host("scores", one_recording(scores, vocabulary)), np.float32)
     heard = _statistics(values, vocabulary.blank)
     speller = Speller(vocabulary, " ".join(texts), romanize, tokenizer, values)
-    units = [text.split() for text in texts]
-    spellings = [each if speller.is_checkable(each[0]) else ([], []) for each in map(speller.target, units)]
+    spellings = []
+    for text in texts:
+        spelling = speller.target(text.split())
+        spellings.append(spelling if speller.is_checkable(spelling.labels) else Spelling([], []))
+
     tell = progress or (lambda share: None)
     passes = 1 if speller.splitter is None else 2
-    found, logs = _best_path(heard, spellings, speller, lambda share: tell(share / passes))
+    line_times, logs = _best_path(heard, spellings, speller, lambda share: tell(share / passes))
     if speller.splitter is not None:
-        spellings = list(_split_anew(speller.splitter, spellings, found, len(values)))
-        found, logs = _best_path(heard, spellings, speller, lambda share: tell((1 + share) / 2))
+        spellings = list(_split_anew(speller.splitter, spellings, line_times, len(values)))
+        line_times, logs = _best_path(heard, spellings, speller, lambda share: tell((1 + share) / 2))
 
     is_speech = values[:, vocabulary.blank] < heard.tops
-    following = np.array([times.starts[0] for times in found if times is not None] + [len(values)])
+    line_starts = np.array(_starts_and_end(line_times, len(values)))
     segments = []
     reached = 0
-    for text, words, (target, spans), times in zip(texts, units, spellings, found, strict=True):
+    for text, spelling, times in zip(texts, spellings, line_times, strict=True):
         if times is None:
-            segments.append(Segment(text, reached, reached, -np.inf, False, ()))
+            segments.append(Segment(text, reached, reached, score=-np.inf, spoken=False, words=()))
             continue
-        firsts = times.starts.tolist()
-        lasts = times.ends.tolist()
-        score = _worst_stretch(logs[firsts[0] : lasts[-1]], stretch_frames)
+        starts = times.starts.tolist()
+        ends = times.ends.tolist()
+        score = _worst_stretch(logs[starts[0] : ends[-1]], stretch_frames)
         # The search gives a wildcard at a line's end one frame. It stands for the speech up to the nearest pause.
-        if target[0] == speller.wildcard:
-            firsts[0] -= _speech_before_pause(is_speech[reached : firsts[0]][::-1])
-        if target[-1] == speller.wildcard:
-            lasts[-1] += _speech_before_pause(is_speech[lasts[-1] : following[following.searchsorted(lasts[-1])]])
-        own = timed(words, target, spans, speller.wildcard, firsts, lasts, times.confidences.tolist())
-        reached = lasts[-1]
-        segments.append(Segment(text, firsts[0], reached, score, True, tuple(own)))
+        if spelling.labels[0] == speller.wildcard:
+            before_line = is_speech[reached : starts[0]]
+            starts[0] -= _speech_before_pause(before_line[::-1])
+        if spelling.labels[-1] == speller.wildcard:
+            next_start = line_starts[line_starts.searchsorted(ends[-1])]
+            ends[-1] += _speech_before_pause(is_speech[ends[-1] : next_start])
+        words = words_with_times(text.split(), spelling, speller.wildcard, starts, ends, times.confidences.tolist())
+        reached = ends[-1]
+        segments.append(Segment(text, starts[0], reached, score, spoken=True, words=tuple(words)))
     return segments
 
 
+def _starts_and_end(line_times: list[TokenTimes | None], frames: int) -> list[int]:
+    """Returns the first frame of each line that was found, and then the recording's end."""
+    return [int(times.starts[0]) for times in line_times if times is not None] + [frames]
+
+
 def _split_anew(
-    splitter: Splitter, spellings: list[Spelling], found: list[TokenTimes | None], frames: int
+    splitter: Splitter, spellings: list[Spelling], line_times: list[TokenTimes | None], frames: int
 ) -> Iterator[Spelling]:
-    """A line that was not found may lie anywhere between its neighbours that were."""
-    following = iter([int(times.starts[0]) for times in found if times is not None] + [frames])
+    """Yields each line with its words split to fit the sound where a first search has put it.
+
+    A line that was not found may lie anywhere between its neighbours that were.
+    """
+    line_starts = iter(_starts_and_end(line_times, frames))
     first = 0
-    end = next(following)
-    for spelling, times in zip(spellings, found, strict=True):
+    end = next(line_starts)
+    for spelling, times in zip(spellings, line_times, strict=True):
         if times is None:
-            yield splitter.as_heard_between(*spelling, first, min(end, first + _MOST_GAP_FRAMES))
+            yield splitter.as_heard_between(spelling, first, min(end, first + _MOST_GAP_FRAMES))
         else:
-            yield splitter.refitted(*spelling, times)
+            yield splitter.refitted(spelling, times)
             first = int(times.ends[-1])
-            end = next(following)
+            end = next(line_starts)
 
 
 def _best_path(
@@ -119,55 +132,70 @@ def _best_path(
     """Returns the frames of each line's labels, or None if it is not spoken; and each frame's log-probability."""
     from ctckit.align.lines import Search
 
-    values, blank = heard.values, speller.vocabulary.blank
-    targets = [target for target, _ in spellings if target]
-    states = np.zeros(len(values), np.int64)
+    blank = speller.vocabulary.blank
+    frames = len(heard.values)
+    targets = [spelling.labels for spelling in spellings if spelling.labels]
+    states = np.zeros(frames, np.int64)
     labels = np.zeros(1, np.int32)
-    if targets and len(values):
-        search = Search(values, heard.tops, targets, blank, heard.penalty)
+    if targets and frames:
+        search = Search(heard.values, heard.tops, targets, blank, heard.penalty)
         states = search.best_path(listener)
         labels = search.target
+
     path = np.where(states & 1, labels[states >> 1], blank)
-    is_wild = path == speller.wildcard
-    frames = np.arange(len(path))
-    logs = heard.best + np.where(is_wild, -1, values[frames, np.where(is_wild, 0, path)] - heard.tops)
+    is_wildcard = path == speller.wildcard
+    classes = np.where(is_wildcard, 0, path)  # any class will do for a wildcard, whose score is not used
+    below_best = heard.values[np.arange(frames), classes] - heard.tops
+    logs = heard.best_logs + np.where(is_wildcard, -1, below_best)
+
+    label_states = 2 * np.arange(len(labels)) + 1
+    starts = states.searchsorted(label_states, "left")
+    ends = states.searchsorted(label_states, "right")
     masses = np.append(0, np.exp(logs).cumsum())
-    starts, ends = (states.searchsorted(2 * np.arange(len(labels)) + 1, side) for side in ("left", "right"))
     confidences = (masses[ends] - masses[starts]) / np.maximum(ends - starts, 1)
 
-    found = []
+    line_times: list[TokenTimes | None] = []
     offset = 0
-    for target, _ in spellings:
-        own = slice(offset, offset + len(target))
-        is_spoken = bool(target) and len(values) > 0 and ends[offset] > starts[offset]
-        found.append(TokenTimes(labels[own], starts[own], ends[own], confidences[own]) if is_spoken else None)
-        offset = own.stop
-    return found, logs
+    for spelling in spellings:
+        line = slice(offset, offset + len(spelling.labels))
+        if spelling.labels and frames and ends[offset] > starts[offset]:
+            line_times.append(TokenTimes(labels[line], starts[line], ends[line], confidences[line]))
+        else:
+            line_times.append(None)
+        offset = line.stop
+    return line_times, logs
 
 
 def _statistics(scores: np.ndarray, blank: int) -> _Heard:
+    """Checks the scores, and finds each frame's best and what a wrong label usually costs."""
     tops = np.empty(len(scores))
-    best = np.empty(len(scores))
-    distances = list[float]()
+    best_logs = np.empty(len(scores))
+    wrong_costs: list[float] = []  # the median class's distance from the best, in every fourth frame of speech
     size = max(_VALUES_AT_ONCE // scores.shape[1], 1)
     for first in range(0, len(scores), size):
-        rows = scores[first : first + size]
-        own = slice(first, first + size)
-        tops[own] = top = rows.max(1)
-        for frame in np.flatnonzero(~np.isfinite(top))[:1]:
-            raise ValueError(f"scores: frame {first + frame} holds NaN or +inf, or only -inf")
-        below = top[:, None] - rows
-        best[own] = -np.log(np.exp(-below).sum(1, np.float64))
-        speech = below[below[:, blank] > 0][::4]
-        distances += np.quantile(speech.clip(max=_WRONGEST), 0.5, 1, method="higher").tolist()
-    return _Heard(scores, tops, best, _PENALTY_SHARE * max(fmean(distances or [0]), 1))
+        block = slice(first, first + size)
+        top = scores[block].max(1)
+        bad_frames = np.flatnonzero(~np.isfinite(top))
+        if len(bad_frames):
+            raise ValueError(f"scores: frame {first + bad_frames[0]} holds NaN or +inf, or only -inf")
+        tops[block] = top
+        below = top[:, None] - scores[block]
+        best_logs[block] = -np.log(np.exp(-below).sum(1, np.float64))
+        is_speech = below[:, blank] > 0
+        sample = below[is_speech][::4].clip(max=_WRONGEST)
+        wrong_costs += np.quantile(sample, 0.5, axis=1, method="higher").tolist()
+    wrong_cost = max(fmean(wrong_costs or [0]), 1)
+    return _Heard(scores, tops, best_logs, penalty=_PENALTY_SHARE * wrong_cost)
 
 
 def _worst_stretch(logs: np.ndarray, frames: int) -> float:
-    return float(np.lib.stride_tricks.sliding_window_view(logs, min(frames, len(logs))).mean(1).min())
+    """Returns the lowest mean over so many frames in a row."""
+    stretches = np.lib.stride_tricks.sliding_window_view(logs, min(frames, len(logs)))
+    return float(stretches.mean(1).min())
 
 
 def _speech_before_pause(is_speech: np.ndarray) -> int:
     """Returns how many frames there are up to the last one of speech before the first pause."""
     ends = np.append(0, np.flatnonzero(is_speech) + 1)
-    return int(ends[(np.diff(ends, append=np.inf) > _PAUSE_FRAMES).argmax()])
+    is_before_pause = np.diff(ends, append=np.inf) > _PAUSE_FRAMES
+    return int(ends[is_before_pause.argmax()])

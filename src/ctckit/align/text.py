@@ -7,6 +7,7 @@ import numpy as np
 
 from ctckit.align import forced_align
 from ctckit.align.spelling import Speller, Tokenizer
+from ctckit.align.splitting import Spelling
 from ctckit.lattice.targets import frames_needed
 from ctckit.loss import explain
 from ctckit.runtime.arrays import Array
@@ -53,10 +54,11 @@ def align_text(
     scores = one_recording(scores, vocabulary)
     words = text.lstrip("\ufeff").split()
     speller = Speller(vocabulary, text, romanize, tokenizer, scores)
-    return align_words(scores, words, speller, (), skip_ends, wildcard_penalty)
+    return align_words(scores, words, speller, skip_ends=skip_ends, wildcard_penalty=wildcard_penalty)
 
 
 def one_recording(scores: Array, vocabulary: Vocabulary) -> Array:
+    """Returns the scores as an array, once they are known to be `(T, C)` for this vocabulary."""
     if not isinstance(vocabulary, Vocabulary):
         raise TypeError(f"vocabulary must be a Vocabulary, not {type(vocabulary).__name__}")
     scores = as_array("scores", scores)
@@ -74,48 +76,55 @@ def align_words(
     skip_ends: bool = False,
     wildcard_penalty: float = 1.0,
 ) -> list[Word]:
-    target, spans = speller.target(words, joined)
-    times = _token_times(scores, target, speller, skip_ends, wildcard_penalty)
+    """Does `align_text` for a text that is already divided. A word that is `joined` has no space before it."""
+    spelling = speller.target(words, joined)
+    times = _token_times(scores, spelling.labels, speller, skip_ends, wildcard_penalty)
     if speller.splitter is not None:
-        refitted, new_spans = speller.splitter.refitted(target, spans, times)
-        if refitted != target and frames_needed(refitted) <= len(scores):
-            target, spans = refitted, new_spans
-            times = _token_times(scores, target, speller, skip_ends, wildcard_penalty)
-    fields = times.starts.tolist(), times.ends.tolist(), times.confidences.tolist()
-    return timed(words, target, spans, speller.wildcard, *fields)
+        refitted = speller.splitter.refitted(spelling, times)
+        if refitted.labels != spelling.labels and frames_needed(refitted.labels) <= len(scores):
+            spelling = refitted
+            times = _token_times(scores, spelling.labels, speller, skip_ends, wildcard_penalty)
+    return words_with_times(
+        words, spelling, speller.wildcard, times.starts.tolist(), times.ends.tolist(), times.confidences.tolist()
+    )
 
 
 def _token_times(scores: Array, target: list[int], speller: Speller, skip_ends: bool, penalty: float) -> TokenTimes:
+    """Aligns the labels, or raises a ValueError that says why they cannot be aligned."""
     blank = speller.vocabulary.blank
     needed = frames_needed(target)
     if needed > len(scores):
         raise ValueError(f"the text needs {needed} frames, but the recording has {len(scores)}")
-    found = forced_align(scores, target, blank=blank, skip_ends=skip_ends, wildcard=True, wildcard_penalty=penalty)
-    tokens = found.tokens
+    alignment = forced_align(scores, target, blank=blank, skip_ends=skip_ends, wildcard=True, wildcard_penalty=penalty)
+    tokens = alignment.tokens
     if tokens.lengths < 0:
         problems = explain(scores, [label for label in target if label != speller.wildcard], blank=blank)
         cause = problems[0].message if problems else "no path fits its wildcards"
         raise ValueError(f"the text cannot be aligned: {cause}")
-    fields = tokens.ids, tokens.starts, tokens.ends, tokens.confidences
-    return TokenTimes(*[np.array(tokens.unpadded(field)) for field in fields])
+    return TokenTimes(
+        ids=np.array(tokens.unpadded(tokens.ids)),
+        starts=np.array(tokens.unpadded(tokens.starts)),
+        ends=np.array(tokens.unpadded(tokens.ends)),
+        confidences=np.array(tokens.unpadded(tokens.confidences)),
+    )
 
 
-def timed(
+def words_with_times(
     written: Sequence[str],
-    target: list[int],
-    spans: list[slice],
+    spelling: Spelling,
     wildcard: int,
     starts: list[int],
     ends: list[int],
     confidences: list[float],
 ) -> list[Word]:
-    """Times the words, from the frames of each label of `target` and each word's span of it."""
+    """Times the words, from the frames of each label of their spelling. A word with no labels takes no frames."""
     words = []
     end = starts[0] if starts else 0
-    for word, span in zip(written, spans, strict=True):
-        if target[span]:
+    for word, span in zip(written, spelling.spans, strict=True):
+        labels = spelling.labels[span]
+        if labels:
             end = ends[span.stop - 1]
-            words.append(Word(word, starts[span.start], end, fmean(confidences[span]), wildcard in target[span]))
+            words.append(Word(word, starts[span.start], end, fmean(confidences[span]), wildcard=wildcard in labels))
         else:
             words.append(Word(word, end, end))
     return words
