@@ -41,7 +41,8 @@ def test_hard_lines_get_a_longer_run(command, lines, tmp_path, monkeypatch, on_h
 
 def test_resuming_after_any_step_ends_where_an_unbroken_run_does(command, run, tmp_path, monkeypatch):
     command(*run, tmp_path / "whole", "--epochs", 3)
-    monkeypatch.setattr(loop, "SECONDS_BETWEEN_CHECKPOINTS", (0, 0))
+    monkeypatch.setattr(loop, "FEWEST_SECONDS_BETWEEN_CHECKPOINTS", 0)
+    monkeypatch.setattr(loop, "MOST_SECONDS_BETWEEN_CHECKPOINTS", 0)
     step = TrainingStep.__call__
     for attempt, allowed in enumerate([0, 1, 2, 1, 9]):
         steps = iter(range(allowed))

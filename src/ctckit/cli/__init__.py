@@ -9,8 +9,12 @@ import warnings
 from ctckit.cli.status import BROKEN_PIPE, INTERRUPTED, USER_ERROR
 from ctckit.runtime.extras import MissingExtraError, needs_extra
 
+# torch says that memory has run out with a RuntimeError, in one of these ways.
+_OUT_OF_MEMORY = re.compile("out of memory|allocate memory|not enough mem")
+
 
 def main() -> None:
+    """Runs the command. An error that the user can mend becomes one line and an exit status."""
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):  # recognised text must survive a pipe in any locale
             stream.reconfigure(encoding="utf-8", errors="backslashreplace")
@@ -31,9 +35,7 @@ def main() -> None:
         print(f"ctckit: {' '.join(message.splitlines())}", file=sys.stderr)
         status = USER_ERROR
     except (MemoryError, RuntimeError) as error:
-        if isinstance(error, RuntimeError) and not re.search(
-            "out of memory|allocate memory|not enough mem", str(error)
-        ):
+        if isinstance(error, RuntimeError) and not _OUT_OF_MEMORY.search(str(error)):
             raise
         print("ctckit: out of memory; try a smaller --beam or --batch-size, or shorter inputs", file=sys.stderr)
         status = USER_ERROR

@@ -18,10 +18,13 @@ from ctckit.runtime.extras import needs_extra
 from ctckit.runtime.files import unwritable
 from ctckit.text.unicode import text_lines
 
+_DATA_SET_NAME = re.compile(r"\.(tar(\.\w+)?|tgz|zip|([ct]sv|jsonl?|ndjson|list|scp|xml)(\.gz)?)$")
+
 app = typer.Typer(add_completion=False, rich_markup_mode=None, pretty_exceptions_enable=False)
 
 
 def run() -> int:
+    """Runs the command that the process's arguments name, and returns its exit status."""
     try:
         return app(sys.argv[1:] or ["--help"], prog_name="ctckit", standalone_mode=False) or 0
     except typer.Abort:
@@ -40,8 +43,11 @@ def options(version: Annotated[bool, Option("--version", help="Print the version
         raise typer.Exit
 
 
-for command in (training.demo, training.train, reading.evaluate, reading.recognize, reading.tune):
-    app.command()(command)
+app.command()(training.demo)
+app.command()(training.train)
+app.command()(reading.evaluate)
+app.command()(reading.recognize)
+app.command()(reading.tune)
 app.command()(aligning.align)
 app.command()(aligning.segment)
 
@@ -70,18 +76,18 @@ def lm(
     check_new_file(out, overwrite)
     from ctckit.text.ngram import arpa, estimation
 
-    limits = [*map(int, re.findall(r"\d+", prune))]
-    arpa.save(
-        out, *estimation.estimate(_sentences(text, split), order or (6 if chars else 4), chars, normalize, limits)
-    )
+    if order is None:
+        order = 6 if chars else 4
+    limits = [int(count) for count in re.findall(r"\d+", prune)]
+    words, orders = estimation.estimate(_sentences(text, split), order, chars, normalize, limits)
+    arpa.save(out, words, orders)
     print(out)
 
 
 def _sentences(path: Path, split: str | None) -> Iterable[str]:
-    is_data = path.is_dir() or re.search(
-        r"\.(tar(\.\w+)?|tgz|zip|([ct]sv|jsonl?|ndjson|list|scp|xml)(\.gz)?)$", path.name.lower()
-    )
-    if not (is_data or split):
+    """Returns the lines of a text file, or the transcripts of a data set."""
+    is_data_set = path.is_dir() or _DATA_SET_NAME.search(path.name.lower())
+    if not (is_data_set or split):
         return text_lines(path)
     from ctckit.cli import progress
     from ctckit.recognizer.data import finding

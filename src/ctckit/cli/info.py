@@ -11,6 +11,7 @@ from ctckit.runtime.extras import MissingExtraError
 
 
 def facts() -> Iterator[tuple[str, str]]:
+    """Yields the rows of the report, each a name and a value."""
     yield "ctckit", ctckit.__version__
     yield "Python", f"{platform.python_version()} on {platform.system()} {platform.machine()}"
     for package in ("numpy", "numba", "torch"):
@@ -31,7 +32,10 @@ def _opencl_devices() -> Iterator[tuple[str, str]]:
         names = [device.name for platform in pyopencl.get_platforms() for device in platform.get_devices()]
     except pyopencl.Error:
         names = []
-    yield from [("opencl", f"{name}: greedy decoding and masking") for name in names] or [("opencl", "no driver")]
+    if not names:
+        yield "opencl", "no driver"
+    for name in names:
+        yield "opencl", f"{name}: greedy decoding and masking"
 
 
 def _gpus() -> Iterator[tuple[str, str]]:
@@ -47,6 +51,7 @@ def _gpus() -> Iterator[tuple[str, str]]:
 
 
 def _cuda_kernels(index: int) -> str:
+    """Says which kernels that GPU runs, or why it runs none."""
     import torch
 
     from ctckit.frontends.torch import device_of

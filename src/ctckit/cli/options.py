@@ -101,7 +101,16 @@ OutputFormat = Annotated[
 ]
 
 
+def make_folder(folder: Path) -> None:
+    """Makes a folder for results, if it is not there, or says why none can be written to it."""
+    nearest = unwritable(folder)
+    if nearest:
+        raise ValueError(f"cannot write to {folder}: {nearest} is not a writable folder")
+    folder.mkdir(parents=True, exist_ok=True)
+
+
 def check_new_file(path: Path, overwrite: bool) -> None:
+    """Raises ValueError if the file cannot be written, or if it is there and may not be replaced."""
     is_stream = path.is_fifo() or path.is_char_device()
     if not path.absolute().parent.is_dir():
         raise ValueError(f"cannot write {path}: there is no folder {path.parent}")

@@ -32,12 +32,16 @@ _SURER_TOKENS = 0.5
 
 
 class _Result(NamedTuple):
+    """A page that has been read."""
+
     scan: Scan
     page: ReadPage
     readings: list[Reading]  # of its lines
 
 
 class PageReader(NamedTuple):
+    """Reads the pages of PAGE XML and ALTO files, of PDFs and of scans, and writes their results."""
+
     recognizer: Recognizer
     decoder: Decoder | None
     nbest: int
@@ -54,7 +58,8 @@ class PageReader(NamedTuple):
             return
         names = self.writer.page_names(source)
         for index, result in enumerate(self._results(source.file)):
-            self.writer.put(names[index] if names else source.name, self._text(source, index, result, names))
+            page_name = names[index] if names else None
+            self.writer.put(page_name or source.name, self._formatted(source, index, result, page_name))
 
     @property
     def _kind(self) -> LineImages:
@@ -63,6 +68,7 @@ class PageReader(NamedTuple):
         return kind
 
     def _results(self, path: Path) -> Iterator[_Result]:
+        """Yields the file's pages as they are read, and plots the first."""
         for index, result in enumerate(self._read_pages(path)):
             yield result
             if self.writer.plot and index == 0:
@@ -70,15 +76,19 @@ class PageReader(NamedTuple):
 
     def _read_pages(self, path: Path) -> Iterator[_Result]:
         if opening.is_xml(path):
-            yield self._read_page(str(path), *opening.described(path, self.scans))
+            page, scan = opening.described(path, self.scans)
+            yield self._read_page(str(path), page, scan)
         elif self.finds_lines or opening.is_pdf(path):
             for number, scan in enumerate(opening.bare(path), 1):
                 label = str(path) if scan.file else f"{path}, page {number}"
                 yield self._read_bare(label, path.name, scan)
         else:
-            yield self._read_page(str(path), *opening.as_one_line(path), is_line=True)
+            page, scan = opening.as_one_line(path)
+            yield self._read_page(str(path), page, scan, is_line=True)
 
     def _read_bare(self, label: str, name: str, scan: Scan) -> _Result:
+        """Reads a scan whose lines Tesseract must first find. `label` names it in messages."""
+
         def are_upside_down(outlines: list[Outline]) -> bool:
             return self._are_upside_down(line_normalization.cut_lines(scan.grey, outlines, self._kind.height))
 
@@ -86,19 +96,25 @@ class PageReader(NamedTuple):
             page = tesseract.find_lines(scan, name, self._kind.direction, are_upside_down)
         except ValueError as error:  # which must not cost a book its other pages
             self.skipped(label, str(error))
-            return _Result(scan, ReadPage(Page(name, None, []), scan, np.ones(2), [], None), [])
+            empty = ReadPage(Page(name, None, []), scan, scale=np.ones(2), lines=[], direction=None)
+            return _Result(scan, empty, readings=[])
         return self._read_page(label, page, scan)
 
     def _are_upside_down(self, cuts: list[Cut]) -> bool:
-        upright, over = (self.recognizer._sureness(own).sum() for own in (cuts, [*map(Cut.turned_over, cuts)]))
-        return bool(over > _SURER_FACTOR * upright + _SURER_TOKENS)
+        as_they_are = self.recognizer._sureness(cuts).sum()
+        turned_over = self.recognizer._sureness([cut.turned_over() for cut in cuts]).sum()
+        return bool(turned_over > _SURER_FACTOR * as_they_are + _SURER_TOKENS)
 
     def _read_page(self, label: str, page: Page, scan: Scan, is_line: bool = False) -> _Result:
-        lines, size = page.lines, scan.picture.size
+        """Reads those of the page's lines that lie on the scan. With `is_line`, the whole scan is its one line."""
+        lines = page.lines
+        size = scan.picture.size
         outlines, scale = layout.in_pixels(
             [line.outline for line in lines], page.size, page.is_in_pixels, scan.picture, page.unit
         )
-        faults = [line.fault or layout.fault_in_image(own, size) for line, own in zip(lines, outlines, strict=True)]
+        faults = []
+        for line, outline in zip(lines, outlines, strict=True):
+            faults.append(line.fault or layout.fault_in_image(outline, size))
         self._name_unread(label, page, faults)
         placed = [at for at, fault in enumerate(faults) if not fault]
         if is_line:
@@ -109,24 +125,26 @@ class PageReader(NamedTuple):
 
         wanted = [at for at in placed if not (self.only_empty and lines[at].text)]
         boxed = self.recognizer._read_boxed([cuts[at] for at in wanted], [size] * len(wanted), self.decoder, self.nbest)
-        found = dict(zip(wanted, boxed, strict=True))
-        read_lines = dict[int, ReadLine]()
+        boxed_by_line = dict(zip(wanted, boxed, strict=True))
+        read_lines: list[ReadLine | None] = [None] * len(lines)
         readings = []
         for at in placed:
-            if at in found:
-                hypotheses, words = found[at]
-                read_lines[at] = ReadLine(lines[at], outlines[at], cuts[at].frame, words, True)
-                readings.append(Reading.of(hypotheses)._replace(boxes=words))
+            if at in boxed_by_line:
+                hypotheses, words = boxed_by_line[at]
+                read_lines[at] = ReadLine(lines[at], outlines[at], cuts[at].frame, words, is_read=True)
+                readings.append(Reading.of(hypotheses, boxes=words))
             else:
                 read_lines[at] = ReadLine.left_alone(lines[at], outlines[at], cuts[at].frame)
-                readings.append(Reading({"text": lines[at].text, "kept": True}, (), 0))
-        read = ReadPage(page, scan, scale, [*map(read_lines.get, range(len(lines)))], self._kind.direction)
-        return _Result(scan, read, readings)
+                readings.append(Reading({"text": lines[at].text, "kept": True}, words=(), frames=0))
+        return _Result(scan, ReadPage(page, scan, scale, read_lines, self._kind.direction), readings)
 
     def _upright(self, cut: Cut) -> Cut:
-        return cut.turned_over() if cut.is_doubtful and self._are_upside_down([cut]) else cut
+        if cut.is_doubtful and self._are_upside_down([cut]):
+            return cut.turned_over()
+        return cut
 
     def _name_unread(self, label: str, page: Page, faults: list[str]) -> None:
+        """Reports a page or a region with no lines, and each line that has a fault."""
         if not faults:
             self.skipped(label, "it marks no line" if page.format else "no line was found on it")
             return
@@ -151,41 +169,50 @@ class PageReader(NamedTuple):
             with replacing(self.writer.path(source.name)) as file:
                 document.save(file)
 
-    def _text(self, source: Source, index: int, result: _Result, names: list[Path]) -> str:
+    def _formatted(self, source: Source, index: int, result: _Result, page_name: Path | None) -> str:
+        """Returns a page in the chosen format. It has a `page_name` if it is one of a file's numbered pages."""
         if self.writer.format is Format.JSON:
             whole = {"file": str(source.file), "page": index + 1} | self._as_json(result)
             return json.dumps(whole, ensure_ascii=False) + "\n"
-        if not self.writer.format.is_layout:
-            return "".join(reading.as_line() for reading in result.readings)
+        if self.writer.format.is_layout:
+            return self._as_markup(source, result, page_name)
+        return "".join(reading.as_line() for reading in result.readings)
 
-        scan_file, page = result.scan.file, result.page.page
-        if names:
-            page.image_name = f"{names[index].name}.png"
-        if names and self.writer.folder:  # its coordinates need an image to belong to
-            scan_file = self.writer.path(names[index], "png")
+    def _as_markup(self, source: Source, result: _Result, page_name: Path | None) -> str:
+        """Returns a page as ALTO, PAGE XML or hOCR. A numbered page's scan is saved too, as the coordinates need it."""
+        page = result.page.page
+        scan_file = result.scan.file
+        if page_name:
+            page.image_name = f"{page_name.name}.png"
+        if page_name and self.writer.folder:
+            scan_file = self.writer.path(page_name, "png")
             with replacing(scan_file) as file:
                 result.scan.grey.save(file, "PNG", dpi=result.scan.picture.info.get("dpi"))
-        way = _way(self.writer.path(source.name).parent, scan_file) if self.writer.folder and scan_file else None
+        path_to_scan = None
+        if self.writer.folder and scan_file:
+            path_to_scan = _path_from(self.writer.path(source.name).parent, scan_file)
+
         if self.writer.format is Format.HOCR:
-            return markup.serialized(hocr.document(result.page, way or page.image_name), "<!DOCTYPE html>")
-        root = (alto if self.writer.format is Format.ALTO else page_xml).document(result.page)
-        if way:
-            markup.record_scan(root, way)
+            return markup.serialized(hocr.document(result.page, path_to_scan or page.image_name), "<!DOCTYPE html>")
+        document = alto.document if self.writer.format is Format.ALTO else page_xml.document
+        root = document(result.page)
+        if path_to_scan:
+            markup.record_scan(root, path_to_scan)
         return markup.serialized(root)
 
     def _as_json(self, result: _Result) -> dict[str, Any]:
-        places = []
+        lines: list[dict[str, Any]] = []
         for region in result.page.regions:
             cell = region.cell._asdict() if region.cell else {}
-            places += [
-                {"id": line.id, "region": region.id, **cell, "box": boxes.box_of(line.polygon)} for line in region.lines
-            ]
-        lines = [own | reading.as_json(self.recognizer) for own, reading in zip(places, result.readings, strict=True)]
-        return {"text": "\n".join(line["text"] for line in lines), "lines": lines}
+            for line in region.lines:
+                lines.append({"id": line.id, "region": region.id, **cell, "box": boxes.box_of(line.polygon)})
+        for fields, reading in zip(lines, result.readings, strict=True):
+            fields.update(reading.as_json(self.recognizer))
+        return {"text": "\n".join(fields["text"] for fields in lines), "lines": lines}
 
 
-def _way(folder: Path, file: Path) -> str:
-    """Returns the path from a folder to a file."""
+def _path_from(folder: Path, file: Path) -> str:
+    """Returns the path from a folder to a file, which is absolute if they are on different drives."""
     if Path(place(folder)).drive != Path(place(file)).drive:
         return place(file)
     return Path(os.path.relpath(file, folder)).as_posix()

@@ -13,7 +13,7 @@ _GPU_CLASSES = 32, 128, 512, 1024  # one for each way of reading a row
 
 
 def warm() -> Iterator[str]:
-    """Says what it is about to compile."""
+    """Compiles the kernels. Before each group of them, it yields what they are for."""
     yield "language models and beam search"
     decoder = ctckit.BeamDecoder("_ ab", lm=ctckit.NgramLM.estimate(["ab ba"], 2), hotwords=["ab"])
     for dtype in ("float32", "float64"):
@@ -26,17 +26,32 @@ def warm() -> Iterator[str]:
         return
     import torch
 
-    for index in range(-1, torch.cuda.device_count()):
+    gpus = [f"cuda:{index}" for index in range(torch.cuda.device_count())]
+    for device in ["cpu", *gpus]:
         for dtype in FLOAT_BYTES:
-            place: dict[str, Any] = {"device": "cpu" if index < 0 else f"cuda:{index}", "dtype": getattr(torch, dtype)}
-            yield f"{dtype} on {place['device']}"
-            for classes in [3] if index < 0 else _GPU_CLASSES:
-                _run_operations(torch.zeros(2, 1, classes, **place))
-            if index < 0:  # these serve the GRU too; on a GPU a layer's kernels depend on its sizes
-                ctckit.nn.LSTM(1, 1, **place)(torch.zeros(2, 1, 1, **place))[0].sum().backward()
-                layers: dict[str, Any] = {"embedding": torch.nn.Embedding(1, 1, **place)}
-                layers |= {"predictor": torch.nn.LSTM(1, 1, **place), "joint": torch.nn.Linear(1, 1, **place)}
-                ctckit.TransducerDecoder(["_"], **layers).tokens(torch.zeros(1, 1, **place))
+            yield f"{dtype} on {device}"
+            place: dict[str, Any] = {"device": device, "dtype": getattr(torch, dtype)}
+            if device == "cpu":
+                _run_operations(torch.zeros(2, 1, 3, **place))
+                _run_layers(place)
+            else:  # on a GPU, a layer's kernels depend on its sizes
+                for classes in _GPU_CLASSES:
+                    _run_operations(torch.zeros(2, 1, classes, **place))
+
+
+def _run_layers(place: dict[str, Any]) -> None:
+    """Runs an LSTM, whose kernels serve the GRU too, and a transducer's search, on that device and in that dtype."""
+    import torch
+
+    outputs, _ = ctckit.nn.LSTM(1, 1, **place)(torch.zeros(2, 1, 1, **place))
+    outputs.sum().backward()
+    decoder = ctckit.TransducerDecoder(
+        ["_"],
+        embedding=torch.nn.Embedding(1, 1, **place),
+        predictor=torch.nn.LSTM(1, 1, **place),
+        joint=torch.nn.Linear(1, 1, **place),
+    )
+    decoder.tokens(torch.zeros(1, 1, **place))
 
 
 def _run_operations(scores: Any) -> None:

@@ -13,10 +13,12 @@ if TYPE_CHECKING:
     from ctckit.recognizer.recognizer import Decoder
 
 MOST_HOTWORDS = 1_000_000
+_BEFORE_WEIGHT = re.compile(r"\s*(?:\t|\s:(?=\s*[-+.\d]))\s*")
+_FINAL_NUMBER = re.compile(r'\D(?P<mark>[,;: ])\s*"?[-+]?[\d.,]+"?$')
 
 
 class Search(NamedTuple):
-    """None is what was not said."""
+    """The options of a search. Those that the user did not give are None."""
 
     lm: Path | None
     beam_size: int | None
@@ -35,7 +37,6 @@ class Search(NamedTuple):
         None means greedy decoding.
         """
         from ctckit.beam import hub
-        from ctckit.beam.hotwords import HOTWORD_WEIGHT, weighted
         from ctckit.recognizer.models.pretrained import Pretrained
 
         is_asked = self.lm or self.beam_size or self.hotwords or self.hotwords_file or self.lexicon or self.nbest > 1
@@ -50,17 +51,29 @@ class Search(NamedTuple):
             warnings.warn("--lm-weight and --word-bonus do nothing without a language model", stacklevel=1)
         if not (is_asked or options):
             return None
-        is_ctc = recognizer._transducer is None
-        weight = HOTWORD_WEIGHT if self.hotword_weight is None and is_ctc else self.hotword_weight
-        listed = dict.fromkeys(self.hotwords or []) | _read_hotwords(self.hotwords_file)
-        own_weights = {phrase: own for phrase, own in listed.items() if own is not None}
-        options["hotwords"] = weighted(list(listed), weight) | weighted(own_weights, weight)
+        options["hotwords"] = self._weighted_hotwords(is_ctc=recognizer._transducer is None)
         options["lexicon"] = _read_lexicon(self.lexicon) if self.lexicon else None
-        given = {name: getattr(self, name) for name in ("lm", "beam_size", "lm_weight", "word_bonus")}
-        return recognizer.decoder(**options | {name: each for name, each in given.items() if each is not None})
+        for name in ("lm", "beam_size", "lm_weight", "word_bonus"):
+            if getattr(self, name) is not None:
+                options[name] = getattr(self, name)
+        return recognizer.decoder(**options)
+
+    def _weighted_hotwords(self, is_ctc: bool) -> dict[str, Any]:
+        """Returns each hotword with its own weight from the file, or else with the common one."""
+        from ctckit.beam.hotwords import HOTWORD_WEIGHT, weighted
+
+        weight = self.hotword_weight
+        if weight is None and is_ctc:
+            weight = HOTWORD_WEIGHT
+        listed: dict[str, float | None] = dict.fromkeys(self.hotwords or [])
+        if self.hotwords_file:
+            listed |= _read_hotwords(self.hotwords_file)
+        own_weights = {phrase: own_weight for phrase, own_weight in listed.items() if own_weight is not None}
+        return weighted(list(listed), weight) | weighted(own_weights, weight)
 
 
 def _read_lexicon(path: Path) -> "Lexicon":
+    """Reads a word a line, perhaps each with its tokens."""
     from ctckit.beam.lexicon import read_file
 
     entries = read_file(path)
@@ -68,32 +81,47 @@ def _read_lexicon(path: Path) -> "Lexicon":
         raise ValueError(f"{path} has no words")
     if isinstance(entries, list):
         return entries
-    spellings = [each for own in entries.values() for each in own if isinstance(each, list)]
-    if all(re.fullmatch(r"[\d.]+", " ".join(each)) for each in spellings):
+    spellings = []
+    for alternatives in entries.values():
+        spellings += [spelling for spelling in alternatives if isinstance(spelling, list)]
+    if all(re.fullmatch(r"[\d.]+", " ".join(spelling)) for spelling in spellings):
         raise ValueError(f"{path} seems to have a count after its words, where only a spelling may follow")
-    if all(each[1:][-1:] == ["|"] for each in spellings):  # flashlight's mark of a word's end, whatever the model's is
-        for each in spellings:
-            each.pop()
+    # flashlight marks a word's end with a bar, whatever the model's separator is.
+    if all(len(spelling) > 1 and spelling[-1] == "|" for spelling in spellings):
+        for spelling in spellings:
+            spelling.pop()
     return entries
 
 
-def _read_hotwords(path: Path | None) -> dict[str, float | None]:
+def _read_hotwords(path: Path) -> dict[str, float | None]:
     """Reads a phrase a line. A weight of its own may follow a tab, or a space and a colon."""
-    found: dict[str, float | None] = {}
-    for number, line in enumerate(text_lines(path) if path else (), 1):
-        phrase, *own = re.split(r"\s*(?:\t|\s:(?=\s*[-+.\d]))\s*", line.strip(), maxsplit=1)
+    weights: dict[str, float | None] = {}
+    for number, line in enumerate(text_lines(path), 1):
         if number > MOST_HOTWORDS:
             raise ValueError(f"{path} is over the limit of {MOST_HOTWORDS:,} hotwords")
+        fields = _BEFORE_WEIGHT.split(line.strip(), maxsplit=1)
+        if len(fields) == 1:
+            weights[fields[0]] = None
+            continue
+        phrase, weight = fields
         try:
-            found[phrase] = float(own[0].removeprefix(":")) if own else None
+            weights[phrase] = float(weight.removeprefix(":"))
         except ValueError:
-            raise ValueError(f"{path}: line {number} has {own[0][:40]!r} where a weight belongs") from None
-    numbered = [re.search(r'\D([,;: ])\s*"?[-+]?[\d.,]+"?$', phrase) for phrase in filter(None, found)]
-    marks = {each[1] if each else "none" for each in numbered}
-    if marks and marks <= {",", ";"}:
+            raise ValueError(f"{path}: line {number} has {weight[:40]!r} where a weight belongs") from None
+    _check_for_stray_weights(path, [phrase for phrase in weights if phrase])
+    return weights
+
+
+def _check_for_stray_weights(path: Path, phrases: list[str]) -> None:
+    """Refuses or warns if every phrase ends in a number, which is then likely a weight after the wrong mark."""
+    marks = set()
+    for phrase in phrases:
+        match = _FINAL_NUMBER.search(phrase)
+        if match is None:
+            return
+        marks.add(match["mark"])
+    if not marks:
+        return
+    if marks <= {",", ";"}:
         raise ValueError(f"{path} seems to have a comma or semicolon before each weight; put a tab there")
-    if marks and "none" not in marks:
-        warnings.warn(
-            f"every hotword in {path} ends in a number; if that is a weight, put a tab before it", stacklevel=1
-        )
-    return found
+    warnings.warn(f"every hotword in {path} ends in a number; if that is a weight, put a tab before it", stacklevel=1)

@@ -14,10 +14,14 @@ from ctckit.cli.status import USER_ERROR
 from ctckit.runtime.files import unwritable
 
 if TYPE_CHECKING:
+    from ctckit.recognizer.models.model import Model
     from ctckit.recognizer.training.checkpoints import Checkpoint
     from ctckit.recognizer.training.cluster import Cluster
 
 _FINE_TUNING_RATE = 0.001
+_DEMO_SEEN_LINES = 2000
+_DEMO_UNSEEN_LINES = 300
+_DEMO_DRAWN_LINES = 12
 
 
 def demo(
@@ -34,19 +38,22 @@ def demo(
     from ctckit.recognizer.training import loop
     from ctckit.recognizer.training.cluster import Cluster
 
-    place = pick_device(device)
+    cluster = Cluster(pick_device(device))
     model = out / "model"
     picture = out / "readings.png"
     _check_destination(model, overwrite=picture.exists(), advice="choose another --out")
     progress.say("Rendering lines")
-    kind = LineImages(Architecture.height, True)
-    seen, unseen = rendering.demo_lines(2000, 300, kind)
+    kind = LineImages(Architecture.height, is_framed=True)
+    seen, unseen = rendering.demo_lines(_DEMO_SEEN_LINES, _DEMO_UNSEEN_LINES, kind)
     lines = Lines.of(seen, kind)
-    settings = dataclasses.replace(loop.usual_settings(kind, place), epochs=3)
-    progress.train(loop.Trainer(loop.new_model(lines, 0), lines, None, settings, Cluster(place)), model)
-    readings = Recognizer.load(model, place)._read([line.columns for line in unseen])
-    rendering.draw_readings(unseen[:12], readings[:12]).save(picture)
-    print(f"{len(unseen)} unseen lines: {progress.rates(ctckit.error_rates([line.text for line in unseen], readings))}")
+    settings = dataclasses.replace(loop.usual_settings(kind, cluster.device), epochs=3)
+    trainer = loop.Trainer(loop.new_model(lines, seed=0), lines, validation=None, settings=settings, cluster=cluster)
+    progress.train(trainer, model)
+
+    readings = Recognizer.load(model, cluster.device)._read([line.columns for line in unseen])
+    rendering.draw_readings(unseen[:_DEMO_DRAWN_LINES], readings[:_DEMO_DRAWN_LINES]).save(picture)
+    rates = ctckit.error_rates([line.text for line in unseen], readings)
+    print(f"{len(unseen)} unseen lines: {progress.rates(rates)}")
     print(f"Some of them, with what was read: {picture}")
 
 
@@ -113,53 +120,55 @@ def train(
     if resume and overwrite:
         raise ValueError("--resume goes on with the earlier run and --overwrite replaces it; pass only one")
     from ctckit.cli import progress
+    from ctckit.cli.data_sets import DataReader
     from ctckit.recognizer.features.inputs import trainable_kinds
-    from ctckit.recognizer.models import storage
     from ctckit.recognizer.models.network import Architecture
+    from ctckit.recognizer.recognizer import pick_device
     from ctckit.recognizer.training import loop
+    from ctckit.recognizer.training.cluster import joined
     from ctckit.recognizer.training.step import half_type
 
-    with progress.processes(device) as cluster:
-        checkpoint = _destination(out, resume, overwrite, cluster)
-        start = checkpoint.model if checkpoint else storage.load(base) if base else None
-        sizes = {"height": height, "hidden_size": hidden_size, "layers": layers}
-        given: dict[str, Any] = {name: size for name, size in sizes.items() if size}
-        if start and dataclasses.replace(start.network.architecture, **given) != start.network.architecture:
-            raise ValueError("--height, --hidden-size and --layers cannot change a model that is resumed or fine-tuned")
-        way = None if direction is Direction.AUTO else direction.value
-        if checkpoint and way and checkpoint.model.input.direction not in (way, None):
-            raise ValueError(f"cannot resume: the direction was {checkpoint.model.input.direction}")
-        kinds = [start.input] if start else trainable_kinds(height or Architecture.height)
+    sizes = {"height": height, "hidden_size": hidden_size, "layers": layers}
+    sizes = {name: size for name, size in sizes.items() if size}
+    way = None if direction is Direction.AUTO else direction.value
+    with joined(pick_device(device)) as cluster:
+        checkpoint = _checkpoint_to_resume(out, resume, overwrite, cluster)
+        earlier = _earlier_model(checkpoint, base, sizes, way)
         log = progress.tensorboard(tensorboard, checkpoint, cluster)
-        skipped = progress.Skipped(cluster.is_first)
-        lines = progress.read_together(cluster, data, split, kinds, skipped, workers, root, images)
+
+        kinds = [earlier.input] if earlier else trainable_kinds(height or Architecture.height)
+        skipped = progress.Skipped(aloud=cluster.is_first)
+        reader = DataReader(skipped, workers, root, images)
+        lines = reader.read_together(cluster, data, split, kinds)
         validation = None
         if valid or valid_split:
-            validation = progress.read_together(
-                cluster, valid or data, valid_split, [lines.kind], skipped, workers, root, images
-            )
+            validation = reader.read_together(cluster, valid or data, valid_split, [lines.kind])
         elif valid_fraction:
             validation = loop.held_out(lines, valid_fraction, seed)
-        lines = lines if validation is None else loop.without(lines, validation)
+        if validation is not None:
+            lines = loop.without(lines, validation)
         lines = loop.trainable(lines, skipped)
-        usual = dataclasses.asdict(loop.usual_settings(lines.kind, cluster.device))
-        usual["batch_size"] *= cluster.size
-        usual |= checkpoint.run if checkpoint else {"learning_rate": _FINE_TUNING_RATE} if base else {}
+
+        defaults = dataclasses.asdict(loop.usual_settings(lines.kind, cluster.device))
+        defaults["batch_size"] *= cluster.size
+        if checkpoint:
+            defaults |= checkpoint.run
+        elif base:
+            defaults["learning_rate"] = _FINE_TUNING_RATE
         settings = loop.Settings(
-            epochs,
-            minutes,
-            seed,
-            batch_size * cluster.size if batch_size else usual["batch_size"],
-            learning_rate or usual["learning_rate"],
-            usual["weight_decay"],
-            dropout=usual["dropout"] if dropout is None else dropout,
+            epochs=epochs,
+            minutes=minutes,
+            seed=seed,
+            batch_size=batch_size * cluster.size if batch_size else defaults["batch_size"],
+            learning_rate=learning_rate or defaults["learning_rate"],
+            weight_decay=defaults["weight_decay"],
+            dropout=defaults["dropout"] if dropout is None else dropout,
             patience=patience,
             fine_tunes=base is not None,
             mixed_precision=mixed_precision and half_type(cluster.device) is not None,
         )
-        trainer = loop.Trainer(
-            checkpoint or loop.new_model(lines, seed, start, given, way), lines, validation, settings, cluster
-        )
+        start = checkpoint or loop.new_model(lines, seed, earlier, sizes, way)
+        trainer = loop.Trainer(start, lines, validation, settings, cluster)
         progress.train(trainer, out, log)
         if cluster.is_first:
             print(out)
@@ -177,18 +186,39 @@ def _check_destination(folder: Path, overwrite: bool, advice: str) -> None:
         raise ValueError(f"{folder} already holds a model; {advice}")
 
 
-def _destination(folder: Path, resume: bool, overwrite: bool, cluster: "Cluster") -> "Checkpoint | None":
-    """Checks the folder, and gives what to resume from. Only the first process needs to see it."""
+def _checkpoint_to_resume(folder: Path, resume: bool, overwrite: bool, cluster: "Cluster") -> "Checkpoint | None":
+    """Checks the folder, and returns what to resume from, if anything. Only the first process needs to see it."""
     from ctckit.recognizer.training import checkpoints
 
-    def look() -> bytes | None:
+    path = folder / checkpoints.NAME
+
+    def check_and_read() -> bytes | None:
         goes_on = resume and path.exists()
-        advice = (
-            "it has no checkpoint to resume" if resume else "pass --resume to go on, or pass --overwrite to replace it"
-        )
+        advice = "pass --resume to go on, or pass --overwrite to replace it"
+        if resume:
+            advice = "it has no checkpoint to resume"
         _check_destination(folder, overwrite or goes_on, advice)
         return path.read_bytes() if goes_on else None
 
-    path = folder / checkpoints.NAME
-    content = cluster.on_first(look)
+    content = cluster.on_first(check_and_read)
     return None if content is None else checkpoints.parse(content, path)
+
+
+def _earlier_model(
+    checkpoint: "Checkpoint | None", base: Path | None, sizes: dict[str, Any], direction: str | None
+) -> "Model | None":
+    """Returns the model that is resumed or fine-tuned, if there is one, and checks that the options fit it."""
+    from ctckit.recognizer.models import storage
+
+    if checkpoint:
+        model = checkpoint.model
+    elif base:
+        model = storage.load(base)
+    else:
+        return None
+    architecture = model.network.architecture
+    if dataclasses.replace(architecture, **sizes) != architecture:
+        raise ValueError("--height, --hidden-size and --layers cannot change a model that is resumed or fine-tuned")
+    if checkpoint and direction and model.input.direction not in (direction, None):
+        raise ValueError(f"cannot resume: the direction was {model.input.direction}")
+    return model

@@ -27,24 +27,29 @@ def frame_order(logits: Tensor, frames: Tensor | None, vocabulary: Vocabulary, w
     """Returns, for each place in `(T, B, C)` logits, the frame that is read there. None means that nothing moves."""
     if way is None:
         return None
-    unmoved = np.arange(len(logits))[:, None]
-    order = unmoved.repeat(logits.shape[1], 1)
+    frame_count, line_count = logits.shape[:2]
+    unmoved = np.arange(frame_count)[:, None]
+    order = unmoved.repeat(line_count, axis=1)
     tokens = greedy_decode(logits, frames, blank=vocabulary.blank)
-    lines = zip(*map(tokens.unpadded, (tokens.ids, tokens.starts, tokens.ends)), strict=True)
-    lengths = [len(logits)] * logits.shape[1] if frames is None else frames.tolist()
-    for line, (ids, starts, ends) in enumerate(lines):
+    starts = tokens.unpadded(tokens.starts)
+    ends = tokens.unpadded(tokens.ends)
+    lengths = [frame_count] * line_count if frames is None else frames.tolist()
+    for line, ids in enumerate(tokens.tolist()):
         scan = "".join(_stand_in(vocabulary._texts[label], place) for place, label in enumerate(ids))
-        if direction.scanned(scan, way) != scan:
-            places = direction.places(direction.as_read(scan, way), scan)
-            bounds = [0, *[(end + start) // 2 for end, start in zip(ends, starts[1:], strict=False)], lengths[line]]
-            order[: lengths[line], line] = _frames_of(places, bounds)
+        if direction.scanned(scan, way) == scan:
+            continue
+        places = direction.places(direction.as_read(scan, way), scan)
+        midpoints = [(end + start) // 2 for end, start in zip(ends[line], starts[line][1:], strict=False)]
+        order[: lengths[line], line] = _frames_of(places, [0, *midpoints, lengths[line]])
     return None if (order == unmoved).all() else order
 
 
 def reordered(logits: Tensor, order: np.ndarray | None) -> Tensor:
+    """Returns the logits with each line's frames in the order that `frame_order` gave."""
     if order is None:
         return logits
-    return logits.take_along_dim(torch.as_tensor(order, device=logits.device)[:, :, None], 0)
+    indices = torch.as_tensor(order, device=logits.device)
+    return logits.take_along_dim(indices[:, :, None], dim=0)
 
 
 def search(
@@ -54,8 +59,11 @@ def search(
     order = frame_order(logits, frames, decoder.vocabulary, way)
     if order is None:
         return decoder.decode(logits, frames, nbest=nbest)
-    results = decoder._found(reordered(logits, order), frames, False, nbest, None)[0]
-    return [[_as_scanned(decoder, found, order[:, line], way) for found in own] for line, own in enumerate(results)]
+    results, _ = decoder._found(reordered(logits, order), frames, batch_first=False, nbest=nbest, hotwords=None)
+    hypotheses = []
+    for line, best in enumerate(results):
+        hypotheses.append([_as_scanned(decoder, found, order[:, line], way) for found in best])
+    return hypotheses
 
 
 def _stand_in(text: str, place: int) -> str:
@@ -66,27 +74,41 @@ def _stand_in(text: str, place: int) -> str:
 
 
 def _frames_of(places: list[int], bounds: list[int]) -> list[int]:
-    """Lists each token's frames, backwards within a stretch that is read backwards."""
+    """Lists each token's frames, backwards within a stretch that is read backwards.
+
+    `places` has the tokens' places in the scan, in reading order. The token at place i owns the frames from
+    `bounds[i]` to `bounds[i + 1]`.
+    """
     frames: list[int] = []
-    for before, place, after in zip([-2, *places], places, [*places[1:], -2], strict=False):
-        own = range(bounds[place], bounds[place + 1])
-        frames += reversed(own) if place + 1 == before or place - 1 == after else own
+    for index, place in enumerate(places):
+        token_frames = range(bounds[place], bounds[place + 1])
+        follows_next = index > 0 and places[index - 1] == place + 1
+        leads_previous = index + 1 < len(places) and places[index + 1] == place - 1
+        if follows_next or leads_previous:
+            frames += reversed(token_frames)
+        else:
+            frames += token_frames
     return frames
 
 
 def _span(order: np.ndarray, start: int, end: int) -> tuple[int, int]:
-    return int(order[start:end].min()), int(order[start:end].max()) + 1
+    """Returns where the reordered frames from `start` to `end` begin and end in the scan."""
+    frames = order[start:end]
+    return int(frames.min()), int(frames.max()) + 1
 
 
 def _as_scanned(decoder: BeamDecoder, found: Found, order: np.ndarray, way: str | None) -> Hypothesis:
+    """Returns a text that was found in reordered frames, with its tokens and words back where they are scanned."""
     reading = decoder._scoring.timed_reading(found)
     tokens = reading.tokens
-    spans = np.array([_span(order, *own) for own in zip(tokens.starts, tokens.ends, strict=True)], int).reshape(-1, 2)
-    by_frame = spans[:, 0].argsort(kind="stable")
-    tokens = TokenTimes(tokens.ids[by_frame], spans[by_frame, 0], spans[by_frame, 1], tokens.confidences[by_frame])
+    spans = [_span(order, start, end) for start, end in zip(tokens.starts, tokens.ends, strict=True)]
+    starts, ends = np.array(spans, int).reshape(-1, 2).T
+    by_frame = starts.argsort(kind="stable")
+    tokens = TokenTimes(tokens.ids[by_frame], starts[by_frame], ends[by_frame], tokens.confidences[by_frame])
+
     words = []
     for word in reading.words or ():
         start, end = _span(order, word.start, word.end)
         words.append(dataclasses.replace(word, text=direction.scanned(word.text, way), start=start, end=end))
-    own_words = tuple(sorted(words, key=lambda word: word.start)) or None
-    return decoder.vocabulary._hypothesis(reading._replace(tokens=tokens, words=own_words))
+    words.sort(key=lambda word: word.start)
+    return decoder.vocabulary._hypothesis(reading._replace(tokens=tokens, words=tuple(words) or None))

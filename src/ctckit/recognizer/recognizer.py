@@ -22,12 +22,12 @@ from ctckit.greedy import greedy_decode
 from ctckit.loss import ctc_loss
 from ctckit.nn.transducer_decoder import TransducerDecoder
 from ctckit.recognizer import reading_order
-from ctckit.recognizer.features import audio, images
+from ctckit.recognizer.features import audio
 from ctckit.recognizer.features.inputs import ColourLines, LineImages, Waveform
 from ctckit.recognizer.features.line_normalization import Cut
 from ctckit.recognizer.models import foreign, pretrained, storage
-from ctckit.recognizer.models.model import AnyModel
-from ctckit.recognizer.models.network import stack_lines
+from ctckit.recognizer.models.model import AnyModel, Batch
+from ctckit.recognizer.models.network import onnx_inputs
 from ctckit.recognizer.pages import boxes
 from ctckit.recognizer.speech import durations
 from ctckit.recognizer.speech.hearing import Hearing, by_ctc, by_transducer, windows_queue
@@ -39,7 +39,7 @@ from ctckit.runtime.untraced import untraced
 from ctckit.sequence import sequence_reverse
 from ctckit.text import direction
 from ctckit.text.pieces import GAP
-from ctckit.text.results import Hypothesis, Word
+from ctckit.text.results import Hypothesis, Tokens, Word
 from ctckit.text.unicode import normalize_text
 from ctckit.text.vocabulary import Vocabulary
 
@@ -87,21 +87,19 @@ class Recognizer:
         An ONNX file is one that `ctckit export` wrote or a PaddleOCR recogniser, and runs on the CPU. Any other model
         runs on `device`, or else on the GPU if there is one. `language` chooses among those of a model such as MMS.
         """
-        place = pick_device(device)
-        name = Path(model).as_posix()
-        if (
-            not Path(model, storage.DESCRIPTION).exists()
-            and not name.endswith(".onnx")
-            and pretrained.is_hugging_face_model(name)
-        ):
-            return cls(pretrained.Pretrained(name, place, language))
+        checked_device = pick_device(device)
+        path = Path(model)
+        name = path.as_posix()
+        is_ours = (path / storage.DESCRIPTION).exists()
+        if not is_ours and not name.endswith(".onnx") and pretrained.is_hugging_face_model(name):
+            return cls(pretrained.Pretrained(name, checked_device, language))
         if language is not None:
             raise ValueError(f"{name} has no languages to choose from")
-        if Path(model).suffix.lower() == ".onnx" and not Path(model).is_dir():
-            return cls(foreign.load(Path(model)))
-        own = storage.load(Path(model))
-        own.network.to(place)
-        return cls(own)
+        if path.suffix.lower() == ".onnx" and not path.is_dir():
+            return cls(foreign.load(path))
+        trained = storage.load(path)
+        trained.network.to(checked_device)
+        return cls(trained)
 
     @property
     def device(self) -> torch.device:
@@ -160,11 +158,11 @@ class Recognizer:
         results = list[Hypothesis]()
 
         def clips() -> Iterator[audio.Clip]:
-            for name, source in _named(inputs):
+            for name, source in _with_names(inputs):
                 names.append(name)
-                yield audio.Clip(_for_later(source, inputs), sample_rate, channel=channel, track=track)
+                yield audio.Clip(_lasting_form(source, inputs), sample_rate, channel=channel, track=track)
 
-        with self._hearing(clips(), decoder, 1) as hearing:
+        with self._hearing(clips(), decoder, nbest=1) as hearing:
             while hearing.queue.has_more():
                 with named(names[len(results)]):
                     results.append(hearing.next().hypotheses[0])
@@ -177,7 +175,8 @@ class Recognizer:
         self._require_ctc("scores")
         self._check_choice(channel, track)
         clip = audio.Clip(source, sample_rate, channel=channel, track=track)
-        return _for_each_input([source], lambda _: self._scores(clip))[0]
+        with named(_name_of(source)):
+            return self._scores(clip)
 
     def align(
         self,
@@ -194,7 +193,8 @@ class Recognizer:
         self._require_ctc("align")
         self._check_choice(channel, track)
         clip = audio.Clip(source, sample_rate, channel=channel, track=track)
-        (scores,) = _for_each_input([source], lambda _: self._scores_to_align(clip))
+        with named(_name_of(source)):
+            scores = self._scores_to_align(clip)
         return self._aligned(scores, text, skip_ends, romanize)
 
     def prepare(self, inputs: Any, *, sample_rate: int | None = None) -> dict[str, np.ndarray]:
@@ -202,28 +202,35 @@ class Recognizer:
         kind = self._model.input
         if isinstance(kind, Waveform | ColourLines):
             raise ValueError("only a model that ctckit train wrote can be exported")
-        rows = _for_each_input(
-            inputs, lambda each: kind.features(audio.Clip(each, sample_rate) if self.sample_rate else each)
-        )
-        ink, frames = stack_lines(rows, torch.device("cpu"))
-        return {"images": ink.mT.contiguous().numpy(), "widths": frames.numpy() * images.FRAME_COLUMNS}
+
+        def features_of(source: Any) -> np.ndarray:
+            if self.sample_rate:
+                source = audio.Clip(source, sample_rate)
+            return kind.features(source)
+
+        return onnx_inputs(_for_each_input(inputs, features_of))
 
     @property
     def _transducer(self) -> pretrained.Pretrained | None:
-        is_one = isinstance(self._model, pretrained.Pretrained) and self._model.is_transducer
-        return self._model if is_one else None  # type: ignore[return-value]
+        """Returns the model if it is a transducer, and None if it is a CTC model."""
+        if isinstance(self._model, pretrained.Pretrained) and self._model.is_transducer:
+            return self._model
+        return None
 
     def _require_ctc(self, task: str) -> None:
         if self._transducer is not None:
             raise ValueError(f"{task} needs a CTC model, such as {CTC_MODEL}, but this one is a transducer")
 
     def _check_choice(self, channel: int | None, track: int | None) -> None:
+        """Refuses a channel or a track for a model of images."""
         if self.sample_rate is None and (channel, track) != (None, None):
             raise ValueError("a channel or a track is for recordings, but this model reads images")
 
     def _covering(self, words: Sequence[Word], frames: int) -> list[Word]:
         """Returns a CTC model's words with ends that cover their sound."""
-        return durations.covering(words, frames, self._frame_seconds) if self._writes_pieces else list(words)
+        if not self._writes_pieces:
+            return list(words)
+        return durations.covering(words, frames, self._frame_seconds)
 
     @property
     def _frame_seconds(self) -> float:
@@ -233,14 +240,15 @@ class Recognizer:
 
     @property
     def _writes_pieces(self) -> bool:
+        """Says whether the model's tokens are pieces of words, and not letters."""
         return isinstance(self._model, pretrained.Pretrained) and self.vocabulary._tokenizer is not None
 
     def _scores(self, clip: audio.Clip, listener: Listener | None = None) -> Tensor:
         """Returns one input's logits. The clip's source may also be an image."""
         if isinstance(self._model.input, LineImages):
-            ((_, logits, frames),) = self._scores_in_scan_order([self._model.input.features(clip.source)])
-            return logits[: frames[0], 0]
-        with contextlib.closing(windows_queue(self._model, [clip], None)) as queue:
+            (batch,) = self._scores_in_scan_order([self._model.input.features(clip.source)])
+            return batch.logits[: batch.frames[0], 0]
+        with contextlib.closing(windows_queue(self._model, [clip], decode=None)) as queue:
             return torch.cat([part.scores for part in queue.next_recording(listener)])
 
     def _scores_to_align(self, clip: audio.Clip, listener: Listener | None = None) -> Tensor:
@@ -259,6 +267,7 @@ class Recognizer:
 
     @contextlib.contextmanager
     def _hearing(self, clips: Iterable[audio.Clip], decoder: Decoder | None, nbest: int) -> Iterator[Hearing]:
+        """Starts to read the recordings, and stops the threads that read them at the end of the block."""
         if self._transducer is None:
             decode = functools.partial(self._decode, decoder=decoder, nbest=nbest)
             hearing = by_ctc(self._model, clips, decode, self._with_covering_words)
@@ -268,100 +277,114 @@ class Recognizer:
         with contextlib.closing(hearing.queue):
             yield hearing
 
-    def _with_covering_words(self, found: Hypothesis, frames: int) -> Hypothesis:
+    def _with_covering_words(self, hypothesis: Hypothesis, frames: int) -> Hypothesis:
         if not self._writes_pieces:
-            return found
-        return dataclasses.replace(found, words=tuple(self._covering(found.words, frames)))
+            return hypothesis
+        return dataclasses.replace(hypothesis, words=tuple(self._covering(hypothesis.words, frames)))
 
     def _read(self, rows: Sequence[np.ndarray], decoder: Decoder | None = None) -> list[Hypothesis]:
         """Does `recognize` for inputs that are already features."""
-        return [found[0] for found in self._read_several(rows, decoder, 1)]
+        return [hypotheses[0] for hypotheses in self._read_several(rows, decoder, nbest=1)]
 
     def _read_several(self, rows: Sequence[np.ndarray], decoder: Decoder | None, nbest: int) -> list[list[Hypothesis]]:
+        """Returns the `nbest` readings of each input, from its features."""
         if isinstance(self._model.input, Waveform):
             with self._hearing(map(audio.Clip, rows), decoder, nbest) as hearing:
                 return [hearing.next().hypotheses for _ in rows]
-        found: dict[int, list[Hypothesis]] = {}
-        for batch, logits, frames in self._scores_in_scan_order(rows):
-            found.update(zip(batch, self._decode(logits, frames, decoder, nbest), strict=True))
-        return [found[index] for index in range(len(rows))]
+        readings: dict[int, list[Hypothesis]] = {}
+        for indices, logits, frames in self._scores_in_scan_order(rows):
+            decoded = self._decode(logits, frames, decoder, nbest)
+            readings.update(zip(indices, decoded, strict=True))
+        return [readings[index] for index in range(len(rows))]
 
-    def _batches(self, rows: Sequence[np.ndarray]) -> Iterator[tuple[list[int], Tensor, Tensor | None]]:
+    def _batches(self, rows: Sequence[np.ndarray]) -> Iterator[Batch]:
         """Yields what a decoder takes, in reading order: CTC's logits, or a transducer's encoded frames."""
-        if self._transducer is not None:
-            if max(map(len, rows)) > _LONGEST_ENCODED_SECONDS * self._transducer.input.rate:
+        transducer = self._transducer
+        if transducer is not None:
+            rate = transducer.input.rate
+            if max(map(len, rows)) > _LONGEST_ENCODED_SECONDS * rate:
                 raise ValueError(f"a recording is over the limit of {_LONGEST_ENCODED_SECONDS} s; tune on utterances")
-            sounds = [audio.read(audio.Clip(row), self._transducer.input.rate) for row in rows]
-            yield from self._transducer.batches([*map(self._transducer.features, sounds)])
+            sounds = [audio.read(audio.Clip(row), rate) for row in rows]
+            yield from transducer.batches([transducer.features(sound) for sound in sounds])
         elif isinstance(self._model.input, Waveform):
             for index, samples in enumerate(rows):
-                yield [index], self._scores(audio.Clip(samples))[:, None], None
+                scores = self._scores(audio.Clip(samples))
+                yield Batch([index], scores[:, None], torch.tensor([len(scores)]))
         else:
-            for batch, logits, frames in self._scores_in_scan_order(rows):
+            for indices, logits, frames in self._scores_in_scan_order(rows):
                 order = reading_order.frame_order(logits, frames, self.vocabulary, self._model.input.direction)
-                yield batch, reading_order.reordered(logits, order), frames
+                yield Batch(indices, reading_order.reordered(logits, order), frames)
 
-    def _scores_in_scan_order(self, rows: Sequence[np.ndarray]) -> Iterator[tuple[list[int], Tensor, Tensor]]:
+    def _scores_in_scan_order(self, rows: Sequence[np.ndarray]) -> Iterator[Batch]:
         """Yields batches whose frames run in the line's main direction."""
-        for batch, logits, frames in self._model.batches(rows):
-            yield batch, sequence_reverse(logits, frames) if self._model.input.direction == "rtl" else logits, frames
+        for indices, logits, frames in self._model.batches(rows):
+            if self._model.input.direction == "rtl":
+                logits = sequence_reverse(logits, frames)
+            yield Batch(indices, logits, frames)
 
     def _read_boxed(
         self, cuts: Sequence[Cut], sizes: Sequence[tuple[int, int]], decoder: Decoder | None, nbest: int
     ) -> list[tuple[list[Hypothesis], list[boxes.Boxed]]]:
         """Reads lines, and finds where the best reading's words lie in images of those sizes."""
         kind = self._model.input
-        vocabulary = self.vocabulary
-        results = {}
         assert isinstance(kind, LineImages)
-        texts = [text.replace(GAP, " ") for text in vocabulary._texts]
-        for batch, logits, frames in self._scores_in_scan_order(list(map(kind.features, cuts))):
-            found = self._decode_as_scanned(logits, frames, decoder, nbest)
-            tokens = forced_align(logits, [list(each[0].ids) for each in found], frames, blank=vocabulary.blank).tokens
-            fields = map(tokens.unpadded, (tokens.ids, tokens.starts, tokens.ends, tokens.confidences))
-            for index, own, count, ids, *rest in zip(batch, found, frames.tolist(), *fields, strict=True):
-                read = list(map(boxes.Token, [texts[label] for label in ids], *rest))
-                results[index] = (
-                    list(map(self._as_read, own)),
-                    boxes.words(read, count, kind, cuts[index], sizes[index]),
-                )
+        texts = [text.replace(GAP, " ") for text in self.vocabulary._texts]
+        results = {}
+        for indices, logits, frames in self._scores_in_scan_order([kind.features(cut) for cut in cuts]):
+            readings = self._decode_as_scanned(logits, frames, decoder, nbest)
+            best_ids = [list(hypotheses[0].ids) for hypotheses in readings]
+            alignment = forced_align(logits, best_ids, frames, blank=self.vocabulary.blank)
+            lines = zip(indices, readings, _written_tokens(alignment.tokens, texts), frames.tolist(), strict=True)
+            for index, hypotheses, tokens, frame_count in lines:
+                as_read = [self._as_read(hypothesis) for hypothesis in hypotheses]
+                words = boxes.words(tokens, frame_count, kind, cuts[index], sizes[index])
+                results[index] = as_read, words
         return [results[index] for index in range(len(cuts))]
 
     def _sureness(self, cuts: Sequence[Cut]) -> np.ndarray:
         """Returns how much of each line the model reads with confidence, in tokens. It shows which way up a line is."""
-        found = np.zeros(len(cuts))
-        for batch, logits, frames in self._model.batches([*map(self._model.input.features, cuts)]):
+        rows = [self._model.input.features(cut) for cut in cuts]
+        sureness = np.zeros(len(cuts))
+        for indices, logits, frames in self._model.batches(rows):
             tokens = greedy_decode(logits, frames, blank=self.vocabulary.blank, confidence=True)
-            found[batch] = [(np.array(own) ** _SURENESS_POWER).sum() for own in tokens.unpadded(tokens.confidences)]
-        return found
+            for index, confidences in zip(indices, tokens.unpadded(tokens.confidences), strict=True):
+                sureness[index] = (np.array(confidences) ** _SURENESS_POWER).sum()
+        return sureness
 
     def _aligned(self, scores: Tensor, text: str, skip_ends: bool, romanize: bool) -> list[Word]:
+        """Aligns a text to one input's logits, and returns its words in reading order."""
         way = self._model.input.direction
-        text = " ".join(text.split()) if way else text
-        scan = direction.scanned(text, way) if way else text
+        scan = text
+        if way:
+            text = " ".join(text.split())
+            scan = direction.scanned(text, way)
         words = align_text(scores, scan, self.vocabulary, skip_ends=skip_ends, romanize=romanize)
         words = self._covering(words, len(scores))
         return words if scan == text else direction.words_as_read(words, text)
 
-    def _as_read(self, found: Hypothesis) -> Hypothesis:
+    def _as_read(self, scanned: Hypothesis) -> Hypothesis:
+        """Puts a hypothesis's letters from the order in which they are scanned into that in which they are read."""
         way = self._model.input.direction
-        if direction.scanned(found.text, way) == found.text:
-            return found
-        text = direction.as_read(" ".join(word.text for word in found.words), way)
-        words = tuple(direction.words_as_read(found.words, text))
-        ids = found.ids
+        if direction.scanned(scanned.text, way) == scanned.text:
+            return scanned
+        text = direction.as_read(" ".join(word.text for word in scanned.words), way)
+        words = tuple(direction.words_as_read(scanned.words, text))
+        ids = scanned.ids
         with contextlib.suppress(ValueError):
             ids = tuple(self.vocabulary.encode(text))
-        return dataclasses.replace(found, text=normalize_text(text), ids=ids, words=words)
+        return dataclasses.replace(scanned, text=normalize_text(text), ids=ids, words=words)
 
     def _decode(
         self, logits: Tensor, frames: Tensor | None, decoder: Decoder | None, nbest: int
     ) -> list[list[Hypothesis]]:
-        return [list(map(self._as_read, each)) for each in self._decode_as_scanned(logits, frames, decoder, nbest)]
+        """Returns each line's best texts as they are read."""
+        readings = self._decode_as_scanned(logits, frames, decoder, nbest)
+        return [list(map(self._as_read, hypotheses)) for hypotheses in readings]
 
     def _decode_as_scanned(
         self, logits: Tensor, frames: Tensor | None, decoder: Decoder | None, nbest: int
     ) -> list[list[Hypothesis]]:
+        """Returns each line's best texts as they are scanned. With no decoder, that is the greedy one alone."""
         if decoder is not None:
             assert isinstance(decoder, BeamDecoder)
             return reading_order.search(decoder, logits, frames, nbest, self._model.input.direction)
@@ -369,22 +392,41 @@ class Recognizer:
         tokens = greedy_decode(logits, frames, blank=blank, confidence=True)
         labels = tokens.tolist()
         texts = self.vocabulary.decode(tokens)
-        scores = (-ctc_loss(logits, labels, frames, blank=blank, reduction="none")).tolist()
-        return [
-            [Hypothesis(normalize_text(text), tuple(ids), score, score, 0.0, tuple(words))]
-            for text, ids, score, words in zip(texts, labels, scores, self.vocabulary.words(tokens), strict=True)
-        ]
+        losses = ctc_loss(logits, labels, frames, blank=blank, reduction="none").tolist()
+        readings = []
+        for text, ids, loss, words in zip(texts, labels, losses, self.vocabulary.words(tokens), strict=True):
+            hypothesis = Hypothesis(
+                normalize_text(text), tuple(ids), score=-loss, acoustic_score=-loss, lm_score=0.0, words=tuple(words)
+            )
+            readings.append([hypothesis])
+        return readings
 
 
-def _named(inputs: Any) -> Iterator[tuple[object, Any]]:
-    """Yields each input, after what an error should call it."""
-    is_single = isinstance(inputs, str | os.PathLike | bytes | Image.Image | np.ndarray | torch.Tensor)
-    is_single = is_single or hasattr(inputs, "read")
-    for index, source in enumerate([inputs] if is_single else inputs):
-        yield source if isinstance(source, str | os.PathLike) else f"input {index}", source
+def _written_tokens(tokens: Tokens, texts: Sequence[str]) -> Iterator[list[boxes.Token]]:
+    """Yields the tokens of each line of a batch, with their text in place of their class."""
+    starts = tokens.unpadded(tokens.starts)
+    ends = tokens.unpadded(tokens.ends)
+    confidences = tokens.unpadded(tokens.confidences)
+    for line, ids in enumerate(tokens.tolist()):
+        written = [texts[label] for label in ids]
+        yield list(map(boxes.Token, written, starts[line], ends[line], confidences[line]))
 
 
-def _for_later(source: Any, inputs: object) -> Any:
+def _name_of(source: Any, index: int = 0) -> object:
+    """Returns what an error should call an input."""
+    return source if isinstance(source, str | os.PathLike) else f"input {index}"
+
+
+def _with_names(inputs: Any) -> Iterator[tuple[object, Any]]:
+    """Yields each input's name and the input. A single input may be given bare."""
+    is_file = isinstance(inputs, str | os.PathLike | bytes) or hasattr(inputs, "read")
+    if is_file or isinstance(inputs, Image.Image | np.ndarray | torch.Tensor):
+        inputs = [inputs]
+    for index, source in enumerate(inputs):
+        yield _name_of(source, index), source
+
+
+def _lasting_form(source: Any, inputs: object) -> Any:
     """Returns an input in a form that stays valid.
 
     We read ahead and on threads, while a generator may close its file or fill the same array again.
@@ -392,13 +434,15 @@ def _for_later(source: Any, inputs: object) -> Any:
     if hasattr(source, "read") and source is not inputs:
         return content_of(source)
     is_array = isinstance(source, np.ndarray) or (isinstance(source, Tensor) and source.is_leaf)
-    return copy.deepcopy(source) if is_array and isinstance(inputs, Iterator) else source
+    if is_array and isinstance(inputs, Iterator):
+        return copy.deepcopy(source)
+    return source
 
 
 def _for_each_input(inputs: Any, function: Callable[[Any], Any]) -> list[Any]:
     """Calls the function on each input. An error names the input."""
     results = []
-    for name, source in _named(inputs):
+    for name, source in _with_names(inputs):
         with named(name):
             results.append(function(source))
     return results
@@ -406,6 +450,7 @@ def _for_each_input(inputs: Any, function: Callable[[Any], Any]) -> list[Any]:
 
 @contextlib.contextmanager
 def named(name: object) -> Iterator[None]:
+    """Puts the name before the message of a ValueError that the block raises."""
     try:
         yield
     except ValueError as error:

@@ -33,9 +33,29 @@ class _Deployed(torch.nn.Module):
 
 
 def export(trained: Model, path: Path) -> None:
-    network = trained.network
-    vocabulary = trained.vocabulary
-    height = trained.input.height
+    """Writes the network to an ONNX file, with its vocabulary and its kind of input as metadata."""
+    model = _traced(trained.network, trained.input.height)
+    model.producer_name = "ctckit"
+    model.producer_version = ctckit.__version__
+    logits = model.graph.output[0]
+    logits.type.tensor_type.shape.dim[1].dim_param = "frames"
+    for part in (model.graph, *model.graph.node, *model.graph.value_info, *model.graph.initializer):
+        del part.metadata_props[:]  # the exporter's stack traces, which name the user's folders
+
+    metadata = {
+        "tokens": json.dumps(trained.vocabulary.tokens),
+        "blank": str(trained.vocabulary.blank),
+        "height": str(trained.input.height),
+    }
+    for name, value in describe_input(trained.input).items():
+        metadata[name] = str(value)
+    onnx.helper.set_model_props(model, metadata)
+    with replacing(path) as file:
+        file.write(model.SerializeToString())
+
+
+def _traced(network: Network, height: int) -> onnx.ModelProto:
+    """Returns what torch's exporter makes of the network, for any batch and width."""
     logger = logging.getLogger("torch.onnx")
     level = logger.level
     logger.setLevel(logging.ERROR)  # it lists the optional packages that it did not find
@@ -54,15 +74,4 @@ def export(trained: Model, path: Path) -> None:
     finally:
         logger.setLevel(level)
     assert program is not None
-    model = program.model_proto
-    model.producer_name = "ctckit"
-    model.producer_version = ctckit.__version__
-    model.graph.output[0].type.tensor_type.shape.dim[1].dim_param = "frames"
-    for part in (model.graph, *model.graph.node, *model.graph.value_info, *model.graph.initializer):
-        del part.metadata_props[:]  # the exporter's stack traces, which name the user's folders
-    metadata = {"tokens": json.dumps(vocabulary.tokens), "blank": str(vocabulary.blank), "height": str(height)}
-    onnx.helper.set_model_props(
-        model, metadata | {name: str(each) for name, each in describe_input(trained.input).items()}
-    )
-    with replacing(path) as file:
-        file.write(model.SerializeToString())
+    return program.model_proto

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence, Sized
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 import torch
@@ -19,8 +19,16 @@ KINDS_THAT_OPEN = (
 )
 
 
+class Batch(NamedTuple):
+    """What a model makes of several inputs together."""
+
+    indices: list[int]  # which of the inputs they are
+    logits: Tensor  # (T, B, C); a transducer gives its encoder's frames in their place
+    frames: Tensor  # how many each input has
+
+
 class AnyModel(Protocol):
-    """Ours, Hugging Face's or an ONNX one. `input` turns a file into its rows, and says where its frames lie."""
+    """A model of ours, of Hugging Face's or in ONNX. `input` turns a file into rows, and says where its frames lie."""
 
     @property
     def vocabulary(self) -> Vocabulary: ...
@@ -31,15 +39,14 @@ class AnyModel(Protocol):
     @property
     def device(self) -> torch.device: ...
 
-    def batches(self, rows: Sequence[Any]) -> Iterator[tuple[list[int], Tensor, Tensor]]:
-        """Yields, for each batch, which of `rows` it has, their logits `(T, B, C)` and their frame counts.
-
-        A Hugging Face model takes its own `Features`. A transducer gives its encoder's frames in place of logits.
-        """
+    def batches(self, rows: Sequence[Any]) -> Iterator[Batch]:
+        """Scores the inputs' features in batches, in any order. A Hugging Face model takes its own `Features`."""
 
 
 @dataclass(frozen=True)
 class Model:
+    """A model of the kind that `ctckit train` writes."""
+
     network: Network
     vocabulary: Vocabulary
     input: LineImages | LogMel
@@ -49,17 +56,18 @@ class Model:
         return self.network.classifier.weight.device
 
     @torch.no_grad()
-    def batches(self, rows: Sequence[np.ndarray]) -> Iterator[tuple[list[int], Tensor, Tensor]]:
+    def batches(self, rows: Sequence[np.ndarray]) -> Iterator[Batch]:
         self.network.eval()
-        for batch in batches_by_length(rows, _BATCH_COLUMNS):
-            ink, frames = stack_lines([rows[index] for index in batch], self.device)
-            yield batch, self.network(ink, frames), frames
+        for indices in batches_by_length(rows, _BATCH_COLUMNS):
+            ink, frames = stack_lines([rows[index] for index in indices], self.device)
+            yield Batch(indices, self.network(ink, frames), frames)
 
 
 def batches_by_length(rows: Sequence[Sized], padded_size: int) -> Iterator[list[int]]:
     """Yields the indices of rows of like length, longest first: as many as fit in that size once padded, or one."""
     waiting = sorted(range(len(rows)), key=lambda index: -len(rows[index]))
     while waiting:
-        size = max(padded_size // max(len(rows[waiting[0]]), 1), 1)
+        longest = max(len(rows[waiting[0]]), 1)
+        size = max(padded_size // longest, 1)
         yield waiting[:size]
         waiting = waiting[size:]

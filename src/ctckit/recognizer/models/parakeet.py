@@ -12,6 +12,7 @@ _SETTINGS = "n_fft", "hop_length", "win_length", "preemphasis", "mel_filters"
 
 
 def has_settings(extractor: Any) -> bool:
+    """Says whether the extractor has all the settings that `features` reads."""
     return all(getattr(extractor, name, None) is not None for name in _SETTINGS)
 
 
@@ -21,20 +22,28 @@ def features(extractor: Any, samples: Tensor, lengths: Tensor) -> dict[str, Tens
     emphasised = samples - extractor.preemphasis * functional.pad(samples, (1, -1))
     emphasised *= torch.arange(samples.shape[1], device=device) < lengths[:, None]
     window = torch.hann_window(extractor.win_length, periodic=False, device=device)
-    sizes = extractor.n_fft, extractor.hop_length, extractor.win_length
-    spectrum = torch.stft(emphasised, *sizes, window, pad_mode="constant", return_complex=True)
+    spectrum = torch.stft(
+        emphasised,
+        n_fft=extractor.n_fft,
+        hop_length=extractor.hop_length,
+        win_length=extractor.win_length,
+        window=window,
+        pad_mode="constant",
+        return_complex=True,
+    )
     filters = extractor.mel_filters.to(device, non_blocking=True)
     levels = (spectrum.abs().square().mT @ filters.T + _POWER_FLOOR).log()
 
     counts = (lengths // extractor.hop_length)[:, None, None]
     mask = torch.arange(levels.shape[1], device=device)[:, None] < counts
-    centred = (levels - (levels * mask).sum(1, keepdim=True) / counts) * mask
+    mean = (levels * mask).sum(1, keepdim=True) / counts
+    centred = (levels - mean) * mask
     deviation = (centred.square().sum(1, keepdim=True) / (counts - 1)).sqrt()
     return {"input_features": centred / (deviation + _DEVIATION_FLOOR), "attention_mask": mask[..., 0]}
 
 
 def run_in_bfloat16(encoder: torch.nn.Module, device: torch.device) -> None:
-    """Has it multiply in bfloat16. The layers after it stay in float32, so that scores are not coarse.
+    """Makes the encoder multiply in bfloat16. The layers after it stay in float32, so that scores are not coarse.
 
     That costs Parakeet no word of the tests' utterances. Other models have not been measured, and stay in float32.
     """

@@ -6,7 +6,7 @@ import sys
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 from unittest import mock
 
 import numpy as np
@@ -18,7 +18,7 @@ from ctckit.nn import hugging_face
 from ctckit.nn.transducer_decoder import TransducerDecoder
 from ctckit.recognizer.features.inputs import Waveform
 from ctckit.recognizer.models import parakeet
-from ctckit.recognizer.models.model import KINDS_THAT_OPEN, batches_by_length
+from ctckit.recognizer.models.model import KINDS_THAT_OPEN, Batch, batches_by_length
 from ctckit.runtime.extras import needs_extra
 from ctckit.text.token_files import chosen_language
 
@@ -57,14 +57,15 @@ def _quiet(logging: Any) -> Iterator[None]:
 
 
 def _choose_language(name: str, tokenizer: Any, network: Any, language: str) -> None:
-    """A model such as MMS has tokens and an adapter for each."""
+    """Switches a model such as MMS to one language's tokens and adapter."""
     if getattr(tokenizer, "target_lang", None) is None:
         raise ValueError(f"{name} has no languages to choose from")
     try:
         tokenizer.set_target_lang(chosen_language(list(tokenizer.vocab), language))
         network.load_adapter(language, use_safetensors=True)
     except (ValueError, OSError) as error:
-        raise ValueError(f"{name}: {str(error).strip().splitlines()[0]}") from None
+        cause = str(error).strip().splitlines()[0]
+        raise ValueError(f"{name}: {cause}") from None
 
 
 def _loader(transformers: Any, config: Any) -> Any:
@@ -75,8 +76,16 @@ def _loader(transformers: Any, config: Any) -> Any:
     return transformers.AutoModelForCTC
 
 
-def _load(name: str) -> tuple[Any, Any, Any]:
-    """Returns a model's feature extractor, its tokeniser and its network."""
+class _Parts(NamedTuple):
+    """The three objects that transformers makes of a model's files."""
+
+    extractor: Any
+    tokenizer: Any
+    network: Any
+
+
+def _load(name: str) -> _Parts:
+    """Opens a model's folder, or fetches it from the Hub."""
     with needs_extra("speech", "A Hugging Face model"):
         import transformers
     try:
@@ -96,7 +105,7 @@ def _load(name: str) -> tuple[Any, Any, Any]:
     missing = sorted(key for key in loading["missing_keys"] if "masked_spec_embed" not in key)
     if missing:
         raise ValueError(f"{name} has no weights for {missing[0]}, so it is not trained to write text")
-    return extractor, tokenizer, network
+    return _Parts(extractor, tokenizer, network)
 
 
 @dataclass(frozen=True)
@@ -127,13 +136,19 @@ class Pretrained:
 
         rate = self._extractor.sampling_rate
         self._shortest = round(_SHORTEST_SECONDS * rate)
-        noise = np.random.default_rng(0).normal(0, 0.1, 2 * round(_PROBE_SECONDS * rate)).astype(np.float32)
-        probes = [self.features(noise[: len(noise) // 2]), self.features(noise)]
-        short, long = map(self._alone, probes)
-        hop = round(len(probes[0]) / (len(long) - len(short)))
-        self.input = Waveform(rate, hop)
-        self._shortest = max(self._shortest, len(probes[0]) - (len(short) - 2) * hop)
-        self._batch_samples = rate * _batch_seconds(device) if self._can_pad(probes, short) else 0
+        probe_samples = round(_PROBE_SECONDS * rate)
+        noise = np.random.default_rng(0).normal(0, 0.1, 2 * probe_samples).astype(np.float32)
+        short_probe = self.features(noise[:probe_samples])
+        long_probe = self.features(noise)
+        short = self._alone(short_probe)
+        long = self._alone(long_probe)
+        frame_samples = round(len(short_probe) / (len(long) - len(short)))
+        self.input = Waveform(rate, frame_samples)
+        samples_for_two_frames = len(short_probe) - (len(short) - 2) * frame_samples
+        self._shortest = max(self._shortest, samples_for_two_frames)
+        self._batch_samples = 0  # which gives each recording a batch of its own
+        if self._can_pad([short_probe, long_probe], short):
+            self._batch_samples = rate * _batch_seconds(device)
 
         classes = network.config.vocab_size if self.is_transducer else short.shape[1]
         self.vocabulary = hugging_face.vocabulary_of(
@@ -143,6 +158,7 @@ class Pretrained:
             self._speed_up_parakeet(noise)
 
     def _speed_up_parakeet(self, noise: np.ndarray) -> None:
+        """Turns on bfloat16 if the GPU has it, and our own features if they match the extractor's on the noise."""
         if _has_bfloat16(self.device):
             parakeet.run_in_bfloat16(self._network.encoder, self.device)
         if parakeet.has_settings(self._extractor):
@@ -157,19 +173,25 @@ class Pretrained:
         return TransducerDecoder.from_model(self._network, self.vocabulary, **options)
 
     def features(self, samples: np.ndarray) -> Features:
-        """Threads may call this at once. One recording at a time fits the cache, and is five times quicker."""
-        padded = np.pad(samples, (0, max(self._shortest - len(samples), 0)))
-        if self._extracts_on_device:
-            return Features(
-                {"samples": padded.astype(np.float32, copy=False), "lengths": np.array([len(padded)])}, len(padded)
-            )
-        extracted = self._extractor(padded, sampling_rate=self._extractor.sampling_rate, return_tensors="pt")
-        return Features({name: batch_of_one[0].numpy() for name, batch_of_one in extracted.items()}, len(padded))
+        """Returns one recording's features. Threads may call this at once.
 
-    def batches(self, rows: Sequence[Features]) -> Iterator[tuple[list[int], Tensor, Tensor]]:
-        for batch in batches_by_length(rows, self._batch_samples):
-            outputs, frames = self._outputs([rows[index] for index in batch])
-            yield batch, outputs.transpose(0, 1), torch.tensor([outputs.shape[1]]) if frames is None else frames
+        One recording at a time fits the cache, and is five times quicker than a batch.
+        """
+        lacking = max(self._shortest - len(samples), 0)
+        padded = np.pad(samples, (0, lacking))
+        if self._extracts_on_device:
+            arrays = {"samples": padded.astype(np.float32, copy=False), "lengths": np.array([len(padded)])}
+        else:
+            extracted = self._extractor(padded, sampling_rate=self._extractor.sampling_rate, return_tensors="pt")
+            arrays = {name: batch_of_one[0].numpy() for name, batch_of_one in extracted.items()}
+        return Features(arrays, len(padded))
+
+    def batches(self, rows: Sequence[Features]) -> Iterator[Batch]:
+        for indices in batches_by_length(rows, self._batch_samples):
+            outputs, frames = self._outputs([rows[index] for index in indices])
+            if frames is None:  # a model that takes no mask reads one recording at a time
+                frames = torch.tensor([outputs.shape[1]])
+            yield Batch(indices, outputs.transpose(0, 1), frames)
 
     def _can_pad(self, probes: list[Features], first_alone: Tensor) -> bool:
         """Says whether padding leaves the outputs as they are. Some models take a mask, yet let the padding in."""
@@ -178,18 +200,20 @@ class Pretrained:
         outputs, frames = self._outputs(probes)
         if frames is None or frames[0] != len(first_alone):
             return False
-        return bool((outputs[0, : frames[0]] - first_alone).abs().max() <= _ROUNDING * first_alone.abs().max())
+        difference = outputs[0, : frames[0]] - first_alone
+        return bool(difference.abs().max() <= _ROUNDING * first_alone.abs().max())
 
     def _alone(self, features: Features) -> Tensor:
+        """Returns one recording's `(T, C)` outputs, from a batch of its own."""
         outputs, frames = self._outputs([features])
         return outputs[0] if frames is None else outputs[0, : frames[0]]
 
     @torch.no_grad()
     def _outputs(self, recordings: list[Features]) -> tuple[Tensor, Tensor | None]:
         """Returns `(B, T, C)` logits or encoded frames, and how many each recording has if the model takes a mask."""
-        features = {
-            name: _padded([each.arrays[name] for each in recordings], self.device) for name in recordings[0].arrays
-        }
+        features = {}
+        for name in recordings[0].arrays:
+            features[name] = _padded([recording.arrays[name] for recording in recordings], self.device)
         if self._extracts_on_device:
             features = parakeet.features(self._extractor, features["samples"], features["lengths"][:, 0])
         if self.is_transducer:
@@ -200,9 +224,14 @@ class Pretrained:
 
 
 def _padded(rows: list[np.ndarray], device: torch.device) -> Tensor:
-    """Pads with NumPy, since torch's threads would go on spinning, and take the cores of those that read files."""
-    shape = len(rows), max(map(len, rows)), *rows[0].shape[1:]
-    batch = torch.empty(shape, dtype=torch.from_numpy(rows[0]).dtype, pin_memory=device.type == "cuda")
+    """Returns the rows as one batch on the device, padded with zeros.
+
+    NumPy does the copying, since torch's threads would go on spinning, and take the cores of those that read files.
+    """
+    longest = max(map(len, rows))
+    shape = (len(rows), longest, *rows[0].shape[1:])
+    dtype = torch.from_numpy(rows[0]).dtype
+    batch = torch.empty(shape, dtype=dtype, pin_memory=device.type == "cuda")
     for target, row in zip(batch.numpy(), rows, strict=True):
         target[: len(row)] = row
         target[len(row) :] = 0
@@ -210,6 +239,7 @@ def _padded(rows: list[np.ndarray], device: torch.device) -> Tensor:
 
 
 def _batch_seconds(device: torch.device) -> int:
+    """Returns how much sound one batch may hold on the device."""
     if device.type != "cuda":
         return _CPU_BATCH_SECONDS
     free_bytes, _ = torch.cuda.mem_get_info(device)

@@ -1,7 +1,6 @@
 """Divides timed words into the cues of subtitles, or gives new times to cues that the user has."""
 
 import difflib
-import re
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
@@ -10,7 +9,11 @@ import regex
 from ctckit.recognizer.data.subtitles import Cue
 from ctckit.recognizer.data.transcripts import units
 
-LINE_CHARACTERS, CUE_LINES, CUE_SECONDS = 42, 2, 7.0  # at most: the usual rules for subtitles
+# The most that a cue holds, by the usual rules for subtitles.
+LINE_CHARACTERS = 42
+CUE_LINES = 2
+CUE_SECONDS = 7.0
+
 _PAUSE_SECONDS = 0.8
 _SHORTEST_CUE_SECONDS = 1.0
 _SENTENCE_END = regex.compile(r"""[\p{Sentence_Terminal}།][\p{Pe}\p{Quotation_Mark}]*$""")
@@ -23,6 +26,8 @@ _SHORTENED = regex.compile(
 
 
 class TimedWord(NamedTuple):
+    """A word that is timed in seconds, or in frames if it comes from an image."""
+
     text: str
     start: float
     end: float
@@ -40,11 +45,15 @@ class Limits(NamedTuple):
 
     @classmethod
     def chosen(cls, line_width: int | None, lines: int | None, words: int | None) -> "Limits | None":
-        """Returns None if the user has chosen none."""
-        return cls(line_width or LINE_CHARACTERS, lines or CUE_LINES, words) if line_width or lines or words else None
+        """Returns the user's limits, with defaults for the rest; or None if the user has chosen none."""
+        if not (line_width or lines or words):
+            return None
+        return cls(line_width or LINE_CHARACTERS, lines or CUE_LINES, words)
 
 
 class Transcript(NamedTuple):
+    """A recording's timed words, and what else the formats need to write them."""
+
     name: str
     seconds: float
     words: Sequence[TimedWord]
@@ -54,6 +63,8 @@ class Transcript(NamedTuple):
 
 
 class TimedCue(NamedTuple):
+    """A cue as it will be written, timed in seconds."""
+
     start: float
     end: float
     lines: list[str]
@@ -61,35 +72,50 @@ class TimedCue(NamedTuple):
 
 
 def cues(transcript: Transcript) -> Iterator[TimedCue]:
-    """Yields them in order. A short one stays on show for as long as the next allows."""
+    """Yields the transcript's cues in order. A short one stays on show for as long as the next allows."""
     limits = transcript.limits or Limits()
-    found = _given_cues(transcript) if transcript.cues else _new_cues(transcript.words, limits)
-    for cue, limit in zip(found, [*(each.start for each in found[1:]), transcript.seconds], strict=False):
-        yield cue._replace(end=max(cue.end, min(cue.start + _SHORTEST_CUE_SECONDS, limit), cue.start + 0.001))
+    timed = _given_cues(transcript) if transcript.cues else _new_cues(transcript.words, limits)
+    next_starts = [cue.start for cue in timed[1:]] + [transcript.seconds]
+    for cue, next_start in zip(timed, next_starts, strict=False):
+        readable_end = min(cue.start + _SHORTEST_CUE_SECONDS, next_start)
+        yield cue._replace(end=max(cue.end, readable_end, cue.start + 0.001))
 
 
 def _new_cues(words: Sequence[TimedWord], limits: Limits) -> list[TimedCue]:
-    """A cue ends with a sentence, at a pause, or when it is full."""
+    """Divides words into cues. A cue ends with a sentence, at a pause, or when it is full."""
     groups: list[list[TimedWord]] = []
-    for word in (part for each in words for part in _parts(each, limits)):
-        if groups and _has_room(groups[-1], word, limits) and not _is_break(groups[-1], word):
-            groups[-1].append(word)
-        else:
-            groups.append([word])
-    return [TimedCue(own[0].start, min(own[-1].end, own[0].start + CUE_SECONDS), _lines(own, limits)) for own in groups]
+    for word in words:
+        for part in _parts(word, limits):
+            if groups and _has_room(groups[-1], part, limits) and not _is_break(groups[-1], part):
+                groups[-1].append(part)
+            else:
+                groups.append([part])
+    timed = []
+    for group in groups:
+        start = group[0].start
+        end = min(group[-1].end, start + CUE_SECONDS)
+        timed.append(TimedCue(start, end, _lines(group, limits)))
+    return timed
 
 
 def _has_room(group: list[TimedWord], word: TimedWord, limits: Limits) -> bool:
-    words = sum(any(map(str.isalnum, each.text)) for each in (*group, word))
-    return words <= (limits.words or words) and len(_wrapped([*group, word], limits.line_width)) <= limits.lines
+    """Says whether a cue keeps within the limits with one more word. Bare punctuation counts as no word."""
+    longer = [*group, word]
+    if limits.words:
+        count = sum(any(map(str.isalnum, each.text)) for each in longer)
+        if count > limits.words:
+            return False
+    return len(_wrapped(longer, limits.line_width)) <= limits.lines
 
 
 def _is_break(group: list[TimedWord], word: TimedWord) -> bool:
+    """Says whether the word should begin a new cue. One that takes no time never does."""
     last = group[-1]
     start = group[0].start
-    has_ended = _SENTENCE_END.search(last.text) and not _SHORTENED.search(last.text) and last.end - start > 1
+    ends_sentence = bool(_SENTENCE_END.search(last.text)) and not _SHORTENED.search(last.text)
+    has_ended = ends_sentence and last.end - start > _SHORTEST_CUE_SECONDS
     is_late = word.start - last.end >= _PAUSE_SECONDS or word.end - start > CUE_SECONDS
-    return word.end > word.start and bool(has_ended or is_late)
+    return word.end > word.start and (has_ended or is_late)
 
 
 def _wrapped(words: Sequence[TimedWord], width: int) -> list[str]:
@@ -118,9 +144,12 @@ def _lines(words: Sequence[TimedWord], limits: Limits) -> list[str]:
 
 
 def _parts(word: TimedWord, limits: Limits) -> list[TimedWord]:
-    """Cuts it where a line may break inside it. The parts share its time evenly."""
+    """Cuts a word where a line may break inside it. The parts share its time evenly."""
     longest = max(limits.line_width, LINE_CHARACTERS)
-    texts = [part for unit in units(word.text)[0] for part in re.findall(f".{{1,{longest}}}", unit)]
+    word_units, _ = units(word.text)
+    texts = []
+    for unit in word_units:
+        texts += [unit[first : first + longest] for first in range(0, len(unit), longest)]
     if len(texts) < 2:
         return [word]
     times = [word.start + (word.end - word.start) * at / len(texts) for at in range(len(texts) + 1)]
@@ -131,48 +160,85 @@ def _parts(word: TimedWord, limits: Limits) -> list[TimedWord]:
 
 
 def _given_cues(transcript: Transcript) -> list[TimedCue]:
-    words = iter(transcript.words)
-    given = transcript.cues
-    spoken = [[next(words) for _ in units(cue.spoken)[0]] for cue in given]
-    heard = [[word for word in own if word.end > word.start] for own in spoken]
-    latest = [transcript.seconds]  # for each cue, when the next speech begins
-    for own in reversed(heard[1:]):
-        latest.append(own[0].start if own else latest[-1])
+    """Gives each of the user's cues the times of its words, and divides those that are over the user's limits."""
+    words_by_cue = _words_by_cue(transcript)
+    heard_by_cue = []
+    for words in words_by_cue:
+        heard_by_cue.append([word for word in words if word.end > word.start])
+    next_speech = _next_speech(heard_by_cue, transcript.seconds)
 
     # A cue with no speech moves as far as the one before it did, or at the start as far as the first with speech.
-    shift = next((own[0].start - cue.start for cue, own in zip(given, heard, strict=True) if own), 0)
-    found = []
+    shift = 0.0
+    for cue, heard in zip(transcript.cues, heard_by_cue, strict=True):
+        if heard:
+            shift = heard[0].start - cue.start
+            break
+
+    timed = []
     reached = 0.0
-    for cue, own, sounding, limit in zip(given, spoken, heard, reversed(latest), strict=True):
-        if sounding:
-            start = sounding[0].start
-            reached = sounding[-1].end
-            shift = reached - cue.end
+    for cue, words, heard, latest in zip(transcript.cues, words_by_cue, heard_by_cue, next_speech, strict=True):
+        if heard:
+            start = heard[0].start
+            end = heard[-1].end
+            shift = end - cue.end
         else:
-            start, reached = [max(min(time + shift, limit), reached) for time in (cue.start, cue.end)]
-        whole = TimedCue(start, reached, cue.lines, cue)
-        found += [whole] if transcript.limits is None else _within_limits(whole, own, transcript.limits)
-    return found
+            start = max(min(cue.start + shift, latest), reached)
+            end = max(min(cue.end + shift, latest), reached)
+        reached = end
+        whole = TimedCue(start, end, cue.lines, given=cue)
+        if transcript.limits is None:
+            timed.append(whole)
+        else:
+            timed += _within_limits(whole, words, transcript.limits)
+    return timed
+
+
+def _words_by_cue(transcript: Transcript) -> list[list[TimedWord]]:
+    """Hands the transcript's words back to the cues that they came from."""
+    words = iter(transcript.words)
+    by_cue = []
+    for cue in transcript.cues:
+        texts, _ = units(cue.spoken)
+        by_cue.append([next(words) for _ in texts])
+    return by_cue
+
+
+def _next_speech(heard_by_cue: list[list[TimedWord]], seconds: float) -> list[float]:
+    """Returns, for each cue, when the next speech after it begins, or else the recording's end."""
+    starts = [seconds]
+    for heard in reversed(heard_by_cue[1:]):
+        starts.append(heard[0].start if heard else starts[-1])
+    return starts[::-1]
 
 
 def _within_limits(cue: TimedCue, spoken: list[TimedWord], limits: Limits) -> list[TimedCue]:
     """Divides a cue that holds too much. What nobody says goes with the next word."""
     texts, joined = units(" ".join(cue.lines))
-    is_small = len(cue.lines) <= limits.lines and len(texts) <= (limits.words or len(texts))
-    if is_small and max(map(len, cue.lines)) <= limits.line_width:
+    has_few_words = not limits.words or len(texts) <= limits.words
+    if has_few_words and len(cue.lines) <= limits.lines and max(map(len, cue.lines)) <= limits.line_width:
         return [cue]
-    matcher = difflib.SequenceMatcher(None, texts, [word.text for word in spoken], autojunk=False)
-    timed = {
-        own + step: spoken[other + step] for own, other, size in matcher.get_matching_blocks() for step in range(size)
-    }
+    matches = _matching_words(texts, spoken)
     words = []
-    time = cue.end
+    next_start = cue.end
     for at in reversed(range(len(texts))):
-        if timed:
-            start, end = (timed[at].start, timed[at].end) if at in timed else (time, time)
-        else:
+        if at in matches:
+            start = matches[at].start
+            end = matches[at].end
+        elif matches:
+            start = end = next_start
+        else:  # nothing in the cue is timed, so its words share its time evenly
             start = cue.start + (cue.end - cue.start) * at / len(texts)
-            end = time
-        words.append(TimedWord(texts[at], start, end, None, False, joined[at]))
-        time = start
+            end = next_start
+        words.append(TimedWord(texts[at], start, end, confidence=None, wildcard=False, joined=joined[at]))
+        next_start = start
     return _new_cues(words[::-1], limits)
+
+
+def _matching_words(texts: list[str], spoken: list[TimedWord]) -> dict[int, TimedWord]:
+    """Returns the spoken word for each place in `texts` that has one."""
+    matcher = difflib.SequenceMatcher(None, texts, [word.text for word in spoken], autojunk=False)
+    matches = {}
+    for text_start, spoken_start, size in matcher.get_matching_blocks():
+        for step in range(size):
+            matches[text_start + step] = spoken[spoken_start + step]
+    return matches

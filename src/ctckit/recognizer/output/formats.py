@@ -3,6 +3,7 @@
 import html
 import re
 from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
 
 from ctckit.recognizer.output.cues import TimedWord, Transcript, cues
 
@@ -13,15 +14,18 @@ _FORMULA = re.compile(r'(?:^|(?<=[,;]))(?=["\s]*(?:[=@＝＠]|[-+－＋].))')
 
 
 def _clock(seconds: float, point: str) -> str:
+    """Writes a time as hours, minutes and seconds, with `point` before the thousandths."""
     whole, thousandths = divmod(round(1000 * seconds), 1000)
     return f"{whole // 3600:02}:{whole // 60 % 60:02}:{whole % 60:02}{point}{thousandths:03}"
 
 
 def _blocks(transcript: Transcript, form: str, point: str, escaped: Callable[[str], str]) -> Iterator[str]:
-    """A cue that came in this format keeps its markup."""
-    for start, end, lines, given in cues(transcript):
-        text = given.markup if given is not None and given.format == form else escaped("\n".join(lines))
-        yield f"{_clock(start, point)} --> {_clock(end, point)}\n{text}\n\n"
+    """Yields each cue's times and text. A cue that came in this format keeps its markup."""
+    for cue in cues(transcript):
+        text = escaped("\n".join(cue.lines))
+        if cue.given is not None and cue.given.format == form:
+            text = cue.given.markup
+        yield f"{_clock(cue.start, point)} --> {_clock(cue.end, point)}\n{text}\n\n"
 
 
 def as_cell(text: str) -> str:
@@ -35,15 +39,17 @@ def labels(words: Sequence[TimedWord]) -> str:
 
 
 def subrip(transcript: Transcript) -> str:
-    blocks = _blocks(transcript, "srt", ",", lambda text: _SUBRIP_MARKUP.sub("\\g<0>\u2060", text))
+    blocks = _blocks(transcript, "srt", point=",", escaped=lambda text: _SUBRIP_MARKUP.sub("\\g<0>\u2060", text))
     return "".join(f"{number}\n{block}" for number, block in enumerate(blocks, 1))
 
 
 def webvtt(transcript: Transcript) -> str:
-    return "WEBVTT\n\n" + "".join(_blocks(transcript, "vtt", ".", lambda text: html.escape(text, quote=False)))
+    blocks = _blocks(transcript, "vtt", point=".", escaped=lambda text: html.escape(text, quote=False))
+    return "WEBVTT\n\n" + "".join(blocks)
 
 
 def ctm(transcript: Transcript) -> str:
+    """Returns a line for each word: its recording, channel, start, duration, text and confidence."""
     name = re.sub(r"\s|^;", "_", transcript.name)  # fields are parted by spaces, and ;; begins a comment
     source = f"{name} {transcript.channel}"
     return "".join(
@@ -52,40 +58,66 @@ def ctm(transcript: Transcript) -> str:
     )
 
 
-def textgrid(transcript: Transcript) -> str:
-    """Writes one tier of words. Praat has no empty intervals, so a word with no frames joins its neighbour."""
-    intervals: list[tuple[float, float, str]] = []
-    reached, waiting = 0.0, ""
-    for word in transcript.words:
+class _Interval(NamedTuple):
+    start: float
+    end: float
+    text: str
+
+
+def _intervals(words: Sequence[TimedWord], seconds: float) -> tuple[list[_Interval], float]:
+    """Returns intervals that cover the recording, pauses included, and the time at which they end.
+
+    Praat has no empty intervals, so a word with no frames joins its neighbour.
+    """
+    intervals: list[_Interval] = []
+    reached = 0.0
+    waiting = ""  # words with no frames that come before the first that has any
+    for word in words:
         if word.end > word.start:
-            intervals += [(reached, word.start, "")] * (word.start > reached) + [
-                (word.start, word.end, waiting + word.text)
-            ]
-            reached, waiting = word.end, ""
+            if word.start > reached:
+                intervals.append(_Interval(reached, word.start, ""))
+            intervals.append(_Interval(word.start, word.end, waiting + word.text))
+            reached = word.end
+            waiting = ""
         elif intervals:
-            intervals[-1] = *intervals[-1][:2], f"{intervals[-1][2]} {word.text}"
+            last = intervals[-1]
+            intervals[-1] = last._replace(text=f"{last.text} {word.text}")
         else:
             waiting += f"{word.text} "
-    end = max(transcript.seconds, reached)
-    intervals += [(reached, end, waiting.strip())] * (round(end, 3) > round(reached, 3) or not intervals)
-    lines = ['File type = "ooTextFile"', 'Object class = "TextGrid"', "", "xmin = 0", f"xmax = {end:.3f}"]
-    lines += ["tiers? <exists>", "size = 1", "item []:", "    item [1]:"]
-    tier = [
-        'class = "IntervalTier"',
-        'name = "words"',
+    end = max(seconds, reached)
+    if round(end, 3) > round(reached, 3) or not intervals:
+        intervals.append(_Interval(reached, end, waiting.strip()))
+    return intervals, end
+
+
+def textgrid(transcript: Transcript) -> str:
+    """Returns a Praat TextGrid with one tier, of words."""
+    intervals, end = _intervals(transcript.words, transcript.seconds)
+    lines = [
+        'File type = "ooTextFile"',
+        'Object class = "TextGrid"',
+        "",
         "xmin = 0",
         f"xmax = {end:.3f}",
-        f"intervals: size = {len(intervals)}",
+        "tiers? <exists>",
+        "size = 1",
+        "item []:",
+        "    item [1]:",
+        '        class = "IntervalTier"',
+        '        name = "words"',
+        "        xmin = 0",
+        f"        xmax = {end:.3f}",
+        f"        intervals: size = {len(intervals)}",
     ]
-    for number, (start, stop, text) in enumerate(intervals, 1):
-        quoted = text.replace('"', '""')
-        tier += [
-            f"intervals [{number}]:",
-            f"    xmin = {start:.3f}",
-            f"    xmax = {stop:.3f}",
-            f'    text = "{quoted}"',
+    for number, interval in enumerate(intervals, 1):
+        quoted = interval.text.replace('"', '""')
+        lines += [
+            f"        intervals [{number}]:",
+            f"            xmin = {interval.start:.3f}",
+            f"            xmax = {interval.end:.3f}",
+            f'            text = "{quoted}"',
         ]
-    return "\n".join([*lines, *(f"        {line}" for line in tier), ""])
+    return "\n".join(lines) + "\n"
 
 
 WRITERS: dict[str, Callable[[Transcript], str]] = {"srt": subrip, "vtt": webvtt, "ctm": ctm, "textgrid": textgrid}

@@ -21,12 +21,14 @@ def covering(words: Sequence[Word], frames: int, frame_seconds: float) -> list[W
             word = dataclasses.replace(word, end=max(word.end, min(word.end + tail, limit)))
             limit = word.start
         lengthened.append(word)
+    lengthened.reverse()
+
+    # A word with no frames must not lie inside the one before it, which may now be longer.
     reached = 0
-    found = []
-    for word in reversed(lengthened):
-        is_silent = word.end == word.start
-        found.append(
-            dataclasses.replace(word, start=reached, end=reached) if is_silent and word.start < reached else word
-        )
-        reached = found[-1].end
-    return found
+    placed = []
+    for word in lengthened:
+        if word.end == word.start and word.start < reached:
+            word = dataclasses.replace(word, start=reached, end=reached)
+        placed.append(word)
+        reached = word.end
+    return placed

@@ -45,13 +45,14 @@ class Hearing(NamedTuple):
     join: Callable[[list], Heard]
 
     def next(self, listener: Listener | None = None) -> Heard:
-        """Raises the next recording's error, if it has one. The others can still be asked for."""
+        """Returns the next recording's readings, or raises its error. The others can still be asked for."""
         return self.join(self.queue.next_recording(listener))
 
 
 def by_transducer(
     model: Pretrained, clips: Iterable[audio.Clip], decoder: TransducerDecoder | None, nbest: int
 ) -> Hearing:
+    """Starts reading with a transducer. With no decoder it is greedy."""
     reader = pieces.PieceReader(model, decoder or model.decoder(), nbest)
 
     def join(parts: list[pieces.Piece]) -> Heard:
@@ -83,24 +84,28 @@ def windows_queue(model: AnyModel, clips: Iterable[audio.Clip], decode: Decode |
     kind = model.input
     assert not isinstance(kind, LineImages)
     hop = kind.frame_samples
-    size, context = (round(seconds * kind.rate / hop) for seconds in (WINDOW_SECONDS, CONTEXT_SECONDS))
+    # In frames.
+    size = round(WINDOW_SECONDS * kind.rate / hop)
+    context = round(CONTEXT_SECONDS * kind.rate / hop)
+    step = size - 2 * context
 
     features_of = model.features if isinstance(model, Pretrained) else kind.of_samples
 
     def cut(blocks: Iterator[np.ndarray]) -> Iterator[audio.Window]:
-        for window in audio.windows(blocks, size * hop, (size - 2 * context) * hop):
+        for window in audio.windows(blocks, size * hop, step * hop):
             yield window._replace(features=features_of(window.samples))
 
     def score(windows: list[audio.Window]) -> list[_Scored]:
         parts = {}
         # All are scored first, so that the host prepares each batch while a GPU works on the last.
-        for batch, logits, frames in list(model.batches([each.features for each in windows])):
-            are_whole = all(windows[index].start == 0 and windows[index].is_last for index in batch)
-            found = decode(logits, frames) if decode and are_whole else [None] * len(batch)
-            for column, (index, count) in enumerate(zip(batch, frames.tolist(), strict=True)):
+        batches = list(model.batches([window.features for window in windows]))
+        for indices, logits, frames in batches:
+            are_whole = all(windows[index].start == 0 and windows[index].is_last for index in indices)
+            readings = decode(logits, frames) if decode and are_whole else [None] * len(indices)
+            for column, (index, count) in enumerate(zip(indices, frames.tolist(), strict=True)):
                 first = context if windows[index].start else 0
                 end = count if windows[index].is_last else size - context
-                parts[index] = _Scored(logits[first:end, column], found[column])
+                parts[index] = _Scored(logits[first:end, column], readings[column])
         return [parts[index] for index in range(len(windows))]
 
     return Queue(clips, kind.rate, model.device, cut, score)

@@ -1,7 +1,6 @@
 """Reads recordings on threads while the model works, and gives the model windows of many recordings at a time."""
 
 import contextlib
-import math
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -19,7 +18,9 @@ Cutter = Callable[[Iterator[np.ndarray]], Iterator[Window]]
 
 _READERS = 3  # more would only wait for the interpreter's lock
 _USUAL_SECONDS = 10  # of a file, which sets how many are opened ahead
-_CPU_ROUND_SECONDS, _GPU_ROUND_SECONDS = 60, 1280  # of sound that is sorted into batches together
+# So much sound, a round, is sorted into batches together.
+_CPU_ROUND_SECONDS = 60
+_GPU_ROUND_SECONDS = 1280
 _FAILURES = ValueError, TypeError, OSError
 
 
@@ -79,7 +80,7 @@ class Queue(Generic[Part]):
         return bool(self._done or self._reading)
 
     def next_recording(self, listener: Listener | None = None) -> list[Part]:
-        """Returns a part for each of its windows. If it raises that recording's error, the queue can still go on."""
+        """Returns a part for each window of the next recording. If it raises that one's error, the queue can go on."""
         parts = []
         errors = []
         while True:
@@ -98,6 +99,7 @@ class Queue(Generic[Part]):
         return parts
 
     def _next_round(self) -> list[_Entry]:
+        """Waits for the next round of windows, and keeps the threads reading ahead."""
         entries: list[_Entry] = []
         samples = 0
         self._open_more()
@@ -113,27 +115,34 @@ class Queue(Generic[Part]):
         return entries
 
     def _open_more(self) -> None:
+        """Has the threads start on more recordings, up to the first window of each."""
         while len(self._reading) < self._most_open:
             clip = next(self._clips, None)
             if clip is None:
                 return
             entries = self._entries_of(clip)
-            self._reading.append(_Reading(entries, self._readers.submit(_take, entries, 0)))
+            coming = self._readers.submit(_take, entries, samples=0)
+            self._reading.append(_Reading(entries, coming))
 
     def _entries_of(self, clip: audio.Clip) -> Generator[_Entry, None, None]:
+        """Yields an entry for each window of a recording. If it cannot be read, the last has the error."""
         try:
             with audio.opened(clip, self._rate) as (seconds, blocks):
                 for window in self._cut(blocks):
                     if window.is_last:
                         break
                     end = (window.start + len(window.samples)) / self._rate
-                    yield _Entry(window, min(end / (seconds or math.inf), 1))
+                    share = min(end / seconds, 1) if seconds else 0.0
+                    yield _Entry(window, share)
             yield _Entry(window)  # once its file is closed
         except _FAILURES as error:
             yield _Entry(None, error=error)
 
     def _worked(self, entries: list[_Entry]) -> list[_Entry]:
-        """Works on them one at a time if they fail together, so that an error goes to the recording that caused it."""
+        """Returns the entries with the model's part for each.
+
+        If they fail together they are tried one at a time, so that an error goes to the recording that caused it.
+        """
         windows = [entry.window for entry in entries if entry.window is not None]
         if len(windows) > 1:
             with contextlib.suppress(ValueError, torch.OutOfMemoryError):
@@ -142,8 +151,11 @@ class Queue(Generic[Part]):
         return [self._worked_alone(entry) for entry in entries]
 
     def _worked_alone(self, entry: _Entry) -> _Entry:
+        if entry.window is None:
+            return entry
         try:
-            return entry if entry.window is None else entry._replace(part=self._work([entry.window])[0])
+            (part,) = self._work([entry.window])
+            return entry._replace(part=part)
         except ValueError as error:
             return entry._replace(error=error)
 

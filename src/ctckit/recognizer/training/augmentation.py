@@ -6,6 +6,7 @@ drawn however the batch is shared out.
 
 import math
 from collections.abc import Callable
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -39,18 +40,23 @@ def distort(ink: Tensor, frames: Tensor, generator: torch.Generator, share: slic
     zoom, slant, shift, weight, fading, haze = uniform(6, 1, 1)
     stretch, frames, new_width = _draw_stretch(frames, _ZOOM / 2 + _STRETCH, generator)
     height = ink.shape[2]
+
     # The map is drawn on a coarse mesh, in pixels of the source.
-    mesh = 2 + 3 * new_width // height, 4
-    columns = torch.linspace(0, new_width - 1, mesh[0])[:, None]
-    rows = torch.linspace(-0.5, 0.5, mesh[1]) * (height - 1)
-    wobble = _WOBBLE * height * uniform(2, *mesh)
-    across = columns / stretch + _SLANT * slant * rows + wobble[0]
-    moved = _sampled(ink, across, rows / torch.exp(_ZOOM * zoom) + _SHIFT * height * shift + wobble[1], new_width)
+    mesh_columns = 2 + 3 * new_width // height
+    mesh_rows = 4
+    columns = torch.linspace(0, new_width - 1, mesh_columns)[:, None]
+    rows = torch.linspace(-0.5, 0.5, mesh_rows) * (height - 1)
+    wobble_across, wobble_down = _WOBBLE * height * uniform(2, mesh_columns, mesh_rows)
+    across = columns / stretch + _SLANT * slant * rows + wobble_across
+    down = rows / torch.exp(_ZOOM * zoom) + _SHIFT * height * shift + wobble_down
+    moved = _sampled(ink, across, down, new_width)
+
     # Bending the grey edges of strokes towards ink or paper changes their weight.
     bias = torch.exp(2 * _WEIGHT * weight).to(ink.device)
     paper = (_HAZE * haze.clamp(min=0)).to(ink.device)
     darkest = (1 - _FADING * fading.clamp(min=0)).to(ink.device)
-    return torch.lerp(paper, darkest, moved / torch.lerp(bias, torch.ones_like(bias), moved)), frames[share]
+    bent = moved / torch.lerp(bias, torch.ones_like(bias), moved)
+    return torch.lerp(paper, darkest, bent), frames[share]
 
 
 def distort_sound(ink: Tensor, frames: Tensor, generator: torch.Generator, share: slice) -> tuple[Tensor, Tensor]:
@@ -59,31 +65,49 @@ def distort_sound(ink: Tensor, frames: Tensor, generator: torch.Generator, share
     pitch, loudness, tilt, band, band_size = uniform(5, 1, 1)
     stretch, frames, new_width = _draw_stretch(frames, _SPEED, generator)
     height = ink.shape[2]
-    down = (torch.tensor([0, height - 1]) * torch.exp(_PITCH * pitch) - (height - 1) / 2).expand(-1, 2, 2)
-    moved = _sampled(ink, torch.tensor([[0], [(new_width - 1) / stretch]]).expand_as(down), down, new_width)
-    bands = torch.linspace(-1, 1, height)
+
+    # The mesh has only the four corners.
+    lowest_and_highest = torch.tensor([0, height - 1]) * torch.exp(_PITCH * pitch)
+    down = (lowest_and_highest - (height - 1) / 2).expand(-1, 2, 2)
+    across = torch.tensor([[0], [(new_width - 1) / stretch]]).expand_as(down)
+    moved = _sampled(ink, across, down, new_width)
+
     moments, sizes = uniform(2, 1, 1 + new_width // _COLUMNS_A_MASK)
-    distances = (torch.arange(new_width)[:, None] - (moments + 1) / 2 * new_width).abs()
-    is_heard = (distances >= (sizes + 1) / 4 * _MASKED_COLUMNS).all(2, keepdim=True)
-    gains = (1 + _LOUDNESS * loudness + _TILT * tilt * bands) * (
-        (bands - band).abs() >= (band_size + 1) / 2 * _MASKED_BANDS
-    )
-    return moved * gains.to(ink.device) * is_heard.to(ink.device), frames[share]
+    mask_middles = (moments + 1) / 2 * new_width
+    mask_reaches = (sizes + 1) / 4 * _MASKED_COLUMNS
+    distances = (torch.arange(new_width)[:, None] - mask_middles).abs()
+    is_column_heard = (distances >= mask_reaches).all(2, keepdim=True)
+
+    bands = torch.linspace(-1, 1, height)
+    is_band_heard = (bands - band).abs() >= (band_size + 1) / 2 * _MASKED_BANDS
+    gains = (1 + _LOUDNESS * loudness + _TILT * tilt * bands) * is_band_heard
+    return moved * gains.to(ink.device) * is_column_heard.to(ink.device), frames[share]
 
 
 def _uniform(generator: torch.Generator, lines: int, share: slice) -> Callable[..., Tensor]:
     """Returns a function that draws `(count, lines of the share, *shape)` from -1..1."""
-    return lambda count, *shape: 2 * torch.rand(count, lines, *shape, generator=generator)[:, share] - 1
+
+    def draw(count: int, *shape: int) -> Tensor:
+        for_all_lines = torch.rand(count, lines, *shape, generator=generator)
+        return 2 * for_all_lines[:, share] - 1
+
+    return draw
 
 
-def _draw_stretch(frames: Tensor, most: float, generator: torch.Generator) -> tuple[float, Tensor, int]:
-    """Returns a factor, the new lengths and the new width.
+class _Stretch(NamedTuple):
+    """A factor for a batch's widths, and the lengths and the padded width that follow from it."""
 
-    One serves the batch, of like widths: that leaves little padding.
-    """
-    stretch = math.exp(most * (2 * torch.rand((), generator=generator).item() - 1))
-    frames = torch.ceil(frames * stretch).long()
-    return stretch, frames, round_up(int(frames.max()) * FRAME_COLUMNS, WIDTH_STEP)
+    factor: float
+    frames: Tensor
+    width: int
+
+
+def _draw_stretch(frames: Tensor, most: float, generator: torch.Generator) -> _Stretch:
+    """Draws one stretch for the whole batch. Its lines are of like widths, so that leaves little padding."""
+    drawn = 2 * torch.rand((), generator=generator).item() - 1
+    factor = math.exp(most * drawn)
+    frames = torch.ceil(frames * factor).long()
+    return _Stretch(factor, frames, round_up(int(frames.max()) * FRAME_COLUMNS, WIDTH_STEP))
 
 
 def _sampled(ink: Tensor, across: Tensor, down: Tensor, new_width: int) -> Tensor:

@@ -32,6 +32,8 @@ class Position:
 
 @dataclass(frozen=True)
 class Checkpoint:
+    """The state of a run, from which it can go on."""
+
     model: Model
     optimizer: dict[str, Tensor]
     position: Position
@@ -41,27 +43,40 @@ class Checkpoint:
 def save(folder: Path, checkpoint: Checkpoint) -> None:
     tensors = {f"network.{name}": tensor for name, tensor in checkpoint.model.network.state_dict().items()}
     tensors |= {f"optimizer.{name}": tensor for name, tensor in checkpoint.optimizer.items()}
-    description = {"format": FORMAT, "version": VERSION, "model": storage.describe(checkpoint.model)}
-    description |= {"position": dataclasses.asdict(checkpoint.position), "run": checkpoint.run}
+    description = {
+        "format": FORMAT,
+        "version": VERSION,
+        "model": storage.describe(checkpoint.model),
+        "position": dataclasses.asdict(checkpoint.position),
+        "run": checkpoint.run,
+    }
     folder.mkdir(parents=True, exist_ok=True)
     with replacing(folder / NAME) as file:
         file.write(storage.serialized(tensors, {"ctckit": json.dumps(description)}))
 
 
 def parse(content: bytes, path: Path) -> Checkpoint:
+    """Reads the content of a file that `save` wrote. `path` only names it in errors."""
     try:
         tensors = safetensors.torch.load(content)
-        header = json.loads(content[8 : 8 + int.from_bytes(content[:8], "little")])
-        description = json.loads(header["__metadata__"]["ctckit"])
+        description = json.loads(_metadata(content)["ctckit"])
         if (description["format"], description["version"]) != (FORMAT, VERSION):
             raise ValueError(
                 f"its version is {description['version']!r}, and this ctckit reads {VERSION}; upgrade ctckit"
             )
-        network, optimizer = (
-            {name.removeprefix(part): tensor for name, tensor in tensors.items() if name.startswith(part)}
-            for part in ("network.", "optimizer.")
-        )
-        model = storage.build(storage.checked(description["model"]), network)
+        model = storage.build(storage.checked(description["model"]), _under_prefix(tensors, "network."))
+        optimizer = _under_prefix(tensors, "optimizer.")
         return Checkpoint(model, optimizer, Position(**description["position"]), dict(description["run"]))
     except (safetensors.SafetensorError, ValueError, KeyError, TypeError) as error:
         raise ValueError(f"cannot resume from {path}: {error}") from None
+
+
+def _metadata(content: bytes) -> dict[str, str]:
+    """Returns the metadata of a safetensors file, which begins with its header's size in eight bytes."""
+    header_size = int.from_bytes(content[:8], "little")
+    header = json.loads(content[8 : 8 + header_size])
+    return header["__metadata__"]
+
+
+def _under_prefix(tensors: dict[str, Tensor], prefix: str) -> dict[str, Tensor]:
+    return {name.removeprefix(prefix): tensor for name, tensor in tensors.items() if name.startswith(prefix)}

@@ -15,13 +15,15 @@ _PATIENCE = datetime.timedelta(hours=12)  # one process may still be preparing i
 
 @dataclass(frozen=True)
 class Cluster:
+    """This process's device, and its place among the processes that work together."""
+
     device: torch.device
     rank: int = 0
     size: int = 1
 
     @property
     def is_first(self) -> bool:
-        """Only the first process writes and prints."""
+        """Says whether this is the first process, which alone writes and prints."""
         return self.rank == 0
 
     def gather(self, value: Any) -> list[Any]:
@@ -39,12 +41,13 @@ class Cluster:
         return values[0]
 
     def on_first(self, function: Callable[[], Any]) -> Any:
-        """Runs it in the first process alone, and gives every process its result, or its ValueError."""
+        """Runs the function in the first process alone, and gives every process its result, or its ValueError."""
         result = None
-        try:
-            result = function() if self.is_first else None
-        except ValueError as error:
-            result = error
+        if self.is_first:
+            try:
+                result = function()
+            except ValueError as error:
+                result = error
         result = self.agree(result)
         if isinstance(result, ValueError):
             raise result
@@ -53,6 +56,7 @@ class Cluster:
 
 @contextlib.contextmanager
 def joined(device: torch.device) -> Iterator[Cluster]:
+    """Joins the processes that `torchrun` started, if it did. A GPU with no number becomes this process's own."""
     if int(os.environ.get("WORLD_SIZE", 1)) == 1 or "RANK" not in os.environ:
         yield Cluster(device)
         return
@@ -62,7 +66,8 @@ def joined(device: torch.device) -> Iterator[Cluster]:
         if device.index is None:
             device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)) % gpus)
             has_own_gpu = int(os.environ.get("LOCAL_WORLD_SIZE", 1)) <= gpus  # NCCL refuses to share one
-            backend = "cpu:gloo,cuda:nccl" if has_own_gpu and distributed.is_nccl_available() else backend
+            if has_own_gpu and distributed.is_nccl_available():
+                backend = "cpu:gloo,cuda:nccl"
         torch.cuda.set_device(device)
     distributed.init_process_group(backend, timeout=_PATIENCE)
     yield Cluster(device, distributed.get_rank(), distributed.get_world_size())
@@ -72,6 +77,8 @@ def joined(device: torch.device) -> Iterator[Cluster]:
 
 
 class _SumOverProcesses(torch.autograd.Function):
+    """Sums a tensor over all processes, and its gradient too."""
+
     @staticmethod
     def forward(ctx: Any, values: Tensor) -> Tensor:
         total = values.clone(memory_format=torch.contiguous_format)
@@ -89,9 +96,12 @@ class JointBatchNorm(torch.nn.BatchNorm2d):
     def forward(self: Any, x: Tensor) -> Tensor:
         if not self.training:
             return super().forward(x)
-        variance, mean = (moment.double() for moment in torch.var_mean(x.float(), (0, 2, 3), correction=0))
+        variance, mean = torch.var_mean(x.float(), (0, 2, 3), correction=0)
+        variance = variance.double()
+        mean = mean.double()
         moments = torch.stack([torch.ones_like(mean), mean, variance + mean**2])
-        count, total, squares = _SumOverProcesses.apply(moments * (x.numel() // len(mean)))
+        values_a_channel = x.numel() // len(mean)
+        count, total, squares = _SumOverProcesses.apply(moments * values_a_channel)
         mean = total / count
         variance = squares / count - (total / count) ** 2
         with torch.no_grad():
@@ -99,7 +109,8 @@ class JointBatchNorm(torch.nn.BatchNorm2d):
             self.running_var.lerp_((variance * count / (count - 1)).float(), self.momentum)
             self.num_batches_tracked += 1
         scale = self.weight * (variance + self.eps).rsqrt().float()
-        return torch.addcmul((self.bias - scale * mean.float())[:, None, None], x, scale[:, None, None]).to(x.dtype)
+        shift = self.bias - scale * mean.float()
+        return torch.addcmul(shift[:, None, None], x, scale[:, None, None]).to(x.dtype)
 
 
 def data_parallel(network: torch.nn.Module) -> torch.nn.Module:

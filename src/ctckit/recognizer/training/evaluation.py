@@ -25,46 +25,61 @@ MOST_SCORE_BYTES = 4 << 30
 
 
 class Misreading(NamedTuple):
+    """A line that was read wrongly, with its number of character errors."""
+
     errors: int
     name: str
     reference: str
     hypothesis: str
 
 
+class Confusion(NamedTuple):
+    """A character that was written, what it was read as, and how often. Either may be nothing."""
+
+    reference: str
+    hypothesis: str
+    times: int
+
+
 @dataclass
 class Tally:
-    """`counts` are those of `ErrorRates`. A confusion is what was written and what was read; either may be nothing."""
+    """The errors in the lines that have been read so far."""
 
-    listed: int
+    listed: int  # how many confusions and worst lines to report
     lines: int = 0
-    counts: np.ndarray = field(default_factory=lambda: np.zeros(4, np.int64))
-    confusions: Counter[tuple[str, str]] = field(default_factory=Counter)
+    counts: np.ndarray = field(default_factory=lambda: np.zeros(4, np.int64))  # the arguments of `rates_of`
+    confusions: Counter[tuple[str, str]] = field(default_factory=Counter)  # by what was written and what was read
     worst: list[Misreading] = field(default_factory=list)
 
     @property
     def rates(self) -> ErrorRates:
         return rates_of(*self.counts.tolist())
 
-    def commonest(self) -> list[tuple[str, str, int]]:
-        ranked = sorted(self.confusions.items(), key=lambda item: (-item[1], item[0]))
-        return [(*pair, count) for pair, count in ranked[: self.listed]]
+    def commonest(self) -> list[Confusion]:
+        ranked = [Confusion(written, read, times) for (written, read), times in self.confusions.items()]
+        ranked.sort(key=lambda confusion: (-confusion.times, confusion.reference, confusion.hypothesis))
+        return ranked[: self.listed]
 
     def add(self, name: str, reference: str, hypothesis: str) -> None:
-        own = error_rates(reference, hypothesis)
+        """Counts one line."""
+        rates = error_rates(reference, hypothesis)
         self.lines += 1
-        self.counts += [own.character_errors, own.characters, own.word_errors, own.words]
+        self.counts += [rates.character_errors, rates.characters, rates.word_errors, rates.words]
         for edit in Levenshtein.editops(reference, hypothesis):
             written = "" if edit.tag == "insert" else reference[edit.src_pos]
-            self.confusions[written, "" if edit.tag == "delete" else hypothesis[edit.dest_pos]] += 1
-        if own.character_errors:
-            self.worst = heapq.nlargest(
-                self.listed, [*self.worst, Misreading(own.character_errors, name, reference, hypothesis)]
-            )
+            read = "" if edit.tag == "delete" else hypothesis[edit.dest_pos]
+            self.confusions[written, read] += 1
+        if rates.character_errors:
+            misreading = Misreading(rates.character_errors, name, reference, hypothesis)
+            self.worst = heapq.nlargest(self.listed, [*self.worst, misreading])
 
     def __add__(self, other: "Tally") -> "Tally":
-        worst = heapq.nlargest(self.listed, self.worst + other.worst)
         return Tally(
-            self.listed, self.lines + other.lines, self.counts + other.counts, self.confusions + other.confusions, worst
+            listed=self.listed,
+            lines=self.lines + other.lines,
+            counts=self.counts + other.counts,
+            confusions=self.confusions + other.confusions,
+            worst=heapq.nlargest(self.listed, self.worst + other.worst),
         )
 
 
@@ -89,12 +104,17 @@ def evaluate(
     at_once = _SOUND_BYTES_AT_ONCE if fills_a_gpu else _BYTES_AT_ONCE
     for batch in batches_by_size(by_width, lambda line: line.columns.nbytes, at_once):
         readings = recognizer._read_several([line.columns for line in batch], decoder, nbest)
-        for line, found in zip(batch, readings, strict=True):
-            text = compared(line.text)
-            texts = [compared(each.text) for each in found]
-            tally.add(line.name, text, min(texts, key=lambda each: Levenshtein.distance(text.split(), each.split())))
+        for line, hypotheses in zip(batch, readings, strict=True):
+            reference = compared(line.text)
+            texts = [compared(hypothesis.text) for hypothesis in hypotheses]
+            tally.add(line.name, reference, _nearest_in_words(reference, texts))
         listener(tally.lines / len(lines))
     return functools.reduce(Tally.__add__, cluster.gather(tally))
+
+
+def _nearest_in_words(reference: str, texts: list[str]) -> str:
+    words = reference.split()
+    return min(texts, key=lambda text: Levenshtein.distance(words, text.split()))
 
 
 def scores_and_texts(
@@ -107,10 +127,9 @@ def scores_and_texts(
     for batch in batches_by_size(lines, lambda line: line.columns.nbytes, _BYTES_AT_ONCE):
         for indices, logits, frames in recognizer._batches([line.columns for line in batch]):
             values = logits.float().cpu().numpy()
-            lengths = [None] if frames is None else frames.tolist()
-            scores += [values[:length, column] for column, length in enumerate(lengths)]
+            scores += [values[:length, column] for column, length in enumerate(frames.tolist())]
             texts += [batch[index].text for index in indices]
-            size = size + values.nbytes
+            size += values.nbytes
             if size > MOST_SCORE_BYTES:
                 raise ValueError(f"the scores are over the limit of {MOST_SCORE_BYTES >> 30} GB; tune on fewer lines")
         listener(len(texts) / len(lines))
@@ -118,7 +137,10 @@ def scores_and_texts(
 
 
 def _loose(text: str) -> str:
-    letters = (
-        " " if unicodedata.category(letter)[0] == "P" and letter != "'" else letter for letter in text.replace("’", "'")
-    )
-    return normalize_text(" ".join(word.strip("'") for word in "".join(letters).casefold().split()))
+    """Returns the text in small letters and without punctuation, but for apostrophes inside words."""
+    letters = []
+    for letter in text.replace("’", "'"):
+        is_punctuation = unicodedata.category(letter).startswith("P") and letter != "'"
+        letters.append(" " if is_punctuation else letter)
+    words = "".join(letters).casefold().split()
+    return normalize_text(" ".join(word.strip("'") for word in words))
