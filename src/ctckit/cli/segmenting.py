@@ -49,7 +49,7 @@ def bounds(recognizer: Recognizer, segments: list[Segment], scores: Tensor) -> d
         speech_after = speech_frames[speech_frames.searchsorted(segment.end) :]
 
         start = recognizer.seconds(segment.start)
-        earliest = 0.0
+        earliest: float = 0
         if len(speech_before):
             earliest = (start + recognizer.seconds(int(speech_before[-1]) + 1)) / 2
 
