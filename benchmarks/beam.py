@@ -98,7 +98,7 @@ def measured(routes, device):
     utterances, _, references, _ = speech()
     seconds = sum(map(len, utterances)) / FRAMES_A_SECOND
     errors = [100 * ctckit.error_rates(references, route()).wer for route in routes]
-    return [f"{each / 1e3 / seconds:.3f}" for each in timing.wall_times(routes, device, 0.5, 5)], errors
+    return [each / 1e3 / seconds for each in timing.wall_times(routes, device, 0.5, 5)], errors
 
 
 def one_by_one(decoder):
@@ -122,7 +122,7 @@ def searches(device):
         (own, theirs, batched), errors = measured(routes, device)
         row = {"case": f"{'4-gram' if model else 'no LM'}, beam {beam}", "one thread": own, "peer": theirs}
         yield row | {
-            "peer ×": float(theirs) / float(own),
+            "peer ×": theirs / own,
             "as a batch": batched,
             "WER": errors[0],
             "peer's WER": errors[1],
@@ -220,7 +220,7 @@ def binaries(device):
                 "ms to open": load("ctckit", "ctckit.NgramLM.load", small, path)[0],
                 "ms to map": load("ctckit", MAPPING, small, path)[0],
                 "KenLM ms": load("kenlm", "kenlm.Model", small, path)[0],
-                "time over ARPA's": float(own) / float(as_arpa),
+                "time over ARPA's": own / as_arpa,
                 "WER": errors[0],
             }
 

@@ -30,8 +30,8 @@ SMALL_SHAPES = {"lines": (170, 12, 40, 35), "words": (100, 50, 110, 20), "few-wo
 def tables(device):
     yield "CTC loss, wall time", (wall_time(name, device) for name in SHAPES)
     yield "CTC loss, lengths that change at every step", (changing(name, device) for name in ("warpctc-28", "asr-bpe"))
+    yield "CTC loss on small batches, wall time", (wall_time(name, device) for name in SMALL_SHAPES)
     if device.type == "cpu":
-        yield "CTC loss on small batches, wall time", (wall_time(name, device) for name in SMALL_SHAPES)
         yield "CTC loss inside a training step", (in_a_step(name, device) for name in SHAPES | SMALL_SHAPES)
     else:
         # The profiler slows every later launch a little, so what it measures comes last.
@@ -143,8 +143,9 @@ def empty_launches(count, device):
     """One native call that launches so many kernels which do nothing."""
     own = device_of(torch.empty(0, device=device))
     steps = Steps()
+    job = {"destination": 0, "count": 0}
     with own.gpu.issuing(steps):
-        own.gpu.launch(steps, UPLOAD, UPLOAD_CONSTANTS, {}, *[Launch("placeholder", 1, 32)] * count)
+        own.gpu.launch(steps, UPLOAD, UPLOAD_CONSTANTS, job, *[Launch("placeholder", 1, 32)] * count)
     instructions = Instructions([*steps.context, steps.upload_bytes, *steps.addresses.values()], steps)
     return functools.partial(instructions.run, instructions.pack(*own.context(), 0, 0), b"")
 

@@ -49,6 +49,7 @@ VARIANTS = {
 }
 CELLS = {"B32-H256": (32, 256), "B1-H128": (1, 128)}
 CELL_STEPS = 20
+MOST_STEPS_OF_A_SMALLER_CARD = 100
 
 
 class Mode(NamedTuple):
@@ -120,6 +121,8 @@ def routes(model, device, dtype):
 
 
 def layers(name, model, device, mode):
+    if mode.card:
+        model = model._replace(steps=min(model.steps, MOST_STEPS_OF_A_SMALLER_CARD))
     with in_mode(mode):
         return compared(name, *routes(model, device, mode.dtype), mode.largest_error)
 

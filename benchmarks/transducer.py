@@ -15,6 +15,7 @@ SHAPES = {  # B, T, U, C
     "long": (32, 400, 80, 1024),
 }
 RAGGED_SHAPES = {"phones": (19, 333, 101, 71), "bpe-500": (21, 257, 63, 500), "many labels": (5, 301, 300, 257)}
+SMALL_SHAPES = {"words": (16, 50, 10, 64), "short": (8, 100, 20, 128), "few": (4, 150, 30, 256)}
 DURATIONS = [0, 1, 2, 3, 4]
 
 
@@ -23,7 +24,8 @@ def tables(device):
         yield "Transducer loss, with a quarter of the sequences", (on_cpu(*item, device) for item in SHAPES.items())
         return
     yield "Transducer loss", (on_gpu(*item, device) for item in SHAPES.items())
-    yield "Transducer loss, ragged", (on_gpu(*item, device, True) for item in RAGGED_SHAPES.items())
+    yield "Transducer loss, ragged", (on_gpu(*item, device, ragged=True) for item in RAGGED_SHAPES.items())
+    yield "Transducer loss on small batches", (on_gpu(*item, device) for item in SMALL_SHAPES.items())
 
 
 def labelling(shape, device, ragged=False):

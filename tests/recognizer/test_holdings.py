@@ -163,3 +163,9 @@ def test_images_finds_a_volumes_scans_where_either_folder_is_named_for_its_files
     put(tmp_path / "far/vol1" / scan_folder / "1.png", sheet(FIRST))
     put(tmp_path / "lib/vol1" / xml_folder / "1.xml", as_page(FIRST, "1.png"))
     assert texts_of(tmp_path / "lib", scans_folder=tmp_path / "far") == ([FIRST], {})
+
+
+def test_a_page_never_takes_the_scan_of_the_volume_beside(command, tmp_path):
+    put(tmp_path / "vol1" / "1.png", sheet(FIRST))
+    path = put(tmp_path / "vol2" / "1.xml", as_page(SECOND, "1.png"))
+    assert "pass --images" in command("recognize", paddle(), path, status=2).err

@@ -152,8 +152,11 @@ class Scans:
                 yield self._beside(home), name
 
     def _folders_beside(self, home: str) -> list[str]:
-        """Returns the folders within and beside this one, but for those whose scans have XML files of their own."""
-        near = self._inside(_joined(home)) + self._inside(_joined(home, ".."))
+        """Returns the folders within and beside this one, but for other volumes and those with XML of their own."""
+        near = self._inside(_joined(home))
+        for path in self._inside(_joined(home, "..")):
+            if _are_of_one_volume(posixpath.basename(home), posixpath.basename(path)):
+                near.append(path)
         return [path for path in near if self._folder(path).xml_stems.isdisjoint(self._folder(path).scans)]
 
     def _mirrored(self, root: str, home: str) -> Iterator[list[str]]:
