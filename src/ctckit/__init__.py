@@ -13,8 +13,15 @@ from ctckit.runtime.extras import needs_extra
 __version__ = "0.3.0"
 
 _import, _, _NAMES = lazy_loader.attach_stub(__name__, __file__)
-_EXTRAS = dict.fromkeys(["nn", "TransducerDecoder", "accelerate", "patch_torch", "restore"], "torch")
-_EXTRAS |= {"jax": "jax", "Recognizer": "cli"}
+_EXTRAS = {  # the extra that each name needs
+    "nn": "torch",
+    "TransducerDecoder": "torch",
+    "accelerate": "torch",
+    "patch_torch": "torch",
+    "restore": "torch",
+    "jax": "jax",
+    "Recognizer": "cli",
+}
 
 # Packages are left out, and so are the names that need an extra, so that `import *` works without torch.
 __all__ = sorted(set(_NAMES) - set(_EXTRAS) - set(os.listdir(__path__[0])))

@@ -17,14 +17,14 @@ def placed(request, on, monkeypatch):
     narrow = torch.int32 if on.gpu else torch.int64  # only a GPU's int32 take the short cut
 
     def place(case):
-        (logits, targets, *lengths), taken, read_usual = case.on(on, grad=True), [], reader._as_given
+        (logits, targets, *lengths), taken, read_usual = case.on(on, grad=True), [], reader._read_dense
         targets = targets.to(narrow) if "int32" in request.param else targets
         lengths = [each.to(narrow) if request.param == "int32" else each for each in lengths]
         if request.param in ("host", "int32 labels"):
             lengths = [each.cpu() for each in lengths]
             if on.name == "shim":
                 monkeypatch.setattr(loss.device_of(logits), "holds", lambda values: values is targets)
-        monkeypatch.setattr(reader, "_as_given", lambda *given: taken.append(read_usual(*given)) or taken[-1])
+        monkeypatch.setattr(reader, "_read_dense", lambda *given: taken.append(read_usual(*given)) or taken[-1])
         return logits, targets, *lengths, taken
 
     return place

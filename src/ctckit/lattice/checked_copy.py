@@ -6,6 +6,7 @@ between threads. NumPy would take several times as long as this.
 
 import ctypes
 import functools
+import struct
 from collections.abc import Callable
 
 from numba import types
@@ -13,35 +14,48 @@ from numba import types
 from ctckit.runtime import compiler
 from ctckit.runtime.compiler import Pointer
 
+# What the values are checked against, as six int64 in this order.
+_SEQUENCES, _FRAMES, _STRIDE, _CLASSES, _BLANK, _HAS_LABELS = range(6)
+pack_limits = struct.Struct("6q").pack
+
 
 def _copy_checked(
-    copy: Pointer, input_lengths: Pointer, target_lengths: Pointer, labels: Pointer, sizes: Pointer
+    copy: Pointer, input_lengths: Pointer, target_lengths: Pointer, labels: Pointer, limits: Pointer
 ) -> int:
-    """Returns the longest target's length, or -1 for a bad value. With labels, copies are int64, and else int32."""
-    sequences = sizes[0]
-    frames = sizes[1]
-    stride = sizes[2]
-    classes = sizes[3]
-    blank = sizes[4]
-    has_labels = sizes[5]
-    step = 1 + has_labels
+    """Copies the input lengths, the target lengths and any labels, one after another, and checks each value.
+
+    Returns the longest target's length, or -1 for a bad value. `copy` points to int32. With labels, each value takes
+    two of those, and so reads as an int64.
+    """
+    sequences = limits[_SEQUENCES]
+    frames = limits[_FRAMES]
+    stride = limits[_STRIDE]
+    classes = limits[_CLASSES]
+    blank = limits[_BLANK]
+    has_labels = limits[_HAS_LABELS]
+    step = 2 if has_labels else 1
     longest = 0
     for sequence in range(sequences):
-        used = input_lengths[sequence]
+        used_frames = input_lengths[sequence]
         length = target_lengths[sequence]
-        if not (0 <= used <= frames and 0 <= length <= stride):
+        if not (0 <= used_frames <= frames and 0 <= length <= stride):
             return -1
-        copy[step * sequence], copy[step * (sequences + sequence)], longest = used, length, max(longest, length)
-        for index in range(sequence * stride, sequence * stride + length * has_labels):
-            if not 0 <= labels[index] < classes or labels[index] == blank:
-                return -1
-            copy[2 * (2 * sequences + index)] = labels[index]
+        copy[step * sequence] = used_frames
+        copy[step * (sequences + sequence)] = length
+        longest = max(longest, length)
+        if has_labels:
+            start = sequence * stride
+            for index in range(start, start + length):
+                if not 0 <= labels[index] < classes or labels[index] == blank:
+                    return -1
+                copy[2 * (2 * sequences + index)] = labels[index]
     return longest
 
 
 @functools.cache
 def copier() -> Callable[..., int]:
     """Returns `_copy_checked`, compiled. It takes addresses or buffers, and `copy` must hold zeros."""
-    signature = types.int64(types.CPointer(types.int32), *[types.CPointer(types.int64)] * 4)
+    int64s = types.CPointer(types.int64)
+    signature = types.int64(types.CPointer(types.int32), int64s, int64s, int64s, int64s)
     address = compiler.load("checked-copy", [__file__], lambda: _copy_checked, signature)
     return ctypes.CFUNCTYPE(ctypes.c_int64, *[ctypes.c_void_p] * 5)(address)

@@ -8,6 +8,8 @@ from ctckit.runtime.cpu.memory import is_null
 
 
 class Labels(NamedTuple):
+    """The fields of a job that say where a batch's lengths and labels are."""
+
     input_lengths: Int64s
     target_lengths: Int64s
     labels: Int64s

@@ -11,6 +11,7 @@ _REDUCTIONS = {"none": NONE, "sum": SUM, "mean": MEAN, "mean_batch": MEAN_BATCH,
 
 
 def reduction_number(name: str) -> int:
+    """Checks a reduction's name, and returns the number that kernels know it by."""
     if name not in _REDUCTIONS:
         raise ValueError(f"reduction must be one of {', '.join(map(repr, _REDUCTIONS))}, not {name!r}")
     return _REDUCTIONS[name]
@@ -19,13 +20,21 @@ def reduction_number(name: str) -> int:
 @noinline
 def report(job: Hint, sequences: int, sequence: int, length: int, loss: float) -> None:
     """Records a loss and its weight in the result. The last sequence to finish adds them up, in the batch's order."""
-    divisor = sequences * max(length, 1) if job.reduction == MEAN else sequences if job.reduction == MEAN_BATCH else 0
-    for index in range(sequences if job.reduction == MEAN_VOLUME else 0):
-        divisor += job.given.target_lengths[index]
+    divisor = 0
+    if job.reduction == MEAN:
+        divisor = sequences * max(length, 1)
+    elif job.reduction == MEAN_BATCH:
+        divisor = sequences
+    elif job.reduction == MEAN_VOLUME:
+        for index in range(sequences):
+            divisor += job.given.target_lengths[index]
     share = 1 / max(divisor, 1)
     if job.is_probability and loss <= 0:  # by rounding
         loss = 0.0
-    job.weights[sequence] = loss if math.isnan(loss) else share * (loss < math.inf)
+    if math.isnan(loss):
+        job.weights[sequence] = loss
+    else:
+        job.weights[sequence] = share if loss < math.inf else 0.0
     job.losses[sequence] = 0 if job.zero_infinity and loss == math.inf else loss * share
     if is_null(job.result):
         return

@@ -2,12 +2,11 @@
 
 import ctypes
 import math
-import struct
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from ctckit.lattice.checked_copy import copier
+from ctckit.lattice.checked_copy import copier, pack_limits
 from ctckit.runtime import checks
 from ctckit.runtime.arrays import NOT_WHOLE, Array, Integers, is_tensor
 from ctckit.runtime.devices import Device, upload_offset, uploaded_at
@@ -15,15 +14,14 @@ from ctckit.runtime.frontends import refuse_packed
 
 
 class Labelling(NamedTuple):
-    """As the user gave them."""
+    """A batch's targets and lengths, in any form that the user may give them."""
 
     targets: Integers
     input_lengths: Integers
     target_lengths: Integers
 
 
-PLACED = "input_lengths", "target_lengths", "labels", "label_starts"
-_SIX_WORDS = struct.Struct("6q")
+PLACED = "input_lengths", "target_lengths", "labels", "label_starts"  # the fields of a job that hold addresses
 
 
 class Batch(NamedTuple):
@@ -39,53 +37,62 @@ class Batch(NamedTuple):
         return values if isinstance(values, np.ndarray) else None
 
     def labelling(self, device: Device) -> Labelling:
-        """Returns it as it was checked, whatever the caller has done since to what was on the host."""
+        """Returns the targets and lengths that were checked, even if the caller has since changed those on the host."""
         sequences = self.job["sequences"]
         labels = self._values("labels", device, sequences, self.job["label_stride"])
-        lengths = [self._values(name, device, sequences) for name in ("input_lengths", "target_lengths")]
-        return Labelling(labels, *lengths)
+        input_lengths = self._values("input_lengths", device, sequences)
+        target_lengths = self._values("target_lengths", device, sequences)
+        return Labelling(labels, input_lengths, target_lengths)
 
     def _values(self, name: str, device: Device, *shape: int) -> Array:
+        """Returns the array behind a field: the one that is held, or else a copy out of the uploads."""
         if name in self.held:
             return self.held[name]
         dtype = np.int64 if device.gpu is None else np.int32
-        return np.frombuffer(self.uploads, dtype, math.prod(shape), upload_offset(self.job[name])).reshape(shape).copy()
+        values = np.frombuffer(self.uploads, dtype, math.prod(shape), upload_offset(self.job[name]))
+        return values.reshape(shape).copy()
 
 
-# (labels, lengths, starts, stride, width): label j of sequence b is `labels.flat[start + j]`, where start is
-# `starts[b]`, or else `b * stride`. No valid length is greater than `width`.
-Targets = tuple[Array, Array, Array, int, int]
+class Targets(NamedTuple):
+    """A batch's targets, padded or end to end. Label j of a sequence is `labels.flat[start + j]`."""
+
+    labels: Array
+    lengths: Array
+    starts: Array | None  # of targets that are end to end
+    stride: int  # from one padded target's start to the next
+    width: int  # no valid length is greater
 
 
 def read_batch(
     device: Device, sizes: tuple[int, ...], given: Labelling, blank: int, bound: int | None, wildcard: bool = False
 ) -> Batch:
-    """`sizes` are T, B and C, `bound` is `max_target_length`, and `wildcard` allows one label past the last class."""
+    """Checks a batch's targets and lengths, and puts them where the device's kernels can read them.
+
+    `sizes` are T, B and C, `bound` is `max_target_length`, and `wildcard` allows one label past the last class.
+    """
     frames, sequences, classes = sizes
     if not (type(blank) is int and 0 <= blank < classes):
         blank = checks.blank_index(blank, classes)
+    if wildcard:
+        classes += 1
     trusted = checks.trusted(device)
     addresses = trusted.dense_labelling(*given)
     if addresses is not None:
-        batch = _as_given(device, given, addresses, frames, sequences, classes + wildcard, blank, bound)
+        batch = _read_dense(device, given, addresses, frames, sequences, classes, blank, bound)
         if batch is not None:
             return batch
 
     input_lengths = checks.sequence_lengths("input_lengths", given.input_lengths, sequences, frames, trusted)
-    labels, lengths, starts, stride, width = found = read_targets(given, sequences, bound, trusted)
-    if max(width, stride) > checks.LARGEST_AXIS:
-        raise ValueError(f"a target may have at most {checks.LARGEST_AXIS} labels, not {max(width, stride)}")
-    if isinstance(labels, np.ndarray) and isinstance(lengths, np.ndarray):
-        _check_labels(found, classes + wildcard, blank)
-    elif isinstance(labels, np.ndarray):
-        labels = labels.clip(-NOT_WHOLE, NOT_WHOLE)  # a bad one must still be bad in 32 bits
+    labels, lengths, starts, stride, width = read_targets(given, sequences, classes, blank, bound, trusted)
+    if isinstance(labels, np.ndarray) and not isinstance(lengths, np.ndarray):
+        labels = labels.clip(-NOT_WHOLE, NOT_WHOLE)  # they are unchecked, and a bad one must still be bad in 32 bits
     job = {"frames": frames, "sequences": sequences, "width": width, "blank": blank, "label_stride": stride}
-    job["label_count"] = labels.shape[0] * (stride if starts is None else 1)
-    integers = dict(zip(PLACED, (input_lengths, lengths, labels, starts), strict=True))
+    job["label_count"] = sequences * stride if starts is None else labels.shape[0]
+    integers = {"input_lengths": input_lengths, "target_lengths": lengths, "labels": labels, "label_starts": starts}
     return Batch(job, device.place(job, integers), integers)
 
 
-def _as_given(
+def _read_dense(
     device: Device,
     given: Any,
     addresses: list[int],
@@ -100,7 +107,9 @@ def _as_given(
     It returns None for any other shape and for any mistake, which the general way then puts into words.
     """
     labels, input_lengths, target_lengths = given
-    if labels.ndim != 2 or not input_lengths.shape == target_lengths.shape == (sequences,) or not frames * sequences:
+    if labels.ndim != 2 or not input_lengths.shape == target_lengths.shape == (sequences,):
+        return None
+    if frames == 0 or sequences == 0:
         return None
     rows, stride = labels.shape
     is_within_bound = bound is None or (type(bound) is int and stride <= bound)
@@ -114,41 +123,47 @@ def _as_given(
     if device.holds(input_lengths):
         return Batch(job, b"", {"labels": labels, "input_lengths": input_lengths, "target_lengths": target_lengths})
 
-    on_gpu = device.gpu is not None  # which has the labels, and takes the lengths as int32
-    copy = (ctypes.c_char * (8 * sequences * (1 if on_gpu else 2 + stride)))()
-    limits = _SIX_WORDS.pack(sequences, frames, stride, classes, blank, not on_gpu)
-    job["width"] = copier()(copy, job["input_lengths"], job["target_lengths"], job["labels"], limits)
-    job["input_lengths"] = uploaded_at(0, on_gpu)
-    job["target_lengths"] = uploaded_at(sequences * (4 if on_gpu else 8), on_gpu)
-    if not on_gpu:
-        job["labels"] = uploaded_at(16 * sequences)
-    return None if job["width"] < 0 else Batch(job, copy.raw, {"labels": labels} if on_gpu else {})
+    # The lengths are on the host. A GPU takes them as int32, and has the labels. The CPU takes all three as int64.
+    on_gpu = device.gpu is not None
+    if on_gpu:
+        lengths_bytes = 4 * sequences
+        labels_bytes = 0
+    else:
+        lengths_bytes = 8 * sequences
+        labels_bytes = 8 * sequences * stride
+    uploads = (ctypes.c_char * (2 * lengths_bytes + labels_bytes))()
+    limits = pack_limits(sequences, frames, stride, classes, blank, not on_gpu)
+    longest = copier()(uploads, job["input_lengths"], job["target_lengths"], job["labels"], limits)
+    if longest < 0:
+        return None
+    job["width"] = longest
+    job["input_lengths"] = uploaded_at(0, is_int32=on_gpu)
+    job["target_lengths"] = uploaded_at(lengths_bytes, is_int32=on_gpu)
+    if on_gpu:
+        return Batch(job, uploads.raw, {"labels": labels})
+    job["labels"] = uploaded_at(2 * lengths_bytes)
+    return Batch(job, uploads.raw, {})
 
 
-def read_targets(given: Labelling, sequences: int, bound: int | None, device: Device) -> Targets:
+def read_targets(
+    given: Labelling, sequences: int, classes: int, blank: int, bound: int | None, device: Device
+) -> Targets:
+    """Reads targets of any form with their lengths, and checks the values that `device` does not hold."""
     if bound is not None and not (isinstance(bound, int | np.integer) and bound >= 0):
         raise ValueError(f"max_target_length must be an integer of 0 or more, not {bound!r}")
     labels = read_labels(given.targets, device)
-    lengths = given.target_lengths
-    if labels.ndim == 1 and sequences != 1:
-        return _end_to_end(labels, lengths, sequences, bound, device)
-    if labels.ndim == 1:
-        labels = labels[None]
-    if labels.ndim != 2 or labels.shape[0] != sequences:
-        raise ValueError(
-            f"targets must be shaped ({sequences}, L), or hold all labels end to end, not {tuple(labels.shape)}"
-        )
-    stride = labels.shape[1]
-    width = stride if bound is None else min(stride, int(bound))
-    if lengths is None:
-        lengths = (labels >= 0).cumprod(1).sum(1)
-    lengths = checks.sequence_lengths("target_lengths", lengths, sequences, width, device, "labels")
-    if isinstance(lengths, np.ndarray):
-        width = lengths.item(lengths.argmax()) if sequences else 0
-    return labels, lengths, None, stride, width
+    read = _read_end_to_end if is_end_to_end(labels, sequences) else _read_padded
+    targets = read(labels, given.target_lengths, sequences, bound, device)
+    most_labels = max(targets.width, targets.stride)
+    if most_labels > checks.LARGEST_AXIS:
+        raise ValueError(f"a target may have at most {checks.LARGEST_AXIS} labels, not {most_labels}")
+    if isinstance(labels, np.ndarray) and isinstance(targets.lengths, np.ndarray):
+        _check_labels(targets, classes, blank)
+    return targets
 
 
 def read_labels(targets: Integers, device: Device) -> Array:
+    """Returns the labels as dense integers: where they are if `device` holds them, and else as int64 on the host."""
     if targets is None:
         raise TypeError("targets is missing")
     if device.holds(targets):
@@ -156,7 +171,8 @@ def read_labels(targets: Integers, device: Device) -> Array:
     array = checks.on_host("targets", padded_rows(targets))
     if array.dtype.kind == "f":
         # Padding may hold anything, so a fraction is only reported once it is known to be in use.
-        array = np.where((array == np.trunc(array)) | (array < -1), array.astype(np.float64), NOT_WHOLE)
+        is_kept = (array == np.trunc(array)) | (array < -1)
+        array = np.where(is_kept, array.astype(np.float64), NOT_WHOLE)
         array = array.clip(-NOT_WHOLE, NOT_WHOLE)
     elif array.dtype.kind not in "iu":
         raise TypeError(f"targets must hold integers, not {array.dtype}")
@@ -172,31 +188,74 @@ def padded_rows(targets: Integers) -> Integers:
     if not all(isinstance(row, list | tuple) for row in rows):
         return rows
     width = max([len(row) for row in rows])
-    return [[*row, *[-1] * (width - len(row))] for row in rows]
+    return [list(row) + [-1] * (width - len(row)) for row in rows]
 
 
-def _end_to_end(labels: Array, lengths: Integers, sequences: int, bound: int | None, device: Device) -> Targets:
+def is_end_to_end(labels: Array, sequences: int) -> bool:
+    """Says whether the labels are those of a whole batch on one axis. A single sequence's count as one padded row."""
+    return labels.ndim == 1 and sequences != 1
+
+
+def as_rows(labels: Array, sequences: int, other_form: str) -> Array:
+    """Returns padded labels as `(B, L)`. For any other shape it raises, and names `other_form` as a way out."""
+    if labels.ndim == 1 and sequences == 1:
+        return labels[None]
+    if labels.ndim != 2 or labels.shape[0] != sequences:
+        raise ValueError(f"targets must be shaped ({sequences}, L), or {other_form}, not {tuple(labels.shape)}")
+    return labels
+
+
+def count_labels(rows: Array) -> Array:
+    """Returns the lengths of padded targets that came with none: each ends at its first negative label."""
+    return (rows >= 0).cumprod(1).sum(1)
+
+
+def required_lengths(lengths: Integers, sequences: int) -> Integers:
+    """Returns the lengths that came with targets that are end to end. Only an empty batch may lack them."""
+    if lengths is not None:
+        return lengths
+    if sequences != 0:
+        raise ValueError("targets that are end to end need target_lengths")
+    return []
+
+
+def _read_padded(labels: Array, lengths: Integers, sequences: int, bound: int | None, device: Device) -> Targets:
+    rows = as_rows(labels, sequences, "hold all labels end to end")
+    stride = rows.shape[1]
+    width = stride if bound is None else min(stride, int(bound))
     if lengths is None:
-        if sequences:
-            raise ValueError("targets that are end to end need target_lengths")
-        lengths = []
+        lengths = count_labels(rows)
+    lengths = checks.sequence_lengths("target_lengths", lengths, sequences, width, device, "labels")
+    if isinstance(lengths, np.ndarray):
+        width = lengths.item(lengths.argmax()) if sequences else 0  # far quicker than max
+    starts = None
+    return Targets(rows, lengths, starts, stride, width)
+
+
+def _read_end_to_end(labels: Array, lengths: Integers, sequences: int, bound: int | None, device: Device) -> Targets:
+    lengths = required_lengths(lengths, sequences)
     if bound is None:
         lengths = checks.on_host("target_lengths", lengths)  # the one synchronisation
     total = labels.shape[0]
     width = total if bound is None else min(total, int(bound))
     lengths = checks.sequence_lengths("target_lengths", lengths, sequences, width, device, "labels")
-    if not isinstance(lengths, np.ndarray):
+    if isinstance(lengths, np.ndarray):
+        if lengths.sum() != total:
+            raise ValueError(f"target_lengths add up to {lengths.sum()}, but targets holds {total} labels end to end")
+        starts = lengths.cumsum() - lengths
+        width = int(lengths.max(initial=0))
+    else:
         # After a length out of range no start can be trusted, and this one puts them all past the end.
         counted = lengths.where((lengths >= 0) & (lengths <= total), total + 1)
-        return labels, lengths, counted.cumsum(0) - counted, 0, width
-    if lengths.sum() != total:
-        raise ValueError(f"target_lengths add up to {lengths.sum()}, but targets holds {total} labels end to end")
-    return labels, lengths, lengths.cumsum() - lengths, 0, int(lengths.max(initial=0))
+        starts = counted.cumsum(0) - counted
+    stride = 0
+    return Targets(labels, lengths, starts, stride, width)
 
 
 def _check_labels(targets: Targets, classes: int, blank: int) -> None:
+    """Raises for the first label in use that is the blank or is no class."""
     labels, lengths, starts, stride, _ = targets
-    bad = (labels.view(np.uint64) >= classes) | (labels == blank)
+    bad = (labels.view(np.uint64) >= classes) | (labels == blank)  # as unsigned, a negative label is too large
     if starts is None:
         bad &= np.arange(stride) < lengths[:, None]
     if not np.count_nonzero(bad):
@@ -212,6 +271,7 @@ def _check_labels(targets: Targets, classes: int, blank: int) -> None:
 
 
 def label_fault(label: int, position: int, classes: int, blank: int) -> str | None:
+    """Says what is wrong with a label, or returns None if nothing is."""
     if label == blank:
         return f"the label at position {position} is {label}, which is the blank"
     if label == NOT_WHOLE:

@@ -16,7 +16,7 @@ ZERO = -(2**29)  # the exponent of probability 0; anything under half of it coun
 LOWEST_SCORE = -2.9e6  # a class further below its frame's best has probability 0
 LN_2 = math.log(2)
 
-Value = tuple[Vector, Vector]
+Value = tuple[Vector, Vector]  # the mantissas and the exponents
 
 
 @inline
@@ -38,11 +38,13 @@ def slot_of(pair: int) -> int:
 
 @inline
 def zero(row: Pointer) -> Value:
+    """Returns probability 0 in every lane, in the row's type."""
     return splat(row, 1), splat(as_integers(row), ZERO)
 
 
 @inline
 def shrunk(mantissa: Vector, power: Vector) -> Vector:
+    """Returns mantissa * 2^power, for a power of 0 or less."""
     # The floor keeps the number normal, and is so low that it vanishes in any sum.
     return times_power_of_two(mantissa, maximum(power, -200 if is_double(mantissa) else -90))
 
@@ -76,4 +78,5 @@ def split_log(x: float) -> tuple[float, int]:
 
 @inline
 def choose(mask: Vector, a: Value, b: Value) -> Value:
+    """Returns `a` in the lanes where the mask is set, and `b` in the others."""
     return where(mask, a[0], b[0]), where(mask, a[1], b[1])

@@ -59,8 +59,16 @@ def ctc_loss(
         >>> float(ctc_loss(np.zeros((3, 1, 2)), [[1]]).round(4))
         0.2877
     """
-    flags = bool(zero_infinity), bool(batch_first), bool(normalize), bool(merge_repeated)
-    options = Options(blank, reduction, *flags, max_target_length, False, delay_penalty)
+    options = Options(
+        blank,
+        reduction,
+        bool(zero_infinity),
+        bool(batch_first),
+        bool(normalize),
+        bool(merge_repeated),
+        max_target_length,
+        delay_penalty=delay_penalty,
+    )
     return loss_of(logits, log_probs, Labelling(targets, input_lengths, target_lengths), options)
 
 
@@ -73,7 +81,8 @@ def loss_of(logits: Array, log_probs: Array, labelling: Labelling, options: Opti
     if frontend is not None:
         return frontend.ctc_loss(logits, labelling, options)
     call, view = plan.checked(NUMPY, as_array("logits", logits), labelling, options)
-    return call.loss(view)[0][()]
+    loss, _ = call.loss(view)
+    return loss[()]  # an array of no axes becomes a scalar
 
 
 def linear_ctc_loss(
@@ -111,8 +120,16 @@ def linear_ctc_loss(
     frontend = frontend_of(hidden)
     if frontend is None:
         raise TypeError(f"hidden must be a torch tensor or a JAX array, not {type(hidden).__name__}")
-    flags = bool(zero_infinity), bool(batch_first), bool(normalize), bool(merge_repeated)
-    options = Options(blank, reduction, *flags, max_target_length, False, delay_penalty)
+    options = Options(
+        blank,
+        reduction,
+        bool(zero_infinity),
+        bool(batch_first),
+        bool(normalize),
+        bool(merge_repeated),
+        max_target_length,
+        delay_penalty=delay_penalty,
+    )
     return frontend.linear_ctc_loss([hidden, weight, bias], Labelling(targets, input_lengths, target_lengths), options)
 
 
@@ -137,8 +154,14 @@ def ctc_loss_and_grad(
         >>> (3 * gradient[0, 0]).round().astype(int).tolist()
         [0, -1, 1]
     """
-    flags = bool(batch_first), bool(normalize), bool(merge_repeated)
-    options = Options(blank, "none", False, *flags, max_target_length, False, delay_penalty)
+    options = Options(
+        blank,
+        batch_first=bool(batch_first),
+        normalize=bool(normalize),
+        merge_repeated=bool(merge_repeated),
+        max_target_length=max_target_length,
+        delay_penalty=delay_penalty,
+    )
     return _without_autograd(logits, Labelling(targets, input_lengths, target_lengths), options, posteriors=False)
 
 
@@ -164,12 +187,21 @@ def ctc_posteriors(
         >>> ctc_posteriors(np.zeros((2, 3)), [1])[0].round(3).tolist()
         [0.333, 0.667, 0.0]
     """
-    flags = bool(batch_first), bool(normalize), bool(merge_repeated)
-    options = Options(blank, "none", False, *flags, max_target_length, False, delay_penalty)
-    return _without_autograd(logits, Labelling(targets, input_lengths, target_lengths), options, posteriors=True)[1]
+    options = Options(
+        blank,
+        batch_first=bool(batch_first),
+        normalize=bool(normalize),
+        merge_repeated=bool(merge_repeated),
+        max_target_length=max_target_length,
+        delay_penalty=delay_penalty,
+    )
+    labelling = Labelling(targets, input_lengths, target_lengths)
+    _, posteriors = _without_autograd(logits, labelling, options, posteriors=True)
+    return posteriors
 
 
 def _without_autograd(logits: Array, labelling: Labelling, options: Options, posteriors: bool) -> tuple[Array, Array]:
+    """Returns each sequence's loss, and either the gradient of their sum or the posteriors."""
     frontend = frontend_of(logits)
     if frontend is not None:
         return frontend.ctc_loss_and_grad(logits, labelling, options, posteriors)

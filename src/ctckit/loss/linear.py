@@ -11,7 +11,6 @@ from ctckit.output_layer.checks import count_classes
 from ctckit.output_layer.options import Layer
 from ctckit.runtime import checks
 from ctckit.runtime.cuda.gpu import Gpu
-from ctckit.runtime.cuda.program import row_reading
 from ctckit.runtime.devices import Device
 from ctckit.runtime.sizes import Int, Job, room_for, smaller
 from ctckit.runtime.steps import Output, Steps
@@ -25,52 +24,60 @@ def logits_shape(shapes: Sequence[Sequence[int]], options: Options) -> tuple[int
     if len(hidden) not in (2, 3):
         layout = "(B, T, J)" if options.batch_first else "(T, B, J)"
         raise ValueError(f"hidden must be shaped {layout} or (T, J), not {tuple(hidden)}")
-    logits = *hidden[:-1], count_classes(weight, bias, hidden[-1], 0)
-    return checks.score_sizes("hidden", logits, "float32", options.batch_first)
+    classes = count_classes(weight, bias, hidden[-1], 0)
+    return checks.score_sizes("hidden", (*hidden[:-1], classes), "float32", options.batch_first)
 
 
 def _picks(frames: int, width: int) -> Int:
-    """A target with more labels than there are frames is impossible, whichever they are."""
+    """Counts the classes that the loss needs of each frame: the blank and the target's labels.
+
+    A target with more labels than there are frames is impossible, whichever they are.
+    """
     return 1 + smaller(width, frames + 1)
 
 
 def outputs(shapes: Sequence[Sequence[int]], dtype: str, width: int, options: Options) -> dict[str, Output]:
+    """Describes the loss and the saved bytes, for targets of up to `width` labels."""
     frames, sequences, classes = logits_shape(shapes, options)
     job = {"sequences": sequences, "frames": frames, "columns": 1, "picks": _picks(frames, width)}
-    one_each = options.reduction == "none" and len(shapes[0]) == 3
-    return output_layer.outputs(job, Layer(dtype, shapes[0][-1], classes), one_each, True)
+    hidden = shapes[0]
+    one_each = options.reduction == "none" and len(hidden) == 3
+    return output_layer.outputs(job, Layer(dtype, hidden[-1], classes), one_each, saves=True)
 
 
 def _forward(
     steps: Steps, job: Job, gpu: Gpu | None, layer: Layer, options: Options, batched: bool, saves: bool, fits: bool
 ) -> None:
-    """`fits` says whether the lattice may be kept whole."""
+    """Writes the plan of the forward pass. `fits` says whether the lattice may be kept whole."""
 
     def lattice(job: dict[str, Int]) -> None:
+        """Writes the loss of the picked log-probabilities, and their gradient, which are the layer's coefficients."""
         picks = job["picks"]
+        job = plan.with_options(steps, job, picks, options)
+        job["normalize"] = job["posteriors"] = False
+        job["scores"] = job["picked"]
+        job["gradient"] = job["coefficients"]
+        job["frame_stride"] = job["gradient_frame_stride"] = picks
+        job["sequence_stride"] = job["gradient_sequence_stride"] = picks * job["frames"]
         keeps = saves and fits
-        job = plan.with_options(steps, job, picks, options) | {"normalize": False, "posteriors": False}
-        job |= {"scores": job["picked"], "frame_stride": picks, "sequence_stride": picks * job["frames"]}
-        job |= {"gradient": job["coefficients"], "gradient_frame_stride": picks}
-        job["gradient_sequence_stride"] = job["sequence_stride"]
         parts = (cpu if gpu is None else cuda).saved_parts(job, layer.real)
-        job |= steps.scratch({"saved": room_for(parts) * keeps})
-
-        def on_gpu(gpu: Gpu) -> cuda.Launcher:
-            return cuda.Launcher(steps, gpu, job, layer.real, row_reading(_USUAL_PICKS), options)
+        job |= steps.scratch({"saved": room_for(parts) if keeps else 0})
 
         with steps.temporarily():
-            cpu.forward(steps, job, layer.real, keeps) if gpu is None else on_gpu(gpu).forward(keeps)
+            plan.write_loss(steps, job, gpu, layer.real, _USUAL_PICKS, options, keeps)
         job["result"] = 0
         if saves:
             with steps.when(job["frames"]):
-                cpu.backward(steps, job, layer.real, keeps) if gpu is None else on_gpu(gpu).backward(keeps)
+                plan.write_gradient(steps, job, gpu, layer.real, _USUAL_PICKS, options, keeps)
 
     job = {**job, "normalize": options.normalize}
-    output_layer.forward(steps, job, gpu, layer, batched and options.reduction == "none", saves, lattice)
+    one_each = batched and options.reduction == "none"
+    output_layer.forward(steps, job, gpu, layer, one_each, saves, lattice)
 
 
 class Call(output_layer.Call):
+    """A checked call of `linear_ctc_loss`, for both passes."""
+
     def __init__(
         self,
         device: Device,
@@ -81,14 +88,18 @@ class Call(output_layer.Call):
         allow_tf32: bool,
     ) -> None:
         reduction_number(options.reduction)
-        sizes = frames, sequences, classes = logits_shape(shapes, options)
+        sizes = logits_shape(shapes, options)
+        frames, sequences, classes = sizes
         if max(classes, frames * sequences) > checks.LARGEST_AXIS:
             raise ValueError(f"the logits are {sizes}; neither C nor T * B may be over {checks.LARGEST_AXIS}")
         batch = read_batch(device, sizes, labelling, options.blank, options.max_target_length)
-        self._key = plan.plan_options(options, batch.job)
-        self._batched = len(shapes[0]) == 3
-        axes = "TJ" if not self._batched else "BTJ" if options.batch_first else "TBJ"
-        layer = Layer(dtype, shapes[0][-1], classes, allow_tf32=allow_tf32)
+        self._plan_options = plan.plan_options(options, batch.job)
+        hidden = shapes[0]
+        self._batched = len(hidden) == 3
+        axes = "TJ"
+        if self._batched:
+            axes = "BTJ" if options.batch_first else "TBJ"
+        layer = Layer(dtype, hidden[-1], classes, allow_tf32=allow_tf32)
         super().__init__(device, layer, {"columns": 1}, batch, options, axes)
         self.make_room_for(batch.job["width"])
 
@@ -97,5 +108,5 @@ class Call(output_layer.Call):
         self.job["picks"] = _picks(self.job["frames"], width)  # type: ignore[assignment]
 
     def forward_plan(self, layer: Layer, saves: bool) -> tuple:
-        fits = plan.can_save(self.job, self.layer.real, self.device.gpu is not None)
-        return _forward, layer, self._key, self._batched, saves, fits
+        fits = plan.can_save(self.job, self.layer.real, on_gpu=self.device.gpu is not None)
+        return _forward, layer, self._plan_options, self._batched, saves, fits

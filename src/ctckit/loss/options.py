@@ -4,6 +4,8 @@ from typing import NamedTuple
 
 
 class Options(NamedTuple):
+    """The arguments of `ctc_loss` besides its arrays. The operators' schemas name them alike."""
+
     blank: int = 0
     reduction: str = "none"
     zero_infinity: bool = False

@@ -26,10 +26,13 @@ def loss_and_gradient(
     states[1::2] = target
     emissions = scores[:, states]
     is_label = np.arange(len(states)) % 2 == 1
-    bonus = np.outer(delay_penalty * (len(scores) // 2 - np.arange(len(scores))), is_label)  # for entering a state
+    earliness = len(scores) // 2 - np.arange(len(scores))
+    bonus = np.outer(delay_penalty * earliness, is_label)  # for entering a state
     none = np.zeros_like(bonus)
-    before = _arrivals(emissions, states, merge_repeated, bonus, none)
-    after = _arrivals(emissions[::-1, ::-1], states[::-1], merge_repeated, none, bonus[::-1, ::-1])[::-1, ::-1]
+    before = _arrivals(emissions, states, merge_repeated, entering=bonus, leaving=none)
+    # The paths onwards from a state are those that arrive at it when frames and states both run backwards.
+    after = _arrivals(np.flip(emissions), np.flip(states), merge_repeated, entering=none, leaving=np.flip(bonus))
+    after = np.flip(after)
     through = before + emissions + after
     total = np.logaddexp.reduce(through[0])
     if total == -np.inf:

@@ -72,11 +72,13 @@ def transducer_loss(
 
 
 def loss_with(logits: Array, duration_logits: Array, labelling: Labelling, options: Options) -> Array:
+    """Computes `transducer_loss` from its gathered arguments."""
     frontend = frontend_of(logits)
     if frontend is not None:
         return frontend.transducer_loss(logits, duration_logits, labelling, options)
     call, views = _on_numpy(logits, duration_logits, labelling, options)
-    return call.loss(views)[0][()]
+    loss, _ = call.loss(views)
+    return loss[()]  # an array of no axes becomes a scalar
 
 
 def transducer_loss_and_grad(
@@ -104,7 +106,12 @@ def transducer_loss_and_grad(
         [[0.5, -0.5], [-0.5, 0.5]]
     """
     options = Options(
-        blank, "none", False, read_durations(durations), sigma, delay_penalty, fastemit, modified=bool(modified)
+        blank,
+        durations=read_durations(durations),
+        sigma=sigma,
+        delay_penalty=delay_penalty,
+        fastemit=fastemit,
+        modified=bool(modified),
     )
     labelling = Labelling(targets, input_lengths, target_lengths)
     frontend = frontend_of(logits)
@@ -171,6 +178,10 @@ def joint_transducer_loss(
 def _on_numpy(
     logits: Array, duration_logits: Array, labelling: Labelling, options: Options
 ) -> tuple[plan.Call, plan.Views]:
-    if duration_logits is not None and frontend_of(duration_logits := as_array("duration_logits", duration_logits)):
-        raise TypeError(f"duration_logits must be a NumPy array, as logits is, not {type(duration_logits).__name__}")
+    """Returns the checked call for logits that belong to no framework, and its views of them."""
+    if duration_logits is not None:
+        duration_logits = as_array("duration_logits", duration_logits)
+        if frontend_of(duration_logits) is not None:
+            kind = type(duration_logits).__name__
+            raise TypeError(f"duration_logits must be a NumPy array, as logits is, not {kind}")
     return plan.checked(NUMPY, as_array("logits", logits), duration_logits, labelling, options)

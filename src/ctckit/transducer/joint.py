@@ -37,6 +37,7 @@ class JointOptions(NamedTuple):
 
     @property
     def of_lattice(self) -> Options:
+        """Returns the transducer's options alone."""
         return Options(**{name: getattr(self, name) for name in Options._fields})
 
 
@@ -55,19 +56,27 @@ def logits_shape(shapes: Sequence[Sequence[int]], options: JointOptions) -> tupl
 
 
 def outputs(shapes: Sequence[Sequence[int]], dtype: str, options: JointOptions) -> dict[str, Output]:
+    """Describes the loss and the saved bytes."""
     sequences, frames, columns, classes = logits_shape(shapes, options)
     job = {"sequences": sequences, "frames": frames, "columns": columns, "picks": _PICKS}
-    layer = Layer(dtype, shapes[0][2], classes, len(options.durations))
-    return output_layer.outputs(job, layer, options.reduction == "none", True)
+    _, _, units = shapes[0]
+    layer = Layer(dtype, units, classes, extras=len(options.durations))
+    return output_layer.outputs(job, layer, one_each=options.reduction == "none", saves=True)
 
 
 def _forward(steps: Steps, job: Job, gpu: Gpu | None, layer: Layer, kind: plan.Kind, saves: bool) -> None:
+    """Writes the plan of the forward pass."""
+
     def lattice(job: dict[str, Int]) -> None:
-        record = _PICKS + layer.extras
+        """Writes the loss of the picked log-probabilities, and their gradient, which are the layer's coefficients."""
+        record = _PICKS + layer.extras  # a node's values: its picks, and then the durations'
         extras_offset = _PICKS * FLOAT_BYTES[layer.real]
-        job |= steps.scratch(plan.saved_parts(job, kind, gpu is not None)) | {"normalize": False}
-        job |= {"scores": job["picked"], "duration_scores": job["picked"] + extras_offset}
-        job |= {"gradient": job["coefficients"], "duration_gradient": job["coefficients"] + extras_offset}
+        job |= steps.scratch(plan.saved_parts(job, kind, on_gpu=gpu is not None))
+        job["normalize"] = False
+        job["scores"] = job["picked"]
+        job["duration_scores"] = job["picked"] + extras_offset
+        job["gradient"] = job["coefficients"]
+        job["duration_gradient"] = job["coefficients"] + extras_offset
         for prefix in ("", "duration_"):
             job[f"{prefix}column_stride"] = job[f"{prefix}gradient_stride"] = record
             job[f"{prefix}frame_stride"] = record * job["columns"]
@@ -82,6 +91,8 @@ def _forward(steps: Steps, job: Job, gpu: Gpu | None, layer: Layer, kind: plan.K
 
 
 class Call(output_layer.Call):
+    """A checked call of `joint_transducer_loss`, for both passes."""
+
     def __init__(
         self,
         device: Device,
@@ -96,7 +107,10 @@ class Call(output_layer.Call):
         job = plan.job_of(shape, of_lattice) | {"picks": _PICKS}
         activation = read_activation(options.activation)
         extras = len(options.durations)
-        layer = Layer(dtype, shapes[0][2], shape[3], extras, activation, options.dropout > 0, allow_tf32)
+        _, _, units = shapes[0]
+        _, _, _, classes = shape
+        has_dropout = options.dropout > 0
+        layer = Layer(dtype, units, classes, extras, activation, has_dropout, allow_tf32)
         self._kind = plan.Kind.of(layer.real, _PICKS, of_lattice)
         batch = plan.read_labelling(device, shape, labelling, job["blank"])
         super().__init__(device, layer, job, batch, options, "BTJ")

@@ -12,6 +12,8 @@ HIGHEST_LOG_PROBABILITY = 1000.0  # without `normalize`; more could overflow an 
 
 
 class Options(NamedTuple):
+    """The arguments of `transducer_loss` besides its arrays. The operators' schemas name them alike."""
+
     blank: int = 0
     reduction: str = "none"
     zero_infinity: bool = False
@@ -25,6 +27,7 @@ class Options(NamedTuple):
 
 
 def read_durations(given: Iterable[int] | None) -> tuple[int, ...]:
+    """Checks a TDT model's durations, and returns them as a tuple. For RNN-T's None it is empty."""
     if given is None:
         return ()
     try:

@@ -32,7 +32,7 @@ class Kind(NamedTuple):
     classes: int
     durations: tuple[int, ...]
     modified: bool
-    one_each: bool
+    one_each: bool  # whether the result has a loss for each sequence
 
     @classmethod
     def of(cls, dtype: str, classes: int, options: Options) -> "Kind":
@@ -41,31 +41,37 @@ class Kind(NamedTuple):
 
 
 def check_shapes(shape: Sequence[int], dtype: str, timing: tuple[Sequence[int], str] | None, options: Options) -> None:
-    """`timing` is the shape and type of the durations' logits."""
+    """Checks the logits' shape and type, and `timing`, which is the same of the durations' logits or None."""
     checks.check_floats("logits", dtype)
     if len(shape) != 4 or shape[2] == 0 or shape[3] == 0:
         raise ValueError(f"logits must be shaped (B, T, U + 1, C) with C > 0, not {tuple(shape)}")
     if (timing is None) != (not options.durations):
         raise ValueError("duration_logits and durations must be given together")
-    if timing is not None and tuple(timing[0]) != (wanted := (*shape[:3], len(options.durations))):
-        raise ValueError(f"duration_logits must be shaped {wanted}, not {tuple(timing[0])}")
-    if timing is not None and timing[1] != dtype:
-        raise TypeError(f"duration_logits must be {dtype}, as logits is, not {timing[1]}")
+    if timing is None:
+        return
+    timing_shape, timing_dtype = timing
+    wanted = (*shape[:3], len(options.durations))
+    if tuple(timing_shape) != wanted:
+        raise ValueError(f"duration_logits must be shaped {wanted}, not {tuple(timing_shape)}")
+    if timing_dtype != dtype:
+        raise TypeError(f"duration_logits must be {dtype}, as logits is, not {timing_dtype}")
 
 
 def outputs(shape: Sequence[Int], kind: Kind, on_gpu: bool) -> dict[str, Output]:
     """Describes the results for (B, T, U + 1) nodes. `saved` is all that the gradient needs but the logits."""
-    parts = saved_parts({"sequences": shape[0], "frames": shape[1], "columns": shape[2]}, kind, on_gpu)
-    result = Output((shape[0],) if kind.one_each else (), real_dtype(kind.dtype))
+    sequences, frames, columns = shape[:3]
+    parts = saved_parts({"sequences": sequences, "frames": frames, "columns": columns}, kind, on_gpu)
+    result = Output((sequences,) if kind.one_each else (), real_dtype(kind.dtype))
     return {"result": result, "saved": Output((room_for(parts),), "uint8")}
 
 
 def saved_parts(job: Job, kind: Kind, on_gpu: bool) -> dict[str, Int]:
+    """Returns the size in bytes of each part of what the loss saves."""
     return (cuda if on_gpu else cpu).saved_parts(job, kind.dtype, kind.durations)
 
 
 def launcher(steps: Steps, job: Job, gpu: Gpu | None, kind: Kind) -> cpu.Launcher | cuda.Launcher:
-    """The job has an address for each of the saved parts."""
+    """Returns the device's launcher, for a job that has an address for each of the saved parts."""
     job = {**job, "classes": kind.classes}
     if gpu is None:
         return cpu.Launcher(steps, job, kind.dtype, kind.classes, kind.durations, kind.modified)
@@ -73,21 +79,27 @@ def launcher(steps: Steps, job: Job, gpu: Gpu | None, kind: Kind) -> cpu.Launche
 
 
 def _forward(steps: Steps, job: Job, gpu: Gpu | None, kind: Kind) -> None:
-    made = steps.allocate(outputs((job["sequences"], job["frames"], job["columns"]), kind, gpu is not None))
-    made |= carve(made["saved"], saved_parts(job, kind, gpu is not None))
+    """Writes the plan of the loss."""
+    on_gpu = gpu is not None
+    nodes = (job["sequences"], job["frames"], job["columns"])
+    addresses = steps.allocate(outputs(nodes, kind, on_gpu))
+    addresses |= carve(addresses["saved"], saved_parts(job, kind, on_gpu))
     with steps.when(job["sequences"]):
-        launcher(steps, steps.placed(job, *PLACED) | made, gpu, kind).loss()
+        launcher(steps, steps.placed(job, *PLACED) | addresses, gpu, kind).loss()
 
 
 def _backward(steps: Steps, job: Job, gpu: Gpu | None, kind: Kind) -> None:
+    """Writes the plan of the gradients."""
     nodes = (job["sequences"], job["frames"], job["columns"])
-    count = len(kind.durations)
-    widths = {"gradient": kind.classes} | ({"duration_gradient": count} if count else {})
-    made: dict[str, Int] = {"duration_gradient": 0, "gradient_stride": kind.classes, "duration_gradient_stride": count}
-    made |= steps.allocate({name: Output((*nodes, width), kind.dtype) for name, width in widths.items()})
-    made |= carve(job["saved"], saved_parts(job, kind, gpu is not None))
+    durations = len(kind.durations)
+    gradients = {"gradient": Output((*nodes, kind.classes), kind.dtype)}
+    if durations:
+        gradients["duration_gradient"] = Output((*nodes, durations), kind.dtype)
+    job = {**job, "duration_gradient": 0, "gradient_stride": kind.classes, "duration_gradient_stride": durations}
+    job |= steps.allocate(gradients)
+    job |= carve(job["saved"], saved_parts(job, kind, on_gpu=gpu is not None))
     with steps.when(job["sequences"] * job["frames"]):
-        launcher(steps, {**job, **made}, gpu, kind).gradient()
+        launcher(steps, job, gpu, kind).gradient()
 
 
 def job_of(shape: Sequence[int], options: Options) -> dict[str, int]:
@@ -147,25 +159,29 @@ class Call:
         """Returns the loss, and what `gradients` takes. The loss needs that too, so it is there whatever `saves` is."""
         job = self.job | self.batch.job
         logits = views[0]
-        durations = views[-1]
-        job["scores"], job["duration_scores"] = logits.address, durations.address
+        durations = views[-1]  # for RNN-T the logits again, which are then not read as durations
+        job["scores"] = logits.address
+        job["duration_scores"] = durations.address
         job["sequence_stride"], job["frame_stride"], job["column_stride"], _ = logits.strides
         job["duration_sequence_stride"], job["duration_frame_stride"], job["duration_column_stride"], _ = (
             durations.strides
         )
         results = plan_for(self.device, _forward, self.kind).run(job, self.batch.uploads)
-        return results["result"] if job["sequences"] else self.device.zeroed(results["result"]), results["saved"]
+        loss = results["result"] if job["sequences"] else self.device.zeroed(results["result"])
+        return loss, results["saved"]
 
     def gradients(self, logits: View, saved: Array, upstream: Array = None) -> list[Array]:
-        """Returns that of the logits, and that of the durations' if there are any."""
+        """Returns the gradient of the logits, and that of the durations' logits if there are any."""
         if logits.shape != self.shape or logits.dtype != self.kind.dtype:
             raise RuntimeError("the logits have another shape or type than in the forward pass")
         device = self.device
         job = self.job.copy()
         job["scores"] = logits.address
         job["sequence_stride"], job["frame_stride"], job["column_stride"], _ = logits.strides
-        job["saved"], job["upstream"] = device.address(saved), device.address(upstream)
-        job["upstream_stride"] = device.view(upstream).strides[0] if upstream is not None and upstream.ndim else 0
+        job["saved"] = device.address(saved)
+        job["upstream"] = device.address(upstream)
+        has_one_each = upstream is not None and upstream.ndim > 0
+        job["upstream_stride"] = device.view(upstream).strides[0] if has_one_each else 0
         return list(plan_for(device, _backward, self.kind).run(job).values())
 
     def loss_and_gradients(self, views: Views) -> tuple[Array, ...]:
@@ -174,18 +190,24 @@ class Call:
 
 
 def dense_rows(device: Device, array: Array) -> View:
-    """Returns the array, which is copied only if its last axis is not dense."""
+    """Returns a view of the array, which is copied only if its last axis is not dense."""
     view = device.view(array)
-    return view if view.strides[-1] == 1 or view.shape[-1] == 1 else device.view(device.contiguous(array))
+    if view.strides[-1] == 1 or view.shape[-1] == 1:
+        return view
+    return device.view(device.contiguous(array))
 
 
 def checked(
     device: Device, logits: Array, duration_logits: Array, labelling: Labelling, options: Options
 ) -> tuple[Call, Views]:
+    """Checks the arguments, and returns the call with the views that its `loss` takes."""
     timing = None if duration_logits is None else (duration_logits.shape, device.dtype(duration_logits))
     shape = logits.shape
     dtype = device.dtype(logits)
     check_shapes(shape, dtype, timing, options)
     call = Call(device, shape, dtype, options)
     call.batch = read_labelling(device, shape, labelling, call.job["blank"])
-    return call, [dense_rows(device, each) for each in (logits, duration_logits) if each is not None]
+    views = [dense_rows(device, logits)]
+    if duration_logits is not None:
+        views.append(dense_rows(device, duration_logits))
+    return call, views
