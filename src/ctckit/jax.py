@@ -1,7 +1,7 @@
 """Recurrent layers for JAX, as functions of their weights. ctckit's other functions take JAX arrays as they are."""
 
 from ctckit.frontends.jax.rnn import run_layer
-from ctckit.rnn.layer import GRU, LSTM, Activations, Bounds, Settings
+from ctckit.rnn.layer import GRU, LSTM, Activations, Bounds, Settings, Weights
 from ctckit.runtime.arrays import Array, Integers
 
 __all__ = ["gru", "lstm"]
@@ -39,12 +39,16 @@ def lstm(
         resets: `(T, B)` booleans, or `(B, T)` with `batch_first`: where a new sequence begins.
         peepholes: `(3, H)`.
     """
-    if state is not None and not (isinstance(state, tuple | list) and [each is None for each in state] == [False] * 2):
-        raise TypeError("state must be a pair of arrays, (h, c)")
+    states = (None, None)
+    if state is not None:
+        is_pair = isinstance(state, tuple | list) and len(state) == 2
+        if not is_pair or any(each is None for each in state):
+            raise TypeError("state must be a pair of arrays, (h, c)")
+        states = state
     activations = Activations.named(gate_activation, candidate_activation, state_activation, output_gate_activation)
-    weights = (w_ih, w_hh, b_ih, b_hh, peepholes)
+    weights = Weights(w_ih, w_hh, b_ih, b_hh, peepholes)
     settings = Settings(activations, bool(reverse), cell=LSTM)
-    output, h, c = run_layer(x, weights, state or (None, None), Bounds(lengths, resets), bool(batch_first), settings)
+    output, h, c = run_layer(x, weights, states, Bounds(lengths, resets), bool(batch_first), settings)
     return output, (h, c)
 
 
@@ -66,7 +70,6 @@ def gru(
     Arguments are `lstm`'s, but with three gates (reset, update, candidate), and `h` alone for the state.
     """
     settings = Settings(Activations(), bool(reverse), cell=GRU)
-    output, h = run_layer(
-        x, (w_ih, w_hh, b_ih, b_hh, None), (state, None), Bounds(lengths, resets), bool(batch_first), settings
-    )
+    weights = Weights(w_ih, w_hh, b_ih, b_hh, peepholes=None)
+    output, h = run_layer(x, weights, (state, None), Bounds(lengths, resets), bool(batch_first), settings)
     return output, h

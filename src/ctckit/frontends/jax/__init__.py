@@ -5,6 +5,16 @@ from ctckit.frontends.jax.decoding import forced_align, greedy_decode, move
 from ctckit.frontends.jax.losses import ctc_loss, ctc_loss_and_grad, transducer_loss, transducer_loss_and_grad
 from ctckit.frontends.jax.output_layer import joint_transducer_loss, linear_ctc_loss
 
-__all__ = ["ctc_loss", "ctc_loss_and_grad", "transducer_loss", "transducer_loss_and_grad"]
-__all__ += ["joint_transducer_loss", "linear_ctc_loss"]
-__all__ += ["dense", "forced_align", "greedy_decode", "move", "to_numpy"]
+__all__ = [
+    "ctc_loss",
+    "ctc_loss_and_grad",
+    "dense",
+    "forced_align",
+    "greedy_decode",
+    "joint_transducer_loss",
+    "linear_ctc_loss",
+    "move",
+    "to_numpy",
+    "transducer_loss",
+    "transducer_loss_and_grad",
+]

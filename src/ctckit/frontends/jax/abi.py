@@ -41,11 +41,14 @@ def changed_structs(text: str) -> list[str]:
     """Returns the names of the structs that no longer hold what we use."""
     bodies = dict(re.findall(r"struct XLA_FFI_(\w+) \{(.*?)\}", text, re.S))
     extension = re.search(r"XLA_FFI_(\w+) extension_base;", text)
-    wholes = _WHOLES | {extension[1] if extension else "Extension_Base": _EXTENSION}
+    extension_name = extension[1] if extension else "Extension_Base"
+    wholes = _WHOLES | {extension_name: _EXTENSION}
     changed = []
     for name, wanted in (_BEGINNINGS | wholes).items():
         members = [each.removeprefix("XLA_FFI_") for each in re.findall(r"(\w+)\)?;", bodies.get(name, ""))]
-        pattern = wanted.replace("*", r"\w+") + ("" if name in wholes else r"( \w+)*")
+        pattern = wanted.replace("*", r"\w+")
+        if name not in wholes:
+            pattern += r"( \w+)*"  # any members may follow
         if not re.fullmatch(pattern, " ".join(members)):
             changed.append(f"XLA_FFI_{name}")
     return changed

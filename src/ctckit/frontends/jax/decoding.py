@@ -9,8 +9,9 @@ from jax import numpy as jnp
 
 from ctckit.align import plan as align
 from ctckit.frontends.jax import devices
-from ctckit.frontends.jax.arguments import Rules, as_int32, beside, guarded, is_unread, marked, read_lengths
+from ctckit.frontends.jax.arguments import as_int32, beside, guarded, is_unread, marked, read_lengths
 from ctckit.frontends.jax.derivatives import underived
+from ctckit.frontends.jax.labelling import Rules
 from ctckit.frontends.jax.symbolic import jitted
 from ctckit.greedy import plan as greedy
 from ctckit.lattice.targets import Labelling
@@ -35,22 +36,27 @@ def greedy_decode(scores: Array, lengths: Integers, allowed: Integers, options: 
     mask = None
     with beside(scores):
         if is_unread(allowed):
-            mask = (jnp.append(as_int32("allowed", allowed), blank)[:, None] == jnp.arange(classes)).any(0)
+            indices = jnp.append(as_int32("allowed", allowed), blank)
+            mask = (indices[:, None] == jnp.arange(classes)).any(0)
         elif allowed is not None:
             mask = greedy.allowed_mask(allowed, classes, blank, NUMPY) > 0
-        return _greedy(scores, read_lengths("lengths", lengths, sequences, frames), mask, options)
+        lengths = read_lengths("lengths", lengths, sequences, frames)
+        return _greedy(scores, lengths, mask, options)
 
 
 @jitted(first_static=3)
 def _greedy(scores: Array, lengths: Any, mask: Array | None, options: greedy.Options) -> list[Array]:
-    lengths, is_bad = guarded(lengths, _sizes(scores, options.batch_first)[0])
+    frames, _, _ = _sizes(scores, options.batch_first)
+    lengths, is_bad = guarded(lengths, frames)
     decode = functools.partial(greedy.decode, devices.current())
-    ids, counts, *rest = underived("confidences", decode, scores, lengths, None, options, mask)
+    allowed = None  # the mask stands for it
+    ids, counts, *rest = underived("confidences", decode, scores, lengths, allowed, options, mask)
     return [ids, marked(counts, is_bad, -1), *rest]
 
 
 def _rules(scores: Array, options: align.Options) -> Rules:
-    return Rules(*_sizes(scores, options.batch_first), options.blank, options.max_target_length, options.wildcard)
+    frames, sequences, classes = _sizes(scores, options.batch_first)
+    return Rules(frames, sequences, classes, options.blank, options.max_target_length, options.wildcard)
 
 
 def forced_align(scores: Array, labelling: Labelling, options: align.Options) -> list[Array]:
@@ -70,9 +76,10 @@ def move(x: Array, lengths: Integers, how: Move, inplace: bool = False) -> Array
     """Moves rows in XLA's own operations, which it fuses with their neighbours and can differentiate in every way."""
     if inplace:
         raise TypeError("a JAX array cannot be masked in place")
-    sequence.fill_pattern(x.dtype.name, how.value, 0)
+    sequence.fill_pattern(x.dtype.name, how.value, 0)  # which checks the value
     x = x.swapaxes(0, 1) if how.batch_first else x
-    steps, sequences, trailing = *x.shape[:2], [1] * (x.ndim - 2)
+    steps, sequences = x.shape[:2]
+    trailing = [1] * (x.ndim - 2)
     lengths = read_lengths("lengths", lengths, sequences, steps, "steps")
     counts = jnp.full(sequences, steps) if lengths is None else jnp.clip(lengths, 0, steps)
     counts = counts.reshape(1, sequences, *trailing)
@@ -80,9 +87,11 @@ def move(x: Array, lengths: Integers, how: Move, inplace: bool = False) -> Array
     if how.mode == MASK:
         result = jnp.where(places < counts, x, jnp.array(how.value).astype(x.dtype))
     elif how.mode == REVERSE:
-        result = jnp.take_along_axis(x, jnp.where(places < counts, counts - 1 - places, places), 0)
+        sources = jnp.where(places < counts, counts - 1 - places, places)
+        result = jnp.take_along_axis(x, sources, axis=0)
     elif steps == 0:
         return jnp.zeros(x.shape[1:], x.dtype)
     else:
-        return jnp.where(counts > 0, jnp.take_along_axis(x, counts - 1, 0), jnp.zeros((), x.dtype))[0]
+        last = jnp.take_along_axis(x, counts - 1, axis=0)
+        return jnp.where(counts > 0, last, jnp.zeros((), x.dtype))[0]
     return result.swapaxes(0, 1) if how.batch_first else result

@@ -21,6 +21,7 @@ def underived(what: str, function: Callable[..., Any], scores: Any, *others: Any
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
 def _guard(what: str, scores: Any, result: Array) -> Array:
+    """Returns the result, tied to the scores so that a gradient which reaches it raises."""
     return result
 
 

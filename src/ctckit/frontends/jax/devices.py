@@ -2,7 +2,6 @@
 
 import ctypes
 import functools
-import hashlib
 import importlib.util
 from collections.abc import Iterator, Sequence
 from typing import Any, NoReturn
@@ -12,6 +11,7 @@ import numpy as np
 from jax import Array
 from jax import numpy as jnp
 
+from ctckit.frontends.addresses import int32_at
 from ctckit.frontends.jax import handler
 from ctckit.runtime import threads
 from ctckit.runtime.arrays import View
@@ -27,26 +27,31 @@ _BLAS = Size()  # stands for each GPU's own handle
 
 
 class _Address(Size):
+    """A symbol for the address that an array will have when XLA runs the program."""
+
     def __init__(self, array: Array) -> None:
         super().__init__()
         self.array = array
 
 
 def _addresses_in(value: Int) -> Iterator[_Address]:
+    """Yields the addresses that a job's value is worked out from."""
     if isinstance(value, _Address):
         yield value
-    for operand in value.operands if isinstance(value, Size) else ():
-        yield from _addresses_in(operand)
+    if isinstance(value, Size):
+        for operand in value.operands:
+            yield from _addresses_in(operand)
 
 
 def _described(value: Int, addresses: list[_Address]) -> object:
+    """Returns a job's value as plain tuples and numbers, which are the same in every process."""
     if isinstance(value, _Address):
-        return [*map(id, addresses)].index(id(value)), value.array.shape, value.array.dtype.name
-    return (
-        (value.operation, *[_described(each, addresses) for each in value.operands])
-        if isinstance(value, Size)
-        else int(value)
-    )
+        place = next(index for index, address in enumerate(addresses) if address is value)
+        return place, value.array.shape, value.array.dtype.name
+    if isinstance(value, Size):
+        operands = [_described(operand, addresses) for operand in value.operands]
+        return value.operation, *operands
+    return int(value)
 
 
 def varying_as(arrays: Sequence[Any], others: Sequence[Any]) -> list[Any]:
@@ -54,12 +59,13 @@ def varying_as(arrays: Sequence[Any], others: Sequence[Any]) -> list[Any]:
     if not jax.sharding.get_abstract_mesh().manual_axes:
         return list(arrays)
     flags = [jnp.full_like(each, True, bool, ()) for each in others if each is not None]
-    return [
-        None if each is None else jnp.where(functools.reduce(jnp.logical_and, flags), each, each) for each in arrays
-    ]
+    varying_true = functools.reduce(jnp.logical_and, flags)
+    return [None if each is None else jnp.where(varying_true, each, each) for each in arrays]
 
 
 class XlaDevice(Device):
+    """All the devices of one of JAX's platforms. It records plans in place of running them."""
+
     address_of = staticmethod(_Address)  # type: ignore[assignment]
     is_host = False
     is_traced = True
@@ -88,72 +94,92 @@ class XlaDevice(Device):
         return jnp.zeros_like(array)
 
     def place(self, job: dict[str, Any], integers: dict[str, Any]) -> bytes:
-        """JAX may have no 64-bit types, so the CPU's are pairs of int32."""
+        """Adds the integers' addresses to the job. JAX may have no int64, so the CPU gets pairs of int32."""
         for name, values in integers.items():
             if values is None:
                 job[name] = 0
                 continue
             values = jnp.asarray(values, "int32")
-            job[name] = _Address(values) | 1 if self.gpu else _Address(jnp.stack([values, values >> 31], -1))
+            if self.gpu:
+                job[name] = int32_at(_Address(values))
+            else:
+                high_halves = values >> 31
+                job[name] = _Address(jnp.stack([values, high_halves], axis=-1))
         return b""
 
     def record(self, plan: Plan, job: Job, uploads: bytes = b"") -> dict[str, Array]:
-        addresses = [*dict.fromkeys(address for value in job.values() for address in _addresses_in(value))]
-        known = (
-            plan.build.__module__,
-            plan.build.__name__,
-            plan.options,
-            [(name, _described(job[name], addresses)) for name in job],
-        )
-        digest = hashlib.sha256(repr((known, bool(self.gpu), threads.available())).encode()).digest()
-        key = int.from_bytes(digest[:7]) << 1 | self._has_streams  # the same in every process, for JAX's own cache
+        """Adds a custom call that runs the plan to the program that JAX is tracing, and returns its results."""
+        every_use = [address for value in job.values() for address in _addresses_in(value)]
+        addresses = list(dict.fromkeys(every_use))
+        key = self._key_of(plan, job, addresses)
         if key not in self._outputs:
-            for ordinal in self._gpus or [0]:
-                outputs = _add(key, ordinal, plan, job, addresses, self._gpus.get(ordinal))
+            ordinals = list(self._gpus) if self._gpus else [0]
+            for ordinal in ordinals:
+                outputs = _add_program(key, ordinal, plan, job, addresses, self._gpus.get(ordinal))
             self._outputs[key] = outputs
         outputs = self._outputs[key]
+
         operands = [address.array for address in addresses]
-        types = [
-            jax.ShapeDtypeStruct((*shape, 2), "int32") if dtype == "int64" else jax.ShapeDtypeStruct(shape, dtype)
-            for shape, dtype in outputs.values()
-        ]
-        call = jax.custom_jvp(
-            lambda *given: jax.ffi.ffi_call(self.target, types, vmap_method="sequential")(*given, key=np.int64(key))
-        )
+        arrays = self._custom_call(key, operands, [_xla_type(output) for output in outputs.values()])
+        results = {}
+        for (name, output), array in zip(outputs.items(), arrays, strict=True):
+            if name == "workspace":
+                continue
+            if output.dtype == "int64":
+                array = array[..., 0].astype(int)  # the low halves
+            results[name] = array
+        return results
+
+    def _key_of(self, plan: Plan, job: Job, addresses: list[_Address]) -> int:
+        """Returns the key of a plan's program for one job. It is the same in every process, for JAX's own cache."""
+        fields = [(name, _described(value, addresses)) for name, value in job.items()]
+        call = plan.build.__module__, plan.build.__name__, plan.options, fields
+        description = repr((call, bool(self.gpu), threads.available()))
+        return handler.key_of(description, self._has_streams)
+
+    def _custom_call(self, key: int, operands: list[Array], types: list[jax.ShapeDtypeStruct]) -> list[Array]:
+        """Calls the handler's program of that key, in a way that refuses to be differentiated."""
+
+        def run(*arrays: Array) -> Any:
+            return jax.ffi.ffi_call(self.target, types, vmap_method="sequential")(*arrays, key=np.int64(key))
+
+        call = jax.custom_jvp(run)
         call.defjvp(_no_derivative)
-        results = varying_as(call(*varying_as(operands, operands)), operands)
-        return {
-            name: result[..., 0].astype(int) if output.dtype == "int64" else result
-            for (name, output), result in zip(outputs.items(), results, strict=True)
-            if name != "workspace"
-        }
+        results = call(*varying_as(operands, operands))
+        return varying_as(results, operands)
+
+
+def _xla_type(output: Output) -> jax.ShapeDtypeStruct:
+    """Returns what XLA allocates for a result. JAX may have no 64-bit types, so an int64 is a pair of int32."""
+    if output.dtype == "int64":
+        return jax.ShapeDtypeStruct((*output.shape, 2), "int32")
+    return jax.ShapeDtypeStruct(output.shape, output.dtype)
 
 
 def _no_derivative(*_: object) -> NoReturn:
     raise NotImplementedError("in JAX, ctckit's losses and layers have one derivative, in reverse mode, and no other")
 
 
-def _add(key: int, ordinal: int, plan: Plan, job: Job, addresses: list[_Address], gpu: Gpu | None) -> dict[str, Output]:
+def _add_program(
+    key: int, ordinal: int, plan: Plan, job: Job, addresses: list[_Address], gpu: Gpu | None
+) -> dict[str, Output]:
     """Gives the handler a program for this one job, and returns what XLA must allocate."""
     steps = Steps()
     handle = 0
     if gpu is not None and job.get("blas") is _BLAS:
         handle = _blas_handle(gpu)
         steps.call(function_address(gpu.cublas, "cublasSetStream_v2"), handle, steps.stream)
-    plan.write(steps, {name: Size(ADD, value, 0) for name, value in job.items()}, gpu)
-    fixed = dict.fromkeys((steps.cuda_context, steps.team, steps.openmp, steps.upload_bytes), 0)
-    fixed |= {steps.threads: threads.available(), _BLAS: handle}
-    given = dict.fromkeys([steps.stream, *addresses, *steps.addresses.values()], ALIGNMENT) | fixed
-    instructions = Instructions(list(given), steps)
-    handler.add(
-        key,
-        ordinal,
-        len(addresses),
-        len(steps.outputs),
-        instructions.code,
-        instructions.frame(instructions.pack(*given.values())),
-    )
-    return {name: Output(values_of(shape, given), dtype) for name, (shape, dtype) in steps.outputs.items()}
+    as_formulas = {name: Size(ADD, value, 0) for name, value in job.items()}  # a launcher expects no plain numbers
+    plan.write(steps, as_formulas, gpu)
+
+    # The handler fills in the stream, the operands and the outputs, in this order. Until then any address will do.
+    values = dict.fromkeys([steps.stream, *addresses, *steps.addresses.values()], ALIGNMENT)
+    values |= dict.fromkeys([steps.cuda_context, steps.team, steps.openmp, steps.upload_bytes], 0)
+    values |= {steps.threads: threads.available(), _BLAS: handle}
+    instructions = Instructions(list(values), steps)
+    frame = instructions.frame(instructions.pack(*values.values()))
+    handler.add(key, ordinal, operands=len(addresses), outputs=len(steps.outputs), code=instructions.code, frame=frame)
+    return {name: Output(values_of(shape, values), dtype) for name, (shape, dtype) in steps.outputs.items()}
 
 
 @functools.cache

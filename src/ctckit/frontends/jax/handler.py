@@ -6,6 +6,7 @@ at the places that xla/ffi/api/c_api.h gives them. abi.py checks those.
 
 import ctypes
 import functools
+import hashlib
 import re
 import threading
 
@@ -34,27 +35,29 @@ from ctckit.runtime.cpu.kernel import inline
 
 _EXTENSION, _API, _CONTEXT, _ARGUMENTS, _RESULTS, _ATTRIBUTES = 1, 2, 3, 9, 14, 20  # of XLA_FFI_CallFrame
 _CREATE_ERROR, _GET_STREAM, _GET_ORDINAL = 6, 10, 23  # of XLA_FFI_Api
-_DATA = 3
+_DATA = 3  # of XLA_FFI_Buffer
+_EXTENSION_TYPE, _METADATA = 1, 3  # of XLA_FFI_Metadata_Extension
+_ASKS_FOR_METADATA = 1  # an extension's type
+_SCALAR_VALUE = 1  # of XLA_FFI_Scalar
 _LOW_HALF = 0xFFFFFFFF
 _INTERNAL_ERROR = 13
 
 # The table holds the loop's address, two messages, XLA's version, and lists of programs by their keys' lowest bits.
 _LOOP, _UNKNOWN, _FAILED, _VERSION, _FIRST_LIST = range(5)
 _LISTS = 1024
+_HAS_STREAMS = 1  # the bit of a key that is set for a GPU's program
 _KEY, _ORDINAL, _NEXT, _OPERANDS, _OUTPUTS, _CODE, _WORDS, _FRAME = range(8)  # of a program
-_MESSAGES = (
-    b"ctckit: this program was compiled in another process; trace it here first",
-    b"ctckit: out of memory, or a call to the CUDA driver or to cuBLAS failed",
-)
 _SYMBOL = "ctckit_xla_table"
 _table = np.zeros(_FIRST_LIST + _LISTS, np.int64)
-_alive, _adding = list[object](), threading.Lock()  # XLA may run a program at any time, so none is ever freed
+_alive: list[object] = []  # XLA may run a program at any time, so none is ever freed
+_adding = threading.Lock()
 _malloc = types.ExternalFunction("malloc", types.int64(types.int64))
 _free = types.ExternalFunction("free", types.void(types.int64))
 
 
 @intrinsic
 def _at(_: Context, address: types.Type) -> Intrinsic:
+    """Turns an address into a pointer to 64-bit words."""
     signature = types.CPointer(types.int64)(types.int64)
     return signature, lambda _, builder, __, values: builder.inttoptr(values[0], I64.as_pointer())
 
@@ -74,59 +77,112 @@ def _the_table(_: Context) -> Intrinsic:
 def _ask(call: int, function: int, size: int, first: int, second: int) -> tuple[int, int]:
     """Calls XLA with a struct of (size, no extension, first, second). Returns its result, and `second` afterwards."""
     words = stack_words(5)
-    words[0], words[1], words[2], words[3], words[4] = size, 0, first, second, address_of(words)
-    return call_function(_at(_at(call)[_API])[function], address_of(words) + 32, 1), words[3]
+    words[0] = size
+    words[1] = 0
+    words[2] = first
+    words[3] = second
+    words[4] = address_of(words)  # the function's one argument
+    api = _at(_at(call)[_API])
+    result = call_function(api[function], address_of(words) + 32, 1)
+    return result, words[3]
+
+
+@inline
+def _error(call: int, message: int) -> int:
+    """Returns a new error of XLA's, with the text at that address."""
+    error, _ = _ask(call, _CREATE_ERROR, 28, message, _INTERNAL_ERROR)
+    return error
+
+
+@inline
+def _describe_handler(extension: int) -> None:
+    """Answers XLA's question of what the handler speaks: XLA's own version, with no traits."""
+    metadata = _at(_at(extension)[_METADATA])
+    metadata[1] = 24  # the size of the version's struct
+    metadata[2] = 0  # its extension
+    metadata[3] = _the_table()[_VERSION]
+    metadata[4] = 0  # the traits
+
+
+@inline
+def _find_program(key: int, ordinal: int) -> int:
+    """Returns the address of the program of that key for that device, or null."""
+    address = _the_table()[_FIRST_LIST + key % _LISTS]
+    while address and not (_at(address)[_KEY] == key and _at(address)[_ORDINAL] == ordinal):
+        address = _at(address)[_NEXT]
+    return address
+
+
+@inline
+def _data_of(buffers: int, index: int) -> int:
+    """Returns the address of the values of one buffer, out of XLA's list of arguments or of results."""
+    buffer = _at(buffers)[index]
+    return _at(buffer)[_DATA]
+
+
+@inline
+def _run_program(call: int, program_address: int, stream: int) -> int:
+    """Runs the native loop on a copy of the program's frame, with this call's addresses. Returns 0 for success."""
+    call_frame = _at(call)
+    program = _at(program_address)
+    frame_address = _malloc(8 * program[_WORDS])
+    if not frame_address:
+        return 1
+    frame = _at(frame_address)
+    for index in range(program[_WORDS]):
+        frame[index] = program[_FRAME + index]
+    frame[0] = stream
+    for index in range(program[_OPERANDS]):
+        frame[1 + index] = _data_of(call_frame[_ARGUMENTS], index)
+    for index in range(program[_OUTPUTS]):
+        frame[1 + program[_OPERANDS] + index] = _data_of(call_frame[_RESULTS], index)
+
+    loop_arguments = stack_words(2)
+    loop_arguments[0] = program[_CODE]
+    loop_arguments[1] = frame_address
+    failed = call_function(_the_table()[_LOOP], address_of(loop_arguments), 2)
+    _free(frame_address)
+    return failed
 
 
 def _handle(call: int) -> int:
-    """Returns null, or XLA's error."""
-    given = _at(call)
-    table = _the_table()
-    if given[_EXTENSION] and _at(given[_EXTENSION])[1] & _LOW_HALF == 1:  # XLA asks what we speak: its own, no traits
-        metadata = _at(_at(given[_EXTENSION])[3])
-        metadata[1], metadata[2], metadata[3], metadata[4] = 24, 0, table[_VERSION], 0
+    """Serves one call of XLA's, given the address of its call frame. Returns null, or an error."""
+    call_frame = _at(call)
+    extension = call_frame[_EXTENSION]
+    if extension and _at(extension)[_EXTENSION_TYPE] & _LOW_HALF == _ASKS_FOR_METADATA:
+        _describe_handler(extension)
         return 0
-    key = _at(_at(_at(given[_ATTRIBUTES])[0])[1])[0]
+
+    key_attribute = _at(call_frame[_ATTRIBUTES])[0]
+    key_address = _at(key_attribute)[_SCALAR_VALUE]
+    key = _at(key_address)[0]
     stream = 0
     ordinal = 0
-    if key & 1:  # a GPU's
-        error, stream = _ask(call, _GET_STREAM, 32, given[_CONTEXT], 0)
-        if not error:
-            error, ordinal = _ask(call, _GET_ORDINAL, 28, given[_CONTEXT], 0)
+    if key & _HAS_STREAMS:
+        error, stream = _ask(call, _GET_STREAM, 32, call_frame[_CONTEXT], 0)
         if error:
             return error
-    found = table[_FIRST_LIST + key % _LISTS]
-    while found and not (_at(found)[_KEY] == key and _at(found)[_ORDINAL] == ordinal & _LOW_HALF):
-        found = _at(found)[_NEXT]
-    if not found:
-        return _ask(call, _CREATE_ERROR, 28, table[_UNKNOWN], _INTERNAL_ERROR)[0]
-    program = _at(found)
-    failed = 1
-    address = _malloc(8 * program[_WORDS])
-    if address:
-        frame = _at(address)
-        both = stack_words(2)
-        for index in range(program[_WORDS]):
-            frame[index] = program[_FRAME + index]
-        frame[0] = stream
-        for index in range(program[_OPERANDS]):
-            frame[1 + index] = _at(_at(given[_ARGUMENTS])[index])[_DATA]
-        for index in range(program[_OUTPUTS]):
-            frame[1 + program[_OPERANDS] + index] = _at(_at(given[_RESULTS])[index])[_DATA]
-        both[0] = program[_CODE]
-        both[1] = address
-        failed = call_function(table[_LOOP], address_of(both), 2)
-        _free(address)
-    return _ask(call, _CREATE_ERROR, 28, table[_FAILED], _INTERNAL_ERROR)[0] if failed else 0
+        error, ordinal = _ask(call, _GET_ORDINAL, 28, call_frame[_CONTEXT], 0)
+        if error:
+            return error
+
+    program = _find_program(key, ordinal & _LOW_HALF)
+    if not program:
+        return _error(call, _the_table()[_UNKNOWN])
+    if _run_program(call, program, stream):
+        return _error(call, _the_table()[_FAILED])
+    return 0
 
 
 def _keep(content: bytes) -> int:
+    """Returns the address of a copy that is never freed."""
     copy = ctypes.create_string_buffer(content)
     _alive.append(copy)
     return ctypes.addressof(copy)
 
 
 def _version() -> tuple[int, ...]:
+    """Returns the major and minor version of XLA's foreign function interface."""
     return tuple(map(int, re.findall(r"#define XLA_FFI_API_M(?:AJOR|INOR) (\d+)", abi.header())))
 
 
@@ -141,7 +197,10 @@ def target(platform: str) -> str:
             f"{', '.join(changed) or 'its major version'}; upgrade ctckit, or use an earlier JAX"
         )
     # XLA drops old versions after a year, so we claim the one that has just been checked.
-    _table[:_FIRST_LIST] = loop.address(), *map(_keep, _MESSAGES), minor << 32 | major
+    _table[_VERSION] = minor << 32 | major
+    _table[_LOOP] = loop.address()
+    _table[_UNKNOWN] = _keep(b"ctckit: this program was compiled in another process; trace it here first")
+    _table[_FAILED] = _keep(b"ctckit: out of memory, or a call to the CUDA driver or to cuBLAS failed")
     llvm.add_symbol(_SYMBOL, _table.ctypes.data)
     address = compiler.load("xla", [__file__], lambda: _handle, types.int64(types.int64))
     capsule = jax.ffi.pycapsule(ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.c_void_p)(address))
@@ -150,9 +209,23 @@ def target(platform: str) -> str:
     return name
 
 
+def key_of(description: str, has_streams: bool) -> int:
+    """Returns the key of the program that a text describes. One bit of it tells the handler to ask for a stream."""
+    digest = hashlib.sha256(description.encode()).digest()
+    key = int.from_bytes(digest[:7]) << 1
+    return key | _HAS_STREAMS if has_streams else key
+
+
 def add(key: int, ordinal: int, operands: int, outputs: int, code: bytes, frame: bytes) -> None:
-    """The key is odd on a GPU. The frame begins with room for the stream, the operands and the outputs."""
+    """Registers a program for one device. Its frame begins with room for the stream, the operands and the outputs."""
     with _adding:
         slot = _FIRST_LIST + key % _LISTS
-        header = key, ordinal, _table[slot], operands, outputs, _keep(code), len(frame) // 8
-        _table[slot] = _keep(np.array(header, np.int64).tobytes() + frame)
+        header = np.zeros(_FRAME, np.int64)
+        header[_KEY] = key
+        header[_ORDINAL] = ordinal
+        header[_NEXT] = _table[slot]
+        header[_OPERANDS] = operands
+        header[_OUTPUTS] = outputs
+        header[_CODE] = _keep(code)
+        header[_WORDS] = len(frame) // 8
+        _table[slot] = _keep(header.tobytes() + frame)

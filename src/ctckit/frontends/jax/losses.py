@@ -1,14 +1,20 @@
-"""The CTC and transducer losses."""
+"""The CTC and transducer losses.
 
-from typing import Any
+Each has three layers: a function that reads the arguments, a jitted one that guards against bad values, and a
+`custom_vjp` that records the plans.
+"""
+
+import functools
+from typing import Any, NamedTuple
 
 import jax
 from jax import Array
 from jax import numpy as jnp
 
 from ctckit.frontends.jax import devices
-from ctckit.frontends.jax.arguments import Rules, beside, marked
+from ctckit.frontends.jax.arguments import beside, marked, static
 from ctckit.frontends.jax.derivatives import underived
+from ctckit.frontends.jax.labelling import Rules
 from ctckit.frontends.jax.symbolic import jitted
 from ctckit.lattice.targets import Labelling
 from ctckit.loss import plan as ctc
@@ -22,26 +28,19 @@ _WITH_ITS_GRADIENT = "a loss that comes with its gradient (differentiate ctc_los
 
 def _ctc_rules(logits: Array, options: Options) -> Rules:
     sizes = checks.score_sizes("logits", logits.shape, logits.dtype.name, options.batch_first)
-    return Rules(*sizes, checks.blank_index(options.blank, sizes[2]), options.max_target_length)
+    return Rules.of_ctc(sizes, options)
 
 
 def ctc_loss(logits: Array, labelling: Labelling, options: Options) -> Array:
     with beside(logits):
-        return _ctc_loss(logits, _ctc_rules(logits, options).read(labelling), static(options))
+        labelling = _ctc_rules(logits, options).read(labelling)
+        return _ctc_loss(logits, labelling, static(options))
 
 
 def ctc_loss_and_grad(logits: Array, labelling: Labelling, options: Options, posteriors: bool) -> tuple[Array, Array]:
     with beside(logits):
         labelling = _ctc_rules(logits, options).read(labelling)
         return _ctc_loss_and_grad(logits, labelling, static(options), posteriors)
-
-
-def static(options: Any) -> Any:
-    """Returns the options as plain values, which `jit` can take as fixed."""
-    for name, value in options._asdict().items():
-        if isinstance(value, jax.core.Tracer):
-            raise TypeError(f"{name} must be a Python value, and cannot be traced")
-    return type(options)(*[value.item() if isinstance(value, Array) else value for value in options])
 
 
 @jitted(first_static=2)
@@ -59,8 +58,15 @@ def _ctc_loss_and_grad(logits: Array, labelling: Labelling, options: Options, po
         call, view = ctc.checked(devices.current(), logits, labelling, options)
         return call.loss_and_gradient(view, posteriors, dense=True)
 
-    losses, gradient = underived("posteriors" if posteriors else _WITH_ITS_GRADIENT, both, logits)
+    what = "posteriors" if posteriors else _WITH_ITS_GRADIENT
+    losses, gradient = underived(what, both, logits)
     return marked(losses, is_bad, jnp.nan), gradient
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
+def _ctc(options: Options, logits: Array, labelling: Labelling) -> Array:
+    loss, _ = _ctc_forward(options, logits, labelling, saves=False)
+    return loss
 
 
 def _ctc_forward(options: Options, logits: Array, labelling: Labelling, saves: bool = True) -> tuple[Array, Any]:
@@ -75,70 +81,79 @@ def _ctc_backward(options: Options, kept: Any, upstream: Array) -> tuple[Array, 
     return call.gradient(view, saved, upstream, dense=True), None
 
 
-_ctc = jax.custom_vjp(lambda options, logits, labelling: _ctc_forward(options, logits, labelling, False)[0], (0,))
 _ctc.defvjp(_ctc_forward, _ctc_backward)
 
 
-def transducer_loss(logits: Array, timing: Any, labelling: Labelling, options: TransducerOptions) -> Array:
-    with beside(logits):
-        return _transducer_loss(*_read_transducer(logits, timing, labelling, options), static(options))
+class _Scores(NamedTuple):
+    """A transducer's logits, or their gradients."""
+
+    logits: Array
+    duration_logits: Array | None = None  # only TDT has them
 
 
-def transducer_loss_and_grad(logits: Array, timing: Any, labelling: Labelling, options: TransducerOptions) -> tuple:
+def transducer_loss(logits: Array, duration_logits: Any, labelling: Labelling, options: TransducerOptions) -> Array:
     with beside(logits):
-        scores, labelling = _read_transducer(logits, timing, labelling, options)
+        scores = _read_scores(logits, duration_logits, options)
+        labelling = Rules.of_transducer(logits.shape, options).read(labelling)
+        return _transducer_loss(scores, labelling, static(options))
+
+
+def transducer_loss_and_grad(
+    logits: Array, duration_logits: Any, labelling: Labelling, options: TransducerOptions
+) -> tuple[Array, ...]:
+    with beside(logits):
+        scores = _read_scores(logits, duration_logits, options)
+        labelling = Rules.of_transducer(logits.shape, options).read(labelling)
         return _transducer_loss_and_grad(scores, labelling, static(options))
 
 
-def _transducer_rules(logits: Array, options: TransducerOptions) -> Rules:
-    sequences, frames, columns, classes = logits.shape
-    return Rules(frames, sequences, classes, checks.blank_index(options.blank, classes), columns - 1)
-
-
-def _read_transducer(
-    logits: Array, timing: Any, labelling: Labelling, options: TransducerOptions
-) -> tuple[tuple, Labelling]:
-    """Returns the logits with those of the durations, or with None, and the padded targets with their lengths."""
-    timing = None if timing is None else jnp.asarray(timing)
-    timing_type = None if timing is None else (timing.shape, timing.dtype.name)
-    transducer.check_shapes(logits.shape, logits.dtype.name, timing_type, options)
-    return (logits, timing), _transducer_rules(logits, options).read(labelling)
+def _read_scores(logits: Array, duration_logits: Any, options: TransducerOptions) -> _Scores:
+    """Checks the shapes and types of both kinds of logits, and returns them as JAX's arrays."""
+    timing = None
+    if duration_logits is not None:
+        duration_logits = jnp.asarray(duration_logits)
+        timing = duration_logits.shape, duration_logits.dtype.name
+    transducer.check_shapes(logits.shape, logits.dtype.name, timing, options)
+    return _Scores(logits, duration_logits)
 
 
 @jitted(first_static=2)
-def _transducer_loss(scores: tuple, labelling: Labelling, options: TransducerOptions) -> Array:
-    labelling, is_bad = _transducer_rules(scores[0], options).guarded(labelling)
-    scores = tuple(devices.varying_as(scores, [*scores, *labelling]))
+def _transducer_loss(scores: _Scores, labelling: Labelling, options: TransducerOptions) -> Array:
+    labelling, is_bad = Rules.of_transducer(scores.logits.shape, options).guarded(labelling)
+    scores = _Scores(*devices.varying_as(scores, [*scores, *labelling]))
     return marked(_transducer(options, scores, labelling), is_bad, jnp.nan)
 
 
 @jitted(first_static=2)
-def _transducer_loss_and_grad(scores: tuple, labelling: Labelling, options: TransducerOptions) -> tuple[Array, ...]:
-    labelling, is_bad = _transducer_rules(scores[0], options).guarded(labelling)
+def _transducer_loss_and_grad(scores: _Scores, labelling: Labelling, options: TransducerOptions) -> tuple[Array, ...]:
+    labelling, is_bad = Rules.of_transducer(scores.logits.shape, options).guarded(labelling)
 
-    def both(scores: tuple) -> tuple[Array, ...]:
-        losses, kept = _transducer_forward(options, scores, labelling)
-        gradients = _transducer_backward(options, kept, None)[0]
-        return losses, *gradients[: 2 if options.durations else 1]
+    def both(scores: _Scores) -> tuple[Array, ...]:
+        call, views = transducer.checked(devices.current(), scores.logits, scores.duration_logits, labelling, options)
+        return call.loss_and_gradients(views)
 
     losses, *gradients = underived(_WITH_ITS_GRADIENT, both, scores)
     return marked(losses, is_bad, jnp.nan), *gradients
 
 
-def _transducer_forward(options: TransducerOptions, scores: tuple, labelling: Labelling) -> tuple[Array, Any]:
-    call, views = transducer.checked(devices.current(), scores[0], scores[1], labelling, options)
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
+def _transducer(options: TransducerOptions, scores: _Scores, labelling: Labelling) -> Array:
+    loss, _ = _transducer_forward(options, scores, labelling)
+    return loss
+
+
+def _transducer_forward(options: TransducerOptions, scores: _Scores, labelling: Labelling) -> tuple[Array, Any]:
+    call, views = transducer.checked(devices.current(), scores.logits, scores.duration_logits, labelling, options)
     result, saved = call.loss(views)
-    return result, (scores[0], saved)
+    return result, (scores.logits, saved)
 
 
-def _transducer_backward(options: TransducerOptions, kept: Any, upstream: Array | None) -> tuple[tuple, None]:
+def _transducer_backward(options: TransducerOptions, kept: Any, upstream: Array) -> tuple[_Scores, None]:
     logits, saved = kept
     device = devices.current()
     call = transducer.Call(device, logits.shape, logits.dtype.name, options)
-    return (*call.gradients(device.view(logits), saved, upstream), None)[:2], None
+    gradients = call.gradients(device.view(logits), saved, upstream)
+    return _Scores(*gradients), None
 
 
-_transducer = jax.custom_vjp(
-    lambda options, scores, labelling: _transducer_forward(options, scores, labelling)[0], (0,)
-)
 _transducer.defvjp(_transducer_forward, _transducer_backward)

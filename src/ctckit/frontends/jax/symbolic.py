@@ -59,9 +59,13 @@ def jitted(first_static: int) -> Callable[[Callable[..., Any]], Callable[..., An
 
 
 def _shaped_results(function: Callable[..., Any], arrays: Sequence[Any], sizes: Sequence[Any]) -> Any:
+    """Returns arrays that have the shapes and types of the function's results, but no values."""
     # An odd number that no argument has cannot be mistaken for another size, or for two directions' units.
     unused = (number for number in itertools.count(_FIRST_STAND_IN, 2) if number not in sizes)
-    stand_ins: dict[Any, int] = dict(zip(dict.fromkeys(filter(is_symbolic, sizes)), unused, strict=False))
+    stand_ins: dict[Any, int] = {}
+    for size in sizes:
+        if is_symbolic(size) and size not in stand_ins:
+            stand_ins[size] = next(unused)
     symbols = {number: symbol for symbol, number in stand_ins.items()}
 
     def with_numbers(array: Array) -> jax.ShapeDtypeStruct:
