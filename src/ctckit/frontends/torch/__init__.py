@@ -9,6 +9,21 @@ from ctckit.frontends.torch.rnn import layer_on_gates
 from ctckit.frontends.torch.sequence import move
 from ctckit.frontends.torch.transducer import transducer_loss, transducer_loss_and_grad
 
-__all__ = ["ctc_loss", "ctc_loss_and_grad", "forced_align", "greedy_decode", "layer_on_gates", "move"]
-__all__ += ["joint_transducer_loss", "linear_ctc_loss", "transducer_loss", "transducer_loss_and_grad"]
-__all__ += ["dense", "device_of", "directly", "in_place", "is_direct", "to_numpy"]
+__all__ = [
+    "ctc_loss",
+    "ctc_loss_and_grad",
+    "dense",
+    "device_of",
+    "directly",
+    "forced_align",
+    "greedy_decode",
+    "in_place",
+    "is_direct",
+    "joint_transducer_loss",
+    "layer_on_gates",
+    "linear_ctc_loss",
+    "move",
+    "to_numpy",
+    "transducer_loss",
+    "transducer_loss_and_grad",
+]

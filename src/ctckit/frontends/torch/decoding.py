@@ -27,33 +27,48 @@ def forced_align(scores: Tensor, labelling: Labelling, options: align.Options) -
     return _align(scores, *operators.as_tensors(labelling), *options)
 
 
-def _sizes(scores: Tensor, batch_first: bool) -> tuple[dict[str, int], str, bool]:
+def _job_of(scores: Tensor, batch_first: bool) -> dict[str, int]:
+    """Returns the sizes that the results' shapes follow from."""
     frames, sequences, _ = checks.score_sizes("scores", scores.shape, NAMES[scores.dtype], batch_first)
-    return {"frames": frames, "sequences": sequences}, NAMES[scores.dtype], scores.dim() == 3
+    return {"frames": frames, "sequences": sequences}
+
+
+def _run_greedy(scores: Tensor, lengths: Tensor | None, allowed: Tensor | None, *settings: Any) -> list[Tensor]:
+    return greedy.decode(device_of(scores), scores, lengths, allowed, greedy.Options(*settings))
 
 
 def _greedy_shapes(scores: Tensor, lengths: Tensor | None, allowed: Tensor | None, *settings: Any) -> list[Tensor]:
     options = greedy.Options(*settings)
-    return [*operators.fakes(scores, greedy.outputs(*_sizes(scores, options.batch_first), options.confidence)).values()]
+    batched = scores.dim() == 3
+    outputs = greedy.outputs(_job_of(scores, options.batch_first), NAMES[scores.dtype], batched, options.confidence)
+    return list(operators.fakes(scores, outputs).values())
+
+
+def _run_align(
+    scores: Tensor, targets: Tensor, input_lengths: Tensor | None, target_lengths: Tensor | None, *settings: Any
+) -> list[Tensor]:
+    labelling = Labelling(targets, input_lengths, target_lengths)
+    return align.align(device_of(scores), scores, labelling, align.Options(*settings))
 
 
 def _align_shapes(
-    scores: Tensor, targets: Tensor, frames: Tensor | None, labels: Tensor | None, *settings: Any
-) -> list:
-    return [*operators.fakes(scores, align.outputs(*_sizes(scores, align.Options(*settings).batch_first))).values()]
+    scores: Tensor, targets: Tensor, input_lengths: Tensor | None, target_lengths: Tensor | None, *settings: Any
+) -> list[Tensor]:
+    options = align.Options(*settings)
+    batched = scores.dim() == 3
+    outputs = align.outputs(_job_of(scores, options.batch_first), NAMES[scores.dtype], batched)
+    return list(operators.fakes(scores, outputs).values())
 
 
 _greedy = operators.define(
     "greedy_decode(Tensor scores, Tensor? lengths, Tensor? allowed, SymInt? blank, bool merge_repeated, "
     "bool batch_first, bool confidence) -> Tensor[]",
-    lambda scores, lengths, allowed, *rest: greedy.decode(
-        device_of(scores), scores, lengths, allowed, greedy.Options(*rest)
-    ),
+    _run_greedy,
     _greedy_shapes,
 )
 _align = operators.define(
     "forced_align(Tensor scores, Tensor targets, Tensor? input_lengths, Tensor? target_lengths, SymInt blank, "
     "bool batch_first, bool wildcard, bool skip_ends, float penalty, SymInt? max_target_length) -> Tensor[]",
-    lambda scores, *rest: align.align(device_of(scores), scores, Labelling(*rest[:3]), align.Options(*rest[3:])),
+    _run_align,
     _align_shapes,
 )

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor, cuda
 
+from ctckit.frontends.addresses import int32_at
 from ctckit.frontends.torch import gate, internals
 from ctckit.runtime import threads
 from ctckit.runtime.arrays import NOT_WHOLE, Array, View
@@ -15,13 +16,15 @@ from ctckit.runtime.cuda.gpu import Gpu
 from ctckit.runtime.devices import Device, RunContext, uploaded_at
 from ctckit.runtime.extras import needs_extra
 
-DTYPES = {str(t).removeprefix("torch."): t for t in vars(torch).values() if isinstance(t, torch.dtype)}
-NAMES = {dtype: name for name, dtype in DTYPES.items()}
+NAMES = {each: str(each).removeprefix("torch.") for each in vars(torch).values() if isinstance(each, torch.dtype)}
+DTYPES = {name: dtype for dtype, name in NAMES.items()}
 # Up to this many host integers ride in kernel arguments, which is quicker than pinning a copy.
 _MOST_INLINE_INTEGERS = 4096
 
 
 class TorchDevice(Device):
+    """torch's CPU, and all that its GPUs share with it."""
+
     address_of = staticmethod(Tensor.data_ptr)
 
     def __init__(self, device: torch.device) -> None:
@@ -56,7 +59,7 @@ class TorchDevice(Device):
         if not labels.dtype is input_lengths.dtype is target_lengths.dtype is torch.int64:
             for index, each in enumerate(tensors):
                 if each.dtype is torch.int32 and self.holds(each):
-                    addresses[index] |= 1
+                    addresses[index] = int32_at(addresses[index])
                 elif each.dtype is not torch.int64:
                     return None
         place = input_lengths.device
@@ -65,6 +68,8 @@ class TorchDevice(Device):
 
 
 class CudaDevice(TorchDevice):
+    """One of torch's NVIDIA GPUs."""
+
     gpu: Gpu
     is_host = False
 
@@ -75,12 +80,12 @@ class CudaDevice(TorchDevice):
 
     def context(self) -> RunContext:
         # torch works in the thread's context. A green one, or PyCUDA's, has a default stream of its own.
-        own = self.gpu.ensure_context() if cuda.current_device() == self._index else 0
-        return internals.current_stream(self._index), own, 1, 0, 0
+        cuda_context = self.gpu.ensure_context() if cuda.current_device() == self._index else 0
+        return internals.current_stream(self._index), cuda_context, 1, 0, 0
 
     def usable_gpu(self) -> Gpu:
-        stream, own_context, *_ = self.context()
-        return self.gpu.part_for(stream, own_context)
+        stream, cuda_context, *_ = self.context()
+        return self.gpu.part_for(stream, cuda_context)
 
     def blas_handle(self) -> int:
         if cuda.current_device() != self._index:
@@ -103,20 +108,27 @@ class CudaDevice(TorchDevice):
         values = gate.admit(name, values)
         if values.is_floating_point():
             values = values.clamp(min=-1)  # -inf is padding too
-            return values.long().where(values.frac() == 0, NOT_WHOLE).contiguous()
-        return (values if values.dtype in (torch.int64, torch.int32) else values.long()).contiguous()
+            values = values.long().where(values.frac() == 0, NOT_WHOLE)
+        elif values.dtype not in (torch.int64, torch.int32):
+            values = values.long()
+        return values.contiguous()
 
     def place(self, job: dict[str, int], integers: dict[str, Array | None]) -> bytes:
-        """Places integers as `Integers` in common.cuh reads them: bit 0 of the address is set for 32-bit values."""
+        """Adds the integers' addresses to the job. Those on the host become int32, and few enough go in the uploads."""
         uploads = b""
         for name, array in integers.items():
+            if array is None:
+                job[name] = 0
+                continue
             if isinstance(array, np.ndarray):
                 array = array.astype(np.int32)
                 if array.size <= _MOST_INLINE_INTEGERS or self.device.type != "cuda" or self._is_capturing():
-                    job[name], uploads = uploaded_at(len(uploads), is_int32=True), uploads + array.tobytes()
+                    job[name] = uploaded_at(len(uploads), is_int32=True)
+                    uploads += array.tobytes()
                     continue
-                array = integers[name] = torch.from_numpy(array).pin_memory().to(self.device, non_blocking=True)
-            job[name] = 0 if array is None else array.data_ptr() | (array.dtype is torch.int32)
+                array = torch.from_numpy(array).pin_memory().to(self.device, non_blocking=True)
+                integers[name] = array  # so that the caller keeps it alive
+            job[name] = int32_at(array.data_ptr()) if array.dtype is torch.int32 else array.data_ptr()
         return uploads
 
     def _is_capturing(self) -> bool:
@@ -137,7 +149,11 @@ def runs_on_gpu(tensor: Tensor) -> bool:
 
 
 def device_of(tensor: Tensor) -> TorchDevice:
-    return _devices.get(tensor.device) or _devices.setdefault(tensor.device, _open(tensor))
+    """Returns our device for the tensor's, and opens it the first time."""
+    device = _devices.get(tensor.device)
+    if device is None:
+        device = _devices.setdefault(tensor.device, _open(tensor))  # of two threads, the first one's is kept
+    return device
 
 
 def _open(tensor: Tensor) -> TorchDevice:

@@ -18,7 +18,7 @@ from ctckit.frontends.torch.internals import SEES_WATCHERS, in_forward_mode, is_
 Context: TypeAlias = Any  # autograd's `ctx`, which takes any attribute
 T = TypeVar("T")
 _PLAIN_TYPES = Tensor, torch.nn.Parameter
-_WIDEST_ELEMENT = 16
+_WIDEST_ELEMENT = 16  # bytes; a bound is quicker than asking for `itemsize`
 
 
 def is_exported() -> bool:
@@ -32,43 +32,37 @@ def is_plain(tensor: Tensor) -> bool:
     Sparse and wrapped tensors have no address. That of a meta, zero or freed one, as FSDP leaves, counts from null.
     """
     try:
-        has_memory = tensor.data_ptr() > tensor.itemsize * tensor.storage_offset() or not (
-            tensor.numel() or tensor.is_meta
-        )
+        has_memory = tensor.data_ptr() > tensor.itemsize * tensor.storage_offset()
+        if not has_memory and (tensor.numel() > 0 or tensor.is_meta):  # an empty tensor needs none
+            return False
     except RuntimeError:
         return False
-    return has_memory and not (tensor.is_neg() or tensor.is_nested)
+    return not (tensor.is_neg() or tensor.is_nested)
 
 
-def is_direct(first: Tensor, *others: Tensor | None) -> bool:
-    """Says whether a kernel may be given these tensors' addresses. The others are on the device of the first."""
+def is_direct(*tensors: Tensor | None) -> bool:
+    """Says whether a kernel may be given these tensors' addresses.
+
+    The first is never None, and the others are on its device.
+    """
     if is_watched() or in_forward_mode():
         return False
-    try:
-        for tensor in (first, *others):
-            if tensor is None:
-                continue
-            # The usual case of `is_plain`, without a call.
-            has_memory = type(tensor) in _PLAIN_TYPES and tensor.data_ptr() > _WIDEST_ELEMENT * tensor.storage_offset()
-            if has_memory and not (tensor.is_neg() or tensor.is_nested):
-                continue
-            if type(tensor) not in _PLAIN_TYPES or not is_plain(tensor):
-                return False
-    except RuntimeError:
-        return False
-    return not lacks_kernels(first)
+    for tensor in tensors:
+        if tensor is not None and not (type(tensor) in _PLAIN_TYPES and is_plain(tensor)):
+            return False
+    return not lacks_kernels(tensors[0])  # type: ignore[arg-type]
 
 
 def dense_addresses(tensors: Sequence[Tensor | None]) -> list[int] | None:
-    """Does `is_direct`, `is_contiguous` and `data_ptr` in one pass, with 0 for None.
+    """Returns the tensors' addresses, with 0 for None, if the call is direct and all of them are contiguous.
 
-    It gives up on all that is unusual.
+    It is one quick pass, which returns None for anything unusual. `is_direct` may still say yes then.
     """
     return None if is_watched() or in_forward_mode() else addresses_if_dense(tensors)
 
 
 def addresses_if_dense(tensors: Sequence[Tensor | None]) -> list[int] | None:
-    """Does the same within a call that is known to run on real memory."""
+    """Returns what `dense_addresses` does, within a call that is known to have nothing watching it."""
     addresses = []
     try:
         for each in tensors:
@@ -87,6 +81,7 @@ def addresses_if_dense(tensors: Sequence[Tensor | None]) -> list[int] | None:
 
 
 def dense(name: str, tensor: Tensor) -> Tensor:
+    """Returns the tensor, and raises if it is a sparse or a nested one."""
     if tensor.is_nested or tensor.layout != torch.strided:
         kind = "nested" if tensor.is_nested else tensor.layout
         raise TypeError(f"{name} is a {kind} tensor; make it an ordinary one with to_dense() or to_padded_tensor()")
@@ -117,7 +112,8 @@ def _has_sized_storage(tensor: Tensor) -> bool:
 
 def lacks_kernels(tensor: Tensor) -> bool:
     """Says whether a tensor's device is one without kernels. ROCm calls its devices cuda too."""
-    return not ((tensor.is_cuda and torch.version.hip is None) or tensor.is_cpu or tensor.is_meta)
+    is_nvidia = tensor.is_cuda and torch.version.hip is None
+    return not (is_nvidia or tensor.is_cpu or tensor.is_meta)
 
 
 def is_autocast_enabled(kind: str) -> bool:
@@ -153,15 +149,20 @@ def _is_recorded() -> bool:
 
 
 def to_numpy(name: str, tensor: Tensor) -> np.ndarray:
+    """Returns the values on the host. bfloat16, which NumPy lacks, becomes float32."""
     if _is_recorded():
         raise NotImplementedError(f"{name} is read on the host here, which a trace cannot record")
     if not torch.compiler.is_compiling() and not is_plain(tensor):
-        tensor = admit(name, dense(name, tensor).cpu() if lacks_kernels(tensor) else tensor)
-    return (tensor.float() if tensor.dtype == torch.bfloat16 else tensor).numpy(force=True)
+        if lacks_kernels(tensor):
+            tensor = dense(name, tensor).cpu()
+        tensor = admit(name, tensor)
+    if tensor.dtype == torch.bfloat16:
+        tensor = tensor.float()
+    return tensor.numpy(force=True)
 
 
 class _Tangentless(torch.autograd.Function):
-    """torch asks for `jvp` just when the argument has a tangent, under however many transforms."""
+    """Raises if its argument has a tangent. Just then torch asks for `jvp`, under however many transforms."""
 
     generate_vmap_rule = True
 
@@ -171,7 +172,7 @@ class _Tangentless(torch.autograd.Function):
 
     @staticmethod
     def setup_context(ctx: Context, inputs: tuple[Tensor, str], output: Tensor) -> None:
-        ctx.operation = inputs[1]
+        _, ctx.operation = inputs
 
     @staticmethod
     def jvp(ctx: Context, *tangents: Tensor) -> NoReturn:
@@ -179,7 +180,10 @@ class _Tangentless(torch.autograd.Function):
 
 
 def refuse_tangents(operation: str, values: Sequence[object]) -> None:
-    for value in values if in_forward_mode() else ():
+    """Raises if a tensor among the values has a tangent, which the operation would silently lose."""
+    if not in_forward_mode():
+        return
+    for value in values:
         if isinstance(value, Tensor) and value.is_floating_point():
             _Tangentless.apply(value, operation)
 
@@ -192,9 +196,9 @@ def directly(operation: str, function: Callable[..., T], *tensors: Tensor | None
     if is_seen or any(tensor is not None and tensor.is_meta for tensor in tensors):
         raise NotImplementedError(f"{operation} cannot be traced or transformed, or run on the meta device")
     refuse_tangents(operation, tensors)
-    return function(
-        *[each if each is None else admit(f"an argument of {operation}", via_cpu(each)) for each in tensors]
-    )
+    name = f"an argument of {operation}"
+    plain = [None if tensor is None else admit(name, via_cpu(tensor)) for tensor in tensors]
+    return function(*plain)
 
 
 def in_place(

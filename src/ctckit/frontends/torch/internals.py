@@ -58,6 +58,7 @@ def is_under_func_grad(tensors: Sequence[Tensor]) -> bool:
 
 
 def _has_wrapper_with_gradient(tensor: Tensor) -> bool:
+    """Says whether one of torch.func's wrappers around the tensor needs a gradient."""
     inner = torch.func.debug_unwrap(tensor, recurse=False)
     return inner is not tensor and (tensor.requires_grad or _has_wrapper_with_gradient(inner))
 

@@ -27,11 +27,14 @@ _ARGUMENTS = f"Tensor logits, {LABELLING}, {OPTIONS}"
 
 def widest_target(arguments: Arguments) -> int:
     """Returns the room for a target's labels, from shapes alone."""
-    labels, bound = arguments.labelling.targets.shape[-1], arguments.options.max_target_length  # type: ignore[union-attr]
+    labels = arguments.named["targets"].shape[-1]
+    bound = arguments.options.max_target_length
     return labels if bound is None else torch.sym_min(labels, bound)
 
 
 class _Ctc(Loss):
+    """`ctc_loss`, as the scaffold needs it described."""
+
     inputs = ("logits",)
     options = Options
     forward_schema = f"ctc_loss({_ARGUMENTS}, bool save, bool as_torch=False, {PENALTY}) -> (Tensor, Tensor)"
@@ -42,7 +45,8 @@ class _Ctc(Loss):
     reads_labels_again = True
 
     def checked(self, inputs: Inputs, labelling: Labelling, options: Options) -> tuple[plan.Call, View]:
-        return plan.checked(device_of(inputs[0]), inputs[0], labelling, options)
+        (logits,) = inputs
+        return plan.checked(device_of(logits), logits, labelling, options)
 
     def checked_for_operator(self, arguments: Arguments) -> tuple[plan.Call, View]:
         call, view = super().checked_for_operator(arguments)
@@ -68,7 +72,7 @@ class _Ctc(Loss):
         view = None
         if not call.has_read(logits.data_ptr(), logits.stride()):  # autograd may have recomputed or offloaded them
             view = checks.scores_view("logits", logits, call.device, call.options.batch_first)
-        return [call.gradient(view, saved, upstream, False, wanted is None)]
+        return [call.gradient(view, saved, upstream, dense=wanted is None)]
 
 
 _ctc = _Ctc()
@@ -84,20 +88,22 @@ def ctc_loss_and_grad(logits: Tensor, labelling: Labelling, options: Options, po
         return call.loss_and_gradient(view, posteriors)
     named = _ctc.named((logits,), labelling, options)
     named["posteriors"] = posteriors
-    return _loss_and_grad(*[named[name] for name in _BOTH_NAMES])
+    return _loss_and_grad(*[named[name] for name in _LOSS_AND_GRAD_NAMES])
 
 
-def _both(*values: Any) -> tuple[Tensor, Tensor]:
-    arguments = _ctc.arguments(_BOTH_NAMES, values)
+def _run_loss_and_grad(*values: Any) -> tuple[Tensor, Tensor]:
+    arguments = _ctc.arguments(_LOSS_AND_GRAD_NAMES, values)
     call, view = _ctc.checked(arguments.inputs, arguments.labelling, arguments.options)
     return call.loss_and_gradient(view, arguments.named["posteriors"], dense=True)
 
 
-def _both_shapes(logits: Tensor, *values: Any) -> tuple[Tensor, Tensor]:
-    outputs = _ctc.outputs(_ctc.arguments(_BOTH_NAMES, (logits, *values)))
+def _loss_and_grad_shapes(logits: Tensor, *values: Any) -> tuple[Tensor, Tensor]:
+    outputs = _ctc.outputs(_ctc.arguments(_LOSS_AND_GRAD_NAMES, (logits, *values)))
     return operators.fakes(logits, outputs)["result"], logits.new_empty(logits.shape)
 
 
-_BOTH_SCHEMA = f"ctc_loss_and_grad({_ARGUMENTS}, bool as_torch, bool posteriors, {PENALTY}) -> (Tensor, Tensor)"
-_BOTH_NAMES = operators.argument_names(_BOTH_SCHEMA)
-_loss_and_grad = operators.define(_BOTH_SCHEMA, _both, _both_shapes)
+_LOSS_AND_GRAD_SCHEMA = (
+    f"ctc_loss_and_grad({_ARGUMENTS}, bool as_torch, bool posteriors, {PENALTY}) -> (Tensor, Tensor)"
+)
+_LOSS_AND_GRAD_NAMES = operators.argument_names(_LOSS_AND_GRAD_SCHEMA)
+_loss_and_grad = operators.define(_LOSS_AND_GRAD_SCHEMA, _run_loss_and_grad, _loss_and_grad_shapes)

@@ -24,7 +24,7 @@ _library = torch.library.Library("ctckit", "FRAGMENT")
 
 
 class Gradient(NamedTuple):
-    """As the methods of the same names in an autograd.Function."""
+    """An operator's derivative, as the methods of the same names in an autograd.Function."""
 
     setup_context: Callable[[Context, Sequence[Any], Any], None]
     backward: Function
@@ -40,45 +40,61 @@ def no_second_derivative(name: str) -> Gradient:
 
 
 def argument_names(schema: str) -> tuple[str, ...]:
+    """Returns the names of a schema's arguments, in order."""
     return tuple(re.findall(r"(\w+)(?:=[^,)]*)?[,)]", schema.partition("->")[0]))
 
 
 def define(schema: str, compute: Function, shapes: Function, gradient: Gradient | None = None) -> Function:
-    """Runs `compute` on plain tensors and `shapes` on fake ones. Returns the way to call it under any tracing."""
+    """Registers an operator, and returns the function that calls it under any tracing and on any device.
+
+    torch runs `compute` on plain tensors, and `shapes` on fake ones.
+    """
     name = _library.define(schema)
     operator = getattr(torch.ops.ctckit, name).default
     names = argument_names(schema)
 
-    def admitted(*arguments: object) -> object:
-        return compute(
-            *[gate.admit(n, a) if isinstance(a, Tensor) else a for n, a in zip(names, arguments, strict=False)]
-        )
+    def on_plain_memory(*arguments: object) -> object:
+        plain = [
+            gate.admit(argument_name, value) if isinstance(value, Tensor) else value
+            for argument_name, value in zip(names, arguments, strict=False)
+        ]
+        return compute(*plain)
 
-    _library.impl(name, admitted, "CompositeExplicitAutograd")
+    _library.impl(name, on_plain_memory, "CompositeExplicitAutograd")
     torch.library.register_fake(operator, shapes, lib=_library)
-    torch.library.register_vmap(
-        operator, lambda info, axes, *given: _looped(operator, info.batch_size, axes, given), lib=_library
-    )
+    torch.library.register_vmap(operator, _vmap_rule(operator), lib=_library)
     if gradient is not None:
         torch.library.register_autograd(operator, gradient.backward, setup_context=gradient.setup_context, lib=_library)
-        # torch.func does not see a registered gradient; it needs the same rule as a Function.
-        methods = {"forward": lambda *arguments: operator(*arguments), **gradient._asdict()}
-        members = {method: staticmethod(function) for method, function in methods.items()}
-        transformed: Any = type(
-            f"Transformed_{name}", (torch.autograd.Function,), members | {"generate_vmap_rule": True}
-        )
+        transformed = _as_function(name, operator, gradient)
 
     def call(*arguments: Any) -> Any:
-        tensors = [gate.dense(n, each) for n, each in zip(names, arguments, strict=False) if isinstance(each, Tensor)]
+        tensors = []
+        for argument_name, value in zip(names, arguments, strict=False):
+            if isinstance(value, Tensor):
+                tensors.append(gate.dense(argument_name, value))
         gate.refuse_tangents(name, tensors)
         if gate.lacks_kernels(tensors[0]):
-            results = call(*[gate.via_cpu(each) if isinstance(each, Tensor) else each for each in arguments])
-            return _moved(results, tensors[0].device)
+            on_cpu = [gate.via_cpu(each) if isinstance(each, Tensor) else each for each in arguments]
+            return _moved(call(*on_cpu), tensors[0].device)
         if gradient is None:
-            return operator(*[each.detach() if isinstance(each, Tensor) else each for each in arguments])
-        return transformed.apply(*arguments) if internals.is_under_func_grad(tensors) else operator(*arguments)
+            detached = [each.detach() if isinstance(each, Tensor) else each for each in arguments]
+            return operator(*detached)
+        if internals.is_under_func_grad(tensors):
+            return transformed.apply(*arguments)
+        return operator(*arguments)
 
     return call
+
+
+def _as_function(name: str, operator: Function, gradient: Gradient) -> Any:
+    """Returns the operator and its gradient as an autograd.Function, since torch.func sees no registered gradient."""
+    members = {
+        "forward": staticmethod(lambda *arguments: operator(*arguments)),
+        "setup_context": staticmethod(gradient.setup_context),
+        "backward": staticmethod(gradient.backward),
+        "generate_vmap_rule": True,
+    }
+    return type(f"Transformed_{name}", (torch.autograd.Function,), members)
 
 
 def _moved(results: Any, device: torch.device) -> Any:
@@ -88,25 +104,31 @@ def _moved(results: Any, device: torch.device) -> Any:
     return type(results)([result.to(device) for result in results])
 
 
-def _looped(operator: Function, count: int, axes: Sequence[int | None], arguments: Sequence[Any]) -> tuple:
-    """Serves as vmap's rule, by calling the operator in a loop."""
-    pairs = list(zip(arguments, axes, strict=True))
-    results = [
-        operator(*[each.select(axis, index) if isinstance(axis, int) else each for each, axis in pairs])
-        for index in range(count)
-    ]
-    if isinstance(results[0], Tensor):
-        return torch.stack(results), 0
-    stacked = type(results[0])(torch.stack(column) for column in zip(*results, strict=True))
-    return stacked, type(stacked)(0 for _ in stacked)
+def _vmap_rule(operator: Function) -> Function:
+    """Returns a rule for vmap that calls the operator in a loop, and stacks its results along a new first axis."""
+
+    def looped(info: Any, axes: Sequence[int | None], *arguments: Any) -> tuple:
+        pairs = list(zip(arguments, axes, strict=True))
+        results = []
+        for index in range(info.batch_size):
+            selected = [value.select(axis, index) if isinstance(axis, int) else value for value, axis in pairs]
+            results.append(operator(*selected))
+        if isinstance(results[0], Tensor):
+            return torch.stack(results), 0
+        container = type(results[0])  # a list or a tuple
+        stacked = [torch.stack(column) for column in zip(*results, strict=True)]
+        return container(stacked), container([0] * len(stacked))
+
+    return looped
 
 
 def fakes(like: Tensor, outputs: Mapping[str, Output]) -> dict[str, Tensor]:
+    """Returns a tensor with no values set for each of a plan's outputs, on the device of `like`."""
     return {name: like.new_empty(shape, dtype=DTYPES[dtype]) for name, (shape, dtype) in outputs.items()}  # type: ignore[arg-type]
 
 
 def or_empty(like: Tensor, results: Iterable[Tensor | None]) -> tuple[Tensor, ...]:
-    """An operator cannot return None, so an absent result has no elements."""
+    """Returns the results with a tensor of no elements for each None, which an operator cannot return."""
     return tuple([like.new_empty(0, dtype=torch.uint8) if result is None else result for result in results])
 
 
@@ -145,7 +167,11 @@ def as_tensor(name: str, values: Integers) -> Tensor | None:
 
 
 def as_tensors(labelling: Labelling) -> list[Tensor | None]:
+    """Returns the targets and both lengths in the form that an operator takes."""
     if labelling.targets is None:
         raise TypeError("targets is missing")
-    labelling = Labelling(padded_rows(labelling.targets), *labelling[1:])
-    return [as_tensor(name, values) for name, values in zip(Labelling._fields, labelling, strict=True)]
+    return [
+        as_tensor("targets", padded_rows(labelling.targets)),
+        as_tensor("input_lengths", labelling.input_lengths),
+        as_tensor("target_lengths", labelling.target_lengths),
+    ]

@@ -22,15 +22,17 @@ _SEED_RANGE = 2**31
 
 
 class _WithLayer(Loss):
-    """Its inputs begin with the floats, which end with the weight and the bias."""
+    """A loss that holds its output layer. Its inputs begin with the floats, which end with the weight and the bias."""
 
-    floats: tuple[str, ...]
-    call: Any  # the class
+    floats: tuple[str, ...]  # their names
+    call_class: Any
 
     def checked(self, inputs: Inputs, labelling: Labelling, options: Any) -> tuple[Any, Any]:
         first = inputs[0]
         allow_tf32 = first.is_cuda and first.dtype == torch.float32 and internals.allows_tf32("matmul")
-        call = self.call(device_of(first), self.shapes(inputs), NAMES[first.dtype], labelling, options, allow_tf32)
+        call = self.call_class(
+            device_of(first), self.shapes(inputs), NAMES[first.dtype], labelling, options, allow_tf32
+        )
         call.input_types = self._types(inputs)
         return call, self.views(call, inputs)
 
@@ -44,15 +46,19 @@ class _WithLayer(Loss):
         return [each.shape for each in floats.values()]
 
     def views(self, call: Call, inputs: Inputs) -> list:
+        """Returns views of the encoder's frames, the predictor's, the weight, the bias and the seed, or None."""
         raise NotImplementedError
 
     def gradients(self, call: Any, inputs: Inputs, saved: Any, upstream: Tensor, wanted: Sequence[bool] | None) -> list:
         if self._types(inputs) != call.input_types:
             raise RuntimeError("an input has another shape or type than in the forward pass")
-        count = len(self.floats)
-        of_weight = wanted is None or any(wanted[count - 2 : count])
-        found = list(call.gradients(self.views(call, inputs), saved, upstream, of_weight).values())
-        return found if wanted is None else found + [None] * (len(inputs) - len(found))
+        views = self.views(call, inputs)
+        if wanted is None:
+            return list(call.gradients(views, saved, upstream).values())
+        *_, wants_weight, wants_bias = wanted[: len(self.floats)]
+        of_weight = wants_weight or wants_bias
+        gradients = list(call.gradients(views, saved, upstream, of_weight).values())
+        return gradients + [None] * (len(inputs) - len(gradients))
 
     def gradient_shapes(self, arguments: Arguments) -> list[Sequence[int]]:
         return self.shapes(arguments.inputs)
@@ -62,11 +68,13 @@ class _WithLayer(Loss):
 
 
 class _Joint(_WithLayer):
+    """`joint_transducer_loss`, as the scaffold needs it described."""
+
     floats = "encoder", "predictor", "weight", "bias"
     inputs = *floats, "seed"
     inputs_kept = len(inputs)
     options = JointOptions
-    call = joint.Call
+    call_class = joint.Call
     _arguments = "Tensor encoder, Tensor predictor, Tensor weight, Tensor bias, str activation"
     _arguments += f", {LABELLING}, {transducer.OPTIONS}, float dropout=0., Tensor? seed=None"
     forward_schema = f"joint_transducer_loss({_arguments}) -> (Tensor, Tensor)"
@@ -87,10 +95,12 @@ class _Joint(_WithLayer):
 
 
 class _LinearCtc(_WithLayer):
+    """`linear_ctc_loss`, as the scaffold needs it described."""
+
     floats = inputs = "hidden", "weight", "bias"
     inputs_kept = len(inputs)
     options = Options
-    call = linear.Call
+    call_class = linear.Call
     _arguments = f"Tensor hidden, Tensor weight, Tensor bias, {LABELLING}, {loss.OPTIONS}, float delay_penalty"
     forward_schema = f"linear_ctc_loss({_arguments}) -> (Tensor, Tensor)"
     backward_schema = (
@@ -109,7 +119,10 @@ class _LinearCtc(_WithLayer):
 
     def views(self, call: Call, inputs: Inputs) -> list:
         hidden, weight, bias = inputs
-        hidden = hidden[None] if hidden.dim() == 2 else hidden if call.options.batch_first else hidden.transpose(0, 1)
+        if hidden.dim() == 2:
+            hidden = hidden[None]
+        elif not call.options.batch_first:
+            hidden = hidden.transpose(0, 1)
         view = call.device.view
         return [view(_with_dense_rows(hidden)), None, view(weight.contiguous()), view(bias.contiguous()), None]
 
@@ -133,7 +146,7 @@ def linear_ctc_loss(floats: Sequence[Any], labelling: Labelling, options: Option
 
 
 def _prepared(names: Sequence[str], floats: Sequence[Any]) -> list[Tensor]:
-    """Returns them with zeros for a missing bias, and in the type that autocast would give a linear layer."""
+    """Returns the floats with zeros for a missing bias, and in the type that autocast would give a linear layer."""
     tensors = list(floats)
     weight, bias = tensors[-2:]
     if bias is None and isinstance(weight, Tensor):

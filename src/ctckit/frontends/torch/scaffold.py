@@ -20,7 +20,7 @@ LABELLING = "Tensor targets, Tensor? input_lengths, Tensor? target_lengths"
 
 
 class Arguments(NamedTuple):
-    """Those of an operator, by their kind."""
+    """An operator's arguments, sorted by their kind. `named` has them all."""
 
     inputs: Inputs
     labelling: Labelling  # of None where the schema has none
@@ -29,13 +29,13 @@ class Arguments(NamedTuple):
 
 
 class Loss:
-    """A subclass names its arguments, and says how its plans are checked and run.
+    """One loss on tensors. A subclass names its arguments, and says how its plans are checked and run.
 
     The forward operator returns the loss and the bytes that the backward one needs. The backward operator takes
     `upstream`, `saved` and any of the forward one's arguments, and returns the inputs' gradients in order.
     """
 
-    inputs: ClassVar[tuple[str, ...]]
+    inputs: ClassVar[tuple[str, ...]]  # their names
     options: ClassVar[Any]  # a NamedTuple, whose fields are named as in the schemas
     forward_schema: ClassVar[str]
     backward_schema: ClassVar[str]
@@ -47,7 +47,7 @@ class Loss:
         raise NotImplementedError
 
     def checked_for_operator(self, arguments: Arguments) -> tuple[Any, Any]:
-        """Returns the same, for results that are exactly those of `outputs`."""
+        """Returns what `checked` does, for a call whose results must have exactly the shapes of `outputs`."""
         return self.checked(arguments.inputs, arguments.labelling, arguments.options)
 
     def outputs(self, arguments: Arguments) -> dict[str, Output]:
@@ -55,16 +55,18 @@ class Loss:
         raise NotImplementedError
 
     def gradients(self, call: Any, inputs: Inputs, saved: Any, upstream: Tensor, wanted: Sequence[bool] | None) -> list:
-        """Returns one for each input that has one. `wanted` is None in the operator, which needs all, and dense."""
+        """Returns the inputs' gradients. `wanted` is None in the operator, which needs them all, and dense."""
         raise NotImplementedError
 
     def gradient_shapes(self, arguments: Arguments) -> list[Sequence[int]]:
+        """Returns the shapes of the backward operator's results."""
         return [each.shape for each in arguments.inputs]
 
     def __init__(self) -> None:
         name = self.forward_schema.partition("(")[0]
         self._forward_names = operators.argument_names(self.forward_schema)
         self._backward_names = operators.argument_names(self.backward_schema)
+        self._shared_names = [each for each in self._backward_names if each not in ("upstream", "saved")]
         gradient = operators.Gradient(self._setup_context, self._differentiate)
         self._forward = operators.define(self.forward_schema, self._run_forward, self._forward_shapes, gradient)
         self._backward = operators.define(
@@ -72,27 +74,31 @@ class Loss:
         )
 
     def loss(self, inputs: Inputs, labelling: Labelling, options: Any) -> Tensor:
+        """Computes the loss, directly if it can, and else by the forward operator."""
         if not gate.is_direct(*inputs):
-            return self.by_operator(inputs, labelling, options, operators.saves(*inputs))[0]
+            result, _ = self.by_operator(inputs, labelling, options, operators.saves(*inputs))
+            return result
         checked = self.checked(inputs, labelling, options)
         if torch.is_grad_enabled():
             for each in inputs:
                 if each is not None and each.requires_grad:
                     return _apply_directly(self, checked, *inputs)
         call, views = checked
-        return call.loss(views, False)[0]
+        result, _ = call.loss(views, saves=False)
+        return result
 
     def by_operator(self, inputs: Inputs, labelling: Labelling, options: Any, saves: bool) -> tuple[Tensor, Tensor]:
-        """Returns the loss and the saved bytes."""
+        """Calls the forward operator, and returns the loss and the saved bytes."""
         named = self.named(inputs, labelling, options)
         named["save"] = saves
         return self._forward(*[named[name] for name in self._forward_names])
 
     def gradients_by_operator(self, named: Mapping[str, Any], saved: Tensor, upstream: Tensor) -> list[Tensor | None]:
+        """Calls the backward operator, and returns a gradient or None for each input."""
         named = {**named, "saved": saved, "upstream": upstream}
-        found = self._backward(*[named[name] for name in self._backward_names])
-        gradients = [found] if isinstance(found, Tensor) else list(found)
-        return [gradients[index] if index < len(gradients) else None for index in range(len(self.inputs))]
+        results = self._backward(*[named[name] for name in self._backward_names])
+        gradients: list[Tensor | None] = [results] if isinstance(results, Tensor) else list(results)
+        return gradients + [None] * (len(self.inputs) - len(gradients))
 
     def named(self, inputs: Inputs, labelling: Labelling, options: Any) -> dict[str, Any]:
         """Returns the arguments as an operator takes them."""
@@ -109,7 +115,8 @@ class Loss:
     def _run_forward(self, *values: Any) -> tuple[Tensor, ...]:
         arguments = self.arguments(self._forward_names, values)
         call, views = self.checked_for_operator(arguments)
-        return operators.or_empty(arguments.inputs[0], call.loss(views, "saved" in self.outputs(arguments)))
+        results = call.loss(views, saves="saved" in self.outputs(arguments))
+        return operators.or_empty(arguments.inputs[0], results)
 
     def _forward_shapes(self, *values: Any) -> tuple[Tensor, ...]:
         arguments = self.arguments(self._forward_names, values)
@@ -117,32 +124,37 @@ class Loss:
         return operators.or_empty(arguments.inputs[0], (results["result"], results.get("saved")))
 
     def _run_backward(self, upstream: Tensor, saved: Tensor, *values: Any) -> Any:
-        arguments = self.arguments(("save", *self._backward_names[2:]), (saved.numel() > 0, *values))
+        has_saved = saved.numel() > 0
+        arguments = self.arguments(("save", *self._shared_names), (has_saved, *values))
         call, _ = self.checked_for_operator(arguments)
         outputs = self.outputs(arguments)
         like = arguments.inputs[0]
         kept = operators.fitting("saved", saved, outputs["saved"], like) if "saved" in outputs else None
         weights = operators.fitting("upstream", upstream, outputs["result"], like)
-        return _one_or_several(self.gradients(call, arguments.inputs, kept, weights, None))
+        return _one_or_several(self.gradients(call, arguments.inputs, kept, weights, wanted=None))
 
     def _backward_shapes(self, *values: Any) -> Any:
         arguments = self.arguments(self._backward_names, values)
         return _one_or_several([arguments.inputs[0].new_empty(shape) for shape in self.gradient_shapes(arguments)])
 
     def _setup_context(self, ctx: Context, inputs: Sequence[Any], output: tuple[Tensor, Tensor]) -> None:
+        """Keeps the forward operator's saved bytes, and those of its arguments that the backward one takes."""
         named = dict(zip(self._forward_names, inputs, strict=True))
         ctx.given_inputs = [name for name in self.inputs if named[name] is not None]
-        needed = {name: named[name] for name in self._backward_names[2:]}
+        needed = {name: named[name] for name in self._shared_names}
         ctx.tensor_names = [name for name, value in needed.items() if isinstance(value, Tensor)]
         ctx.others = {name: value for name, value in needed.items() if name not in ctx.tensor_names}
-        ctx.save_for_backward(output[1], *[needed[name] for name in ctx.tensor_names])
+        _, saved = output
+        ctx.save_for_backward(saved, *[needed[name] for name in ctx.tensor_names])
 
     def _differentiate(self, ctx: Context, upstream: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
+        """Returns a gradient or None for each argument of the forward operator."""
         saved, *tensors = ctx.saved_tensors
         named = ctx.others | dict(zip(ctx.tensor_names, tensors, strict=True))
-        found = dict(zip(self.inputs, self.gradients_by_operator(named, saved, upstream), strict=True))
+        gradients = self.gradients_by_operator(named, saved, upstream)
+        by_name = dict(zip(self.inputs, gradients, strict=True))
         names = self._forward_names[: len(ctx.needs_input_grad)]
-        return tuple([found[name] if name in ctx.given_inputs else None for name in names])
+        return tuple([by_name[name] if name in ctx.given_inputs else None for name in names])
 
 
 def _one_or_several(results: list[Tensor]) -> Any:
@@ -150,28 +162,35 @@ def _one_or_several(results: list[Tensor]) -> Any:
 
 
 class _Direct(torch.autograd.Function):
+    """Autograd's node for a direct call."""
+
     @staticmethod
     def forward(ctx: Context, loss: Loss, checked: tuple[Any, Any], *inputs: Tensor | None) -> Tensor:
         call, views = checked
-        result, saved = call.loss(views, True)
+        result, saved = call.loss(views, saves=True)
         ctx.loss_and_call = loss, call
         kept = inputs[: loss.inputs_kept]
-        labels = operators.watched(call.batch.held.values()) if loss.reads_labels_again and call.batch.held else ()
+        labels: Sequence[Tensor] = ()
+        if loss.reads_labels_again and call.batch.held:
+            labels = operators.watched(call.batch.held.values())
         ctx.save_for_backward(saved, *kept, *labels)
         return result
 
     @staticmethod
     def backward(ctx: Context, upstream: Tensor) -> tuple[Tensor | None, ...]:
         loss, call = ctx.loss_and_call
-        wanted = ctx.needs_input_grad[2:]
+        wanted = ctx.needs_input_grad[2:]  # `loss` and `checked` come first, and their gradients are None
         saved, *inputs = ctx.saved_tensors[: 1 + loss.inputs_kept]
         if not torch.is_grad_enabled() and gate.is_direct(upstream, saved, *inputs):
             return None, None, *loss.gradients(call, inputs, saved, upstream, wanted)
+
+        # This pass is watched, or is to be differentiated, so it takes the operator.
         inputs += [None] * (len(loss.inputs) - len(inputs))
         named = loss.named(inputs, call.batch.labelling(call.device), call.options)
         named["max_target_length"] = call.batch.job["width"]  # so that the operator expects these saved bytes
-        found = loss.gradients_by_operator(named, *operators.or_empty(upstream, [saved]), upstream)
-        return None, None, *[each if is_wanted else None for each, is_wanted in zip(found, wanted, strict=True)]
+        (saved,) = operators.or_empty(upstream, [saved])
+        gradients = loss.gradients_by_operator(named, saved, upstream)
+        return None, None, *[each if is_wanted else None for each, is_wanted in zip(gradients, wanted, strict=True)]
 
 
 _apply_directly = internals.plain_apply(_Direct)

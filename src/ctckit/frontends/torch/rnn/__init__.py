@@ -23,8 +23,10 @@ from ctckit.runtime import checks
 from ctckit.runtime.arrays import real_dtype
 
 Tensors = Sequence[Any]  # as `Form` lists them; a state may be None
+_FIRST_PARAMETER = 3  # after x, h and c
 _MOST_CALLS = 256
-_calls: dict[Hashable, plan.Call] = {}  # that have no lengths and needed no casts, by all that their checks looked at
+# Checked calls that had no lengths and needed no casts. The key is all that their checks looked at.
+_calls: dict[Hashable, plan.Call] = {}
 
 
 def run_stack(given: Tensors, bounds: Bounds, form: Form) -> Tensors:
@@ -32,32 +34,47 @@ def run_stack(given: Tensors, bounds: Bounds, form: Form) -> Tensors:
 
     This chooses among the routes. In the usual one, the whole stack is one plan and one node of autograd's.
     """
-    key, resets = None, bounds.resets
+    key = None
+    resets = bounds.resets
     addresses = gate.dense_addresses([*given, resets]) if bounds.lengths is None else None
     if addresses is not None:
         kinds = [None if each is None else (each.shape, each.dtype, each.device) for each in given]
         key = form, allows_tf32(form), tiers.overrides(), device_of(given[0]), resets is None, *kinds
         known = _calls.get(key)
         if known is not None:
-            return _directly(known if resets is None else known.with_resets(resets), given, addresses[:-1])
+            if resets is not None:
+                known = known.with_resets(resets)
+            addresses.pop()  # that of the resets, which the call holds
+            return _directly(known, given, addresses)
     if gate.is_exported():
         return layered.run(onnx.run_layer, given, bounds, form)
 
     tensors = _as_kernels_take(given, form)
     if not gate.is_direct(*tensors, resets):
-        return _in_dtype_of(given[0], tensors[0], layered.run(_indirectly, tensors, bounds, form))
-    lacks_biases = any(parameter is None for parameter in tensors[3:])  # a module's can be removed
-    call = None if lacks_biases else begin(tensors, bounds, form)
+        results = layered.run(_indirectly, tensors, bounds, form)
+        return _in_dtype_of(given[0], tensors[0], results)
+    call = None if _lacks_a_parameter(tensors) else begin(tensors, bounds, form)
     if call is None or call.folding_pays():
-        return _in_dtype_of(given[0], tensors[0], layered.run(_one_layer, tensors, bounds, form))
+        results = layered.run(_one_layer, tensors, bounds, form)
+        return _in_dtype_of(given[0], tensors[0], results)
 
     tensors = _dense(tensors)
     results = _whole_stack(call, tensors)
-    if key is not None and not call.torch_is_quicker() and all(map(operator.is_, tensors, given)):
-        if len(_calls) >= _MOST_CALLS:
-            _calls.clear()
-        _calls[key] = call.with_resets(None)
+    if key is not None and not call.torch_is_quicker():
+        is_as_given = all(map(operator.is_, tensors, given))
+        if is_as_given:
+            if len(_calls) >= _MOST_CALLS:
+                _calls.clear()
+            _calls[key] = call.with_resets(None)
     return _in_dtype_of(given[0], tensors[0], results)
+
+
+def _lacks_a_parameter(tensors: Tensors) -> bool:
+    """Says whether one is None, as it is when a module's biases have been removed."""
+    for parameter in tensors[_FIRST_PARAMETER:]:  # noqa: SIM110 (`any` takes twice as long)
+        if parameter is None:
+            return True
+    return False
 
 
 def _whole_stack(call: plan.Call, tensors: Tensors) -> Tensors:
@@ -88,36 +105,46 @@ def _as_kernels_take(tensors: Tensors, form: Form) -> Tensors:
 
     The CPU computes halves in float32, but for the products that it can do in bfloat16. c is never a half.
     """
-    x = tensors[0]
+    x, _h, _c, _input_weights, hidden_weights, *_ = tensors
     real = torch.float64 if x.dtype == torch.float64 else torch.float32
+    computed = x.dtype if x.dtype == real or runs_on_gpu(x) else real
+    # Beside float32 activations, the matrices may be halves already.
+    matrix_dtype = hidden_weights.dtype if x.dtype == torch.float32 else x.dtype
+    parameters = len(tensors) - _FIRST_PARAMETER
+    if keeps_half_matrices(x, matrix_dtype):
+        kinds = form.kinds * (parameters // len(form.kinds))
+        of_parameters = [torch.bfloat16 if kind in MATRICES else real for kind in kinds]
+    else:
+        of_parameters = [computed] * parameters
+
     device = x.device
-    dtypes = [x.dtype if x.dtype == real or runs_on_gpu(x) else real] * len(tensors)
-    dtypes[2] = real
-    if keeps_half_matrices(x, x.dtype) or (
-        real == x.dtype == torch.float32 and keeps_half_matrices(x, tensors[4].dtype)
-    ):
-        kinds = itertools.cycle(form.kinds)
-        dtypes[3:] = [torch.bfloat16 if next(kinds) in MATRICES else real for _ in tensors[3:]]
-    pairs = zip(tensors, dtypes, strict=True)
-    return [t if t is None or (t.dtype == dtype and t.device == device) else t.to(device, dtype) for t, dtype in pairs]
+    cast = []
+    for tensor, dtype in zip(tensors, [computed, computed, real, *of_parameters], strict=True):
+        if tensor is not None and (tensor.dtype != dtype or tensor.device != device):
+            tensor = tensor.to(device, dtype)
+        cast.append(tensor)
+    return cast
 
 
 def _one_layer(inputs: Inputs, bounds: Bounds, settings: Settings) -> Sequence[Tensor]:
     """Runs one plain layer of a stack that the kernels do not take whole."""
     given, form = inputs.as_stack(settings)
     tensors = _as_kernels_take(given, form)
-    return _in_dtype_of(given[0], tensors[0], _whole_stack(begin(tensors, bounds, form), _dense(tensors)))
+    results = _whole_stack(begin(tensors, bounds, form), _dense(tensors))
+    return _in_dtype_of(given[0], tensors[0], results)
 
 
 def _indirectly(inputs: Inputs, bounds: Bounds, settings: Settings) -> Sequence[Tensor]:
+    """Runs one plain layer where torch can see it: as its operator, or for forward-mode derivatives as defined."""
     if not internals.in_forward_mode():
         bounds = bounds._replace(lengths=as_tensor("lengths", bounds.lengths))
-        return registered.forward(inputs, bounds, settings, operators.saves(*inputs))[:3]
+        output, h, c, _ = registered.forward(inputs, bounds, settings, operators.saves(*inputs))
+        return output, h, c
     tensors, form = inputs.as_stack(settings)
-    x = inputs.x
-    Stack.of(tensors, NAMES[x.dtype], form, cached=False)
+    Stack.of(tensors, NAMES[inputs.x.dtype], form, cached=False)  # which checks the shapes
     if not isinstance(bounds.lengths, Tensor):
-        lengths = checks.sequence_lengths("lengths", bounds.lengths, x.shape[1], x.shape[0], unit="steps")
+        steps, sequences, _ = inputs.x.shape
+        lengths = checks.sequence_lengths("lengths", bounds.lengths, sequences, steps, unit="steps")
         bounds = bounds._replace(lengths=lengths)
     return definition.run_layer(inputs, bounds, settings)
 
@@ -127,17 +154,24 @@ def _dense(tensors: Tensors) -> Tensors:
 
 
 def _directly(call: plan.Call, tensors: Tensors, addresses: list[int]) -> Sequence[Tensor]:
-    saves = operators.saves(*tensors)
-    output, h, c, _ = _direct_stack(*tensors, (call, addresses)) if saves else call.forward(addresses, False)
-    return output, output if h is None else h, c
+    """Runs a checked call on the tensors' addresses, under autograd if a gradient may be asked for."""
+    if operators.saves(*tensors):
+        output, h, c, _ = _direct_stack(*tensors, (call, addresses))
+    else:
+        output, h, c, _ = call.forward(addresses, saves=False)
+    if h is None:  # for one step it is the output
+        h = output
+    return output, h, c
 
 
 class _Direct(torch.autograd.Function):
+    """Autograd's node for a whole stack. Its arguments are the tensors, and then the call with their addresses."""
+
     @staticmethod
     def forward(ctx: Context, *arguments: Any) -> tuple[Tensor, ...]:
         *tensors, (call, addresses) = arguments
         ctx.call = call
-        results = call.forward(addresses, True)
+        results = call.forward(addresses, saves=True)
         # On the CPU, most of torch's layers let their caller change the output in place.
         output = results.output.clone() if results.output.is_cpu else results.output
         ctx.save_for_backward(*tensors, output, results.saved, *operators.watched(call.bounds))
@@ -145,32 +179,38 @@ class _Direct(torch.autograd.Function):
         return tuple(results)
 
     @staticmethod
-    def backward(ctx: Context, *given: Tensor | None) -> tuple[Tensor | None, ...]:
+    def backward(
+        ctx: Context, d_output: Tensor | None, dh: Tensor | None, dc: Tensor | None, _d_saved: None
+    ) -> tuple[Tensor | None, ...]:
         call = ctx.call
-        needs = ctx.needs_input_grad[:-1]
-        saved = ctx.saved_tensors[: len(needs) + 2]
-        upstream = torch.zeros_like(saved[-2]) if given[0] is None else given[0], *given[1:3]
-        tensors: Tensors = *saved, *upstream
+        needs = ctx.needs_input_grad[:-1]  # the last argument is the call
+        *inputs, output, saved = ctx.saved_tensors[: len(needs) + 2]  # the bounds that follow are only watched
+        if d_output is None:
+            d_output = torch.zeros_like(output)
+        tensors: Tensors = (*inputs, output, saved, d_output, dh, dc)
         addresses = gate.dense_addresses(tensors)
-        if torch.is_grad_enabled() or not (addresses or gate.is_direct(*tensors)):
-            return *_through_operators(call, saved[:-2], needs, upstream), None
-        if not addresses:
+        is_direct = addresses is not None or gate.is_direct(*tensors)
+        if torch.is_grad_enabled() or not is_direct:
+            return *_through_operators(call, inputs, needs, (d_output, dh, dc)), None
+        if addresses is None:
             tensors = _dense(tensors)
             addresses = addresses_of(tensors)
-        found = call.backward(addresses, Wanted.of(needs))
-        return *by_input(call.stack, needs, found), None
+        gradients = call.backward(addresses, Wanted.of(needs))
+        return *by_input(call.stack, needs, gradients), None
 
 
 def _through_operators(call: plan.Call, tensors: Tensors, needs: Sequence[bool], upstream: Tensors) -> Tensors:
     """Runs the stack again where torch can see it, for a backward pass that is watched or is to be differentiated."""
-    again = torch.is_grad_enabled()
+    create_graph = torch.is_grad_enabled()
     with torch.enable_grad():
         # A view for each, since one tensor may be given twice, or be computed from another.
         tensors = [each.view_as(each) if needed else each for each, needed in zip(tensors, needs, strict=True)]
         results = layered.run(_indirectly, tensors, call.bounds, call.stack.form)
-        used, weights = zip(*[pair for pair in zip(results, upstream, strict=True) if pair[1] is not None], strict=True)
-        found = iter(torch.autograd.grad(used, list(itertools.compress(tensors, needs)), weights, create_graph=again))
-    return [next(found) if needed else None for needed in needs]
+        used_results = [result for result, weight in zip(results, upstream, strict=True) if weight is not None]
+        weights = [weight for weight in upstream if weight is not None]
+        variables = list(itertools.compress(tensors, needs))
+        gradients = iter(torch.autograd.grad(used_results, variables, weights, create_graph=create_graph))
+    return [next(gradients) if needed else None for needed in needs]
 
 
 _direct_stack = internals.plain_apply(_Direct)

@@ -52,53 +52,60 @@ _NO_CLIP = 1e30  # it changes no value, but OpenVINO runs a node that has a clip
 # ONNX's gates among torch's: input, output, forget and candidate; update, reset and candidate.
 _GATE_ORDERS = {LSTM: (0, 3, 1, 2), GRU: (1, 0, 2)}
 _PEEPHOLE_ORDER = 0, 2, 1
+# Which of a node's results are wanted.
+_ALL_RESULTS = slice(None)
 _OUTPUT = slice(0, 1)
 _FINAL_CELL = slice(2, 3)
 Attributes = dict[str, Any]  # numbers, texts, and lists of either
 _ATTRIBUTE_KINDS = {str: "s", int: "i", float: "f"}
 
 
-def run_layer(given: Inputs, bounds: Bounds, settings: Settings) -> tuple[Any, ...]:
+def run_layer(inputs: Inputs, bounds: Bounds, settings: Settings) -> tuple[Any, ...]:
     """Returns the output, the final h, and c or None."""
     if bounds.resets is not None:
         raise NotImplementedError("ONNX's recurrent layers have no resets, so this call cannot be exported")
     lengths = as_tensor("lengths", bounds.lengths)
     if lengths is None:
-        output, hidden, *cell = _node(given, None, settings, slice(None))
-        return _side_by_side(output), hidden, cell[0] if cell else None
-    lengths = lengths.to(given.x.device, torch.int32).reshape(-1)
+        output, hidden, *cell = _node(inputs, settings, _ALL_RESULTS)
+        return _side_by_side(output), hidden, (cell[0] if cell else None)
+    lengths = lengths.to(inputs.x.device, torch.int32).reshape(-1)
     outputs = []
     hiddens = []
-    for direction, weights in enumerate(given.directions()):
-        output, hidden = _as_forward_node(given, direction, weights, lengths, settings)
+    for direction, weights in enumerate(inputs.directions()):
+        output, hidden = _as_forward_node(inputs, direction, weights, lengths, settings)
         outputs.append(output)
         hiddens.append(hidden)
-    final_hidden = _kept_if_empty(given.initial_hidden, torch.stack(hiddens), lengths)
+    final_hidden = _kept_if_empty(inputs.initial_hidden, torch.stack(hiddens), lengths)
     final_cell = None
     if settings.cell.two_states:
         # c is not in the output, so it takes a node with lengths. The exporter drops that unless c is used.
-        (final_cell,) = _node(given, lengths, settings, _FINAL_CELL)
-        final_cell = _kept_if_empty(given.initial_cell, final_cell, lengths)
+        (final_cell,) = _node(inputs, settings, _FINAL_CELL, lengths)
+        final_cell = _kept_if_empty(inputs.initial_cell, final_cell, lengths)
     return torch.cat(outputs, 2), final_hidden, final_cell
 
 
 def _as_forward_node(
-    given: Inputs, direction: int, weights: Weights[Tensor], lengths: Tensor, settings: Settings
+    inputs: Inputs, direction: int, weights: Weights[Tensor], lengths: Tensor, settings: Settings
 ) -> tuple[Tensor, Tensor]:
     """Returns one direction's output and final h. A forward node meets the padding last, so it needs no lengths."""
 
     def moved(values: Tensor, mode: int) -> Tensor:
-        return move(values, lengths, Move(mode, 0, False))
+        return move(values, lengths, Move(mode, value=0, batch_first=False))
 
-    def own(state: Tensor | None) -> Tensor | None:
+    def of_direction(state: Tensor | None) -> Tensor | None:
         return None if state is None else state[direction : direction + 1]
 
     is_reversed = direction == 1 or settings.reverse
-    x = moved(given.x, REVERSE) if is_reversed else given.x
-    inputs = Inputs(x, own(given.initial_hidden), own(given.initial_cell), *weights[:-1])
-    (output,) = _node(inputs, None, settings._replace(reverse=False), _OUTPUT)
+    x = moved(inputs.x, REVERSE) if is_reversed else inputs.x
+    h = of_direction(inputs.initial_hidden)
+    c = of_direction(inputs.initial_cell)
+    forwards = Inputs(
+        x, h, c, weights.input, weights.hidden, weights.input_bias, weights.hidden_bias, weights.peepholes
+    )
+    (output,) = _node(forwards, settings._replace(reverse=False), _OUTPUT)
     output = moved(_side_by_side(output), MASK)
-    return moved(output, REVERSE) if is_reversed else output, moved(output, LAST)
+    in_order = moved(output, REVERSE) if is_reversed else output
+    return in_order, moved(output, LAST)
 
 
 def _kept_if_empty(initial: Tensor | None, final: Tensor, lengths: Tensor) -> Tensor:
@@ -111,58 +118,62 @@ def _side_by_side(output: Tensor) -> Tensor:
     return output.transpose(1, 2).flatten(2)
 
 
-def _node(given: Inputs, lengths: Tensor | None, settings: Settings, wanted: slice) -> Sequence[Tensor]:
-    """Returns those that are wanted of a node's results: the output, the final h, and an LSTM's final c."""
-    x = given.x
-    weights = given.directions()
+def _node(inputs: Inputs, settings: Settings, wanted: slice, lengths: Tensor | None = None) -> Sequence[Tensor]:
+    """Records one node, and returns those that are wanted of its output, its final h, and an LSTM's final c."""
+    x = inputs.x
+    weights = inputs.directions()
     cell = settings.cell
-    initial = given[1 : 2 + cell.two_states]
     order = _GATE_ORDERS[cell]
 
-    def stacked(name: str, order: Sequence[int]) -> Tensor | None:
+    def stacked(name: str, order: Sequence[int]) -> Any:
+        """Returns one kind of parameter of all directions, with its gates in ONNX's order, or None."""
         parts = [getattr(direction, name) for direction in weights]
         return None if parts[0] is None else torch.stack([_reordered(part, order) for part in parts])
 
-    biases = [bias for name in ("input_bias", "hidden_bias") if (bias := stacked(name, order)) is not None]
+    biases = [stacked("input_bias", order), stacked("hidden_bias", order)]
+    biases = [bias for bias in biases if bias is not None]
     peepholes = stacked("peepholes", _PEEPHOLE_ORDER)
-    inputs: list[Any] = [
-        x,
-        stacked("input", order),
-        stacked("hidden", order),
-        torch.cat(biases, 1) if biases else None,
-        lengths,
-        *initial,
-        *[None if peepholes is None else peepholes.flatten(1)] * bool(cell.peephole_rows),
-    ]
-    attributes = _attributes(int(weights[0].hidden.shape[-1]), len(weights), peepholes is not None, settings)
+    input_weights = stacked("input", order)
+    hidden_weights = stacked("hidden", order)
+    joined_biases = torch.cat(biases, 1) if biases else None
+    operands = [x, input_weights, hidden_weights, joined_biases, lengths, inputs.initial_hidden]
+    if cell.two_states:
+        operands.append(inputs.initial_cell)
+    if cell.peephole_rows:
+        operands.append(None if peepholes is None else peepholes.flatten(1))
+
+    units = int(weights[0].hidden.shape[-1])
+    attributes = _attributes(units, len(weights), settings, has_peepholes=peepholes is not None)
     if lengths is not None:
         attributes["clip"] = _NO_CLIP
     if torch.jit.is_tracing():
-        results = _Traced.apply(cell, attributes, wanted, *inputs)
+        results = _Traced.apply(cell, attributes, wanted, *operands)
         return [results] if isinstance(results, Tensor) else results
-    shapes = _shapes(cell, x, inputs[2])
+    shapes = _result_shapes(cell, x, hidden_weights)
     dtypes = [x.dtype] * len(shapes)
-    return torch.onnx.ops.symbolic_multi_out(cell.name.upper(), inputs, attributes, dtypes=dtypes, shapes=shapes)[
-        wanted
-    ]
+    results = torch.onnx.ops.symbolic_multi_out(cell.name.upper(), operands, attributes, dtypes=dtypes, shapes=shapes)
+    return results[wanted]
 
 
 def _reordered(blocks: Tensor, order: Sequence[int]) -> Tensor:
+    """Returns the gates' equal blocks of rows in another order."""
     size = int(blocks.shape[0]) // len(order)
     return torch.cat([blocks[index * size : (index + 1) * size] for index in order])
 
 
-def _attributes(units: int, directions: int, has_peepholes: bool, settings: Settings) -> Attributes:
-    activations, reverse = settings.activations, settings.reverse
+def _attributes(units: int, directions: int, settings: Settings, has_peepholes: bool) -> Attributes:
+    activations = settings.activations
     if activations.output_gate != activations.gate:
         raise ValueError("ONNX's LSTM has one activation for all three gates, so output_gate_activation must match")
-    direction = "bidirectional" if directions == 2 else "reverse" if reverse else "forward"
+    direction = "bidirectional"
+    if directions == 1:
+        direction = "reverse" if settings.reverse else "forward"
     attributes: Attributes = {"hidden_size": units, "direction": direction}
     if settings.cell == GRU:
         attributes["linear_before_reset"] = 1  # torch's form: the reset gate acts after W_hh
     if activations != Activations() or has_peepholes:
         names = _BESIDE_PEEPHOLES if has_peepholes else _FUNCTIONS
-        functions = [names[kind] for kind in activations[:3]] * directions
+        functions = [names[activations.gate], names[activations.candidate], names[activations.state]] * directions
         attributes["activations"] = [function.name for function in functions]
         for parameter in ("alpha", "beta"):
             values = [getattr(each, parameter) for each in functions if getattr(each, parameter) is not None]
@@ -171,9 +182,10 @@ def _attributes(units: int, directions: int, has_peepholes: bool, settings: Sett
     return attributes
 
 
-def _shapes(cell: Cell, x: Tensor, hidden_weights: Tensor) -> list[list[int]]:
-    state = [hidden_weights.shape[0], x.shape[1], hidden_weights.shape[2]]
-    return [[x.shape[0], *state], *[state] * (1 + cell.two_states)]
+def _result_shapes(cell: Cell, x: Tensor, hidden_weights: Tensor) -> list[list[int]]:
+    state = [hidden_weights.shape[0], x.shape[1], hidden_weights.shape[2]]  # (D, B, H)
+    output = [x.shape[0], *state]
+    return [output, state, state] if cell.two_states else [output, state]
 
 
 def _one_or_all(results: Sequence[Any]) -> Any:
@@ -182,11 +194,13 @@ def _one_or_all(results: Sequence[Any]) -> Any:
 
 
 class _Traced(torch.autograd.Function):
-    """For `dynamo=False`, which runs the model on real tensors but keeps only the shapes of what this returns."""
+    """Records a node for `dynamo=False`, which runs the model but keeps only the shapes of what `forward` returns."""
 
     @staticmethod
     def forward(ctx: Context, cell: Cell, attributes: Attributes, wanted: slice, *inputs: Tensor) -> Any:
-        return _one_or_all([inputs[0].new_zeros(shape) for shape in _shapes(cell, inputs[0], inputs[2])][wanted])
+        x, _input_weights, hidden_weights, *_ = inputs
+        results = [x.new_zeros(shape) for shape in _result_shapes(cell, x, hidden_weights)]
+        return _one_or_all(results[wanted])
 
     @staticmethod
     def symbolic(graph: Any, cell: Cell, attributes: Attributes, wanted: slice, *inputs: torch.Value | None) -> Any:
@@ -195,9 +209,10 @@ class _Traced(torch.autograd.Function):
             constant.setType(torch.OptionalType.ofTensor())
             return constant
 
-        typed = {
-            f"{name}_{_ATTRIBUTE_KINDS[type(value[0] if isinstance(value, list) else value)]}": value
-            for name, value in attributes.items()
-        }
-        given = [absent() if value is None else value for value in inputs]
-        return _one_or_all(graph.op(cell.name.upper(), *given, outputs=2 + cell.two_states, **typed)[wanted])
+        typed = {}  # this exporter reads an attribute's type from the end of its name
+        for name, value in attributes.items():
+            element = value[0] if isinstance(value, list) else value
+            typed[f"{name}_{_ATTRIBUTE_KINDS[type(element)]}"] = value
+        operands = [absent() if value is None else value for value in inputs]
+        results = graph.op(cell.name.upper(), *operands, outputs=3 if cell.two_states else 2, **typed)
+        return _one_or_all(results[wanted])
