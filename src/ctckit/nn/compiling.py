@@ -29,10 +29,14 @@ def allow_tracing(ours: type) -> None:
 
 
 def _wrap(builder: ModuleType, ours: type) -> None:
-    """Leaves a Dynamo that lacks these private names as it is. It then runs our layers between two graphs."""
+    """Wraps the method of Dynamo's that looks at a module, so that it allows ours.
+
+    A Dynamo that lacks these private names is left as it is. It then runs our layers between two graphs.
+    """
     try:
-        stock, config = builder.VariableBuilder.wrap_module, builder.config
-        _ = config.allow_rnn, config.patch
+        stock = builder.VariableBuilder.wrap_module
+        config = builder.config
+        _ = config.allow_rnn, config.patch  # which must both exist
     except AttributeError:
         return
 
@@ -58,7 +62,8 @@ class _ImportHook:
         sys.meta_path.remove(self)
         spec = importlib.util.find_spec(name)
         if spec is not None:
-            self._loader, spec.loader = spec.loader, self  # type: ignore[assignment]
+            self._loader = spec.loader
+            spec.loader = self  # type: ignore[assignment]
         return spec
 
     def create_module(self, spec: ModuleSpec) -> ModuleType | None:

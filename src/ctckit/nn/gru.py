@@ -67,4 +67,5 @@ class GRUCell(OneStep, torch.nn.GRUCell):
     _cell = layer.GRU
 
     def forward(self, input: Tensor, hx: Tensor | None = None) -> Tensor:
-        return self._forward(input, hx)[0]
+        h, _ = self._forward(input, hx)
+        return h

@@ -79,9 +79,10 @@ class CTCLoss(torch.nn.CTCLoss):
 
     def _extras(self) -> list[str]:
         """Returns the settings that torch's module lacks."""
-        own = {name: getattr(self, name) for name in _AS_TORCH}
-        extras = [f"{name}={value!r}" for name, value in own.items() if value != _AS_TORCH[name]]
-        return extras if self.reduction in ("none", "sum", "mean") else [*extras, f"reduction={self.reduction!r}"]
+        changed = [name for name, value in _AS_TORCH.items() if getattr(self, name) != value]
+        if self.reduction not in ("none", "sum", "mean"):
+            changed.append("reduction")
+        return [f"{name}={getattr(self, name)!r}" for name in changed]
 
 
 class TransducerLoss(torch.nn.Module):
@@ -120,8 +121,18 @@ class TransducerLoss(torch.nn.Module):
         *,
         duration_logits: Tensor | None = None,
     ) -> Tensor:
-        names = "blank", "reduction", "zero_infinity", "durations", "sigma", "delay_penalty", "fastemit", "modified"
-        options = {name: getattr(self, name) for name in names}
         return transducer_loss(
-            logits, targets, input_lengths, target_lengths, duration_logits=duration_logits, **options
+            logits,
+            targets,
+            input_lengths,
+            target_lengths,
+            self.blank,
+            self.reduction,
+            self.zero_infinity,
+            duration_logits=duration_logits,
+            durations=self.durations,
+            sigma=self.sigma,
+            delay_penalty=self.delay_penalty,
+            fastemit=self.fastemit,
+            modified=self.modified,
         )

@@ -16,14 +16,19 @@ State = tuple[Tensor, Tensor]
 
 
 class _Options(Recurrent):
+    """What `LSTM` and `LSTMCell` add to torch's modules: peepholes and other activations."""
+
     _cell = layer.LSTM
 
     def _configure(self, peepholes: bool, endings: list[str], **activations: Any) -> None:
+        """Checks and sets the activations, and with `peepholes` adds a parameter for each ending of torch's names."""
         Activations.named(*activations.values())
         for name, value in activations.items():
             setattr(self, name, value)
         self.peepholes = bool(peepholes)
-        for suffix in endings if peepholes else []:
+        if not peepholes:
+            return
+        for suffix in endings:
             zeros = getattr(self, f"weight_hh{suffix}").new_zeros(3, self.hidden_size)
             self.register_parameter(f"weight_peephole{suffix}", torch.nn.Parameter(zeros))
 

@@ -34,22 +34,31 @@ def _layout(
     reverse: bool,
     *activations: str,
 ) -> tuple[Form, list[str]]:
-    """Returns the layout, with the parameters' names in the form's order. A module of one step has 0 layers."""
-    stems = {"input_weights": "weight_ih", "hidden_weights": "weight_hh"}
-    stems |= {"input_bias": "bias_ih", "hidden_bias": "bias_hh"} if bias else {}
-    stems |= {"peepholes": "weight_peephole"} if peepholes else {}
-    stems |= {"projection": "weight_hr"} if projects else {}
-    settings = Settings(Activations(*[ACTIVATIONS.index(name) for name in activations]), reverse, None, cell)
+    """Returns a module's form, and its parameters' names in the form's order. A module of one step has 0 layers."""
+    stems = {"input_weights": "weight_ih", "hidden_weights": "weight_hh"}  # torch's name for each kind
+    if bias:
+        stems["input_bias"] = "bias_ih"
+        stems["hidden_bias"] = "bias_hh"
+    if peepholes:
+        stems["peepholes"] = "weight_peephole"
+    if projects:
+        stems["projection"] = "weight_hr"
     names = [stem + suffix for suffix in suffixes(layers, bidirectional) for stem in stems.values()]
-    return Form(tuple(stems), 2 if bidirectional else 1, settings, layers == 0), names
+    numbered = Activations(*[ACTIVATIONS.index(name) for name in activations])
+    settings = Settings(numbered, reverse, cell=cell)
+    directions = 2 if bidirectional else 1
+    return Form(tuple(stems), directions, settings, one_step=layers == 0), names
 
 
 _known_layout = functools.cache(_layout)
 
 
 def suffixes(layers: int, bidirectional: bool) -> list[str]:
+    """Returns how torch's names of parameters end, for each layer and direction. A module of one step has 0 layers."""
+    if layers == 0:
+        return [""]
     ends = ["", "_reverse"] if bidirectional else [""]
-    return [f"_l{layer}{end}" for layer in range(layers) for end in ends] or [""]
+    return [f"_l{layer}{end}" for layer in range(layers) for end in ends]
 
 
 class Recurrent(torch.nn.Module):
@@ -77,22 +86,31 @@ class Recurrent(torch.nn.Module):
         """Returns the settings that torch's module lacks."""
         names = "peepholes", "gate_activation", "candidate_activation", "state_activation", "reverse"
         changed = [name for name in names if getattr(self, name) != getattr(Recurrent, name)]
-        changed += ["output_gate_activation"] if self.output_gate_activation not in (None, self.gate_activation) else []
+        if self.output_gate_activation not in (None, self.gate_activation):
+            changed.append("output_gate_activation")
         return [f"{name}={getattr(self, name)!r}" for name in changed]
 
     def extra_repr(self) -> str:
         return ", ".join([super().extra_repr(), *self._extras()])
 
-    def _stack(self, layers: int, bidirectional: bool, projects: bool) -> tuple[Form, list[Tensor | None]]:
+    def _form_and_parameters(self, layers: int, bidirectional: bool, projects: bool) -> tuple[Form, list[Any]]:
+        """Returns the module as `run_stack` takes it."""
         gate = self.gate_activation
         activations = gate, self.candidate_activation, self.state_activation, self.output_gate_activation or gate
         layout = _layout if torch.compiler.is_dynamo_compiling() else _known_layout
-        options = layers, bidirectional, self.bias, self.peepholes, projects, self.reverse
-        form, names = layout(self._cell, *options, *activations)
+        form, names = layout(
+            self._cell, layers, bidirectional, self.bias, self.peepholes, projects, self.reverse, *activations
+        )
         # A module finds a parameter only after the usual lookup has raised an exception, which takes microseconds.
-        own = getattr(self, "_parameters", {})
+        registered = getattr(self, "_parameters", {})
         replaced = self.__dict__
-        return form, [own[name] if name in own and name not in replaced else getattr(self, name) for name in names]
+        parameters = []
+        for name in names:
+            if name in registered and name not in replaced:
+                parameters.append(registered[name])
+            else:
+                parameters.append(getattr(self, name))
+        return form, parameters
 
     def _checked_input(self, x: Tensor, weight: Tensor, ranks: tuple[int, int]) -> Tensor:
         """Returns `x` in the dtype that the layer will compute in."""
@@ -115,50 +133,65 @@ class Recurrent(torch.nn.Module):
             raise ValueError(f"input is {x.dtype}, but the weights are {weight.dtype}; both must be one float type")
         return x
 
-    def _checked_states(self, hx: Any, leading: tuple[int, ...], hidden_size: int) -> States:
+    def _checked_states(self, hx: Any, leading: tuple[int, ...], h_size: int) -> States:
+        """Returns torch's `hx` as h and c, either of which may be None. `leading` is all axes but their last."""
         if hx is None:
             return None, None
-        if not self._cell.two_states:
+        if self._cell.two_states:
+            is_pair = isinstance(hx, tuple | list) and len(hx) == 2
+            if not (is_pair and isinstance(hx[0], Tensor) and isinstance(hx[1], Tensor)):
+                raise TypeError("hx must be a pair of tensors, (h_0, c_0); pass lengths as lengths=")
+            h, c = hx
+        else:
             if not isinstance(hx, Tensor):
                 raise TypeError("hx must be a tensor, h_0; pass lengths as lengths=")
-            hx = hx, None
-        elif not (
-            isinstance(hx, tuple | list) and len(hx) == 2 and isinstance(hx[0], Tensor) and isinstance(hx[1], Tensor)
-        ):
-            raise TypeError("hx must be a pair of tensors, (h_0, c_0); pass lengths as lengths=")
+            h = hx
+            c = None
         if not torch.jit.is_tracing():
-            for name, state, shape in (
-                ("h_0", hx[0], (*leading, hidden_size)),
-                ("c_0", hx[1], (*leading, self.hidden_size)),
-            ):
-                if state is not None and dense(name, state).shape != shape:
-                    raise ValueError(f"{name} must be shaped {shape}, not {tuple(state.shape)}")
-        return hx
+            _check_shape("h_0", h, (*leading, h_size))
+            if c is not None:
+                _check_shape("c_0", c, (*leading, self.hidden_size))
+        return h, c
 
 
 allow_tracing(Recurrent)
 
 
+def _check_shape(name: str, state: Tensor, shape: tuple[int, ...]) -> None:
+    if dense(name, state).shape != shape:
+        raise ValueError(f"{name} must be shaped {shape}, not {tuple(state.shape)}")
+
+
 def _indexed(tensors: States, index: object) -> States:
+    """Returns each tensor at that index. None stays None."""
     return [None if each is None else each[index] for each in tensors]
 
 
 def _in_order(states: States, order: Tensor | None) -> States:
-    return [each if each is None or order is None else each.index_select(1, order) for each in states]
+    """Returns the states with their sequences in a PackedSequence's order, if it has one."""
+    if order is None:
+        return states
+    return [None if state is None else state.index_select(1, order) for state in states]
 
 
 def _checked_resets(resets: Array, x: Tensor, batch_first: bool) -> Tensor:
-    """Returns them as dense `(T, B)` booleans beside x."""
+    """Checks the resets, and returns them as dense `(T, B)` booleans beside x."""
     resets = dense("resets", resets) if isinstance(resets, Tensor) else torch.tensor(resets, device="cpu")
     if not torch.jit.is_tracing() and resets.shape != x.shape[:-1]:
         raise ValueError(f"resets must be shaped {tuple(x.shape[:-1])}, as the input is, not {tuple(resets.shape)}")
     if resets.dtype != torch.bool and resets.numel():
         raise TypeError(f"resets must hold booleans, not {resets.dtype}; compare it with 0 first")
     resets = resets.to(x.device, torch.bool)
-    return (resets[:, None] if x.dim() == 2 else resets.T if batch_first else resets).contiguous()
+    if x.dim() == 2:
+        resets = resets[:, None]
+    elif batch_first:
+        resets = resets.T
+    return resets.contiguous()
 
 
 class Layers(Recurrent):
+    """What `LSTM` and `GRU` share: a stack of layers over whole sequences."""
+
     batch_first: bool
     bidirectional: bool
     dropout: float
@@ -176,59 +209,76 @@ class Layers(Recurrent):
     def _forward(
         self, input: Tensor | PackedSequence, hx: object, lengths: Integers, resets: Array
     ) -> tuple[Any, States]:
+        """Runs any form of input that torch takes. Returns the output in the same form, and the final h and c."""
         if isinstance(input, PackedSequence):
             if lengths is not None:
                 raise ValueError("lengths cannot be given with a PackedSequence, which has its own")
             if resets is not None:
                 raise ValueError("resets cannot be given with a PackedSequence; pass a padded input and lengths")
             return self._forward_packed(input, hx)
-        x = self._checked_input(input, self.weight_ih_l0, (2, 3))  # type: ignore[arg-type]
-        bounds = Bounds(lengths, None if resets is None else _checked_resets(resets, x, self.batch_first))
-        if x.dim() == 2:
-            output, states = self._run(x[:, None], _indexed(self._initial(hx), (slice(None), None)), bounds)
-            return output[:, 0], _indexed(states, (slice(None), 0))
-        x = x.transpose(0, 1) if self.batch_first else x
-        output, states = self._run(x, self._initial(hx, x.shape[1]), bounds)
-        return output.transpose(0, 1) if self.batch_first else output, states
+        x = self._checked_input(input, self.weight_ih_l0, ranks=(2, 3))  # type: ignore[arg-type]
+        if resets is not None:
+            resets = _checked_resets(resets, x, self.batch_first)
+        bounds = Bounds(lengths, resets)
+        if x.dim() == 2:  # one sequence, which runs as a batch of one
+            states = [None if state is None else state[:, None] for state in self._initial_states(hx)]
+            output, final_states = self._run(x[:, None], states, bounds)
+            return output[:, 0], [None if state is None else state[:, 0] for state in final_states]
+        if self.batch_first:
+            x = x.transpose(0, 1)
+        output, final_states = self._run(x, self._initial_states(hx, x.shape[1]), bounds)
+        if self.batch_first:
+            output = output.transpose(0, 1)
+        return output, final_states
 
     def _forward_packed(self, packed: PackedSequence, hx: object) -> tuple[PackedSequence, States]:
-        order, inverse = packed.sorted_indices, packed.unsorted_indices
+        order = packed.sorted_indices
+        inverse = packed.unsorted_indices
         x, lengths = pad_packed_sequence(PackedSequence(packed.data, packed.batch_sizes))
-        x = self._checked_input(x, self.weight_ih_l0, (2, 3))  # type: ignore[arg-type]
-        output, states = self._run(x, _in_order(self._initial(hx, x.shape[1]), order), Bounds(lengths))
-        result = PackedSequence(pack_padded_sequence(output, lengths).data, packed.batch_sizes, order, inverse)
-        return result, _in_order(states, inverse)
+        x = self._checked_input(x, self.weight_ih_l0, ranks=(2, 3))  # type: ignore[arg-type]
+        states = _in_order(self._initial_states(hx, x.shape[1]), order)
+        output, final_states = self._run(x, states, Bounds(lengths))
+        rows = pack_padded_sequence(output, lengths).data
+        return PackedSequence(rows, packed.batch_sizes, order, inverse), _in_order(final_states, inverse)
 
-    def _initial(self, hx: object, *batch: int) -> States:
+    def _initial_states(self, hx: object, *batch: int) -> States:
         leading = self.num_layers * (2 if self.bidirectional else 1), *batch
         return self._checked_states(hx, leading, self.proj_size or self.hidden_size)
 
     def _run(self, x: Tensor, states: States, bounds: Bounds) -> tuple[Tensor, States]:
-        form, parameters = self._stack(self.num_layers, self.bidirectional, self.proj_size > 0)
+        """Runs `(T, B, I)` through all layers: in one call, or one at a time if dropout acts between them."""
+        form, parameters = self._form_and_parameters(self.num_layers, self.bidirectional, projects=self.proj_size > 0)
         if not (self.training and self.dropout and self.num_layers > 1):
             output, h, c = run_stack([x, *states, *parameters], bounds, form)
             return output, (h, c)
         hiddens = []
         cells = []
-        count = len(form.names)
+        per_layer = len(form.names)
         for layer in range(self.num_layers):
-            own = _indexed(states, slice(layer * form.directions, (layer + 1) * form.directions))
-            x = functional.dropout(x, self.dropout) if layer else x
-            x, h, c = run_stack([x, *own, *parameters[layer * count : (layer + 1) * count]], bounds, form)
+            layer_states = _indexed(states, slice(layer * form.directions, (layer + 1) * form.directions))
+            layer_parameters = parameters[layer * per_layer : (layer + 1) * per_layer]
+            if layer > 0:
+                x = functional.dropout(x, self.dropout)
+            x, h, c = run_stack([x, *layer_states, *layer_parameters], bounds, form)
             hiddens.append(h)
             cells.append(c)
         return x, (torch.cat(hiddens), None if c is None else torch.cat(cells))
 
 
 class OneStep(Recurrent):
+    """What `LSTMCell` and `GRUCell` share: a single step."""
+
     def _by_torch(self, input: Tensor, hx: Any) -> Any:
-        """One step is mostly bound by the host, where torch's C++ beats our Python. None if the step is ours."""
+        """Returns the new h and c from torch's own cell, or None if the step is ours.
+
+        One step is mostly bound by the host, where torch's C++ beats our Python.
+        """
         if type(input) is not Tensor or input.dim() != 2 or is_watched() or in_forward_mode():
             return None
         if not input.is_cuda and not self._torch_suits_the_cpu(input):
             return None
         two_states = self._cell.two_states
-        own = getattr(self, "_parameters", {})
+        named = getattr(self, "_parameters", {})
         activations = self.gate_activation, self.candidate_activation, self.state_activation
         if self.peepholes or self.output_gate_activation or activations != ("sigmoid", "tanh", "tanh"):
             return None
@@ -236,18 +286,22 @@ class OneStep(Recurrent):
             if hx is None:
                 zeros = input.new_zeros((input.shape[0], self.hidden_size))
                 hx = (zeros, zeros) if two_states else zeros
-            weights: Any = own["weight_ih"], own["weight_hh"], own["bias_ih"], own["bias_hh"]
+            weights: Any = named["weight_ih"], named["weight_hh"], named["bias_ih"], named["bias_hh"]
             if not two_states:
                 return torch.gru_cell(input, hx, *weights), None
+            c = hx[1]
             # torch's products check that their operands have memory, but c enters none.
-            return torch.lstm_cell(input, hx, *weights) if is_plain(hx[1]) else None
+            return torch.lstm_cell(input, hx, *weights) if is_plain(c) else None
         except torch.OutOfMemoryError:
             raise
         except (AttributeError, LookupError, RuntimeError, TypeError):
             return None  # a replaced weight, or a mistake that our own checks word better
 
     def _torch_suits_the_cpu(self, input: Tensor) -> bool:
-        """Says no for halves, which torch rounds after every operation, and where our product is the quicker."""
+        """Says whether torch should take this step on the CPU.
+
+        It should not for halves, which it rounds after every operation, nor where our product is the quicker.
+        """
         if not input.is_cpu or input.itemsize < 4 or torch.is_autocast_enabled("cpu"):
             return False
         return self.hidden_size < _LEAST_OWN_UNITS or input.shape[0] not in _OWN_BATCHES or torch.is_grad_enabled()
@@ -256,9 +310,12 @@ class OneStep(Recurrent):
         states = self._by_torch(input, hx)
         if states is not None:
             return states
-        form, parameters = self._stack(0, False, False)
-        x = self._checked_input(input, parameters[0], (1, 2))  # type: ignore[arg-type]
+        form, parameters = self._form_and_parameters(layers=0, bidirectional=False, projects=False)
+        x = self._checked_input(input, parameters[0], ranks=(1, 2))
         tensors = [x, *self._checked_states(hx, x.shape[:-1], self.hidden_size)]
         if x.dim() == 2:
-            return run_stack(tensors + parameters, Bounds(), form)[::2]
-        return _indexed(run_stack([*_indexed(tensors, None), *parameters], Bounds(), form)[::2], 0)
+            h, _, c = run_stack(tensors + parameters, Bounds(), form)  # one step's output is its h
+            return h, c
+        batch_of_one = _indexed(tensors, None)
+        h, _, c = run_stack([*batch_of_one, *parameters], Bounds(), form)
+        return _indexed((h, c), 0)

@@ -79,10 +79,12 @@ def restore(model: Model) -> Model:
 
 
 def _convert(module: torch.nn.Module, classes: dict[type, type]) -> None:
-    """A parametrized module has a subclass of its own, which holds a property for each such weight."""
-    kind = classes[type_before_parametrizations(module)]
-    own = type(module)
-    module.__class__ = type(own.__name__, (kind,), dict(vars(own))) if is_parametrized(module) else kind
+    """Changes a module's class to the one that `classes` gives for it."""
+    new_class = classes[type_before_parametrizations(module)]
+    if is_parametrized(module):  # it has a subclass of its own, which holds a property for each such weight
+        subclass = type(module)
+        new_class = type(subclass.__name__, (new_class,), dict(vars(subclass)))
+    module.__class__ = new_class
 
 
 def patch_torch() -> contextlib.AbstractContextManager[object]:
@@ -117,6 +119,7 @@ def patch_torch() -> contextlib.AbstractContextManager[object]:
 
 
 def _patch_torchaudio(undoing: contextlib.ExitStack) -> None:
+    """Replaces torchaudio's `rnnt_loss`, if there is one, until `undoing` is closed."""
     try:
         functional: Any = importlib.import_module("torchaudio.functional")
         stock = functional.rnnt_loss
@@ -138,13 +141,14 @@ def _patch_torchaudio(undoing: contextlib.ExitStack) -> None:
         options = TransducerOptions(
             blank, _TORCHAUDIO_REDUCTIONS[reduction], normalize=bool(fused_log_softmax), clamp=float(clamp)
         )
-        return transducer_loss(logits, None, Labelling(targets, logit_lengths, target_lengths), options).to(
-            logits.dtype
-        )
+        labelling = Labelling(targets, logit_lengths, target_lengths)
+        loss = transducer_loss(logits, duration_logits=None, labelling=labelling, options=options)
+        return loss.to(logits.dtype)
 
     undoing.callback(setattr, functional, "rnnt_loss", stock)
     functional.rnnt_loss = rnnt_loss
 
 
 def _is_too_old(tensor: Tensor) -> bool:
+    """Says whether the tensor is on a GPU that is older than any our kernels run on."""
     return tensor.is_cuda and torch.cuda.get_device_capability(tensor.device) < divmod(OLDEST_CAPABILITY, 10)

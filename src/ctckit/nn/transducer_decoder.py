@@ -40,6 +40,16 @@ _WORD_COST = 5.0  # what a language model takes for a usual word
 _SPARES = Spares()
 
 
+def _usual_limits(beam_size: int, prune: bool, has_lexicon: bool) -> Limits:
+    """Returns how much a beam search keeps, unless the user gives thresholds."""
+    if has_lexicon:
+        most_tokens = max(beam_size, _LEXICON_TOKENS)
+        return Limits(beam_size, most_tokens, token_threshold=math.inf, beam_threshold=25, prune=prune)
+    most_tokens = max(beam_size, _FEWEST_TOKENS)
+    threshold = _THRESHOLD_A_DOUBLING * math.log2(max(beam_size, _USUAL_BEAM))
+    return Limits(beam_size, most_tokens, token_threshold=max(threshold, 12), beam_threshold=threshold, prune=prune)
+
+
 @untraced
 class TransducerDecoder:
     """Decodes an RNN-T or a TDT model, greedily or by beam search. Threads may share one, and it can be pickled.
@@ -130,12 +140,13 @@ class TransducerDecoder:
             "token_threshold": token_threshold,
             "beam_threshold": beam_threshold,
         }
-        own_durations = self._arguments["durations"] or ()
-        self._modules = Modules(embedding, predictor, projection, joint, read_activation(activation), own_durations)
+        joint_durations = self._arguments["durations"] or ()
+        self._modules = Modules(embedding, predictor, projection, joint, read_activation(activation), joint_durations)
         blank = self.vocabulary.blank
         self._rules = Rules(blank, blank if start is None else int(start), int(max_symbols))
         network, _ = self._modules.read(self._rules)
-        self.vocabulary._check_classes("joint, besides its durations," if own_durations else "joint", network.classes)
+        source = "joint, besides its durations," if joint_durations else "joint"
+        self.vocabulary._check_classes(source, network.classes)
 
         options = TextOptions(
             lm=lm,
@@ -150,14 +161,13 @@ class TransducerDecoder:
             sentence_marks=sentence_marks,
             allowed=allowed,
         ).checked(self.vocabulary)
-        self._options = options._replace(word_bonus=_WORD_COST * options.lm_weight) if word_bonus is None else options
+        if word_bonus is None:
+            options = options._replace(word_bonus=_WORD_COST * options.lm_weight)
+        self._options = options
         size = self._arguments["beam_size"] or _USUAL_BEAM
-        threshold = _THRESHOLD_A_DOUBLING * math.log2(max(size, _USUAL_BEAM))
-        usual = Limits(size, max(size, _FEWEST_TOKENS), max(threshold, 12), threshold, bool(prune))
-        if lexicon is not None:
-            usual = usual._replace(most_tokens=max(size, _LEXICON_TOKENS), token_threshold=math.inf, beam_threshold=25)
+        usual = _usual_limits(size, prune=bool(prune), has_lexicon=lexicon is not None)
         self._limits = usual.overruled(token_threshold, beam_threshold, network.classes)
-        if self._needs_beam(1, None):
+        if self._needs_beam():
             _ = self._scoring  # a greedy search needs none of its tables
 
     @classmethod
@@ -206,7 +216,7 @@ class TransducerDecoder:
     @property
     def beam_size(self) -> int | None:
         """It is None for a decoder that is greedy unless a call asks for more."""
-        return self._limits.beam_size if self._needs_beam(1, None) else None
+        return self._limits.beam_size if self._needs_beam() else None
 
     @property
     def lm_weight(self) -> float:
@@ -228,8 +238,10 @@ class TransducerDecoder:
         """
         batch, lengths, is_single = as_batch("encoded", encoded, lengths)
         found = self._modules.search(self._rules, batch, lengths)
-        fields = found.ids, found.counts, found.starts, found.ends, found.confidences
-        return Tokens(*[(field[0] if is_single else field).to(batch.device) for field in fields])
+        fields = [found.ids, found.counts, found.starts, found.ends, found.confidences]
+        if is_single:
+            fields = [field[0] for field in fields]
+        return Tokens(*[field.to(batch.device) for field in fields])
 
     def decode(
         self,
@@ -256,8 +268,8 @@ class TransducerDecoder:
         batch, lengths, is_single = as_batch("encoded", encoded, lengths)
         favoured = None if hotwords is None else self._scoring.favour(hotwords, len(batch))
         if self._needs_beam(nbest, None if favoured is None else favoured.lists):
-            found = self._search_beams(self._scoring, batch, lengths, nbest, favoured)
-            results = [[each.hypothesis for each in own] for own in found]
+            beams = self._search_beams(self._scoring, batch, lengths, nbest, favoured)
+            results = [[found.hypothesis for found in beam] for beam in beams]
         else:
             results = [[self.vocabulary._hypothesis(reading)] for reading in self._search_greedily(batch, lengths)]
         return results[0] if is_single else results
@@ -275,18 +287,20 @@ class TransducerDecoder:
             raise ValueError("there is nothing to tune without a language model")
         sequences = list(encoded)
         texts = [references] if isinstance(references, str) else list(references)
-        if not len(texts) == len(sequences) > 0:
+        if not texts or len(texts) != len(sequences):
             raise ValueError(f"encoded must be a list of (T, J) tensors, one for each of the {len(texts)} references")
-        batch, lengths, _ = as_batch("encoded", sequences, None)
+        batch, lengths, _ = as_batch("encoded", sequences, lengths=None)
         tuned = copy.copy(self)
-        tuned._scoring = self._scoring.tuned(texts, lambda scoring: self._search_beams(scoring, batch, lengths, 1))
+        tuned._scoring = self._scoring.tuned(
+            texts, lambda scoring: self._search_beams(scoring, batch, lengths, nbest=1)
+        )
         lm_weight = tuned._scoring.settings["lm_weight"]
         word_bonus = tuned._scoring.word_bonus
         tuned._options = self._options._replace(lm_weight=lm_weight, word_bonus=word_bonus)
         return tuned
 
-    def _needs_beam(self, nbest: int, hotwords: object) -> bool:
-        """`hotwords` are those of the call, or None for the decoder's own."""
+    def _needs_beam(self, nbest: int = 1, hotwords: object = None) -> bool:
+        """Says whether a call needs a beam search. `hotwords` are the call's, or None for the decoder's own."""
         options = self._options
         restrictions = self._arguments["beam_size"], options.lm, options.lexicon, options.allowed
         has_hotwords = bool(options.hotwords if hotwords is None else hotwords)
@@ -309,6 +323,7 @@ class TransducerDecoder:
         nbest: int,
         favoured: Favoured | None = None,
     ) -> list[list[Found]]:
+        """Returns each sequence's best texts. A large batch is searched in parts, to bound the memory."""
         sequences, frames, _ = batch.shape
         lengths = checks.sequence_lengths("lengths", lengths, sequences, frames)
         favoured = scoring.favoured if favoured is None else favoured
@@ -317,16 +332,16 @@ class TransducerDecoder:
         results = []
         for first in range(0, sequences, at_once):
             part = batch[first : first + at_once]
-            own_lengths = None if lengths is None else lengths[first : first + at_once]
+            part_lengths = None if lengths is None else lengths[first : first + at_once]
             searches = Searches(scoring, network, favoured, len(part), first, _SPARES)
-            self._modules.search_beams(self._rules, searches, "encoded", part, own_lengths)
+            self._modules.search_beams(self._rules, searches, "encoded", part, part_lengths)
             results += searches.hypotheses(nbest)
             searches.give_back()
         return results
 
     def _readings(self, batch: Tensor, lengths: Integers, nbest: int) -> list[list[TimedReading]]:
         """Returns what `decode` does, with each token's times."""
-        if not self._needs_beam(nbest, None):
+        if not self._needs_beam(nbest):
             return [[reading] for reading in self._search_greedily(batch, lengths)]
-        found = self._search_beams(self._scoring, batch, lengths, nbest)
-        return [[self._scoring.timed_reading(each) for each in own] for own in found]
+        beams = self._search_beams(self._scoring, batch, lengths, nbest)
+        return [[self._scoring.timed_reading(found) for found in beam] for beam in beams]

@@ -1,6 +1,7 @@
 """Brings a transducer's frames into the one form that its searches take, and greedy results to the host."""
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -15,16 +16,27 @@ from ctckit.transducer_search.network import Found
 Encoded = Tensor | Sequence[Tensor]
 
 
-def as_batch(name: str, encoded: Encoded, lengths: Integers) -> tuple[Tensor, Integers, bool]:
-    """Returns `(B, T, J)` frames, their lengths, and whether one sequence was given bare."""
+class Frames(NamedTuple):
+    """An encoder's output, as the searches take it."""
+
+    batch: Tensor  # (B, T, J)
+    lengths: Integers
+    is_single: bool  # whether one sequence was given with no batch axis
+
+
+def as_batch(name: str, encoded: Encoded, lengths: Integers) -> Frames:
+    """Checks frames of any form that a decoder takes, and returns them as one batch."""
     if isinstance(encoded, list | tuple):
-        return *_padded(name, encoded, lengths), False
+        frames, lengths = _padded(name, encoded, lengths)
+        return Frames(frames, lengths, is_single=False)
     frames = _checked_frames(name, encoded, "(B, T, J) or (T, J)", ranks=(2, 3))
-    is_single = frames.dim() == 2
-    return frames[None] if is_single else frames, lengths, is_single
+    if frames.dim() == 2:
+        return Frames(frames[None], lengths, is_single=True)
+    return Frames(frames, lengths, is_single=False)
 
 
 def _padded(name: str, sequences: Sequence[Tensor], lengths: Integers) -> tuple[Tensor, Integers]:
+    """Returns a list of `(T, J)` frames as one padded batch, with the lengths in use."""
     if not sequences:
         raise ValueError(f"{name} is an empty list")
     for index, frames in enumerate(sequences):
@@ -33,7 +45,9 @@ def _padded(name: str, sequences: Sequence[Tensor], lengths: Integers) -> tuple[
             raise ValueError(f"{name}[{index}] differs from {name}[0] in its width or its device")
     present = np.array([len(frames) for frames in sequences])
     used = present if lengths is None else checks.sequence_lengths("lengths", lengths, len(present), present.max())
-    for index in np.flatnonzero(used > present)[:1]:
+    too_long = np.flatnonzero(used > present)
+    if len(too_long):
+        index = int(too_long[0])
         raise ValueError(f"lengths of sequence {index} is {used[index]}, but it has {present[index]} frames")
     return nn.utils.rnn.pad_sequence([frames.detach() for frames in sequences], batch_first=True), used
 
@@ -55,5 +69,7 @@ def tokens_on_host(name: str, found: Found) -> list[TokenTimes]:
         cause = "its length is out of range, or its logits hold NaN or +inf"
         raise ValueError(f"sequence {counts.index(-1)} of {name} cannot be decoded: {cause}")
     longest = max(counts, default=0)
-    ids, starts, ends = torch.stack([each[:, :longest] for each in (found.ids, found.starts, found.ends)]).cpu().numpy()
-    return TokenTimes.of_rows(ids, starts, ends, found.confidences[:, :longest].contiguous().cpu().numpy(), counts)
+    integers = torch.stack([each[:, :longest] for each in (found.ids, found.starts, found.ends)])  # for one copy
+    ids, starts, ends = integers.cpu().numpy()
+    confidences = found.confidences[:, :longest].contiguous().cpu().numpy()
+    return TokenTimes.of_rows(ids, starts, ends, confidences, counts)

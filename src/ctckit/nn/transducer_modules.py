@@ -46,7 +46,10 @@ _KINDS: dict[str, tuple[type[nn.Module], ...]] = {
 
 
 class Modules(NamedTuple):
-    """The logits at a frame are `joint(activation(frame + projection(predictor(embedding(labels so far)))))`."""
+    """A transducer's modules, which its searches read afresh at each call.
+
+    The logits at a frame are `joint(activation(frame + projection(predictor(embedding(labels so far)))))`.
+    """
 
     embedding: nn.Module
     predictor: nn.Module
@@ -59,8 +62,8 @@ class Modules(NamedTuple):
         """Searches `(B, T, J)` frames greedily, with the weights as they are now."""
 
         def run(device: Device, network: Network, weights: Weights, frames: Tensor) -> Found:
-            own_state = None if state is None else State(*[each.to(frames.device) for each in state])
-            return plan.search(device, network, weights, rules, frames, lengths, own_state)
+            moved_state = None if state is None else State(*[each.to(frames.device) for each in state])
+            return plan.search(device, network, weights, rules, frames, lengths, moved_state)
 
         return self._on_plain_memory(rules, encoded, run)
 
@@ -80,6 +83,7 @@ class Modules(NamedTuple):
     def _on_plain_memory(
         self, rules: Rules, encoded: Tensor, run: Callable[[Device, Network, Weights, Tensor], T]
     ) -> T:
+        """Reads the modules, and calls `run` with weights and frames whose addresses a kernel may be given."""
         with torch.no_grad():
             network, weights = self.read(rules)
             if encoded.shape[2] != network.joint_size:
@@ -88,19 +92,21 @@ class Modules(NamedTuple):
                 raise ValueError(f"encoded is on {encoded.device}, but the weights are on {weights.joint.device}")
 
             def on_dense_weights(frames: Tensor, *tensors: Tensor | None) -> T:
-                own_weights = _gathered([None if tensor is None else tensor.contiguous() for tensor in tensors])
-                if own_weights.embedding.data_ptr() % _EMBEDDING_ALIGNMENT:
-                    own_weights = own_weights._replace(embedding=own_weights.embedding.clone())
-                return run(device_of(frames), network, own_weights, frames)
+                dense_weights = _gathered([None if tensor is None else tensor.contiguous() for tensor in tensors])
+                if dense_weights.embedding.data_ptr() % _EMBEDDING_ALIGNMENT:
+                    dense_weights = dense_weights._replace(embedding=dense_weights.embedding.clone())
+                return run(device_of(frames), network, dense_weights, frames)
 
             return gate.directly(_OPERATION, on_dense_weights, encoded.to(weights.joint.dtype), *_listed(weights))
 
     def read(self, rules: Rules) -> tuple[Network, Weights]:
         """Checks the modules, and that they fit one another and the rules."""
         for name, kinds in _KINDS.items():
-            if (name, getattr(self, name)) != ("projection", None):
-                _check_kind(name, getattr(self, name), kinds)
-                _refresh_weights(getattr(self, name))
+            module = getattr(self, name)
+            if name == "projection" and module is None:
+                continue
+            _check_kind(name, module, kinds)
+            _refresh_weights(module)
         if self.embedding.max_norm is not None:
             raise ValueError("embedding has a max_norm, which the search cannot apply")
 
@@ -120,20 +126,22 @@ class Modules(NamedTuple):
             layers = _recurrent_layers(self.predictor)
             output_size = self.predictor.proj_size or self.predictor.hidden_size
 
-        joint = _tensor(self.joint, "weight")
+        joint = _parameter(self.joint, "weight")
         if self.projection is None:
             projection = torch.eye(output_size, dtype=joint.dtype, device=joint.device)
             projection_bias = None
         else:
-            projection = _tensor(self.projection, "weight")
-            projection_bias = _tensor(self.projection, "bias")
+            projection = _parameter(self.projection, "weight")
+            projection_bias = _parameter(self.projection, "bias")
         if projection.shape != (joint.shape[1], output_size):
             between = "there is no projection" if self.projection is None else f"projection is {self.projection}"
             raise ValueError(f"predictor gives {output_size} values and joint takes {joint.shape[1]}, but {between}")
 
-        embedding = _tensor(self.embedding, "weight")
-        weights = Weights(embedding, layers, projection, projection_bias, joint, _tensor(self.joint, "bias"))
-        return _with_h_unprojected(weights, self.predictor) if getattr(self.predictor, "proj_size", 0) else weights
+        embedding = _parameter(self.embedding, "weight")
+        weights = Weights(embedding, layers, projection, projection_bias, joint, _parameter(self.joint, "bias"))
+        if getattr(self.predictor, "proj_size", 0):
+            return _with_h_unprojected(weights, self.predictor)
+        return weights
 
     def _network(self, weights: Weights) -> Network:
         predictor = self.predictor
@@ -167,13 +175,13 @@ class Modules(NamedTuple):
         )
 
 
-def _tensor(module: nn.Module, name: str) -> Tensor:
-    """Returns None where the module has no such parameter."""
+def _parameter(module: nn.Module, name: str) -> Tensor:
+    """Returns a module's parameter, or None if it has none of that name."""
     return getattr(module, name, None)  # type: ignore[return-value]
 
 
 def _check_kind(name: str, module: object, kinds: tuple[type[nn.Module], ...]) -> None:
-    """The search does not call a module, so one with a `forward` of its own would be passed over."""
+    """Checks a module's class, and that it has that class's `forward`, since the search would pass over another."""
     forward = getattr(getattr(module, "forward", None), "__func__", None)
     if not any(isinstance(module, kind) and forward is kind.forward for kind in kinds):
         wanted = " or ".join(dict.fromkeys(kind.__name__ for kind in kinds))
@@ -182,7 +190,7 @@ def _check_kind(name: str, module: object, kinds: tuple[type[nn.Module], ...]) -
 
 
 def _refresh_weights(module: nn.Module) -> None:
-    """Pruning and the older weight norms work a weight out in a hook, before each call of the module."""
+    """Runs the hooks in which pruning and the older weight norms work a weight out before each call."""
     for hook in getattr(module, "_forward_pre_hooks", {}).values():
         if isinstance(hook, BasePruningMethod | WeightNorm | SpectralNorm):
             hook(module, ())
@@ -199,8 +207,11 @@ def _convolution(predictor: nn.Conv1d) -> LayerWeights:
 def _recurrent_layers(predictor: nn.RNNBase) -> list[LayerWeights]:
     if predictor.bidirectional or getattr(predictor, "reverse", False):
         raise ValueError("predictor must run forwards only, since it cannot see labels that are not written yet")
-    layers = range(predictor.num_layers)
-    return [LayerWeights(*[_tensor(predictor, f"{stem}_l{layer}") for stem in _RECURRENT_STEMS]) for layer in layers]
+    layers = []
+    for layer in range(predictor.num_layers):
+        parameters = [_parameter(predictor, f"{stem}_l{layer}") for stem in _RECURRENT_STEMS]
+        layers.append(LayerWeights(*parameters))
+    return layers
 
 
 def _with_h_unprojected(weights: Weights, predictor: nn.Module) -> Weights:
@@ -208,7 +219,7 @@ def _with_h_unprojected(weights: Weights, predictor: nn.Module) -> Weights:
 
     def folded(matrix: Tensor, layer: int) -> Tensor:
         # In float64, which neither autocast nor TF32 cuts short.
-        return (matrix.double() @ _tensor(predictor, f"weight_hr_l{layer}").double()).to(matrix.dtype)
+        return (matrix.double() @ _parameter(predictor, f"weight_hr_l{layer}").double()).to(matrix.dtype)
 
     layers = []
     for index, layer in enumerate(weights.layers):
@@ -218,6 +229,7 @@ def _with_h_unprojected(weights: Weights, predictor: nn.Module) -> Weights:
 
 
 def _listed(weights: Weights) -> list[Tensor | None]:
+    """Returns all the weights in one flat list."""
     outer = [weights.embedding, weights.projection, weights.projection_bias, weights.joint, weights.joint_bias]
     return outer + [tensor for layer in weights.layers for tensor in layer]
 
@@ -231,17 +243,21 @@ def _gathered(tensors: list[Tensor | None]) -> Weights:
 
 
 def _check_types(weights: Weights) -> None:
-    dtype, device = weights.joint.dtype, weights.joint.device
+    """Checks that all weights have the joint's type and device, and a size that the kernels can count."""
+    dtype = weights.joint.dtype
+    device = weights.joint.device
     checks.check_floats("joint", NAMES[dtype])
     for tensor in _listed(weights):
-        if tensor is not None and (tensor.dtype != dtype or tensor.device != device):
+        if tensor is None:
+            continue
+        if tensor.dtype != dtype or tensor.device != device:
             raise ValueError(f"joint is {dtype} on {device}, but another weight is {tensor.dtype} on {tensor.device}")
-        if tensor is not None and not 0 < tensor.numel() <= _MOST_WEIGHTS:
+        if not 0 < tensor.numel() <= _MOST_WEIGHTS:
             raise ValueError(f"a weight is shaped {tuple(tensor.shape)}; it must have 1 to {_MOST_WEIGHTS:,} values")
 
 
 def _check_shapes(network: Network, weights: Weights) -> None:
-    """Any parameter can have been replaced by one of another shape, and the kernels trust these."""
+    """Checks every weight's shape, since a parameter can be replaced by any other and the kernels trust these."""
 
     def check(name: str, tensor: Tensor | None, *shape: int) -> None:
         if tensor is not None and tensor.shape != shape:
@@ -264,6 +280,7 @@ def _check_shapes(network: Network, weights: Weights) -> None:
 
 
 def _check_labels(network: Network, embeddings: int, rules: Rules) -> None:
+    """Checks that the blank is a class, and that the embedding has a row for each label that it can be given."""
     if not 0 <= rules.blank < network.classes:
         raise ValueError(f"the blank is class {rules.blank}, but joint scores only {network.classes} classes")
     last_label = network.classes - 2 if rules.blank == network.classes - 1 else network.classes - 1

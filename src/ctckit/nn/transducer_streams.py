@@ -31,11 +31,11 @@ class Decoder(Protocol):
     @property
     def _scoring(self) -> Scoring: ...
 
-    def _needs_beam(self, nbest: int, hotwords: object) -> bool: ...
+    def _needs_beam(self, nbest: int = 1, hotwords: object = None) -> bool: ...
 
 
 class _Greedy:
-    """Keeps the search's state and the tokens so far."""
+    """A stream's greedy search, with its state and the tokens so far."""
 
     def __init__(self, decoder: Decoder) -> None:
         self._decoder = decoder
@@ -56,7 +56,7 @@ class _Greedy:
         self._score = saved["score"]
 
     def feed(self, batch: Tensor) -> None:
-        found = self._decoder._modules.search(self._decoder._rules, batch, None, self._state)
+        found = self._decoder._modules.search(self._decoder._rules, batch, lengths=None, state=self._state)
         (tokens,) = tokens_on_host("chunk", found)
         if len(tokens.ids):
             self._parts.append(tokens.later_by(self._frames))
@@ -75,12 +75,14 @@ class _Greedy:
 
 
 class _Beam:
+    """A stream's beam search."""
+
     def __init__(self, decoder: Decoder, hotwords: dict[str, float] | None) -> None:
         self._decoder = decoder
         self._hotwords = hotwords
         network, weights = decoder._modules.read(decoder._rules)
-        favoured = decoder._scoring.favour(hotwords, 1)
-        self._searches = Searches(decoder._scoring, network, favoured, 1, 0, Spares())
+        favoured = decoder._scoring.favour(hotwords, sequences=1)
+        self._searches = Searches(decoder._scoring, network, favoured, sequences=1, first=0, spares=Spares())
         self.feed(weights.joint.new_empty(1, 0, network.joint_size))  # so that it can already end
 
     def saved(self) -> dict[str, Any]:
@@ -91,12 +93,13 @@ class _Beam:
         self._searches.states = saved["states"].clone()
 
     def feed(self, batch: Tensor) -> None:
+        """Takes the search through the next frames. If that fails, the search is put back as it was."""
         searches = self._searches
         checkpoint = searches.checkpoint()
         states = searches.states
         searches.states = None if states is None else states.clone()
         try:
-            self._decoder._modules.search_beams(self._decoder._rules, searches, "chunk", batch, None)
+            self._decoder._modules.search_beams(self._decoder._rules, searches, "chunk", batch, lengths=None)
         except BaseException:
             searches.restore(checkpoint)
             searches.states = states
@@ -106,7 +109,8 @@ class _Beam:
         return self._searches.best_so_far()
 
     def hypotheses(self, count: int) -> list[Hypothesis]:
-        return [found.hypothesis for found in self._searches.hypotheses(count)[0]]
+        (beam,) = self._searches.hypotheses(count)
+        return [found.hypothesis for found in beam]
 
 
 @untraced
@@ -116,7 +120,7 @@ class TransducerStream:
     def __init__(self, decoder: Decoder, hotwords: Hotwords = None) -> None:
         phrases = None if hotwords is None else weighted(hotwords, decoder._options.hotword_weight)
         self._decoder = decoder
-        self._search = _Beam(decoder, phrases) if decoder._needs_beam(1, phrases) else _Greedy(decoder)
+        self._search = _Beam(decoder, phrases) if decoder._needs_beam(hotwords=phrases) else _Greedy(decoder)
         self._is_open = True
         self._turn = threading.Lock()
 
@@ -131,7 +135,7 @@ class TransducerStream:
 
     def feed(self, chunk: Tensor) -> None:
         """Takes the next `(T, J)` frames. A chunk that raises an error leaves the stream as it was."""
-        batch, _, is_single = as_batch("chunk", chunk, None)
+        batch, _, is_single = as_batch("chunk", chunk, lengths=None)
         if not is_single:
             raise ValueError(f"chunk must be shaped (T, J), not a batch of {len(batch)}")
         with self._turn:

@@ -26,7 +26,10 @@ def generate(stock_generate: Callable[..., Any], model: Any, *arguments: Any, **
 
 
 def _is_sharded(model: Any) -> bool:
-    """transformers' loop then keeps the processes in step, since each call of a module gathers its weights."""
+    """Says whether the weights are spread over processes.
+
+    transformers' loop then keeps those in step, since each call of a module gathers its weights.
+    """
     from transformers import integrations
 
     return integrations.is_deepspeed_zero3_enabled() or integrations.is_fsdp_managed_module(model)
@@ -43,7 +46,9 @@ def _generation_loop(
     """Returns every step's class, and leaves every step's duration where the model's `generate` collects them."""
     found = None
     if _is_plain_search(model, input_ids, logits_processor, stopping_criteria, generation_config, model_kwargs):
-        found = _every_step(model, int(input_ids[0, 0]), generation_config.max_length - 1, model_kwargs)
+        start = int(input_ids[0, 0])
+        most_steps = generation_config.max_length - 1
+        found = _every_step(model, start, most_steps, model_kwargs)
     if found is None:
         return model._sample(input_ids, logits_processor, stopping_criteria, generation_config, **model_kwargs)
 
@@ -53,11 +58,12 @@ def _generation_loop(
     has_ended = classes < 0
     if generation_config.eos_token_id is not None:
         is_end = torch.isin(classes, classes.new_tensor(generation_config.eos_token_id))
-        has_ended |= is_end.cumsum(1) > is_end.long()
+        has_ended |= is_end.cumsum(1) > is_end.long()  # after the first end token, which itself is kept
         steps = int((~has_ended).sum(1).max())
     padding = generation_config._pad_token_tensor
     classes = classes.masked_fill(has_ended, model.config.blank_token_id if padding is None else int(padding))
-    model._step_durations.extend(durations.masked_fill(has_ended, 0)[:, :steps].unbind(1))
+    durations = durations.masked_fill(has_ended, 0)
+    model._step_durations.extend(durations[:, :steps].unbind(1))
     return torch.cat([input_ids, classes[:, :steps].to(input_ids.device)], dim=1)
 
 
@@ -75,8 +81,11 @@ def _is_plain_search(
     # The durations' logits follow the classes', and a processor keeps those from being chosen as a class.
     durations = list(range(model.config.vocab_size, model.joint.head.out_features))
     wanted = [("SuppressTokensLogitsProcessor", durations)] if durations else []
-    given = [(type(each).__name__, sorted(map(int, getattr(each, "suppress_tokens", [])))) for each in processors]
-    return given == wanted and bool((input_ids == input_ids[0]).all())
+    present = []
+    for processor in processors:
+        suppressed = sorted(int(token) for token in getattr(processor, "suppress_tokens", []))
+        present.append((type(processor).__name__, suppressed))
+    return present == wanted and bool((input_ids == input_ids[0]).all())
 
 
 def _every_step(model: Any, start: int, most_steps: int, model_kwargs: dict[str, Any]) -> Found | None:
@@ -86,16 +95,17 @@ def _every_step(model: Any, start: int, most_steps: int, model_kwargs: dict[str,
     if gate.lacks_kernels(encoded):
         return None
     try:
-        own = decoder_arguments(model)
+        arguments = decoder_arguments(model)
         # Its TDT has no limit on one frame's labels, and takes a duration's index for the duration.
-        durations = tuple(range(len(own["durations"] or ())))
-        room = min(most_steps, encoded.shape[1] * own["max_symbols"])
-        rules = Rules(model.config.blank_token_id, start, _NO_LIMIT if durations else own["max_symbols"], room)
-        parts = {name: own[name] for name in ("embedding", "predictor", "projection", "joint")}
-        modules = Modules(**parts, activation=JOINT_ACTIVATIONS.index(own["activation"]), durations=durations)
+        durations = tuple(range(len(arguments["durations"] or ())))
+        room = min(most_steps, encoded.shape[1] * arguments["max_symbols"])
+        max_symbols = _NO_LIMIT if durations else arguments["max_symbols"]
+        rules = Rules(model.config.blank_token_id, start, max_symbols, most_steps=room)
+        parts = {name: arguments[name] for name in ("embedding", "predictor", "projection", "joint")}
+        modules = Modules(**parts, activation=JOINT_ACTIVATIONS.index(arguments["activation"]), durations=durations)
         found = modules.search(rules, encoded, lengths)
     except (TypeError, ValueError, NotImplementedError):  # as for adapters, and quantised or offloaded weights
         return None
     counts = found.counts.tolist()
-    has_run_out_of_room = bool(durations) and max(counts) == room < most_steps
+    has_run_out_of_room = bool(durations) and room < most_steps and max(counts) == room
     return None if min(counts) <= 0 or has_run_out_of_room else found

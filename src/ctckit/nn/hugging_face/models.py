@@ -14,14 +14,20 @@ ACTIVATIONS = {name: name for name in JOINT_ACTIVATIONS} | {"swish": "silu", "ge
 
 def vocabulary_of(tokenizer: Any, config: Any, classes: int, writes_unknown: bool = False) -> Vocabulary:
     """Returns a vocabulary that writes what the tokeniser does, without its special tokens, or with only `<unk>`."""
+    is_multilingual = bool(getattr(tokenizer, "target_lang", None))
     names = {index: token for token, index in tokenizer.get_vocab().items()}
-    names |= getattr(tokenizer, "decoder", {}) if getattr(tokenizer, "target_lang", None) else {}
+    if is_multilingual:
+        names |= getattr(tokenizer, "decoder", {})
     tokens = [names.get(index, f"<{index}>") for index in range(classes)]
-    separator = getattr(tokenizer, "word_delimiter_token", None)
-    separator = str(separator) if separator and str(separator) in tokens else None
-    blank = config.pad_token_id if getattr(config, "blank_token_id", None) is None else config.blank_token_id
-    if getattr(tokenizer, "target_lang", None) and str(tokenizer.pad_token) in tokens:
+
+    delimiter = getattr(tokenizer, "word_delimiter_token", None)
+    separator = str(delimiter) if delimiter and str(delimiter) in tokens else None
+    blank = getattr(config, "blank_token_id", None)
+    if blank is None:
+        blank = config.pad_token_id
+    if is_multilingual and str(tokenizer.pad_token) in tokens:
         blank = tokens.index(str(tokenizer.pad_token))  # the configuration has only the first language's
+
     special = {str(token) for token in tokenizer.added_tokens_decoder.values() if token.special}
     written = {separator, str(tokenizer.unk_token)} if writes_unknown else {separator}
     vocabulary = Vocabulary(tokens, blank=blank, separator=separator)._styled(

@@ -16,9 +16,11 @@ from ctckit.transducer import joint_transducer_loss, transducer_loss
 
 
 def forward(stock_forward: Callable[..., Any], model: Any, *arguments: Any, **options: Any) -> Any:
+    """Runs transformers' `forward`, with our loss if there are labels and the model has no loss of the user's."""
     by_position = dict(zip(inspect.signature(stock_forward).parameters, (model, *arguments), strict=False))
     has_own_loss = "_loss_function" in vars(model)
-    if options.get("labels", by_position.get("labels")) is None or has_own_loss:
+    labels = options.get("labels", by_position.get("labels"))
+    if labels is None or has_own_loss:
         return stock_forward(model, *arguments, **options)
 
     loss = _Loss(model, is_fused=model.training and _has_plain_joint(model))
@@ -36,22 +38,30 @@ def forward(stock_forward: Callable[..., Any], model: Any, *arguments: Any, **op
 
 
 def _has_plain_joint(model: Any) -> bool:
-    """The fused loss does not call the joint, so it would pass over an adapter, or a hook that gathers its weights."""
-    joint, head = model.joint, model.joint.head
+    """Says whether the fused loss computes what the model's joint does.
+
+    It does not call the joint, so it would pass over an adapter, or a hook that gathers the weights.
+    """
+    if type(model.joint.head) is not torch.nn.Linear or model.config.hidden_act not in ACTIVATIONS:
+        return False
+    return not any(_is_hooked(module) for module in model.joint.modules())
+
+
+def _is_hooked(module: torch.nn.Module) -> bool:
+    """Says whether calling the module runs more than its class's `forward`. If torch no longer tells, it may."""
     hooks = "_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks"
-    is_hooked = any("forward" in vars(each) or getattr(each, name, True) for each in joint.modules() for name in hooks)
-    return type(head) is torch.nn.Linear and model.config.hidden_act in ACTIVATIONS and not is_hooked
+    return "forward" in vars(module) or any(getattr(module, name, True) for name in hooks)
 
 
 class _Loss:
-    """Takes the arguments of transformers' loss functions. Nemotron's models have none, and pass fewer."""
+    """Stands in for transformers' loss function, and takes its arguments. Nemotron's models pass fewer."""
 
     def __init__(self, model: Any, is_fused: bool) -> None:
         self._model = model
         self.is_fused = is_fused
 
     def note_joints_inputs(self, decoder_hidden_states: Tensor, encoder_hidden_states: Tensor) -> Tensor:
-        """Returns logits of no classes."""
+        """Stands in for the joint: keeps its inputs for the fused loss, and returns logits of no classes."""
         self._encoder = encoder_hidden_states[:, :, 0]
         self._predictor = decoder_hidden_states[:, 0]
         return self._encoder.new_empty(*self._encoder.shape[:2], self._predictor.shape[1], 0)
@@ -60,18 +70,23 @@ class _Loss:
         config = self._model.config
         durations = given.get("durations")
         if "logit_lengths" in given:
-            lengths = given["logit_lengths"], given["label_lengths"]
+            frames = given["logit_lengths"]
+            lengths = given["label_lengths"]
         else:
             mask = getattr(given["encoder_outputs"], "attention_mask", None)
-            lengths = None if mask is None else mask.sum(-1), (labels != config.blank_token_id).sum(-1)
-        options = {"blank": config.blank_token_id, "durations": durations}
-        options["reduction"] = given.get("reduction", "mean" if durations else "mean_volume")
-        options["sigma"] = given.get("sigma", 0.0) if durations else 0.0
+            frames = None if mask is None else mask.sum(-1)
+            lengths = (labels != config.blank_token_id).sum(-1)
+        options = {
+            "blank": config.blank_token_id,
+            "durations": durations,
+            "reduction": given.get("reduction", "mean" if durations else "mean_volume"),
+            "sigma": given.get("sigma", 0.0) if durations else 0.0,
+        }
 
         if self.is_fused:
             head = self._model.joint.head
             activation = ACTIVATIONS[config.hidden_act]
             inputs = self._encoder, self._predictor, head.weight, head.bias
-            return joint_transducer_loss(*inputs, labels, *lengths, activation=activation, **options)
+            return joint_transducer_loss(*inputs, labels, frames, lengths, activation=activation, **options)
         logits = given["token_logits" if durations else "logits"]
-        return transducer_loss(logits, labels, *lengths, duration_logits=given.get("duration_logits"), **options)
+        return transducer_loss(logits, labels, frames, lengths, duration_logits=given.get("duration_logits"), **options)
