@@ -116,7 +116,7 @@ def compiled_twice(monkeypatch, tmp_path):
     """Returns what a new kernel makes of 21, and the pipeline that compiled it."""
     monkeypatch.setenv("CTCKIT_CACHE", str(tmp_path))
     helper = inline(lambda number: 2 * number)
-    address = compiler.load("twice", [], lambda: lambda number: helper(number), numba.int64(numba.int64))
+    address = compiler.load("twice", __file__, lambda: lambda number: helper(number), numba.int64(numba.int64))
     return ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_int64)(address)(21), numba_pipeline._in_use
 
 

@@ -20,6 +20,7 @@ from cuda.bindings import driver as api
 from ctckit.frontends.torch import devices
 from ctckit.runtime import cache
 from ctckit.runtime.cuda import driver, gpu, nvrtc
+from ctckit.runtime.libraries import function_address
 
 _ENTRY = """
 #if !defined(CAPACITY) && !defined(HAS_TENSOR_MAPS)
@@ -254,7 +255,7 @@ class Bindings:
         return 0, 13000
 
     def cuGetProcAddress(self, name, version, flags):
-        return 0, gpu.function_address(self.library, name.decode()), 0
+        return 0, function_address(self.library, name.decode()), 0
 
     def cuGetErrorString(self, status):
         return 0, self.card._error

@@ -7,7 +7,7 @@ import warnings
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
-from ctckit.beam import batches, hub, released
+from ctckit.beam import batches, model_folder, released
 from ctckit.beam.cuda import Pruning
 from ctckit.beam.hotwords import HOTWORD_WEIGHT, Hotwords
 from ctckit.beam.language import Favoured
@@ -122,11 +122,11 @@ class BeamDecoder:
 
         `options` are `BeamDecoder`'s, and overrule what it carries.
         """
-        folder = hub.folder_of(model)
-        carried = hub.options(folder)
+        folder = model_folder.folder_of(model)
+        carried = model_folder.options(folder)
         if folder is None or not carried:
-            raise ValueError(f"{model} carries no language model, which would be in its folder {hub.FOLDER}")
-        labels = hub.labels(folder)
+            raise ValueError(f"{model} carries no language model, which would be in its folder {model_folder.FOLDER}")
+        labels = model_folder.labels(folder)
         return cls(Vocabulary(labels, blank=labels.index("")), **carried | options)
 
     @property
@@ -170,7 +170,7 @@ class BeamDecoder:
             nbest: How many texts to give.
             hotwords: In place of the decoder's own, for this call: one list or mapping, or one for each sequence.
         """
-        found, is_single = self._found(scores, lengths, batch_first, nbest, hotwords)
+        found, is_single = self._search(scores, lengths, batch_first, nbest, hotwords)
         results = [[each.hypothesis for each in best] for best in found]
         return results[0] if is_single else results
 
@@ -219,7 +219,7 @@ class BeamDecoder:
             BeamDecoder.__init__(self, **state["arguments"])
         self._scoring = self._scoring.changed(**state["changes"])
 
-    def _found(
+    def _search(
         self, scores: Array, lengths: Integers, batch_first: bool, nbest: int, hotwords: Any
     ) -> tuple[list[list[batches.Found]], bool]:
         """Returns each sequence's best, and whether one sequence was given bare."""

@@ -36,7 +36,7 @@ class Search(NamedTuple):
 
         None means greedy decoding.
         """
-        from ctckit.beam import hub
+        from ctckit.beam import model_folder
         from ctckit.recognizer.models.pretrained import Pretrained
 
         is_asked = self.lm or self.beam_size or self.hotwords or self.hotwords_file or self.lexicon or self.nbest > 1
@@ -46,7 +46,7 @@ class Search(NamedTuple):
             return None
         options: dict[str, Any] = {}
         if self.lm is None and isinstance(recognizer._model, Pretrained):
-            options = hub.options(hub.folder_of(model))
+            options = model_folder.options(model_folder.folder_of(model))
         if not (self.lm or options) and (self.lm_weight, self.word_bonus) != (None, None):
             warnings.warn("--lm-weight and --word-bonus do nothing without a language model", stacklevel=1)
         if not (is_asked or options):

@@ -57,5 +57,5 @@ def copier() -> Callable[..., int]:
     """Returns `_copy_checked`, compiled. It takes addresses or buffers, and `copy` must hold zeros."""
     int64s = types.CPointer(types.int64)
     signature = types.int64(types.CPointer(types.int32), int64s, int64s, int64s, int64s)
-    address = compiler.load("checked-copy", [__file__], lambda: _copy_checked, signature)
+    address = compiler.load("checked-copy", __file__, lambda: _copy_checked, signature)
     return ctypes.CFUNCTYPE(ctypes.c_int64, *[ctypes.c_void_p] * 5)(address)

@@ -59,7 +59,7 @@ def search(
     order = frame_order(logits, frames, decoder.vocabulary, way)
     if order is None:
         return decoder.decode(logits, frames, nbest=nbest)
-    results, _ = decoder._found(reordered(logits, order), frames, batch_first=False, nbest=nbest, hotwords=None)
+    results, _ = decoder._search(reordered(logits, order), frames, batch_first=False, nbest=nbest, hotwords=None)
     hypotheses = []
     for line, best in enumerate(results):
         hypotheses.append([_as_scanned(decoder, found, order[:, line], way) for found in best])

@@ -11,7 +11,7 @@ import hashlib
 import os
 import re
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, TypeAlias
 
@@ -92,36 +92,28 @@ def call_function(_: Context, function: types.Type, arguments: types.Type, count
     return types.int64(types.int64, types.int64, count), lower
 
 
+def _digest_of(files: Iterable[Path]) -> str:
+    digest = hashlib.sha256()
+    for file in files:
+        digest.update(hashlib.sha256(file.read_bytes()).digest())
+    return digest.hexdigest()
+
+
 @functools.cache
-def _read(file: Path) -> tuple[str, list[Path]]:
-    """Returns a source's digest, and the sources of this package that it imports."""
-    text = file.read_text(encoding="utf-8")
-    modules = []
-    for package, names in re.findall(r"(?:from|import) ctckit\.([\w.]+)(?: import (\([^)]*\)|.*))?", text):
-        for name in re.findall(r"\w+", names) or [""]:
-            folder = _PACKAGE.joinpath(*package.split("."))
-            candidates = folder / f"{name}.py", folder / name / "__init__.py", folder / "__init__.py"
-            modules.append(next((path for path in candidates if path.is_file()), folder.with_suffix(".py")))
-    return hashlib.sha256(text.encode()).hexdigest(), [module for module in modules if module.is_file()]
+def _package_digest() -> str:
+    """Returns a digest of all the package's Python, since a constant of any file may end up in a kernel."""
+    return _digest_of(sorted(_PACKAGE.rglob("*.py")))
 
 
-def digests_of(files: Sequence[str]) -> list[str]:
-    """Returns digests of these sources and all that they import, since any constant may end up in the code."""
-    found = set()
-    waiting = list(map(Path, files))
-    while waiting:
-        file = waiting.pop()
-        if file not in found:
-            found.add(file)
-            waiting += _read(file)[1]
-    return sorted(_read(file)[0] for file in found)
+def load(name: str, file: str, make: Callable[[], Callable[..., object]], signature: Signature) -> int:
+    """Returns the address of the function that `make` returns, which is called only if the cache lacks it.
 
-
-def load(name: str, files: Sequence[str], make: Callable[[], Callable[..., object]], signature: Signature) -> int:
-    """Returns the address of the function that `make` returns, which is called only if the cache lacks it."""
+    `file` is the function's source. It counts beside the package, since a test's kernel lies outside.
+    """
     with _compiling:
         machine = llvm.get_process_triple(), target.CPU_NAME, target.FEATURES
-        code = cache.fetch(name, [digests_of(files), machine, numba.__version__], lambda: _compile(make(), signature))
+        sources = _package_digest(), _digest_of([Path(file)])
+        code = cache.fetch(name, [sources, machine, numba.__version__], lambda: _compile(make(), signature))
         numba_pipeline.provide_symbols(code)
         engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), target.machine())
         engine.add_object_file(llvm.ObjectFileRef.from_data(code))

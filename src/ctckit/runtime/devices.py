@@ -4,6 +4,7 @@ import functools
 import operator
 import threading
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -19,6 +20,14 @@ _name_of = functools.cache(lambda dtype: dtype.name)  # NumPy works it out anew 
 def uploaded_at(offset: int, is_int32: bool = False) -> int:
     """Returns what stands in a job for the address of so many bytes into the uploads. `Steps.placed` resolves it."""
     return ~(offset | is_int32)
+
+
+def int32_at(address: Any) -> Any:
+    """Returns what stands in a job for int32 values at an address, which may be a symbol. A bare one means int64.
+
+    `Integers` in common.cuh reads it.
+    """
+    return address | 1
 
 
 def upload_offset(field: int) -> int:

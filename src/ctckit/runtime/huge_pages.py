@@ -10,7 +10,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from ctckit.runtime.arrays import FLOAT_BYTES
-from ctckit.runtime.cuda.gpu import function_address
+from ctckit.runtime.libraries import function_address
 from ctckit.runtime.sizes import Int, round_up
 from ctckit.runtime.steps import Steps
 

@@ -62,7 +62,7 @@ def _execute(code: Pointer, frame: Pointer) -> int:
 def address() -> int:
     """Returns where the compiled loop is."""
     words = types.CPointer(types.int64)
-    return compiler.load("loop", [__file__], lambda: _execute, types.int64(words, words))
+    return compiler.load("loop", __file__, lambda: _execute, types.int64(words, words))
 
 
 class Instructions:

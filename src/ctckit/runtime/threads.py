@@ -11,7 +11,7 @@ import functools
 import os
 import sys
 
-from ctckit.runtime.cuda.gpu import function_address
+from ctckit.runtime.libraries import function_address
 from ctckit.runtime.environment import setting
 
 _forked = False

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ctckit.beam import BeamDecoder, batches, hub
+from ctckit.beam import BeamDecoder, batches, model_folder
 from ctckit.beam.batches import Found
 from ctckit.beam.hotwords import weighted
 from ctckit.compat import released
@@ -68,15 +68,15 @@ def build_ctcdecoder(
 class BeamSearchDecoderCTC:
     """Takes `(T, C)` logits, log-probabilities or probabilities. `pool` is not used: batches run on threads."""
 
-    _ALPHABET_SERIALIZED_FILENAME = hub.ALPHABET
-    _LANGUAGE_MODEL_SERIALIZED_DIRECTORY = hub.FOLDER
+    _ALPHABET_SERIALIZED_FILENAME = model_folder.ALPHABET
+    _LANGUAGE_MODEL_SERIALIZED_DIRECTORY = model_folder.FOLDER
     _model_key = "weights"
     _blank_is_a_guess = False
 
     def __init__(self, vocabulary: Vocabulary, lm: NgramLM | None) -> None:
         self._vocabulary = vocabulary
         self._lm = lm
-        self._weights = SimpleNamespace(**hub.USUAL_WEIGHTS)
+        self._weights = SimpleNamespace(**model_folder.USUAL_WEIGHTS)
         self._decoders: dict[tuple[Any, ...], BeamDecoder] = {}
 
     def reset_params(
@@ -86,7 +86,7 @@ class BeamSearchDecoderCTC:
         unk_score_offset: float | None = None,
         lm_score_boundary: bool | None = None,
     ) -> None:
-        given = zip(hub.USUAL_WEIGHTS, (alpha, beta, unk_score_offset, lm_score_boundary), strict=True)
+        given = zip(model_folder.USUAL_WEIGHTS, (alpha, beta, unk_score_offset, lm_score_boundary), strict=True)
         vars(self._weights).update({name: np.array(value).item() for name, value in given if value is not None})
 
     def cleanup(self) -> None:
@@ -158,12 +158,12 @@ class BeamSearchDecoderCTC:
     def save_to_dir(self, filepath: str | os.PathLike[str]) -> None:
         """Saves the decoder in pyctcdecode's layout, which Hugging Face folders use."""
         folder = Path(filepath)
-        inner = Path(filepath, hub.FOLDER)
-        texts = {folder / hub.ALPHABET: json.dumps(self._alphabet._asdict())}
+        inner = Path(filepath, model_folder.FOLDER)
+        texts = {folder / model_folder.ALPHABET: json.dumps(self._alphabet._asdict())}
         folder.mkdir(parents=True, exist_ok=True)
         if self._lm is not None:
             is_binary = isinstance(self._lm._tables, Mapped)
-            earlier = hub.model_file(folder)
+            earlier = model_folder.model_file(folder)
             file = inner / ("lm.bin" if is_binary else "lm.arpa")
             if earlier not in (None, file) and not _was_loaded_from(self._lm, earlier):
                 raise ValueError(f"{inner} already has the model {earlier.name}; remove it, or choose another folder")
@@ -171,8 +171,8 @@ class BeamSearchDecoderCTC:
             if earlier in (None, file):
                 (self._lm.save if is_binary else self._lm.save_arpa)(file)
             words = [word for index, word in enumerate(self._lm.words) if index not in self._lm._marks]
-            texts[inner / hub.WORDS] = "".join(f"{word}\n" for word in sorted(words))
-            texts[inner / hub.WEIGHTS] = json.dumps(vars(self._weights))
+            texts[inner / model_folder.WORDS] = "".join(f"{word}\n" for word in sorted(words))
+            texts[inner / model_folder.WEIGHTS] = json.dumps(vars(self._weights))
         for path, text in texts.items():
             with replacing(path) as out:
                 out.write(text.encode("utf-8", "surrogateescape"))
@@ -182,17 +182,17 @@ class BeamSearchDecoderCTC:
         cls, filepath: str | os.PathLike[str], unigram_encoding: str | None = None
     ) -> "BeamSearchDecoderCTC":
         folder = Path(filepath)
-        file = hub.model_file(folder)
-        decoder = cls(vocabulary_of(hub.labels(folder)), None if file is None else NgramLM.load(file))
-        decoder.reset_params(*hub.weights(folder).values())
+        file = model_folder.model_file(folder)
+        decoder = cls(vocabulary_of(model_folder.labels(folder)), None if file is None else NgramLM.load(file))
+        decoder.reset_params(*model_folder.weights(folder).values())
         return decoder
 
     @classmethod
     def load_from_hf_hub(cls, model_id: str, cache_dir: str | None = None, **kwargs: Any) -> "BeamSearchDecoderCTC":
         """Loads a decoder from the Hub. `kwargs` go to `huggingface_hub.snapshot_download`."""
-        folder = hub.folder_of(model_id, cache_dir=cache_dir, **kwargs)
+        folder = model_folder.folder_of(model_id, cache_dir=cache_dir, **kwargs)
         if folder is None:
-            raise ValueError(f"{model_id} has no {hub.ALPHABET}, so it carries no decoder")
+            raise ValueError(f"{model_id} has no {model_folder.ALPHABET}, so it carries no decoder")
         return cls.load_from_dir(folder)
 
     @property
@@ -242,7 +242,7 @@ class BeamSearchDecoderCTC:
         decoder = self._decoders.get(key)
         if decoder is None:
             vocabulary = self._vocabulary
-            options = hub.as_options(**vars(self._weights))
+            options = model_folder.as_options(**vars(self._weights))
             if has_extra_class and self._blank_is_a_guess:
                 vocabulary = Vocabulary([*vocabulary.tokens, ""], blank=-1)
             options["beam_threshold"] = max(-limits.beam_prune_logp, 0)

@@ -11,11 +11,12 @@ import numpy as np
 from jax import Array
 from jax import numpy as jnp
 
-from ctckit.frontends.addresses import int32_at
+from ctckit.runtime.devices import int32_at
 from ctckit.frontends.jax import handler
 from ctckit.runtime import threads
 from ctckit.runtime.arrays import View
-from ctckit.runtime.cuda.gpu import Gpu, function_address
+from ctckit.runtime.cuda.gpu import Gpu
+from ctckit.runtime.libraries import function_address
 from ctckit.runtime.devices import Device
 from ctckit.runtime.extras import needs_extra
 from ctckit.runtime.loop import Instructions

@@ -202,7 +202,7 @@ def target(platform: str) -> str:
     _table[_UNKNOWN] = _keep(b"ctckit: this program was compiled in another process; trace it here first")
     _table[_FAILED] = _keep(b"ctckit: out of memory, or a call to the CUDA driver or to cuBLAS failed")
     llvm.add_symbol(_SYMBOL, _table.ctypes.data)
-    address = compiler.load("xla", [__file__], lambda: _handle, types.int64(types.int64))
+    address = compiler.load("xla", __file__, lambda: _handle, types.int64(types.int64))
     capsule = jax.ffi.pycapsule(ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.c_void_p)(address))
     name = f"ctckit_{platform}"
     jax.ffi.register_ffi_target(name, capsule, platform=platform.replace("cuda", "CUDA"))

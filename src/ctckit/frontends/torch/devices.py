@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor, cuda
 
-from ctckit.frontends.addresses import int32_at
+from ctckit.runtime.devices import int32_at
 from ctckit.frontends.torch import gate, internals
 from ctckit.runtime import threads
 from ctckit.runtime.arrays import NOT_WHOLE, Array, View

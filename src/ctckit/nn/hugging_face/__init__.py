@@ -1,4 +1,4 @@
-"""All that ctckit's torch modules know of transformers."""
+"""What ctckit knows of transformers: loading its models, reading their parts, and taking over their methods."""
 
 from ctckit.nn.hugging_face.models import decoder_arguments, frame_counts, is_transducer, vocabulary_of
 from ctckit.nn.hugging_face.swap import give_back, take_over

@@ -1,4 +1,4 @@
-"""Hugging Face's speech models. No code that comes with a model is run, and no weights are unpickled."""
+"""Runs Hugging Face's speech models on recordings, alone or in batches."""
 
 import contextlib
 import os
@@ -13,7 +13,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ctckit.beam.hub import is_hub_name
+from ctckit.nn.hugging_face import loading
+from ctckit.runtime.hub import is_hub_name
 from ctckit.nn import hugging_face
 from ctckit.nn.transducer_decoder import TransducerDecoder
 from ctckit.recognizer.features.inputs import Waveform
@@ -37,77 +38,6 @@ def is_hugging_face_model(model: str) -> bool:
     return is_hub_name(model)
 
 
-@contextlib.contextmanager
-def _quiet(logging: Any) -> Iterator[None]:
-    """Silences transformers.
-
-    transformers would list the weights that only pre-training uses, and draw progress bars into log files.
-    """
-    verbosity = logging.get_verbosity()
-    hides_bars = logging.is_progress_bar_enabled() and not sys.stderr.isatty()
-    logging.set_verbosity_error()
-    if hides_bars:
-        logging.disable_progress_bar()
-    try:
-        yield
-    finally:
-        logging.set_verbosity(verbosity)
-        if hides_bars:
-            logging.enable_progress_bar()
-
-
-def _choose_language(name: str, tokenizer: Any, network: Any, language: str) -> None:
-    """Switches a model such as MMS to one language's tokens and adapter."""
-    if getattr(tokenizer, "target_lang", None) is None:
-        raise ValueError(f"{name} has no languages to choose from")
-    try:
-        tokenizer.set_target_lang(chosen_language(list(tokenizer.vocab), language))
-        network.load_adapter(language, use_safetensors=True)
-    except (ValueError, OSError) as error:
-        cause = str(error).strip().splitlines()[0]
-        raise ValueError(f"{name}: {cause}") from None
-
-
-def _loader(transformers: Any, config: Any) -> Any:
-    """Returns the class that loads such a model. An older transformers has none for transducers."""
-    for kind in ("TDT", "RNNT"):
-        if type(config) in getattr(transformers, f"MODEL_FOR_{kind}_MAPPING", ()):
-            return getattr(transformers, f"AutoModelFor{kind}")
-    return transformers.AutoModelForCTC
-
-
-class _Parts(NamedTuple):
-    """The three objects that transformers makes of a model's files."""
-
-    extractor: Any
-    tokenizer: Any
-    network: Any
-
-
-def _load(name: str) -> _Parts:
-    """Opens a model's folder, or fetches it from the Hub."""
-    with needs_extra("speech", "A Hugging Face model"):
-        import transformers
-    try:
-        # Lacking safetensors weights, transformers would ask the Hub to convert them, and load the result.
-        with _quiet(transformers.utils.logging), mock.patch.dict(os.environ, DISABLE_SAFETENSORS_CONVERSION="1"):
-            extractor = transformers.AutoFeatureExtractor.from_pretrained(name, trust_remote_code=False)
-            tokenizer = transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False)
-            config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
-            network, loading = _loader(transformers, config).from_pretrained(
-                name, trust_remote_code=False, use_safetensors=True, output_loading_info=True, dtype=torch.float32
-            )
-    except Exception as error:  # transformers and its download client raise a dozen kinds
-        cause = str(error).strip().partition("\n")[0]
-        raise ValueError(
-            f"{name} is no model folder, and no Hugging Face model that opens: {cause.rstrip('.')}. {KINDS_THAT_OPEN}"
-        ) from None
-    missing = sorted(key for key in loading["missing_keys"] if "masked_spec_embed" not in key)
-    if missing:
-        raise ValueError(f"{name} has no weights for {missing[0]}, so it is not trained to write text")
-    return _Parts(extractor, tokenizer, network)
-
-
 @dataclass(frozen=True)
 class Features:
     """What a model's feature extractor makes of one recording, or its samples if a GPU will do that work.
@@ -126,9 +56,7 @@ class Pretrained:
     """A CTC model or a transducer. What transformers does not say of it is found by running it on noise."""
 
     def __init__(self, name: str, device: torch.device, language: str | None = None) -> None:
-        self._extractor, tokenizer, network = _load(name)
-        if language is not None:
-            _choose_language(name, tokenizer, network, language)
+        self._extractor, tokenizer, network = loading.load(name, language, advice=KINDS_THAT_OPEN)
         self.device = device
         self._network = network.to(device).eval()
         self.is_transducer = hugging_face.is_transducer(network)

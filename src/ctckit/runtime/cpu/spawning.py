@@ -47,4 +47,4 @@ def _spawn(worker: int, argument: int, threads: int) -> None:
 
 @functools.cache
 def spawner() -> int:
-    return compiler.load("spawn", [__file__], lambda: _spawn, types.void(types.int64, types.int64, types.int64))
+    return compiler.load("spawn", __file__, lambda: _spawn, types.void(types.int64, types.int64, types.int64))

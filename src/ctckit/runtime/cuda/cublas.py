@@ -7,7 +7,8 @@ import struct
 from collections.abc import Sequence
 
 from ctckit.runtime.arrays import Matrix, real_dtype
-from ctckit.runtime.cuda.gpu import Gpu, function_address
+from ctckit.runtime.cuda.gpu import Gpu
+from ctckit.runtime.libraries import function_address
 from ctckit.runtime.sizes import Int, block
 from ctckit.runtime.steps import Steps
 

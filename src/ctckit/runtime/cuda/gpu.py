@@ -39,10 +39,6 @@ def open_library(on_linux: str, on_windows: str) -> ctypes.CDLL:
     return ctypes.CDLL(on_windows if sys.platform == "win32" else on_linux)
 
 
-def function_address(library: ctypes.CDLL, name: str) -> int:
-    return ctypes.cast(getattr(library, name), ctypes.c_void_p).value or 0
-
-
 def _pair(first: Int, second: Int) -> Int:
     """Returns the word that holds two neighbouring 32-bit fields of a C struct."""
     return first + second * (1 << 32)

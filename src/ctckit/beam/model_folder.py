@@ -13,7 +13,7 @@ import re
 from pathlib import Path
 from typing import Any
 
-from ctckit.runtime.extras import needs_extra
+from ctckit.runtime import hub
 from ctckit.text.unicode import decode_text
 
 ALPHABET = "alphabet.json"
@@ -24,28 +24,12 @@ USUAL_WEIGHTS = {"alpha": 0.5, "beta": 1.5, "unk_score_offset": -10.0, "score_bo
 _LARGEST_JSON_BYTES = 64 << 20
 
 
-def is_hub_name(model: str) -> bool:
-    """Says whether it has the form `owner/name` and is no path here."""
-    return bool(re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", model)) and not Path(model).parent.exists()
-
-
 def folder_of(model: str | os.PathLike[str], **download: Any) -> Path | None:
     """Returns a model's folder. For a name on the Hub, only the language model is fetched; None if it has none."""
     name = Path(model).as_posix()
-    if not is_hub_name(name):
+    if not hub.is_hub_name(name):
         return Path(model)
-    with needs_extra("speech", "A model from the Hugging Face Hub"):
-        from huggingface_hub import errors, snapshot_download
-        from huggingface_hub import hf_hub_download as download_file
-    download.pop("allow_patterns", None)
-    try:
-        download_file(name, ALPHABET, **download)
-        return Path(snapshot_download(name, allow_patterns=[ALPHABET, f"{FOLDER}/*"], **download))
-    except errors.EntryNotFoundError:
-        return None
-    except Exception as error:  # the download client raises a dozen kinds
-        cause = str(error).strip().partition("\n")[0]
-        raise ValueError(f"{name} is no folder, and cannot be fetched: {cause}") from None
+    return hub.fetch(name, ALPHABET, others=f"{FOLDER}/*", **download)
 
 
 def _read(path: Path) -> dict[str, Any]:
@@ -61,6 +45,7 @@ def _read(path: Path) -> dict[str, Any]:
 
 
 def labels(folder: Path) -> list[str]:
+    """Returns the tokens that the folder lists."""
     found = _read(folder / ALPHABET).get("labels")
     if not isinstance(found, list) or "" not in found:
         raise ValueError(f'{folder / ALPHABET} has no list of labels with "" for the blank')
@@ -77,6 +62,7 @@ def model_file(folder: Path) -> Path | None:
 
 
 def weights(folder: Path) -> dict[str, Any]:
+    """Returns the folder's weights under pyctcdecode's names, with the usual ones for those that it lacks."""
     path = folder / FOLDER / WEIGHTS
     found = USUAL_WEIGHTS | (_read(path) if path.exists() else {})
     for name in USUAL_WEIGHTS:
