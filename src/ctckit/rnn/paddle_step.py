@@ -28,9 +28,10 @@ _BLANK_JOB = dict.fromkeys([*_ROWS, *[f"{name}_stride" for name in _ROWS], *_PEE
 
 
 def run(buffers: Mapping[str, Array], activations: Activations, one_row: bool, backward: bool) -> None:
-    """`buffers` holds the fields of `LstmValue` and, for `backward`, those of `LstmGrad`."""
+    """Takes one step in place. `buffers` holds the fields of `LstmValue` and, for `backward`, those of `LstmGrad`."""
     present = {name: buffer for name, buffer in buffers.items() if buffer is not None or name not in _OPTIONAL}
-    written = [name for name in ((*_GRADIENTS, *_PEEPHOLE_GRADIENTS) if backward else _VALUES) if name in present]
+    results = (*_GRADIENTS, *_PEEPHOLE_GRADIENTS) if backward else _VALUES
+    written = [name for name in results if name in present]
     for name, buffer in present.items():
         if not (isinstance(buffer, np.ndarray) or frontend_of(buffer)):
             raise TypeError(f"{name} must be a NumPy array or a torch tensor, not {type(buffer).__name__}")
@@ -63,21 +64,24 @@ def _build(steps: Steps, job: Job, gpu: Gpu | None, dtype: str, activations: Act
 
 
 def _check(buffers: Mapping[str, Array], written: list[str], one_row: bool) -> tuple[int, int]:
-    """Checks the buffers, and returns B and H. Nothing is copied or converted, since results must land in the caller's
-    own memory.
+    """Checks the buffers, and returns B and H.
+
+    Nothing is copied or converted, since results must land in the caller's own memory.
     """
     gates = buffers["gate_value"]
     device = device_of(gates)
     dtype = device.dtype(gates)
     leading = tuple(gates.shape[:-1])
     checks.check_floats("gate_value", dtype)
-    if not (leading in ((), (1,)) if one_row else len(leading) == 1) or gates.ndim == 0 or gates.shape[-1] % 4:
+    has_right_rows = leading in ((), (1,)) if one_row else len(leading) == 1
+    if not has_right_rows or gates.ndim == 0 or gates.shape[-1] % 4:
         raise ValueError(f"gate_value must be shaped {'(4H,)' if one_row else '(B, 4H)'}, not {tuple(gates.shape)}")
     units = gates.shape[-1] // 4
     for name, buffer in buffers.items():
         if device_of(buffer) is not device or device.dtype(buffer) != dtype:
             raise TypeError(f"{name} must be of the same kind, device and dtype ({dtype}) as gate_value")
-        shape = (*leading, 4 * units if name.startswith("gate") else units) if name in _ROWS else (units,)
+        width = 4 * units if name.startswith("gate") else units
+        shape = (*leading, width) if name in _ROWS else (width,)
         if tuple(buffer.shape) != shape:
             raise ValueError(f"{name} must be shaped {shape}, not {tuple(buffer.shape)}")
         strides = device.view(buffer).strides
@@ -93,4 +97,5 @@ def _check(buffers: Mapping[str, Array], written: list[str], one_row: bool) -> t
             raise ValueError(f"{name} is written to, so it must be neither read-only nor broadcast")
         if getattr(buffer, "requires_grad", False):
             raise ValueError(f"{name} is written to behind autograd's back, so it must not require a gradient")
-    return (leading or (1,))[0], units
+    rows = leading[0] if leading else 1
+    return rows, units

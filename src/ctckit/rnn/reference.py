@@ -1,19 +1,25 @@
 """The definitions of one direction of an LSTM and a GRU, and of their gradients: slow, obvious, float64."""
 
 from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
 from ctckit.rnn.layer import Weights
 
-# Each function, and its derivative in terms of its own output.
-_ACTIVATIONS: dict[str, tuple[Callable, Callable]] = {
-    "sigmoid": (lambda x: 0.5 + 0.5 * np.tanh(0.5 * x), lambda y: y * (1 - y)),
-    "clamped_sigmoid": (lambda x: 1 / (1 + np.exp(-np.clip(x, -40, 13))), lambda y: y * (1 - y)),
-    "tanh": (np.tanh, lambda y: 1 - y * y),
-    "relu": (lambda x: np.maximum(x, 0), lambda y: 1.0 * (y > 0)),
-    "linear": (lambda x: x, np.ones_like),
-    "hard_sigmoid": (lambda x: np.clip(0.2 * x + 0.5, 0, 1), lambda y: 0.2 * ((y > 0) & (y < 1))),
+
+class _Activation(NamedTuple):
+    function: Callable
+    derivative: Callable  # in terms of the function's output
+
+
+_ACTIVATIONS = {
+    "sigmoid": _Activation(lambda x: 0.5 + 0.5 * np.tanh(0.5 * x), lambda y: y * (1 - y)),
+    "clamped_sigmoid": _Activation(lambda x: 1 / (1 + np.exp(-np.clip(x, -40, 13))), lambda y: y * (1 - y)),
+    "tanh": _Activation(np.tanh, lambda y: 1 - y * y),
+    "relu": _Activation(lambda x: np.maximum(x, 0), lambda y: 1.0 * (y > 0)),
+    "linear": _Activation(lambda x: x, np.ones_like),
+    "hard_sigmoid": _Activation(lambda x: np.clip(0.2 * x + 0.5, 0, 1), lambda y: 0.2 * ((y > 0) & (y < 1))),
 }
 
 
@@ -29,9 +35,8 @@ def run(
     `activations` names those of the gates, the candidate, the state and the output gate. Returns the outputs,
     the final h and c, and a function from those three's gradients to the gradients of x, weights, h and c.
     """
-    (gate, d_gate), (candidate, d_candidate), (state, d_state), (output_gate, d_output_gate) = (
-        _ACTIVATIONS[name] for name in activations
-    )
+    gate, candidate, state, output_gate = (_ACTIVATIONS[name].function for name in activations)
+    d_gate, d_candidate, d_state, d_output_gate = (_ACTIVATIONS[name].derivative for name in activations)
     bias = sum(part for part in (weights.input_bias, weights.hidden_bias) if part is not None)
     peep_i, peep_f, peep_o = np.zeros((3, len(c))) if weights.peepholes is None else weights.peepholes
     projection = np.eye(len(c)) if weights.projection is None else weights.projection
@@ -79,9 +84,10 @@ def run(
 
 
 def run_gru(x: np.ndarray, weights: Weights[np.ndarray], h: np.ndarray) -> tuple[np.ndarray, np.ndarray, Callable]:
-    """Does what `run` does, with no c. The gates are reset, update and candidate."""
+    """Runs a GRU as `run` does an LSTM, with no c. The gates are reset, update and candidate."""
     sigmoid, d_sigmoid = _ACTIVATIONS["sigmoid"]
-    input_bias, hidden_bias = (0 if bias is None else bias for bias in (weights.input_bias, weights.hidden_bias))
+    input_bias = 0 if weights.input_bias is None else weights.input_bias
+    hidden_bias = 0 if weights.hidden_bias is None else weights.hidden_bias
     outputs = np.empty((len(x), len(h)))
     history = []
     for step, row in enumerate(x):
@@ -91,7 +97,8 @@ def run_gru(x: np.ndarray, weights: Weights[np.ndarray], h: np.ndarray) -> tuple
         u = sigmoid(x_u + h_u)
         n = np.tanh(x_n + r * h_n)
         history.append((h, r, u, n, h_n))
-        outputs[step] = h = (1 - u) * n + u * h
+        h = (1 - u) * n + u * h
+        outputs[step] = h
 
     def gradients(d_outputs: np.ndarray, dh: np.ndarray) -> tuple:
         dx = np.zeros_like(x)

@@ -19,6 +19,8 @@ SAVED_BLOCKS = SAVED_GATES + 1  # the last is the old c
 
 
 class Cells(NamedTuple):
+    """What all the cells of one direction share: their sizes, peepholes and activations' numbers."""
+
     units: int
     padded: int  # a multiple of LANES
     onward: int  # from a saved row to the one that this sequence needs next
@@ -52,6 +54,7 @@ class Retreat(NamedTuple):
 
 @inline
 def activate(kind: int, x: Vector) -> Vector:
+    """Applies the activation of that number."""
     if kind == CLAMPED_SIGMOID:
         x = minimum(13, maximum(-40, x))
         kind = SIGMOID
@@ -87,5 +90,6 @@ def accumulate(total: Pointer, value: Vector) -> None:
 
 @inline
 def fetch_next_saved(cells: Cells, saved: Pointer) -> None:
-    for each in range(SAVED_BLOCKS):
-        prefetch_for_later(saved + (cells.onward + each * cells.padded))
+    """Asks for the same units of the saved row that this sequence needs next."""
+    for block in range(SAVED_BLOCKS):
+        prefetch_for_later(saved + (cells.onward + block * cells.padded))

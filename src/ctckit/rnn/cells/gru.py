@@ -10,6 +10,7 @@ from ctckit.runtime.target import LANES
 
 @noinline
 def step_forward(cells: Cells, first: int, last: int, rows: Advance) -> None:
+    """Advances h, of which c is a copy, and saves what the backward pass needs if there is a row for it."""
     z, hidden_z, h, c, output, saved = rows
     # Two short loops overlap better than one whose iterations are longer than the reorder buffer.
     for unit in range(first, last, LANES):
@@ -21,7 +22,8 @@ def step_forward(cells: Cells, first: int, last: int, rows: Advance) -> None:
         old = load(c + unit)
         recurrent = load(hidden_z + (3 * unit + 2 * LANES))
         candidate = activate(TANH, fma(reset, recurrent, load(z + (3 * unit + 2 * LANES))))
-        new = where(lane_numbers(old) < cells.units - unit, fma(update, old - candidate, candidate), 0)
+        is_unit = lane_numbers(old) < cells.units - unit
+        new = where(is_unit, fma(update, old - candidate, candidate), 0)
         store(c + unit, new)
         store(h + unit, new)
         store_first(output + unit, cells.units - unit, new)
@@ -33,6 +35,7 @@ def step_forward(cells: Cells, first: int, last: int, rows: Advance) -> None:
 
 @noinline
 def step_backward(cells: Cells, first: int, last: int, rows: Retreat) -> None:
+    """Writes both dz, leaves in dc what reaches the old h directly, and adds to the sums."""
     saved, dh, dc, dz, sums = rows
     block = cells.padded
     for unit in range(first, last, LANES):

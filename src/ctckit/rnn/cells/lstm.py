@@ -10,6 +10,7 @@ from ctckit.runtime.target import LANES
 
 @inline
 def _peephole(cells: Cells, gate: int, unit: int) -> Vector:
+    """Reads a vector of the peepholes of the input (0), forget (1) or output gate (2)."""
     return load_first(cells.peepholes + (gate * cells.units + unit), cells.units - unit, 0)
 
 
@@ -29,8 +30,8 @@ def _step_forward(cells: Cells, first: int, last: int, rows: Advance) -> None:
         input_gate = activate(cells.gate, z_input)
         forget_gate = activate(cells.gate, z_forget)
         candidate = activate(cells.candidate, load(z + (4 * unit + 2 * LANES)))
-        real = lane_numbers(old) < cells.units - unit  # padding must not grow under any activation
-        store(c + unit, where(real, fma(forget_gate, old, input_gate * candidate), 0))
+        is_unit = lane_numbers(old) < cells.units - unit  # padding must not grow under any activation
+        store(c + unit, where(is_unit, fma(forget_gate, old, input_gate * candidate), 0))
         if not is_null(saved):
             fetch_next_saved(cells, saved + unit)
             store(saved + unit, input_gate)
@@ -52,6 +53,7 @@ def _step_forward(cells: Cells, first: int, last: int, rows: Advance) -> None:
 
 @noinline
 def step_forward(cells: Cells, first: int, last: int, rows: Advance) -> None:
+    """Advances c and h, and saves the gates and the old c if there is a row for them."""
     if (cells.gate, cells.candidate, cells.state, cells.output_gate) == (SIGMOID, TANH, TANH, SIGMOID):
         # With no branches between them, the activations overlap.
         usual = Cells(cells.units, cells.padded, cells.onward, cells.peepholes, SIGMOID, TANH, TANH, SIGMOID)
@@ -62,6 +64,7 @@ def step_forward(cells: Cells, first: int, last: int, rows: Advance) -> None:
 
 @noinline
 def step_backward(cells: Cells, first: int, last: int, rows: Retreat) -> None:
+    """Writes dz, takes dc back a step, and adds to the sums."""
     saved, dh, dc, dz, sums = rows
     block = cells.padded
     peeping = not is_null(cells.peepholes)

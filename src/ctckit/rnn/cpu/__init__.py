@@ -31,7 +31,9 @@ _LEAST_WEIGHT_TASKS = 32
 
 
 def _saved_size(layer: Layer) -> int:
-    return (SAVED_BLOCKS + bool(layer.projection)) * round_up(layer.units, LANES)
+    """Returns how many reals one direction saves for one step of one sequence."""
+    blocks = SAVED_BLOCKS + 1 if layer.projection else SAVED_BLOCKS
+    return blocks * round_up(layer.units, LANES)
 
 
 def saved_bytes(job: Job, layer: Layer) -> Int:
@@ -39,53 +41,83 @@ def saved_bytes(job: Job, layer: Layer) -> Int:
 
 
 def starting_cells(layer: Layer, saved: Array, rows: np.ndarray) -> Array:
-    """`saved` is viewed as reals. Its rows are the steps in use, with the sequences end to end."""
+    """Returns the old c of those rows of `saved`, which is viewed as reals.
+
+    Its rows are the steps in use, with the sequences end to end.
+    """
     size = _saved_size(layer)
     first = (SAVED_BLOCKS - 1) * round_up(layer.units, LANES)
-    return saved[: len(saved) // size * size].reshape(-1, size)[rows, first : first + layer.units]
+    by_row = saved[: len(saved) // size * size].reshape(-1, size)
+    return by_row[rows, first : first + layer.units]
 
 
 def divide(layer: Layer, sequences: Int, workers: Int, most_slices: int) -> tuple[Int, Int]:
     """Returns the number of tiles, and of the members of each one's crew."""
     threads = larger(workers // layer.directions, 1)
-    recurrent = layer.gates * layer.hidden + layer.units * layer.projection
-    least_rows = _ROWS_IF_CACHED if recurrent * FLOAT_BYTES[layer.dtype] <= weights.CACHED_BYTES else _ROWS_IF_NOT
-    crews = smaller(ceil_div(threads, max(layer.gates // _LEAST_COLUMNS, 1)), sequences // _LEAST_CREW_ROWS)
+    recurrent_weights = layer.gates * layer.hidden + layer.units * layer.projection
+    is_cached = recurrent_weights * FLOAT_BYTES[layer.dtype] <= weights.CACHED_BYTES
+    least_rows = _ROWS_IF_CACHED if is_cached else _ROWS_IF_NOT
+    largest_crew = max(layer.gates // _LEAST_COLUMNS, 1)
+    crews = smaller(ceil_div(threads, largest_crew), sequences // _LEAST_CREW_ROWS)
     full_tiles = larger(larger(sequences // least_rows, crews), 1)
-    nanoseconds = recurrent * larger(sequences // full_tiles, least_rows // 2) // _MULTIPLIES_A_NANOSECOND
-    slices = smaller(smaller(threads // full_tiles, most_slices), nanoseconds // _LEAST_NANOSECONDS_A_SLICE)
+
+    tile_rows = larger(sequences // full_tiles, least_rows // 2)
+    step_nanoseconds = recurrent_weights * tile_rows // _MULTIPLIES_A_NANOSECOND
+    slices = smaller(threads // full_tiles, most_slices)
+    slices = smaller(slices, step_nanoseconds // _LEAST_NANOSECONDS_A_SLICE)
     slices = larger(slices, 1)
     slices = ceil_div(most_slices, ceil_div(most_slices, slices))  # more would not make the largest any smaller
-    return smaller(sequences, round_up(ceil_div(sequences, _LARGEST_TILE), threads // slices)), slices
+
+    tiles = round_up(ceil_div(sequences, _LARGEST_TILE), threads // slices)
+    return smaller(sequences, tiles), slices
+
+
+def _layer_fields(layer: Layer) -> dict[str, Int]:
+    """Returns the fields of `Batch` and `Tiling` that follow from the layer alone."""
+    cell = layer.cell
+    return {
+        **layer.settings.activations._asdict(),
+        "reverse": layer.settings.reverse,
+        "takes_gates": layer.takes_gates,
+        "cell": CELLS.index(cell),
+        "gates": cell.gates,
+        "two_states": cell.two_states,
+        "two_dz": cell.two_dz,
+        "summed_rows": cell.summed_rows,
+        "inputs": layer.inputs,
+        "units": layer.units,
+        "padded": round_up(layer.units, LANES),
+        "hidden": layer.hidden,
+        "projects": layer.projection > 0,
+        "directions": layer.directions,
+    }
 
 
 def _begin(steps: Steps, job: Job, layer: Layer, least_slice: int, gate_blocks: int) -> dict[str, Int]:
-    """Divides and sorts the sequences. Returns the fields that both passes share."""
+    """Divides and sorts the sequences. Returns the job, with the fields that both passes share."""
     sequences = job["sequences"]
-    inputs = layer.inputs
-    units = layer.units
-    directions = layer.directions
-    multiplies = (job["steps"] * sequences + 8) * (directions * layer.gates * (inputs + layer.hidden))
+    weight_count = layer.directions * layer.gates * (layer.inputs + layer.hidden)
+    multiplies = (job["steps"] * sequences + 8) * weight_count
     workers = workers_for(steps, steps.threads, multiplies // _MULTIPLIES_A_NANOSECOND)
-    tiles, slices = divide(layer, sequences, workers, ceil_div(units, least_slice))
-    members = directions * tiles * slices
-    parts = dict.fromkeys(("lengths", "order", "row_starts"), 8 * sequences + 8) | {"places": 8 * job["steps"] + 8}
-    job = {**job, "given_lengths": job["lengths"], **steps.scratch(parts | {"boards": members * (8 * BOARD_WORDS)})}
-    job |= layer.settings.activations._asdict() | {"reverse": layer.settings.reverse, "takes_gates": layer.takes_gates}
-    job |= dict(zip(layer.cell._fields[1:], layer.cell[1:], strict=True))
-    job |= {"cell": CELLS.index(layer.cell), "summed_rows": layer.cell.summed_rows}
-    job |= {"inputs": inputs, "units": units, "padded": round_up(units, LANES), "directions": directions}
-    job |= {"hidden": layer.hidden, "projects": layer.projection > 0, "workers": workers, "members": members}
-    job |= {"tiles": tiles, "slices": slices, "tile_size": ceil_div(sequences, larger(tiles, 1))}
+    tiles, slices = divide(layer, sequences, workers, ceil_div(layer.units, least_slice))
+    members = layer.directions * tiles * slices
+
+    parts = dict.fromkeys(("lengths", "order", "row_starts"), 8 * sequences + 8)
+    parts["places"] = 8 * job["steps"] + 8
+    parts["boards"] = members * (8 * BOARD_WORDS)
+    job = {**job, "given_lengths": job["lengths"], **steps.scratch(parts), **_layer_fields(layer)}
+    job |= {"workers": workers, "members": members, "tiles": tiles, "slices": slices}
+    job["tile_size"] = ceil_div(sequences, larger(tiles, 1))
     # Strides that are no power of two keep the rows of a tile in different cache sets.
-    job["state_stride"] = round_up(max(units, layer.hidden), PANEL) + LANES
-    job["gates_stride"] = round_up(gate_blocks * round_up(units, LANES), PANEL) + LANES
+    job["state_stride"] = round_up(max(layer.units, layer.hidden), PANEL) + LANES
+    job["gates_stride"] = round_up(gate_blocks * job["padded"], PANEL) + LANES
     job["saved_size"] = _saved_size(layer) * (job["saved"] > 0)
-    order_sequences.launch(steps, "int64", 1, 1, job)
+    order_sequences.launch(steps, "int64", tasks=1, workers=1, job=job)
     return job
 
 
 def _reals(steps: Steps, layer: Layer, **counts: Int) -> dict[str, Int]:
+    """Takes scratch memory for so many reals under each name, and returns its addresses."""
     return steps.scratch({name: count * FLOAT_BYTES[layer.dtype] for name, count in counts.items()})
 
 
@@ -94,12 +126,12 @@ def _workspace(steps: Steps, job: Job, layer: Layer, scratch: Int, rows_of_gates
     scratch = round_up(scratch, 32)
     home = round_up(3 * job["tile_size"] * job["state_stride"] + rows_of_gates * job["gates_stride"], 32)
     homes = where(job["slices"] > 1, layer.directions * job["tiles"], job["workers"])
-    found = _reals(steps, layer, scratch=job["workers"] * scratch, homes=homes * home)
-    return found | {"scratch_stride": scratch, "home_stride": home}
+    addresses = _reals(steps, layer, scratch=job["workers"] * scratch, homes=homes * home)
+    return addresses | {"scratch_stride": scratch, "home_stride": home}
 
 
-def _prepare(steps: Steps, job: dict[str, Int], layer: Layer, transposed: bool, **uses: Int) -> Int:
-    """Adds those weights to the job. Returns the room that a product with any of them takes."""
+def _prepare_weights(steps: Steps, job: dict[str, Int], layer: Layer, transposed: bool, **uses: Int) -> Int:
+    """Adds those weights to the job, given how often each is used. Returns the room that a product with any takes."""
     room: Int = 0
     for kind, count in uses.items():
         job |= weights.prepare(steps, job, layer, kind, transposed, count)
@@ -108,64 +140,90 @@ def _prepare(steps: Steps, job: dict[str, Int], layer: Layer, transposed: bool, 
 
 
 def forward(steps: Steps, job: Job, layer: Layer) -> None:
+    """Writes one layer's forward pass into a plan."""
     grain = PANEL if layer.cell.gates * LANES % PANEL else LANES
-    job = _begin(steps, job, layer, grain, layer.cell.gates) | {"grain": grain}
+    job = _begin(steps, job, layer, least_slice=grain, gate_blocks=layer.cell.gates)
     tiles = job["tiles"]
     rows = job["steps"] * job["tile_size"]
-    job["chunk_rows"] = chunk_rows = larger(smaller(_CHUNK_ROWS, rows), larger(job["tile_size"], 1))
-    products = job["steps"] - (job["initial_hidden"] < 1)
-    uses = {"input_weights": ceil_div(rows, chunk_rows), "hidden_weights": products, "projection": job["steps"]}
-    spare = _prepare(steps, job, layer, True, **{kind: tiles * count for kind, count in uses.items()})
-    rows_of_gates = chunk_rows + layer.cell.two_dz * job["tile_size"]
+    chunk_rows = larger(smaller(_CHUNK_ROWS, rows), larger(job["tile_size"], 1))
+    job |= {"grain": grain, "chunk_rows": chunk_rows}
+
+    recurrent_products = job["steps"] - (job["initial_hidden"] < 1)  # a state of zeros needs none
+    spare = _prepare_weights(
+        steps,
+        job,
+        layer,
+        transposed=True,
+        input_weights=tiles * ceil_div(rows, chunk_rows),
+        hidden_weights=tiles * recurrent_products,
+        projection=tiles * job["steps"],
+    )
+    rows_of_gates = chunk_rows + job["tile_size"] if layer.cell.two_dz else chunk_rows
     job |= _workspace(steps, job, layer, chunk_rows * (layer.inputs + LANES) + spare, rows_of_gates)
     run_forward.launch(steps, layer.dtype, job["members"], job["workers"], job)
 
 
 def backward(steps: Steps, job: Job, layer: Layer, wanted: Wanted) -> None:
-    dz_blocks = (1 + layer.cell.two_dz) * layer.cell.gates
-    job = _begin(steps, job, layer, PANEL, dz_blocks)
+    """Writes one layer's backward pass into a plan: the recurrence, and then the gradients that follow from its dz."""
+    dz_blocks = 2 * layer.cell.gates if layer.cell.two_dz else layer.cell.gates
+    job = _begin(steps, job, layer, least_slice=PANEL, gate_blocks=dz_blocks)
     job["dz_width"] = dz_blocks * job["padded"] + round_up(layer.projection, LANES)
     job["dz_stride"] = layer.directions * job["dz_width"] + LANES
     sums = job["sequences"] * (layer.directions * layer.cell.summed_rows * job["padded"])
     job |= _reals(steps, layer, dz=job["steps"] * job["sequences"] * job["dz_stride"], sums=sums)
     with steps.temporarily():
-        products = job["tiles"] * (job["steps"] - (not wanted.state))
-        spare = _prepare(steps, job, layer, False, hidden_weights=products, projection=job["tiles"] * job["steps"])
-        job |= _workspace(steps, job, layer, spare, job["tile_size"])
+        tiles = job["tiles"]
+        products = job["steps"] if wanted.state else job["steps"] - 1
+        spare = _prepare_weights(
+            steps, job, layer, transposed=False, hidden_weights=tiles * products, projection=tiles * job["steps"]
+        )
+        job |= _workspace(steps, job, layer, spare, rows_of_gates=job["tile_size"])
         run_backward.launch(steps, layer.dtype, job["members"], job["workers"], job)
-    _gradients(steps, job, layer, wanted.x and layer.inputs > 0, wanted.parameters)
+    _gradients(steps, job, layer, of_x=wanted.x and layer.inputs > 0, of_parameters=wanted.parameters)
 
 
 def _gradients(steps: Steps, job: dict[str, Int], layer: Layer, of_x: bool, of_parameters: bool) -> None:
-    rows = job["steps"] * job["sequences"]
+    """Launches the kernels of gradients.py. What is not wanted gets no tasks and no memory."""
     directions = layer.directions
     workers = job["workers"]
-    inputs, hidden, units = (round_up(size, PANEL) for size in (layer.inputs, layer.hidden, layer.units))
-    row_blocks = ceil_div(rows, BLOCK_ROWS)
     in_pairs = layer.settings.has_half_matrices
-    packed_rows = of_parameters * (round_up(rows, paired.DEPTH_GRAIN) // 2 if in_pairs else rows)
-    spare = _prepare(steps, job, layer, False, input_weights=row_blocks * of_x)
-    job["dx_panels"] = larger(ceil_div(inputs // PANEL, ceil_div(4 * workers, larger(row_blocks, 1))), 1)
-    gate_blocks = (1 + layer.cell.two_dz) * ceil_div(layer.cell.gates * job["padded"], BLOCK_ROWS)
-    job["blocks"] = blocks = gate_blocks + ceil_div(layer.projection, BLOCK_ROWS)
-    job["most_splits"] = ceil_div(_LEAST_WEIGHT_TASKS, directions * blocks)
-    job["matrix_size"] = size = directions * (
-        layer.gates * (layer.inputs + layer.hidden) + layer.units * layer.projection
-    )
-    splits = larger(smaller(job["most_splits"], ceil_div(rows * of_parameters, LEAST_SPLIT_ROWS)), 1)
-    job["weight_tasks"] = splits * directions * blocks * of_parameters
+    inputs, hidden, units = (round_up(size, PANEL) for size in (layer.inputs, layer.hidden, layer.units))
+    rows = job["steps"] * job["sequences"]
+    row_blocks = ceil_div(rows, BLOCK_ROWS)
+
+    # A task of dx has a block of rows and a group of panels, small enough that each worker gets about four.
+    spare = _prepare_weights(steps, job, layer, transposed=False, input_weights=row_blocks if of_x else 0)
+    groups = ceil_div(4 * workers, larger(row_blocks, 1))
+    job["dx_panels"] = larger(ceil_div(inputs // PANEL, groups), 1)
+    dx_tasks = row_blocks * ceil_div(inputs // PANEL, job["dx_panels"]) if of_x else 0
+
+    # A task of the weights has a block of one direction's gates or projection, and one split of the rows.
+    gate_blocks = ceil_div(layer.cell.gates * job["padded"], BLOCK_ROWS)
+    if layer.cell.two_dz:
+        gate_blocks = 2 * gate_blocks
+    job["blocks"] = gate_blocks + ceil_div(layer.projection, BLOCK_ROWS)
+    job["most_splits"] = ceil_div(_LEAST_WEIGHT_TASKS, directions * job["blocks"])
+    job["matrix_size"] = directions * (layer.gates * (layer.inputs + layer.hidden) + layer.units * layer.projection)
+    summed_rows = rows if of_parameters else 0
+    splits = larger(smaller(job["most_splits"], ceil_div(summed_rows, LEAST_SPLIT_ROWS)), 1)
+    job["weight_tasks"] = splits * directions * job["blocks"] if of_parameters else 0
+
+    packed_rows = round_up(summed_rows, paired.DEPTH_GRAIN) // 2 if in_pairs else summed_rows
     job |= _reals(
         steps,
         layer,
         packed_x=packed_rows * inputs,
         packed_previous=packed_rows * (directions * hidden),
-        packed_unprojected=packed_rows * (directions * units * job["projects"]),
-        parts=(splits - 1) * size,
+        packed_unprojected=packed_rows * (directions * units) if layer.projection else 0,
+        parts=(splits - 1) * job["matrix_size"],
     )
-    spare = larger(spare, in_pairs * paired.room_for(BLOCK_DEPTH))
-    job |= _workspace(steps, job, layer, BLOCK_ROWS * (BLOCK_DEPTH + max(inputs + hidden, units) + LANES) + spare)
-    gradients.pack_inputs.launch(steps, layer.dtype, row_blocks * of_parameters, workers, job)
-    tasks = job["weight_tasks"] + row_blocks * ceil_div(inputs // PANEL, job["dx_panels"]) * of_x
-    gradients.run_products.launch(steps, layer.dtype, tasks, workers, job)
-    tasks = directions * layer.cell.summed_rows + (splits > 1) * ceil_div(size, ADDED_AT_ONCE)
-    gradients.add_up.launch(steps, layer.dtype, tasks * of_parameters, workers, job)
+    if in_pairs:
+        spare = larger(spare, paired.room_for(BLOCK_DEPTH))
+    block_room = BLOCK_ROWS * (BLOCK_DEPTH + max(inputs + hidden, units) + LANES)
+    job |= _workspace(steps, job, layer, block_room + spare)
+
+    vector_tasks = directions * layer.cell.summed_rows
+    part_tasks = (splits > 1) * ceil_div(job["matrix_size"], ADDED_AT_ONCE)
+    gradients.pack_inputs.launch(steps, layer.dtype, row_blocks if of_parameters else 0, workers, job)
+    gradients.run_products.launch(steps, layer.dtype, job["weight_tasks"] + dx_tasks, workers, job)
+    gradients.add_up.launch(steps, layer.dtype, vector_tasks + part_tasks if of_parameters else 0, workers, job)

@@ -41,6 +41,8 @@ class Deltas(NamedTuple):
 
 
 class Backward(NamedTuple):
+    """The job of the backward recurrence."""
+
     batch: Batch
     tiling: Tiling
     deltas: Deltas
@@ -57,17 +59,20 @@ class Backward(NamedTuple):
 
 @inline
 def _sums(job: Backward, tile: Tile, slot: int) -> Pointer:
+    """Returns a sequence's sums over its steps, which become the gradients of the biases and peepholes."""
     index = sequence_in(tile, slot) * job.batch.directions + tile.direction
     return job.deltas.sums + index * job.batch.summed_rows * job.batch.padded
 
 
 @inline
 def _kept_dz(job: Backward, tile: Tile, used: int) -> Pointer:
+    """Returns the tile's direction's part of a row of `Deltas.dz`."""
     return job.deltas.dz + (used * job.deltas.dz_stride + tile.direction * job.deltas.dz_width)
 
 
 @inline
 def _begin_sequence(job: Backward, tile: Tile, slot: int, dc: Pointer) -> None:
+    """Loads the gradient of a sequence's final c, and clears its sums and the padding of its dx."""
     batch = job.batch
     sequence = sequence_in(tile, slot)
     state = tile.direction * batch.sequences + sequence
@@ -82,9 +87,12 @@ def _begin_sequence(job: Backward, tile: Tile, slot: int, dc: Pointer) -> None:
 @inline
 def _begin_dh(job: Backward, tile: Tile, slot: int, step: int, is_last: bool, dh: Pointer, span: range) -> None:
     """Begins dh with what comes from outside. Step -1 stands for the initial state."""
-    batch, hidden = job.batch, job.batch.hidden
-    offset = (locate(batch, tile, slot, step)[1] * batch.directions + tile.direction) * hidden
-    load_state(dh + span.start, len(span), job.d_output, offset + span.start, (step >= 0) * (hidden - span.start))
+    batch = job.batch
+    hidden = batch.hidden
+    frame = locate(batch, tile, slot, step).frame
+    offset = (frame * batch.directions + tile.direction) * hidden
+    count = hidden - span.start if step >= 0 else 0
+    load_state(dh + span.start, len(span), job.d_output, offset + span.start, count)
     if is_last and not is_null(job.d_final_hidden):
         final = job.d_final_hidden + (tile.direction * batch.sequences + sequence_in(tile, slot)) * hidden
         add(dh + span.start, final + span.start, min(span.stop, hidden) - span.start)
@@ -92,10 +100,13 @@ def _begin_dh(job: Backward, tile: Tile, slot: int, step: int, is_last: bool, dh
 
 @inline
 def _keep_dz(job: Backward, tile: Tile, dz: Pointer, used: int, frame: int, first: int, last: int) -> None:
+    """Copies those units of a step's dz to `Deltas.dz`, and to dx if the layer takes its gates as x."""
     padded = job.batch.padded
     units = job.batch.units
     gates = job.batch.gates
-    for gate in range((1 + job.batch.two_dz) * gates if first < last else 0):
+    if first >= last:
+        return
+    for gate in range(2 * gates if job.batch.two_dz else gates):
         start = gate * padded + first
         copy(_kept_dz(job, tile, used) + start, dz + start, last - first)
         if job.takes_gates and not is_null(job.dx):
@@ -104,6 +115,7 @@ def _keep_dz(job: Backward, tile: Tile, dz: Pointer, used: int, frame: int, firs
 
 @Kernel
 def run_backward(job: Backward, task: int, worker: int) -> None:
+    """Takes one member of a crew back through all the steps of its tile."""
     batch = job.batch
     tile = tile_of(job.batch, job.tiling, task, worker, True)
     crew = tile.crew
@@ -122,7 +134,9 @@ def run_backward(job: Backward, task: int, worker: int) -> None:
             _begin_sequence(job, tile, slot, row(dc, slot))
 
     active = 0
-    for step in range(batch.lengths[sequence_in(tile, 0)] - 1, -1 - wants_state, -1):
+    longest = batch.lengths[sequence_in(tile, 0)]
+    earliest = -1 if wants_state else 0  # step -1 only works out the initial state's dh
+    for step in range(longest - 1, earliest - 1, -1):
         continuing = active
         active = running(batch, tile, tile.size, step)
         while takes_part(crew):
@@ -130,7 +144,8 @@ def run_backward(job: Backward, task: int, worker: int) -> None:
             first = panels.start * PANEL
             last = panels.stop * PANEL
             for slot in range(active):
-                _begin_dh(job, tile, slot, step, slot >= continuing, row(dh, slot), range(first, last))
+                is_last_step = slot >= continuing
+                _begin_dh(job, tile, slot, step, is_last_step, row(dh, slot), range(first, last))
             add_product(dh, dz, continuing, job.hidden_weights, direction, first, last, tile.scratch)
         while step >= 0 and takes_part(crew):
             panels = share(crew, (batch.units + PANEL - 1) // PANEL)
@@ -140,16 +155,16 @@ def run_backward(job: Backward, task: int, worker: int) -> None:
                 for slot in range(active):
                     clear(row(dm, slot) + first, last - first)
                 for slot in share(crew, active):
-                    kept = _kept_dz(job, tile, locate(batch, tile, slot, step)[0]) + batch.gates * batch.padded
-                    copy(kept, row(dh, slot), job.projection.depth)
+                    kept = _kept_dz(job, tile, locate(batch, tile, slot, step).used)
+                    copy(kept + batch.gates * batch.padded, row(dh, slot), job.projection.depth)
                 add_product(dm, dh, active, job.projection, direction, first, last, tile.scratch)
             last = min(last, batch.padded)
             for slot in range(active):
                 used, frame = locate(batch, tile, slot, step)
                 saved = tile.saved + used * batch.saved_size
                 sums = _sums(job, tile, slot)
-                own = Retreat(saved, row(dm, slot), row(dc, slot), row(dz, slot), sums)
-                step_backward(batch.cell, tile.cells, first, last, own)
+                retreat = Retreat(saved, row(dm, slot), row(dc, slot), row(dz, slot), sums)
+                step_backward(batch.cell, tile.cells, first, last, retreat)
                 _keep_dz(job, tile, row(dz, slot), used, frame, first, last)
                 if first < last and is_fresh_step(batch, tile, slot, step):  # so nothing goes to the step before
                     clear(row(dc, slot) + first, last - first)

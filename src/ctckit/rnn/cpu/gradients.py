@@ -24,6 +24,8 @@ ADDED_AT_ONCE = 8192
 
 
 class Gradients(NamedTuple):
+    """The job of this file's three kernels."""
+
     batch: Batch
     deltas: Deltas
     x: Reals
@@ -54,6 +56,7 @@ class Factor(NamedTuple):
 
 @noinline
 def _sequence_of(row_starts: Pointer, used: int, sequence: int) -> int:
+    """Returns the sequence that a row in use belongs to, searching on from `sequence`."""
     while row_starts[sequence + 1] <= used:
         sequence += 1
     return sequence
@@ -68,11 +71,13 @@ def _panel_size(job: Gradients) -> int:
 
 @inline
 def _packed(job: Gradients, packed: Pointer, direction: int, width: int) -> Pointer:
+    """Returns one direction's part of a packed operand that is `width` columns wide."""
     return packed + direction * panels_for(width) * _panel_size(job)
 
 
 @noinline
 def _pack_row(job: Gradients, packed: Pointer, used: int, row: Pointer, count: int, width: int, spare: Pointer) -> None:
+    """Packs `count` values, and zeros up to `width`, as the row `used` of an operand."""
     size = _panel_size(job)
     is_last = used + 1 == job.batch.row_starts[job.batch.sequences]
     for panel in range(panels_for(width)):
@@ -80,8 +85,9 @@ def _pack_row(job: Gradients, packed: Pointer, used: int, row: Pointer, count: i
         first = panel * PANEL
         if is_paired(job.input_weights):
             paired.pack_row(start + used // 2 * PANEL, used % 2 == 1, row + first, count - first, spare)
-            padding = (used // 2 + 1) * PANEL
-            clear(start + padding, size - padding if is_last else 0)
+            if is_last:
+                padding = (used // 2 + 1) * PANEL
+                clear(start + padding, size - padding)
         else:
             pack_columns(start + used * PANEL, row + first, count - first)
 
@@ -101,13 +107,14 @@ def pack_inputs(job: Gradients, task: int, worker: int) -> None:
         fetch_ahead(source + 2 * batch.sequences * batch.inputs, batch.inputs)
         _pack_row(job, job.packed_x, used, source, batch.inputs, batch.inputs, spare)
         for direction in range(batch.directions):
-            before = time + 1 if direction or batch.reverse else time - 1
+            backwards = direction == 1 or batch.reverse != 0
+            before = time + 1 if backwards else time - 1
             count = hidden
             source = job.output + ((before * batch.sequences + sequence) * batch.directions + direction) * hidden
             if not 0 <= before < batch.lengths[sequence]:
                 source = job.initial_hidden + (direction * batch.sequences + sequence) * hidden
                 count = 0 if is_null(job.initial_hidden) else hidden
-            if starts_afresh(batch, sequence, time, direction == 1 or batch.reverse != 0):
+            if starts_afresh(batch, sequence, time, backwards):
                 count = 0
             _pack_row(job, _packed(job, job.packed_previous, direction, hidden), used, source, count, hidden, spare)
             if batch.projects:
@@ -118,84 +125,115 @@ def pack_inputs(job: Gradients, task: int, worker: int) -> None:
 
 @inline
 def _split_rows(job: Gradients) -> int:
+    """Returns how many rows of dz each part of the weights' sums has."""
     rows = job.batch.row_starts[job.batch.sequences]
     return max(LEAST_SPLIT_ROWS, (rows // (job.most_splits * BLOCK_DEPTH) + 1) * BLOCK_DEPTH)
 
 
+class _Block(NamedTuple):
+    """Some columns of one direction's dz, which give as many rows of the gradients of one or two matrices."""
+
+    dz: Pointer  # the first of those columns
+    first: int
+    columns: int
+    padded: int  # the columns of a gate in dz, of which the first `units` are no padding
+    units: int
+    factors: tuple[Factor, Factor]  # one that is not needed has no width
+
+
 @inline
-def _weight_gradients(job: Gradients, task: int, scratch: Pointer) -> None:
-    """Computes a block of one direction's columns: dz^T @ [x, previous h], or that with two dz, or dh^T @ m."""
+def _block_of(job: Gradients, number: int, result: Pointer) -> _Block:
+    """Works out which product a block is of: dz^T @ [x, previous h], either half of that with two dz, or dh^T @ m.
+
+    `result` has room for the gradients of all matrices.
+    """
     batch = job.batch
-    split, block = divmod(task, job.batch.directions * job.blocks)
-    rows = batch.row_starts[batch.sequences]
     directions = batch.directions
-    units = batch.units
     hidden = batch.hidden
-    span = range(split * _split_rows(job), min((split + 1) * _split_rows(job), rows))
-    if split > 0 and len(span) == 0:  # the tasks are counted as if no step were padding
-        return
-    direction = block % directions
-    first = block // directions * BLOCK_ROWS
+    direction = number % directions
+    first = number // directions * BLOCK_ROWS
     dz = job.deltas.dz + direction * job.deltas.dz_width
     columns = batch.gates * batch.padded
-    padded = batch.padded
-    result = job.parts + (split - 1) * job.matrix_size if split else job.d_input_weights
-    gates = batch.gates * units
+    gates = batch.gates * batch.units
     is_second = first >= columns  # of the two parts of a row of dz
     if is_second:
         dz = dz + columns
         first = first - (columns + BLOCK_ROWS - 1) // BLOCK_ROWS * BLOCK_ROWS
-    if not (is_second and batch.projects):
-        previous = _packed(job, job.packed_previous, direction, hidden)
-        has_x = is_second or not batch.two_dz
-        factors = (
-            Factor(job.packed_x, batch.inputs * has_x, result + direction * gates * batch.inputs),
-            Factor(
-                previous, hidden * (not is_second), result + gates * (directions * batch.inputs + direction * hidden)
-            ),
-        )
-    else:
-        result = result + (directions * gates * (batch.inputs + hidden) + direction * hidden * units)
-        unprojected = _packed(job, job.packed_unprojected, direction, units)
-        factors = Factor(unprojected, units, result), Factor(unprojected, 0, result)
-        columns = padded = units = hidden
-    count = min(BLOCK_ROWS, columns - first)
-    left = scratch
-    second_column = panels_for(factors[0].width) * PANEL
-    sums = Rows(scratch + BLOCK_DEPTH * BLOCK_ROWS, second_column + panels_for(factors[1].width) * PANEL + LANES)
-    clear(sums.start, count * sums.stride)
-    for start in range(span.start, span.stop, BLOCK_DEPTH):
-        depth = min(BLOCK_DEPTH, span.stop - start)
-        if is_paired(job.input_weights):
-            spare = row(sums, BLOCK_ROWS)
-            size = _panel_size(job)
-            paired.round_columns(spare, dz + (start * job.deltas.dz_stride + first), job.deltas.dz_stride, count, depth)
-            for index, factor in enumerate(factors):
-                to = sums.start + index * second_column
-                right = factor.packed + start // 2 * PANEL
-                panels = panels_for(factor.width)
-                uses_amx = job.input_weights.uses_amx
-                paired.add_product(to, sums.stride, spare, count, depth, right, size, panels, uses_amx)
+
+    if is_second and batch.projects:
+        d_projection = result + (directions * gates * (batch.inputs + hidden) + direction * hidden * batch.units)
+        unprojected = _packed(job, job.packed_unprojected, direction, batch.units)
+        factors = Factor(unprojected, batch.units, d_projection), Factor(unprojected, 0, d_projection)
+        return _Block(dz + first, first, min(BLOCK_ROWS, hidden - first), hidden, hidden, factors)
+
+    d_input_weights = result + direction * gates * batch.inputs
+    d_hidden_weights = result + gates * (directions * batch.inputs + direction * hidden)
+    previous = _packed(job, job.packed_previous, direction, hidden)
+    x_width = batch.inputs if is_second or not batch.two_dz else 0
+    h_width = 0 if is_second else hidden
+    factors = Factor(job.packed_x, x_width, d_input_weights), Factor(previous, h_width, d_hidden_weights)
+    return _Block(dz + first, first, min(BLOCK_ROWS, columns - first), batch.padded, batch.units, factors)
+
+
+@inline
+def _add_rows(job: Gradients, block: _Block, start: int, depth: int, sums: Rows, second: int, left: Pointer) -> None:
+    """Adds the products of `depth` rows of dz to a block's sums. The second factor's start at column `second`."""
+    dz = Rows(block.dz, job.deltas.dz_stride)
+    size = _panel_size(job)
+    if is_paired(job.input_weights):
+        spare = row(sums, BLOCK_ROWS)
+        uses_amx = job.input_weights.uses_amx
+        paired.round_columns(spare, row(dz, start), dz.stride, block.columns, depth)
+        for index, factor in enumerate(block.factors):
+            to = sums.start + index * second
+            right = factor.packed + start // 2 * PANEL
+            panels = panels_for(factor.width)
+            paired.add_product(to, sums.stride, spare, block.columns, depth, right, size, panels, uses_amx)
+        return
+    for k in range(depth):
+        fetch_ahead(row(dz, start + k + 8), block.columns)
+        copy(left + k * BLOCK_ROWS, row(dz, start + k), block.columns)
+    for index, factor in enumerate(block.factors):
+        to = sums.start + index * second
+        right = factor.packed + start * PANEL
+        multiply(to, sums.stride, left, 1, BLOCK_ROWS, right, size, block.columns, panels_for(factor.width), depth)
+
+
+@inline
+def _weight_gradients(job: Gradients, task: int, scratch: Pointer) -> None:
+    """Computes one block of the matrices' gradients, summed over one split of the rows of dz."""
+    split, number = divmod(task, job.batch.directions * job.blocks)
+    first_row = split * _split_rows(job)
+    end_row = min(first_row + _split_rows(job), job.batch.row_starts[job.batch.sequences])
+    if split > 0 and first_row >= end_row:  # the tasks are counted as if no step were padding
+        return
+    result = job.parts + (split - 1) * job.matrix_size if split else job.d_input_weights
+    block = _block_of(job, number, result)
+
+    first_factor, second_factor = block.factors
+    second_column = panels_for(first_factor.width) * PANEL
+    width = second_column + panels_for(second_factor.width) * PANEL
+    sums = Rows(scratch + BLOCK_DEPTH * BLOCK_ROWS, width + LANES)
+    clear(sums.start, block.columns * sums.stride)
+    for start in range(first_row, end_row, BLOCK_DEPTH):
+        _add_rows(job, block, start, min(BLOCK_DEPTH, end_row - start), sums, second_column, scratch)
+
+    for column in range(block.columns):
+        gate, unit = divmod(block.first + column, block.padded)
+        if unit >= block.units:
             continue
-        for k in range(depth):
-            fetch_ahead(dz + ((start + k + 8) * job.deltas.dz_stride + first), count)
-            copy(left + k * BLOCK_ROWS, dz + ((start + k) * job.deltas.dz_stride + first), count)
-        for index, factor in enumerate(factors):
-            to = sums.start + index * second_column
-            right = factor.packed + start * PANEL
-            multiply(to, sums.stride, left, 1, BLOCK_ROWS, right, rows * PANEL, count, panels_for(factor.width), depth)
-    for each in range(count):
-        gate, unit = divmod(first + each, padded)
-        for index, factor in enumerate(factors):
-            to = factor.result + (gate * units + unit) * factor.width
-            copy(to, row(sums, each) + index * second_column, factor.width if unit < units else 0)
+        for index, factor in enumerate(block.factors):
+            to = factor.result + (gate * block.units + unit) * factor.width
+            copy(to, row(sums, column) + index * second_column, factor.width)
 
 
 @inline
 def _input_gradient(job: Gradients, task: int, scratch: Pointer) -> None:
     """Computes dz @ W_ih, for a block of rows and some panels."""
-    batch, panels = job.batch, job.input_weights.panels
-    block, group = divmod(task, (panels + job.dx_panels - 1) // job.dx_panels)
+    batch = job.batch
+    panels = job.input_weights.panels
+    groups = (panels + job.dx_panels - 1) // job.dx_panels
+    block, group = divmod(task, groups)
     top = block * BLOCK_ROWS
     first = group * job.dx_panels
     last = min((group + 1) * job.dx_panels, panels)
@@ -203,22 +241,25 @@ def _input_gradient(job: Gradients, task: int, scratch: Pointer) -> None:
     width = (last - first) * PANEL
     if count <= 0:
         return
-    sums = Rows(scratch + -first * PANEL, width + LANES)
+    sums = Rows(scratch + -first * PANEL, width + LANES)  # so that the task's first column is at `scratch`
     spare = scratch + count * (width + LANES)
     clear(scratch, count * sums.stride)
+    input_dz = batch.gates * batch.padded if batch.two_dz else 0  # where that starts in a direction's row
     for direction in range(batch.directions):
-        column = direction * job.deltas.dz_width + batch.two_dz * batch.gates * batch.padded
+        column = direction * job.deltas.dz_width + input_dz
         dz = Rows(job.deltas.dz + (top * job.deltas.dz_stride + column), job.deltas.dz_stride)
         add_product(sums, dz, count, job.input_weights, direction, first * PANEL, last * PANEL, spare)
     sequence = 0
     for used in range(top, top + count):
         sequence = _sequence_of(batch.row_starts, used, sequence)
-        to = job.dx + ((used - batch.row_starts[sequence]) * batch.sequences + sequence) * batch.inputs
+        time = used - batch.row_starts[sequence]
+        to = job.dx + (time * batch.sequences + sequence) * batch.inputs
         copy(to + first * PANEL, row(sums, used - top) + first * PANEL, min(width, batch.inputs - first * PANEL))
 
 
 @Kernel
 def run_products(job: Gradients, task: int, worker: int) -> None:
+    """Computes a block of the matrices' gradients, or, after `weight_tasks` tasks, of dx."""
     scratch = job.batch.scratch + worker * job.batch.scratch_stride
     if task < job.weight_tasks:
         _weight_gradients(job, task, scratch)
@@ -228,7 +269,10 @@ def run_products(job: Gradients, task: int, worker: int) -> None:
 
 @Kernel
 def add_up(job: Gradients, task: int, worker: int) -> None:
-    """The first tasks each add one of the summed rows over the sequences, and the others a stretch of the parts."""
+    """Finishes the parameters' gradients.
+
+    The first tasks each add one of the summed rows over the sequences, and the others a stretch of the parts.
+    """
     batch = job.batch
     units = job.batch.units
     vectors = job.batch.directions * job.batch.summed_rows
@@ -240,9 +284,11 @@ def add_up(job: Gradients, task: int, worker: int) -> None:
         for sequence in range(batch.sequences):
             add(totals, job.deltas.sums + (sequence * vectors + task) * batch.padded, units)
         # Two biases with the same gradient get a copy each, because a gradient is scaled and clipped in place.
-        copy(totals + -copied * units, totals, units if index < copied else 0)
+        if index < copied:
+            copy(totals + -copied * units, totals, units)
         return
     start = (task - vectors) * ADDED_AT_ONCE
-    for split in range((batch.row_starts[batch.sequences] - 1) // _split_rows(job)):
+    later_splits = (batch.row_starts[batch.sequences] - 1) // _split_rows(job)
+    for split in range(later_splits):
         part = job.parts + (split * job.matrix_size + start)
         add(job.d_input_weights + start, part, min(ADDED_AT_ONCE, job.matrix_size - start))

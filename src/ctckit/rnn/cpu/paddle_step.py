@@ -1,6 +1,9 @@
 """One fused step of Paddle's cell on the CPU. `paddle_step.cu` has the equations.
 
 A task owns a few rows. For the peepholes' gradients it owns a strip of units and adds up its rows in order.
+
+It shares only the activations with cells/lstm.py. Paddle's buffers have no padding, hold the state's activation, and
+take the gates in another order, and its c is rounded as `a * i + (old * f)`, where ours is `f * old + (i * a)`.
 """
 
 from typing import NamedTuple
@@ -17,9 +20,12 @@ from ctckit.runtime.target import LANES
 _ROWS_A_TASK = 8
 _STRIP = 4 * LANES
 _NANOSECONDS_A_CELL = 3
+_INPUT_GATE, _FORGET_GATE, _OUTPUT_GATE = range(3)  # those that have peepholes
 
 
 class Step(NamedTuple):
+    """The caller's buffers under Paddle's names, and the numbers of the activations."""
+
     rows: int
     units: int
     gate: int
@@ -53,12 +59,13 @@ class Step(NamedTuple):
 
 @inline
 def _read(buffer: Pointer, offset: int, count: int) -> Vector:
-    """Zeros from a buffer that is absent."""
+    """Reads `count` lanes at most. A buffer that is absent gives zeros."""
     return load_first(buffer + offset, 0 if is_null(buffer) else count, 0)
 
 
 @inline
 def _read_gates(job: Step, row: int, unit: int) -> tuple[Vector, Vector, Vector, Vector]:
+    """Reads a vector of each of the row's blocks: the candidate, and the input, forget and output gates."""
     gates = job.gate_value + (row * job.gate_value_stride + unit)
     block = job.units
     count = job.units - unit
@@ -72,6 +79,7 @@ def _read_gates(job: Step, row: int, unit: int) -> tuple[Vector, Vector, Vector,
 
 @Kernel
 def single_step_forward(job: Step, task: int, worker: int) -> None:
+    """Activates the gates of a few rows in place, and writes their new states and outputs."""
     for row in range(task * _ROWS_A_TASK, min((task + 1) * _ROWS_A_TASK, job.rows)):
         for unit in range(0, job.units, LANES):
             count = job.units - unit
@@ -92,6 +100,7 @@ def single_step_forward(job: Step, task: int, worker: int) -> None:
 
 @Kernel
 def single_step_backward(job: Step, task: int, worker: int) -> None:
+    """Writes the gradients of a few rows' gates and old states."""
     for row in range(task * _ROWS_A_TASK, min((task + 1) * _ROWS_A_TASK, job.rows)):
         for unit in range(0, job.units, LANES):
             count = job.units - unit
@@ -115,10 +124,16 @@ def single_step_backward(job: Step, task: int, worker: int) -> None:
 
 @Kernel
 def single_step_peepholes(job: Step, task: int, worker: int) -> None:
+    """Adds to the gradient of one gate's peepholes, in a strip of units."""
     strip, gate = divmod(task, 3)
-    total = job.check_ig_grad if gate == 0 else job.check_fg_grad if gate == 1 else job.check_og_grad
-    states = job.state_value if gate == 2 else job.prev_state_value
-    stride = job.state_value_stride if gate == 2 else job.prev_state_value_stride
+    if gate == _OUTPUT_GATE:  # which alone looks at the new state
+        total = job.check_og_grad
+        states = job.state_value
+        stride = job.state_value_stride
+    else:
+        total = job.check_ig_grad if gate == _INPUT_GATE else job.check_fg_grad
+        states = job.prev_state_value
+        stride = job.prev_state_value_stride
     if is_null(total) or is_null(states):
         return
     for unit in range(strip * _STRIP, min((strip + 1) * _STRIP, job.units), LANES):
@@ -131,8 +146,10 @@ def single_step_peepholes(job: Step, task: int, worker: int) -> None:
 
 
 def step(steps: Steps, job: Job, dtype: str, backward: bool) -> None:
+    """Writes one step, forwards or backwards, into a plan."""
     workers = workers_for(steps, steps.threads, job["rows"] * job["units"] * _NANOSECONDS_A_CELL)
     cells = single_step_backward if backward else single_step_forward
     cells.launch(steps, dtype, ceil_div(job["rows"], _ROWS_A_TASK), workers, job)
     if backward:
-        single_step_peepholes.launch(steps, dtype, job["sums"] * 3 * ceil_div(job["units"], _STRIP), workers, job)
+        tasks = job["sums"] * 3 * ceil_div(job["units"], _STRIP)
+        single_step_peepholes.launch(steps, dtype, tasks, workers, job)

@@ -35,11 +35,13 @@ def room_for(depth: Int) -> Int:
 
 @inline
 def words_of(pointer: Pointer) -> Pointer:
+    """Returns the same memory as int32, each of which holds a pair."""
     return as_integers(as_float32(pointer))
 
 
 @inline
 def pairs_in(depth: int) -> int:
+    """Returns the words that `depth` values take, with their padding."""
     return (depth + DEPTH_GRAIN - 1) // DEPTH_GRAIN * amx.SIDE
 
 
@@ -132,12 +134,13 @@ def add_product(
         for row in range(0, rows, amx.BLOCK):
             # The rows after the last may be another thread's, so a block that is not whole is worked on in a copy.
             corner = sums + (row * stride + column)
-            copied = (rows - row) * (rows - row < amx.BLOCK)
-            for each in range(copied):
-                copy(block + each * amx.BLOCK, corner + each * stride, amx.BLOCK)
-            target, target_stride = (block, amx.BLOCK) if copied else (corner, stride)
+            copied = rows - row if rows - row < amx.BLOCK else 0
+            for line in range(copied):
+                copy(block + line * amx.BLOCK, corner + line * stride, amx.BLOCK)
+            target = block if copied else corner
+            target_stride = amx.BLOCK if copied else stride
             of_rows = left + row * (pairs + LANES)
-            amx.add_block((target, target_stride, of_rows, pairs + LANES, of_columns, PANEL, pairs // amx.SIDE))
-            for each in range(copied):
-                copy(corner + each * stride, block + each * amx.BLOCK, amx.BLOCK)
+            amx.add_block(target, target_stride, of_rows, pairs + LANES, of_columns, PANEL, pairs // amx.SIDE)
+            for line in range(copied):
+                copy(corner + line * stride, block + line * amx.BLOCK, amx.BLOCK)
     amx.release()

@@ -18,6 +18,8 @@ _FETCHED_AHEAD = 128
 
 
 class Batch(NamedTuple):
+    """A layer's sizes and its sorted sequences, as all of its kernels see them."""
+
     steps: int
     sequences: int
     inputs: int
@@ -43,6 +45,8 @@ class Batch(NamedTuple):
 
 
 class Tiling(NamedTuple):
+    """How the sequences are divided among crews, and what the recurrence needs besides the batch."""
+
     tiles: int
     tile_size: int
     slices: int
@@ -60,6 +64,8 @@ class Tiling(NamedTuple):
 
 
 class Tile(NamedTuple):
+    """One direction of some sequences, as one member of its crew sees it. A *slot* numbers a sequence in it."""
+
     direction: int
     backwards: bool
     order: Pointer
@@ -74,32 +80,22 @@ class Tile(NamedTuple):
 
 @inline
 def tile_of(batch: Batch, tiling: Tiling, task: int, worker: int, in_reverse: bool) -> Tile:
-    crew, member = divmod(task, tiling.slices)
-    tile, direction = divmod(crew, batch.directions)
+    """Returns the tile that a task works on. `in_reverse` is for the backward pass."""
+    crew_number, member = divmod(task, tiling.slices)
+    tile, direction = divmod(crew_number, batch.directions)
     peepholes = tiling.second_peepholes if direction else tiling.peepholes
     backwards = direction == 1 or batch.reverse != 0
     onward = batch.saved_size if backwards == in_reverse else -batch.saved_size
-    return Tile(
-        direction,
-        backwards,
-        batch.order + tile,
-        tiling.tiles,
-        (batch.sequences - tile + tiling.tiles - 1) // tiling.tiles,
-        Crew(tiling.boards + crew * tiling.slices * BOARD_WORDS, tiling.slices, member),
-        tiling.homes + (crew if tiling.slices > 1 else worker) * tiling.home_stride,
-        batch.scratch + worker * batch.scratch_stride,
-        batch.saved + direction * batch.row_starts[batch.sequences] * batch.saved_size,
-        Cells(
-            batch.units,
-            batch.padded,
-            onward,
-            peepholes,
-            tiling.gate,
-            tiling.candidate,
-            tiling.state,
-            tiling.output_gate,
-        ),
+    size = (batch.sequences - tile + tiling.tiles - 1) // tiling.tiles
+    crew = Crew(tiling.boards + crew_number * tiling.slices * BOARD_WORDS, tiling.slices, member)
+    home_number = crew_number if tiling.slices > 1 else worker
+    home = tiling.homes + home_number * tiling.home_stride
+    scratch = batch.scratch + worker * batch.scratch_stride
+    saved = batch.saved + direction * batch.row_starts[batch.sequences] * batch.saved_size
+    cells = Cells(
+        batch.units, batch.padded, onward, peepholes, tiling.gate, tiling.candidate, tiling.state, tiling.output_gate
     )
+    return Tile(direction, backwards, batch.order + tile, tiling.tiles, size, crew, home, scratch, saved, cells)
 
 
 @inline
@@ -107,12 +103,23 @@ def sequence_in(tile: Tile, slot: int) -> int:
     return tile.order[slot * tile.order_stride]
 
 
+class Place(NamedTuple):
+    """Where one step of one sequence lies."""
+
+    used: int  # its row among those in use
+    frame: int  # its row among all T * B
+
+
 @inline
-def locate(batch: Batch, tile: Tile, slot: int, step: int) -> tuple[int, int]:
-    """Returns that step's row among those in use, and among the (T * B) frames."""
+def _time_of(batch: Batch, tile: Tile, sequence: int, step: int) -> int:
+    return batch.lengths[sequence] - 1 - step if tile.backwards else step
+
+
+@inline
+def locate(batch: Batch, tile: Tile, slot: int, step: int) -> Place:
     sequence = sequence_in(tile, slot)
-    time = batch.lengths[sequence] - 1 - step if tile.backwards else step
-    return batch.row_starts[sequence] + time, time * batch.sequences + sequence
+    time = _time_of(batch, tile, sequence, step)
+    return Place(batch.row_starts[sequence] + time, time * batch.sequences + sequence)
 
 
 @inline
@@ -126,12 +133,11 @@ def starts_afresh(batch: Batch, sequence: int, time: int, backwards: bool) -> bo
 
 @inline
 def is_fresh_step(batch: Batch, tile: Tile, slot: int, step: int) -> bool:
+    """Says whether a reset makes that step start from a zero state."""
     if is_null(batch.resets):
         return False
     sequence = sequence_in(tile, slot)
-    return starts_afresh(
-        batch, sequence, batch.lengths[sequence] - 1 - step if tile.backwards else step, tile.backwards
-    )
+    return starts_afresh(batch, sequence, _time_of(batch, tile, sequence, step), tile.backwards)
 
 
 @inline
@@ -150,7 +156,10 @@ def running(batch: Batch, tile: Tile, count: int, step: int) -> int:
 
 @inline
 def fetch_ahead(row: Pointer, count: int) -> None:
-    """A tile's rows lie too far apart for the processor to guess the next. Of a long one, it guesses the rest."""
+    """Asks for the start of a row that will be needed soon.
+
+    A tile's rows lie too far apart for the processor to guess the next. Of a long one, it guesses the rest.
+    """
     for offset in range(0, min(count, _FETCHED_AHEAD), 16):
         prefetch_for_later(row + offset)
 
@@ -164,12 +173,15 @@ def load_state(state: Pointer, room: int, source: Pointer, offset: int, count: i
 
 @noinline
 def add(totals: Pointer, part: Pointer, count: int) -> None:
+    """Adds `count` values of `part` to `totals`."""
     for start in range(0, count, LANES):
         left = count - start
         store_first(totals + start, left, load_first(totals + start, left, 0) + load_first(part + start, left, 0))
 
 
 class Ordering(NamedTuple):
+    """The job of sorting the sequences, which also clears the crews' boards."""
+
     steps: int
     sequences: int
     given_lengths: Int64s  # null for all steps
@@ -193,7 +205,9 @@ def order_sequences(job: Ordering, task: int, worker: int) -> None:
         job.places[job.lengths[sequence]] += 1
     longer = 0
     for length in range(job.steps, -1, -1):
-        job.places[length], longer = longer, longer + job.places[length]
+        count = job.places[length]
+        job.places[length] = longer
+        longer += count
     for sequence in range(job.sequences):
         job.order[job.places[job.lengths[sequence]]] = sequence
         job.places[job.lengths[sequence]] += 1

@@ -27,13 +27,16 @@ _TILE = ir.IntType(8)
 
 @functools.cache
 def is_usable() -> bool:
-    """Linux lets a process use the unit only once it has asked."""
-    if not target.HAS_AMX or sys.platform != "linux":
-        return target.HAS_AMX and sys.platform == "win32"
-    return ctypes.CDLL(None).syscall(_ARCH_PRCTL, _REQUEST_PERMISSION, _TILE_DATA) == 0
+    """Says whether this process may use the matrix unit. Linux allows that only once it has been asked."""
+    if not target.HAS_AMX:
+        return False
+    if sys.platform == "linux":
+        return ctypes.CDLL(None).syscall(_ARCH_PRCTL, _REQUEST_PERMISSION, _TILE_DATA) == 0
+    return sys.platform == "win32"
 
 
 def _call(builder: ir.IRBuilder, name: str, *arguments: ir.Value) -> None:
+    """Emits one of the unit's instructions, or nothing for a processor that lacks the unit."""
     if target.HAS_AMX:
         call_llvm(builder, f"llvm.x86.{name}", ir.VoidType(), *arguments)
 
@@ -53,31 +56,35 @@ def configure(_: Context) -> Intrinsic:
 
 @intrinsic
 def release(_: Context) -> Intrinsic:
-    """Spares the system from saving the tiles whenever it switches threads."""
+    """Gives the tiles up, which spares the system from saving them whenever it switches threads."""
     return types.none(), lambda context, builder, signature, values: _call(builder, "tilerelease")
 
 
 @intrinsic
-def add_block(_: Context, arguments: types.BaseTuple) -> Intrinsic:
-    """Takes (c, its stride, a, its stride, b, its stride, steps), and adds `a @ b` to a BLOCK square of `c`.
-
-    Strides count words, and each step has SIDE words of depth.
-    """
+def add_block(
+    _: Context,
+    c: types.Type,
+    c_stride: types.Type,
+    a: types.Type,
+    a_stride: types.Type,
+    b: types.Type,
+    b_stride: types.Type,
+    steps: types.Type,
+) -> Intrinsic:
+    """Adds `a @ b` to a BLOCK square of `c`. Strides count words, and each step has SIDE words of depth."""
 
     def lower(context: BaseContext, builder: ir.IRBuilder, signature: Signature, values: Values) -> None:
-        c, c_stride, a, a_stride, b, b_stride, steps = (builder.extract_value(values[0], index) for index in range(7))
+        c, c_stride, a, a_stride, b, b_stride, steps = values
 
         def move(
             instruction: str, tile: int, start: ir.Value, stride: ir.Value, row: ir.Value, column: ir.Value
         ) -> None:
-            corner = builder.gep(start, [builder.mul(builder.add(builder.mul(row, stride), column), I64(SIDE))])
-            _call(
-                builder,
-                instruction,
-                _TILE(tile),
-                builder.bitcast(corner, _TILE.as_pointer()),
-                builder.mul(stride, I64(4)),
-            )
+            """Loads or stores a tile. `row` and `column` count whole tiles from `start`."""
+            tiles = builder.add(builder.mul(row, stride), column)
+            corner = builder.gep(start, [builder.mul(tiles, I64(SIDE))])
+            address = builder.bitcast(corner, _TILE.as_pointer())
+            stride_bytes = builder.mul(stride, I64(4))
+            _call(builder, instruction, _TILE(tile), address, stride_bytes)
 
         for tile in _SUMS:
             move("tileloadd64", tile, c, c_stride, I64(tile // 2), I64(tile % 2))
@@ -90,4 +97,4 @@ def add_block(_: Context, arguments: types.BaseTuple) -> Intrinsic:
         for tile in _SUMS:
             move("tilestored64", tile, c, c_stride, I64(tile // 2), I64(tile % 2))
 
-    return types.none(arguments), lower
+    return types.none(c, types.int64, a, types.int64, b, types.int64, types.int64), lower

@@ -29,6 +29,8 @@ _yield = types.ExternalFunction("SwitchToThread" if sys.platform == "win32" else
 
 
 class Crew(NamedTuple):
+    """One member's view of its crew."""
+
     board: Pointer  # BOARD_WORDS for each member, all zero at first
     size: int
     member: int
@@ -36,18 +38,24 @@ class Crew(NamedTuple):
 
 @inline
 def _count(crew: Crew, member: int, which: int) -> Pointer:
+    """Returns the address of one of a member's counts on the board."""
     return crew.board + (member * BOARD_WORDS + which)
 
 
 @inline
 def _claim(crew: Crew, part: int, turn: int) -> bool:
-    _count(crew, crew.member, _PART)[0], rounds = part, _count(crew, part, _CLAIMED)
-    return read_count(rounds) <= turn and raise_to(rounds, turn + 1) <= turn
+    """Tries to take a part of that round. Returns False if another member has taken it."""
+    _count(crew, crew.member, _PART)[0] = part
+    claimed_rounds = _count(crew, part, _CLAIMED)
+    return read_count(claimed_rounds) <= turn and raise_to(claimed_rounds, turn + 1) <= turn
 
 
 @noinline
 def takes_part(crew: Crew) -> bool:
-    """Hands in the member's last part and takes another. False once the round is over and its writes can be seen."""
+    """Hands in the member's last part and takes another.
+
+    Returns False once the round is over and its writes can be seen.
+    """
     place = _count(crew, crew.member, _PLACE)  # twice the round, plus 1 while the member has a part
     turn, had_part = divmod(place[0], 2)
     if crew.size == 1:
@@ -61,9 +69,10 @@ def takes_part(crew: Crew) -> bool:
     spins = 0
     while read_count(_count(crew, 0, _DONE)) < (turn + 1) * crew.size:
         spins += 1
-        for part in range(0 if spins % _SPINS_BETWEEN_SEARCHES else crew.size):
-            if _claim(crew, part, turn):
-                return True
+        if spins % _SPINS_BETWEEN_SEARCHES == 0:
+            for part in range(crew.size):
+                if _claim(crew, part, turn):
+                    return True
         if spins > _SPINS_BEFORE_YIELDING:  # the thread that has a part may be waiting for this core
             _yield()
         pause()

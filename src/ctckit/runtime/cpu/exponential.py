@@ -66,7 +66,9 @@ def exp_negative(x: Vector) -> Vector:
     """Returns exp(x) for x <= 0. NaN stays NaN; results too small to multiply without denormals are 0."""
     mantissa, power = split_exp(x)
     # The mantissa carries a NaN; adding to the exponent field of 1 keeps it out of the integer sum.
-    return where(x < (-650.0 if is_double(x) else -69.0), 0, mantissa * times_power_of_two(full_like(x, 1), power))
+    scale = times_power_of_two(full_like(x, 1), power)
+    least = -650.0 if is_double(x) else -69.0
+    return where(x < least, 0, mantissa * scale)
 
 
 @noinline

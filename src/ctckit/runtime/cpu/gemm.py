@@ -9,6 +9,7 @@ Operands of int32 hold two bfloat16 in each word, as pairs.py packs them. Their 
 
 import itertools
 from collections.abc import Callable
+from typing import NamedTuple
 
 from llvmlite import ir
 from numba import types
@@ -40,7 +41,23 @@ _PANELS_FOR_TWO_ROWS = 4 // _VECTORS
 _LEFT_ELEMENTS = 1 << 16  # of the left operand, that stay in the second-level cache while the panels go by
 
 
+class _Tile(NamedTuple):
+    """The operands of `c += a @ b` for a few rows and panels. At each k, `ahead + k * pace` is fetched."""
+
+    c: Pointer
+    c_stride: int
+    a: Pointer
+    a_row_stride: int
+    a_depth_stride: int
+    b: Pointer
+    panel_stride: int
+    depth: int
+    ahead: Pointer
+    pace: int
+
+
 def _add_product(builder: ir.IRBuilder, left: ir.Value, right: ir.Value, total: ir.Value) -> ir.Value:
+    """Emits `total + left * right`, for vectors of reals or of pairs of bfloat16."""
     if left.type == total.type:
         return emit_fma(builder, left, right, total)
     if MULTIPLIES_BFLOAT16:
@@ -55,7 +72,7 @@ def _add_product(builder: ir.IRBuilder, left: ir.Value, right: ir.Value, total: 
 
 
 class _BFloat16(ir.Type):
-    """llvmlite has no class for LLVM's type."""
+    """LLVM's type `bfloat`, for which llvmlite has no class."""
 
     def _to_string(self) -> str:
         return "bfloat"
@@ -67,58 +84,62 @@ class _BFloat16(ir.Type):
         return hash(_BFloat16)
 
 
-def _tile(rows: int, panels: int) -> Callable[..., None]:
-    """Returns an intrinsic that adds `a[rows, depth] @ b[depth, panels * PANEL]` to `c`, with the sums in registers.
-
-    At each k it asks for the memory at `ahead + k * pace`.
-    """
+def _tile_adder(rows: int, panels: int) -> Callable[..., None]:
+    """Returns an intrinsic that computes a `_Tile` of so many rows and panels, with the sums in registers."""
 
     def lower(context: BaseContext, builder: ir.IRBuilder, signature: Signature, values: Values) -> ir.Value:
-        c, c_stride, a, a_row_stride, a_depth_stride, b, panel_stride, depth, ahead, pace = (
-            builder.extract_value(values[0], index) for index in range(len(values[0].type))
-        )
-        vector = ir.VectorType(c.type.pointee, LANES)
+        tile = _Tile._make(builder.extract_value(values[0], index) for index in range(len(_Tile._fields)))
+        vector = ir.VectorType(tile.c.type.pointee, LANES)
 
         def advance(pointer: ir.Value, count: ir.Value, stride: ir.Value) -> ir.Value:
             return builder.gep(pointer, [builder.mul(count, stride)])
 
         def vector_at(pointer: ir.Value, index: int) -> ir.Value:
-            return builder.bitcast(
-                builder.gep(pointer, [I64(index * LANES)]), ir.VectorType(pointer.type.pointee, LANES).as_pointer()
-            )
+            start = builder.gep(pointer, [I64(index * LANES)])
+            return builder.bitcast(start, ir.VectorType(pointer.type.pointee, LANES).as_pointer())
 
-        columns = range(panels * _VECTORS)
-        places = [[vector_at(advance(c, I64(row), c_stride), j) for j in columns] for row in range(rows)]
-        sums = [[stack_slot(builder, vector) for _ in row] for row in places]
+        places = []  # for each row, the addresses of its vectors in c
+        sums = []
+        for row in range(rows):
+            start = advance(tile.c, I64(row), tile.c_stride)
+            places.append([vector_at(start, index) for index in range(panels * _VECTORS)])
+            sums.append([stack_slot(builder, vector) for _ in range(panels * _VECTORS)])
         for total in itertools.chain(*sums):
             builder.store(vector(None), total)
         for place in itertools.chain(*places):
             emit_prefetch(builder, place)
-        with counted_loop(builder, depth) as k:
+
+        with counted_loop(builder, tile.depth) as k:
             right = []
             for panel in range(panels):
-                line = advance(advance(b, I64(panel), panel_stride), k, I64(PANEL))
-                right += [builder.load(vector_at(line, j), align=1) for j in range(_VECTORS)]
-            for offset in range(0, PANEL // 2 if rows > 2 else 0, 16):
-                emit_prefetch(builder, builder.gep(advance(ahead, k, pace), [I64(offset)]), level=2)
-            column = advance(a, k, a_depth_stride)
+                start = advance(tile.b, I64(panel), tile.panel_stride)
+                line = advance(start, k, I64(PANEL))
+                right += [builder.load(vector_at(line, index), align=1) for index in range(_VECTORS)]
+            if rows > 2:
+                ahead = advance(tile.ahead, k, tile.pace)
+                for offset in range(0, PANEL // 2, 16):
+                    emit_prefetch(builder, builder.gep(ahead, [I64(offset)]), level=2)
+            column = advance(tile.a, k, tile.a_depth_stride)
             for row in range(rows):
-                left = broadcast(builder, builder.load(advance(column, I64(row), a_row_stride)))
+                element = builder.load(advance(column, I64(row), tile.a_row_stride))
+                left = broadcast(builder, element)
                 for total, factor in zip(sums[row], right, strict=True):
                     builder.store(_add_product(builder, left, factor, builder.load(total)), total)
+
         for row in range(rows):
             for total, place in zip(sums[row], places[row], strict=True):
-                builder.store(builder.fadd(builder.load(place, align=1), builder.load(total)), place, align=1)
+                result = builder.fadd(builder.load(place, align=1), builder.load(total))
+                builder.store(result, place, align=1)
 
-    def typer(_: Context, arguments: types.BaseTuple) -> Intrinsic:
-        return types.none(arguments), lower
+    def typer(_: Context, tile: types.BaseTuple) -> Intrinsic:
+        return types.none(tile), lower
 
     return intrinsic(typer)
 
 
-_one, _two, _three, _four, _five, _six = (_tile(rows, 1) for rows in range(1, _ROWS + 1))
-_one_wide = _tile(1, _PANELS_FOR_ONE_ROW)
-_two_wide = _tile(2, _PANELS_FOR_TWO_ROWS)
+_one, _two, _three, _four, _five, _six = (_tile_adder(rows, panels=1) for rows in range(1, _ROWS + 1))
+_one_wide = _tile_adder(rows=1, panels=_PANELS_FOR_ONE_ROW)
+_two_wide = _tile_adder(rows=2, panels=_PANELS_FOR_TWO_ROWS)
 
 
 @inline
@@ -127,7 +148,8 @@ def panels_for(columns: int) -> int:
 
 
 @inline
-def _add_rows(count: int, tile: tuple) -> None:
+def _add_rows(count: int, tile: _Tile) -> None:
+    """Computes a tile of one panel and `count` rows."""
     if count == 6:
         _six(tile)
     elif count == 5:
@@ -164,9 +186,13 @@ def multiply(
             left = a + start * a_depth_stride
             right = b + (first * panel_stride + start * PANEL)
             size = min(DEPTH, depth - start)
-            tile = to, c_stride, left, a_row_stride, a_depth_stride, right, panel_stride, size, b, 0
-            _one_wide(tile) if rows == 1 else _two_wide(tile)
+            tile = _Tile(to, c_stride, left, a_row_stride, a_depth_stride, right, panel_stride, size, b, 0)
+            if rows == 1:
+                _one_wide(tile)
+            else:
+                _two_wide(tile)
         first += wide
+
     # While the rows go over one slice of b, the next is fetched at an even pace. One pass leaves no time for that.
     passes = (rows + _ROWS - 1) // _ROWS
     stretch = max(_LEFT_ELEMENTS // (max(rows, 1) * DEPTH), 1) * DEPTH
@@ -178,11 +204,13 @@ def multiply(
                 row = 0
                 size = min(DEPTH, depth - start)
                 right = b + (panel * panel_stride + start * PANEL)
-                ahead = right + size * PANEL if start + size < high else b + ((panel + 1) * panel_stride + low * PANEL)
+                is_last_slice = start + size >= high
+                ahead = b + ((panel + 1) * panel_stride + low * PANEL) if is_last_slice else right + size * PANEL
                 while row < rows:
                     count = 4 if rows - row in (7, 8) else min(rows - row, _ROWS)  # never end on one or two rows
                     to = c + (row * c_stride + panel * PANEL)
                     left = a + (row * a_row_stride + start * a_depth_stride)
-                    _add_rows(count, (to, c_stride, left, a_row_stride, a_depth_stride, right, 0, size, ahead, pace))
+                    tile = _Tile(to, c_stride, left, a_row_stride, a_depth_stride, right, 0, size, ahead, pace)
+                    _add_rows(count, tile)
                     row = row + count
                     ahead = ahead + size * pace

@@ -50,8 +50,9 @@ _NANOSECONDS_A_NEW_THREAD = 60_000
 
 def workers_for(steps: Steps, tasks: Int, nanoseconds: Int) -> Int:
     """Returns how many threads to give a job of about that duration."""
-    worth = nanoseconds // where(steps.openmp > 0, _NANOSECONDS_A_TEAM_THREAD, _NANOSECONDS_A_NEW_THREAD)
-    return larger(smaller(smaller(steps.threads, tasks), worth), 1)
+    least_work = where(steps.openmp > 0, _NANOSECONDS_A_TEAM_THREAD, _NANOSECONDS_A_NEW_THREAD)
+    usable = smaller(steps.threads, tasks)
+    return larger(smaller(usable, nanoseconds // least_work), 1)
 
 
 def task_elements(steps: Steps, elements: Int) -> Int:
@@ -73,23 +74,37 @@ def _field_names(job_type: Hint, job: Job, outer: str = "") -> list[str]:
     """
     names = []
     for field, hint in _hints(job_type).items():
-        name = f"{outer}.{field}" if f"{outer}.{field}" in job else field
-        names += _field_names(hint, job, field) if hasattr(hint, "_fields") else [name]
+        if hasattr(hint, "_fields"):
+            names += _field_names(hint, job, outer=field)
+        elif f"{outer}.{field}" in job:
+            names.append(f"{outer}.{field}")
+        else:
+            names.append(field)
     return names
 
 
 def _numba_type(hint: Hint, dtype: str) -> types.Type:
-    if hint in (int, float):
-        return types.int64 if hint is int else types.float64
+    """Returns Numba's type for a job or one of its fields, in a kernel that is run with `dtype`."""
+    if hint is int:
+        return types.int64
+    if hint is float:
+        return types.float64
     if hasattr(hint, "_fields"):
-        return types.BaseTuple.from_types([_numba_type(field, dtype) for field in _hints(hint).values()], hint)
+        fields = [_numba_type(field, dtype) for field in _hints(hint).values()]
+        return types.BaseTuple.from_types(fields, hint)
     element = hint.__metadata__[0]
     if not isinstance(element, str):
         return RecordsType(element)
-    return PointerType({"score": dtype, "real": real_dtype(dtype)}.get(element, element))
+    if element == "score":
+        return PointerType(dtype)
+    if element == "real":
+        return PointerType(real_dtype(dtype))
+    return PointerType(element)
 
 
 def _job_reader(job: types.BaseTuple) -> Callable[[Pointer], object]:
+    """Returns an intrinsic that reads a job from a launch's words, in which each field has one after the header."""
+
     def lower(context: BaseContext, builder: ir.IRBuilder, _: Signature, values: Values) -> ir.Value:
         indices = itertools.count(_HEADER_WORDS)
 
@@ -106,24 +121,29 @@ def _job_reader(job: types.BaseTuple) -> Callable[[Pointer], object]:
 
 
 class Kernel:
-    """Decorates a kernel function."""
+    """Decorates a kernel function, which is then compiled for each dtype that it is launched with."""
 
     def __init__(self, function: Callable[[Hint, int, int], None]) -> None:
-        self._function, self._address = function, functools.cache(self._load)
+        self._function = function
+        self._address = functools.cache(self._load)
 
     @functools.cached_property
     def _job_type(self) -> Hint:
+        """The annotation of the function's first parameter."""
         return next(iter(typing.get_type_hints(self._function).values()))
 
     def launch(self, steps: Steps, dtype: str, tasks: Int, workers: Int, job: Job) -> None:
+        """Writes a step that runs the tasks on `workers` threads at most. `job` has the fields by name."""
         names = _field_names(self._job_type, job)
         assert len(set(names)) == len(names), "a job's fields are given by name, nested ones too"
         workers = smaller(workers, tasks)
         on_team = (workers > 1) * (steps.openmp > 0)
         with steps.when(tasks):
-            words = block(0, 0, workers, tasks, *[job[name] for name in names])
+            header = 0, 0, workers, tasks  # at _NEXT_WORKER, _NEXT_TASK, _WORKERS and _TASKS
+            words = block(*header, *[job[name] for name in names])
             threads = where(on_team, steps.team, workers)
-            steps.call(where(on_team, steps.openmp, spawner()), self._address(dtype), words, threads, 0)
+            run_in_parallel = where(on_team, steps.openmp, spawner())  # both are called as GOMP_parallel is
+            steps.call(run_in_parallel, self._address(dtype), words, threads, 0)
 
     def run(
         self, job: Mapping[str, int], dtype: str = "float32", tasks: int = 1, workers: int = 1, nanoseconds: int = 0
@@ -136,14 +156,18 @@ class Kernel:
         plan_for(NUMPY, self._alone, dtype).run({**job, **counts})
 
     def _alone(self, steps: Steps, job: Job, gpu: None, dtype: str) -> None:
-        self.launch(steps, dtype, job["#tasks"], workers_for(steps, job["#workers"], job["#nanoseconds"]), job)
+        """Builds the plan of `run`."""
+        workers = workers_for(steps, job["#workers"], job["#nanoseconds"])
+        self.launch(steps, dtype, job["#tasks"], workers, job)
 
     def _load(self, dtype: str) -> int:
+        """Returns the address of the kernel's machine code for that dtype."""
         name = f"cpu-{self._function.__name__}-{dtype}"
         files = [inspect.getfile(self._function), __file__]
         return compiler.load(name, files, lambda: self._worker(dtype), types.void(PointerType("int64")))
 
     def _worker(self, dtype: str) -> Callable[[Pointer], None]:
+        """Returns the function that each thread runs, which draws tasks until there are none left."""
         run_task = inline(self._function)
         read_job = _job_reader(_numba_type(self._job_type, dtype))
 

@@ -16,7 +16,7 @@ SCRATCH_WORDS = LANES * (LANES + 1)  # of a worker
 
 
 class Packing(NamedTuple):
-    """A *line* is a row of the left operand, or a column of the right one."""
+    """An operand, and where it is packed. A *line* is a row of the left operand, or a column of the right one."""
 
     source: Scores
     line_stride: int
@@ -31,6 +31,7 @@ class Packing(NamedTuple):
 
 @inline
 def _read(start: Pointer, count: int) -> Vector:
+    """Reads `count` lanes at most, and zeros for the rest. A whole vector needs no mask."""
     return load(start) if count >= LANES else load_first(start, count, 0)
 
 
@@ -66,7 +67,7 @@ def _by_pair(job: Packing, first_line: int, first_pair: int, square: Pointer, st
 
 @Kernel
 def pack_pairs(job: Packing, task: int, worker: int) -> None:
-    """A task has LANES lines."""
+    """Packs LANES lines, a square of words at a time."""
     square = job.scratch + worker * SCRATCH_WORDS
     first_line = task * LANES
     has_dense_depth = job.depth_stride == 1
@@ -78,7 +79,8 @@ def pack_pairs(job: Packing, task: int, worker: int) -> None:
             target = job.packed + ((first_line // PANEL * job.pairs + first_pair) * PANEL + first_line % PANEL)
             stride = PANEL
         needs_turning = has_dense_depth != (job.is_left != 0)
-        written, written_stride = (square, LANES) if needs_turning else (target, stride)
+        written = square if needs_turning else target
+        written_stride = LANES if needs_turning else stride
         if has_dense_depth:
             _by_line(job, first_line, first_pair, written, written_stride)
         else:

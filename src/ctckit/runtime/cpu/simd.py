@@ -21,6 +21,8 @@ I32 = ir.IntType(32)
 
 
 class VectorType(types.Type):
+    """Numba's type of a vector of LANES elements."""
+
     def __init__(self, element: types.Number) -> None:
         self.element = element
         self.is_float = isinstance(element, types.Float)
@@ -38,6 +40,7 @@ MASK = VectorType(types.boolean)
 
 
 def integers_like(vector: VectorType) -> VectorType:
+    """Returns the type of a vector of integers that are as wide as this one's elements."""
     return VectorType(types.int64 if vector.element.bitwidth == 64 else types.int32)
 
 
@@ -49,11 +52,13 @@ def type_suffix(kind: ir.Type) -> str:
 
 
 def call_llvm(builder: ir.IRBuilder, name: str, result: ir.Type, *arguments: ir.Value) -> ir.Value:
+    """Emits a call of one of LLVM's own intrinsics."""
     signature = ir.FunctionType(result, [argument.type for argument in arguments])
     return builder.call(declared(builder, name, signature), arguments)
 
 
 def shuffle(builder: ir.IRBuilder, first: ir.Value, second: ir.Value, order: Iterable[int]) -> ir.Value:
+    """Picks lanes from two vectors, whose lanes are numbered end to end."""
     order = list(order)
     return builder.shuffle_vector(first, second, ir.Constant(ir.VectorType(I32, len(order)), order))
 
@@ -64,23 +69,29 @@ def broadcast(builder: ir.IRBuilder, scalar: ir.Value, lanes: int = LANES) -> ir
 
 
 def _first_vector(kinds: Iterable[types.Type]) -> Any:
+    """Returns the first of these types that is a vector's, or None."""
     return next((kind for kind in kinds if isinstance(kind, VectorType)), None)
 
 
 def _as_vectors(
     context: BaseContext, builder: ir.IRBuilder, kinds: Iterable[types.Type], values: Values
 ) -> list[ir.Value]:
+    """Returns the operands, with each scalar cast to the vectors' element type and broadcast."""
     element = _first_vector(kinds).element
-    return [
-        value if isinstance(kind, VectorType) else broadcast(builder, context.cast(builder, value, kind, element))
-        for kind, value in zip(kinds, values, strict=True)
-    ]
+    vectors = []
+    for kind, value in zip(kinds, values, strict=True):
+        if not isinstance(kind, VectorType):
+            value = broadcast(builder, context.cast(builder, value, kind, element))
+        vectors.append(value)
+    return vectors
 
 
 def _define_operator(symbols: list[Callable], emit: Callable[..., ir.Value], gives_mask: bool = False) -> None:
+    """Teaches Numba a binary operator on two like vectors, or on a vector and a number."""
+
     def typer(left: types.Type, right: types.Type) -> VectorType | None:
         vector = _first_vector((left, right))
-        if vector is None or any(k != vector and not isinstance(k, types.Number) for k in (left, right)):
+        if vector is None or any(kind != vector and not isinstance(kind, types.Number) for kind in (left, right)):
             return None
         return MASK if gives_mask else vector
 
@@ -95,14 +106,24 @@ def _define_operator(symbols: list[Callable], emit: Callable[..., ir.Value], giv
 
 
 def _instruction(for_floats: str, for_integers: str) -> Callable[..., ir.Value]:
-    return lambda builder, is_float, a, b: getattr(builder, for_floats if is_float else for_integers)(a, b)
+    """Returns a function that emits whichever of the builder's two instructions suits the operands."""
+
+    def emit(builder: ir.IRBuilder, is_float: bool, left: ir.Value, right: ir.Value) -> ir.Value:
+        instruction = getattr(builder, for_floats if is_float else for_integers)
+        return instruction(left, right)
+
+    return emit
 
 
 def _comparison(relation: str) -> Callable[..., ir.Value]:
+    """Returns a function that emits that comparison. As in Python, NaN satisfies only `!=`."""
+
     def emit(builder: ir.IRBuilder, is_float: bool, left: ir.Value, right: ir.Value) -> ir.Value:
         if not is_float:
             return builder.icmp_signed(relation, left, right)
-        return (builder.fcmp_unordered if relation == "!=" else builder.fcmp_ordered)(relation, left, right)
+        if relation == "!=":
+            return builder.fcmp_unordered(relation, left, right)
+        return builder.fcmp_ordered(relation, left, right)
 
     return emit
 
@@ -129,6 +150,7 @@ def _emit_min(builder: ir.IRBuilder, is_float: bool, left: ir.Value, right: ir.V
 
 
 def _lanewise(emit: Callable[..., ir.Value], *kinds: types.Type) -> Intrinsic:
+    """Returns an intrinsic that works on each lane, for operands of which at least one is a vector."""
     vector = _first_vector(kinds)
 
     def lower(context: BaseContext, builder: ir.IRBuilder, signature: Signature, values: Values) -> ir.Value:
@@ -149,23 +171,30 @@ def maximum(_: Context, left: types.Type, right: types.Type) -> Intrinsic:
 
 @intrinsic
 def minimum(_: Context, left: types.Type, right: types.Type) -> Intrinsic:
+    """Returns `left if left < right else right`, and treats NaN as `maximum` does."""
     return _lanewise(_emit_min, left, right)
 
 
 @intrinsic
 def fma(_: Context, a: types.Type, b: types.Type, c: types.Type) -> Intrinsic:
+    """Returns `a * b + c`, rounded once where the processor can."""
     return _lanewise(lambda builder, _, *operands: emit_fma(builder, *operands), a, b, c)
 
 
 @intrinsic
 def full_like(_: Context, like: VectorType, scalar: types.Type) -> Intrinsic:
+    """Returns a vector of the type of `like`, with `scalar` in every lane."""
     return _lanewise(lambda builder, _, like, filled: filled, like, scalar)
 
 
 @intrinsic
 def where(_: Context, mask: VectorType, chosen: types.Type, otherwise: types.Type) -> Intrinsic:
+    """Returns `chosen` in the lanes of the mask, and `otherwise` in the rest. One of the two may be a scalar."""
+
     def lower(context: BaseContext, builder: ir.IRBuilder, signature: Signature, values: Values) -> ir.Value:
-        return builder.select(values[0], *_as_vectors(context, builder, signature.args[1:], values[1:]))
+        condition, *choices = values
+        _, *kinds = signature.args
+        return builder.select(condition, *_as_vectors(context, builder, kinds, choices))
 
     return _first_vector((chosen, otherwise))(mask, chosen, otherwise), lower
 
@@ -181,7 +210,7 @@ def any_lane(_: Context, mask: VectorType) -> Intrinsic:
 
 @intrinsic
 def lane_bits(_: Context, mask: VectorType) -> Intrinsic:
-    """Bit i is lane i."""
+    """Returns a mask as an integer, whose bit i is lane i."""
 
     def lower(context: BaseContext, builder: ir.IRBuilder, signature: Signature, values: Values) -> ir.Value:
         return builder.zext(builder.bitcast(values[0], ir.IntType(LANES)), ir.IntType(64))
@@ -190,10 +219,14 @@ def lane_bits(_: Context, mask: VectorType) -> Intrinsic:
 
 
 def _reduction(vector: VectorType, emit: Callable[..., ir.Value]) -> Intrinsic:
+    """Returns an intrinsic that combines a vector's two halves until one lane is left."""
+
     def lower(context: BaseContext, builder: ir.IRBuilder, signature: Signature, values: Values) -> ir.Value:
         value = values[0]
-        while (half := value.type.count // 2) > 0:
-            low, high = (shuffle(builder, value, value, range(i, i + half)) for i in (0, half))
+        while value.type.count > 1:
+            half = value.type.count // 2
+            low = shuffle(builder, value, value, range(half))
+            high = shuffle(builder, value, value, range(half, 2 * half))
             value = emit(builder, vector.is_float, low, high)
         return builder.extract_element(value, I32(0))
 
@@ -217,14 +250,14 @@ def min_of_lanes(_: Context, vector: VectorType) -> Intrinsic:
 
 @intrinsic
 def shift_up(_: Context, below: VectorType, vector: VectorType) -> Intrinsic:
-    """Each lane takes its lower neighbour; lane 0 takes the last lane of `below`."""
+    """Moves each value up one lane. Lane 0 takes the last lane of `below`."""
     order = range(LANES - 1, 2 * LANES - 1)
     return vector(below, vector), lambda context, builder, _, values: shuffle(builder, values[0], values[1], order)
 
 
 @intrinsic
 def shift_down(_: Context, vector: VectorType, above: VectorType) -> Intrinsic:
-    """Each lane takes its upper neighbour; the last lane takes lane 0 of `above`."""
+    """Moves each value down one lane. The last lane takes lane 0 of `above`."""
     order = range(1, LANES + 1)
     return vector(vector, above), lambda context, builder, _, values: shuffle(builder, values[0], values[1], order)
 
@@ -244,6 +277,7 @@ def is_double(_: Context, vector: VectorType) -> Intrinsic:
 
 @intrinsic
 def bits_of(_: Context, vector: VectorType) -> Intrinsic:
+    """Returns the same bits as integers of the same width."""
     result = integers_like(vector)
 
     def lower(context: BaseContext, builder: ir.IRBuilder, signature: Signature, values: Values) -> ir.Value:
@@ -259,11 +293,12 @@ def _float_layout(vector: VectorType) -> tuple[int, int]:
 
 @intrinsic
 def times_power_of_two(_: Context, vector: VectorType, power: VectorType) -> Intrinsic:
-    """Adds to the exponent field. The operand and the result must both be normal numbers."""
+    """Returns `vector * 2**power`, by adding to the exponent field. The operand and the result must be normal."""
+    fraction_bits, _bias = _float_layout(vector)
 
     def lower(context: BaseContext, builder: ir.IRBuilder, signature: Signature, values: Values) -> ir.Value:
         value, shift = values
-        field = builder.shl(shift, shift.type([_float_layout(vector)[0]] * LANES))
+        field = builder.shl(shift, shift.type([fraction_bits] * LANES))
         return builder.bitcast(builder.add(builder.bitcast(value, shift.type), field), value.type)
 
     return vector(vector, power), lower

@@ -13,6 +13,7 @@ _ON_WINDOWS = sys.platform == "win32"
 
 
 def _system(name: str, arguments: int) -> types.ExternalFunction:
+    """Declares a function of the system that takes so many words and returns one."""
     return types.ExternalFunction(name, types.int64(*[types.int64] * arguments))
 
 
@@ -28,14 +29,18 @@ def _spawn(worker: int, argument: int, threads: int) -> None:
 
     Any one call of `worker` can finish the job, so a thread that cannot start is no loss.
     """
-    words, started = stack_words(_MOST_THREADS), 1  # the argument, and then the other threads' handles
+    words = stack_words(_MOST_THREADS)  # the argument, and then the other threads' handles
     words[0] = argument
+    started = 1
     for _ in range(min(threads, _MOST_THREADS) - 1):
         if _ON_WINDOWS:
             words[started] = _create_thread(0, 0, worker, argument, 0, 0)
-            started += words[started] != 0
+            has_started = words[started] != 0
         else:
-            started += _pthread_create(address_of(words) + 8 * started, 0, worker, argument) & 0xFFFFFFFF == 0
+            status = _pthread_create(address_of(words) + 8 * started, 0, worker, argument)
+            has_started = status & 0xFFFFFFFF == 0  # it returns only 32 bits
+        if has_started:
+            started += 1
     call_function(worker, address_of(words), 1)
     for index in range(1, started):
         if _ON_WINDOWS:
@@ -47,4 +52,5 @@ def _spawn(worker: int, argument: int, threads: int) -> None:
 
 @functools.cache
 def spawner() -> int:
+    """Returns the address of `_spawn`'s machine code."""
     return compiler.load("spawn", [__file__], lambda: _spawn, types.void(types.int64, types.int64, types.int64))
