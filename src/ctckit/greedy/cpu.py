@@ -17,6 +17,8 @@ _NO_CLASS = 2**31 - 1
 
 
 class Decoding(NamedTuple):
+    """The scores, the options, and the fields of `Tokens`."""
+
     scores: Scores
     frame_stride: int
     sequence_stride: int
@@ -35,6 +37,7 @@ class Decoding(NamedTuple):
 
 @inline
 def _candidates(job: Decoding, row: Pointer, start: int) -> Vector:
+    """Reads a vector of a frame's scores, with -inf for classes that are not allowed or do not exist."""
     count = job.classes - start
     scores = load(row + start) if count >= LANES else load_first(row + start, count, -math.inf)
     if is_null(job.allowed):
@@ -62,12 +65,14 @@ def _best_stretch(job: Decoding, row: Pointer, next_row: Pointer) -> int:
                 even = maximum(_candidates(job, row, start), even)
         top = max_of_lanes(maximum(even, odd))
         if top > best:
-            best, best_start = top, stretch
+            best = top
+            best_start = stretch
     return best_start
 
 
 @inline
 def _arg_max(job: Decoding, row: Pointer, first_allowed: int) -> int:
+    """Returns a frame's best class. Ties go to the lowest, and NaN wins only in the first allowed class."""
     stretch = _best_stretch(job, row, row + job.frame_stride) if job.classes > _STRETCH else 0
     best = splat(row, -math.inf)
     lanes = lane_numbers(best)
@@ -83,6 +88,7 @@ def _arg_max(job: Decoding, row: Pointer, first_allowed: int) -> int:
 
 @Kernel
 def collapse(job: Decoding, sequence: int, worker: int) -> None:
+    """Decodes one sequence, and pads its results."""
     offset = sequence * job.frames
     ids = job.ids + offset
     starts = job.starts + offset
@@ -95,7 +101,8 @@ def collapse(job: Decoding, sequence: int, worker: int) -> None:
     count = 0
     previous = -1
     total = 0.0
-    for frame in range(job.frames if is_null(job.lengths) else job.lengths[sequence]):
+    length = job.frames if is_null(job.lengths) else job.lengths[sequence]
+    for frame in range(length):
         row = job.scores + (frame * job.frame_stride + sequence * job.sequence_stride)
         winner = _arg_max(job, row, first_allowed)
         if winner != job.blank:
@@ -118,5 +125,7 @@ def collapse(job: Decoding, sequence: int, worker: int) -> None:
 
 
 def decode(steps: Steps, job: Job, dtype: str) -> None:
+    """Writes the decoding into a plan."""
     nanoseconds = job["frames"] * job["sequences"] * (job["classes"] // 4 + 10)
-    collapse.launch(steps, dtype, job["sequences"], workers_for(steps, job["sequences"], nanoseconds), job)
+    workers = workers_for(steps, job["sequences"], nanoseconds)
+    collapse.launch(steps, dtype, job["sequences"], workers, job)

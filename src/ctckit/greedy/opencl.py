@@ -14,11 +14,14 @@ _ROUNDS = 8
 
 
 def decode(device: Device, job: Fields, dtype: str, outputs: Mapping[str, Output]) -> list[Array]:
+    """Picks each frame's winner, then collapses each sequence, and returns the fields of `Tokens`."""
     assert isinstance(device, OpenClDevice)
     results = {name: device.empty(*output) for name, output in outputs.items()}
     rows = job["frames"] * job["sequences"]
     # Few items a row keep the joining cheap; fewer than 8 would not fill a 32-byte sector.
-    lanes = min(max(8, 1 << (ceil_div(job["classes"], _ROUNDS * _UNROLL) - 1).bit_length()), device.items)
+    needed = ceil_div(job["classes"], _ROUNDS * _UNROLL)
+    power_of_two = 1 << (needed - 1).bit_length()
+    lanes = min(max(8, power_of_two), device.items)
     wants_confidence = "confidences" in results
     is_restricted = is_opencl(job["allowed"])
     job = {**job, "confidences": 0, **results, "winners": device.empty((rows,), "int32")}

@@ -13,6 +13,8 @@ from ctckit.runtime.steps import Output, Steps
 
 
 class Options(NamedTuple):
+    """The options of `greedy_decode` that are no arrays."""
+
     blank: int | None
     merge_repeated: bool
     batch_first: bool
@@ -20,10 +22,13 @@ class Options(NamedTuple):
 
 
 def outputs(job: Job, dtype: str, batched: bool, confidence: bool) -> dict[str, Output]:
+    """Returns the shapes and types of the fields of `Tokens`."""
     batch = (job["sequences"],) if batched else ()
-    frames = Output((*batch, job["frames"]), "int64")
-    tokens = {"ids": frames, "counts": Output(batch, "int64"), "starts": frames, "ends": frames}
-    return tokens | {"confidences": Output(frames.shape, real_dtype(dtype))} if confidence else tokens
+    by_frame = Output((*batch, job["frames"]), "int64")
+    tokens = {"ids": by_frame, "counts": Output(batch, "int64"), "starts": by_frame, "ends": by_frame}
+    if confidence:
+        tokens["confidences"] = Output(by_frame.shape, real_dtype(dtype))
+    return tokens
 
 
 def _build(
@@ -41,6 +46,7 @@ def _build(
 
 
 def blank_of(options: Options, classes: int, restricted: bool) -> int:
+    """Checks the blank, and returns its class, or -1 if there is none."""
     if options.blank is None and restricted:
         raise ValueError("allowed needs a blank, but blank is None")
     return -1 if options.blank is None else checks.blank_index(options.blank, classes)
@@ -53,9 +59,10 @@ def decode(
     view = checks.scores_view("scores", scores, device, options.batch_first)
     trusted = checks.trusted(device)
     frames, sequences, classes = view.shape
-    blank = blank_of(options, classes, allowed is not None)
+    blank = blank_of(options, classes, restricted=allowed is not None)
     lengths = checks.sequence_lengths("lengths", lengths, sequences, frames, trusted)
-    mask = mask if allowed is None else allowed_mask(allowed, classes, blank, trusted)
+    if allowed is not None:
+        mask = allowed_mask(allowed, classes, blank, trusted)
     if options.confidence and frames and sequences:  # the labels are the same from probabilities
         checks.warn_of_probabilities(device, view.address, view.dtype, classes)
     integers = {"lengths": lengths, "allowed": mask}
@@ -63,12 +70,15 @@ def decode(
     job |= {"frames": frames, "sequences": sequences, "classes": classes, "blank": blank}
     job["merge_repeated"] = bool(options.merge_repeated)
     uploads = device.place(job, integers)
-    kind = view.dtype, scores.ndim == 3, bool(options.confidence)
+    batched = scores.ndim == 3
+    confidence = bool(options.confidence)
     if is_opencl(scores):
         from ctckit.greedy import opencl
 
-        return opencl.decode(device, job, view.dtype, outputs(job, *kind))
-    return list(plan_for(device, _build, *kind, classes, mask is not None).run(job, uploads).values())
+        return opencl.decode(device, job, view.dtype, outputs(job, view.dtype, batched, confidence))
+    restricted = mask is not None
+    plan = plan_for(device, _build, view.dtype, batched, confidence, classes, restricted)
+    return list(plan.run(job, uploads).values())
 
 
 def allowed_mask(allowed: Integers, classes: int, blank: int, device: Device) -> Array:

@@ -16,9 +16,13 @@ def decode(
     with np.errstate(invalid="ignore"):
         probabilities = np.exp(scores - np.logaddexp.reduce(scores, axis=1, keepdims=True))
     tokens = []
-    for _, run in groupby(range(len(scores)), key=lambda frame: winners[frame] if merge_repeated else frame):
-        frames = list(run)
+    if merge_repeated:
+        runs = [list(run) for _, run in groupby(range(len(scores)), key=winners.__getitem__)]
+    else:
+        runs = [[frame] for frame in range(len(scores))]
+    for frames in runs:
         winner = winners[frames[0]]
         if winner != blank:
-            tokens.append((winner, frames[0], frames[-1] + 1, float(probabilities[frames, winner].mean())))
+            confidence = float(probabilities[frames, winner].mean())
+            tokens.append((winner, frames[0], frames[-1] + 1, confidence))
     return tokens

@@ -6,16 +6,19 @@ from ctckit.runtime import checks
 
 
 def check_types(dtypes: Mapping[str, str]) -> None:
-    """All must have the first one's type."""
+    """Checks that the first of the named inputs holds floats, and that the others have its type."""
     (first, dtype), *others = dtypes.items()
     checks.check_floats(first, dtype)
-    for name, own in others:
-        if own != dtype:
-            raise ValueError(f"{name} is {own}, but {first} is {dtype}")
+    for name, other in others:
+        if other != dtype:
+            raise ValueError(f"{name} is {other}, but {first} is {dtype}")
 
 
 def count_classes(weight: Sequence[int], bias: Sequence[int], units: int, extras: int) -> int:
-    """Takes the shapes of the weight and the bias. The weight has a row for each class, and then the extras."""
+    """Checks the shapes of the weight and the bias, and returns the number of classes.
+
+    The weight has a row for each class, and then the extras.
+    """
     if len(weight) != 2 or weight[1] != units or weight[0] <= extras:
         rows = f"C + {extras} durations" if extras else "C"
         raise ValueError(f"weight must be shaped ({rows}, {units}) with C > 0, not {tuple(weight)}")

@@ -10,7 +10,7 @@ NO_JOINT = -1  # in place of an activation: the hidden values are given as they 
 
 
 class Layer(NamedTuple):
-    """What a plan is built for."""
+    """The sizes and options of an output layer, which are all that its plans depend on."""
 
     dtype: str
     units: int

@@ -52,13 +52,14 @@ def sequence_reverse(x: Array, lengths: Integers = None, *, batch_first: bool = 
     return _move(x, lengths, Move(REVERSE, 0, batch_first))
 
 
-def _move(given: Array, lengths: Integers, how: Move, inplace: bool = False) -> Array:
-    x = as_array("x", given, or_opencl=True)
+def _move(original: Array, lengths: Integers, how: Move, inplace: bool = False) -> Array:
+    """Hands any of the three functions to the array's front end, or to the plan if it needs none."""
+    x = as_array("x", original, or_opencl=True)
     if x.ndim < 2:
         raise ValueError(f"x must have a time axis and a batch axis, but is shaped {tuple(x.shape)}")
     frontend = frontend_of(x)
     if frontend is not None:
         return frontend.move(x, lengths, how, inplace)
-    return (
-        plan.mask_in_place(device_of(x), given, lengths, how) if inplace else plan.move(device_of(x), x, lengths, how)
-    )
+    if inplace:
+        return plan.mask_in_place(device_of(x), original, lengths, how)
+    return plan.move(device_of(x), x, lengths, how)

@@ -15,6 +15,8 @@ _BYTES_A_TASK = 1 << 21  # a huge page, so that two threads seldom fault on the 
 
 
 class Rows(NamedTuple):
+    """The source and the result as rows of bytes, and how one becomes the other."""
+
     source: Bytes
     source_step_stride: int
     source_sequence_stride: int
@@ -46,6 +48,7 @@ def _source_step(mode: int, step: int, length: int) -> int:
 
 @inline
 def _fill(row: Pointer, size: int, pattern: int) -> None:
+    """Fills `size` bytes with the eight bytes of `pattern`, repeated."""
     words = as_words(row)
     whole = size // (8 * LANES) * LANES
     for word in range(0, whole, LANES):
@@ -56,6 +59,7 @@ def _fill(row: Pointer, size: int, pattern: int) -> None:
 
 @Kernel
 def move_rows(job: Rows, task: int, worker: int) -> None:
+    """Writes `task_rows` rows of the result."""
     batch_major = job.result_step_stride < job.result_sequence_stride
     inner_count = job.result_steps if batch_major else job.sequences
     first = task * job.task_rows
@@ -64,16 +68,21 @@ def move_rows(job: Rows, task: int, worker: int) -> None:
     for _ in range(min(job.task_rows, job.result_steps * job.sequences - first)):
         sequence, step = (outer, inner) if batch_major else (inner, outer)
         row = job.result + (step * job.result_step_stride + sequence * job.result_sequence_stride)
-        origin = _source_step(job.mode, step, job.steps if is_null(job.lengths) else job.lengths[sequence])
+        length = job.steps if is_null(job.lengths) else job.lengths[sequence]
+        origin = _source_step(job.mode, step, length)
         if origin < 0:
             _fill(row, job.row_size, job.pattern)
         elif not job.in_place:
             offset = origin * job.source_step_stride + sequence * job.source_sequence_stride
             copy(row, job.source + offset, job.row_size)
-        outer, inner = (outer, inner + 1) if inner + 1 < inner_count else (outer + 1, 0)
+        inner += 1
+        if inner >= inner_count:
+            outer += 1
+            inner = 0
 
 
 def move(steps: Steps, job: Job) -> None:
+    """Writes the move into a plan."""
     rows = job["result_steps"] * job["sequences"]
     size = job["row_size"]
     task_rows = ceil_div(_BYTES_A_TASK, size + 64)

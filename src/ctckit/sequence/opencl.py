@@ -12,10 +12,15 @@ _STRIDES = [f"{side}_{axis}_stride" for side in ("source", "result") for axis in
 
 
 def move(device: Device, job: Fields) -> None:
+    """Moves the rows, in the widest units that all sizes and addresses are a multiple of."""
     assert isinstance(device, OpenClDevice)
-    unit = math.gcd(16, job["row_size"], job["source"].offset, job["result"].offset, *[job[name] for name in _STRIDES])
-    units, unroll = job["row_size"] // unit, 16 if unit < 4 else 8  # narrow loads need more of them in flight
-    lanes = min(1 << (max(min(units, 32), ceil_div(units, unroll)) - 1).bit_length(), device.items)
+    strides = [job[name] for name in _STRIDES]
+    unit = math.gcd(16, job["row_size"], job["source"].offset, job["result"].offset, *strides)
+    units = job["row_size"] // unit
+    unroll = 16 if unit < 4 else 8  # narrow loads need more of them in flight
+    needed = max(min(units, 32), ceil_div(units, unroll))
+    power_of_two = 1 << (needed - 1).bit_length()
+    lanes = min(power_of_two, device.items)
     tiles = ceil_div(units, lanes * unroll)
     groups = ceil_div(job["result_steps"] * job["sequences"], device.items // lanes) * tiles
     constants = ("STORED", _UNITS[unit]), ("FLOAT_BITS", 0), ("UNROLL", unroll)

@@ -18,25 +18,30 @@ from ctckit.sequence.modes import LAST, SPREAD, Move
 
 
 def move(device: Device, x: Array, lengths: Integers, how: Move) -> Array:
+    """Returns the result of a sequence function, in a new array."""
     dtype = device.dtype(x)
     fill_pattern(dtype, how.value, 0)  # refuses the dtype before anything is allocated
-    source = _rows(device.view(x), how.mode != SPREAD, how.batch_first)
-    source = source or _rows(device.view(device.contiguous(x)), how.mode != SPREAD, how.batch_first)
+    has_time = how.mode != SPREAD
+    source = _rows(device.view(x), has_time, how.batch_first)
+    if source is None:
+        source = _rows(device.view(device.contiguous(x)), has_time, how.batch_first)
     result = device.empty(how.result_shape(x.shape), dtype)
-    rows = _rows(device.view(result), how.mode != LAST, how.batch_first)
-    assert source and rows
-    _run(device, source, rows, lengths, how, how.steps_of(x.shape))
+    target = _rows(device.view(result), has_time=how.mode != LAST, batch_first=how.batch_first)
+    assert source and target
+    _run(device, source, target, lengths, how, how.steps_of(x.shape))
     return result
 
 
 def mask_in_place(device: Device, x: Array, lengths: Integers, how: Move) -> Array:
+    """Fills the padding of `x` itself, and returns it. An array whose rows are not dense goes through a copy."""
     if isinstance(x, np.ndarray) and not x.flags.writeable:
         raise ValueError("x is read-only, so it cannot be masked in place")
     addressable = as_array("x", x, or_opencl=True)
     view = device.view(addressable)
-    if any(size > 1 and stride == 0 for size, stride in zip(view.shape, view.strides, strict=True)) and all(x.shape):
+    is_broadcast = any(size > 1 and stride == 0 for size, stride in zip(view.shape, view.strides, strict=True))
+    if is_broadcast and all(x.shape):
         raise ValueError("x is broadcast, so its steps share memory and cannot be masked in place")
-    rows = _rows(view, True, how.batch_first) if addressable is x else None
+    rows = _rows(view, has_time=True, batch_first=how.batch_first) if addressable is x else None
     if rows:
         _run(device, rows, rows, lengths, how, how.steps_of(x.shape))
     elif is_opencl(x):
@@ -50,12 +55,14 @@ def _rows(view: View, has_time: bool, batch_first: bool) -> View | None:
     """Returns the view as (T, B, row); None if the trailing axes are not dense."""
     if not has_time:
         view = view._replace(shape=(1, *view.shape), strides=(0, *view.strides))
-    address, shape, strides, dtype, owner = view.swapped() if has_time and batch_first else view
+    elif batch_first:
+        view = view.swapped()
+    address, shape, strides, dtype, owner = view
     row = 1
-    for size, stride in zip(shape[:1:-1], strides[:1:-1], strict=True):
-        if size > 1 and stride != row and all(shape):
+    for axis in reversed(range(2, len(shape))):
+        if shape[axis] > 1 and strides[axis] != row and all(shape):
             return None
-        row *= size
+        row *= shape[axis]
     return View(address, (shape[0], shape[1], row), (strides[0], strides[1], 1), dtype, owner)
 
 
@@ -68,6 +75,7 @@ def _build(steps: Steps, job: Job, gpu: Gpu | None) -> None:
 
 
 def _run(device: Device, source: View, result: View, lengths: Integers, how: Move, steps: int) -> None:
+    """Checks the lengths, and moves the rows between two views from `_rows`."""
     result_steps, sequences, row = result.shape
     if max(steps, sequences) > checks.LARGEST_AXIS:
         raise ValueError(f"x may have at most {checks.LARGEST_AXIS} steps and as many sequences")
@@ -77,8 +85,11 @@ def _run(device: Device, source: View, result: View, lengths: Integers, how: Mov
         return
     job = {"steps": steps, "result_steps": result_steps, "sequences": sequences, "row_size": size * row}
     job |= {"mode": how.mode, "in_place": source is result, "pattern": pattern}
-    for side, (address, _, strides, *_) in (("source", source), ("result", result)):
-        job |= {side: address, f"{side}_step_stride": size * strides[0], f"{side}_sequence_stride": size * strides[1]}
+    for side, view in (("source", source), ("result", result)):
+        step_stride, sequence_stride, _ = view.strides
+        job[side] = view.address
+        job[f"{side}_step_stride"] = size * step_stride
+        job[f"{side}_sequence_stride"] = size * sequence_stride
     integers = {"lengths": lengths}  # kept alive until the plan has run
     uploads = device.place(job, integers)
     if is_opencl(source.owner):
@@ -91,14 +102,27 @@ def _run(device: Device, source: View, result: View, lengths: Integers, how: Mov
 
 @functools.lru_cache(maxsize=256)
 def fill_pattern(dtype: str, value: float, _sign_of_zero: float) -> tuple[int, int]:
-    """Returns an element's size, and eight bytes of `value` repeated. A fraction is cut off for integers."""
+    """Returns an element's size, and eight bytes of `value` repeated. A fraction is cut off for integers.
+
+    The last argument only keeps 0.0 and -0.0 apart in the cache.
+    """
     if not dtype.startswith(("float16", "float32", "float64", "bfloat16", "int", "uint", "bool")):
         raise TypeError(f"x must hold real numbers of at most 64 bits, not {dtype}")
-    if "int" in dtype and not (math.isfinite(value) and np.iinfo(dtype).min <= int(value) <= np.iinfo(dtype).max):
-        raise ValueError(f"value is {value}, which {dtype} cannot hold")
+    if "int" in dtype:
+        limits = np.iinfo(dtype)
+        if not (math.isfinite(value) and limits.min <= int(value) <= limits.max):
+            raise ValueError(f"value is {value}, which {dtype} cannot hold")
+        value = int(value)
     with np.errstate(over="ignore"):
-        element = np.array(int(value) if "int" in dtype else value, "float32" if dtype == "bfloat16" else dtype)
-    if dtype == "bfloat16":
-        bits = int(element.view(np.uint32))
-        element = np.array(0x7FC0 if math.isnan(value) else (bits + 0x7FFF + (bits >> 16 & 1)) >> 16, np.uint16)
-    return element.itemsize, int(np.full(8 // element.itemsize, element).view(np.int64)[0])
+        element = np.array(_bfloat16_bits(value), np.uint16) if dtype == "bfloat16" else np.array(value, dtype)
+    repeated = np.full(8 // element.itemsize, element)
+    return element.itemsize, repeated.view(np.int64).item()
+
+
+def _bfloat16_bits(value: float) -> int:
+    """Returns the upper half of the value's float32, rounded to nearest even. NumPy has no bfloat16."""
+    if math.isnan(value):
+        return 0x7FC0
+    bits = np.array(value, np.float32).view(np.uint32).item()
+    odd = (bits >> 16) & 1
+    return (bits + 0x7FFF + odd) >> 16

@@ -35,12 +35,12 @@ class Network(NamedTuple):
 
     @property
     def outputs(self) -> int:
-        """The joint has a row for each class, and then one for each duration."""
+        """Counts the joint's rows: one for each class, and then one for each duration."""
         return self.classes + len(self.durations)
 
     @property
     def weight_count(self) -> int:
-        """Counts those that each label is multiplied with."""
+        """Counts the weights that each label is multiplied with."""
         inputs = self.context * self.embedding_size // self.groups + (self.layers - 1) * self.units
         hidden = self.layers * self.units if self.is_recurrent else 0
         return self.cell.gates * self.units * (inputs + hidden) + (self.units + self.outputs) * self.joint_size

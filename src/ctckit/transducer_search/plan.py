@@ -20,6 +20,7 @@ _READING_THE_WEIGHTS = 8  # takes as long as multiplying them for so many sequen
 
 
 def _outputs(job: Job, network: Network) -> dict[str, Output]:
+    """Returns the shapes and types of the fields of `Found` and of its `State`."""
     sequences = job["sequences"]
     real = real_dtype(network.dtype)
     labels = sequences, job["capacity"]
@@ -45,6 +46,7 @@ def _build(steps: Steps, job: Job, gpu: Gpu | None, network: Network, divided: D
 
 
 def _check_state(device: Device, state: State, outputs: dict[str, Output]) -> None:
+    """Checks that an earlier search's state is of the kind that this one would leave."""
     for name, array in state._asdict().items():
         if (tuple(array.shape), device.dtype(array)) != outputs[name]:
             raise ValueError("the predictor has changed its size or its dtype since the stream began")
@@ -58,9 +60,10 @@ def network_job(
     for name in ("embedding", "projection", "projection_bias", "joint", "joint_bias"):
         job[name] = device.address(getattr(weights, name))
     uploads = device.place(job, integers)
-    uploads += bytes(-len(uploads) % 8)
+    uploads += bytes(-len(uploads) % 8)  # so that the table of the layers' addresses is aligned
     job["layers"] = uploaded_at(len(uploads))
-    uploads += np.array([[*map(device.address, layer)] for layer in weights.layers], np.int64).tobytes()
+    addresses = [list(map(device.address, layer)) for layer in weights.layers]
+    uploads += np.array(addresses, np.int64).tobytes()
     return job, uploads
 
 
@@ -94,7 +97,8 @@ def search(
         job[f"given_{name}"] = 0 if state is None else device.address(getattr(state, name))
 
     gpu = device.usable_gpu()
-    plan = plan_for(device, _build, network, None if gpu is None else division.choose(gpu, network, sequences))
+    divided = None if gpu is None else division.choose(gpu, network, sequences)
+    plan = plan_for(device, _build, network, divided)
 
     def run(stop: int) -> Found:
         results = plan.run(job | {"stop": stop}, uploads)
@@ -102,4 +106,6 @@ def search(
         return Found(**results, state=left_behind)
 
     work = (sequences + _READING_THE_WEIGHTS) * frames * network.weight_count
-    return interruptibly(run) if device.is_host and work > _MOST_UNINTERRUPTED_WORK else run(0)
+    if device.is_host and work > _MOST_UNINTERRUPTED_WORK:
+        return interruptibly(run)
+    return run(stop=0)

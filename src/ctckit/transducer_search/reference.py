@@ -42,7 +42,7 @@ def search(network: Network, weights: Weights, rules: Rules, encoded: np.ndarray
         class_scores, duration_scores = joint(network, weights, encoded[frame], predicted)
         label = int(class_scores.argmax())
         duration_index = int(duration_scores.argmax())
-        duration = (network.durations or [0])[duration_index]
+        duration = network.durations[duration_index] if network.durations else 0
         log_probability = class_scores[label] + duration_scores[duration_index]
         margin = min(_lead(class_scores), _lead(duration_scores))
         steps.append(Step(label, frame, duration, math.exp(class_scores[label]), log_probability, margin))
@@ -66,11 +66,12 @@ def predict(network: Network, weights: Weights, labels: Sequence[int]) -> np.nda
     activations = [ACTIVATIONS[index] for index in network.cell_activations]
     for layer in weights.layers:
         if not network.is_recurrent:
-            values = [np.maximum(_convolve(network, layer.input, values) + _or_zero(layer.input_bias), 0)]
+            convolved = _convolve(network, layer.input, values) + _or_zero(layer.input_bias)
+            values = [np.maximum(convolved, 0)]
         elif network.cell == GRU:
-            values = recurrent.run_gru(values, RecurrentWeights(*layer), zeros)[0]
+            values, *_ = recurrent.run_gru(values, RecurrentWeights(*layer), zeros)
         else:
-            values = recurrent.run(values, RecurrentWeights(*layer), zeros, zeros, activations)[0]
+            values, *_ = recurrent.run(values, RecurrentWeights(*layer), zeros, zeros, activations)
     return weights.projection @ values[-1] + _or_zero(weights.projection_bias)
 
 
@@ -78,8 +79,13 @@ def joint(network: Network, weights: Weights, frame: np.ndarray, predicted: np.n
     """Returns the log-probabilities of the classes and of the durations. RNN-T has one duration, which is certain."""
     activate = _JOINT_ACTIVATIONS[JOINT_ACTIVATIONS[network.joint_activation]]
     logits = weights.joint @ activate(frame + predicted) + _or_zero(weights.joint_bias)
-    parts = logits[: network.classes], logits[network.classes :] if network.durations else np.zeros(1)
-    return tuple(part - np.logaddexp.reduce(part) for part in parts)
+    class_logits = logits[: network.classes]
+    duration_logits = logits[network.classes :] if network.durations else np.zeros(1)
+    return _log_softmax(class_logits), _log_softmax(duration_logits)
+
+
+def _log_softmax(logits: np.ndarray) -> np.ndarray:
+    return logits - np.logaddexp.reduce(logits)
 
 
 def _convolve(network: Network, kernel: np.ndarray, embedded: np.ndarray) -> np.ndarray:
@@ -87,7 +93,9 @@ def _convolve(network: Network, kernel: np.ndarray, embedded: np.ndarray) -> np.
     padded = np.concatenate([np.zeros((network.context, network.embedding_size)), embedded])
     channels = np.split(padded[-network.context :].T, network.groups)
     pairs = zip(np.split(kernel, network.groups), channels, strict=True)
-    return np.concatenate([np.einsum("oik,ik->o", own_kernel, own_channels) for own_kernel, own_channels in pairs])
+    return np.concatenate(
+        [np.einsum("oik,ik->o", group_kernel, group_channels) for group_kernel, group_channels in pairs]
+    )
 
 
 def _or_zero(bias: np.ndarray | None) -> np.ndarray | float:
@@ -95,5 +103,6 @@ def _or_zero(bias: np.ndarray | None) -> np.ndarray | float:
 
 
 def _lead(scores: np.ndarray) -> float:
+    """Returns by how much the best score beats the next."""
     best_first = np.sort(scores)[::-1]
     return best_first[0] - best_first[1] if len(scores) > 1 else math.inf

@@ -45,6 +45,8 @@ from ctckit.runtime.target import LANES
 
 
 class Advance(NamedTuple):
+    """The frames to search, each sequence's beam and history, and the workers' scratch memory."""
+
     language: Language
     frames: Frames
     greatest_hot_gain: float
@@ -65,6 +67,8 @@ class Advance(NamedTuple):
 
 
 class Frame(NamedTuple):
+    """The frame that the beam is being taken through."""
+
     row: Pointer
     floor: float  # scores below it are pruned
     normalizer: float
@@ -76,6 +80,7 @@ class Frame(NamedTuple):
 
 @inline
 def _log_probability(frame: Frame, token: int) -> float:
+    """Returns a token's log probability in this frame, or -inf if it is pruned or there is no token."""
     return frame.row[token] - frame.normalizer if token >= 0 and frame.row[token] >= frame.floor else NEVER
 
 
@@ -86,17 +91,20 @@ def _candidates(job: Advance, frame: Frame, tokens: Pointer, numbers: Pointer) -
     count = 0
     for start in range(frame.first, frame.end, LANES):
         scores = load_first(frame.row + start, frame.end - start, NEVER)
-        if any_lane(scores > frame.floor - 1 - 1e-6 * abs(frame.floor)):
+        if any_lane(scores > frame.floor - 1 - 1e-6 * abs(frame.floor)):  # with a margin, as the lanes round the floor
             for token in range(start, min(start + LANES, frame.end)):
                 is_allowed = is_null(job.frames.allowed) or job.frames.allowed[token] != 0
-                tokens[count], numbers[count] = token, frame.row[token]
+                # Every token is written, and only those that pass are counted, which saves a branch.
+                tokens[count] = token
+                numbers[count] = frame.row[token]
                 count += (frame.row[token] >= frame.floor) & (token != settings.blank) & is_allowed
     if count <= settings.most_tokens:
         return count
     least, ties = least_kept(numbers, count, settings.most_tokens)
     kept = 0
     for index in range(count):
-        tokens[kept], score = tokens[index], frame.row[tokens[index]]
+        score = frame.row[tokens[index]]
+        tokens[kept] = tokens[index]
         kept = kept + (score > least or (score == least and ties > 0))
         ties = ties - (score == least)
     return kept
@@ -113,6 +121,7 @@ def _slot_of(places: Pointer, slots: int, beam: Any, digest: int) -> int:
 
 @inline
 def _total_before(parent: Record, token: int) -> float:
+    """Returns the log probability of the parent's paths that may go on with that token as a new label."""
     return parent.after_blank.total if token == parent.token else parent.acoustic
 
 
@@ -132,6 +141,7 @@ def _enter(track: Record, parent: Record, token: int, frame: Frame, history: Any
 
 @inline
 def _copy_path(track: Record, source: Record) -> None:
+    """Gives `track` the best path of `source`."""
     track.best = source.best
     track.mass = source.mass
     track.previous = source.previous
@@ -141,6 +151,7 @@ def _copy_path(track: Record, source: Record) -> None:
 
 @inline
 def _rescore(settings: Record, prefix: Record) -> float:
+    """Works out what a prefix is ranked by, and stores and returns it."""
     prefix.score = prefix.acoustic + worth_of(settings, prefix.text) + prefix.text.credit
     return prefix.score
 
@@ -155,16 +166,29 @@ def _stay(settings: Record, prefix: Record, frame: Frame) -> None:
     repeat = _log_probability(frame, prefix.token)
     if in_label.best > after_blank.best:
         _copy_path(after_blank, in_label)
-    after_blank.total, after_blank.best = prefix.acoustic + blank, after_blank.best + blank
-    in_label.total, in_label.best = log_add(in_label.total + repeat, entering.total), in_label.best + repeat
+    after_blank.total = prefix.acoustic + blank
+    after_blank.best += blank
+    in_label.total = log_add(in_label.total + repeat, entering.total)
+    in_label.best += repeat
     if entering.best > in_label.best:
         _copy_path(in_label, entering)
     elif in_label.best > NEVER:
-        in_label.end, in_label.mass = frame.number + 1, in_label.mass + math.exp(repeat)
+        in_label.end = frame.number + 1
+        in_label.mass += math.exp(repeat)
     entering.total = entering.best = NEVER
     after_blank.entry = in_label.entry = -1
     prefix.acoustic = log_add(after_blank.total, in_label.total)
     _rescore(settings, prefix)
+
+
+@inline
+def _name_child(child: Record, parent: Record, token: int, label: int, digest: int) -> None:
+    """Writes the fields that say which labels a new prefix has."""
+    child.token = token
+    child.label = label
+    child.digest = digest
+    child.parent = parent.digest
+    child.recent = (parent.recent << 16) ^ (label + 1)
 
 
 @inline
@@ -178,22 +202,27 @@ def _extend(
     tokens = job.candidates + offset
     numbers = job.numbers + offset
     places = job.places + offset
-    first, count = (job.pool_size, search.hopes) if side else (0, search.prefixes)
-    parents = search.prefixes + side * search.hopes
+    first = job.pool_size if side else 0
+    count = search.hopes if side else search.prefixes
+    parents = search.prefixes + search.hopes if side else search.prefixes
     cutoff = LOWEST
     slots = 4 * parents
     gain = settings.greatest_gain + job.greatest_hot_gain
+
     clear(places, slots)
     for number in range(parents):  # a prefix that is in both beams counts as the side beam's
         index = place_of(search, number, job.pool_size)
         places[_slot_of(places, slots, beam, beam[index].digest)] = index + 1
     for index in range(search.prefixes):
         cutoff = max(cutoff, beam[index].score + frame.blank - settings.beam_threshold)
+
+    # An extension that is in this beam already only adds its paths there.
     for index in range(first, first + count):
         if _log_probability(frame, beam[index].token) > NEVER:
-            parent = places[_slot_of(places, slots, beam, beam[index].parent)] - 1
-            if parent >= 0:
-                _enter(beam[index].entering, beam[parent], beam[index].token, frame, history, search)
+            parent_place = places[_slot_of(places, slots, beam, beam[index].parent)] - 1
+            if parent_place >= 0:
+                _enter(beam[index].entering, beam[parent_place], beam[index].token, frame, history, search)
+
     new = beam + first + count
     made = 0
     for number in range(parents):
@@ -225,15 +254,13 @@ def _extend(
                     continue
             if not _rescore(settings, child) >= cutoff:
                 continue
-            child.token = token
-            child.label = label
-            child.digest = digest
-            child.parent = parent.digest
-            child.recent = parent.recent << 16 ^ (label + 1)
+            _name_child(child, parent, token, label, digest)
             _enter(child.in_label, parent, token, frame, history, search)
-            child.after_blank.total = child.after_blank.best = child.entering.total = child.entering.best = NEVER
+            child.after_blank.total = child.after_blank.best = NEVER
+            child.entering.total = child.entering.best = NEVER
             child.after_blank.previous = child.after_blank.entry = -1
-            cutoff = cutoff if side else max(cutoff, child.score - settings.beam_threshold)
+            if not side:
+                cutoff = max(cutoff, child.score - settings.beam_threshold)
             made = made + 1
             if count + made == job.pool_size - 1:
                 made, cutoff = keep_best(new, made, settings.beam_size, cutoff, numbers)
@@ -248,20 +275,25 @@ def _recombine(beam: Any, count: int, cutoff: float, history: Any, search: Recor
     for index in range(count):
         if beam[index].score < cutoff:
             continue
-        future = mixed(future_of(beam[index].text) + side * beam[index].text.hot_state, beam[index].recent)
-        beam[index].future, slot = future, home_slot(future, slots)
+        hot_state = beam[index].text.hot_state if side else 0
+        future = mixed(future_of(beam[index].text) + hot_state, beam[index].recent)
+        beam[index].future = future
+        slot = home_slot(future, slots)
         while places[slot] and beam[places[slot] - 1].future != future:
             slot = next_slot(slot, slots)
         other = places[slot] - 1
-        if other < 0 or beam[index].score > beam[other].score:
+        if other < 0:
             places[slot] = index + 1
-        if other >= 0:
-            winner = beam[places[slot] - 1]
-            loser = beam[index + other - (places[slot] - 1)]
-            for track in (winner.after_blank, winner.in_label):
-                if track.total > NEVER and not side:
-                    add_fork(history, search, track, winner, loser)
-            loser.score = NEVER
+            continue
+        winner = beam[other]
+        loser = beam[index]
+        if loser.score > winner.score:
+            winner, loser = loser, winner
+            places[slot] = index + 1
+        for track in (winner.after_blank, winner.in_label):
+            if track.total > NEVER and not side:
+                add_fork(history, search, track, winner, loser)
+        loser.score = NEVER
 
 
 @inline
@@ -284,37 +316,54 @@ def _promote(beam: Any, hopes: Any, search: Record, most: int) -> None:
 
 @inline
 def _step(job: Advance, frame: Frame, beam: Any, history: Any, search: Record, worker: int) -> None:
+    """Takes a sequence's main beam, which is side 0, and any side beam through one frame."""
     settings = job.language.settings[0]
     offset = worker * job.scratch_stride
     spare = job.pool_size - 1
     candidates = _candidates(job, frame, job.candidates + offset, job.numbers + offset)
-    sides = 1 + (job.language.hot_lists > 0)
-    made = 0
-    hoped = 0
-    cutoff = LOWEST
-    for side in range(sides if candidates else 0):
-        found = _extend(job, frame, beam, history, search, side, candidates, worker)
-        made, hoped = (made, found) if side else (found, 0)
+    sides = 2 if job.language.hot_lists > 0 else 1
+
+    new_prefixes = 0
+    new_hopes = 0
+    if candidates:
+        for side in range(sides):  # a loop, so that the machine code has `_extend` only once
+            made = _extend(job, frame, beam, history, search, side, candidates, worker)
+            if side:
+                new_hopes = made
+            else:
+                new_prefixes = made
+
+    cutoff = LOWEST  # the main beam sets it for both
     for side in range(sides):
-        own, old, new = (beam + job.pool_size, search.hopes, hoped) if side else (beam, search.prefixes, made)
-        best, reserve = LOWEST, -1
+        pool = beam + job.pool_size if side else beam
+        old = search.hopes if side else search.prefixes
+        new = new_hopes if side else new_prefixes
+        best = LOWEST
+        reserve = -1  # the best prefix that is whole words is never pruned, so a lexicon always leaves an answer
         for index in range(old + new):
             if index < old:
-                _stay(settings, own[index], frame)
-            best = max(best, own[index].score)
-            if settings.closed and not side and is_whole(settings, own[index].text) and own[index].score > NEVER:
-                reserve = index if reserve < 0 or own[index].score > own[reserve].score else reserve
-        cutoff = cutoff if side else max(best - settings.beam_threshold, LOWEST)
+                _stay(settings, pool[index], frame)
+            best = max(best, pool[index].score)
+            if settings.closed and not side and is_whole(settings, pool[index].text):
+                score_to_beat = NEVER if reserve < 0 else pool[reserve].score
+                if pool[index].score > score_to_beat:
+                    reserve = index
+        if not side:
+            cutoff = max(best - settings.beam_threshold, LOWEST)
         if new and old + new > (1 if settings.prune else settings.beam_size):
-            _recombine(own, old + new, cutoff, history, search, side, job.places + offset)
-        if reserve >= 0:  # the best prefix that is whole words is never pruned, so a lexicon always leaves an answer
-            own[spare] = own[reserve]
-            own[reserve].score = NEVER
-        kept = keep_best(own, old + new, settings.beam_size, cutoff, job.numbers + offset)[0]
+            _recombine(pool, old + new, cutoff, history, search, side, job.places + offset)
+
         if reserve >= 0:
-            own[kept] = own[spare]
+            pool[spare] = pool[reserve]
+            pool[reserve].score = NEVER
+        kept, _ = keep_best(pool, old + new, settings.beam_size, cutoff, job.numbers + offset)
+        if reserve >= 0:
+            pool[kept] = pool[spare]
             kept = kept + 1
-        search.prefixes, search.hopes = (search.prefixes, kept) if side else (kept, search.hopes)
+        if side:
+            search.hopes = kept
+        else:
+            search.prefixes = kept
     _promote(beam, beam + job.pool_size, search, 2 * settings.beam_size + 1)
 
 
@@ -334,7 +383,10 @@ def _finish(job: Advance, beam: Any, history: Any, search: Record, finals: Any) 
 
 @Kernel
 def advance_search(job: Advance, sequence: int, worker: int) -> None:
-    """Stops early at a frame that is no distribution, or when the history needs more room."""
+    """Takes one sequence through its frames.
+
+    It stops early at a frame that is no distribution, or when the history needs more room.
+    """
     settings = job.language.settings[0]
     search = job.searches[sequence]
     beam = job.beams + sequence * job.beam_stride
@@ -350,9 +402,12 @@ def advance_search(job: Advance, sequence: int, worker: int) -> None:
             search.bad_frame = search.frame
             return
         floor = max(best - settings.token_threshold, LOWEST)
-        blank = row[settings.blank] - normalizer if settings.closed or row[settings.blank] >= floor else NEVER
-        _step(job, Frame(row, floor, normalizer, search.frame, blank, first, end), beam, history, search, worker)
+        keeps_blank = settings.closed != 0 or row[settings.blank] >= floor
+        blank = row[settings.blank] - normalizer if keeps_blank else NEVER
+        frame = Frame(row, floor, normalizer, search.frame, blank, first, end)
+        _step(job, frame, beam, history, search, worker)
         close_frame(job.frames, sequence, search.position, row)
-        search.frame, search.position = search.frame + 1, search.position + 1
+        search.frame += 1
+        search.position += 1
     if not is_null(job.finals):
         _finish(job, beam, history, search, job.finals + sequence * job.pool_size)

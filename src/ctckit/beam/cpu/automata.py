@@ -13,10 +13,14 @@ def following(states: Any, edges: Any, state: int, symbol: int) -> int:
     shorter = state
     while not (symbol == GAP and states[state].at_gap):
         low = states[shorter].first_edge
-        high = end = low + states[shorter].edges
+        end = low + states[shorter].edges
+        high = end
         while low < high:
             middle = (low + high) >> 1
-            low, high = (middle + 1, high) if edges[middle].symbol < symbol else (low, middle)
+            if edges[middle].symbol < symbol:
+                low = middle + 1
+            else:
+                high = middle
         if low < end and edges[low].symbol == symbol:
             return edges[low].target
         if states[shorter].fallback == shorter:
@@ -26,6 +30,8 @@ def following(states: Any, edges: Any, state: int, symbol: int) -> int:
 
 
 class Building(NamedTuple):
+    """The hotwords of all lists, and room for their automata."""
+
     lists: int
     phrases: int  # sorted within each list; each ends in a gap
     symbols: Int32s
@@ -39,27 +45,29 @@ class Building(NamedTuple):
 
 @inline
 def _add_state(job: Building, state: int, parent: int, symbol: int, fallback: int) -> None:
+    """Sets up a new state, and the edge that leads to it from `parent`."""
     if job.states[parent].edges == 0:
         job.states[parent].first_edge = state
     job.states[parent].edges += 1
     job.edges[state].symbol = symbol
     job.edges[state].target = state
-    own = job.states[state]
+    added = job.states[state]
     shorter = job.states[fallback]
-    own.fallback = fallback
-    own.at_gap = symbol == GAP
-    own.credit = shorter.credit
-    own.words = 0 if fallback == parent else job.states[parent].words + (symbol == GAP)
+    added.fallback = fallback
+    added.at_gap = symbol == GAP
+    added.credit = shorter.credit
+    added.words = 0 if fallback == parent else job.states[parent].words + (symbol == GAP)
     if fallback != job.states[parent].fallback:  # not again after punctuation
-        own.earned = shorter.earned
-        own.matched_words = shorter.matched_words
+        added.earned = shorter.earned
+        added.matched_words = shorter.matched_words
 
 
 @Kernel
 def build_automata(job: Building, task: int, worker: int) -> None:
-    """All phrases advance by a symbol at a time, so a state's edges are in order and its fallback is already whole.
+    """Builds an automaton for each list, as Aho and Corasick do.
 
-    A state's `credit` is an advance on its likeliest bonus.
+    All phrases advance by a symbol at a time, so a state's edges are in order and its fallback is already whole. A
+    state's `credit` is an advance on its likeliest bonus.
     """
     for root in range(0, 2 * job.lists, 2):
         job.states[root].fallback = root
@@ -81,7 +89,8 @@ def build_automata(job: Building, task: int, worker: int) -> None:
                 latest = parent
                 fallback = following(job.states, job.edges, job.states[parent].fallback, symbol)
                 _add_state(job, last, parent, symbol, fallback)
-            job.reached[phrase], state = last, job.states[last]
+            job.reached[phrase] = last
+            state = job.states[last]
             if depth + 1 == size:
                 state.earned += job.weights[phrase]
                 if job.weights[phrase] > 0:

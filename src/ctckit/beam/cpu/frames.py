@@ -11,6 +11,8 @@ from ctckit.runtime.cpu.memory import is_null
 
 
 class Frames(NamedTuple):
+    """Where a batch's scores are: whole rows, or a GPU's summaries and lists."""
+
     scores: Scores  # with summaries, a row of -inf for each worker
     offsets: Int64s  # of each sequence's first frame
     frame_strides: Int64s
@@ -21,6 +23,8 @@ class Frames(NamedTuple):
 
 
 class Opened(NamedTuple):
+    """A frame that is ready to be searched."""
+
     row: Pointer
     best: float  # of the scores that are allowed
     normalizer: float
@@ -29,28 +33,43 @@ class Opened(NamedTuple):
 
 
 @inline
+def _rebuild(frames: Frames, place: int, blank: int, row: Pointer) -> Opened:
+    """Writes the scores that a GPU has listed into a row of -inf."""
+    summary = frames.summaries[place]
+    row[blank] = summary.blank
+    best = summary.blank
+    first = frames.classes
+    end = 0
+    for index in range(summary.first, summary.first + summary.count):
+        token = frames.listed[index].token
+        score = frames.listed[index].score
+        row[token] = score
+        best = max(best, score)
+        first = min(first, token)
+        end = max(end, token + 1)
+    return Opened(row, best, summary.normalizer, first, end)
+
+
+@inline
 def open_frame(frames: Frames, sequence: int, position: int, blank: int, worker: int) -> Opened:
+    """Returns a frame's row of scores and its statistics. `close_frame` must follow."""
     place = frames.offsets[sequence] + position * frames.frame_strides[sequence]
     if not is_null(frames.summaries):
-        row = frames.scores + worker * frames.classes
-        summary = frames.summaries[place]
-        row[blank], best, first, end = summary.blank, summary.blank, frames.classes, 0
-        for index in range(summary.first, summary.first + summary.count):
-            token = frames.listed[index].token
-            score = frames.listed[index].score
-            row[token], best, first, end = score, max(best, score), min(first, token), max(end, token + 1)
-        return Opened(row, best, summary.normalizer, first, end)
+        return _rebuild(frames, place, blank, frames.scores + worker * frames.classes)
     row = frames.scores + place
     top = row_maximum(row, frames.classes)
     total = row_exp_sum(row, frames.classes, top, row + frames.frame_strides[sequence])
-    best = top if is_null(frames.allowed) else -math.inf
-    for token in range(0 if is_null(frames.allowed) else frames.classes):
-        best = max(best, row[token] if frames.allowed[token] else -math.inf)
-    return Opened(row, 1.0 * best, top + math.log(1.0 * total), 0, frames.classes)
+    best = 1.0 * top  # as a float64
+    if not is_null(frames.allowed):
+        best = -math.inf
+        for token in range(frames.classes):
+            best = max(best, row[token] if frames.allowed[token] else -math.inf)
+    return Opened(row, best, top + math.log(1.0 * total), 0, frames.classes)
 
 
 @inline
 def close_frame(frames: Frames, sequence: int, position: int, row: Pointer) -> None:
+    """Puts -inf back into a row that was rebuilt from a list."""
     if not is_null(frames.summaries):
         summary = frames.summaries[frames.offsets[sequence] + position * frames.frame_strides[sequence]]
         for index in range(summary.first, summary.first + summary.count):

@@ -26,16 +26,17 @@ def entry_for(history: Any, search: Record, token: int, track: Record) -> int:
 
 @inline
 def likelier_track(prefix: Record) -> Record:
+    """Returns whichever of a prefix's two tracks has its best path."""
     return prefix.in_label if prefix.in_label.best > prefix.after_blank.best else prefix.after_blank
 
 
 @inline
-def new_fork(history: Any, search: Record, own: int, other: int, winner: Record, loser: Record) -> int:
-    """Returns an entry that follows the winner's `own`, and offers the loser's `other` in its place."""
+def new_fork(history: Any, search: Record, previous: int, other: int, winner: Record, loser: Record) -> int:
+    """Returns an entry that follows the winner's `previous`, and offers the loser's `other` in its place."""
     entry = history[search.entries]
     entry.token = FORK
     entry.start = other
-    entry.previous = own
+    entry.previous = previous
     entry.score = loser.score - winner.score
     entry.acoustic = loser.acoustic - winner.acoustic
     entry.lm_score = loser.text.lm_score - winner.text.lm_score
@@ -49,8 +50,10 @@ def add_fork(history: Any, search: Record, track: Record, winner: Record, loser:
     before = latest = likelier_track(loser).previous
     while latest >= 0 and history[latest].token == FORK:
         latest = history[latest].previous
-    if latest >= 0 and history[latest].end + (history[latest].token == winner.label) > track.start:
-        return  # the two would overlap in time
+    if latest >= 0:
+        gap = 1 if history[latest].token == winner.label else 0  # equal labels need a blank between them
+        if history[latest].end + gap > track.start:
+            return  # the two would overlap in time
     track.previous = new_fork(history, search, track.previous, before, winner, loser)
 
 
@@ -80,7 +83,8 @@ def compact(history: Any, search: Record, places: Pointer) -> None:
     for index in range(search.entries - 1, first - 1, -1):
         if places[index - first]:
             mark(places, search, history[index].previous)
-            mark(places, search, history[index].start if history[index].token == FORK else -1)
+            if history[index].token == FORK:
+                mark(places, search, history[index].start)
     kept = first
     for index in range(first, search.entries):
         if places[index - first]:
@@ -111,6 +115,8 @@ def collect(history: Any, search: Record, beam: Any, pool_size: int, places: Poi
 
 
 class Trace(NamedTuple):
+    """Histories, and the paths that are to be read out of them."""
+
     histories: Annotated[Pointer, ENTRY]
     history_size: int
     lasts: Int64s  # where each sequence's path ends
@@ -122,6 +128,7 @@ class Trace(NamedTuple):
 
 @Kernel
 def trace(job: Trace, sequence: int, worker: int) -> None:
+    """Follows one sequence's path back from its end, and counts its steps or copies them to `labels`."""
     history = job.histories + sequence * job.history_size
     index = job.lasts[sequence]
     count = 0

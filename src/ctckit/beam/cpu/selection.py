@@ -12,6 +12,7 @@ LOWEST = -1e300  # the cutoff before there is any, which still turns away probab
 
 @inline
 def log_add(a: float, b: float) -> float:
+    """Returns log(exp(a) + exp(b))."""
     high = max(a, b)
     low = min(a, b)
     return high if low == NEVER else high + math.log1p(math.exp(low - high))
@@ -22,7 +23,7 @@ def least_kept(numbers: Pointer, count: int, keep: int) -> tuple[float, int]:
     """Returns the least of the `keep` greatest, and how many of those are equal to it. Reorders the numbers."""
     low = 0
     high = count - 1
-    while low < high:
+    while low < high:  # Hoare's selection
         pivot = numbers[keep - 1]
         left = low
         right = high
@@ -45,8 +46,12 @@ def least_kept(numbers: Pointer, count: int, keep: int) -> tuple[float, int]:
 
 @noinline
 def keep_best(pool: Any, count: int, keep: int, cutoff: float, numbers: Pointer) -> tuple[int, float]:
-    """Packs at most `keep` prefixes that reach the cutoff, the earlier of equals first. Gives count and cutoff."""
-    passing, ties = 0, count
+    """Packs at most `keep` prefixes that reach the cutoff, the earlier of equals first.
+
+    Returns their number, and the cutoff, which rises to the last one's score if there were too many.
+    """
+    passing = 0
+    ties = count
     for index in range(count):
         numbers[passing] = pool[index].score
         passing += pool[index].score >= cutoff

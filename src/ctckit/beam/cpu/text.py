@@ -37,6 +37,8 @@ _UNPAID = -1  # `owed`, once the phrase that a word was borrowed from can no lon
 
 
 class Language(NamedTuple):
+    """The tables of the language model, the lexicon and the hotwords. beam/records.py describes their records."""
+
     model: Model
     settings: Annotated[Pointer, SETTINGS]
     first_parts: Int32s  # of each token
@@ -64,6 +66,8 @@ def _spelling_slot(spellings: Any, slots: int, digest: int) -> Record:
 
 
 class Listing(NamedTuple):
+    """Words, and the table that their beginnings go into."""
+
     spellings: Annotated[Pointer, SPELLING]
     slots: int
     words: int
@@ -78,9 +82,11 @@ class Listing(NamedTuple):
 def list_words(job: Listing, task: int, worker: int) -> None:
     """Enters every beginning of each word. A word that is UNLISTED is passed over."""
     for word in range(job.words):
+        if job.ids[word] == UNLISTED:
+            continue
         digest = SEED
         end = job.word_starts[word + 1]
-        for index in range(end if job.ids[word] == UNLISTED else job.word_starts[word], end):
+        for index in range(job.word_starts[word], end):
             digest = mixed(digest, job.text[index])
             entry = _spelling_slot(job.spellings, job.slots, digest + job.salt)
             if entry.digest == 0:
@@ -94,6 +100,7 @@ def list_words(job: Listing, task: int, worker: int) -> None:
 
 @inline
 def _score_symbol(language: Language, text: Record, symbol: int) -> None:
+    """Moves the language model on by a word or a token, and adds its score."""
     settings = language.settings[0]
     score, text.lm_state, text.lm_high = follow(language.model, text.lm_state, text.lm_high, symbol)
     text.lm_score += _LN_10 * score + (settings.unknown_shift if symbol == settings.unknown else 0)
@@ -101,14 +108,16 @@ def _score_symbol(language: Language, text: Record, symbol: int) -> None:
 
 @noinline
 def _follow_hotwords(states: Any, edges: Any, text: Record, symbol: int) -> None:
+    """Moves the hotwords' automaton on by a symbol, adds any bonus, and keeps count of what is owed."""
     state = following(states, edges, text.hot_state, symbol)
     if state == text.hot_state and states[state].at_gap and not text.is_borrowed:
         return
-    text.hot_state, text.bonus = state, text.bonus + states[state].earned
+    text.hot_state = state
+    text.bonus += states[state].earned
     text.matches += states[state].earned > 0
-    if symbol == GAP and (text.owed > 0 or (text.is_borrowed and text.owed == 0)):
-        text.owed += 1
     if symbol == GAP:
+        if text.owed > 0 or (text.is_borrowed and text.owed == 0):
+            text.owed += 1
         text.is_borrowed = False
     if text.owed > states[state].words:
         text.owed = _UNPAID
@@ -135,7 +144,10 @@ def worth_of(settings: Record, text: Record) -> float:
 
 @inline
 def may_choose(language: Language, token: int, choice: int) -> bool:
-    """After a whole word of a lexicon with spellings, the separator must end it. With none, any token may."""
+    """Says whether a token may go with that choice of a reading, where 0 is none.
+
+    After a whole word of a lexicon with spellings, the separator must end it. With none, any token may.
+    """
     return language.settings[0].ends_anywhere or (choice > 0) == (language.parts[token].ends_word > 0)
 
 
@@ -147,6 +159,7 @@ def readings_of(language: Language, text: Record) -> int:
 
 @noinline
 def _end_word(language: Language, text: Record, choice: int) -> None:
+    """Scores the word under way as a whole one. A `choice` above 0 picks one of the lexicon's readings."""
     settings = language.settings[0]
     word = text.word
     if choice:
@@ -178,7 +191,11 @@ def _spell(language: Language, text: Record, part: int) -> float:
         for index in range(language.parts[part].letters, language.parts[part + 1].letters):
             text.spelling = mixed(text.spelling, language.part_letters[index])
         entry = _spelling_slot(language.spellings, settings.spelling_slots, text.spelling)
-        text.word, best = (entry.word, _LN_10 * entry.outlook) if entry.digest else (UNLISTED, best)
+        if entry.digest:
+            text.word = entry.word
+            best = _LN_10 * entry.outlook
+        else:
+            text.word = UNLISTED
         if language.hot_spelling_slots:
             hot = _spelling_slot(language.hot_spellings, language.hot_spelling_slots, text.spelling + text.hot_list + 1)
             text.is_borrowed = hot.digest != 0 and text.word in (UNLISTED, UNFINISHED)
@@ -192,7 +209,8 @@ def _spell(language: Language, text: Record, part: int) -> float:
     if text.word == UNLISTED:  # its letters' cost is now certain, and prefixes can merge whatever their number
         text.lm_score = text.lm_score - settings.spelling_cost * text.letters
         text.letters = 0
-    as_unknown = (0.0 if text.after_unknown else settings.unknown_outlook) - settings.spelling_cost * (text.letters + 1)
+    unknown_outlook = 0.0 if text.after_unknown else settings.unknown_outlook
+    as_unknown = unknown_outlook - settings.spelling_cost * (text.letters + 1)
     return best if settings.closed else max(best, as_unknown)
 
 
@@ -203,17 +221,17 @@ def add_token(language: Language, text: Record, token: int, choice: int) -> bool
     A `choice` first ends the word, as that reading.
     """
     settings = language.settings[0]
-    for part in range(language.first_parts[token], language.first_parts[token + 1]):
-        own = language.parts[part]
-        later = language.parts[part + 1]
-        if not (own.ends_word or own.characters):
+    for number in range(language.first_parts[token], language.first_parts[token + 1]):
+        part = language.parts[number]
+        next_part = language.parts[number + 1]
+        if not (part.ends_word or part.characters):
             continue
-        if (own.ends_word or choice) and text.word != BETWEEN_WORDS:
+        if (part.ends_word or choice) and text.word != BETWEEN_WORDS:
             if not _word_may_end(settings, text):
                 return False
             _end_word(language, text, choice)
         text.outlook = 0.0
-        if own.characters:
+        if part.characters:
             if text.word == BETWEEN_WORDS:
                 if settings.space >= 0 and text.started:
                     _score_symbol(language, text, settings.space)
@@ -221,15 +239,16 @@ def add_token(language: Language, text: Record, token: int, choice: int) -> bool
                 text.word = LISTED
                 text.started = True
             if settings.spelling_slots:
-                expected = _spell(language, text, part)
+                expected = _spell(language, text, number)
                 if settings.closed and text.word == UNLISTED:
                     return False
                 text.outlook = settings.lm_weight * expected
-        for index in range(own.symbols, later.symbols):  # only a model of tokens has any
+        for index in range(part.symbols, next_part.symbols):  # only a model of tokens has any
             _score_symbol(language, text, language.part_symbols[index])
-        hot_symbols = language.part_folded_symbols if text.folds_case else language.part_hot_symbols
-        for index in range(own.hot_symbols, later.hot_symbols if language.hot_lists else 0):
-            _follow_hotwords(language.hot_states, language.hot_edges, text, hot_symbols[index])
+        if language.hot_lists:
+            hot_symbols = language.part_folded_symbols if text.folds_case else language.part_hot_symbols
+            for index in range(part.hot_symbols, next_part.hot_symbols):
+                _follow_hotwords(language.hot_states, language.hot_edges, text, hot_symbols[index])
     return text.owed != _UNPAID
 
 
@@ -252,17 +271,19 @@ def finish_text(language: Language, hypothesis: Any, spare: Any, must_match: boo
     With `must_match` the text counts only if its end completes a hotword.
     """
     settings = language.settings[0]
-    own = hypothesis[0]
+    original = hypothesis[0]
     text = spare[0].text
     final.score = -math.inf
-    final.acoustic = own.acoustic
-    choices = readings_of(language, own.text)
-    for choice in range(min(choices, 1), choices + 1):
-        spare[0] = own
+    final.acoustic = original.acoustic
+    choices = readings_of(language, original.text)
+    first_choice = 1 if choices else 0  # a word that has readings must end as one of them
+    for choice in range(first_choice, choices + 1):
+        spare[0] = original
         lm_state, lm_high = _end_text(language, text, choice)
-        score = own.acoustic + settings.lm_weight * text.lm_score + text.bonus
-        is_allowed = _word_may_end(settings, own.text) and text.owed == 0
-        if is_allowed and (text.matches > own.text.matches or not must_match) and score > final.score:
+        score = original.acoustic + settings.lm_weight * text.lm_score + text.bonus
+        is_allowed = _word_may_end(settings, original.text) and text.owed == 0
+        has_matched = text.matches > original.text.matches
+        if is_allowed and (has_matched or not must_match) and score > final.score:
             final.score = score
             final.lm_score = text.lm_score
             final.choice = choice

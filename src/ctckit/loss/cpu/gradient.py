@@ -11,6 +11,8 @@ from ctckit.runtime.target import LANES
 
 
 class Gradient(NamedTuple):
+    """The scores, what the sweep has left, and where the gradient goes."""
+
     scores: Scores
     frame_stride: int
     sequence_stride: int
@@ -39,6 +41,7 @@ class Gradient(NamedTuple):
 
 @inline
 def _write_row(job: Gradient, sequence: int, frame: int, weight: float, by_class: Pointer) -> None:
+    """Writes one frame's gradient. `by_class` takes its occupancies meanwhile, and is left all zero again."""
     row = job.scores + (frame * job.frame_stride + sequence * job.sequence_stride)
     result = job.gradient + (frame * job.gradient_frame_stride + sequence * job.gradient_sequence_stride)
     index = sequence * job.frames + frame
@@ -76,10 +79,14 @@ def write_gradient(job: Gradient, task: int, worker: int) -> None:
     for index in range(first, min(first + job.task_frames, job.frames * job.sequences)):
         sequence, frame = (outer, inner) if batch_major else (inner, outer)
         weight = job.weights[sequence]
-        if weight == 0 or not (is_null(job.input_lengths) or frame < job.input_lengths[sequence]):
+        is_padding = not is_null(job.input_lengths) and frame >= job.input_lengths[sequence]
+        if weight == 0 or is_padding:
             clear(job.gradient + index * job.classes, job.classes)
         else:
             if not is_null(job.upstream):
                 weight *= job.upstream[sequence * job.upstream_stride]
             _write_row(job, sequence, frame, -weight if job.posteriors else weight, by_class)
-        outer, inner = (outer, inner + 1) if inner + 1 < inner_count else (outer + 1, 0)
+        inner += 1
+        if inner >= inner_count:
+            outer += 1
+            inner = 0

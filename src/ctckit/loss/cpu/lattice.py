@@ -29,14 +29,7 @@ from ctckit.runtime.compiler import Pointer
 from ctckit.runtime.cpu.exponential import split_exp
 from ctckit.runtime.cpu.kernel import inline, noinline
 from ctckit.runtime.cpu.memory import as_integers, gather, load, splat, store
-from ctckit.runtime.cpu.simd import (
-    any_lane,
-    full_like,
-    is_double,
-    shift_down,
-    shift_up,
-    where,
-)
+from ctckit.runtime.cpu.simd import any_lane, full_like, is_double, shift_down, shift_up, where
 from ctckit.runtime.target import LANES
 
 _RENORMALISE_MASK = 7  # over 8 frames a mantissa stays within 2^-8 and 2^21
@@ -67,7 +60,7 @@ def start_at(blanks: Pointer, labels: Pointer, length: int, pair: int) -> None:
 
 @noinline
 def write_delays(lattice: Lattice, penalty: float) -> float:
-    """Returns the part of the penalty that is the same for every path.
+    """Writes the factors of the delay penalty, and returns the part of it that is the same for every path.
 
     A label's first frame is the number of frames at which it has not yet begun. So the delay penalty is a factor on
     each state's emissions, by how many labels are still to begin (or, for a negative penalty, have begun).
@@ -75,20 +68,24 @@ def write_delays(lattice: Lattice, penalty: float) -> float:
     for row in range(2):
         factors = lattice.delays + row * lattice.row_size
         for pair in range((lattice.length & -LANES) + LANES):
-            rest, power = split_log(penalty * (min(pair + row, lattice.length) - (penalty > 0) * lattice.length))
+            begun = min(pair + row, lattice.length)
+            rest, power = split_log(penalty * (begun - lattice.length if penalty > 0 else begun))
             factors[slot_of(pair)] = math.exp(rest)
             as_integers(factors)[slot_of(pair) + LANES] = power
-    return penalty * lattice.length * (lattice.frames // 2 - (penalty < 0) * lattice.frames)
+    middle = lattice.frames // 2
+    return penalty * lattice.length * (middle - lattice.frames if penalty < 0 else middle)
 
 
 @inline
 def _emit(value: Value, emission: Value, frame: int) -> Value:
+    """Multiplies by an emission, and every eighth frame brings the mantissa back into range."""
     value = times(value, emission)
     return normalized(value) if frame & _RENORMALISE_MASK == 0 else value
 
 
 @inline
 def _delayed(lattice: Lattice, emission: Value, row: int, pair: int) -> Value:
+    """Applies any delay penalty to the emissions of the blanks (row 0) or of the labels (row 1)."""
     if not lattice.is_delayed:
         return emission
     return times(emission, load_value(lattice.delays + row * lattice.row_size, pair))
@@ -96,6 +93,7 @@ def _delayed(lattice: Lattice, emission: Value, row: int, pair: int) -> Value:
 
 @inline
 def _label_emission(lattice: Lattice, emissions: Pointer, pair: int) -> Value:
+    """Returns the emissions of the labels of a vector of pairs."""
     columns = lattice.columns + pair
     emission = gather(emissions, columns), gather(as_integers(emissions) + lattice.column_stride, columns)
     return _delayed(lattice, emission, 1, pair)
@@ -103,6 +101,7 @@ def _label_emission(lattice: Lattice, emissions: Pointer, pair: int) -> Value:
 
 @inline
 def _blank_emission(lattice: Lattice, emissions: Pointer) -> Value:
+    """Returns the blank's emission in every lane."""
     exponents = as_integers(emissions)
     return splat(emissions, emissions[0]), splat(exponents, exponents[lattice.column_stride])
 
@@ -110,7 +109,9 @@ def _blank_emission(lattice: Lattice, emissions: Pointer) -> Value:
 @inline
 def _band(lattice: Lattice, frame: int) -> tuple[int, int]:
     """Returns the first and last vector of pairs that a complete path can be in, with one pair to spare each side."""
-    return max(0, lattice.length - lattice.frames + frame - 1) & -LANES, min(lattice.length, frame + 1) & -LANES
+    lowest = max(0, lattice.length - lattice.frames + frame - 1)
+    highest = min(lattice.length, frame + 1)
+    return lowest & -LANES, highest & -LANES
 
 
 @noinline
@@ -137,7 +138,8 @@ def step_forward(
     for pair in range(first, last + 1, LANES):
         blank = load_value(blanks, pair)
         label = load_value(labels, pair)
-        into_blank = add(blank, (shift_up(below[0], label[0]), shift_up(below[1], label[1])))
+        label_before = shift_up(below[0], label[0]), shift_up(below[1], label[1])  # mantissas, and exponents
+        into_blank = add(blank, label_before)
         into_label = choose(load(lattice.may_skip + pair) != 0, into_blank, blank)
         if lattice.merge_repeated:
             into_label = add(into_label, label)
@@ -164,7 +166,8 @@ def step_backward(
     `kept` holds the frame's forward values and is used up. `total` is the probability of the target.
     """
     blank_emission = _blank_emission(lattice, emissions)
-    reciprocal = splat(labels, 1 / total[0])
+    total_mantissa, total_exponent = total
+    reciprocal = splat(labels, 1 / total_mantissa)
     negligible = full_like(reciprocal, 2.0**-70 if is_double(reciprocal) else 2.0**-32)
     above = zero(labels)
     first, last = _band(lattice, frame)
@@ -180,8 +183,10 @@ def step_backward(
         store_value(blanks, pair, _emit(into_blank, _delayed(lattice, blank_emission, 0, pair), frame))
         store_value(labels, pair, _emit(into_label, _label_emission(lattice, emissions, pair), frame))
 
-        forward = load_value(kept, pair)
-        share = shrunk(forward[0] * into_label[0] * reciprocal, forward[1] + into_label[1] - total[1])
+        forward_mantissa, forward_exponent = load_value(kept, pair)
+        backward_mantissa, backward_exponent = into_label
+        mantissa = forward_mantissa * backward_mantissa * reciprocal
+        share = shrunk(mantissa, forward_exponent + backward_exponent - total_exponent)
         matters = share > negligible
         if any_lane(matters):  # few do: the paths keep to a narrow band
             shares = kept + 2 * pair

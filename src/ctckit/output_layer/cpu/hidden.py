@@ -14,6 +14,8 @@ from ctckit.runtime.target import LANES
 
 
 class Hidden(NamedTuple):
+    """The inputs that hidden values are made from, and the tile that they go to."""
+
     listed: Nodes
     units: int
     activation: int
@@ -33,6 +35,8 @@ class Hidden(NamedTuple):
 
 
 class Slopes(NamedTuple):
+    """The slopes of a tile's hidden values, and the sums that they are added to."""
+
     inputs: Hidden
     hidden_slopes: Reals
     encoder_sums: Reals  # in the order of the gradient's rows
@@ -44,28 +48,31 @@ class Slopes(NamedTuple):
 @inline
 def _mixed(first_key: Vector, second_key: Vector, counter: Vector) -> Vector:
     bits = first_key + counter * GOLDEN
-    bits = (bits ^ bits >> 16) * FIRST_MIXER + second_key
-    return (bits ^ bits >> 15) * SECOND_MIXER
+    bits = (bits ^ (bits >> 16)) * FIRST_MIXER + second_key
+    return (bits ^ (bits >> 15)) * SECOND_MIXER
 
 
 @inline
 def _dropped(job: Hidden, node: int, first_unit: int, values: Vector) -> Vector:
-    """reference.py defines the mask."""
+    """Applies dropout to a vector of a node's units. reference.py defines the mask."""
     if is_null(job.seed):
         return values
     first = splat(job.seed, job.seed[0])
     second = splat(job.seed, job.seed[1])
     number = splat(job.seed, node)
-    bits = _mixed(_mixed(first, second, number), _mixed(second, first, number), lane_numbers(number) + first_unit)
+    units = lane_numbers(number) + first_unit
+    bits = _mixed(_mixed(first, second, number), _mixed(second, first, number), units)
     is_dropped = bits - 2**31 < job.dropped_below - 2**31  # as the lanes are signed
     return where(is_dropped, values * 0, values * job.kept_scale)
 
 
 @inline
 def _rows_of(job: Hidden, node: int) -> tuple[Pointer, Pointer]:
+    """Returns a node's row of the encoder's frames, and its row of the predictor's."""
     sequence, frame, column = place_of(job.listed, node)
     of_frame = job.encoder + (sequence * job.encoder_sequence_stride + frame * job.encoder_step_stride)
-    return of_frame, job.predictor + (sequence * job.predictor_sequence_stride + column * job.predictor_step_stride)
+    of_column = job.predictor + (sequence * job.predictor_sequence_stride + column * job.predictor_step_stride)
+    return of_frame, of_column
 
 
 @inline
@@ -75,6 +82,7 @@ def _read(row: Pointer, first: int, count: int) -> Vector:
 
 @Kernel
 def make_hidden(job: Hidden, task: int, worker: int) -> None:
+    """Writes TASK_ROWS rows of the tile's hidden values. Rows past the list's end get zeros."""
     for row in range(task * TASK_ROWS, (task + 1) * TASK_ROWS):
         hidden = job.hidden + row * job.hidden_stride
         node = node_at(job.listed, job.first_row + row)
@@ -91,15 +99,18 @@ def make_hidden(job: Hidden, task: int, worker: int) -> None:
 
 @Kernel
 def sum_hidden_slopes(job: Slopes, task: int, worker: int) -> None:
-    """A task has two vectors of units in every row, so that each sum is added to in the rows' order."""
-    inputs, listed = job.inputs, job.inputs.listed
+    """Takes the slopes back through dropout and the activation, and adds them to the inputs' sums.
+
+    A task has two vectors of units in every row, so that each sum is added to in the rows' order.
+    """
+    inputs = job.inputs
+    listed = inputs.listed
     for row in range(min(inputs.tile_rows, listed.count[0] - inputs.first_row)):
         node = node_at(listed, inputs.first_row + row)
         sequence, frame, column = place_of(listed, node)
         of_frame, of_column = _rows_of(inputs, node)
-        frame_sums = (
-            job.encoder_sums + (sequence * job.sums_sequence_step + frame * job.sums_frame_step) * inputs.hidden_stride
-        )
+        frame_row = sequence * job.sums_sequence_step + frame * job.sums_frame_step
+        frame_sums = job.encoder_sums + frame_row * inputs.hidden_stride
         column_sums = job.predictor_sums + (sequence * listed.columns + column) * inputs.hidden_stride
         for first in range(2 * LANES * task, min(2 * LANES * (task + 1), inputs.units), LANES):
             slopes = load(job.hidden_slopes + (row * inputs.hidden_stride + first))

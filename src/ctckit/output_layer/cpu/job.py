@@ -10,6 +10,8 @@ TASK_ROWS = 16
 
 
 class Nodes(NamedTuple):
+    """The lattice's size, and the list of the nodes that get a row of logits."""
+
     sequences: int
     frames: int
     columns: int
@@ -19,6 +21,8 @@ class Nodes(NamedTuple):
 
 
 class Picks(NamedTuple):
+    """Which outputs each node picks, and what is kept for it between the passes."""
+
     classes: int
     outputs: int
     blank: int
@@ -30,6 +34,8 @@ class Picks(NamedTuple):
 
 
 class Tile(NamedTuple):
+    """The rows and the chunk of classes that are being worked on."""
+
     first_row: int
     tile_rows: int
     first_class: int
@@ -43,15 +49,23 @@ def node_at(listed: Nodes, row: int) -> int:
     return listed.nodes[row] + 0 if row < listed.count[0] else -1
 
 
+class Place(NamedTuple):
+    """Where a node lies in the batch."""
+
+    sequence: int
+    frame: int
+    column: int
+
+
 @inline
-def place_of(listed: Nodes, node: int) -> tuple[int, int, int]:
-    """Returns a node's sequence, frame and column."""
+def place_of(listed: Nodes, node: int) -> Place:
     line = node // listed.columns
-    return line // listed.frames, line % listed.frames, node % listed.columns
+    return Place(line // listed.frames, line % listed.frames, node % listed.columns)
 
 
 @inline
 def chosen_by(listed: Nodes, picks: Picks, node: int) -> Pointer:
+    """Returns the classes that a node picks, besides the blank."""
     sequence, _, column = place_of(listed, node)
     return picks.chosen + (sequence * listed.columns + column) * (picks.picks - 1)
 

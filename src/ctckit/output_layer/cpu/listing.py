@@ -8,6 +8,8 @@ from ctckit.runtime.cpu.kernel import Int64s, Kernel, inline
 
 
 class Listing(NamedTuple):
+    """The batch's targets, and the lists that are made from them."""
+
     listed: Nodes
     picked: Picks
     given: Labels
@@ -21,7 +23,10 @@ class Listing(NamedTuple):
 
 @inline
 def _choose_classes(job: Listing, sequence: int) -> None:
-    """CTC's labels are ranked by counting, so equal ones share their first place."""
+    """Writes the classes that a sequence's nodes pick, and its labels as places among those.
+
+    CTC's labels are ranked by counting, so equal ones share their first place.
+    """
     _, length, labels = extent_of(job.given, sequence, job.listed.frames)
     room = job.listed.columns * (job.picked.picks - 1)
     chosen = job.picked.chosen + sequence * room
@@ -31,11 +36,13 @@ def _choose_classes(job: Listing, sequence: int) -> None:
         chosen[place] = NO_CLASS
     for position in range(length):
         lower = equal_before = 0
-        for other in range(0 if job.is_joint else fitting):
-            lower += labels[other] < labels[position]
-            equal_before += (labels[other] == labels[position]) & (other < position)
+        if not job.is_joint:
+            for other in range(fitting):
+                lower += labels[other] < labels[position]
+                equal_before += (labels[other] == labels[position]) & (other < position)
         if position < fitting:
-            chosen[position if job.is_joint else lower + equal_before] = labels[position]
+            rank = position if job.is_joint else lower + equal_before
+            chosen[rank] = labels[position]
         job.own_labels[sequence * job.width + position] = 1 + lower
 
 
@@ -55,7 +62,7 @@ def _finish_softmax(job: Listing, node: int) -> bool:
 
 @Kernel
 def list_nodes(job: Listing, task: int, worker: int) -> None:
-    """One task does it all, since that is far less work than the products."""
+    """Lists the nodes in use, or those with a coefficient. One task suffices, as the products take far longer."""
     listed = job.listed
     node = 0
     count = 0

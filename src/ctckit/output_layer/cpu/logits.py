@@ -13,6 +13,8 @@ from ctckit.runtime.target import LANES
 
 
 class Logits(NamedTuple):
+    """A tile of logits, as the product has left them: without the bias."""
+
     listed: Nodes
     picks_of: Picks
     tile: Tile
@@ -22,12 +24,16 @@ class Logits(NamedTuple):
 
 
 class Reading(NamedTuple):
+    """The job of the forward pass over a tile."""
+
     made: Logits
     normalize: int
     picked: Reals
 
 
 class Slopes(NamedTuple):
+    """The job of the backward pass over a tile."""
+
     made: Logits
     upstream: Reals
     upstream_stride: int
@@ -36,6 +42,7 @@ class Slopes(NamedTuple):
 
 @inline
 def _with_bias(job: Logits, row: int) -> Pointer:
+    """Adds the bias to a row of logits, and returns the row."""
     logits = job.logits + row * job.logits_stride
     bias = job.bias + job.tile.first_class
     count = job.tile.chunk_outputs
@@ -49,23 +56,28 @@ def _with_bias(job: Logits, row: int) -> Pointer:
 
 @inline
 def _chunk_classes(job: Logits) -> int:
+    """Counts the chunk's outputs that are inside the softmax."""
     return max(min(job.tile.chunk_outputs, job.picks_of.classes - job.tile.first_class), 0)
 
 
 @inline
 def _read_row(job: Reading, node: int, logits: Pointer) -> None:
+    """Takes a node's logits in this chunk into its softmax's sum and its picks.
+
+    After the last chunk, the picks become log-probabilities.
+    """
     picks = job.made.picks_of
     tile = job.made.tile
     classes = _chunk_classes(job.made)
     softmax = picks.softmax + 2 * node
     is_last = tile.first_class + tile.chunk_outputs == picks.outputs
-    earlier_top, earlier_sum = (softmax[0] * 1.0, softmax[1] * 1.0) if tile.first_class else (-math.inf, 0.0)
+    earlier_top = softmax[0] * 1.0 if tile.first_class else -math.inf  # a product with 1.0 is a float64
+    earlier_sum = softmax[1] * 1.0 if tile.first_class else 0.0
     top = max(row_maximum(logits, classes) * 1.0, earlier_top)
     softmax[0] = 0 if top == -math.inf else top
     shift = softmax[0]
-    total = row_exp_sum(logits, classes, shift, logits + job.made.logits_stride) + earlier_sum * math.exp(
-        earlier_top - shift
-    )
+    chunk_sum = row_exp_sum(logits, classes, shift, logits + job.made.logits_stride)
+    total = chunk_sum + earlier_sum * math.exp(earlier_top - shift)
     softmax[1] = 1 if is_last and total == 0 else total
     if not is_last:
         softmax[0] = top
@@ -80,11 +92,15 @@ def _read_row(job: Reading, node: int, logits: Pointer) -> None:
         elif output == NO_CLASS:
             picked[entry] = -math.inf
         if is_last and entry < picks.picks:
-            picked[entry] = picked[entry] * 1.0 - shift - log_sum if job.normalize else picked[entry] + 0 * total
+            if job.normalize:
+                picked[entry] = picked[entry] * 1.0 - shift - log_sum
+            else:
+                picked[entry] = picked[entry] + 0 * total  # a NaN anywhere in the row still reaches the loss
 
 
 @Kernel
 def read_logits(job: Reading, task: int, worker: int) -> None:
+    """Reads TASK_ROWS rows of the tile."""
     for row in range(task * TASK_ROWS, (task + 1) * TASK_ROWS):
         node = node_at(job.made.listed, job.made.tile.first_row + row)
         if node >= 0:
@@ -93,11 +109,15 @@ def read_logits(job: Reading, task: int, worker: int) -> None:
 
 @inline
 def _write_row(job: Slopes, node: int, logits: Pointer) -> None:
-    """The logits have the forward pass's bits, so the softmax's part and the coefficient can just be added."""
+    """Replaces a node's logits with their slopes.
+
+    The logits have the forward pass's bits, so the softmax's part and the coefficient can just be added.
+    """
     picks = job.made.picks_of
     tile = job.made.tile
     classes = _chunk_classes(job.made)
-    upstream = job.upstream[place_of(job.made.listed, node)[0] * job.upstream_stride]
+    sequence = place_of(job.made.listed, node).sequence
+    upstream = job.upstream[sequence * job.upstream_stride]
     shift = splat(logits, picks.softmax[2 * node])
     factor = splat(logits, picks.softmax[2 * node + 1] * upstream)
     for first in range(0, tile.chunk_width, LANES):
@@ -113,8 +133,9 @@ def _write_row(job: Slopes, node: int, logits: Pointer) -> None:
 
 @Kernel
 def make_slopes(job: Slopes, task: int, worker: int) -> None:
-    """A task has a band of rows, and adds each of them to its own sums for the bias."""
-    made, tile = job.made, job.made.tile
+    """Turns TASK_ROWS rows of logits into slopes, and adds them to the task's own sums for the bias."""
+    made = job.made
+    tile = made.tile
     sums = job.bias_sums + task * tile.chunk_width
     for row in range(task * TASK_ROWS, (task + 1) * TASK_ROWS):
         node = node_at(made.listed, tile.first_row + row)
@@ -128,6 +149,8 @@ def make_slopes(job: Slopes, task: int, worker: int) -> None:
 
 
 class Bias(NamedTuple):
+    """The sums that `make_slopes` has left, and the gradient that they become."""
+
     tile: Tile
     bias_sums: Reals
     bias_sum_rows: int
@@ -136,7 +159,7 @@ class Bias(NamedTuple):
 
 @Kernel
 def finish_bias(job: Bias, task: int, worker: int) -> None:
-    """A task has TASK_ROWS outputs."""
+    """Adds up the bias's gradient for TASK_ROWS outputs."""
     for column in range(task * TASK_ROWS, min((task + 1) * TASK_ROWS, job.tile.chunk_outputs)):
         total = 0.0
         for row in range(job.bias_sum_rows):

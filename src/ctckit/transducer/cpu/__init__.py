@@ -12,6 +12,7 @@ from ctckit.transducer.cpu.sweep import sweep_nodes
 
 
 def saved_parts(job: Job, dtype: str, durations: tuple[int, ...]) -> dict[str, Int]:
+    """Returns the sizes in bytes of what the loss leaves for the gradient."""
     sequences = job["sequences"]
     record = FLOAT_BYTES[real_dtype(dtype)] * (DURATIONS + PLANE * len(durations))
     return {
@@ -24,13 +25,19 @@ def saved_parts(job: Job, dtype: str, durations: tuple[int, ...]) -> dict[str, I
 
 
 class Launcher:
+    """Writes the loss or its gradient into a plan."""
+
     def __init__(
         self, steps: Steps, job: Job, dtype: str, classes: int, durations: tuple[int, ...], modified: bool
     ) -> None:
         self.steps = steps
         self.dtype = dtype
         self.classes = classes
-        self.moves = [(duration, duration) for duration in durations] or [(1, int(modified))]
+        # For each move, the frames that its blank takes and those that its label takes.
+        if durations:
+            self.moves = [(duration, duration) for duration in durations]
+        else:
+            self.moves = [(1, 1 if modified else 0)]
         self.job = {
             **job,
             "modified": modified,
@@ -39,12 +46,15 @@ class Launcher:
         }
 
     def loss(self) -> None:
+        """Reads the logits into the lattice's records, and sweeps each sequence's lattice."""
         self._over_nodes(read_nodes)
         job = self.job
         real = real_dtype(self.dtype)
-        line_steps = job["frames"] + (2 * LANES + max(self.moves)[0])
+        longest_move = max(blank_frames for blank_frames, _ in self.moves)
+        line_steps = job["frames"] + (2 * LANES + longest_move)
         sequences = job["sequences"]
-        workers = workers_for(self.steps, sequences, sequences * job["strips"] * line_steps * 100 * len(self.moves))
+        nanoseconds = sequences * job["strips"] * line_steps * 100 * len(self.moves)
+        workers = workers_for(self.steps, sequences, nanoseconds)
         lines = workers * (3 + job["strips"]) * line_steps * (PLANE * FLOAT_BYTES[real])
         job = job | self.steps.scratch({"worker_lines": lines}) | {"line_steps": line_steps, "finished": block(0)}
         job["moves"] = block(*[frames for move in self.moves for frames in move])
@@ -54,6 +64,7 @@ class Launcher:
         self._over_nodes(write_nodes)
 
     def _over_nodes(self, kernel: Kernel) -> None:
+        """Launches a kernel whose tasks each have all the nodes of a run of frames."""
         frames = self.job["sequences"] * self.job["frames"]
         columns = self.job["columns"]
         task_frames = ceil_div(task_elements(self.steps, frames * columns * self.classes), columns * self.classes)

@@ -21,6 +21,8 @@ SOFTMAX, BLANK, LABEL, DURATIONS = range(0, 4 * PLANE, PLANE)
 
 
 class Lattice(NamedTuple):
+    """The batch's sizes, and its lattices' records."""
+
     sequences: int
     frames: int
     columns: int
@@ -35,6 +37,8 @@ class Lattice(NamedTuple):
 
 
 class Logits(NamedTuple):
+    """The `(B, T, columns, classes)` scores, and how many of their frames a task has."""
+
     scores: Scores
     sequence_stride: int
     frame_stride: int
@@ -49,6 +53,7 @@ def record_size(lattice: Lattice) -> int:
 
 @inline
 def record(lattice: Lattice, sequence: int, strip: int, step: int) -> Pointer:
+    """Returns the record of one step of a strip."""
     steps = lattice.frames + LANES - 1
     return lattice.records + ((sequence * lattice.strips + strip) * steps + step) * record_size(lattice)
 

@@ -15,6 +15,8 @@ from ctckit.transducer.options import HIGHEST_LOG_PROBABILITY
 
 
 class Rows(NamedTuple):
+    """The job of the first pass."""
+
     lattice: Lattice
     logits: Logits
     given: Labels
@@ -28,37 +30,46 @@ class Rows(NamedTuple):
 
 @inline
 def _write_arc(plane: Pointer, score: float, extra: float) -> None:
+    """Writes a node's logarithm of an arc, `score - extra`, as a rest and a power of two."""
     if extra == 0 and score > LOWEST_SCORE:  # the sweep's exponential takes any such score
         plane[0] = score
         as_integers(plane)[LANES] = 0
     else:
-        plane[0], as_integers(plane)[LANES] = split_log(score - extra if score > LOWEST_SCORE else -math.inf)
+        rest, power = split_log(score - extra if score > LOWEST_SCORE else -math.inf)
+        plane[0] = rest
+        as_integers(plane)[LANES] = power
 
 
 @Kernel
 def read_nodes(job: Rows, task: int, worker: int) -> None:
-    lattice, logits = job.lattice, job.logits
+    """Fills in the records of the nodes of `task_frames` frames."""
+    lattice = job.lattice
+    logits = job.logits
     ahead = (4 if lattice.classes < 256 else 1) * logits.column_stride
     first = task * logits.task_frames
     for index in range(first, min(first + logits.task_frames, lattice.sequences * lattice.frames)):
         sequence = index // lattice.frames
         frame = index % lattice.frames
         frames, length, labels = extent_of(job.given, sequence, lattice.frames)
+        if frame >= frames:
+            continue
         delay = job.delay_penalty * (frame if job.delay_penalty > 0 else frame - (frames - 1))
         row = logits.scores + (sequence * logits.sequence_stride + frame * logits.frame_stride)
         durations = job.duration_scores + (sequence * job.duration_sequence_stride + frame * job.duration_frame_stride)
-        for column in range(length + 1 if frame < frames else 0):
-            own = node(lattice, sequence, frame, column)
+        for column in range(length + 1):
+            planes = node(lattice, sequence, frame, column)
             top = row_maximum(row, lattice.classes)
-            own[SOFTMAX] = 0 if top == -math.inf else top
-            total = row_exp_sum(row, lattice.classes, own[SOFTMAX], row + ahead)
+            planes[SOFTMAX] = 0 if top == -math.inf else top
+            total = row_exp_sum(row, lattice.classes, planes[SOFTMAX], row + ahead)
             if not lattice.normalize:
-                own[SOFTMAX], total = 0, math.nan if top > HIGHEST_LOG_PROBABILITY else total * 0
-            shift = own[SOFTMAX]
-            own[SOFTMAX + LANES] = 1 if total == 0 else 1 / total
-            _write_arc(own + BLANK, row[lattice.blank] - shift, job.sigma)
-            _write_arc(own + LABEL, row[labels[column]] - shift if column < length else -math.inf, job.sigma + delay)
+                planes[SOFTMAX] = 0
+                total = math.nan if top > HIGHEST_LOG_PROBABILITY else total * 0  # which keeps a NaN
+            shift = planes[SOFTMAX]
+            planes[SOFTMAX + LANES] = 1 if total == 0 else 1 / total
+            _write_arc(planes + BLANK, row[lattice.blank] - shift, job.sigma)
+            label_score = row[labels[column]] - shift if column < length else -math.inf
+            _write_arc(planes + LABEL, label_score, job.sigma + delay)
             for move in range(lattice.duration_count):
-                own[DURATIONS + move * PLANE] = durations[move]
+                planes[DURATIONS + move * PLANE] = durations[move]
             row = row + logits.column_stride
             durations = durations + job.duration_column_stride

@@ -36,13 +36,13 @@ _DURATION_SHARE = 0.2  # of the beam's threshold. Other durations mostly lead to
 _FEWEST_ROWS = 16
 _GUESS_MARGIN = 5.0
 _FRAMES_AHEAD = 3
+_RNNT_MOVES = [(0, 1)]  # a label stays on its frame, and the blank moves on by one
 LAST_FRAME = 2**31 - 64  # frames are counted in 32 bits, and a duration may pass the end
 _UNSETTLED = 1024  # history entries between two collections
 _NANOSECONDS_A_ROUND = 4000  # of one sequence's search
 _MOST_ROUNDS = 512  # of a run, after which Python looks at Ctrl-C
 _WORK_A_RUN = 1 << 36  # multiplications on the CPU; about a second
 _BATCH_BYTES = 512 << 20  # of searches at once
-_KEPT_ARRAYS = "pools", "histories", "finals"
 
 
 class Call(NamedTuple):
@@ -74,7 +74,9 @@ class Sizes(NamedTuple):
         beam_size = int(scoring.settings["beam_size"])
         most_tokens = int(scoring.settings["most_tokens"])
         hopes = ceil_div(beam_size, 2) if favoured.lists else 0
-        in_hand = beam_size + hopes + bool(scoring.settings["closed"])
+        in_hand = beam_size + hopes
+        if scoring.settings["closed"]:
+            in_hand += 1  # for the best text that satisfies the lexicon
         trimmed = in_hand * (max(network.durations, default=1) + 1)
         most_rows = max(in_hand, _FEWEST_ROWS)
         return cls(
@@ -90,23 +92,30 @@ class Sizes(NamedTuple):
         )
 
     def sequences_at_once(self, network: Network) -> int:
+        """Returns how many sequences' searches fit into the memory that a batch may take."""
         values = self.slot_count * self.state_stride + self.most_rows * (network.outputs + 8 * network.units)
         on_host = 2 * self.pool_size * HYPOTHESIS.itemsize + 8 * self.answer_count * self.answer_stride
-        return max(_BATCH_BYTES // (values * FLOAT_BYTES[real_dtype(network.dtype)] + on_host), 1)
+        on_device = values * FLOAT_BYTES[real_dtype(network.dtype)]
+        return max(_BATCH_BYTES // (on_device + on_host), 1)
 
 
 def _build(steps: Steps, job: Job, gpu: Gpu | None, network: Network) -> None:
+    """Builds the plan of a run: rounds of searching and answering, until a round asks for nothing."""
     steps.use_threads(job["threads"], job["team"], job["openmp"])
     job = steps.placed(job, "layers", "allowed")
     answering = cpu.Answering(steps, job, network) if gpu is None else cuda.Answering(steps, job, network, gpu)
     workers = workers_for(steps, job["sequences"], job["sequences"] * _NANOSECONDS_A_ROUND)
-    with steps.repeat(job["rounds"]) as turn, steps.when(larger(steps.load(job["totals"] + 8), 1 - turn)):
-        advance_beams.launch(steps, "float32", job["sequences"], workers, job)
-        join_requests.launch(steps, "float32", 1, 1, job)
-        step_count = steps.load(job["totals"])
-        row_count = steps.load(job["totals"] + 8)
-        with steps.when(row_count):
-            answering.answer(step_count, row_count)
+    step_count_at = job["totals"]
+    row_count_at = job["totals"] + 8
+    with steps.repeat(job["rounds"]) as turn:
+        is_first_or_has_asked = larger(steps.load(row_count_at), 1 - turn)
+        with steps.when(is_first_or_has_asked):
+            advance_beams.launch(steps, "float32", job["sequences"], workers, job)
+            join_requests.launch(steps, "float32", tasks=1, workers=1, job=job)
+            step_count = steps.load(step_count_at)
+            row_count = steps.load(row_count_at)
+            with steps.when(row_count):
+                answering.answer(step_count, row_count)
 
 
 class Searches:
@@ -119,13 +128,16 @@ class Searches:
         self._network = network
         self._favoured = favoured
         self._first = first
-        self._sizes = sizes = Sizes.of(scoring, network, favoured)
+        sizes = Sizes.of(scoring, network, favoured)
+        self._sizes = sizes
         self._spares = spares
         self._pasts = list[Past]()
         self._searches = np.zeros(sequences, SEARCH)
         self._searches["waiting"] = 1
         self._searches["frame"] = -1
         self._pools = spares.empty("pools", (sequences, sizes.pool_size), HYPOTHESIS)
+
+        # Each pool begins with one hypothesis, the empty text.
         self._pools.view(np.uint8)[:, : HYPOTHESIS.itemsize] = 0
         empty = self._pools[:, 0]
         empty["digest"] = SEED
@@ -133,6 +145,7 @@ class Searches:
         empty["entry"] = -1
         empty["slot"] = -1
         begin_texts(empty["text"], scoring.first_lm_state, favoured, first)
+
         self._histories = spares.empty("histories", (sequences, 2 * (_UNSETTLED + sizes.pool_size)), ENTRY)
         self._finals = spares.empty("finals", (sequences, sizes.pool_size), FINAL)
         self._slot_digests = np.empty((sequences, sizes.slot_count), np.int64)
@@ -141,7 +154,8 @@ class Searches:
 
     def advance(self, call: Call, lengths: np.ndarray | None) -> None:
         """Takes the next frames, and works out how each text would end after them."""
-        device, network = call.device, call.network
+        device = call.device
+        network = call.network
         if network != self._network:
             raise ValueError("the predictor has changed its size or its dtype since the stream began")
         searches = self._searches
@@ -165,9 +179,12 @@ class Searches:
         plan = plan_for(device, _build, network)
         searches["status"] = records.SEARCHING
         while (searches["status"] != records.DONE).any():
-            job["histories"], job["history_size"] = self._histories.ctypes.data, self._histories.shape[1]
+            job["histories"] = self._histories.ctypes.data
+            job["history_size"] = self._histories.shape[1]
             plan.run(job, uploads)
-            for sequence in np.flatnonzero(searches["status"] == records.FAILED)[:1]:
+            failed = np.flatnonzero(searches["status"] == records.FAILED)
+            if len(failed):
+                sequence = failed[0]
                 cause = f"its logits at frame {searches['frame'][sequence]} hold NaN or +inf"
                 raise ValueError(f"sequence {self._first + sequence} of {call.name} cannot be decoded: {cause}")
             lacks_room = searches["status"] == records.NEEDS_HISTORY
@@ -176,32 +193,44 @@ class Searches:
                 searches["status"][lacks_room] = records.SEARCHING
 
     def hypotheses(self, count: int) -> list[list[Found]]:
+        """Returns each sequence's best `count` texts, as they would end now."""
         return self._reader().hypotheses(self._ends(), count)
 
     def best_so_far(self) -> Hypothesis | None:
+        """Returns a stream's best text, as it would end now."""
         return self._reader().best_so_far(self._ends(), self._searches["settled"][0], self._pasts)
 
     def give_back(self) -> None:
         """Hands the work arrays in, once the hypotheses have been read."""
-        for name in _KEPT_ARRAYS:
-            self._spares.keep(name, vars(self).pop(f"_{name}"))
+        self._spares.keep("pools", self._pools)
+        self._spares.keep("histories", self._histories)
+        self._spares.keep("finals", self._finals)
+        del self._pools, self._histories, self._finals
 
     def saved(self, since: int = 0) -> dict[str, Any]:
         """Returns a copy of a stream's search, without the `states` and the first `since` entries of its history."""
         (search,) = self._searches
-        saved = {name: getattr(self, f"_{name}").copy() for name in ("searches", "slot_digests", "slot_labels")}
-        saved["pool"] = self._pools[0, : search["waiting"]].copy()
-        saved["finals"] = self._finals[0, : search["finals"]].copy()
-        end = max(search["entries"], saved["finals"]["entry"].max(initial=-1) + 1)
-        return saved | {"since": since, "history": self._histories[0, since:end].copy()}
+        finals = self._finals[0, : search["finals"]]
+        end = max(search["entries"], finals["entry"].max(initial=-1) + 1)
+        return {
+            "searches": self._searches.copy(),
+            "slot_digests": self._slot_digests.copy(),
+            "slot_labels": self._slot_labels.copy(),
+            "pool": self._pools[0, : search["waiting"]].copy(),
+            "finals": finals.copy(),
+            "since": since,
+            "history": self._histories[0, since:end].copy(),
+        }
 
     def checkpoint(self) -> dict[str, Any]:
         """Saves what the next frames can change. Its size does not depend on how many came before."""
         return self.saved(self._searches["settled"][0])
 
     def restore(self, saved: dict[str, Any]) -> None:
-        for name in ("searches", "slot_digests", "slot_labels"):
-            getattr(self, f"_{name}")[:] = saved[name]
+        """Puts a stream's search back as `saved` or `checkpoint` found it."""
+        self._searches[:] = saved["searches"]
+        self._slot_digests[:] = saved["slot_digests"]
+        self._slot_labels[:] = saved["slot_labels"]
         self._pools[0, : len(saved["pool"])] = saved["pool"]
         self._finals[0, : len(saved["finals"])] = saved["finals"]
         end = saved["since"] + len(saved["history"])
@@ -210,6 +239,7 @@ class Searches:
         self._histories[0, saved["since"] : end] = saved["history"]
 
     def _work_arrays(self, device: Device) -> dict[str, np.ndarray]:
+        """Returns the arrays of `Beams` by name. Those that last only for one call are made anew."""
         sizes = self._sizes
         sequences = len(self._searches)
         network = self._network
@@ -217,7 +247,7 @@ class Searches:
         answers = sequences * sizes.answer_count
         step_bytes = 4 * (records.FIRST_LABEL + network.context)
         scratch = min(threads.available(), sequences), _UNSETTLED + 2 * sizes.pool_size
-        moves = [(duration, duration) for duration in network.durations] or [(0, 1)]
+        moves = [(duration, duration) for duration in network.durations] if network.durations else _RNNT_MOVES
         return {
             "searches": self._searches,
             "pools": self._pools,
@@ -243,17 +273,27 @@ class Searches:
         network = self._network
         settings = self._scoring.settings
         sequences = len(self._searches)
-        numbers = self._sizes._asdict() | {"sequences": sequences, "unsettled_limit": _UNSETTLED}
-        del numbers["in_hand"]
-        numbers |= {"blank": rules.blank, "start": rules.start, "max_symbols": rules.max_symbols}
-        numbers |= {"classes": network.classes, "context": network.context, "move_count": len(arrays["moves"])}
-        numbers |= {"most_tokens": settings["most_tokens"], "token_threshold": word_of(settings["token_threshold"])}
-        numbers["blank_threshold"] = word_of(_BLANK_THRESHOLD if settings["prune"] and self._scoring.lm else math.inf)
-        numbers["duration_threshold"] = word_of(_DURATION_SHARE * settings["beam_threshold"])
-        numbers["frames_ahead"] = 0 if network.durations else _FRAMES_AHEAD
-        numbers["guess_margin"] = word_of(_GUESS_MARGIN)
-        numbers["scratch_stride"] = arrays["places"].shape[1]
-        numbers["threads"] = threads.available()
+        blank_threshold = _BLANK_THRESHOLD if settings["prune"] and self._scoring.lm else math.inf
+        numbers = self._sizes._asdict()
+        del numbers["in_hand"]  # in the job, that name is an array's
+        numbers |= {
+            "sequences": sequences,
+            "unsettled_limit": _UNSETTLED,
+            "blank": rules.blank,
+            "start": rules.start,
+            "max_symbols": rules.max_symbols,
+            "classes": network.classes,
+            "context": network.context,
+            "move_count": len(arrays["moves"]),
+            "most_tokens": settings["most_tokens"],
+            "token_threshold": word_of(settings["token_threshold"]),
+            "blank_threshold": word_of(blank_threshold),
+            "duration_threshold": word_of(_DURATION_SHARE * settings["beam_threshold"]),
+            "frames_ahead": 0 if network.durations else _FRAMES_AHEAD,
+            "guess_margin": word_of(_GUESS_MARGIN),
+            "scratch_stride": arrays["places"].shape[1],
+            "threads": threads.available(),
+        }
         numbers["team"], numbers["openmp"] = threads.team(numbers["threads"])
         if device.gpu is not None:
             return numbers | {"rounds": _MOST_ROUNDS, "handle": device.blas_handle()}

@@ -39,6 +39,12 @@ class _Arc(NamedTuple):
     is_sure: bool  # whether it escapes the cutoff
 
 
+@inline
+def _move_of(job: Beams, duration: int, arc: _Arc) -> int:
+    """Returns how many frames an arc moves on, with the duration of that number."""
+    return job.moves[2 * duration + (1 if arc.is_blank else 0)]
+
+
 @noinline
 def _follow(job: Beams, beam: Beam, child: Record, arc: _Arc, answer: Pointer, cutoff: float) -> float:
     """Puts a copy of `child`, which has its parent's scores, into the pool for each duration. Returns the cutoff."""
@@ -48,26 +54,32 @@ def _follow(job: Beams, beam: Beam, child: Record, arc: _Arc, answer: Pointer, c
     durations = answer + FIRST_DURATION
     likeliest = NEVER
     for index in range(job.move_count):
-        if job.moves[2 * index + arc.is_blank] > 0 or not arc.is_blank:
+        if not arc.is_blank or _move_of(job, index, arc) > 0:
             likeliest = max(likeliest, durations[index])
     for index in range(job.move_count):
-        move = job.moves[2 * index + arc.is_blank]
+        move = _move_of(job, index, arc)
         gain = arc.log_probability + durations[index]
         if durations[index] < likeliest - job.duration_threshold:
             continue
         score = child.acoustic + gain + worth
-        if (arc.is_blank and move == 0) or not score + child.text.credit >= (LOWEST if arc.is_sure else cutoff):
+        if arc.is_blank and move == 0:
+            continue
+        least = LOWEST if arc.is_sure else cutoff
+        if not score + child.text.credit >= least:  # NaN is turned away too
             continue
         if search.waiting + search.opened == job.pool_size:
             pool.trim(job, beam)
         beam.pool[search.waiting] = child
-        own = beam.pool[search.waiting]
+        added = beam.pool[search.waiting]
         search.waiting += 1
-        own.frame, own.score, own.acoustic, own.best = search.frame + move, score, own.acoustic + gain, own.best + gain
-        own.by_blank = own.acoustic if arc.is_blank else NEVER
+        added.frame = search.frame + move
+        added.score = score
+        added.acoustic += gain
+        added.best += gain
+        added.by_blank = added.acoustic if arc.is_blank else NEVER
         if not arc.is_blank:
-            own.start = search.frame
-            own.end = search.frame + max(move, 1)
+            added.start = search.frame
+            added.end = search.frame + max(move, 1)
         cutoff = max(cutoff, score - settings.beam_threshold)
     return cutoff
 
@@ -81,7 +93,7 @@ def _extend(job: Beams, beam: Beam, index: int, answer: Pointer, cutoff: float) 
     labels = answer + (FIRST_DURATION + job.move_count)
     listed = int(answer[LISTED]) if beam.search.depth < job.max_symbols else 0
     is_sure = settings.closed != 0 and is_whole(settings, parent.text)  # so that a lexicon always leaves an answer
-    if is_sure or not listed or answer[BLANK] >= labels[1] - job.blank_threshold:
+    if is_sure or not listed or answer[BLANK] >= labels[1] - job.blank_threshold:  # against the best label's score
         cutoff = _follow(job, beam, parent, _Arc(answer[BLANK], True, is_sure), answer, cutoff)
 
     choices = 1 + readings_of(language, parent.text)
@@ -98,7 +110,8 @@ def _extend(job: Beams, beam: Beam, index: int, answer: Pointer, cutoff: float) 
         child.text.credit = language.hot_states[child.text.hot_state].credit
         child.label = token + choice * job.classes
         child.confidence = math.exp(log_probability)
-        child.digest, child.recent = mixed(parent.digest, child.label), parent.recent << 16 ^ (child.label + 1)
+        child.digest = mixed(parent.digest, child.label)
+        child.recent = (parent.recent << 16) ^ (child.label + 1)
         child.is_unrecorded = True
         cutoff = _follow(job, beam, child, _Arc(log_probability, False, False), answer, cutoff)
     return cutoff
@@ -106,18 +119,24 @@ def _extend(job: Beams, beam: Beam, index: int, answer: Pointer, cutoff: float) 
 
 @inline
 def _has_answers(job: Beams, beam: Beam) -> bool:
+    """Says whether the network has answered for every hypothesis in hand."""
     for index in range(beam.search.opened):
-        own = beam.hand[index]
-        if not requests.take_own_slot(job, beam, own) or requests.answer_for(job, beam, own, own.frame) < 0:
+        hypothesis = beam.hand[index]
+        if not requests.take_own_slot(job, beam, hypothesis):
+            return False
+        if requests.answer_for(job, beam, hypothesis, hypothesis.frame) < 0:
             return False
     return True
 
 
 @inline
 def _step(job: Beams, beam: Beam) -> None:
-    search, cutoff = beam.search, LOWEST
+    """Replaces the hypotheses in hand with their successors in the pool."""
+    search = beam.search
+    cutoff = LOWEST
     for index in range(search.opened):
-        answer = job.answers + requests.answer_for(job, beam, beam.hand[index], search.frame) * job.answer_stride
+        number = requests.answer_for(job, beam, beam.hand[index], search.frame)
+        answer = job.answers + number * job.answer_stride
         if answer[LISTED] < 0:
             search.status = FAILED
             return
@@ -147,6 +166,7 @@ def _begin_step(job: Beams, beam: Beam) -> None:
 
 @Kernel
 def advance_beams(job: Beams, sequence: int, worker: int) -> None:
+    """Searches one sequence until it needs the network, needs more room, fails or ends."""
     search = job.searches[sequence]
     scratch = worker * job.scratch_stride
     waiting = job.pools + sequence * job.pool_size

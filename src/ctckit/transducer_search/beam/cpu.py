@@ -26,6 +26,8 @@ from ctckit.transducer_search.network import Network
 
 
 class Round(NamedTuple):
+    """What one round asks of the network, and where its answers go. records.py has their layouts."""
+
     network: Layers
     blank: int
     allowed: Int64s  # for each class; or null
@@ -49,6 +51,7 @@ class Round(NamedTuple):
 
 @inline
 def _predicted(job: Round, slot: int) -> Pointer:
+    """Returns the projected output that a slot keeps, at the end of its state."""
     return job.states + ((slot + 1) * job.state_stride - job.network.joint_size)
 
 
@@ -59,6 +62,7 @@ def _step_at(job: Round, number: int) -> Pointer:
 
 @inline
 def _take_steps(job: Round, first: int, count: int, crew: Crew) -> None:
+    """Takes `count` of the round's steps of the predictor together, and keeps their new states."""
     network = job.network
     places = Places(job.numbers, count)
     while takes_part(crew):
@@ -82,16 +86,18 @@ def _take_steps(job: Round, first: int, count: int, crew: Crew) -> None:
 
 @inline
 def _normalizer(logits: Pointer, count: int) -> float:
+    """Returns the logarithm of the sum of the logits' exponentials."""
     top = row_maximum(logits, count)
     return top + math.log(np.float64(row_exp_sum(logits, count, top, logits)))
 
 
 @inline
 def _insert(labels: Pointer, listed: int, token: int, score: float) -> None:
-    """Keeps the list sorted, with the earlier of equals first. What stood at `listed` is lost."""
+    """Puts a label into a sorted list, after its equals. What stood at `listed` is lost."""
     place = listed
     while place > 0 and labels[2 * place - 1] < score:
-        labels[2 * place], labels[2 * place + 1] = labels[2 * place - 2], labels[2 * place - 1]
+        labels[2 * place] = labels[2 * place - 2]
+        labels[2 * place + 1] = labels[2 * place - 1]
         place -= 1
     labels[2 * place] = token
     labels[2 * place + 1] = score
@@ -100,11 +106,13 @@ def _insert(labels: Pointer, listed: int, token: int, score: float) -> None:
 @inline
 def _list_labels(job: Round, logits: Pointer, labels: Pointer) -> int:
     """Writes the likeliest labels with their logits, and returns their number."""
-    classes, listed = job.network.classes, 0
+    classes = job.network.classes
+    listed = 0
     best = row_maximum(logits, classes) if is_null(job.allowed) else logits[job.blank]
     floor = max(best - job.token_threshold, -1e300)
     for start in range(0, classes, LANES):
-        if not any_lane(load_first(logits + start, classes - start, -math.inf) > floor - 1 - 1e-6 * abs(floor)):
+        scores = load_first(logits + start, classes - start, -math.inf)
+        if not any_lane(scores > floor - 1 - 1e-6 * abs(floor)):  # with a margin, as the lanes round the floor
             continue
         for token in range(start, min(start + LANES, classes)):
             is_allowed = token != job.blank and (is_null(job.allowed) or job.allowed[token] != 0)
@@ -120,7 +128,9 @@ def _list_labels(job: Round, logits: Pointer, labels: Pointer) -> int:
 
 @noinline
 def _answer(job: Round, logits: Pointer, answer: Pointer) -> None:
-    classes, durations = job.network.classes, job.network.duration_count
+    """Writes the answer for one row of the joint's logits."""
+    classes = job.network.classes
+    durations = job.network.duration_count
     normalizer = _normalizer(logits, classes)
     timing = _normalizer(logits + classes, durations) if durations else 0.0
     if not math.isfinite(normalizer + timing):
@@ -139,6 +149,7 @@ def _answer(job: Round, logits: Pointer, answer: Pointer) -> None:
 
 @inline
 def _answer_rows(job: Round, first: int, count: int, crew: Crew) -> None:
+    """Takes `count` of the round's rows through the joint together, and answers them."""
     network = job.network
     while takes_part(crew):
         for index in range(count):
@@ -154,6 +165,7 @@ def _answer_rows(job: Round, first: int, count: int, crew: Crew) -> None:
 
 @Kernel
 def prepare_round(job: Round, task: int, worker: int) -> None:
+    """Clears the crew's board, and fills in `numbers`."""
     clear(job.board, job.members * BOARD_WORDS)
     for number in range(MOST_SLOTS):
         job.numbers[number] = number
@@ -161,6 +173,7 @@ def prepare_round(job: Round, task: int, worker: int) -> None:
 
 @Kernel
 def answer_round(job: Round, member: int, worker: int) -> None:
+    """Does one member's share of all the round's steps, and then of its rows."""
     crew = Crew(job.board, job.members, member)
     for first in range(0, job.step_count, MOST_SLOTS):
         _take_steps(job, first, min(job.step_count - first, MOST_SLOTS), crew)
@@ -177,7 +190,7 @@ class Answering:
         sizes = layers.sizes_of(network)
         real_bytes = FLOAT_BYTES[real_dtype(network.dtype)]
         slots = smaller(job["sequences"] * job["most_rows"], MOST_SLOTS)
-        members = layers.crew_size(steps, network, job["sequences"], 1)
+        members = layers.crew_size(steps, network, job["sequences"], turns=1)
         parts = {"board": 8 * BOARD_WORDS * members, "numbers": 8 * MOST_SLOTS}
         parts["slot_memory"] = slots * (sizes["slot_stride"] * real_bytes)
         parts["column_memory"] = slots * (sizes["column_stride"] * real_bytes)
@@ -185,5 +198,5 @@ class Answering:
 
     def answer(self, step_count: Int, row_count: Int) -> None:
         job = {**self._job, "step_count": step_count, "row_count": row_count}
-        prepare_round.launch(self._steps, self._dtype, 1, 1, job)
+        prepare_round.launch(self._steps, self._dtype, tasks=1, workers=1, job=job)
         answer_round.launch(self._steps, self._dtype, job["members"], job["members"], job)

@@ -14,6 +14,8 @@ Rows = Annotated[Pointer, ROW]
 
 
 class Beams(NamedTuple):
+    """The searches of all sequences, and their requests to the network."""
+
     language: Language
     classes: int
     context: int
@@ -72,4 +74,5 @@ class Beam(NamedTuple):
 
 @inline
 def step_size(context: int) -> int:
+    """Returns how many int32 a request for a step of the predictor has."""
     return FIRST_LABEL + context

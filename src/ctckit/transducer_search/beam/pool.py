@@ -34,9 +34,11 @@ def best_score(hypotheses: Any, count: int) -> float:
 
 @inline
 def _merge(kept: Record, other: Record) -> None:
+    """Adds the paths of `other` to `kept`, which has the same text. The likelier best path stays."""
     acoustic = log_add(kept.acoustic, other.acoustic)
     kept.score += acoustic - kept.acoustic
-    kept.acoustic, kept.by_blank = acoustic, log_add(kept.by_blank, other.by_blank)
+    kept.acoustic = acoustic
+    kept.by_blank = log_add(kept.by_blank, other.by_blank)
     if other.best > kept.best:
         kept.best = other.best
         kept.entry = other.entry
@@ -53,16 +55,16 @@ def _gather(beam: Beam, first_frame: int, last_frame: int, taken: Any) -> int:
     count = 0
     clear(beam.places, slots)
     for index in range(beam.search.waiting):
-        own = beam.pool[index]
-        if not first_frame <= own.frame <= last_frame:
+        hypothesis = beam.pool[index]
+        if not first_frame <= hypothesis.frame <= last_frame:
             continue
-        slot = home_slot(own.digest, slots)
-        while beam.places[slot] and taken[beam.places[slot] - 1].digest != own.digest:
+        slot = home_slot(hypothesis.digest, slots)
+        while beam.places[slot] and taken[beam.places[slot] - 1].digest != hypothesis.digest:
             slot = next_slot(slot, slots)
         if beam.places[slot]:
-            _merge(taken[beam.places[slot] - 1], own)
+            _merge(taken[beam.places[slot] - 1], hypothesis)
         else:
-            taken[count] = own
+            taken[count] = hypothesis
             count += 1
             beam.places[slot] = count
     return count
@@ -70,6 +72,7 @@ def _gather(beam: Beam, first_frame: int, last_frame: int, taken: Any) -> int:
 
 @inline
 def _remove(beam: Beam, frame: int) -> None:
+    """Takes those that wait at that frame out of the pool."""
     kept = 0
     for index in range(beam.search.waiting):
         if beam.pool[index].frame != frame:
@@ -79,16 +82,18 @@ def _remove(beam: Beam, frame: int) -> None:
 
 
 @inline
-def _rank(own: Record, for_hotwords: bool) -> float:
-    if own.is_kept or (for_hotwords and not own.text.credit > 0):
+def _rank(hypothesis: Record, for_hotwords: bool) -> float:
+    """Returns what a hypothesis competes with for a place, or -inf if it has one already or may not compete."""
+    if hypothesis.is_kept or (for_hotwords and not hypothesis.text.credit > 0):
         return NEVER
-    return own.score + own.text.credit if for_hotwords else own.score
+    return hypothesis.score + hypothesis.text.credit if for_hotwords else hypothesis.score
 
 
 @inline
 def _keep_more(beam: Beam, taken: Any, count: int, keep: int, floor: float, for_hotwords: bool) -> None:
     """Marks the best that reach the floor and are not marked yet, the earlier of equals first."""
-    passing, ties = 0, count
+    passing = 0
+    ties = count
     for index in range(count):
         beam.numbers[passing] = _rank(taken[index], for_hotwords)
         passing += beam.numbers[passing] >= floor
@@ -104,7 +109,8 @@ def _keep_more(beam: Beam, taken: Any, count: int, keep: int, floor: float, for_
 @inline
 def _best_whole(settings: Record, hypotheses: Any, count: int) -> int:
     """Returns the place of the best that would satisfy the lexicon, or -1."""
-    best, score = -1, NEVER
+    best = -1
+    score = NEVER
     for index in range(count):
         if hypotheses[index].score > score and is_whole(settings, hypotheses[index].text):
             best = index
@@ -131,16 +137,17 @@ def _choose(job: Beams, beam: Beam, taken: Any, count: int, floor: float, keeps_
 
 
 @inline
-def _record_label(beam: Beam, own: Record) -> None:
-    if own.is_unrecorded:
+def _record_label(beam: Beam, hypothesis: Record) -> None:
+    """Enters a hypothesis's last label in the history, unless it is there already."""
+    if hypothesis.is_unrecorded:
         entry = beam.history[beam.search.entries]
-        entry.token = own.label
-        entry.start = own.start
-        entry.end = own.end
-        entry.confidence = own.confidence
-        entry.previous = own.entry
-        own.entry = beam.search.entries
-        own.is_unrecorded = False
+        entry.token = hypothesis.label
+        entry.start = hypothesis.start
+        entry.end = hypothesis.end
+        entry.confidence = hypothesis.confidence
+        entry.previous = hypothesis.entry
+        hypothesis.entry = beam.search.entries
+        hypothesis.is_unrecorded = False
         beam.search.entries += 1
 
 
@@ -152,20 +159,21 @@ def _recombine(beam: Beam, count: int, floor: float) -> None:
     slots = 2 * count
     clear(places, slots)
     for index in range(count):
-        own = hand[index]
-        if own.score + own.text.credit < floor:
+        hypothesis = hand[index]
+        if hypothesis.score + hypothesis.text.credit < floor:
             continue
-        own.future = mixed(future_of(own.text) + own.text.hot_state, own.recent)
-        slot = home_slot(own.future, slots)
-        while places[slot] and hand[places[slot] - 1].future != own.future:
+        hypothesis.future = mixed(future_of(hypothesis.text) + hypothesis.text.hot_state, hypothesis.recent)
+        slot = home_slot(hypothesis.future, slots)
+        while places[slot] and hand[places[slot] - 1].future != hypothesis.future:
             slot = next_slot(slot, slots)
         if not places[slot]:
             places[slot] = index + 1
             continue
         winner = hand[places[slot] - 1]
-        loser = own
-        if own.score > winner.score:
-            winner, loser = own, winner
+        loser = hypothesis
+        if hypothesis.score > winner.score:
+            loser = winner
+            winner = hypothesis
             places[slot] = index + 1
         _record_label(beam, winner)
         _record_label(beam, loser)
@@ -200,7 +208,9 @@ def trim(job: Beams, beam: Beam) -> None:
     while frame != NO_FRAME:
         count = _gather(beam, frame, frame, taken)
         _remove(beam, frame)
-        for index in range(_choose(job, beam, taken, count, LOWEST, job.language.settings[0].closed != 0)):
+        has_lexicon = job.language.settings[0].closed != 0
+        kept = _choose(job, beam, taken, count, LOWEST, has_lexicon)
+        for index in range(kept):
             beam.pool[search.waiting] = taken[index]
             search.waiting += 1
         frame = earliest_frame(beam, frame + 1)
@@ -227,18 +237,21 @@ def finish(job: Beams, beam: Beam) -> None:
     entries = search.entries
     spare = beam.hand + job.pool_size
     floor = max(best_score(beam.pool, search.waiting) - job.language.settings[0].beam_threshold, LOWEST)
+    # Paths that end in a blank just past the last frame come first. Others count only if none of those is good enough.
     for may_overshoot in (False, True):
         search.entries = entries
-        search.finals = _gather(beam, search.end, NO_FRAME if may_overshoot else search.end, beam.hand)
+        last_frame = NO_FRAME if may_overshoot else search.end
+        search.finals = _gather(beam, search.end, last_frame, beam.hand)
         is_enough = may_overshoot
         for index in range(search.finals):
-            own = beam.hand[index]
+            hypothesis = beam.hand[index]
             if not may_overshoot:
-                own.score, own.acoustic = own.score + (own.by_blank - own.acoustic), own.by_blank
+                hypothesis.score += hypothesis.by_blank - hypothesis.acoustic
+                hypothesis.acoustic = hypothesis.by_blank
             finish_text(job.language, beam.hand + index, spare, False, finals[index])
-            _record_label(beam, own)
-            finals[index].entry = own.entry
-            is_enough |= own.score >= floor and finals[index].score > NEVER
+            _record_label(beam, hypothesis)
+            finals[index].entry = hypothesis.entry
+            is_enough |= hypothesis.score >= floor and finals[index].score > NEVER
         if is_enough:
             break
     search.entries = entries

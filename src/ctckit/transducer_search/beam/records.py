@@ -12,9 +12,9 @@ from ctckit.runtime.arrays import apart, record
 #                       and `start`, `end` and `confidence` are that label's.
 #   slot                where the predictor's state for it is, or else that before its last label; -1 for none
 HYPOTHESIS = record(
-    "score acoustic best by_blank confidence",
-    "digest recent future",
-    "frame label start end entry is_unrecorded slot is_kept",
+    floats="score acoustic best by_blank confidence",
+    longs="digest recent future",
+    integers="frame label start end entry is_unrecorded slot is_kept",
     text=TEXT,
 )
 
@@ -27,7 +27,7 @@ HYPOTHESIS = record(
 #   steps, rows         what it asks of the network in this round
 #   status, finals      one of the following, and how many texts it ended with
 SEARCH = apart(
-    record("", "frame depth first end waiting opened entries settled slots answers steps rows status finals")
+    record(longs="frame depth first end waiting opened entries settled slots answers steps rows status finals")
 )
 SEARCHING, DONE, NEEDS_HISTORY, FAILED = range(4)
 
@@ -36,7 +36,7 @@ TARGET, SOURCE, FIRST_LABEL = range(3)
 
 # A row of the joint: a frame of the call, the predictor's slot, the step of this round that writes that slot or -1,
 # and the answer to fill in. A slot's number also says whose frame it is. network.cu has the same record.
-ROW = record("", "", "frame slot step answer")
+ROW = record(integers="frame slot step answer")
 
 # An answer is a row of float64. It holds how many labels are listed, or -1 if the logits are no distribution. Then
 # come the log probabilities of the blank and of each duration, and each label with its own, best first.

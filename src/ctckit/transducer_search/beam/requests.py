@@ -18,6 +18,7 @@ _FREE, _IN_USE, _FIRST_STEP = range(3)  # a slot's mark; from the last on it say
 
 @inline
 def _place_of(keys: Pointer, count: int, key: int) -> int:
+    """Returns where the key is among the first `count`, or -1."""
     for index in range(count):
         if keys[index] == key:
             return index
@@ -25,24 +26,25 @@ def _place_of(keys: Pointer, count: int, key: int) -> int:
 
 
 @inline
-def answer_for(job: Beams, beam: Beam, own: Record, frame: int) -> int:
+def answer_for(job: Beams, beam: Beam, hypothesis: Record, frame: int) -> int:
     """Returns the number of the answer for that text and frame, or -1 if it has not been asked for."""
     first = beam.sequence * job.answer_count
-    place = _place_of(job.answer_keys + first, beam.search.answers, mixed(own.digest, frame))
+    place = _place_of(job.answer_keys + first, beam.search.answers, mixed(hypothesis.digest, frame))
     return place if place < 0 else first + place
 
 
 @inline
-def take_own_slot(job: Beams, beam: Beam, own: Record) -> bool:
+def take_own_slot(job: Beams, beam: Beam, hypothesis: Record) -> bool:
     """Points a hypothesis at its own text's state. Returns False if the predictor has yet to make that."""
-    slot = _place_of(job.slot_digests + beam.sequence * job.slot_count, beam.search.slots, own.digest)
+    slot = _place_of(job.slot_digests + beam.sequence * job.slot_count, beam.search.slots, hypothesis.digest)
     if slot >= 0:
-        own.slot = slot
+        hypothesis.slot = slot
     return slot >= 0
 
 
 @inline
-def _ask_for_step(job: Beams, beam: Beam, own: Record) -> None:
+def _ask_for_step(job: Beams, beam: Beam, hypothesis: Record) -> None:
+    """Gives a hypothesis a slot of its own, and asks for the predictor's step that fills it."""
     search = beam.search
     marks = beam.places
     first = beam.sequence * job.slot_count
@@ -50,17 +52,19 @@ def _ask_for_step(job: Beams, beam: Beam, own: Record) -> None:
     if slot < 0:
         slot = search.slots
         search.slots += 1
-    marks[slot], job.slot_digests[first + slot] = _FIRST_STEP + search.steps, own.digest
+    marks[slot] = _FIRST_STEP + search.steps
+    job.slot_digests[first + slot] = hypothesis.digest
 
     labels = job.slot_labels + (first + slot) * job.context
     for tap in range(job.context - 1):
-        labels[tap] = -1 if own.slot < 0 else job.slot_labels[(first + own.slot) * job.context + tap + 1]
-    labels[job.context - 1] = job.start if own.label < 0 else own.label % job.classes
+        labels[tap] = -1 if hypothesis.slot < 0 else job.slot_labels[(first + hypothesis.slot) * job.context + tap + 1]
+    labels[job.context - 1] = job.start if hypothesis.label < 0 else hypothesis.label % job.classes
 
     step = job.own_steps + (beam.sequence * job.most_rows + search.steps) * step_size(job.context)
-    step[TARGET], step[SOURCE] = first + slot, -1 if own.slot < 0 else first + own.slot
+    step[TARGET] = first + slot
+    step[SOURCE] = -1 if hypothesis.slot < 0 else first + hypothesis.slot
     copy(step + FIRST_LABEL, labels, job.context)
-    own.slot = slot
+    hypothesis.slot = slot
     search.steps += 1
 
 
@@ -76,37 +80,39 @@ def _free_answer(job: Beams, beam: Beam) -> int:
 
 
 @noinline
-def _ask(job: Beams, beam: Beam, own: Record, frame: int, is_needed: bool) -> None:
+def _ask(job: Beams, beam: Beam, hypothesis: Record, frame: int, is_needed: bool) -> None:
     """Asks for one answer, and for the predictor's step if that has not been taken."""
-    search, marks = beam.search, beam.places
+    search = beam.search
+    marks = beam.places
     if frame >= search.end or search.rows == job.most_rows:
         return
-    has_slot = take_own_slot(job, beam, own)
+    has_slot = take_own_slot(job, beam, hypothesis)
     if has_slot:
-        marks[own.slot] = max(marks[own.slot], _IN_USE)
-        if answer_for(job, beam, own, frame) >= 0:
+        marks[hypothesis.slot] = max(marks[hypothesis.slot], _IN_USE)
+        if answer_for(job, beam, hypothesis, frame) >= 0:
             return
     place = _free_answer(job, beam)
     has_room = search.slots < job.slot_count or _place_of(marks, search.slots, _FREE) >= 0
     if not is_needed and (place < 0 or not (has_slot or has_room)):
         return
     if not has_slot:
-        _ask_for_step(job, beam, own)
+        _ask_for_step(job, beam, hypothesis)
 
     answer = beam.sequence * job.answer_count + place
-    job.answer_keys[answer] = mixed(own.digest, frame)
+    job.answer_keys[answer] = mixed(hypothesis.digest, frame)
     job.answer_frames[answer] = frame
     search.answers = max(search.answers, place + 1)
     row = job.own_rows[beam.sequence * job.most_rows + search.rows]
     row.frame = frame - search.first
-    row.slot = beam.sequence * job.slot_count + own.slot
+    row.slot = beam.sequence * job.slot_count + hypothesis.slot
     row.answer = answer
-    row.step = max(marks[own.slot] - _FIRST_STEP, -1)
+    row.step = max(marks[hypothesis.slot] - _FIRST_STEP, -1)
     search.rows += 1
 
 
 @inline
 def _mark_slots(beam: Beam, hypotheses: Pointer, count: int) -> None:
+    """Marks the slots of these hypotheses as in use."""
     for index in range(count):
         if hypotheses[index].slot >= 0:
             beam.places[hypotheses[index].slot] = _IN_USE
@@ -127,16 +133,18 @@ def ask(job: Beams, beam: Beam) -> None:
 
     for index in range(search.opened):
         _ask(job, beam, beam.hand[index], search.frame, True)
-    floor = max(best_score(beam.hand, search.opened), best_score(beam.pool, search.waiting)) - job.guess_margin
+
+    best = max(best_score(beam.hand, search.opened), best_score(beam.pool, search.waiting))
+    floor = best - job.guess_margin
     for index in range(search.waiting):
-        own = beam.pool[index]
-        if own.score + own.text.credit >= floor:
-            _ask(job, beam, own, own.frame, False)
+        hypothesis = beam.pool[index]
+        if hypothesis.score + hypothesis.text.credit >= floor:
+            _ask(job, beam, hypothesis, hypothesis.frame, False)
     for ahead in range(1, job.frames_ahead + 1):
         for index in range(search.opened):
-            own = beam.hand[index]
-            if own.score + own.text.credit >= floor:
-                _ask(job, beam, own, search.frame + ahead, False)
+            hypothesis = beam.hand[index]
+            if hypothesis.score + hypothesis.text.credit >= floor:
+                _ask(job, beam, hypothesis, search.frame + ahead, False)
 
 
 @Kernel

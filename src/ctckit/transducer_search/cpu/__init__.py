@@ -56,7 +56,8 @@ def _list_work(job: Search) -> None:
         if has_new_label or is_new:
             job.projecting[tally.projecting] = number
             tally.projecting += 1
-    tally.window = max(min(job.wanted_columns // max(tally.searching, 1), _LONGEST_WINDOW), 1)
+    columns_each = job.wanted_columns // max(tally.searching, 1)
+    tally.window = max(min(columns_each, _LONGEST_WINDOW), 1)
 
 
 @inline
@@ -66,14 +67,15 @@ def _activate_windows(job: Search, crew: Crew) -> None:
     for index in range(job.tally[0].searching):
         sequence = job.occupants[job.searching[index]]
         slot = slot_at(job.network, job.searching[index])
-        own = job.progress[sequence]
+        standing = job.progress[sequence]
         for ahead in range(window):
-            frame = min(own.frame + ahead, own.length - 1)
+            frame = min(standing.frame + ahead, standing.length - 1)
             layers.activate(job.network, index * window + ahead, slot.predicted, sequence, frame, crew)
 
 
 @Kernel
 def prepare_transducer_search(job: Search, task: int, worker: int) -> None:
+    """Clears the crew's board, and empties the slots."""
     clear(job.board, job.members * BOARD_WORDS)
     job.last_step[0] = -1
     job.tally[0].next_sequence = 0
@@ -85,30 +87,33 @@ def prepare_transducer_search(job: Search, task: int, worker: int) -> None:
 
 @Kernel
 def transducer_search(job: Search, member: int, worker: int) -> None:
+    """Takes one member of the crew through every step of the search."""
     crew = Crew(job.board, job.members, member)
+    tally = job.tally[0]
     step = 0
     while True:
         while takes_part(crew):
-            for _ in share(crew, 1):
+            for _ in share(crew, 1):  # one part alone has this work
                 _list_work(job)
-                if job.tally[0].searching == 0 or (not is_null(job.stop) and read_count(job.stop)):
+                if tally.searching == 0 or (not is_null(job.stop) and read_count(job.stop)):
                     job.last_step[0] = step
         if read_count(job.last_step) == step:  # a member that is behind must not look at the lists
             return
-        layers.advance_predictor(job.network, Places(job.advancing, job.tally[0].advancing), crew)
+        layers.advance_predictor(job.network, Places(job.advancing, tally.advancing), crew)
         while takes_part(crew):
-            layers.project(job.network, Places(job.projecting, job.tally[0].projecting), crew)
+            layers.project(job.network, Places(job.projecting, tally.projecting), crew)
             _activate_windows(job, crew)
         while takes_part(crew):
-            layers.score(job.network, Places(job.column_numbers, job.tally[0].searching * job.tally[0].window), crew)
+            layers.score(job.network, Places(job.column_numbers, tally.searching * tally.window), crew)
         while takes_part(crew):
-            for index in share(crew, job.tally[0].searching):
+            for index in share(crew, tally.searching):
                 number = job.searching[index]
-                progress.choose(job, job.occupants[number], slot_at(job.network, number), index * job.tally[0].window)
+                progress.choose(job, job.occupants[number], slot_at(job.network, number), index * tally.window)
         step += 1
 
 
 def search(steps: Steps, job: Job, network: Network) -> None:
+    """Writes the search into a plan."""
     sizes = layers.sizes_of(network)
     real_bytes = FLOAT_BYTES[real_dtype(network.dtype)]
     sizes["wanted_columns"] = 8 if network.durations else 16  # RNN-T meets a blank on every frame
@@ -126,5 +131,5 @@ def search(steps: Steps, job: Job, network: Network) -> None:
     parts["slot_memory"] = slots * (sizes["slot_stride"] * real_bytes)
     parts["column_memory"] = columns * (sizes["column_stride"] * real_bytes)
     job = {**job, **sizes, **steps.scratch(parts), "members": members, "slots": slots}
-    prepare_transducer_search.launch(steps, network.dtype, 1, 1, job)
+    prepare_transducer_search.launch(steps, network.dtype, tasks=1, workers=1, job=job)
     transducer_search.launch(steps, network.dtype, members, members, job)

@@ -14,6 +14,8 @@ Progresses = Annotated[Pointer, PROGRESS]
 
 
 class Search(NamedTuple):
+    """The network, the rules, the results and the crew's scratch memory."""
+
     network: Layers
     frames: int
     sequences: int

@@ -25,6 +25,8 @@ _NANOSECONDS_A_MEMBER = 6000  # of a step, which has about six meetings of the c
 
 
 class Layers(NamedTuple):
+    """The frames, the network's sizes and weights, and the memory for its vectors."""
+
     encoded: Scores
     sequence_stride: int
     frame_stride: int
@@ -82,6 +84,7 @@ class Slot(NamedTuple):
 
 @inline
 def slot_at(network: Layers, number: int) -> Slot:
+    """Returns where the vectors of the slot of that number lie."""
     h = network.slot_memory + number * network.slot_stride
     new_h = h + network.layer_count * network.padded_units
     c = new_h + network.layer_count * network.padded_units
@@ -96,13 +99,19 @@ def sizes_of(network: Network) -> dict[str, int]:
     padded_units = round_up(network.units, LANES)
     unit_vectors = 3 * network.layers + 2 * network.cell.gates
     slot_values = unit_vectors * padded_units + network.joint_size + network.context * network.embedding_size
-    sizes = {name: value for name, value in network._asdict().items() if name in Layers._fields and name != "layers"}
-    sizes |= network.cell_activations._asdict()
-    return sizes | {
+    return {
+        **network.cell_activations._asdict(),
         "cell": CELLS.index(network.cell) if network.is_recurrent else -1,
         "gates": network.cell.gates,
         "takes_summed_z": not network.cell.two_dz,
         "layer_count": network.layers,
+        "embedding_size": network.embedding_size,
+        "context": network.context,
+        "groups": network.groups,
+        "units": network.units,
+        "joint_size": network.joint_size,
+        "joint_activation": network.joint_activation,
+        "classes": network.classes,
         "duration_count": len(network.durations),
         "padded_units": padded_units,
         "slot_stride": _odd_lines(slot_values),
@@ -119,7 +128,8 @@ def crew_size(steps: Steps, network: Network, slots: Int, turns: Int) -> Int:
     """Returns how many threads pay for a launch that takes so many slots through the network so many times."""
     weights = network.weight_count
     nanoseconds = weights // _WEIGHTS_A_NANOSECOND + slots * weights // _MULTIPLIES_A_NANOSECOND
-    return workers_for(steps, larger(nanoseconds // _NANOSECONDS_A_MEMBER, 1), nanoseconds * turns)
+    most_members = larger(nanoseconds // _NANOSECONDS_A_MEMBER, 1)
+    return workers_for(steps, most_members, nanoseconds * turns)
 
 
 @noinline
@@ -144,6 +154,7 @@ def load_cells(network: Layers, slot: Slot, cells: Pointer) -> None:
 
 @inline
 def save_cells(network: Layers, h: Pointer, c: Pointer, cells: Pointer) -> None:
+    """Keeps a slot's h and c in the form that `load_cells` reads."""
     for layer in range(network.layer_count):
         kept = cells + 2 * layer * network.units
         at = layer * network.padded_units
@@ -152,7 +163,7 @@ def save_cells(network: Layers, h: Pointer, c: Pointer, cells: Pointer) -> None:
 
 
 @inline
-def _own_rows(crew: Crew, rows: int) -> tuple[int, int]:
+def _members_rows(crew: Crew, rows: int) -> tuple[int, int]:
     """Returns where the member's rows start and end. They start at a multiple of LANES."""
     vectors = share(crew, (rows + LANES - 1) // LANES)
     return min(vectors.start * LANES, rows), min(vectors.stop * LANES, rows)
@@ -160,6 +171,7 @@ def _own_rows(crew: Crew, rows: int) -> tuple[int, int]:
 
 @inline
 def _parameter(network: Layers, layer: int, kind: int) -> Pointer:
+    """Returns one of a layer's `LayerWeights`, or null."""
     return at_address(network.embedding, network.layers[layer * _ADDRESSES + kind])
 
 
@@ -173,8 +185,8 @@ def _columns(network: Layers, places: Places, vectors: Pointer, results: Pointer
 def _multiply_gates(
     network: Layers, weights: Pointer, biases: Pointer, depth: int, columns: Columns, crew: Crew
 ) -> None:
-    """Leaves the gates taking turns, LANES units at a time, as the cells want them."""
-    first, last = _own_rows(crew, network.units)
+    """Computes the member's units of each gate. They take turns, LANES units at a time, as the cells want them."""
+    first, last = _members_rows(crew, network.units)
     for gate in range(network.gates):
         for unit in range(first, last, LANES):
             rows = rows_of(weights, biases, gate * network.units + unit, min(LANES, last - unit), depth)
@@ -191,14 +203,16 @@ def _advance_layer(network: Layers, layer: int, places: Places, crew: Crew) -> N
     inputs = network.embedding_size if layer == 0 else network.units
     weights = _parameter(network, layer, _INPUT)
     biases = _parameter(network, layer, _INPUT_BIAS)
-    _multiply_gates(network, weights, biases, inputs, _columns(network, places, x, vectors.z), crew)
+    columns = _columns(network, places, x, vectors.z)
+    _multiply_gates(network, weights, biases, inputs, columns, crew)
+
     weights = _parameter(network, layer, _HIDDEN)
     biases = _parameter(network, layer, _HIDDEN_BIAS)
-    _multiply_gates(
-        network, weights, biases, network.units, _columns(network, places, vectors.h + at, vectors.hidden_z), crew
-    )
+    columns = _columns(network, places, vectors.h + at, vectors.hidden_z)
+    _multiply_gates(network, weights, biases, network.units, columns, crew)
 
-    first, last = _own_rows(crew, network.units)
+    first, last = _members_rows(crew, network.units)
+    padded_last = (last + LANES - 1) & -LANES
     peepholes = _parameter(network, layer, _PEEPHOLES)
     nothing_saved = at_address(vectors.z, 0)
     cells = Cells(
@@ -214,7 +228,7 @@ def _advance_layer(network: Layers, layer: int, places: Places, crew: Crew) -> N
     for index in range(places.size):
         slot = slot_at(network, places.numbers[index])
         if network.takes_summed_z:
-            for place in range(network.gates * first, network.gates * ((last + LANES - 1) & -LANES), LANES):
+            for place in range(network.gates * first, network.gates * padded_last, LANES):
                 store(slot.z + place, load(slot.z + place) + load(slot.hidden_z + place))
         rows = Advance(slot.z, slot.hidden_z, slot.new_h + at, slot.c + at, slot.new_h + at, nothing_saved)
         step_forward(network.cell, cells, first, last, rows)
@@ -224,7 +238,7 @@ def _advance_layer(network: Layers, layer: int, places: Places, crew: Crew) -> N
 def _convolve(network: Layers, places: Places, crew: Crew) -> None:
     """Writes the new h of a stateless predictor."""
     vectors = slot_at(network, 0)
-    first, last = _own_rows(crew, network.units)
+    first, last = _members_rows(crew, network.units)
     group_units = network.units // network.groups
     depth = network.embedding_size // network.groups * network.context
     unit = first
@@ -255,7 +269,7 @@ def advance_predictor(network: Layers, places: Places, crew: Crew) -> None:
 def project(network: Layers, places: Places, crew: Crew) -> None:
     """Projects the new h. A member's rows are those that it then reads in `activate`."""
     vectors = slot_at(network, 0)
-    first, last = _own_rows(crew, network.joint_size)
+    first, last = _members_rows(crew, network.joint_size)
     top_h = vectors.new_h + (network.layer_count - 1) * network.padded_units
     rows = rows_of(network.projection, network.projection_bias, first, last - first, network.units)
     multiply(rows, _columns(network, places, top_h, vectors.predicted + first))
@@ -264,7 +278,7 @@ def project(network: Layers, places: Places, crew: Crew) -> None:
 @noinline
 def activate(network: Layers, column: int, predicted: Pointer, sequence: int, frame: int, crew: Crew) -> None:
     """Makes one column of the joint's input."""
-    first, last = _own_rows(crew, network.joint_size)
+    first, last = _members_rows(crew, network.joint_size)
     encoded = network.encoded + (sequence * network.sequence_stride + frame * network.frame_stride)
     activated = network.column_memory + column * network.column_stride
     for at in range(first, last, LANES):
@@ -280,7 +294,7 @@ def logits_at(network: Layers, column: int) -> Pointer:
 @noinline
 def score(network: Layers, columns: Places, crew: Crew) -> None:
     """Writes the logits of each listed column."""
-    first, last = _own_rows(crew, network.classes + network.duration_count)
+    first, last = _members_rows(crew, network.classes + network.duration_count)
     rows = rows_of(network.joint, network.joint_bias, first, last - first, network.joint_size)
     logits = logits_at(network, 0) + first
     multiply(rows, Columns(network.column_memory, logits, network.column_stride, columns.numbers, columns.size))

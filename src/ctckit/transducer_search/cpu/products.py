@@ -38,6 +38,7 @@ class Columns(NamedTuple):
 
 @inline
 def rows_of(weights: Pointer, biases: Pointer, first: int, count: int, depth: int) -> Rows:
+    """Returns `count` rows of a dense matrix, from `first` on."""
     return Rows(weights + first * depth, biases if is_null(biases) else biases + first, count, depth)
 
 
@@ -48,6 +49,7 @@ def _read(start: Pointer, count: int) -> Vector:
 
 @inline
 def _add_products(sums: Four, weights: Four, vector: Pointer, count: int) -> Four:
+    """Adds the products of four rows' weights with one vector's values."""
     values = _read(vector, count)
     return (
         fma(weights[0], values, sums[0]),
@@ -76,6 +78,7 @@ def _advance(sums: tuple[Four, ...], rows: Four, vectors: Four, width: int, at: 
 
 @inline
 def _write(sums: Four, rows: Rows, first_row: int, results: Pointer) -> None:
+    """Adds up the lanes of four rows' sums, and writes them with their biases."""
     totals = sum_of_lanes(sums[0]), sum_of_lanes(sums[1]), sum_of_lanes(sums[2]), sum_of_lanes(sums[3])
     for offset in range(_ROWS):
         row = first_row + offset
@@ -85,18 +88,20 @@ def _write(sums: Four, rows: Rows, first_row: int, results: Pointer) -> None:
 
 @inline
 def _row(rows: Rows, index: int) -> Pointer:
+    """Returns a row's weights, or the last row's if there are too few."""
     return rows.weights + min(index, rows.height - 1) * rows.depth
 
 
 @inline
 def _offset(columns: Columns, index: int) -> int:
+    """Returns where a vector and its result lie, or the last one's if there are too few."""
     return columns.slots[min(index, columns.width - 1)] * columns.stride
 
 
 @inline
 def _tile(rows: Rows, row: int, columns: Columns, column: int, width: int) -> None:
     """Multiplies four rows with `width` vectors. Past the end of either, the last is done again."""
-    own_rows = _row(rows, row), _row(rows, row + 1), _row(rows, row + 2), _row(rows, row + 3)
+    weights = _row(rows, row), _row(rows, row + 1), _row(rows, row + 2), _row(rows, row + 3)
     offsets = (
         _offset(columns, column),
         _offset(columns, column + 1),
@@ -109,14 +114,14 @@ def _tile(rows: Rows, row: int, columns: Columns, column: int, width: int) -> No
     zeros = zero, zero, zero, zero
     sums = zeros, zeros, zeros, zeros
 
-    next_rows = own_rows[0] + _ROWS * rows.depth
+    next_rows = weights[0] + _ROWS * rows.depth
     whole = rows.depth - rows.depth % LANES
     for at in range(0, whole, LANES):
         for part in range(_ROWS):
             prefetch(next_rows + (_ROWS * at + part * LANES))
-        sums = _advance(sums, own_rows, vectors, width, at, LANES)
+        sums = _advance(sums, weights, vectors, width, at, LANES)
     if whole < rows.depth:
-        sums = _advance(sums, own_rows, vectors, width, whole, rows.depth - whole)
+        sums = _advance(sums, weights, vectors, width, whole, rows.depth - whole)
     for index in range(width):
         _write(sums[index], rows, row, columns.results + offsets[index])
 

@@ -18,12 +18,15 @@ _FAILED = -1
 
 
 class _Best(NamedTuple):
+    """The likeliest of some logits."""
+
     place: int
     total: float  # of the softmax, in which the best counts 1; NaN if the logits are not sound
 
 
 @inline
 def goes_on(job: Search, sequence: int) -> bool:
+    """Says whether a sequence has frames left and room for more labels, and has not failed."""
     progress = job.progress[sequence]
     return progress.count != _FAILED and progress.count < job.capacity and progress.frame < progress.length
 
@@ -50,7 +53,7 @@ def begin(job: Search, sequence: int, slot: Slot) -> None:
         load_cells(job.network, slot, job.given_cells + _cells_offset(job, sequence))
 
     progress = job.progress[sequence]
-    progress.frame -= progress.length
+    progress.frame -= progress.length  # an earlier search may have moved past its own last frame
     progress.length = job.frames if is_null(job.lengths) else job.lengths[sequence]
     progress.count = 0
     embed(job.network, slot, job.recent + sequence * job.network.context)
@@ -62,7 +65,8 @@ def finish(job: Search, sequence: int, slot: Slot) -> None:
     progress = job.progress[sequence]
     job.counts[sequence] = progress.count
     job.scores[sequence] = math.nan if progress.count == _FAILED else progress.score
-    for place in range(sequence * job.capacity + max(progress.count, 0), (sequence + 1) * job.capacity):
+    first_unused = sequence * job.capacity + max(progress.count, 0)
+    for place in range(first_unused, (sequence + 1) * job.capacity):
         job.ids[place] = job.starts[place] = job.ends[place] = -1
         job.confidences[place] = 0
     save_cells(job.network, slot.h, slot.c, job.cells + _cells_offset(job, sequence))
@@ -70,7 +74,7 @@ def finish(job: Search, sequence: int, slot: Slot) -> None:
 
 @noinline
 def _best_of(logits: Pointer, count: int) -> _Best:
-    """Ties go to the lowest place."""
+    """Finds the greatest logit, and the sum of the softmax. Ties go to the lowest place."""
     top = row_maximum(logits, count)
     place = 0
     while place + LANES < count and not any_lane(load_first(logits + place, LANES, 0) == top):
@@ -84,12 +88,10 @@ def _best_of(logits: Pointer, count: int) -> _Best:
 def _take(job: Search, sequence: int, logits: Pointer) -> None:
     """Takes one step, by the logits of the sequence's frame."""
     progress = job.progress[sequence]
-    label = _best_of(logits, job.network.classes)
-    timing = (
-        _best_of(logits + job.network.classes, job.network.duration_count)
-        if job.network.duration_count
-        else _Best(0, 1.0)
-    )
+    classes = job.network.classes
+    durations = job.network.duration_count
+    label = _best_of(logits, classes)
+    timing = _best_of(logits + classes, durations) if durations else _Best(0, 1.0)
     if not label.total * timing.total > 0:
         progress.count = _FAILED
         return
