@@ -79,8 +79,7 @@ def write_gradient(job: Gradient, task: int, worker: int) -> None:
     for index in range(first, min(first + job.task_frames, job.frames * job.sequences)):
         sequence, frame = (outer, inner) if batch_major else (inner, outer)
         weight = job.weights[sequence]
-        is_padding = not is_null(job.input_lengths) and frame >= job.input_lengths[sequence]
-        if weight == 0 or is_padding:
+        if weight == 0 or not (is_null(job.input_lengths) or frame < job.input_lengths[sequence]):
             clear(job.gradient + index * job.classes, job.classes)
         else:
             if not is_null(job.upstream):
