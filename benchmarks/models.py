@@ -66,9 +66,9 @@ GPU_MODES = {
     "float16": Mode(torch.float16, 4e-3),
     "bfloat16": Mode(torch.bfloat16, 3e-2),
     "true float32": TRUE_FLOAT32,
-    "true float32 on sm_75's plan": TRUE_FLOAT32._replace(card="sm_75"),
-    "TF32 on rtx3060's plan": TF32._replace(card="rtx3060"),
-    "TF32 on rtx4060's plan": TF32._replace(card="rtx4060"),
+    "as planned for sm_75 in true float32": TRUE_FLOAT32._replace(card="sm_75"),
+    "as planned for rtx3060 with TF32": TF32._replace(card="rtx3060"),
+    "as planned for rtx4060 with TF32": TF32._replace(card="rtx4060"),
 }
 CPU_MODES = {"float32": TRUE_FLOAT32, "bfloat16": GPU_MODES["bfloat16"]}
 

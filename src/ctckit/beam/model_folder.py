@@ -9,7 +9,6 @@ language_model/NAME           ARPA or a KenLM binary
 import json
 import math
 import os
-import re
 from pathlib import Path
 from typing import Any
 

@@ -9,7 +9,6 @@ import functools
 import gc
 import hashlib
 import os
-import re
 import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path

@@ -11,8 +11,8 @@ import functools
 import os
 import sys
 
-from ctckit.runtime.libraries import function_address
 from ctckit.runtime.environment import setting
+from ctckit.runtime.libraries import function_address
 
 _forked = False
 

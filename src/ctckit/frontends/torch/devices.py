@@ -8,12 +8,11 @@ import numpy as np
 import torch
 from torch import Tensor, cuda
 
-from ctckit.runtime.devices import int32_at
 from ctckit.frontends.torch import gate, internals
 from ctckit.runtime import threads
 from ctckit.runtime.arrays import NOT_WHOLE, Array, View
 from ctckit.runtime.cuda.gpu import Gpu
-from ctckit.runtime.devices import Device, RunContext, uploaded_at
+from ctckit.runtime.devices import Device, RunContext, int32_at, uploaded_at
 from ctckit.runtime.extras import needs_extra
 
 NAMES = {each: str(each).removeprefix("torch.") for each in vars(torch).values() if isinstance(each, torch.dtype)}

@@ -1,27 +1,21 @@
 """Runs Hugging Face's speech models on recordings, alone or in batches."""
 
-import contextlib
-import os
-import sys
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple
-from unittest import mock
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from ctckit.nn.hugging_face import loading
-from ctckit.runtime.hub import is_hub_name
 from ctckit.nn import hugging_face
+from ctckit.nn.hugging_face import loading
 from ctckit.nn.transducer_decoder import TransducerDecoder
 from ctckit.recognizer.features.inputs import Waveform
 from ctckit.recognizer.models import parakeet
 from ctckit.recognizer.models.model import KINDS_THAT_OPEN, Batch, batches_by_length
-from ctckit.runtime.extras import needs_extra
-from ctckit.text.token_files import chosen_language
+from ctckit.runtime.hub import is_hub_name
 
 _SHORTEST_SECONDS = 0.1  # shorter sound is padded, as the first convolutions would not fit in it
 _PROBE_SECONDS = 0.64  # a whole number of any model's frames
