@@ -2,6 +2,7 @@
 
 import argparse
 import importlib
+import statistics
 from pathlib import Path
 
 import torch
@@ -46,6 +47,19 @@ def print_row(cells):
     print(f"| {' | '.join(cells)} |", flush=True)
 
 
+def summaries(rows):
+    """Returns a row with the geometric mean of each ratio, and one with its least value."""
+    if len(rows) < 2:
+        return []
+    label_column, *columns = rows[0]
+    ratios = {name: [row[name] for row in rows] for name in columns if name.endswith("×")}
+    if not ratios:
+        return []
+    mean = {name: statistics.geometric_mean(values) for name, values in ratios.items()}
+    worst = {name: min(values) for name, values in ratios.items()}
+    return [{label_column: "mean"} | mean, {label_column: "worst"} | worst]
+
+
 def measure(title, rows, device):
     """Prints a table while its rows are measured, with each ratio's mean and worst, and returns it."""
     torch.manual_seed(0)
@@ -57,10 +71,9 @@ def measure(title, rows, device):
             print_row(["---"] * len(row))
         print_row(map(stored.figure, row.values()))
         table.rows.append(row)
-    if len(table.rows) > 1 and any(name.endswith("×") for name in table.rows[0]):
-        _, *names = table.rows[0]
-        for label, summary in (("mean", table.mean), ("worst", table.worst)):
-            print_row([label, *[stored.figure(summary(name)) if name.endswith("×") else "" for name in names]])
+    for row in summaries(table.rows):
+        print_row(stored.figure(row.get(name, "")) for name in table.rows[0])
+        table.rows.append(row)
     return table
 
 

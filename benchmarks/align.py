@@ -116,6 +116,6 @@ def segments(device):
                 )
                 for lines, found in zip(cases, (route() for route in routes), strict=True)
             ]
-            row = {"tool": name, "minutes": len(joined) / 3000, "lines": str(sum(map(len, cases)))}
+            row = {"case": f"{name}, {len(joined) / 3000:.0f} minutes", "lines": str(sum(map(len, cases)))}
             seconds = timing.wall_times(routes[:1], device, rounds=1)[0] / 1e6
             yield row | {"wrong": str(sum(wrong)), "most in one": str(max(wrong)), "s": seconds}

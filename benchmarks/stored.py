@@ -4,7 +4,6 @@ A file maps each table's title to the machine that it was measured on, and to it
 """
 
 import json
-import statistics
 from pathlib import Path
 from typing import NamedTuple
 
@@ -12,19 +11,13 @@ FOLDER = Path(__file__).with_name("results")
 
 
 class Table(NamedTuple):
-    """What one benchmark measured. A column whose name ends in × is the peer's figure over ours."""
+    """What one benchmark measured. A column whose name ends in × is the peer's figure over ours.
+
+    A row's first value is its label. Ratios are summed up in two last rows, which are labelled "mean" and "worst".
+    """
 
     machine: str
     rows: list[dict]
-
-    def column(self, name):
-        return [row[name] for row in self.rows]
-
-    def mean(self, name):
-        return statistics.geometric_mean(self.column(name))
-
-    def worst(self, name):
-        return min(self.column(name))
 
 
 def load(benchmark, device, folder=FOLDER):

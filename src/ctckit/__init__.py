@@ -10,7 +10,7 @@ import lazy_loader
 
 from ctckit.runtime.extras import needs_extra
 
-__version__ = "0.3.0"
+__version__ = "0.4.0"
 
 _import, _, _NAMES = lazy_loader.attach_stub(__name__, __file__)
 _EXTRAS = {  # the extra that each name needs

@@ -65,6 +65,8 @@ def operations():
 
 
 NAMES = list(operations())
+WITHOUT_GRADIENT = "gradient", "transducer gradient", "posteriors", "greedy", "confidences", "align"
+DIFFERENTIABLE = [name for name in NAMES if name not in WITHOUT_GRADIENT]
 RECURRENT = "lstm", "cell", "unbatched cell", "gru", "gru cell"
 INDEXING = (
     "cell",
@@ -78,7 +80,7 @@ INDEXING = (
     "transducer gradient",
 )  # x, before the call
 each_operation = pytest.mark.parametrize("name", NAMES)
-each_differentiable = pytest.mark.parametrize("name", NAMES[:14])
+each_differentiable = pytest.mark.parametrize("name", DIFFERENTIABLE)
 
 
 def problem(on, frames=5, grad=False):
@@ -101,7 +103,7 @@ def test_jit_trace_serves_other_values_and_lengths(on, name):
         traced = torch.jit.trace(function, example)
     for other in (problem(on), problem(on, 9)):
         assert_close(traced(*other), function(*other))
-        if name in NAMES[:14]:
+        if name in DIFFERENTIABLE:
             assert_close(gradient_of(traced, *other), gradient_of(function, *other))
 
 

@@ -68,6 +68,17 @@ def test_torchs_forward_level(monkeypatch):
     torch.testing.assert_close(results(), want)
 
 
+def test_torchs_base_of_a_view(monkeypatch):
+    monkeypatch.setattr(internals, "SEES_VIEWS", False)
+    monkeypatch.delattr(internals, "base_of")
+    x = torch.ones(3, 2, requires_grad=True)
+    ctckit.sequence_mask(2 * x, [3, 1], inplace=True).sum().backward()
+    assert x.grad.tolist() == [[2, 2], [2, 0], [2, 0]]
+    with pytest.raises(RuntimeError, match="leaf"):
+        ctckit.sequence_mask(x[:2], [2, 1], inplace=True)
+    assert (x == 1).all()
+
+
 def test_torchs_raw_stream(monkeypatch):
     monkeypatch.delattr(torch._C, "_cuda_getCurrentRawStream", raising=False)
     monkeypatch.setattr(torch.cuda, "current_stream", lambda index: types.SimpleNamespace(cuda_stream=70 + index))

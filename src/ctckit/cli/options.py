@@ -63,12 +63,16 @@ Plot = Annotated[
 
 
 class Direction(enum.StrEnum):
+    """The way that lines of text run."""
+
     AUTO = "auto"
     LTR = "ltr"
     RTL = "rtl"
 
 
 class Format(enum.StrEnum):
+    """The formats that results can be written in."""
+
     TXT = "txt"
     JSON = "json"
     SRT = "srt"

@@ -48,6 +48,8 @@ def multiplies_halves_on_cpu(dtype: str) -> bool:
 
 
 class _Shapes(NamedTuple):
+    """The shapes of a stack's arrays."""
+
     x: tuple[Int, ...]
     output: tuple[Int, ...]
     hidden: tuple[Int, ...]

@@ -9,6 +9,8 @@ from ctckit.rnn.layer import Weights
 
 
 class _Activation(NamedTuple):
+    """An activation function and its derivative."""
+
     function: Callable
     derivative: Callable  # in terms of the function's output
 

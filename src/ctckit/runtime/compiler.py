@@ -48,7 +48,7 @@ def stack_slot(builder: ir.IRBuilder, kind: ir.Type, count: int = 1) -> ir.Value
 
 @contextlib.contextmanager
 def counted_loop(builder: ir.IRBuilder, count: ir.Value) -> Iterator[ir.Value]:
-    """What is built inside runs `count` times, with the turn's number from 0."""
+    """Builds a loop whose body runs `count` times, and yields the turn's number, counted from 0."""
     before = builder.block
     test, body, after = (builder.append_basic_block(name) for name in ("test", "body", "after"))
     builder.branch(test)

@@ -22,6 +22,8 @@ _NUMBA_PREFIX = "_ZN"  # of the functions that Numba has translated
 
 
 class Pipeline(Protocol):
+    """A way to translate Python functions to LLVM."""
+
     def helper(self, function: Callable[..., object], inline: bool) -> Any:
         """Returns Numba's dispatcher for a function that kernels call."""
 
@@ -30,6 +32,8 @@ class Pipeline(Protocol):
 
 
 class _Ordinary:
+    """The pipeline that uses only Numba's public decorators."""
+
     def helper(self, function: Callable[..., object], inline: bool) -> Any:
         return numba.njit(function, forceinline=inline, error_model="numpy")
 
@@ -96,7 +100,7 @@ def provide_symbols(code: bytes) -> None:
 
 @functools.cache
 def _start_numba(compiles: bool) -> None:
-    """Numba names most of its functions when it first decorates one, and the rest when it first compiles."""
+    """Makes Numba register its functions: most on its first decorator, and the rest when it first compiles."""
     with _using(ORDINARY):
         decorate = numba.cfunc("void()") if compiles else numba.njit
         decorate(lambda: None)
@@ -104,7 +108,7 @@ def _start_numba(compiles: bool) -> None:
 
 @contextlib.contextmanager
 def _using(pipeline: Pipeline) -> Iterator[None]:
-    """Also lifts NUMBA_DISABLE_JIT, which is set to debug other code: kernels cannot run as Python."""
+    """Chooses the pipeline for a while. It lifts NUMBA_DISABLE_JIT too, since kernels cannot run as Python."""
     global _in_use
     _in_use = pipeline
     was_disabled = numba.config.DISABLE_JIT

@@ -53,6 +53,8 @@ class _Draft(JITCodeLibrary):
 
 
 class _Drafting(Compiler):
+    """Numba's compiler with only the passes that kernels need, and with no machine code at its end."""
+
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)
         self.state.library = _Draft(self.state.targetctx.codegen(), "draft")
@@ -82,7 +84,7 @@ def helper(function: Callable[..., object], inline: bool) -> Any:
 
 @contextlib.contextmanager
 def _remembering_signatures() -> Iterator[None]:
-    """Numba tries all that it knows of an operator at each use, and again in each round of its type inference."""
+    """Caches the signature of each call, which Numba would search for anew in every round of type inference."""
     resolve = types.Function.get_call_type
     known = {}
 

@@ -19,7 +19,13 @@ FEATURES: str = _host_features() if config.CPU_FEATURES is None else config.CPU_
 _enabled = {feature[1:] for feature in FEATURES.split(",") if feature.startswith("+")}
 _ARM = platform.machine().lower() in ("aarch64", "arm64")
 
-LANES = 16 if "avx512f" in _enabled else 8 if "avx2" in _enabled else 4  # float32 values in a register
+# How many float32 values a register holds.
+if "avx512f" in _enabled:
+    LANES = 16
+elif "avx2" in _enabled:
+    LANES = 8
+else:
+    LANES = 4
 REGISTERS = 32 if _ARM or "avx512f" in _enabled else 16
 CONVERTS_HALVES = _ARM or "f16c" in _enabled
 MULTIPLIES_BFLOAT16 = {"avx512f", "avx512bf16"} <= _enabled

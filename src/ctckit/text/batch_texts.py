@@ -15,6 +15,8 @@ _SPACE = ord(" ")
 
 
 class Joining(NamedTuple):
+    """The job of `join_tokens`."""
+
     letters: Int32s  # of all tokens, end to end
     letter_starts: Int64s
     ids: Int32s

@@ -58,7 +58,7 @@ class CTCDecoder:
         self._sums.append(sums)
 
     def decode_end(self) -> None:
-        """There is nothing to do before `get_final_hypothesis`."""
+        """Does nothing, since `get_final_hypothesis` ends the search."""
 
     def get_final_hypothesis(self) -> list[CTCHypothesis]:
         results = (self._stream or self._decoder.stream())._finish(self.nbest)

@@ -84,6 +84,12 @@ class XlaDevice(Device):
         strides = [int(np.prod(array.shape[axis + 1 :])) for axis in range(array.ndim)]
         return View(self.address(array), array.shape, tuple(strides), array.dtype.name, array)
 
+    def contiguous(self, array: Array) -> Array:
+        return array  # XLA hands every operand over dense
+
+    def empty(self, shape: Sequence[int], dtype: str) -> Array:
+        raise NotImplementedError("under JAX a plan must allocate its own results, with `steps.allocate`")
+
     def holds(self, values: object) -> bool:
         return isinstance(values, Array)
 

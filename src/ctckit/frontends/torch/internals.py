@@ -29,6 +29,7 @@ SEES_WATCHERS = None not in (_dispatch_modes, _has_transforms, _has_dispatch_key
 _transforms = _private("_C._functorch.get_interpreter_stack")
 _GRAD = _private("_C._functorch.TransformType.Grad")
 _precision_of = _private("_C._get_fp32_precision_getter")
+SEES_VIEWS = _private("Tensor._base") is not None
 
 
 def is_watched() -> bool:
@@ -61,6 +62,11 @@ def _has_wrapper_with_gradient(tensor: Tensor) -> bool:
     """Says whether one of torch.func's wrappers around the tensor needs a gradient."""
     inner = torch.func.debug_unwrap(tensor, recurse=False)
     return inner is not tensor and (tensor.requires_grad or _has_wrapper_with_gradient(inner))
+
+
+def base_of(tensor: Tensor) -> Tensor:
+    """Returns the tensor that this one is a view of, or else itself. Call it only if `SEES_VIEWS` is true."""
+    return tensor if tensor._base is None else tensor._base
 
 
 def plain_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:

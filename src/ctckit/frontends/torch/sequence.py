@@ -24,11 +24,11 @@ def move(x: Tensor, lengths: Integers, how: Move, inplace: bool = False) -> Tens
         result = _in_onnx_operators(x, lengths, how) if gate.is_exported() else _move(x, lengths, *how)
         return x.copy_(result) if inplace else result
     if x.requires_grad and torch.is_grad_enabled():
+        if inplace and not internals.SEES_VIEWS:
+            return x.copy_(move(x, lengths, how))  # which refuses a leaf before it writes
         # Autograd would refuse too, but only once the values were gone.
-        if inplace:
-            base = x if x._base is None else x._base
-            if base.is_leaf:
-                raise ValueError("x is a leaf that requires a gradient, so it cannot be masked in place")
+        if inplace and internals.base_of(x).is_leaf:
+            raise ValueError("x is a leaf that requires a gradient, so it cannot be masked in place")
         return _direct_move(x, lengths, how, inplace)
     if inplace:
         torch.autograd.graph.increment_version(x)

@@ -122,6 +122,8 @@ def sum_hidden_slopes(job: Slopes, task: int, worker: int) -> None:
 
 
 class Copy(NamedTuple):
+    """The job of `narrow_rows`."""
+
     source: Reals
     source_stride: int
     target: Scores

@@ -238,6 +238,8 @@ def _whole_text(path: Path, after: int) -> str:
 
 
 class _KaldiLine(NamedTuple):
+    """A line of one of Kaldi's files, split after its first word."""
+
     number: int
     key: str
     value: str

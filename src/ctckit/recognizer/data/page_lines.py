@@ -15,6 +15,8 @@ LINE_MARK = ", text line "  # between the name of a page and a line's id
 
 
 class _ParsedPage(NamedTuple):
+    """A page whose XML has been read, and whose scan is still to be found."""
+
     name: PurePosixPath  # of its XML file, within the data set
     page: layout.Page
 

@@ -37,6 +37,8 @@ POINTS_ONLY = DecimalMarks(".", ".")
 
 
 class _Column(NamedTuple):
+    """What a list's column of times means."""
+
     role: str  # start, end or duration
     unit_seconds: float
 

@@ -59,6 +59,8 @@ def ctm(transcript: Transcript) -> str:
 
 
 class _Interval(NamedTuple):
+    """A word or a pause of a TextGrid, with its times in seconds."""
+
     start: float
     end: float
     text: str

@@ -33,6 +33,8 @@ class PointerType(types.Type):
 
 @register_model(PointerType)
 class _PointerModel(models.PrimitiveModel):
+    """Tells Numba that a pointer is a bare LLVM pointer to its elements."""
+
     def __init__(self, manager: DataModelManager, pointer: PointerType) -> None:
         super().__init__(manager, pointer, manager.lookup(pointer.stored).get_value_type().as_pointer())
 

@@ -215,6 +215,8 @@ def _pairs(depth: Int) -> Int:
 
 
 class Clearing(NamedTuple):
+    """The job of `clear_bytes`."""
+
     start: Bytes
     size: int
 

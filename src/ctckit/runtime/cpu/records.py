@@ -29,6 +29,8 @@ class RecordsType(types.Type):
 
 @register_model(RecordsType)
 class _RecordsModel(models.PrimitiveModel):
+    """Tells Numba that an array of records is a bare LLVM pointer to their bytes."""
+
     def __init__(self, manager: DataModelManager, records: RecordsType) -> None:
         super().__init__(manager, records, ir.ArrayType(ir.IntType(8), records.record.size).as_pointer())
 

@@ -31,6 +31,8 @@ class VectorType(types.Type):
 
 @register_model(VectorType)
 class _VectorModel(models.PrimitiveModel):
+    """Tells Numba that a vector is an LLVM vector of `LANES` elements."""
+
     def __init__(self, manager: DataModelManager, vector: VectorType) -> None:
         element = manager.lookup(vector.element).get_value_type()
         super().__init__(manager, vector, ir.VectorType(element, LANES))

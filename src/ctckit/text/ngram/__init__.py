@@ -126,7 +126,7 @@ class NgramLM:
         arpa.save(Path(path), self.words, arpa.orders_of(self._tables))
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """A binary file's model travels as its path, which is quicker, as long as that file is what it was."""
+        """Pickles the tables. A model from a binary file may travel as that file's path, while it is unchanged."""
         source = self._source
         if source is None or not source.is_unchanged():
             return NgramLM, (self._tables, self._marks)

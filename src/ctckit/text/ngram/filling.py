@@ -19,6 +19,8 @@ _AHEAD = 16  # in a loop that both fetches and reads, how many turns lie between
 
 
 class Filling(NamedTuple):
+    """The job of `read_section`."""
+
     model: Model
     section: Section
     # For each word slot, 0 if it is free or else a byte of its word's digest. A search passes over other words unread.
@@ -176,6 +178,8 @@ def read_section(job: Filling, task: int, worker: int) -> None:
 
 
 class Linking(NamedTuple):
+    """The job of `link`."""
+
     model: Model
 
 

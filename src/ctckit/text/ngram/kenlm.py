@@ -27,6 +27,8 @@ _REBUILD = "rebuild it from its ARPA file with KenLM's build_binary, or give tha
 
 
 class _Header(NamedTuple):
+    """What the start of a KenLM binary says of its tables."""
+
     counts: Sequence[int]  # of each order's n-grams
     multiplier: float  # a hash table's slots for each entry
     structure: int

@@ -22,6 +22,8 @@ _LARGEST_SCORE = 1e6
 
 
 class Binary(NamedTuple):
+    """A KenLM binary in memory, as kernels read it."""
+
     content: Pointer
     levels: Pointer
     order: int

@@ -130,6 +130,8 @@ def follow(model: Model, low: int, high: int, word: int) -> tuple[float, int, in
 
 
 class Indexing(NamedTuple):
+    """The job of `index_words`."""
+
     model: Model
     spelled: Bytes  # the words, each ended by a zero
 
@@ -152,6 +154,8 @@ def index_words(job: Indexing, task: int, worker: int) -> None:
 
 
 class Sentence(NamedTuple):
+    """The job of `score_words`."""
+
     model: Model
     letters: Bytes
     letter_starts: Int64s

@@ -50,7 +50,7 @@ class Mapped:
     """A KenLM binary, with its words and unigram probabilities as `Tables` has them."""
 
     def __init__(self, content: np.ndarray, levels: np.ndarray, unigrams: np.ndarray, spelled: np.ndarray) -> None:
-        """`spelled` has a word for each unigram, and a zero after each word."""
+        """Indexes the words. `spelled` has a word for each unigram, and a zero after each word."""
         from ctckit.text.ngram.query import index_words
 
         self.content = content

@@ -239,7 +239,8 @@ def _element_bytes(operands: int) -> int:
 
 
 def _operands_for(dtype: str, card: Card) -> int:
-    """float32 is never cut to TF32's 11 bits, since one changed label changes the rest of the text."""
+    """Chooses the form in which the tensor cores get the weights."""
+    # float32 is never cut to TF32's 11 bits, since one changed label changes the rest of the text.
     if dtype == "float32":
         return SPLIT
     return SCALED if dtype == "bfloat16" and card.capability < 80 else HALVES

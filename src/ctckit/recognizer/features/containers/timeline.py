@@ -24,6 +24,8 @@ _NO_FRAME: TimedFrame = None, None, False  # stands after the last
 
 
 class Block(NamedTuple):
+    """A stretch of decoded sound."""
+
     samples: np.ndarray  # float32, (samples, channels)
     rate: int
 
