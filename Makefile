@@ -52,7 +52,8 @@ lint: .venv/.dev
 
 # The profiler slows every later launch, and the loss is the first to use it.
 bench: .venv/.dev
-	$(BIN)/python -m benchmarks lstm models recurrent_cases gru digits step transducer output_layer transducer_search transducer_beam transcription in_jax beam align loss greedy mask opencl data start
+	$(BIN)/python -m benchmarks lstm models recurrent_cases gru digits step transducer output_layer transducer_search transducer_beam transcription in_jax beam align loss greedy mask opencl data start --save
+	$(BIN)/python -m benchmarks.report
 
 $(BIN)/pip:
 	$(PYTHON) -m venv .venv

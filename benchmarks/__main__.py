@@ -2,6 +2,7 @@
 
 import argparse
 import importlib
+import os
 import statistics
 from pathlib import Path
 
@@ -109,6 +110,8 @@ def run(operation, device, options):
     for title, rows in importlib.import_module(f"benchmarks.{operation}").tables(device):
         if not any(text in title for text in options.only):
             continue
+        if os.environ.get("CTCKIT_PLAN_FOR"):
+            title += f", as planned for {os.environ['CTCKIT_PLAN_FOR']}"
         if options.multiprocessors:
             title += f", on {options.multiprocessors} multiprocessors"
         if options.threads:

@@ -38,14 +38,15 @@ def save(benchmark, device, title, table, folder=FOLDER):
 
 
 def figure(value):
-    """Writes a number with about three digits."""
+    """Writes a number with about three digits, and no zeros at the end of its decimals."""
     if isinstance(value, str):
         return value
     size = abs(value)
     if 0 < size < 0.001:
         return f"{value:.1e}"
-    decimals = sum(size < limit for limit in (0.1, 10, 100))
-    return f"{value:,.{decimals}f}"
+    decimals = sum(size < limit for limit in (0.01, 0.1, 10, 100))
+    text = f"{value:,.{decimals}f}"
+    return text.rstrip("0").rstrip(".") if decimals else text
 
 
 def _rounded(value):
