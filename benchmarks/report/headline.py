@@ -26,12 +26,8 @@ def _losses():
     rnnt = _range([_RNNT_ON_OTHER_SHAPES, on_gpu("transducer", "Transducer loss").mean("speed ×")])
     yield ["RNN-T loss and gradient", "torchaudio", f"{rnnt}, with half the memory", ""]
     joint = _each_shape(on_gpu("output_layer", "Joint transducer loss, untrained"), "torchaudio ×")
-    yield [
-        "the same with the joint network",
-        "torch and torchaudio",
-        f"{joint}, with a nineteenth of the memory or less",
-        "",
-    ]
+    name = "the same with the joint network, exact"
+    yield [name, "torch and torchaudio", f"{joint}, with a nineteenth of the memory or less", ""]
     linear = _each_shape(on_gpu("output_layer", "Linear CTC loss"), "torch ×")
     name = "CTC loss with a last layer of about 10,000 classes or more"
     yield [name, "PyTorch", f"{linear}, with a thirteenth of the memory or less", ""]

@@ -135,14 +135,14 @@ def test_the_best_of_a_batch_are_those_of_its_sequences(options):
 def test_the_best_so_far_is_traced_only_back_to_a_settled_word(tokens, monkeypatch):
     monkeypatch.setattr(searches, "_UNSETTLED", 200)
     decoder, scores = BeamDecoder(tokens, hotwords=["ab"]), 2 * np.random.default_rng(0).normal(size=(1500, 5))
-    stream, traced, trace = decoder.stream(), [], readings._traced
+    stream, traced, trace = decoder.stream(), [], readings._path
     for end in range(10, 1501, 10):
         stream.feed(scores[end - 10 : end])
         with monkeypatch.context() as patch:
-            patch.setattr(readings, "_traced", lambda *given: traced.append(trace(*given)) or traced[-1])
+            patch.setattr(readings, "_path", lambda *given: traced.append(trace(*given)) or traced[-1])
             best = stream.best()
         assert end % 70 or best == decoder.decode(scores[:end])[0]
-    assert len(best.ids) > 700 and np.mean([len(path) for path, _ in traced[-50:]]) < 150
+    assert len(best.ids) > 700 and np.mean([len(path) for path in traced[-50:]]) < 150
 
 
 def test_tuning_finds_better_weights(real_data):

@@ -4,7 +4,7 @@ import heapq
 import itertools
 import math
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -102,7 +102,7 @@ class Reader:
             return None
         while True:
             past = pasts[-1] if pasts else Past()
-            labels, _ = _traced(ends.histories[0], [beam[0].last_entry], past.entry)
+            labels = _path(ends.histories[0], beam[0].last_entry, past.entry)
             if not pasts or labels["entry"][:1].tolist() == [past.entry]:
                 break
             pasts.pop()
@@ -127,7 +127,7 @@ class Reader:
         scores = np.where(is_used, finals["score"], -math.inf)
         best = finals[np.arange(len(finals)), scores.argmax(1)]
         has_path = scores.max(1) > -math.inf
-        labels, bounds = _traced(ends.histories, np.where(has_path, best["entry"], -1).tolist())
+        labels, bounds = _paths(ends.histories, np.where(has_path, best["entry"], -1).tolist())
         texts = self._vocabulary._texts_of_runs(labels["token"], bounds)
 
         tokens = _token_times(labels)
@@ -149,9 +149,10 @@ class Reader:
         serials = itertools.count(ends.finals.shape[1])
         while waiting and len(results) < count:
             reading = heapq.heappop(waiting)
-            own, _ = _traced(history, [reading.last_entry], keeps_forks=True)
+            own = _path(history, reading.last_entry, keeps_forks=True)
             path = np.concatenate([own, reading.ending]) if len(reading.ending) else own
-            found = self._spelled_out(reading, path[path["token"] != FORK])
+            labels = path.compress(path["token"] != FORK)  # an index would copy the records field by field
+            found = self._spelled_out(reading, labels)
             key = found.hypothesis.text if self._merges_spellings else (found.hypothesis.ids, found.hypothesis.text)
             if key in results:
                 continue
@@ -193,22 +194,46 @@ def _beam(ends: Ends, sequence: int) -> list[_Reading]:
     return sorted([reading for reading in readings if reading.cost < math.inf])
 
 
-def _traced(
-    histories: np.ndarray, lasts: list[int], first: int = 0, keeps_forks: bool = False
-) -> tuple[np.ndarray, list[int]]:
-    """Returns each history's path up to its last entry, end to end, and the bounds between them."""
-    last_entries = np.array(lasts, np.int64)
+def _path(history: np.ndarray, last: int, first: int = 0, keeps_forks: bool = False) -> np.ndarray:
+    """Returns one history's path up to its entry `last`. It is a view of a larger array, so copy what you keep."""
+    room = max(last + 1 - first, 0)  # every step goes to an older entry
+    labels = np.empty(room, LABEL)
+    sizes = np.array([room], np.int64)
+    _trace(history, [last], sizes, labels, first, keeps_forks)
+    return labels[room - sizes[0] :]
+
+
+def _paths(histories: np.ndarray, lasts: list[int]) -> tuple[np.ndarray, list[int]]:
+    """Returns each history's labels up to its last entry, end to end, and the bounds between them."""
     sizes = np.empty(len(lasts), np.int64)
-    job = {"histories": histories.ctypes.data, "history_size": histories.shape[-1], "first": first}
-    job |= {"lasts": last_entries.ctypes.data, "keeps_forks": keeps_forks, "sizes": sizes.ctypes.data}
-    workers = min(threads.available(), len(lasts)) if len(lasts) > 1 else 1
-    work: dict[str, Any] = {"tasks": len(lasts), "workers": workers, "nanoseconds": _NANOSECONDS_AN_ENTRY * sum(lasts)}
-    trace.run(job | {"labels": 0}, **work)
+    _trace(histories, lasts, sizes, labels=None)
     bounds = [0, *sizes.cumsum(out=sizes).tolist()]
     labels = np.empty(bounds[-1], LABEL)
-    if len(labels):
-        trace.run(job | {"labels": labels.ctypes.data}, **work)
+    _trace(histories, lasts, sizes, labels)
     return labels, bounds
+
+
+def _trace(
+    histories: np.ndarray,
+    lasts: list[int],
+    sizes: np.ndarray,
+    labels: np.ndarray | None,
+    first: int = 0,
+    keeps_forks: bool = False,
+) -> None:
+    """Launches `trace`, whose job says what the arguments mean."""
+    last_entries = np.array(lasts, np.int64)
+    job = {
+        "histories": histories.ctypes.data,
+        "history_size": histories.shape[-1],
+        "lasts": last_entries.ctypes.data,
+        "first": first,
+        "keeps_forks": keeps_forks,
+        "labels": 0 if labels is None else labels.ctypes.data,
+        "sizes": sizes.ctypes.data,
+    }
+    workers = min(threads.available(), len(lasts)) if len(lasts) > 1 else 1
+    trace.run(job, tasks=len(lasts), workers=workers, nanoseconds=_NANOSECONDS_AN_ENTRY * sum(lasts))
 
 
 def _alternatives(

@@ -193,19 +193,22 @@ def settings_record(settings: Mapping[str, float]) -> np.ndarray:
     return record
 
 
-def begin_texts(texts: np.ndarray, lm_state: int, favoured: Favoured, first_sequence: int) -> None:
-    """Makes each sequence's zeroed TEXT record that of an empty text."""
+def begin_texts(texts: np.ndarray, lm_state: int) -> None:
+    """Makes each zeroed TEXT record that of an empty text."""
     from ctckit.runtime.cpu.hashing import SEED
 
     texts["spelling"] = SEED
     texts["word"] = BETWEEN_WORDS
     texts["lm_state"], texts["lm_high"] = halves(lm_state)
-    if favoured.lists:
-        lists = np.arange(first_sequence, first_sequence + len(texts)) % favoured.lists
-        texts["hot_list"] = lists
-        texts["hot_state"] = 2 * lists + 1
-        if favoured.folds_case is not None:
-            texts["folds_case"] = favoured.folds_case[lists]
+
+
+def assign_hotwords(texts: np.ndarray, favoured: Favoured, first_sequence: int) -> None:
+    """Gives each sequence's empty text its list of hotwords. There must be at least one list."""
+    lists = np.arange(first_sequence, first_sequence + len(texts)) % favoured.lists
+    texts["hot_list"] = lists
+    texts["hot_state"] = 2 * lists + 1
+    if favoured.folds_case is not None:
+        texts["folds_case"] = favoured.folds_case[lists]
 
 
 def _number(name: str, value: object, least: float = -1e6, most: float = 1e6) -> float:

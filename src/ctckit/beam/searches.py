@@ -9,7 +9,7 @@ from ctckit.beam.cpu.advance import advance_search
 from ctckit.beam.language import Favoured
 from ctckit.beam.readings import Ends, Past, Reader, grown
 from ctckit.beam.records import ENTRY, FINAL, PREFIX, SEARCH
-from ctckit.beam.scoring import Scoring, begin_texts, settings_record
+from ctckit.beam.scoring import Scoring, assign_hotwords, begin_texts, settings_record
 from ctckit.runtime import threads
 from ctckit.runtime.arrays import addresses_of
 from ctckit.runtime.cpu.hashing import SEED
@@ -37,6 +37,7 @@ class Setup:
         prefix["token"] = -1
         prefix["label"] = -1
         prefix["digest"] = SEED
+        begin_texts(prefix["text"], scoring.first_lm_state)
         for name in ("after_blank", "in_label", "entering"):
             prefix[name]["previous"] = prefix[name]["entry"] = -1
             prefix[name]["total"] = prefix[name]["best"] = 0 if name == "after_blank" else -math.inf
@@ -67,10 +68,12 @@ class Searches:
         self.searches["prefixes"] = 1
         self.searches["bad_frame"] = -1
         self.beams = spares.empty("beams", (sequences, setup.pool_size * (2 if favoured.lists else 1)), PREFIX)
+        beam_bytes = self.beams.view(np.uint8)  # NumPy copies records field by field
         if sequences == 1:  # a stream's unused prefixes get pickled too, and must not hold old memory
-            self.beams.view(np.uint8).fill(0)
-        self.beams.view(np.uint8)[:, : PREFIX.itemsize] = setup.empty_prefix  # NumPy copies records field by field
-        begin_texts(self.beams[:, 0]["text"], setup.scoring.first_lm_state, favoured, first)
+            beam_bytes.fill(0)
+        beam_bytes[:, : PREFIX.itemsize] = setup.empty_prefix
+        if favoured.lists:
+            assign_hotwords(self.beams[:, 0]["text"], favoured, first)
         entries = min(8 * frames, _UNSETTLED + 2 * frames) + 2 * setup.entries_a_frame
         self.histories = spares.empty("histories", (sequences, entries), ENTRY)
         self.finals = spares.empty("finals", (sequences, setup.pool_size), FINAL)

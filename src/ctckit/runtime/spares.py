@@ -16,12 +16,12 @@ class Spares:
     def empty(self, name: str, shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
         size = math.prod(shape) * dtype.itemsize
         buffer = self._buffers.pop(name, None)
-        if buffer is None or len(buffer) < size:
+        if buffer is None or buffer.nbytes < size:
             buffer = np.empty(size, np.uint8)
-        return buffer[:size].view(dtype).reshape(shape)
+        return np.ndarray(shape, dtype, buffer)
 
     def keep(self, name: str, array: np.ndarray) -> None:
         """Takes back an array that nothing reads any more."""
         owner = array if array.base is None else array.base
         if owner.nbytes <= _MOST_BYTES:
-            self._buffers[name] = owner.reshape(-1).view(np.uint8)
+            self._buffers[name] = owner

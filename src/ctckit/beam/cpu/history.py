@@ -122,13 +122,13 @@ class Trace(NamedTuple):
     lasts: Int64s  # where each sequence's path ends
     first: int  # a path stops at this entry, or before any older one
     keeps_forks: int
-    labels: Annotated[Pointer, LABEL]  # the paths, end to end; or null, to count their steps
-    sizes: Int64s  # takes those counts. With `labels`, it holds where each path ends there.
+    labels: Annotated[Pointer, LABEL]  # the paths, end to end; or null, only to count their steps
+    sizes: Int64s  # takes those counts. With `labels`, it first says where each path is to end there.
 
 
 @Kernel
 def trace(job: Trace, sequence: int, worker: int) -> None:
-    """Follows one sequence's path back from its end, and counts its steps or copies them to `labels`."""
+    """Follows one sequence's path back from its end, counts its steps, and copies them to any `labels`."""
     history = job.histories + sequence * job.history_size
     index = job.lasts[sequence]
     count = 0
@@ -144,5 +144,4 @@ def trace(job: Trace, sequence: int, worker: int) -> None:
                 label.confidence = entry.confidence
                 label.entry = index
         index = entry.previous
-    if is_null(job.labels):
-        job.sizes[sequence] = count
+    job.sizes[sequence] = count

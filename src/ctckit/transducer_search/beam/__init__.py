@@ -9,7 +9,7 @@ from ctckit.beam.batches import Found
 from ctckit.beam.language import Favoured
 from ctckit.beam.readings import Ends, Past, Reader, grown
 from ctckit.beam.records import ENTRY, FINAL
-from ctckit.beam.scoring import Scoring, begin_texts, settings_record
+from ctckit.beam.scoring import Scoring, assign_hotwords, begin_texts, settings_record
 from ctckit.runtime import threads
 from ctckit.runtime.arrays import FLOAT_BYTES, Array, View, addresses_of, real_dtype, word_of
 from ctckit.runtime.cpu.hashing import SEED
@@ -144,7 +144,9 @@ class Searches:
         empty["label"] = -1
         empty["entry"] = -1
         empty["slot"] = -1
-        begin_texts(empty["text"], scoring.first_lm_state, favoured, first)
+        begin_texts(empty["text"], scoring.first_lm_state)
+        if favoured.lists:
+            assign_hotwords(empty["text"], favoured, first)
 
         self._histories = spares.empty("histories", (sequences, 2 * (_UNSETTLED + sizes.pool_size)), ENTRY)
         self._finals = spares.empty("finals", (sequences, sizes.pool_size), FINAL)
