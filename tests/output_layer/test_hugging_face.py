@@ -67,14 +67,16 @@ def test_an_rnnt_needs_no_torchaudio(kind, monkeypatch):
     assert output.logits is None and relative_error(fused, unfused) < 1e-5
 
 
-def test_under_autocast_and_gradient_checkpointing(on_hardware):
+def test_under_autocast_and_gradient_checkpointing(on_hardware, monkeypatch):
     model, inputs = trainable(device=on_hardware.device), batch(device=on_hardware.device)
     model.gradient_checkpointing_enable()
     want = step(model, inputs)[1]
     assert relative_error(step(ctckit.accelerate(model), inputs)[1], want) < 2e-3  # a GPU's convolutions use TF32
     with torch.autocast(on_hardware.device.type, torch.bfloat16):
-        losses = [step(each, inputs)[0].loss.item() for each in (model, ctckit.restore(copy.deepcopy(model)))]
-    assert losses[0] == pytest.approx(losses[1], rel=0.02)
+        own_loss = step(model, inputs)[0].loss.item()
+        monkeypatch.setattr(torch.backends.mkldnn, "enabled", False)  # oneDNN has no bfloat16 LSTM with AVX2 alone
+        stock_loss = step(ctckit.restore(copy.deepcopy(model)), inputs)[0].loss.item()
+    assert own_loss == pytest.approx(stock_loss, rel=0.02)
 
 
 def test_a_joint_with_a_hook_and_a_loss_of_the_users_are_honoured():
