@@ -116,6 +116,16 @@ def language_models():
     )
 
 
+def kenlm_binaries():
+    results = on_cpu("beam", "KenLM binaries")
+    return table(
+        "arguments of `build_binary`",
+        ("ms to open", results.column("ms to open")),
+        ("ms to map it unchecked", results.column("ms to map", "KenLM ms")),
+        ("decoding time over the ARPA file's", results.column("time over ARPA's")),
+    )
+
+
 def alignment():
     gpu = on_gpu("align", "Forced alignment")
     cpu = on_cpu("align", "Forced alignment")

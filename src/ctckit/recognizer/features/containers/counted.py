@@ -90,7 +90,7 @@ def _surveyed(view: FileView) -> _Survey:
     with view.container() as container:
         form = FRAMES[container.format.name]
         stream = container.streams.audio[0]
-        most_bytes = form.most_bytes * (stream.layout.nb_channels or 2)
+        most_bytes = form.most_bytes * (stream.codec_context.layout.nb_channels or 2)
         tick_seconds = float(stream.time_base)
         try:
             for packet in container.demux(stream):

@@ -63,8 +63,10 @@ class Part:
             raise
         self.track = [each.index for each in streams].index(self._stream.index) + 1
         self.seconds = (self._container.duration or 0) / 1e6
-        if self._format == "caf" and self._stream.codec_context.name.startswith("pcm_"):
-            self.seconds = self._stream.frames / (self._stream.rate or 1)  # FFmpeg's is a guess from the file's size
+        codec = self._stream.codec_context
+        if self._format == "caf" and codec.name.startswith("pcm_"):
+            # FFmpeg's duration is a guess from the file's size.
+            self.seconds = self._stream.frames / (codec.sample_rate or 1)
         self._start = (self._container.start_time or 0) / 1e6
         self._losses = counted.losses(view) if self._format in counted.FRAMES else counted.Losses()
         self._first_byte: int | None = None  # of the first packet
