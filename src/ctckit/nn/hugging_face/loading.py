@@ -45,9 +45,9 @@ def _choose_language(name: str, tokenizer: Any, network: Any, language: str) -> 
 
 
 def _loader(transformers: Any, config: Any) -> Any:
-    """Returns the class that loads such a model. An older transformers has none for transducers."""
+    """Returns the class that loads such a model."""
     for kind in ("TDT", "RNNT"):
-        if type(config) in getattr(transformers, f"MODEL_FOR_{kind}_MAPPING", ()):
+        if type(config) in getattr(transformers, f"MODEL_FOR_{kind}_MAPPING"):
             return getattr(transformers, f"AutoModelFor{kind}")
     return transformers.AutoModelForCTC
 
