@@ -45,7 +45,7 @@ def _choose_language(name: str, tokenizer: Any, network: Any, language: str) -> 
 
 
 def _loader(transformers: Any, config: Any) -> Any:
-    """Returns the class that loads such a model."""
+    """Returns the class of transformers that loads a model with this configuration."""
     for kind in ("TDT", "RNNT"):
         if type(config) in getattr(transformers, f"MODEL_FOR_{kind}_MAPPING"):
             return getattr(transformers, f"AutoModelFor{kind}")

@@ -61,6 +61,6 @@ class FileView:
         # Before version 19, PyAV raises on a tag that is not UTF-8 unless it is told not to.
         major_version = int(av.__version__.split(".")[0])
         lenient: Any = {"metadata_errors": "ignore"} if major_version < 19 else {}
-        # Not `options`, which also go to each stream: PyAV 17.0 and earlier then crash on FLV and MPEG files.
         allowed = {"format_whitelist": _FORMATS}
+        # If this is passed as `options`, PyAV 17.0 and earlier crash on FLV and MPEG files.
         return av.open(self.after(0), "r", container_options=allowed, buffer_size=_READ_BYTES, **lenient)
