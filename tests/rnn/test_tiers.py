@@ -281,15 +281,17 @@ def force_wide(monkeypatch, tiles, **card):
         (torch.bfloat16, 68, {"reverse": True}, 2, 70, 0.3),
         (torch.float16, 132, {"proj_size": 68}, 1, 9, 0.3),  # six blocks share a sum, of which four add it up
         (torch.bfloat16, 40, {"proj_size": 12, "bidirectional": True}, 2, 66, 0),
+        (torch.float32, 132, {"proj_size": 68, "bidirectional": True}, 1, 9, 0.3),
+        (torch.float32, 36, {"proj_size": 12}, 2, 66, 0),
+        (torch.float32, 68, {"reverse": True}, 1, 5, 0),
     ],
     ids=str,
 )
 @each_kind
 def test_hoppers_wide_tier(on_gpu, monkeypatch, dtype, units, options, tiles, sequences, resets, kind):
     force_wide(monkeypatch, tiles)
-    assert_exact(
-        on_gpu, make(on_gpu, 5, units, dtype, peepholes=True, kind=kind, **options), 4, sequences, resets=resets
-    )
+    module = make(on_gpu, 5, units, dtype, peepholes=True, kind=kind, **options)
+    assert_exact(on_gpu, module, 4, sequences, tf32=True, resets=resets)
 
 
 def test_the_wide_tier_in_waves_with_few_stages_and_an_idle_block(on_gpu, monkeypatch):

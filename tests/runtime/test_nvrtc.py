@@ -94,17 +94,17 @@ def variants(capability):
 
 def wide_layers():
     card = Card(90, 132, 227 << 10, 8, 50 << 20)
-    for cell, dtype, units, projection in (
-        (LSTM, "float16", 1024, 0),
-        (LSTM, "bfloat16", 2048, 512),
-        (GRU, "float16", 1024, 0),
+    for cell, dtype, units, projection, tiles in (
+        (LSTM, "float16", 1024, 0, 2),
+        (LSTM, "bfloat16", 2048, 512, 2),
+        (LSTM, "float32", 2048, 512, 1),
+        (GRU, "float16", 1024, 0, 2),
+        (GRU, "float32", 512, 0, 2),
     ):
         layer = rnn.constants(dtype, units, 2, cell == LSTM, Settings(Activations(), False, cell=cell, has_resets=True))
         for backward in (False, True):
-            yield (
-                rnn.program("wide", cell),
-                layer + WideDivision(backward, 2, units, projection, cell.gates, card).constants,
-            )
+            divided = WideDivision(backward, tiles, units, projection, cell.gates, FLOAT_BYTES[dtype], card)
+            yield rnn.program("wide", cell), layer + divided.constants
 
 
 def searches(capability, turn):

@@ -202,15 +202,18 @@ void copy_box(int rank, void* to, const Matrix& matrix, int column, int row, uns
   settle(transactions(receiver, barrier));
 }
 
-void warpgroup_product(float* sums, int count, const void* a, const void* b, bool is_bfloat16) {
+void warpgroup_product(float* sums, int count, const void* a, const void* b, int value_bytes, bool is_bfloat16) {
   auto at = [&](const void* start, int row, int k) {
-    unsigned short bits = *(const unsigned short*)swizzled((size_t)start + 128 * row + 2 * k);
+    size_t address = swizzled((size_t)start + 128 * row + value_bytes * k);
+    if (value_bytes == 4) return cast<float>(*(const unsigned*)address & ~0x1FFFu);
+    unsigned short bits = *(const unsigned short*)address;
     return is_bfloat16 ? cast<float>((unsigned)bits << 16) : widened_float16(bits);
   };
   int lane = threadIdx.x % 32, first_row = threadIdx.x / 32 % 4 * 16 + lane / 4;
   for (int i = 0; i < count; i++) {
     float sum = sums[i];
-    for (int k = 0; k < 16; k++) sum += at(a, first_row + i / 2 % 2 * 8, k) * at(b, i / 4 * 8 + lane % 4 * 2 + i % 2, k);
+    for (int k = 0; k < 32 / value_bytes; k++)
+      sum += at(a, first_row + i / 2 % 2 * 8, k) * at(b, i / 4 * 8 + lane % 4 * 2 + i % 2, k);
     sums[i] = sum;
   }
 }

@@ -31,7 +31,7 @@ struct Matrix {
 };
 int own_rank();
 void copy_box(int rank, void* to, const Matrix& matrix, int column, int row, unsigned long long* barrier);
-void warpgroup_product(float* sums, int count, const void* a, const void* b, bool is_bfloat16);
+void warpgroup_product(float* sums, int count, const void* a, const void* b, int value_bytes, bool is_bfloat16);
 
 template <class To, class From>
 To cast(From from) {

@@ -1,6 +1,6 @@
 // Stands in for the package's hopper.cuh. Copies and products are done at once, where the hardware takes its time.
 #pragma once
-#include "runtime/cuda/ptx.cuh"
+#include "runtime/cuda/common.cuh"
 #define HAS_TENSOR_MAPS
 
 struct alignas(64) TensorMap {
@@ -29,7 +29,7 @@ void end_products(float*) {
   __syncwarp();
 }
 inline void wait_for_products(float*) { __syncwarp(); }
-template <bool IS_BFLOAT16, int SIZE>
-void warpgroup_product(float (&sums)[SIZE], const void* a, const void* b) {
-  shim::warpgroup_product(sums, SIZE, a, b, IS_BFLOAT16);
+template <class T, int SIZE>
+void warpgroup_product(float (&sums)[SIZE], const T* a, const T* b) {
+  shim::warpgroup_product(sums, SIZE, a, b, sizeof(T), same_type<T, bfloat16>);
 }

@@ -32,9 +32,9 @@ struct Scale {
 
 DEVICE unsigned half_bits(float value) { return narrow<Half>(value).bits; }
 
-// Of a value that has been scaled. Tensor cores cut TF32's spare bits off, so it is rounded first.
+// Of a value that has been scaled.
 DEVICE unsigned operand_bits(float value) {
-  if (OPERANDS == TF32) return value != value ? 0x7FC00000 : (bit_cast<unsigned>(value) + 0x1000) & ~0x1FFFu;
+  if (OPERANDS == TF32) return tf32_bits(value);
   if (OPERANDS != SPLIT) return half_bits(value);
   return half_bits(value) << 16 | half_bits((value - widen(narrow<Half>(value))) * LOW_SCALE);
 }

@@ -145,10 +145,11 @@ class Pass:
         parts = {name: tiles * size for name, size in divided.tile_parts.items()}
         job = self.job | self.steps.scratch(parts)
         job |= {f"{prefix}projection_weights": job[f"{prefix}projection"] for prefix in DIRECTION_PREFIXES}
-        rows = 2 * wide.SIDE * tiles
-        states = MappedMatrix(Matrix(job["state_operands"], divided.state_width), rows, divided.state_width)
-        wide_operands = MappedMatrix(Matrix(job["wide_operands"], divided.wide_width), rows, divided.wide_width)
-        maps = self.gpu.tensor_maps(self.steps, wide.SIDE, states, wide_operands)
+        operands = []
+        for name, width in (("state_operands", divided.state_width), ("wide_operands", divided.wide_width)):
+            words = width * self.size // 2
+            operands.append(MappedMatrix(Matrix(job[name], words), rows=2 * wide.SIDE * tiles, columns=words))
+        maps = self.gpu.tensor_maps(self.steps, wide.SIDE, *operands)
         with self.steps.repeat(ceil_div(groups, at_once)) as wave:
             self.gpu.clear(self.steps, job["counters"], parts["counters"])
             blocks = smaller(at_once, groups - wave * at_once) * divided.blocks

@@ -108,7 +108,8 @@ def quickest(
     for operands in _operand_formats(card, layer, backward):
         for division in candidates(gpu, card, layer.units, layer.cell.gates, operands, backward):
             options[division] = costs.persistent(division, layer.directions, sequences, division.resident_groups(gpu))
-    if gpu.capability == card.capability:
+    suits_tensor_cores = layer.dtype in ("float16", "bfloat16") or _has_tf32(card, layer)
+    if suits_tensor_cores and gpu.capability == card.capability:
         for wide_division in wide.candidates(card, layer, backward):
             options[wide_division] = costs.wide(wide_division, layer.directions, sequences)
     if not options:

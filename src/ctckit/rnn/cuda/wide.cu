@@ -1,5 +1,5 @@
-// On Hopper, the whole recurrence of a large layer of halves in one launch, with or without a projection.
-// wide_product.cuh has the products, and says why the barriers suffice. A step is:
+// On Hopper, the whole recurrence of a large layer in one launch, with or without a projection. Floats are multiplied as
+// TF32. wide_product.cuh has the products, and says why the barriers suffice. A step is:
 //
 //   forwards    z = W_hh h (whole), the cells, and with a projection h = W_hr m (split)
 //   backwards   with a projection dm = W_hr^T dh (whole), the cells, and dh = W_hh^T dz (split)
@@ -98,15 +98,15 @@ DEVICE Score weight_or_zero(const Score* matrix, bool is_there, int index) {
 }
 
 DEVICE void load_all_weights(const Job& job, Shared& shared) {
-  int rank = blockIdx.x % BLOCKS, first_k = rank % SPLITS * SPLIT_CHUNKS * SIDE;
+  int rank = blockIdx.x % BLOCKS, first_k = rank % SPLITS * SPLIT_CHUNKS * DEPTH;
   const Score* hidden = direction_of_block(job) ? job.second_hidden_weights : job.hidden_weights;
   const Score* projection = direction_of_block(job) ? job.second_projection_weights : job.projection_weights;
-  load_weights<WHOLE_CHUNKS, !BACKWARD>(shared.weights, [&](int row, int k) {
+  load_weights<WHOLE_CHUNKS, WHOLE_ROWS, !BACKWARD>(shared.whole_weights(), [&](int row, int k) {
     int unit = 16 * rank + column_of_row(row), gate = set_of_row(row);
-    if (BACKWARD) return weight_or_zero(projection, gate == 0 && unit < UNITS && k < HIDDEN, k * UNITS + unit);
+    if (BACKWARD) return weight_or_zero(projection, unit < UNITS && k < HIDDEN, k * UNITS + unit);
     return weight_or_zero(hidden, gate < GATES && unit < UNITS && k < HIDDEN, (gate * UNITS + unit) * HIDDEN + k);
   });
-  load_weights<SPLIT_CHUNKS, !BACKWARD>(shared.weights + WHOLE_CHUNKS, [&](int row, int k) {
+  load_weights<SPLIT_CHUNKS, SIDE, !BACKWARD>(shared.split_weights(), [&](int row, int k) {
     int column = rank / SPLITS * SIDE + 16 * set_of_row(row) + column_of_row(row);
     int gate = (first_k + k) / PADDED_UNITS, unit = (first_k + k) % PADDED_UNITS;
     bool is_there = gate < WIDE_WIDTH / PADDED_UNITS && unit < UNITS && column < HIDDEN;
@@ -137,7 +137,7 @@ DEVICE void compute(const Job& job, Shared& shared) {
   if (TWO_STATES) own.load_state(job, job.initial_cell, UNITS, own.unit, c);
   else own.load_state(job, job.initial_hidden, UNITS, own.unit, c);
 
-  uint2 projected[2][GATES] = {};  // left as they were loaded, so that nothing waits for them before they are needed
+  Packed projected[2][GATES] = {};
   bool is_fresh[2];
   auto gates_at = [&](int which, int step) {
     return in_row<SAVED_GATES>(job.gates + own.unit, own.places[which].row(step));
@@ -148,14 +148,14 @@ DEVICE void compute(const Job& job, Shared& shared) {
       is_fresh[which] = own.places[which].follows_reset(job.resets, step);
 #pragma unroll
       for (int gate = 0; gate < GATES; gate++)
-        if (own.has_cells(which, step)) projected[which][gate] = *(const uint2*)(gates_at(which, step) + gate * UNITS);
+        if (own.has_cells(which, step)) projected[which][gate] = *(const Packed*)(gates_at(which, step) + gate * UNITS);
     }
   };
   auto send_h = [&](int round) {
     if (!own.carries || round >= steps) return;
 #pragma unroll
     for (int which = 0; which < 2; which++)
-      put_four(group.operand_row(job.state_operands, STATE_WIDTH, round, which) + own.column, h[which]);
+      put_operands(group.operand_row(job.state_operands, STATE_WIDTH, round, which) + own.column, narrowed(h[which]));
     group.has_written();
   };
 
@@ -190,7 +190,7 @@ DEVICE void compute(const Job& job, Shared& shared) {
     if (PROJECTION) {
 #pragma unroll
       for (int which = 0; which < 2; which++)
-        put_four(group.operand_row(job.wide_operands, WIDE_WIDTH, step, which) + own.unit, m[which]);
+        put_operands(group.operand_row(job.wide_operands, WIDE_WIDTH, step, which) + own.unit, narrowed(m[which]));
       group.has_written();
     } else {
       send_h(step + 1);
@@ -237,7 +237,7 @@ DEVICE void compute(const Job& job, Shared& shared) {
   own.load_state(job, job.d_final_hidden, HIDDEN, own.first_carried(), dh);
   own.load_state(job, job.d_final_cell, UNITS, own.unit, dc);
 
-  uint2 saved[2][4] = {};
+  Packed saved[2][4] = {};
   Four<Real> old_c[2] = {};
   Score d_output[2][4] = {};  // the caller's, which may lie anywhere
   bool is_fresh[2];
@@ -250,7 +250,7 @@ DEVICE void compute(const Job& job, Shared& shared) {
 #pragma unroll
       for (int i = 0; i < 4; i++) {
         const Score* gates = in_row<SAVED_GATES>(job.gates + own.unit, row);
-        if (own.has_cells(which, step)) saved[which][i] = *(const uint2*)(gates + i * UNITS);
+        if (own.has_cells(which, step)) saved[which][i] = *(const Packed*)(gates + i * UNITS);
         if (own.has_values(which, step)) d_output[which][i] = job.d_output[(i64)row * HIDDEN + own.column + i];
       }
     }
@@ -267,13 +267,13 @@ DEVICE void compute(const Job& job, Shared& shared) {
     if (PROJECTION) {
 #pragma unroll
       for (int which = 0; own.carries && which < 2; which++)
-        put_four(group.operand_row(job.state_operands, STATE_WIDTH, round, which) + own.column, dm[which]);
+        put_operands(group.operand_row(job.state_operands, STATE_WIDTH, round, which) + own.column, narrowed(dm[which]));
       if (own.carries) group.has_written();
 #pragma unroll
       for (int which = 0; which < 2; which++)
         if (job.projected_steps != nullptr && own.has_values(which, step))
           put_four(job.projected_steps + (i64)own.places[which].row(step) * HIDDEN + own.column, dm[which]);
-      float products[SIDE / 2];
+      float products[WHOLE_ROWS / 2];
       group.whole_product(products);
 #pragma unroll
       for (int i = 0; i < 8; i++) dm[i / 4][i % 4] = products[sum_index(0, i / 4, i % 4)];
@@ -302,7 +302,7 @@ DEVICE void compute(const Job& job, Shared& shared) {
 #pragma unroll
     for (int i = 0; i < 2 * GATES; i++) {
       Score* row = group.operand_row(job.wide_operands, WIDE_WIDTH, round, i / GATES);
-      *(Four<Score>*)(row + i % GATES * PADDED_UNITS + own.unit) = hidden_dz(i / GATES, i % GATES);
+      put_operands(row + i % GATES * PADDED_UNITS + own.unit, hidden_dz(i / GATES, i % GATES));
     }
     group.has_written();
     load(step - 1);

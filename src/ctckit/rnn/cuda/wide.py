@@ -6,11 +6,13 @@ from dataclasses import dataclass
 
 from ctckit.rnn.cuda.division import Card
 from ctckit.rnn.layer import Layer
+from ctckit.runtime.arrays import FLOAT_BYTES
 from ctckit.runtime.cuda.program import Constants
 from ctckit.runtime.sizes import ceil_div, round_up
 
-SIDE = 64  # sequences of a tile, rows of weights, and halves in a chunk of depth
-CHUNK_BYTES = 2 * SIDE * SIDE
+SIDE = 64  # sequences of a tile, and rows of weights
+_ROW_BYTES = 128  # of a chunk
+CHUNK_BYTES = SIDE * _ROW_BYTES
 _BLOCK_UNITS = 16
 _ADDERS = 4
 _GROUP_THREADS = 128
@@ -29,6 +31,7 @@ class WideDivision:
     units: int
     projection: int
     gates: int
+    value_bytes: int
     card: Card
 
     @property
@@ -61,12 +64,20 @@ class WideDivision:
         return (self.gates if self.backward else 1) * _BLOCK_UNITS * self.blocks
 
     @property
+    def whole_rows(self) -> int:
+        """Counts the rows of weights in the whole product: a block's units, and forwards room for four gates of each."""
+        return _BLOCK_UNITS if self.backward else SIDE
+
+    @property
     def whole_chunks(self) -> int:
-        return self.split_groups if self.projection or not self.backward else 0
+        return self._chunks_in(self.state_width) if self.projection or not self.backward else 0
 
     @property
     def split_chunks(self) -> int:
-        return ceil_div(self.wide_width // SIDE, self.splits) if self.projection or self.backward else 0
+        return ceil_div(self._chunks_in(self.wide_width), self.splits) if self.projection or self.backward else 0
+
+    def _chunks_in(self, width: int) -> int:
+        return width * self.value_bytes // _ROW_BYTES
 
     @functools.cached_property
     def stages(self) -> int:
@@ -80,22 +91,24 @@ class WideDivision:
         return self._bytes_with(self.stages)
 
     def _bytes_with(self, stages: int) -> int:
-        chunks = self.whole_chunks + self.split_chunks + self.tiles * stages
-        return _ALIGNMENT + CHUNK_BYTES * chunks + self.tiles * 16 * (stages + 1)
+        weights = _ROW_BYTES * self.whole_rows * self.whole_chunks + CHUNK_BYTES * self.split_chunks
+        barriers = 16 * (stages + 1)
+        return _ALIGNMENT + weights + self.tiles * (CHUNK_BYTES * stages + barriers)
 
     @property
     def tile_parts(self) -> dict[str, int]:
         """Returns the bytes of scratch memory that each tile of a launch needs."""
         return {
             "counters": _COUNTER_BYTES * (2 + self.split_groups),
-            "state_operands": 2 * SIDE * 2 * self.state_width,
-            "wide_operands": 2 * SIDE * 2 * self.wide_width,
+            "state_operands": 2 * SIDE * self.value_bytes * self.state_width,
+            "wide_operands": 2 * SIDE * self.value_bytes * self.wide_width,
             "mailboxes": 4 * SIDE * SIDE * self.split_groups * self.splits if self.split_chunks else 0,
         }
 
     @functools.cached_property
     def constants(self) -> Constants:
-        names = "backward tiles blocks projection stages whole_chunks splits split_chunks split_groups shared_bytes"
+        names = "backward tiles blocks projection stages shared_bytes"
+        names += " whole_rows whole_chunks splits split_chunks split_groups"
         return tuple((name.upper(), getattr(self, name)) for name in names.split())
 
     @property
@@ -105,10 +118,11 @@ class WideDivision:
 
 
 def candidates(card: Card, layer: Layer, backward: bool) -> Iterator[WideDivision]:
-    """Yields every division that fits the card."""
+    """Yields every division that fits the card. The layer's values must be halves, or floats that may be TF32."""
     is_in_fours = layer.units % 4 == layer.projection % 4 == 0
-    if card.capability == 90 and layer.dtype in ("float16", "bfloat16") and is_in_fours and not layer.takes_gates:
+    if card.capability == 90 and is_in_fours and not layer.takes_gates:
+        value_bytes = FLOAT_BYTES[layer.dtype]
         for tiles in (1, 2):
-            division = WideDivision(backward, tiles, layer.units, layer.projection, layer.cell.gates, card)
+            division = WideDivision(backward, tiles, layer.units, layer.projection, layer.cell.gates, value_bytes, card)
             if division.resident_groups:
                 yield division

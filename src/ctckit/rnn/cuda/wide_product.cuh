@@ -1,6 +1,6 @@
-// The products of wide.cu and the exchange between them. A block's weights stay in its shared memory, 64 rows of each
-// matrix. The other operand has a row for each of a tile's 64 sequences. Every block writes its part of that to the L2
-// cache, and then reads as much of it as it needs, by the bulk copy engine.
+// The products of wide.cu and the exchange between them. A block's weights stay in its shared memory, up to 64 rows of
+// each matrix. The other operand has a row for each of a tile's 64 sequences. Every block writes its part of that to the
+// L2 cache, and then reads as much of it as it needs, by the bulk copy engine. A *chunk* is 128 bytes of each row.
 //
 //   whole product   a block multiplies all the depth, for its own cells.
 //   split product   SPLITS blocks each multiply a part of the depth, for the same 64 columns. The first four then
@@ -14,12 +14,13 @@
 //            An operand alternates between two buffers: a block writes round r + 2 only after all have signalled round
 //            r + 1, which they do after reading round r. Partial sums need one buffer, as they are read before their
 //            reader signals the operand that the next are made from.
-// Constants: BLOCKS, TILES, STAGES, WHOLE_CHUNKS, SPLITS, SPLIT_CHUNKS, SPLIT_GROUPS, SHARED_BYTES.
+// Constants: BLOCKS, TILES, STAGES, WHOLE_ROWS, WHOLE_CHUNKS, SPLITS, SPLIT_CHUNKS, SPLIT_GROUPS, SHARED_BYTES.
 #pragma once
 #include "rnn/cuda/job.cuh"
 #include "runtime/cuda/hopper.cuh"
 
-constexpr int SIDE = 64;  // sequences of a tile, rows of weights, and halves in a chunk of depth
+constexpr int SIDE = 64;                    // sequences of a tile, and rows of weights
+constexpr int DEPTH = 128 / sizeof(Score);  // of a chunk
 constexpr int GROUP_THREADS = 128, THREADS = GROUP_THREADS * (TILES + 1), ADDERS = 4;
 constexpr int STATE_OPERAND = 0, WIDE_OPERAND = 1,
               FIRST_SUM = 2;        // the two operands, and the counters of those and of the sums
@@ -29,17 +30,22 @@ struct Values {
   TensorMap operands[2];  // STATE_OPERAND is read by the whole product, and WIDE_OPERAND by the split one
 };
 
-struct Chunk {
-  Score values[SIDE * SIDE];  // a row's vectors are swizzled
+struct ChunkRow {
+  Score values[DEPTH];  // its vectors are swizzled
 };
+using Chunk = ChunkRow[SIDE];
 
 struct TileBarriers {
   u64 filled[STAGES], emptied[STAGES], written, arrived;
 };
 
 struct Shared {
-  Chunk weights[WHOLE_CHUNKS + SPLIT_CHUNKS], stages[TILES][STAGES];
+  ChunkRow weights[WHOLE_CHUNKS * WHOLE_ROWS + SPLIT_CHUNKS * SIDE];
+  Chunk stages[TILES][STAGES];
   TileBarriers barriers[TILES];
+
+  DEVICE ChunkRow* whole_weights() { return weights; }
+  DEVICE ChunkRow* split_weights() { return weights + WHOLE_CHUNKS * WHOLE_ROWS; }
 };
 constexpr int CHUNK_ALIGNMENT = 1024;
 static_assert(sizeof(Shared) + CHUNK_ALIGNMENT == SHARED_BYTES);
@@ -49,8 +55,25 @@ struct alignas(4 * sizeof(T)) Four {
   T at[4];
 };
 
-DEVICE void put_four(Score* to, const Real (&values)[4]) {
-  *(Four<Score>*)to = {narrow(values[0]), narrow(values[1]), narrow(values[2]), narrow(values[3])};
+// Four values as they were loaded, so that nothing waits for them before they are needed.
+using Packed = Either<sizeof(Score) == 2, uint2, uint4>::Type;
+
+DEVICE Four<Score> narrowed(const Real (&values)[4]) {
+  return {narrow(values[0]), narrow(values[1]), narrow(values[2]), narrow(values[3])};
+}
+
+DEVICE void put_four(Score* to, const Real (&values)[4]) { *(Four<Score>*)to = narrowed(values); }
+
+template <class T>
+DEVICE T as_operand(T value) {
+  if constexpr (same_type<T, float>) return bit_cast<float>(tf32_bits(value));
+  else return value;
+}
+
+DEVICE void put_operands(Score* to, Four<Score> values) {
+#pragma unroll
+  for (Score& value : values.at) value = as_operand(value);
+  *(Four<Score>*)to = values;
 }
 
 DEVICE Shared& set_up_shared() {
@@ -65,19 +88,20 @@ DEVICE Shared& set_up_shared() {
 }
 
 // Fills chunks with `weight_at(row, k)`. Neighbouring threads read along the depth, or else along the rows.
-template <int CHUNKS, bool ALONG_DEPTH, class WeightAt>
-DEVICE void load_weights(Chunk* chunks, WeightAt weight_at) {
+template <int CHUNKS, int ROWS, bool ALONG_DEPTH, class WeightAt>
+DEVICE void load_weights(ChunkRow* chunks, WeightAt weight_at) {
   constexpr int VECTORS = 8 * CHUNKS;  // of a row
+  constexpr int PER_VECTOR = DEPTH / 8;
 #pragma unroll 2
-  for (int index = threadIdx.x; index < SIDE * VECTORS; index += THREADS) {
-    int row = ALONG_DEPTH ? index / larger(VECTORS, 1) : index % SIDE;
-    int vector = ALONG_DEPTH ? index % larger(VECTORS, 1) : index / SIDE;
+  for (int index = threadIdx.x; index < ROWS * VECTORS; index += THREADS) {
+    int row = ALONG_DEPTH ? index / larger(VECTORS, 1) : index % ROWS;
+    int vector = ALONG_DEPTH ? index % larger(VECTORS, 1) : index / ROWS;
     struct alignas(16) {
-      Score at[8];
+      Score at[PER_VECTOR];
     } values;
 #pragma unroll
-    for (int i = 0; i < 8; i++) values.at[i] = weight_at(row, 8 * vector + i);
-    ((uint4*)chunks[vector / 8].values)[8 * row + (vector % 8 ^ row % 8)] = bit_cast<uint4>(values);
+    for (int i = 0; i < PER_VECTOR; i++) values.at[i] = as_operand(weight_at(row, PER_VECTOR * vector + i));
+    ((uint4*)chunks[vector / 8 * ROWS + row].values)[vector % 8 ^ row % 8] = bit_cast<uint4>(values);
   }
 }
 
@@ -133,8 +157,8 @@ struct Courier : Tile {
     for (int chunk = first_chunk; chunk < first_chunk + chunks; chunk++, next_stage()) {
       barrier_wait(barriers.emptied + stage, stage_parity ^ 1);
       barrier_expect(barriers.filled + stage, sizeof(Chunk));
-      copy_box<1>(&shared.stages[place][stage], operand, chunk * SIDE, first_operand_row(round),
-                  barriers.filled + stage);
+      int column = chunk * sizeof(ChunkRow) / 2;  // a map counts 16-bit words
+      copy_box<1>(shared.stages[place][stage], operand, column, first_operand_row(round), barriers.filled + stage);
     }
   }
 
@@ -169,19 +193,18 @@ struct Warpgroup : Tile {
   }
   DEVICE void has_written() const { barrier_arrive(&barriers.written); }
 
-  template <int CHUNKS>
-  DEVICE void multiply(const Chunk* weights, float (&sums)[SIDE / 2]) {
+  template <int CHUNKS, int ROWS>
+  DEVICE void multiply(const ChunkRow* weights, float (&sums)[ROWS / 2]) {
 #pragma unroll
     for (float& sum : sums) sum = 0;
     int last_stage = -1;
 #pragma unroll 1
     for (int chunk = 0; chunk < CHUNKS; chunk++, next_stage()) {
-      const Score* operand = shared.stages[place][stage].values;
+      const Score* operand = shared.stages[place][stage][0].values;
       barrier_wait(barriers.filled + stage, stage_parity);
       begin_products(sums);
 #pragma unroll
-      for (int k = 0; k < SIDE; k += 16)
-        warpgroup_product<same_type<Score, bfloat16>>(sums, operand + k, weights[chunk].values + k);
+      for (int k = 0; k < DEPTH; k += DEPTH / 4) warpgroup_product(sums, operand + k, weights[chunk * ROWS].values + k);
       end_products<1>(sums);
       if (last_stage >= 0 && thread % 32 == 0) barrier_arrive(barriers.emptied + last_stage);
       last_stage = stage;
@@ -190,13 +213,15 @@ struct Warpgroup : Tile {
     if (thread % 32 == 0) barrier_arrive(barriers.emptied + last_stage);
   }
 
-  DEVICE void whole_product(float (&sums)[SIDE / 2]) { multiply<WHOLE_CHUNKS>(shared.weights, sums); }
+  DEVICE void whole_product(float (&sums)[WHOLE_ROWS / 2]) {
+    multiply<WHOLE_CHUNKS, WHOLE_ROWS>(shared.whole_weights(), sums);
+  }
 
   // Only a block that `adds` gets the totals, which are those of the set whose number is its `split`.
   DEVICE void split_product(const Job& job, int round, Real (&totals)[2][4]) {
     if (!has_split()) return;
     float sums[SIDE / 2];
-    multiply<SPLIT_CHUNKS>(shared.weights + WHOLE_CHUNKS, sums);
+    multiply<SPLIT_CHUNKS, SIDE>(shared.split_weights(), sums);
     auto partial = [&](int set, int from, int which) {
       i64 adder = ((i64)number * SPLIT_GROUPS + split_group) * ADDERS + set;
       return job.mailboxes + ((adder * SPLITS + from) * 2 + which) * GROUP_THREADS + thread;

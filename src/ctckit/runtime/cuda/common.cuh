@@ -36,6 +36,11 @@ DEVICE To bit_cast(From from) {
   return to;
 }
 
+// Tensor cores cut TF32's spare bits off, so a value is rounded before they get it.
+DEVICE unsigned tf32_bits(float value) {
+  return value != value ? 0x7FC00000 : (bit_cast<unsigned>(value) + 0x1000) & ~0x1FFFu;
+}
+
 DEVICE constexpr int ceil_div(int count, int size) { return (count + size - 1) / size; }
 DEVICE constexpr int smaller(int a, int b) { return a < b ? a : b; }
 DEVICE constexpr int larger(int a, int b) { return a > b ? a : b; }

@@ -28,7 +28,7 @@ class UnsupportedGpuError(RuntimeError):
 
 
 class MappedMatrix(NamedTuple):
-    """A matrix of halves that Hopper's copy engine is to read."""
+    """A matrix that Hopper's copy engine is to read. It is measured in 16-bit words, whatever its values are."""
 
     matrix: Matrix
     rows: Int

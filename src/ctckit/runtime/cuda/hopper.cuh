@@ -1,8 +1,8 @@
 // What only sm_90a can do: the bulk copy engine's boxes, and a warpgroup's products. The host shim replaces this file.
 #pragma once
-#include "runtime/cuda/ptx.cuh"
+#include "runtime/cuda/common.cuh"
 
-// A matrix of halves and the size of its boxes, as `Gpu.tensor_maps` describes them. A box's rows are 128 bytes.
+// A matrix of 16-bit words and the size of its boxes, as `Gpu.tensor_maps` describes them. A box's rows are 128 bytes.
 struct alignas(64) TensorMap {
   char opaque[128];
 };
@@ -113,28 +113,40 @@ DEVICE unsigned long long operand_at(const void* start) {
   "%80, %81, %82, %83, %84, %85, %86, %87, %88, %89, %90, %91, %92, %93, %94, %95, " \
   "%96, %97, %98, %99, %100, %101, %102, %103, %104, %105, %106, %107, %108, %109, %110, %111, " \
   "%112, %113, %114, %115, %116, %117, %118, %119, %120, %121, %122, %123, %124, %125, %126, %127"
-#define SQUARE_PRODUCT(types)                                                                                   \
-  asm volatile("wgmma.mma_async.sync.aligned.m64n64k16.f32." types " {" FEW_NAMES "}, %32, %33, 1, 1, 1, 0, 0;" \
-               : SIXTEEN_SUMS(0), SIXTEEN_SUMS(16)                                                              \
+// Each takes the instruction's depth and types, and what follows its operands: scales, and for halves transpositions.
+#define THIN_PRODUCT(types, options)                                                                        \
+  asm volatile("wgmma.mma_async.sync.aligned.m64n16" types " {%0, %1, %2, %3, %4, %5, %6, %7}, %8, %9, " options \
+               : FOUR_SUMS(0), FOUR_SUMS(4)                                                                 \
                : "l"(operand_at(a)), "l"(operand_at(b)))
-#define NARROW_PRODUCT(types)                                                                                      \
-  asm volatile("wgmma.mma_async.sync.aligned.m64n128k16.f32." types " {" FIRST_NAMES "}, %64, %65, 1, 1, 1, 0, 0;" \
-               : SIXTY_FOUR_SUMS(0)                                                                                \
+#define SQUARE_PRODUCT(types, options)                                                         \
+  asm volatile("wgmma.mma_async.sync.aligned.m64n64" types " {" FEW_NAMES "}, %32, %33, " options \
+               : SIXTEEN_SUMS(0), SIXTEEN_SUMS(16)                                             \
                : "l"(operand_at(a)), "l"(operand_at(b)))
-#define WIDE_PRODUCT(types)                                                                         \
-  asm volatile("wgmma.mma_async.sync.aligned.m64n256k16.f32." types " {" FIRST_NAMES ", " LATER_NAMES \
-               "}, %128, %129, 1, 1, 1, 0, 0;"                                                      \
-               : SIXTY_FOUR_SUMS(0), SIXTY_FOUR_SUMS(64)                                            \
+#define NARROW_PRODUCT(types, options)                                                            \
+  asm volatile("wgmma.mma_async.sync.aligned.m64n128" types " {" FIRST_NAMES "}, %64, %65, " options \
+               : SIXTY_FOUR_SUMS(0)                                                               \
                : "l"(operand_at(a)), "l"(operand_at(b)))
+#define WIDE_PRODUCT(types, options)                                                                                 \
+  asm volatile("wgmma.mma_async.sync.aligned.m64n256" types " {" FIRST_NAMES ", " LATER_NAMES "}, %128, %129, " options \
+               : SIXTY_FOUR_SUMS(0), SIXTY_FOUR_SUMS(64)                                                             \
+               : "l"(operand_at(a)), "l"(operand_at(b)))
+#define OF_ANY_TYPE(PRODUCT)                                                                   \
+  if constexpr (same_type<T, float16>) PRODUCT("k16.f32.f16.f16", "1, 1, 1, 0, 0;");           \
+  else if constexpr (same_type<T, bfloat16>) PRODUCT("k16.f32.bf16.bf16", "1, 1, 1, 0, 0;"); \
+  else PRODUCT("k8.f32.tf32.tf32", "1, 1, 1;")
 
-// By a warpgroup: sums[64 x 2 SIZE] += a[64 x 16] * b[2 SIZE x 16], with both operands' rows in shared memory.
+// By a warpgroup: sums[64 x 2 SIZE] += a[64 x K] * b[2 SIZE x K], with both operands' rows in shared memory.
+// K values are 32 bytes: 16 halves, or 8 floats that are read as TF32.
 // Lane 4g + q of warp w holds, as sum i, row 16w + g + 8 (i / 2 % 2) at column 8 (i / 4) + 2q + i % 2.
-template <bool IS_BFLOAT16, int SIZE>
-DEVICE void warpgroup_product(float (&sums)[SIZE], const void* a, const void* b) {
-  if constexpr (SIZE == 32 && IS_BFLOAT16) SQUARE_PRODUCT("bf16.bf16");
-  else if constexpr (SIZE == 32) SQUARE_PRODUCT("f16.f16");
-  else if constexpr (SIZE == 64 && IS_BFLOAT16) NARROW_PRODUCT("bf16.bf16");
-  else if constexpr (SIZE == 64) NARROW_PRODUCT("f16.f16");
-  else if constexpr (IS_BFLOAT16) WIDE_PRODUCT("bf16.bf16");
-  else WIDE_PRODUCT("f16.f16");
+template <class T, int SIZE>
+DEVICE void warpgroup_product(float (&sums)[SIZE], const T* a, const T* b) {
+  if constexpr (SIZE == 8) {
+    OF_ANY_TYPE(THIN_PRODUCT);
+  } else if constexpr (SIZE == 32) {
+    OF_ANY_TYPE(SQUARE_PRODUCT);
+  } else if constexpr (SIZE == 64) {
+    OF_ANY_TYPE(NARROW_PRODUCT);
+  } else {
+    OF_ANY_TYPE(WIDE_PRODUCT);
+  }
 }
