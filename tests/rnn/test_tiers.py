@@ -5,15 +5,14 @@ import itertools
 import pytest
 import torch
 
-from ctckit.frontends.torch.rnn import stock
-from ctckit.nn import GRU
+from ctckit.nn import GRU, LSTM
 from ctckit.rnn.cuda import costs, division, precompile, programs, tiers, wide
 from ctckit.rnn.cuda.division import HALVES, SCALED, SPLIT, TF32, THROUGH_L2, WITHIN_BLOCK, WITHIN_CLUSTER, Division
 from ctckit.rnn.layer import LINEAR, Activations, Form, Settings, Stack
 from ctckit.runtime.cuda import cublas, nvrtc
 from ctckit.runtime.sizes import ceil_div
-from tests.helpers import relative_error, same_bits
-from tests.rnn.cases import assert_exact, call, each_kind, float32_precision, make, problem, run
+from tests.helpers import array, relative_error, same_bits
+from tests.rnn.cases import assert_exact, each_kind, exact, float32_precision, make, problem, run
 
 
 def force(monkeypatch, exchange, block_units, tile, operands=HALVES, **card):
@@ -163,10 +162,10 @@ def test_one_step_in_one_kernel(on_gpu, monkeypatch, dtype, has_state, kind):
     )
 
 
-def stack_of(units, dtype, activations=Activations(), projection=0):  # noqa: B008
+def stack_of(units, dtype, activations=Activations(), projection=0, allow_tf32=False):  # noqa: B008
     kinds = "input_weights", "hidden_weights", *["projection"] * bool(projection)
     shapes = [(4 * units, units), (4 * units, projection or units), (projection, units)][: len(kinds)]
-    return Stack(dtype, Form(kinds, 1, Settings(activations, False, False)), units, *shapes)
+    return Stack(dtype, Form(kinds, 1, Settings(activations, False, allow_tf32)), units, *shapes)
 
 
 def tier_of(gpu, units, dtype):
@@ -207,7 +206,7 @@ def test_least_steps_is_where_the_costs_cross(on_gpu, units):
 @each_kind
 def test_weight_gradients_from_transposed_rows(on_gpu, tune, steps, kind):
     """With 5 sequences, no product, one or all of them have the 11 rows. Two layers reuse the scratch memory."""
-    tune(tiers, "choose", lambda *arguments: tiers.Tier(True, transposes=True))
+    tune(tiers, "choose", lambda *arguments: tiers.Tier(True, transposes_rows=True))
     tune(costs, "rows_worth_transposing", lambda *sizes: 11)
     module = make(on_gpu, 7, 10, torch.float32, num_layers=2, bidirectional=True, kind=kind)
     assert_exact(on_gpu, module, steps, 5, tf32=True)
@@ -281,9 +280,6 @@ def force_wide(monkeypatch, tiles, **card):
         (torch.bfloat16, 68, {"reverse": True}, 2, 70, 0.3),
         (torch.float16, 132, {"proj_size": 68}, 1, 9, 0.3),  # six blocks share a sum, of which four add it up
         (torch.bfloat16, 40, {"proj_size": 12, "bidirectional": True}, 2, 66, 0),
-        (torch.float32, 132, {"proj_size": 68, "bidirectional": True}, 1, 9, 0.3),
-        (torch.float32, 36, {"proj_size": 12}, 2, 66, 0),
-        (torch.float32, 68, {"reverse": True}, 1, 5, 0),
     ],
     ids=str,
 )
@@ -291,7 +287,42 @@ def force_wide(monkeypatch, tiles, **card):
 def test_hoppers_wide_tier(on_gpu, monkeypatch, dtype, units, options, tiles, sequences, resets, kind):
     force_wide(monkeypatch, tiles)
     module = make(on_gpu, 5, units, dtype, peepholes=True, kind=kind, **options)
+    assert_exact(on_gpu, module, 4, sequences, resets=resets)
+
+
+@pytest.mark.parametrize("units, proj_size, tiles, sequences, resets", [(132, 68, 1, 9, 0.3), (36, 12, 2, 66, 0)])
+def test_hoppers_wide_tier_in_tf32(on_gpu, monkeypatch, units, proj_size, tiles, sequences, resets):
+    force_wide(monkeypatch, tiles)
+    module = make(on_gpu, 5, units, proj_size=proj_size, bidirectional=True, peepholes=True)
     assert_exact(on_gpu, module, 4, sequences, tf32=True, resets=resets)
+
+
+def test_float32_is_wide_only_with_a_projection_and_tf32(on_shim, monkeypatch):
+    def is_wide(allow_tf32=True, projection=512):
+        stack = stack_of(2048 if projection else 512, "float32", projection=projection, allow_tf32=allow_tf32)
+        return isinstance(tiers.choose(on_shim.gpu, stack, 100, 512, True).division, wide.WideDivision)
+
+    assert is_wide() and not is_wide(allow_tf32=False) and not is_wide(projection=0)
+    monkeypatch.setenv("NVIDIA_TF32_OVERRIDE", "0")
+    assert not is_wide()
+
+
+def test_the_wide_tier_rounds_to_tf32_without_bias(on_gpu, monkeypatch):
+    """Every term is positive, so cutting the spare bits off would make each result over 1e-3 too small."""
+    force_wide(monkeypatch, 1)
+    linear = dict.fromkeys(("gate_activation", "candidate_activation", "state_activation"), "linear")
+    module = make(on_gpu, 4, 128, proj_size=64, **linear)
+    for parameter in module.parameters():
+        parameter.data.abs_()
+    x, state, _, upstream = problem(on_gpu, module, 2, 16, ragged=False)
+    for tensor in (x, *state, *upstream):
+        tensor.data.abs_()
+    module.weight_ih_l0.data.zero_()  # that product is cuBLAS's
+    with float32_precision("tf32"):
+        got = run(module, x, state, None, upstream)
+    wanted = exact(module, x, state, None, upstream)
+    for name in ("output", "c_0"):
+        assert abs((array(got[name]) / wanted[name]).mean() - 1) < 4e-4, name
 
 
 def test_the_wide_tier_in_waves_with_few_stages_and_an_idle_block(on_gpu, monkeypatch):
@@ -306,14 +337,22 @@ def test_the_wide_tier_with_next_to_nothing(on_gpu, monkeypatch, steps, sequence
     assert_exact(on_gpu, make(on_gpu, 5, 8, torch.float16), steps, sequences)
 
 
-@pytest.mark.parametrize("units, proj_size, sequences", [(1024, 0, 256), (2048, 512, 64), (1500, 0, 70)])
-@each_kind
-def test_large_layers_give_the_same_bits_beside_other_work(on_cuda, monkeypatch, units, proj_size, sequences, kind):
+@pytest.mark.parametrize(
+    "kind, dtype, units, proj_size, sequences",
+    [
+        *[(kind, torch.float16, 1024, 0, 256) for kind in (LSTM, GRU)],
+        *[(kind, torch.float16, 1500, 0, 70) for kind in (LSTM, GRU)],
+        (LSTM, torch.float32, 1024, 256, 256),
+        *[(LSTM, dtype, 2048, 512, 64) for dtype in (torch.float16, torch.float32)],
+    ],
+    ids=str,
+)
+def test_large_layers_give_the_same_bits_beside_other_work(
+    on_cuda, monkeypatch, kind, dtype, units, proj_size, sequences
+):
     force_wide(monkeypatch, 1 + (sequences > 128))
-    module = make(
-        on_cuda, 16, units if kind is not GRU else min(units, 1500), torch.float16, proj_size=proj_size, kind=kind
-    )
-    assert_exact(on_cuda, module, 3, 5)
+    module = make(on_cuda, 16, units, dtype, proj_size=proj_size, kind=kind)
+    assert_exact(on_cuda, module, 3, 5, tf32=True)
     arguments, busy = problem(on_cuda, module, 200, sequences), torch.randn(4096, 4096, device=on_cuda.device)
     wanted = run(module, *arguments)
     with torch.cuda.stream(torch.cuda.Stream()):
@@ -352,26 +391,18 @@ def test_one_wait_compiles_what_other_batch_sizes_need(on_shim, monkeypatch):
 
 @each_kind
 @pytest.mark.parametrize("proj_size", [0, 3])
-def test_torch_gets_only_the_inference_of_a_layer_that_it_has(on_gpu, tune, monkeypatch, kind, proj_size):
-    tune(tiers, "torch_is_quicker", lambda *arguments: True)
-    monkeypatch.setattr(tiers, "folding_pays", lambda *arguments: False)
-    handed, run_by_torch = [], stock.run
-    monkeypatch.setattr(stock, "run", lambda *arguments: handed.append(True) or run_by_torch(*arguments))
-    module = make(on_gpu, 5, 8, num_layers=2, bidirectional=True, proj_size=proj_size, kind=kind)
-    x, state, _, _ = problem(on_gpu, module, 4, 3, ragged=False)
-    with float32_precision("ieee"):
-        for initial in (state, None):
-            wanted = call(module, x, initial)
-            with torch.no_grad():
-                torch.testing.assert_close(call(module, x, initial), wanted)
-                call(module, x, initial, [4, 4, 4])
-    assert len(handed) == 2
+@pytest.mark.parametrize("bidirectional", [False, True])
+def test_stepwise_from_transposed_weights(on_gpu, tune, kind, proj_size, bidirectional):
+    tune(tiers, "choose", lambda *arguments: tiers.Tier(False, transposes_weights=True))
+    tune(tiers, "folding_pays", lambda *arguments: False)
+    module = make(on_gpu, 5, 8, num_layers=2, bidirectional=bidirectional, proj_size=proj_size, kind=kind)
+    assert_exact(on_gpu, module, 4, 3)
 
 
-def test_torch_is_quicker_only_for_large_float32_layers_before_ampere(on_gpu, monkeypatch):
-    def is_torchs(card, units=1024, dtype="float32", sequences=256):
-        monkeypatch.setenv("CTCKIT_PLAN_FOR", card)
-        return tiers.torch_is_quicker(on_gpu.gpu, stack_of(units, dtype), 100, sequences)
+def test_weights_are_transposed_only_for_many_rows_of_true_float32(on_gpu):
+    def transposes(dtype="float32", steps=100, sequences=256, backward=False):
+        stack = stack_of(2048, dtype, projection=512)
+        return tiers.choose(on_gpu.gpu, stack, steps, sequences, backward).transposes_weights
 
-    assert is_torchs("sm_75") and not is_torchs("sm_75", 256) and not is_torchs("sm_75", sequences=20)
-    assert not is_torchs("sm_75", dtype="float16") and (on_gpu.gpu.capability < 80 or not is_torchs("sm_86"))
+    assert transposes()
+    assert not (transposes("float64") or transposes(steps=2) or transposes(sequences=32) or transposes(backward=True))

@@ -99,7 +99,6 @@ def wide_layers():
         (LSTM, "bfloat16", 2048, 512, 2),
         (LSTM, "float32", 2048, 512, 1),
         (GRU, "float16", 1024, 0, 2),
-        (GRU, "float32", 512, 0, 2),
     ):
         layer = rnn.constants(dtype, units, 2, cell == LSTM, Settings(Activations(), False, cell=cell, has_resets=True))
         for backward in (False, True):

@@ -8,7 +8,7 @@ import numpy as np
 from ctckit.rnn import cpu, cuda
 from ctckit.rnn.cuda import precompile, tiers
 from ctckit.rnn.cuda.tiers import Tier
-from ctckit.rnn.layer import DIRECTION_PREFIXES, KINDS, Activations, Bounds, Form, Stack, Wanted
+from ctckit.rnn.layer import DIRECTION_PREFIXES, KINDS, Bounds, Form, Stack, Wanted
 from ctckit.runtime import checks, target
 from ctckit.runtime.arrays import FLOAT_BYTES, Array, real_dtype
 from ctckit.runtime.cuda.gpu import Gpu
@@ -257,15 +257,6 @@ class Call:
         gpu = self.device.gpu
         layer = self.stack.layers[0]
         return layer.projection > 0 and gpu is not None and tiers.folding_pays(gpu, layer, self.steps, self.sequences)
-
-    def torch_is_quicker(self) -> bool:
-        """Says whether torch has this very layer, and would run its forward pass sooner."""
-        gpu = self.device.gpu
-        layer = self.stack.layers[0]
-        if gpu is None or self.lengths is not None or self.resets is not None or layer.takes_gates:
-            return False
-        is_plain = layer.settings.activations == Activations() and not (layer.peepholes or layer.settings.reverse)
-        return is_plain and tiers.torch_is_quicker(gpu, self.stack, self.steps, self.sequences)
 
     def _run(self, build: Builder, kind: Hashable, fields: Sequence[str], addresses: Sequence[int]) -> dict[str, Array]:
         """Runs the plan that `build` writes. `kind` is its option: `saves` forwards, and `wanted` backwards."""

@@ -66,7 +66,7 @@ class Backward(Pass):
     ) -> None:
         """Computes a weight's gradient, `dz.T @ x`."""
         result = Matrix(address, width)
-        least = self.tier.transposes and costs.rows_worth_transposing(gates, width)
+        least = self.tier.transposes_rows and costs.rows_worth_transposing(gates, width)
         if least:
             many = rows > least - 1
             stride = round_up(rows, WARP)

@@ -32,6 +32,7 @@ _WIDE_CHUNK = 150
 _SECOND_TILE = 900
 _L2_BYTES = 5200
 _ROWS_THAT_FILL_CUBLAS = 64  # with fewer it reads the weights more slowly
+_ROWS_THAT_REPAY_A_COPY = 2048  # a copy of the weights takes as long as multiplying about a hundred
 _LAUNCH, _CUBLAS_CALL = 4000, 12000  # on the host
 _TRANSPOSED_GAIN, _TRANSPOSING = 3.5e-6, 4e-3  # for a multiply-add and for an element, on the whole card
 LEAST_PADDED_MULTIPLIES = 1 << 30  # of a product whose operands are worth copying to aligned rows
@@ -99,16 +100,12 @@ def stepwise(card: Card, layer: Layer, sequences: int, backward: bool, tf32: boo
     return Cost(0, max(on_device, _LAUNCH * (1 + backward) + calls * _CUBLAS_CALL))
 
 
-def cudnn_is_quicker(card: Card, layer: Layer, sequences: int) -> bool:
-    """Says whether cuDNN beats our stepwise forward pass.
+def transposing_weights_pays(steps: int, sequences: int) -> bool:
+    """Says whether a stepwise forward pass in true float32 should first transpose its weights.
 
-    Before Ampere, both are bound by plain float32 products, and cuDNN's are quicker.
+    Without tensor cores, cuBLAS then multiplies about a tenth sooner, unless the sequences are few.
     """
-    is_bound = (
-        layer.gates * layer.hidden * sequences / (_MULTIPLIES["float32"] * card.multiprocessors) > 3 * _CUBLAS_CALL
-    )
-    is_plain_float32 = card.capability < 80 and layer.dtype == "float32" and not layer.projection
-    return is_plain_float32 and sequences >= _ROWS_THAT_FILL_CUBLAS and is_bound
+    return sequences >= _ROWS_THAT_FILL_CUBLAS and steps * sequences >= _ROWS_THAT_REPAY_A_COPY
 
 
 def rows_worth_transposing(gates: int, width: int) -> int:

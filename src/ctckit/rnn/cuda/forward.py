@@ -1,7 +1,7 @@
 """Writes a layer's forward pass on a GPU into a plan."""
 
 from ctckit.rnn.cuda.passes import STEP_THREADS, Pass
-from ctckit.rnn.layer import SAVED_GATES
+from ctckit.rnn.layer import DIRECTION_PREFIXES, SAVED_GATES
 from ctckit.runtime.arrays import Matrix
 from ctckit.runtime.cuda.program import WARP, Launch
 from ctckit.runtime.sizes import Int, carve, ceil_div, where
@@ -44,8 +44,8 @@ class Forward(Pass):
         units = self.layer.units
         hidden = self.layer.hidden
         sequences = self.job["sequences"]
-        weights = self.weights("hidden_weights")
-        projection = self.weights("projection")
+        weights = self._transposed_weights("hidden_weights")
+        projection = self._transposed_weights("projection")
         product = self.by_state(self.scratch(self.layer.cell.gates * self.states * self.real), self.layer.gates)
         fields = {"carried": self.scratch(self.states * self.real), "projection": self.layer.projection}
         if self.layer.projection:
@@ -58,9 +58,21 @@ class Forward(Pass):
             is_a_step = step < job["steps"]  # a last launch may only pass the states on
             multiplies = (h.address > 0) * is_a_step
             with self.steps.when(multiplies):
-                self.multiply_each(product, h, weights.T, (sequences, self.layer.gates, hidden), wide=True)
+                self.multiply_each(product, h, weights, (sequences, self.layer.gates, hidden), wide=True)
             self.launch_step("step_forward", step=step, product=product.address * multiplies, **fields)
             if self.layer.projection:
                 projected = self.by_state(job["final_hidden"], hidden)
                 unprojected = self.by_state(fields["final_hidden"], units)
-                self.multiply_each(projected, unprojected, projection.T, (sequences * is_a_step, hidden, units))
+                self.multiply_each(projected, unprojected, projection, (sequences * is_a_step, hidden, units))
+
+    def _transposed_weights(self, kind: str) -> Matrix:
+        """Returns each direction's weights transposed: as a view, or as a copy if the tier asks for one."""
+        rows, columns = self.layer.parameters()[kind]
+        if not self.tier.transposes_weights or rows * columns == 0:
+            return self.weights(kind).T
+        address = self.scratch(self.layer.directions * rows * columns * self.size)
+        copy = Matrix(address, rows, batch_stride=rows * columns)
+        for direction, prefix in enumerate(DIRECTION_PREFIXES[: self.layer.directions]):
+            source = Matrix(self.job[prefix + kind], columns)
+            self.products.transpose(copy.in_batch(direction, self.layer.dtype), source, rows, columns)
+        return copy

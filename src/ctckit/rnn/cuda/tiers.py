@@ -22,7 +22,8 @@ class Tier(NamedTuple):
     division: Division | WideDivision | None = None  # None is stepwise
     least_steps: int = 0  # fewer go stepwise all the same
     one_step: bool = False  # a forward pass of one step, all in one kernel
-    transposes: bool = False  # Hopper's quick TF32 products need an operand whose depth is dense in memory
+    transposes_rows: bool = False  # backwards: Hopper's quick TF32 products need an operand whose depth is dense
+    transposes_weights: bool = False  # forwards, stepwise: cuBLAS's products in true float32 are then quicker
 
 
 class Overrides(NamedTuple):
@@ -41,7 +42,11 @@ def choose(gpu: Gpu, stack: Stack, steps: int, sequences: int, backward: bool) -
 
     Beyond one, the number of steps has no say in the kernels, so a new length never waits for the compiler.
     """
-    return _choose(gpu, overrides(), stack, steps == 1, sequences, backward)
+    tier = _choose(gpu, overrides(), stack, steps == 1, sequences, backward)
+    is_true_float32 = stack.dtype == "float32" and not tier.tf32
+    if is_true_float32 and tier.division is None and not backward:
+        return tier._replace(transposes_weights=costs.transposing_weights_pays(steps, sequences))
+    return tier
 
 
 @functools.lru_cache(maxsize=1024)
@@ -55,7 +60,7 @@ def _choose(gpu: Gpu, overridden: Overrides, stack: Stack, one_step: bool, seque
         return Tier(tf32, one_step=is_plain and costs.one_step_pays(card, layer, sequences))
     division, cost = quickest(gpu, card, layer, sequences, backward)
     gain = costs.stepwise(card, layer, sequences, backward, tf32).step - cost.step
-    tier = Tier(tf32, transposes=backward and tf32 and card.capability == 90)
+    tier = Tier(tf32, transposes_rows=backward and tf32 and card.capability == 90)
     if gain <= 0:
         return tier
     least = math.ceil(cost.start / gain)
@@ -70,13 +75,6 @@ def folding_pays(gpu: Gpu, layer: Layer, steps: int, sequences: int) -> bool:
     thin = costs.stepwise(card, layer, sequences, backward=True, tf32=_has_tf32(card, layer))
     _, resident = quickest(gpu, card, layer, sequences, backward=True)
     return costs.FOLDING + folded.of(steps) < min(thin.of(steps), resident.of(steps))
-
-
-def torch_is_quicker(gpu: Gpu, stack: Stack, steps: int, sequences: int) -> bool:
-    """Says whether inference is better left to cuDNN."""
-    if steps == 1 or not costs.cudnn_is_quicker(card_of(gpu, overrides().card), stack.layers[0], sequences):
-        return False
-    return choose(gpu, stack, steps, sequences, backward=False).division is None
 
 
 def _has_tf32(card: Card, layer: Layer) -> bool:
@@ -108,8 +106,9 @@ def quickest(
     for operands in _operand_formats(card, layer, backward):
         for division in candidates(gpu, card, layer.units, layer.cell.gates, operands, backward):
             options[division] = costs.persistent(division, layer.directions, sequences, division.resident_groups(gpu))
-    suits_tensor_cores = layer.dtype in ("float16", "bfloat16") or _has_tf32(card, layer)
-    if suits_tensor_cores and gpu.capability == card.capability:
+    # Without a projection, floats are as quick in persistent.cu, which scales them into half the room.
+    may_be_wide = layer.dtype in ("float16", "bfloat16") or (layer.projection > 0 and _has_tf32(card, layer))
+    if may_be_wide and gpu.capability == card.capability:
         for wide_division in wide.candidates(card, layer, backward):
             options[wide_division] = costs.wide(wide_division, layer.directions, sequences)
     if not options:

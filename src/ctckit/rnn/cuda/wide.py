@@ -65,7 +65,7 @@ class WideDivision:
 
     @property
     def whole_rows(self) -> int:
-        """Counts the rows of weights in the whole product: a block's units, and forwards room for four gates of each."""
+        """Counts the rows of weights in the whole product. Forwards, each unit has room for four gates."""
         return _BLOCK_UNITS if self.backward else SIDE
 
     @property

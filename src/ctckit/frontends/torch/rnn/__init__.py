@@ -13,7 +13,7 @@ from ctckit.frontends.torch import gate, internals, operators
 from ctckit.frontends.torch.devices import DTYPES, NAMES, device_of, runs_on_gpu
 from ctckit.frontends.torch.gate import Context
 from ctckit.frontends.torch.operators import as_tensor
-from ctckit.frontends.torch.rnn import definition, layered, onnx, registered, stock
+from ctckit.frontends.torch.rnn import definition, layered, onnx, registered
 from ctckit.frontends.torch.rnn.registered import addresses_of, allows_tf32, begin, by_input, keeps_half_matrices
 from ctckit.rnn import plan
 from ctckit.rnn.cuda import tiers
@@ -59,13 +59,12 @@ def run_stack(given: Tensors, bounds: Bounds, form: Form) -> Tensors:
         return _in_dtype_of(given[0], tensors[0], results)
 
     tensors = _dense(tensors)
-    results = _whole_stack(call, tensors)
-    if key is not None and not call.torch_is_quicker():
-        is_as_given = all(map(operator.is_, tensors, given))
-        if is_as_given:
-            if len(_calls) >= _MOST_CALLS:
-                _calls.clear()
-            _calls[key] = call.with_resets(None)
+    results = _directly(call, tensors, addresses_of(tensors))
+    is_as_given = all(map(operator.is_, tensors, given))
+    if key is not None and is_as_given:
+        if len(_calls) >= _MOST_CALLS:
+            _calls.clear()
+        _calls[key] = call.with_resets(None)
     return _in_dtype_of(given[0], tensors[0], results)
 
 
@@ -75,13 +74,6 @@ def _lacks_a_parameter(tensors: Tensors) -> bool:
         if parameter is None:
             return True
     return False
-
-
-def _whole_stack(call: plan.Call, tensors: Tensors) -> Tensors:
-    """Runs a checked call on dense tensors."""
-    if call.torch_is_quicker() and not operators.saves(*tensors):
-        return stock.run(call, tensors)
-    return _directly(call, tensors, addresses_of(tensors))
 
 
 def _in_dtype_of(given: Tensor, computed_from: Tensor, results: Tensors) -> Tensors:
@@ -130,7 +122,9 @@ def _one_layer(inputs: Inputs, bounds: Bounds, settings: Settings) -> Sequence[T
     """Runs one plain layer of a stack that the kernels do not take whole."""
     given, form = inputs.as_stack(settings)
     tensors = _as_kernels_take(given, form)
-    results = _whole_stack(begin(tensors, bounds, form), _dense(tensors))
+    call = begin(tensors, bounds, form)
+    tensors = _dense(tensors)
+    results = _directly(call, tensors, addresses_of(tensors))
     return _in_dtype_of(given[0], tensors[0], results)
 
 
