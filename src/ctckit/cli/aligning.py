@@ -59,7 +59,8 @@ def align(
     from ctckit.cli.inputs import Source
     from ctckit.recognizer.data import transcripts
     from ctckit.recognizer.output.cues import Limits
-    from ctckit.recognizer.recognizer import Recognizer, named
+    from ctckit.recognizer.recognizer import Recognizer
+    from ctckit.recognizer.sources import named
 
     lines, cues = transcripts.read(text)
     limits = Limits.chosen(line_width, cue_lines, cue_words)
@@ -125,7 +126,8 @@ def segment(
     from ctckit.cli import progress, segmenting
     from ctckit.recognizer.data import transcripts
     from ctckit.recognizer.features.audio import Clip
-    from ctckit.recognizer.recognizer import Recognizer, named
+    from ctckit.recognizer.recognizer import Recognizer
+    from ctckit.recognizer.sources import named
 
     if not min_score <= 0:
         raise ValueError(f"--min-score is a log-probability, so it must be 0 or less, not {min_score}")

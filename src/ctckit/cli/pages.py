@@ -22,7 +22,8 @@ from ctckit.recognizer.pages.layout import Page
 from ctckit.recognizer.pages.opening import Scan
 from ctckit.recognizer.pages.results import ReadLine, ReadPage
 from ctckit.recognizer.pages.scans import Scans, place
-from ctckit.recognizer.recognizer import Decoder, Recognizer
+from ctckit.recognizer.readings import Decoder, read_boxed, sureness
+from ctckit.recognizer.recognizer import Recognizer
 from ctckit.runtime.extras import needs_extra
 from ctckit.runtime.files import replacing
 
@@ -101,8 +102,8 @@ class PageReader(NamedTuple):
         return self._read_page(label, page, scan)
 
     def _are_upside_down(self, cuts: list[Cut]) -> bool:
-        as_they_are = self.recognizer._sureness(cuts).sum()
-        turned_over = self.recognizer._sureness([cut.turned_over() for cut in cuts]).sum()
+        as_they_are = sureness(self.recognizer._model, cuts).sum()
+        turned_over = sureness(self.recognizer._model, [cut.turned_over() for cut in cuts]).sum()
         return bool(turned_over > _SURER_FACTOR * as_they_are + _SURER_TOKENS)
 
     def _read_page(self, label: str, page: Page, scan: Scan, is_line: bool = False) -> _Result:
@@ -124,7 +125,8 @@ class PageReader(NamedTuple):
             cuts = {at: self._upright(cut) for at, cut in zip(placed, cut_out, strict=True)}
 
         wanted = [at for at in placed if not (self.only_empty and lines[at].text)]
-        boxed = self.recognizer._read_boxed([cuts[at] for at in wanted], [size] * len(wanted), self.decoder, self.nbest)
+        wanted_cuts = [cuts[at] for at in wanted]
+        boxed = read_boxed(self.recognizer._model, wanted_cuts, [size] * len(wanted), self.decoder, self.nbest)
         boxed_by_line = dict(zip(wanted, boxed, strict=True))
         read_lines: list[ReadLine | None] = [None] * len(lines)
         readings = []

@@ -15,7 +15,8 @@ from ctckit.recognizer.data.preparing import reason
 from ctckit.recognizer.features import images
 from ctckit.recognizer.features.inputs import LineImages
 from ctckit.recognizer.pages import opening, tesseract
-from ctckit.recognizer.recognizer import Decoder, Recognizer
+from ctckit.recognizer.readings import Decoder, read_boxed
+from ctckit.recognizer.recognizer import Recognizer
 from ctckit.recognizer.training.cluster import Cluster
 
 Outcome = Reading | str  # a string says why the file cannot be read
@@ -120,7 +121,7 @@ class FileReader(NamedTuple):
             except (ValueError, OSError) as error:
                 outcomes[index] = reason(error)
         if cuts and self.writer.format is Format.JSON:
-            boxed = self.recognizer._read_boxed(list(cuts.values()), sizes, self.decoder, self.nbest)
+            boxed = read_boxed(self.recognizer._model, list(cuts.values()), sizes, self.decoder, self.nbest)
             for index, (hypotheses, boxes) in zip(cuts, boxed, strict=True):
                 outcomes[index] = Reading.of(hypotheses, boxes=boxes)
         elif cuts:

@@ -10,7 +10,7 @@ from ctckit.text.unicode import text_lines
 if TYPE_CHECKING:
     from ctckit.beam.lexicon import Lexicon
     from ctckit.recognizer import Recognizer
-    from ctckit.recognizer.recognizer import Decoder
+    from ctckit.recognizer.readings import Decoder
 
 MOST_HOTWORDS = 1_000_000
 _BEFORE_WEIGHT = re.compile(r"\s*(?:\t|\s:(?=\s*[-+.\d]))\s*")

@@ -1,53 +1,41 @@
 """Reads and aligns lines and recordings with a trained model."""
 
 import contextlib
-import copy
 import dataclasses
 import functools
 import os
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
-from PIL import Image
 from torch import Tensor
 
-from ctckit.align import forced_align
 from ctckit.align.text import align_text
 from ctckit.beam import BeamDecoder
 from ctckit.frontends.torch import device_of
-from ctckit.greedy import greedy_decode
-from ctckit.loss import ctc_loss
 from ctckit.nn.transducer_decoder import TransducerDecoder
-from ctckit.recognizer import reading_order
+from ctckit.recognizer import reading_order, sources
 from ctckit.recognizer.features import audio
 from ctckit.recognizer.features.inputs import ColourLines, LineImages, Waveform
-from ctckit.recognizer.features.line_normalization import Cut
 from ctckit.recognizer.models import foreign, pretrained, storage
 from ctckit.recognizer.models.model import AnyModel, Batch
 from ctckit.recognizer.models.network import onnx_inputs
-from ctckit.recognizer.pages import boxes
+from ctckit.recognizer.readings import Decoder, decode, scores_in_scan_order
 from ctckit.recognizer.speech import durations
 from ctckit.recognizer.speech.hearing import Hearing, by_ctc, by_transducer, windows_queue
 from ctckit.recognizer.speech.queue import Listener
 from ctckit.runtime.cuda.gpu import UnsupportedGpuError
 from ctckit.runtime.extras import MissingExtraError
-from ctckit.runtime.files import content_of
 from ctckit.runtime.untraced import untraced
-from ctckit.sequence import sequence_reverse
 from ctckit.text import direction
-from ctckit.text.pieces import GAP
-from ctckit.text.results import Hypothesis, Tokens, Word
-from ctckit.text.unicode import normalize_text
+from ctckit.text.results import Hypothesis, Word
 from ctckit.text.vocabulary import Vocabulary
 
 CTC_MODEL = "nvidia/parakeet-ctc-0.6b"  # to suggest where a transducer cannot serve
 _LONGEST_ENCODED_SECONDS = 120  # of a recording that a transducer is tuned on, which is not read in pieces
 _BLANKS_LEAD = 1.0  # over the other classes where sound is lost, so that no word moves there without need
-_SURENESS_POWER = 8  # of a token's confidence, so that a guess counts for next to nothing
-Decoder = BeamDecoder | TransducerDecoder
 
 
 def pick_device(name: str | torch.device | None) -> torch.device:
@@ -153,18 +141,18 @@ class Recognizer:
             raise TypeError(f"decoder must be a {wanted.__name__} for this model, as recognizer.decoder() makes")
         self._check_choice(channel, track)
         if self.sample_rate is None:
-            return self._read(_for_each_input(inputs, self._model.input.features), decoder)
+            return self._read(sources.for_each_input(inputs, self._model.input.features), decoder)
         names = []
         results = list[Hypothesis]()
 
         def clips() -> Iterator[audio.Clip]:
-            for name, source in _with_names(inputs):
+            for name, source in sources.with_names(inputs):
                 names.append(name)
-                yield audio.Clip(_lasting_form(source, inputs), sample_rate, channel=channel, track=track)
+                yield audio.Clip(sources.lasting_form(source, inputs), sample_rate, channel=channel, track=track)
 
         with self._hearing(clips(), decoder, nbest=1) as hearing:
             while hearing.queue.has_more():
-                with named(names[len(results)]):
+                with sources.named(names[len(results)]):
                     results.append(hearing.next().hypotheses[0])
         return results
 
@@ -175,7 +163,7 @@ class Recognizer:
         self._require_ctc("scores")
         self._check_choice(channel, track)
         clip = audio.Clip(source, sample_rate, channel=channel, track=track)
-        with named(_name_of(source)):
+        with sources.named(sources.name_of(source)):
             return self._scores(clip)
 
     def align(
@@ -193,7 +181,7 @@ class Recognizer:
         self._require_ctc("align")
         self._check_choice(channel, track)
         clip = audio.Clip(source, sample_rate, channel=channel, track=track)
-        with named(_name_of(source)):
+        with sources.named(sources.name_of(source)):
             scores = self._scores_to_align(clip)
         return self._aligned(scores, text, skip_ends, romanize)
 
@@ -208,7 +196,7 @@ class Recognizer:
                 source = audio.Clip(source, sample_rate)
             return kind.features(source)
 
-        return onnx_inputs(_for_each_input(inputs, features_of))
+        return onnx_inputs(sources.for_each_input(inputs, features_of))
 
     @property
     def _transducer(self) -> pretrained.Pretrained | None:
@@ -246,7 +234,7 @@ class Recognizer:
     def _scores(self, clip: audio.Clip, listener: Listener | None = None) -> Tensor:
         """Returns one input's logits. The clip's source may also be an image."""
         if isinstance(self._model.input, LineImages):
-            (batch,) = self._scores_in_scan_order([self._model.input.features(clip.source)])
+            (batch,) = scores_in_scan_order(self._model, [self._model.input.features(clip.source)])
             return batch.logits[: batch.frames[0], 0]
         with contextlib.closing(windows_queue(self._model, [clip], decode=None)) as queue:
             return torch.cat([part.scores for part in queue.next_recording(listener)])
@@ -269,8 +257,8 @@ class Recognizer:
     def _hearing(self, clips: Iterable[audio.Clip], decoder: Decoder | None, nbest: int) -> Iterator[Hearing]:
         """Starts to read the recordings, and stops the threads that read them at the end of the block."""
         if self._transducer is None:
-            decode = functools.partial(self._decode, decoder=decoder, nbest=nbest)
-            hearing = by_ctc(self._model, clips, decode, self._with_covering_words)
+            decode_batch = functools.partial(decode, self._model, decoder=decoder, nbest=nbest)
+            hearing = by_ctc(self._model, clips, decode_batch, self._with_covering_words)
         else:
             assert not isinstance(decoder, BeamDecoder)
             hearing = by_transducer(self._transducer, clips, decoder, nbest)
@@ -292,8 +280,8 @@ class Recognizer:
             with self._hearing(map(audio.Clip, rows), decoder, nbest) as hearing:
                 return [hearing.next().hypotheses for _ in rows]
         readings: dict[int, list[Hypothesis]] = {}
-        for indices, logits, frames in self._scores_in_scan_order(rows):
-            decoded = self._decode(logits, frames, decoder, nbest)
+        for indices, logits, frames in scores_in_scan_order(self._model, rows):
+            decoded = decode(self._model, logits, frames, decoder, nbest)
             readings.update(zip(indices, decoded, strict=True))
         return [readings[index] for index in range(len(rows))]
 
@@ -311,45 +299,9 @@ class Recognizer:
                 scores = self._scores(audio.Clip(samples))
                 yield Batch([index], scores[:, None], torch.tensor([len(scores)]))
         else:
-            for indices, logits, frames in self._scores_in_scan_order(rows):
+            for indices, logits, frames in scores_in_scan_order(self._model, rows):
                 order = reading_order.frame_order(logits, frames, self.vocabulary, self._model.input.direction)
                 yield Batch(indices, reading_order.reordered(logits, order), frames)
-
-    def _scores_in_scan_order(self, rows: Sequence[np.ndarray]) -> Iterator[Batch]:
-        """Yields batches whose frames run in the line's main direction."""
-        for indices, logits, frames in self._model.batches(rows):
-            if self._model.input.direction == "rtl":
-                logits = sequence_reverse(logits, frames)
-            yield Batch(indices, logits, frames)
-
-    def _read_boxed(
-        self, cuts: Sequence[Cut], sizes: Sequence[tuple[int, int]], decoder: Decoder | None, nbest: int
-    ) -> list[tuple[list[Hypothesis], list[boxes.Boxed]]]:
-        """Reads lines, and finds where the best reading's words lie in images of those sizes."""
-        kind = self._model.input
-        assert isinstance(kind, LineImages)
-        texts = [text.replace(GAP, " ") for text in self.vocabulary._texts]
-        results = {}
-        for indices, logits, frames in self._scores_in_scan_order([kind.features(cut) for cut in cuts]):
-            readings = self._decode_as_scanned(logits, frames, decoder, nbest)
-            best_ids = [list(hypotheses[0].ids) for hypotheses in readings]
-            alignment = forced_align(logits, best_ids, frames, blank=self.vocabulary.blank)
-            lines = zip(indices, readings, _written_tokens(alignment.tokens, texts), frames.tolist(), strict=True)
-            for index, hypotheses, tokens, frame_count in lines:
-                as_read = [self._as_read(hypothesis) for hypothesis in hypotheses]
-                words = boxes.words(tokens, frame_count, kind, cuts[index], sizes[index])
-                results[index] = as_read, words
-        return [results[index] for index in range(len(cuts))]
-
-    def _sureness(self, cuts: Sequence[Cut]) -> np.ndarray:
-        """Returns how much of each line the model reads with confidence, in tokens. It shows which way up a line is."""
-        rows = [self._model.input.features(cut) for cut in cuts]
-        sureness = np.zeros(len(cuts))
-        for indices, logits, frames in self._model.batches(rows):
-            tokens = greedy_decode(logits, frames, blank=self.vocabulary.blank, confidence=True)
-            for index, confidences in zip(indices, tokens.unpadded(tokens.confidences), strict=True):
-                sureness[index] = (np.array(confidences) ** _SURENESS_POWER).sum()
-        return sureness
 
     def _aligned(self, scores: Tensor, text: str, skip_ends: bool, romanize: bool) -> list[Word]:
         """Aligns a text to one input's logits, and returns its words in reading order."""
@@ -361,97 +313,3 @@ class Recognizer:
         words = align_text(scores, scan, self.vocabulary, skip_ends=skip_ends, romanize=romanize)
         words = self._covering(words, len(scores))
         return words if scan == text else direction.words_as_read(words, text)
-
-    def _as_read(self, scanned: Hypothesis) -> Hypothesis:
-        """Puts a hypothesis's letters from the order in which they are scanned into that in which they are read."""
-        way = self._model.input.direction
-        if direction.scanned(scanned.text, way) == scanned.text:
-            return scanned
-        text = direction.as_read(" ".join(word.text for word in scanned.words), way)
-        words = tuple(direction.words_as_read(scanned.words, text))
-        ids = scanned.ids
-        with contextlib.suppress(ValueError):
-            ids = tuple(self.vocabulary.encode(text))
-        return dataclasses.replace(scanned, text=normalize_text(text), ids=ids, words=words)
-
-    def _decode(
-        self, logits: Tensor, frames: Tensor | None, decoder: Decoder | None, nbest: int
-    ) -> list[list[Hypothesis]]:
-        """Returns each line's best texts as they are read."""
-        readings = self._decode_as_scanned(logits, frames, decoder, nbest)
-        return [list(map(self._as_read, hypotheses)) for hypotheses in readings]
-
-    def _decode_as_scanned(
-        self, logits: Tensor, frames: Tensor | None, decoder: Decoder | None, nbest: int
-    ) -> list[list[Hypothesis]]:
-        """Returns each line's best texts as they are scanned. With no decoder, that is the greedy one alone."""
-        if decoder is not None:
-            assert isinstance(decoder, BeamDecoder)
-            return reading_order.search(decoder, logits, frames, nbest, self._model.input.direction)
-        blank = self.vocabulary.blank
-        tokens = greedy_decode(logits, frames, blank=blank, confidence=True)
-        labels = tokens.tolist()
-        texts = self.vocabulary.decode(tokens)
-        losses = ctc_loss(logits, labels, frames, blank=blank, reduction="none").tolist()
-        readings = []
-        for text, ids, loss, words in zip(texts, labels, losses, self.vocabulary.words(tokens), strict=True):
-            hypothesis = Hypothesis(
-                normalize_text(text), tuple(ids), score=-loss, acoustic_score=-loss, lm_score=0.0, words=tuple(words)
-            )
-            readings.append([hypothesis])
-        return readings
-
-
-def _written_tokens(tokens: Tokens, texts: Sequence[str]) -> Iterator[list[boxes.Token]]:
-    """Yields the tokens of each line of a batch, with their text in place of their class."""
-    starts = tokens.unpadded(tokens.starts)
-    ends = tokens.unpadded(tokens.ends)
-    confidences = tokens.unpadded(tokens.confidences)
-    for line, ids in enumerate(tokens.tolist()):
-        written = [texts[label] for label in ids]
-        yield list(map(boxes.Token, written, starts[line], ends[line], confidences[line]))
-
-
-def _name_of(source: Any, index: int = 0) -> object:
-    """Returns what an error should call an input."""
-    return source if isinstance(source, str | os.PathLike) else f"input {index}"
-
-
-def _with_names(inputs: Any) -> Iterator[tuple[object, Any]]:
-    """Yields each input's name and the input. A single input may be given bare."""
-    is_file = isinstance(inputs, str | os.PathLike | bytes) or hasattr(inputs, "read")
-    if is_file or isinstance(inputs, Image.Image | np.ndarray | torch.Tensor):
-        inputs = [inputs]
-    for index, source in enumerate(inputs):
-        yield _name_of(source, index), source
-
-
-def _lasting_form(source: Any, inputs: object) -> Any:
-    """Returns an input in a form that stays valid.
-
-    We read ahead and on threads, while a generator may close its file or fill the same array again.
-    """
-    if hasattr(source, "read") and source is not inputs:
-        return content_of(source)
-    is_array = isinstance(source, np.ndarray) or (isinstance(source, Tensor) and source.is_leaf)
-    if is_array and isinstance(inputs, Iterator):
-        return copy.deepcopy(source)
-    return source
-
-
-def _for_each_input(inputs: Any, function: Callable[[Any], Any]) -> list[Any]:
-    """Calls the function on each input. An error names the input."""
-    results = []
-    for name, source in _with_names(inputs):
-        with named(name):
-            results.append(function(source))
-    return results
-
-
-@contextlib.contextmanager
-def named(name: object) -> Iterator[None]:
-    """Puts the name before the message of a ValueError that the block raises."""
-    try:
-        yield
-    except ValueError as error:
-        raise ValueError(f"{name}: {error}") from None

@@ -14,7 +14,8 @@ from rapidfuzz.distance import Levenshtein
 from ctckit.recognizer.data.lines import Lines
 from ctckit.recognizer.data.preparing import batches_by_size
 from ctckit.recognizer.features.inputs import Waveform
-from ctckit.recognizer.recognizer import Decoder, Recognizer
+from ctckit.recognizer.readings import Decoder
+from ctckit.recognizer.recognizer import Recognizer
 from ctckit.recognizer.training.cluster import Cluster
 from ctckit.text.error_rates import ErrorRates, error_rates, rates_of
 from ctckit.text.unicode import normalize_text
