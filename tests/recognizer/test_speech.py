@@ -1,6 +1,7 @@
 """Recordings: recognising and aligning them, and training on them."""
 
 import json
+import sys
 import tarfile
 import tracemalloc
 
@@ -102,6 +103,15 @@ def test_wav2vec2_on_librispeech(command, wav2vec2, real_data, tmp_path, monkeyp
     for index, start, end in zip(chosen, bounds, bounds[1:], strict=False):
         own = [next(words) for _ in references[index].split()]
         assert start <= wav2vec2.seconds(own[0].start) < wav2vec2.seconds(own[-1].end) <= end
+
+
+def test_an_old_transformers_is_named_when_a_model_does_not_open(command, tmp_path, monkeypatch):
+    transformers = optional("transformers")
+    (tmp_path / "config.json").write_text(json.dumps({"model_type": "wav2vec2"}))
+    assert "too old" not in command("recognize", tmp_path, "a.wav", status=2).err
+    monkeypatch.setattr(sys.modules[transformers.__name__], "__version__", "4.57.1")
+    message = command("recognize", tmp_path, "a.wav", status=2).err
+    assert 'transformers 4.57.1 may be too old: run pip install "transformers>=5.23"' in message
 
 
 @pytest.mark.xdist_group("wav2vec2")

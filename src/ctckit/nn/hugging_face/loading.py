@@ -12,6 +12,8 @@ import torch
 from ctckit.runtime.extras import needs_extra
 from ctckit.text.token_files import chosen_language
 
+_OLDEST_TRANSFORMERS = "5.23"  # as pyproject.toml asks, which says why
+
 
 @contextlib.contextmanager
 def _quiet(logging: Any) -> Iterator[None]:
@@ -64,6 +66,10 @@ def load(name: str, language: str | None, advice: str) -> Parts:
     """Opens a model's folder, or fetches it from the Hub. `advice` ends the message if it does not open."""
     with needs_extra("speech", "A Hugging Face model"):
         import transformers
+        from packaging.version import Version  # transformers brings it
+    version = transformers.__version__
+    if Version(version) < Version(_OLDEST_TRANSFORMERS):  # it opens some models, so it is blamed only on a failure
+        advice = f'transformers {version} may be too old: run pip install "transformers>={_OLDEST_TRANSFORMERS}"'
     try:
         # Lacking safetensors weights, transformers would ask the Hub to convert them, and load the result.
         with _quiet(transformers.utils.logging), mock.patch.dict(os.environ, DISABLE_SAFETENSORS_CONVERSION="1"):
