@@ -405,4 +405,5 @@ def test_weights_are_transposed_only_for_many_rows_of_true_float32(on_gpu):
         return tiers.choose(on_gpu.gpu, stack, steps, sequences, backward).transposes_weights
 
     assert transposes()
-    assert not (transposes("float64") or transposes(steps=2) or transposes(sequences=32) or transposes(backward=True))
+    assert not (transposes("float64") or transposes(backward=True))
+    assert not (transposes(steps=2) or transposes(steps=1, sequences=4096) or transposes(sequences=32))

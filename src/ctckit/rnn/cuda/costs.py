@@ -32,7 +32,7 @@ _WIDE_CHUNK = 150
 _SECOND_TILE = 900
 _L2_BYTES = 5200
 _ROWS_THAT_FILL_CUBLAS = 64  # with fewer it reads the weights more slowly
-_ROWS_THAT_REPAY_A_COPY = 2048  # a copy of the weights takes as long as multiplying about a hundred
+_ROWS_THAT_REPAY_A_COPY = 2048  # twice over: copying the weights costs what multiplying 100 rows does
 _LAUNCH, _CUBLAS_CALL = 4000, 12000  # on the host
 _TRANSPOSED_GAIN, _TRANSPOSING = 3.5e-6, 4e-3  # for a multiply-add and for an element, on the whole card
 LEAST_PADDED_MULTIPLIES = 1 << 30  # of a product whose operands are worth copying to aligned rows
@@ -103,9 +103,10 @@ def stepwise(card: Card, layer: Layer, sequences: int, backward: bool, tf32: boo
 def transposing_weights_pays(steps: int, sequences: int) -> bool:
     """Says whether a stepwise forward pass in true float32 should first transpose its weights.
 
-    Without tensor cores, cuBLAS then multiplies about a tenth sooner, unless the sequences are few.
+    Without tensor cores, cuBLAS then multiplies about a tenth faster, unless the sequences are few.
     """
-    return sequences >= _ROWS_THAT_FILL_CUBLAS and steps * sequences >= _ROWS_THAT_REPAY_A_COPY
+    rows = (steps - 1) * sequences  # the first step has no product, unless a state is given
+    return sequences >= _ROWS_THAT_FILL_CUBLAS and rows >= _ROWS_THAT_REPAY_A_COPY
 
 
 def rows_worth_transposing(gates: int, width: int) -> int:

@@ -23,7 +23,7 @@ class Tier(NamedTuple):
     least_steps: int = 0  # fewer go stepwise all the same
     one_step: bool = False  # a forward pass of one step, all in one kernel
     transposes_rows: bool = False  # backwards: Hopper's quick TF32 products need an operand whose depth is dense
-    transposes_weights: bool = False  # forwards, stepwise: cuBLAS's products in true float32 are then quicker
+    transposes_weights: bool = False  # forwards, stepwise: true float32 is multiplied faster from such a copy
 
 
 class Overrides(NamedTuple):
@@ -52,9 +52,8 @@ def choose(gpu: Gpu, stack: Stack, steps: int, sequences: int, backward: bool) -
 @functools.lru_cache(maxsize=1024)
 def _choose(gpu: Gpu, overridden: Overrides, stack: Stack, one_step: bool, sequences: int, backward: bool) -> Tier:
     card = card_of(gpu, overridden.card)
-    layer = max(stack.layers, key=lambda each: each.inputs)
+    layer = _with_tf32_settled(card, max(stack.layers, key=lambda each: each.inputs))
     tf32 = _has_tf32(card, layer)
-    layer = layer._replace(settings=layer.settings._replace(allow_tf32=tf32))  # as `quickest` remembers by the layer
     if one_step:
         is_plain = not (backward or layer.projection or stack.layers[0].takes_gates)
         return Tier(tf32, one_step=is_plain and costs.one_step_pays(card, layer, sequences))
@@ -71,6 +70,7 @@ def _choose(gpu: Gpu, overridden: Overrides, stack: Stack, one_step: bool, seque
 def folding_pays(gpu: Gpu, layer: Layer, steps: int, sequences: int) -> bool:
     """Says whether a layer is quicker with its projection multiplied into the recurrent weights."""
     card = card_of(gpu, overrides().card)
+    layer = _with_tf32_settled(card, layer)
     _, folded = quickest(gpu, card, layer._replace(projection=0), sequences, backward=True)
     thin = costs.stepwise(card, layer, sequences, backward=True, tf32=_has_tf32(card, layer))
     _, resident = quickest(gpu, card, layer, sequences, backward=True)
@@ -80,6 +80,11 @@ def folding_pays(gpu: Gpu, layer: Layer, steps: int, sequences: int) -> bool:
 def _has_tf32(card: Card, layer: Layer) -> bool:
     is_allowed = bool(layer.settings.allow_tf32) and overrides().tf32 != "0"  # which binds all NVIDIA's libraries
     return layer.dtype == "float32" and is_allowed and card.capability >= 80
+
+
+def _with_tf32_settled(card: Card, layer: Layer) -> Layer:
+    """Writes into the layer whether it gets TF32. `quickest` remembers by the layer, and not by the environment."""
+    return layer._replace(settings=layer.settings._replace(allow_tf32=_has_tf32(card, layer)))
 
 
 def _operand_formats(card: Card, layer: Layer, backward: bool) -> list[int]:
@@ -106,7 +111,7 @@ def quickest(
     for operands in _operand_formats(card, layer, backward):
         for division in candidates(gpu, card, layer.units, layer.cell.gates, operands, backward):
             options[division] = costs.persistent(division, layer.directions, sequences, division.resident_groups(gpu))
-    # Without a projection, floats are as quick in persistent.cu, which scales them into half the room.
+    # Without a projection, floats are as quick in persistent.cu, which holds them as scaled halves.
     may_be_wide = layer.dtype in ("float16", "bfloat16") or (layer.projection > 0 and _has_tf32(card, layer))
     if may_be_wide and gpu.capability == card.capability:
         for wide_division in wide.candidates(card, layer, backward):

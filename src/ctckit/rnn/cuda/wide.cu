@@ -1,5 +1,5 @@
-// On Hopper, the whole recurrence of a large layer in one launch, with or without a projection. Floats are multiplied as
-// TF32. wide_product.cuh has the products, and says why the barriers suffice. A step is:
+// On Hopper, the whole recurrence of a large layer in one launch, with or without a projection. Floats are
+// multiplied as TF32. wide_product.cuh has the products, and says why the barriers suffice. A step is:
 //
 //   forwards    z = W_hh h (whole), the cells, and with a projection h = W_hr m (split)
 //   backwards   with a projection dm = W_hr^T dh (whole), the cells, and dh = W_hh^T dz (split)
@@ -267,7 +267,8 @@ DEVICE void compute(const Job& job, Shared& shared) {
     if (PROJECTION) {
 #pragma unroll
       for (int which = 0; own.carries && which < 2; which++)
-        put_operands(group.operand_row(job.state_operands, STATE_WIDTH, round, which) + own.column, narrowed(dm[which]));
+        put_operands(group.operand_row(job.state_operands, STATE_WIDTH, round, which) + own.column,
+                     narrowed(dm[which]));
       if (own.carries) group.has_written();
 #pragma unroll
       for (int which = 0; which < 2; which++)

@@ -65,7 +65,7 @@ class WideDivision:
 
     @property
     def whole_rows(self) -> int:
-        """Counts the rows of weights in the whole product. Forwards, each unit has room for four gates."""
+        """Counts the whole product's rows of weights: four for each of a block's units, or backwards one."""
         return _BLOCK_UNITS if self.backward else SIDE
 
     @property

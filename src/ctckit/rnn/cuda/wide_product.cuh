@@ -1,6 +1,6 @@
 // The products of wide.cu and the exchange between them. A block's weights stay in its shared memory, up to 64 rows of
-// each matrix. The other operand has a row for each of a tile's 64 sequences. Every block writes its part of that to the
-// L2 cache, and then reads as much of it as it needs, by the bulk copy engine. A *chunk* is 128 bytes of each row.
+// each matrix. The other operand has a row for each of a tile's 64 sequences. Every block writes its part of that to
+// the L2 cache, and then reads as much of it as it needs, by the bulk copy engine. A *chunk* is 128 bytes of each row.
 //
 //   whole product   a block multiplies all the depth, for its own cells.
 //   split product   SPLITS blocks each multiply a part of the depth, for the same 64 columns. The first four then
@@ -106,7 +106,7 @@ DEVICE void load_weights(ChunkRow* chunks, WeightAt weight_at) {
 }
 
 // A thread's sums are, for each of two sequences, four *sets* of four neighbouring columns. These say which of a
-// block's 64 rows of weights belongs to which set and to which of its 16 columns.
+// block's 64 rows of weights belongs to which set and to which of its 16 columns. 16 rows give one set.
 DEVICE int set_of_row(int row) { return row / 16; }
 DEVICE int column_of_row(int row) { return row % 8 / 2 * 4 + row / 8 % 2 * 2 + row % 2; }
 DEVICE constexpr int sum_index(int set, int sequence, int i) { return 8 * set + i / 2 * 4 + 2 * sequence + i % 2; }

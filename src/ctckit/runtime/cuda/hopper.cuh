@@ -114,24 +114,25 @@ DEVICE unsigned long long operand_at(const void* start) {
   "%96, %97, %98, %99, %100, %101, %102, %103, %104, %105, %106, %107, %108, %109, %110, %111, " \
   "%112, %113, %114, %115, %116, %117, %118, %119, %120, %121, %122, %123, %124, %125, %126, %127"
 // Each takes the instruction's depth and types, and what follows its operands: scales, and for halves transpositions.
-#define THIN_PRODUCT(types, options)                                                                        \
+#define THIN_PRODUCT(types, options)                                                                             \
   asm volatile("wgmma.mma_async.sync.aligned.m64n16" types " {%0, %1, %2, %3, %4, %5, %6, %7}, %8, %9, " options \
-               : FOUR_SUMS(0), FOUR_SUMS(4)                                                                 \
+               : FOUR_SUMS(0), FOUR_SUMS(4)                                                                      \
                : "l"(operand_at(a)), "l"(operand_at(b)))
-#define SQUARE_PRODUCT(types, options)                                                         \
+#define SQUARE_PRODUCT(types, options)                                                            \
   asm volatile("wgmma.mma_async.sync.aligned.m64n64" types " {" FEW_NAMES "}, %32, %33, " options \
-               : SIXTEEN_SUMS(0), SIXTEEN_SUMS(16)                                             \
+               : SIXTEEN_SUMS(0), SIXTEEN_SUMS(16)                                                \
                : "l"(operand_at(a)), "l"(operand_at(b)))
-#define NARROW_PRODUCT(types, options)                                                            \
+#define NARROW_PRODUCT(types, options)                                                               \
   asm volatile("wgmma.mma_async.sync.aligned.m64n128" types " {" FIRST_NAMES "}, %64, %65, " options \
-               : SIXTY_FOUR_SUMS(0)                                                               \
+               : SIXTY_FOUR_SUMS(0)                                                                  \
                : "l"(operand_at(a)), "l"(operand_at(b)))
-#define WIDE_PRODUCT(types, options)                                                                                 \
-  asm volatile("wgmma.mma_async.sync.aligned.m64n256" types " {" FIRST_NAMES ", " LATER_NAMES "}, %128, %129, " options \
-               : SIXTY_FOUR_SUMS(0), SIXTY_FOUR_SUMS(64)                                                             \
+#define WIDE_PRODUCT(types, options)                                                          \
+  asm volatile("wgmma.mma_async.sync.aligned.m64n256" types " {" FIRST_NAMES ", " LATER_NAMES \
+               "}, %128, %129, " options                                                      \
+               : SIXTY_FOUR_SUMS(0), SIXTY_FOUR_SUMS(64)                                      \
                : "l"(operand_at(a)), "l"(operand_at(b)))
-#define OF_ANY_TYPE(PRODUCT)                                                                   \
-  if constexpr (same_type<T, float16>) PRODUCT("k16.f32.f16.f16", "1, 1, 1, 0, 0;");           \
+#define OF_ANY_TYPE(PRODUCT)                                                                 \
+  if constexpr (same_type<T, float16>) PRODUCT("k16.f32.f16.f16", "1, 1, 1, 0, 0;");         \
   else if constexpr (same_type<T, bfloat16>) PRODUCT("k16.f32.bf16.bf16", "1, 1, 1, 0, 0;"); \
   else PRODUCT("k8.f32.tf32.tf32", "1, 1, 1;")
 
