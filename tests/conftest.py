@@ -97,8 +97,8 @@ def poisoned(allocator):
     def for_dtype(device, dtype):
         allocate = allocator(device, dtype)
 
-        def poison(shape):
-            array = allocate(shape)
+        def poison(*shape):
+            array = allocate(*shape)
             byte, flat = 0xEE if dtype == "int64" else 0xFF, array.reshape(-1)
             flat.view(torch.uint8).fill_(byte) if torch.is_tensor(flat) else flat.view(np.uint8).fill(byte)
             return array

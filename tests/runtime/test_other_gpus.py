@@ -79,15 +79,20 @@ def test_a_layer_fits_the_part_of_the_card_that_it_is_given(on_shim, shim, limit
         want = layer(x)[0]  # the same call on the whole card comes first, as its plan is remembered
         if limit == "green":
             driver.green_multiprocessors = 3
-        elif limit == "percentage":
-            driver.properties[16] = 3
-        else:
-            driver.affinity = 3
+        else:  # MPS gives each context its share as it is made
+            driver.properties[16], driver.affinity = (3, 132) if limit == "percentage" else (132, 3)
             driver.contexts.append(shim.CONTEXT + 0x100)
             driver._check_owner = lambda *_: None
         part = devices.device_of(x).usable_gpu()
         assert part.multiprocessors == 3 and part.resident_clusters(2) == 0
         torch.testing.assert_close(layer(x)[0], want, atol=2e-3, rtol=0)
+
+
+def test_the_null_stream_is_green_only_in_a_green_context(on_shim, shim):
+    on_shim.driver.properties[16] = 40  # the primary context's percentage
+    on_shim.driver.green_multiprocessors = 3
+    assert on_shim.gpu.part_for(0, shim.CONTEXT).multiprocessors == 40
+    assert on_shim.gpu.part_for(0, shim.CONTEXT + 0x100).multiprocessors == 3
 
 
 @pytest.mark.parametrize("way", ["set_context()", "a stream"])

@@ -210,34 +210,37 @@ class Layers(Recurrent):
         self, input: Tensor | PackedSequence, hx: object, lengths: Integers, resets: Array
     ) -> tuple[Any, States]:
         """Runs any form of input that torch takes. Returns the output in the same form, and the final h and c."""
+        form, parameters = self._form_and_parameters(self.num_layers, self.bidirectional, projects=self.proj_size > 0)
         if isinstance(input, PackedSequence):
             if lengths is not None:
                 raise ValueError("lengths cannot be given with a PackedSequence, which has its own")
             if resets is not None:
                 raise ValueError("resets cannot be given with a PackedSequence; pass a padded input and lengths")
-            return self._forward_packed(input, hx)
-        x = self._checked_input(input, self.weight_ih_l0, ranks=(2, 3))  # type: ignore[arg-type]
+            return self._forward_packed(input, hx, form, parameters)
+        x = self._checked_input(input, parameters[0], ranks=(2, 3))
         if resets is not None:
             resets = _checked_resets(resets, x, self.batch_first)
         bounds = Bounds(lengths, resets)
         if x.dim() == 2:  # one sequence, which runs as a batch of one
             states = [None if state is None else state[:, None] for state in self._initial_states(hx)]
-            output, final_states = self._run(x[:, None], states, bounds)
+            output, final_states = self._run(x[:, None], states, bounds, form, parameters)
             return output[:, 0], [None if state is None else state[:, 0] for state in final_states]
         if self.batch_first:
             x = x.transpose(0, 1)
-        output, final_states = self._run(x, self._initial_states(hx, x.shape[1]), bounds)
+        output, final_states = self._run(x, self._initial_states(hx, x.shape[1]), bounds, form, parameters)
         if self.batch_first:
             output = output.transpose(0, 1)
         return output, final_states
 
-    def _forward_packed(self, packed: PackedSequence, hx: object) -> tuple[PackedSequence, States]:
+    def _forward_packed(
+        self, packed: PackedSequence, hx: object, form: Form, parameters: list[Any]
+    ) -> tuple[PackedSequence, States]:
         order = packed.sorted_indices
         inverse = packed.unsorted_indices
         x, lengths = pad_packed_sequence(PackedSequence(packed.data, packed.batch_sizes))
-        x = self._checked_input(x, self.weight_ih_l0, ranks=(2, 3))  # type: ignore[arg-type]
+        x = self._checked_input(x, parameters[0], ranks=(2, 3))
         states = _in_order(self._initial_states(hx, x.shape[1]), order)
-        output, final_states = self._run(x, states, Bounds(lengths))
+        output, final_states = self._run(x, states, Bounds(lengths), form, parameters)
         rows = pack_padded_sequence(output, lengths).data
         return PackedSequence(rows, packed.batch_sizes, order, inverse), _in_order(final_states, inverse)
 
@@ -245,9 +248,10 @@ class Layers(Recurrent):
         leading = self.num_layers * (2 if self.bidirectional else 1), *batch
         return self._checked_states(hx, leading, self.proj_size or self.hidden_size)
 
-    def _run(self, x: Tensor, states: States, bounds: Bounds) -> tuple[Tensor, States]:
+    def _run(
+        self, x: Tensor, states: States, bounds: Bounds, form: Form, parameters: list[Any]
+    ) -> tuple[Tensor, States]:
         """Runs `(T, B, I)` through all layers: in one call, or one at a time if dropout acts between them."""
-        form, parameters = self._form_and_parameters(self.num_layers, self.bidirectional, projects=self.proj_size > 0)
         if not (self.training and self.dropout and self.num_layers > 1):
             output, h, c = run_stack([x, *states, *parameters], bounds, form)
             return output, (h, c)

@@ -261,9 +261,10 @@ class Call:
     def _run(self, build: Builder, kind: Hashable, fields: Sequence[str], addresses: Sequence[int]) -> dict[str, Array]:
         """Runs the plan that `build` writes. `kind` is its option: `saves` forwards, and `wanted` backwards."""
         gpu = self.device.gpu if self.steps == 1 else self.device.usable_gpu()  # one step is never resident
-        if (kind, gpu) not in self._plans:
-            self._plans[kind, gpu] = self._plan(build, kind, gpu)
-        plan, needs_blas = self._plans[kind, gpu]
+        known = self._plans.get((kind, gpu))
+        if known is None:
+            known = self._plans[kind, gpu] = self._plan(build, kind, gpu)
+        plan, needs_blas = known
         job = dict(zip(fields, addresses, strict=True), blas=needs_blas and self.device.blas_handle(), **self._job)
         return plan.run(job, self._uploads)
 

@@ -41,6 +41,7 @@ class Device:
     gpu: Gpu | None = None
     is_host = True  # whether Python can read what is at an address
     is_traced = False  # if so, arrays have no values yet, and `record` stands in for running a plan
+    takes_bare_sizes = False  # whether its allocators also take `(2, 3)` as two arguments, and are then quicker
     record: Callable[..., dict[str, Array]]
     address_of: Callable[[Array], int] = staticmethod(operator.attrgetter("ctypes.data"))
 

@@ -56,18 +56,19 @@ class Plan:
         scope["new_workspace"] = device.workspace_allocator()
         scope |= {"context": device.context, "address_of": device.address_of}
         scope |= {"pack": instructions.pack, "execute": instructions.run}
-        exec(_source_of_run(list(fields), given, steps.outputs), scope)
+        exec(_source_of_run(list(fields), given, steps.outputs, device.takes_bare_sizes), scope)
         self.run = scope["run"]
         return self.run(job, uploads)
 
 
-def _source_of_run(fields: list[str], given: list[Size], outputs: dict[str, Output]) -> str:
+def _source_of_run(fields: list[str], given: list[Size], outputs: dict[str, Output], takes_bare_sizes: bool) -> str:
     """Fills in `_RUN` for a plan."""
     source = as_python(given, [output.shape for output in outputs.values()])
     allocations = []
     for (name, output), shape in zip(outputs.items(), source.shapes, strict=True):
-        if len(output.shape) == 1:  # torch allocates from a number in two thirds of the time that a tuple takes
-            shape = shape.strip("(, )")
+        axes = len(output.shape)
+        if axes == 1 or (axes > 1 and takes_bare_sizes):  # torch takes half as long again with a tuple
+            shape = shape[1:-1]
         allocations.append(f"new_{name}({shape})")
     return _RUN.format(
         given="".join(f"{name}, " for name in source.names),

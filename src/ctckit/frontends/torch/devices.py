@@ -25,6 +25,7 @@ class TorchDevice(Device):
     """torch's CPU, and all that its GPUs share with it."""
 
     address_of = staticmethod(Tensor.data_ptr)
+    takes_bare_sizes = True
 
     def __init__(self, device: torch.device) -> None:
         self.device = device

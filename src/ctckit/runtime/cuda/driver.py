@@ -45,6 +45,12 @@ class Driver:
         """Returns the context that the frameworks use, unless their user makes another one current."""
         return int(self._call("cuDevicePrimaryCtxRetain", self._device))
 
+    @functools.cached_property
+    def _primary_multiprocessors(self) -> int:
+        """Counts the primary context's share. MPS fixes that when it makes the context, so we ask only once."""
+        with self.in_primary_context():
+            return self.attribute("MULTIPROCESSOR_COUNT")
+
     def attribute(self, name: str) -> int:
         """Returns the card's attribute that cuda.h calls `CU_DEVICE_ATTRIBUTE_` and that name."""
         number = getattr(self.api.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
@@ -89,15 +95,17 @@ class Driver:
 
     def usable_multiprocessors(self, stream: int, context: int) -> int:
         """Counts those that a stream's kernels may use. `context` must be the thread's current one."""
-        if self._has_green_contexts:
+        is_primary = context == self.primary_context
+        may_be_green = stream != 0 or not is_primary  # the null stream belongs to the current context
+        if may_be_green and self._has_green_contexts:
             green = self._call("cuStreamGetGreenCtx", self.api.CUstream(stream))
             if int(green):
                 kind = self.api.CUdevResourceType.CU_DEV_RESOURCE_TYPE_SM
                 resource = self._call("cuGreenCtxGetDevResource", green, kind)
                 return resource.sm.smCount
+        if is_primary:
+            return self._primary_multiprocessors
         usable = self.attribute("MULTIPROCESSOR_COUNT")  # MPS lowers this to the current context's percentage
-        if context == self.primary_context:
-            return usable
         is_refused, affinity = self.api.cuCtxGetExecAffinity(self.api.CUexecAffinityType.CU_EXEC_AFFINITY_TYPE_SM_COUNT)
         return usable if is_refused else min(usable, affinity.param.smCount.val)
 

@@ -60,8 +60,7 @@ def run_stack(given: Tensors, bounds: Bounds, form: Form) -> Tensors:
 
     tensors = _dense(tensors)
     results = _directly(call, tensors, addresses_of(tensors))
-    is_as_given = all(map(operator.is_, tensors, given))
-    if key is not None and is_as_given:
+    if key is not None and all(map(operator.is_, tensors, given)):  # none was cast or copied
         if len(_calls) >= _MOST_CALLS:
             _calls.clear()
         _calls[key] = call.with_resets(None)
