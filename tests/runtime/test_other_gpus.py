@@ -102,7 +102,10 @@ def test_a_large_layer_trains_in_a_green_context(on_cuda, way):
     code = f"""
 import torch, ctckit
 from torch.cuda.green_contexts import GreenContext
+# `set_context` does not reach autograd's own thread, whose work would not wait for this one's, even in torch's layers.
+torch.autograd.set_multithreading_enabled({way != "set_context()"})
 def gradients():
+    torch.cuda._sleep(100_000_000)
     return [torch.autograd.grad(layer(x)[0].float().square().sum(), x)[0] for layer in layers]
 layers = [ctckit.nn.LSTM(64, units, bidirectional=True).cuda().half() for units in (128, 512)]
 x = torch.randn(50, 32, 64, device="cuda", dtype=torch.half, requires_grad=True)
