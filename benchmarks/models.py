@@ -161,6 +161,6 @@ def compared(name, ours, theirs, x, output, largest_error):
 
     row = {"shape": name}
     for label, route in (("training", train), ("inference", infer)):
-        own, peer = timing.wall_times([route(ours), route(theirs)], x.device, seconds=0.03 if x.is_cuda else 0.3)
+        own, peer = timing.wall_times([route(ours), route(theirs)], x.device, seconds=0.05 if x.is_cuda else 0.3)
         row |= {f"{label} µs": own, f"torch {label} µs": peer, f"{label} ×": peer / own}
     return row | {"error": error}

@@ -8,6 +8,8 @@ import time
 import torch
 from torch.profiler import ProfilerActivity, profile
 
+LONGEST_GPU_TURN = 0.003  # seconds; a host's speed changes within hundredths of a second
+
 
 def synchronize(device):
     if device.type == "cuda":
@@ -23,12 +25,20 @@ def once(function, device):
 
 
 def wall_times(functions, device, seconds=0.15, rounds=3, before=lambda: None):
-    """Each function's median time for one call that is waited for. They take turns, so noise hits all alike."""
+    """Each function's median time for one call that is waited for. They take turns, so noise hits all alike.
+
+    Each has about `seconds` in all, and at least `rounds` turns.
+    """
+    turn = seconds / rounds
+    if device.type == "cuda":
+        turn = min(turn, LONGEST_GPU_TURN)
+    end = time.perf_counter() + seconds * len(functions)
     times = [[] for _ in functions]
-    for _ in range(rounds):
+    while rounds > 0 or time.perf_counter() < end:
+        rounds -= 1
         for function, samples in zip(functions, times, strict=True):
             function()
-            deadline = time.perf_counter() + seconds / rounds
+            deadline = time.perf_counter() + turn
             while True:
                 before()
                 samples.append(once(function, device))
