@@ -129,18 +129,21 @@ def add_product(
         multiply(sums, stride, left, pairs + LANES, 1, right, panel_size, rows, panels, pairs)
         return
     amx.configure()
+    steps = pairs // amx.SIDE
     for column in range(0, panels * PANEL, amx.BLOCK):
         of_columns = right + (column // PANEL * panel_size + column % PANEL)
         for row in range(0, rows, amx.BLOCK):
-            # The rows after the last may be another thread's, so a block that is not whole is worked on in a copy.
+            is_half = rows - row <= amx.SIDE
+            height = amx.SIDE if is_half else amx.BLOCK
+            # The rows after the last may be another thread's, so a block that is not full is worked on in a copy.
             corner = sums + (row * stride + column)
-            copied = rows - row if rows - row < amx.BLOCK else 0
+            copied = rows - row if rows - row < height else 0
             for line in range(copied):
                 copy(block + line * amx.BLOCK, corner + line * stride, amx.BLOCK)
             target = block if copied else corner
             target_stride = amx.BLOCK if copied else stride
             of_rows = left + row * (pairs + LANES)
-            amx.add_block(target, target_stride, of_rows, pairs + LANES, of_columns, PANEL, pairs // amx.SIDE)
+            amx.add_block(target, target_stride, of_rows, pairs + LANES, of_columns, PANEL, steps, is_half)
             for line in range(copied):
                 copy(corner + line * stride, block + line * amx.BLOCK, amx.BLOCK)
     amx.release()

@@ -70,11 +70,15 @@ def add_block(
     b: types.Type,
     b_stride: types.Type,
     steps: types.Type,
+    is_half: types.Type,
 ) -> Intrinsic:
-    """Adds `a @ b` to a BLOCK square of `c`. Strides count words, and each step has SIDE words of depth."""
+    """Adds `a @ b` to a BLOCK square of `c`, or with `is_half` only to its first SIDE rows.
+
+    Strides count words, and each step has SIDE words of depth.
+    """
 
     def lower(context: BaseContext, builder: ir.IRBuilder, signature: Signature, values: Values) -> None:
-        c, c_stride, a, a_stride, b, b_stride, steps = values
+        c, c_stride, a, a_stride, b, b_stride, steps, is_half = values
 
         def move(
             instruction: str, tile: int, start: ir.Value, stride: ir.Value, row: ir.Value, column: ir.Value
@@ -86,15 +90,24 @@ def add_block(
             stride_bytes = builder.mul(stride, I64(4))
             _call(builder, instruction, _TILE(tile), address, stride_bytes)
 
-        for tile in _SUMS:
-            move("tileloadd64", tile, c, c_stride, I64(tile // 2), I64(tile % 2))
-        with counted_loop(builder, steps) as step:
-            for half in (0, 1):
-                move("tileloadd64", _LEFT[half], a, a_stride, I64(half), step)
-                move("tileloadd64", _RIGHT[half], b, b_stride, step, I64(half))
-            for tile in _SUMS:
-                _call(builder, "tdpbf16ps", _TILE(tile), _TILE(_LEFT[tile // 2]), _TILE(_RIGHT[tile % 2]))
-        for tile in _SUMS:
-            move("tilestored64", tile, c, c_stride, I64(tile // 2), I64(tile % 2))
+        def add(row_tiles: int) -> None:
+            sums = _SUMS[: 2 * row_tiles]
+            for tile in sums:
+                move("tileloadd64", tile, c, c_stride, I64(tile // 2), I64(tile % 2))
+            with counted_loop(builder, steps) as step:
+                for half in (0, 1):
+                    if half < row_tiles:
+                        move("tileloadd64", _LEFT[half], a, a_stride, I64(half), step)
+                    move("tileloadd64", _RIGHT[half], b, b_stride, step, I64(half))
+                for tile in sums:
+                    _call(builder, "tdpbf16ps", _TILE(tile), _TILE(_LEFT[tile // 2]), _TILE(_RIGHT[tile % 2]))
+            for tile in sums:
+                move("tilestored64", tile, c, c_stride, I64(tile // 2), I64(tile % 2))
 
-    return types.none(c, types.int64, a, types.int64, b, types.int64, types.int64), lower
+        with builder.if_else(is_half) as (if_half, if_whole):
+            with if_half:
+                add(row_tiles=1)
+            with if_whole:
+                add(row_tiles=2)
+
+    return types.none(c, types.int64, a, types.int64, b, types.int64, types.int64, types.boolean), lower

@@ -131,7 +131,7 @@ def multiply_pairs(job: PairedProduct, task: int, worker: int) -> None:
                 of_columns = right + ((column // PANEL * depth + first) * PANEL + column % PANEL)
                 sums = corner + (row * stride + column)
                 of_rows = left + (row * depth + first)
-                amx.add_block(sums, stride, of_rows, depth, of_columns, PANEL, steps)
+                amx.add_block(sums, stride, of_rows, depth, of_columns, PANEL, steps, False)
     amx.release()
 
 
