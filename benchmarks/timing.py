@@ -32,10 +32,9 @@ def wall_times(functions, device, seconds=0.15, rounds=3, before=lambda: None):
     turn = seconds / rounds
     if device.type == "cuda":
         turn = min(turn, LONGEST_GPU_TURN)
-    end = time.perf_counter() + seconds * len(functions)
     times = [[] for _ in functions]
-    while rounds > 0 or time.perf_counter() < end:
-        rounds -= 1
+
+    def take_turns():
         for function, samples in zip(functions, times, strict=True):
             function()
             deadline = time.perf_counter() + turn
@@ -44,6 +43,13 @@ def wall_times(functions, device, seconds=0.15, rounds=3, before=lambda: None):
                 samples.append(once(function, device))
                 if time.perf_counter() > deadline:
                     break
+
+    take_turns()  # off the clock, since a first call may compile
+    end = time.perf_counter() + (seconds - turn) * len(functions)
+    taken = 1
+    while taken < rounds or time.perf_counter() < end:
+        take_turns()
+        taken += 1
     return [statistics.median(samples) for samples in times]
 
 
