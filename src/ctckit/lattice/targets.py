@@ -1,6 +1,5 @@
 """Checks scores, targets and lengths, and brings every form of them to the one that kernels take."""
 
-import ctypes
 import math
 from typing import Any, NamedTuple
 
@@ -131,7 +130,7 @@ def _read_dense(
     else:
         lengths_bytes = 8 * sequences
         labels_bytes = 8 * sequences * stride
-    uploads = (ctypes.c_char * (2 * lengths_bytes + labels_bytes))()
+    uploads = bytes(2 * lengths_bytes + labels_bytes)  # new, so the copier may write to it
     limits = pack_limits(sequences, frames, stride, classes, blank, not on_gpu)
     longest = copier()(uploads, job["input_lengths"], job["target_lengths"], job["labels"], limits)
     if longest < 0:
@@ -140,9 +139,9 @@ def _read_dense(
     job["input_lengths"] = uploaded_at(0, is_int32=on_gpu)
     job["target_lengths"] = uploaded_at(lengths_bytes, is_int32=on_gpu)
     if on_gpu:
-        return Batch(job, uploads.raw, {"labels": labels})
+        return Batch(job, uploads, {"labels": labels})
     job["labels"] = uploaded_at(2 * lengths_bytes)
-    return Batch(job, uploads.raw, {})
+    return Batch(job, uploads, {})
 
 
 def read_targets(
