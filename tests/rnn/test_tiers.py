@@ -162,6 +162,26 @@ def test_one_step_in_one_kernel(on_gpu, monkeypatch, dtype, has_state, kind):
     )
 
 
+@pytest.mark.parametrize("steps, sequences", [(0, 2), (8, 1), (7, 3), (8, 3)])
+@pytest.mark.parametrize("bidirectional", [False, True])
+@each_kind
+def test_few_rows_are_multiplied_without_cublas(on_gpu, tune, steps, sequences, bidirectional, kind):
+    tune(tiers, "choose", lambda *arguments: tiers.Tier(False, least_cublas_rows=24))
+    module = make(on_gpu, 70, 37, num_layers=2, bidirectional=bidirectional, kind=kind)
+    assert_exact(on_gpu, module, steps, sequences)
+    assert on_gpu.driver is None or ("input_product" in on_gpu.driver.launches) == (0 < steps * sequences < 24)
+
+
+def test_only_a_small_layer_in_true_float32_does_without_cublas(on_shim):
+    def least_rows(units=128, dtype="float32", allow_tf32=False, sequences=1):
+        stack = stack_of(units, dtype, allow_tf32=allow_tf32)
+        return tiers.choose(on_shim.gpu, stack, 8, sequences, False).least_cublas_rows
+
+    assert least_rows() > 8
+    assert least_rows(units=2048) == least_rows(dtype="float16") == least_rows(allow_tf32=True) == 0
+    assert least_rows(sequences=100) == 0
+
+
 def stack_of(units, dtype, activations=Activations(), projection=0, allow_tf32=False):  # noqa: B008
     kinds = "input_weights", "hidden_weights", *["projection"] * bool(projection)
     shapes = [(4 * units, units), (4 * units, projection or units), (projection, units)][: len(kinds)]

@@ -115,6 +115,13 @@ def rows_worth_transposing(gates: int, width: int) -> int:
     return int(_LAUNCH / gain) + 1 if gain > 0 else 0
 
 
+def least_cublas_rows(card: Card, layer: Layer) -> int:
+    """Returns from how many rows cuBLAS multiplies the input in true float32. With fewer, one_step.cu is quicker."""
+    weights = layer.directions * layer.gates * layer.inputs
+    rows_in_a_launchs_time = _LAUNCH * _PLAIN_MULTIPLIES * card.multiprocessors // max(weights, 1)
+    return min(rows_in_a_launchs_time // 8 * 8, _ROWS_THAT_FILL_CUBLAS)
+
+
 def one_step_pays(card: Card, layer: Layer, sequences: int) -> bool:
     """Says whether one_step.cu is done before the host could have called cuBLAS twice."""
     weights = layer.directions * layer.gates * (layer.inputs + layer.units)

@@ -6,7 +6,7 @@ from ctckit.runtime.arrays import Matrix
 from ctckit.runtime.cuda.program import WARP, Launch
 from ctckit.runtime.sizes import Int, carve, ceil_div, where
 
-_ONE_STEP_SEQUENCES = 8
+_ROWS_OF_A_WARP = 8  # in one_step.cu
 
 
 class Forward(Pass):
@@ -18,26 +18,39 @@ class Forward(Pass):
         if saves:
             job |= carve(job["saved"], self.saved)
         if self.tier.one_step:
-            warps = layer.directions * layer.units * ceil_div(job["sequences"], _ONE_STEP_SEQUENCES)
-            launch = Launch("one_step", ceil_div(warps * WARP, STEP_THREADS), STEP_THREADS)
-            self.launch("one_step", launch, inputs=layer.inputs)
+            self._launch_on_few_rows("one_step")
             return
         if not saves:
             job |= self.steps.scratch({name: size for name, size in self.saved.items() if name != "cells"})
         if layer.takes_gates:
             self.copy_x_masked(job["gates"])
-        with self.steps.temporarily():
-            x = Matrix(job["x"], layer.inputs)
-            weights = self.weights("input_weights")
-            # One product serves both directions, unless their rows have room to spare between them.
-            batch = 1 if layer.cell.gates == SAVED_GATES else layer.directions
-            sizes = self.rows, layer.directions * layer.gates // batch, layer.inputs
-            gates = self.by_step(job["gates"], SAVED_GATES * layer.units)
-            if batch == 1:
-                self.multiply_by_width(gates, x, weights.T, sizes)
-            else:
-                self.multiply(gates, x, weights.T, sizes, batch=batch)
+        are_few = self.rows < self.tier.least_cublas_rows
+        if self.tier.least_cublas_rows:
+            with self.steps.when(are_few):
+                self._launch_on_few_rows("input_product")
+        with self.steps.when(1 - are_few), self.steps.temporarily():
+            self._multiply_input()
         self.recur()
+
+    def _launch_on_few_rows(self, kernel: str) -> None:
+        """Launches a kernel of one_step.cu."""
+        warps = self.layer.directions * self.layer.units * ceil_div(self.rows, _ROWS_OF_A_WARP)
+        launch = Launch(kernel, ceil_div(warps * WARP, STEP_THREADS), STEP_THREADS)
+        self.launch("one_step", launch, inputs=self.layer.inputs)
+
+    def _multiply_input(self) -> None:
+        """Has cuBLAS write W_ih x to the gates."""
+        layer = self.layer
+        x = Matrix(self.job["x"], layer.inputs)
+        weights = self.weights("input_weights")
+        # One product serves both directions, unless their rows have room to spare between them.
+        batch = 1 if layer.cell.gates == SAVED_GATES else layer.directions
+        sizes = self.rows, layer.directions * layer.gates // batch, layer.inputs
+        gates = self.by_step(self.job["gates"], SAVED_GATES * layer.units)
+        if batch == 1:
+            self.multiply_by_width(gates, x, weights.T, sizes)
+        else:
+            self.multiply(gates, x, weights.T, sizes, batch=batch)
 
     def stepwise(self, count: Int) -> None:
         job = self.job

@@ -22,6 +22,7 @@ class Tier(NamedTuple):
     division: Division | WideDivision | None = None  # None is stepwise
     least_steps: int = 0  # fewer go stepwise all the same
     one_step: bool = False  # a forward pass of one step, all in one kernel
+    least_cublas_rows: int = 0  # forwards: with fewer, one_step.cu multiplies the input
     transposes_rows: bool = False  # backwards: Hopper's quick TF32 products need an operand whose depth is dense
     transposes_weights: bool = False  # forwards, stepwise: true float32 is multiplied faster from such a copy
 
@@ -60,6 +61,10 @@ def _choose(gpu: Gpu, overridden: Overrides, stack: Stack, one_step: bool, seque
     division, cost = quickest(gpu, card, layer, sequences, backward)
     gain = costs.stepwise(card, layer, sequences, backward, tf32).step - cost.step
     tier = Tier(tf32, transposes_rows=backward and tf32 and card.capability == 90)
+    if layer.dtype == "float32" and not (tf32 or backward or stack.layers[0].takes_gates):
+        least_rows = costs.least_cublas_rows(card, layer)
+        if sequences < least_rows:  # or else the kernel would be compiled for nothing
+            tier = tier._replace(least_cublas_rows=least_rows)
     if gain <= 0:
         return tier
     least = math.ceil(cost.start / gain)
