@@ -3,10 +3,6 @@
 from benchmarks.report import recurrent
 from benchmarks.report.layout import markdown, on_cpu, on_gpu
 
-# Mean ratios in wall time on a GPU, on shapes that are not the benchmark's. docs/benchmarks.md says why they are lower.
-_CTC_ON_OTHER_SHAPES = 2.9
-_RNNT_ON_OTHER_SHAPES = 2.8
-
 
 def kernels():
     rows = [*_losses(), *_recurrent_layers(), *_in_jax(), *_decoders()]
@@ -15,15 +11,16 @@ def kernels():
 
 def _losses():
     device = on_gpu("loss", "CTC loss, device time and memory").mean("speed ×")
-    wall = _range([_CTC_ON_OTHER_SHAPES, on_gpu("loss", "CTC loss, wall time").mean("speed ×")])
     titles = "CTC loss, wall time", "CTC loss on small batches, wall time"
+    wall = _range([on_gpu("loss", title).mean("speed ×") for title in titles])
     yield [
         "CTC loss and gradient",
         "PyTorch",
         f"{wall} in eager wall time and {_ratio(device)} in device time, with under half the memory",
         _range([on_cpu("loss", title).mean("speed ×") for title in titles]),
     ]
-    rnnt = _range([_RNNT_ON_OTHER_SHAPES, on_gpu("transducer", "Transducer loss").mean("speed ×")])
+    titles = "Transducer loss", "Transducer loss on small batches"
+    rnnt = _range([on_gpu("transducer", title).mean("speed ×") for title in titles])
     yield ["RNN-T loss and gradient", "torchaudio", f"{rnnt}, with half the memory", ""]
     joint = _each_shape(on_gpu("output_layer", "Joint transducer loss, untrained"), "torchaudio ×")
     name = "the same with the joint network, exact"

@@ -17,7 +17,7 @@ class Results:
 
     def __init__(self, benchmark, device, title):
         table = stored.load(benchmark, device)[title]
-        self.machine = table.machine.partition(",")[0]
+        self.machine = table.machine.partition(",")[0].removesuffix(" 80GB HBM3")
         self.rows = {}
         for row in table.rows:
             label = next(iter(row.values()))

@@ -28,8 +28,16 @@ def ctc_memory_and_errors():
 
 
 def ctc_small_batches():
-    results = on_cpu("loss", "CTC loss on small batches, wall time")
-    return table("shape", ("CPU µs", results.column("µs", "torch µs")), ("ratio", results.column("speed ×")))
+    columns = []
+    for heading, on_device in (("GPU wall µs", on_gpu), ("CPU µs", on_cpu)):
+        results = on_device("loss", "CTC loss on small batches, wall time")
+        columns += [(heading, results.column("µs", "torch µs")), ("ratio", results.column("speed ×"))]
+    return table("shape", *columns)
+
+
+def transducer_small_batches():
+    results = on_gpu("transducer", "Transducer loss on small batches")
+    return table("shape", ("GPU µs", results.column("µs", "torchaudio µs")), ("ratio", results.column("speed ×")))
 
 
 def ctc_in_a_step():

@@ -43,6 +43,10 @@ def each_lstm():
     return table("model", *[(precision, _both_passes(gpu_models("LSTM", precision))) for precision in PRECISIONS])
 
 
+def peepholes_or_lengths():
+    return table("TF32", ("training, inference", _both_passes(on_gpu("models", "LSTM with peepholes or lengths"))))
+
+
 def large_models():
     half = on_gpu("recurrent_cases", "Large layers, torch.float16")
     return table(
@@ -89,14 +93,18 @@ def cells_on_the_cpu():
     )
 
 
+def bfloat16_on_the_cpu():
+    results = on_cpu("models", "LSTM in published models, bfloat16, on 2 threads")
+    return table("bfloat16, with AMX", ("LSTM: training, inference", _both_passes(results)))
+
+
 def resets():
-    results = on_cpu("recurrent_cases", "Training with 1% of steps reset, in ms")
-    return table(
-        "T, B, H",
-        ("ms with resets", results.column("with resets")),
-        ("ms without", results.column("without")),
-        ("over torch", results.column("torch ×")),
-    )
+    columns = []
+    for device, on_device in (("GPU", on_gpu), ("CPU", on_cpu)):
+        results = on_device("recurrent_cases", "Training with 1% of steps reset, in ms")
+        columns.append((f"{device} ms, with / without", results.column("with resets", "without")))
+        columns.append(("over torch", results.column("torch ×")))
+    return table("T, B, H", *columns)
 
 
 def spoken_digits():
