@@ -10,7 +10,7 @@ from ctckit.rnn.cuda.division import SCALED, SPLIT, THREADS, THROUGH_L2, WITHIN_
 from ctckit.rnn.cuda.wide import CHUNK_BYTES, WideDivision
 from ctckit.rnn.layer import Layer
 from ctckit.runtime.arrays import FLOAT_BYTES
-from ctckit.runtime.sizes import ceil_div
+from ctckit.runtime.sizes import ceil_div, round_up
 
 # For a round, and for each kilobyte received, by exchange and by whether the pass is the backward one.
 _EXCHANGES = {
@@ -32,9 +32,11 @@ _WIDE_CHUNK = 150
 _SECOND_TILE = 900
 _L2_BYTES = 5200
 _ROWS_THAT_FILL_CUBLAS = 64  # with fewer it reads the weights more slowly
-_ROWS_THAT_REPAY_A_COPY = 2048  # twice over: copying the weights costs what multiplying 100 rows does
+# Copying the weights takes as long as multiplying 100 rows. It saves a tenth, so 1,000 rows break even.
+_ROWS_THAT_REPAY_A_COPY = 2048
 _LAUNCH, _CUBLAS_CALL = 4000, 12000  # on the host
 _TRANSPOSED_GAIN, _TRANSPOSING = 3.5e-6, 4e-3  # for a multiply-add and for an element, on the whole card
+ROWS_OF_A_WARP = 8  # in one_step.cu
 LEAST_PADDED_MULTIPLIES = 1 << 30  # of a product whose operands are worth copying to aligned rows
 FOLDING = 600_000  # torch's operations around a layer whose projection is folded in
 
@@ -118,11 +120,13 @@ def rows_worth_transposing(gates: int, width: int) -> int:
 def least_cublas_rows(card: Card, layer: Layer) -> int:
     """Returns from how many rows cuBLAS multiplies the input in true float32. With fewer, one_step.cu is quicker."""
     weights = layer.directions * layer.gates * layer.inputs
-    rows_in_a_launchs_time = _LAUNCH * _PLAIN_MULTIPLIES * card.multiprocessors // max(weights, 1)
-    return min(rows_in_a_launchs_time // 8 * 8, _ROWS_THAT_FILL_CUBLAS)
+    multiplies = _LAUNCH * _PLAIN_MULTIPLIES * card.multiprocessors  # in the time that the host takes for a launch
+    warps = multiplies // max(weights, 1) // ROWS_OF_A_WARP
+    return min(warps * ROWS_OF_A_WARP, _ROWS_THAT_FILL_CUBLAS)
 
 
 def one_step_pays(card: Card, layer: Layer, sequences: int) -> bool:
     """Says whether one_step.cu is done before the host could have called cuBLAS twice."""
     weights = layer.directions * layer.gates * (layer.inputs + layer.units)
-    return weights * 8 * ceil_div(sequences, 8) / (_PLAIN_MULTIPLIES * card.multiprocessors) < 2 * _CUBLAS_CALL
+    rows = round_up(sequences, ROWS_OF_A_WARP)
+    return weights * rows / (_PLAIN_MULTIPLIES * card.multiprocessors) < 2 * _CUBLAS_CALL

@@ -1,12 +1,11 @@
 """Writes a layer's forward pass on a GPU into a plan."""
 
+from ctckit.rnn.cuda import costs
 from ctckit.rnn.cuda.passes import STEP_THREADS, Pass
 from ctckit.rnn.layer import DIRECTION_PREFIXES, SAVED_GATES
 from ctckit.runtime.arrays import Matrix
 from ctckit.runtime.cuda.program import WARP, Launch
 from ctckit.runtime.sizes import Int, carve, ceil_div, where
-
-_ROWS_OF_A_WARP = 8  # in one_step.cu
 
 
 class Forward(Pass):
@@ -34,7 +33,7 @@ class Forward(Pass):
 
     def _launch_on_few_rows(self, kernel: str) -> None:
         """Launches a kernel of one_step.cu."""
-        warps = self.layer.directions * self.layer.units * ceil_div(self.rows, _ROWS_OF_A_WARP)
+        warps = self.layer.directions * self.layer.units * ceil_div(self.rows, costs.ROWS_OF_A_WARP)
         launch = Launch(kernel, ceil_div(warps * WARP, STEP_THREADS), STEP_THREADS)
         self.launch("one_step", launch, inputs=self.layer.inputs)
 

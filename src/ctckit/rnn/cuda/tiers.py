@@ -43,15 +43,14 @@ def choose(gpu: Gpu, stack: Stack, steps: int, sequences: int, backward: bool) -
 
     Beyond one, the number of steps has no say in the kernels, so a new length never waits for the compiler.
     """
-    tier = _choose(gpu, overrides(), stack, steps == 1, sequences, backward)
-    is_true_float32 = stack.dtype == "float32" and not tier.tf32
-    if is_true_float32 and tier.division is None and not backward:
-        return tier._replace(transposes_weights=costs.transposing_weights_pays(steps, sequences))
-    return tier
+    repays_a_copy = costs.transposing_weights_pays(steps, sequences)
+    return _choose(gpu, overrides(), stack, steps == 1, repays_a_copy, sequences, backward)
 
 
 @functools.lru_cache(maxsize=1024)
-def _choose(gpu: Gpu, overridden: Overrides, stack: Stack, one_step: bool, sequences: int, backward: bool) -> Tier:
+def _choose(
+    gpu: Gpu, overridden: Overrides, stack: Stack, one_step: bool, repays_a_copy: bool, sequences: int, backward: bool
+) -> Tier:
     card = card_of(gpu, overridden.card)
     layer = _with_tf32_settled(card, max(stack.layers, key=lambda each: each.inputs))
     tf32 = _has_tf32(card, layer)
@@ -61,12 +60,13 @@ def _choose(gpu: Gpu, overridden: Overrides, stack: Stack, one_step: bool, seque
     division, cost = quickest(gpu, card, layer, sequences, backward)
     gain = costs.stepwise(card, layer, sequences, backward, tf32).step - cost.step
     tier = Tier(tf32, transposes_rows=backward and tf32 and card.capability == 90)
-    if layer.dtype == "float32" and not (tf32 or backward or stack.layers[0].takes_gates):
+    is_true_float32_forward = layer.dtype == "float32" and not tf32 and not backward
+    if is_true_float32_forward and not stack.layers[0].takes_gates:
         least_rows = costs.least_cublas_rows(card, layer)
         if sequences < least_rows:  # or else the kernel would be compiled for nothing
             tier = tier._replace(least_cublas_rows=least_rows)
     if gain <= 0:
-        return tier
+        return tier._replace(transposes_weights=is_true_float32_forward and repays_a_copy)
     least = math.ceil(cost.start / gain)
     least = 0 if least <= 2 else 1 << round(math.log2(least))  # few values, so few plans
     return tier._replace(division=division, least_steps=least)
