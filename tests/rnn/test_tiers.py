@@ -362,6 +362,7 @@ def test_the_wide_tier_with_next_to_nothing(on_gpu, monkeypatch, steps, sequence
     [
         *[(kind, torch.float16, 1024, 0, 256) for kind in (LSTM, GRU)],
         *[(kind, torch.float16, 1500, 0, 70) for kind in (LSTM, GRU)],
+        (GRU, torch.float16, 1500, 0, 64),
         (LSTM, torch.float32, 1024, 256, 256),
         *[(LSTM, dtype, 2048, 512, 64) for dtype in (torch.float16, torch.float32)],
     ],
