@@ -17,7 +17,8 @@ class Results:
 
     def __init__(self, benchmark, device, title):
         table = stored.load(benchmark, device)[title]
-        self.machine = table.machine.partition(",")[0].removesuffix(" 80GB HBM3")
+        name = table.machine.partition(",")[0]
+        self.machine = name.removesuffix(" 80GB HBM3")  # an H100's name also gives its memory
         self.rows = {}
         for row in table.rows:
             label = next(iter(row.values()))

@@ -67,8 +67,9 @@ def _source_of_run(fields: list[str], given: list[Size], outputs: dict[str, Outp
     allocations = []
     for (name, output), shape in zip(outputs.items(), source.shapes, strict=True):
         axes = len(output.shape)
-        if axes == 1 or (axes > 1 and takes_bare_sizes):  # torch takes half as long again with a tuple
-            shape = shape[1:-1]
+        # Bare sizes are quicker than a tuple. Every allocator takes a single one.
+        if axes == 1 or (axes > 1 and takes_bare_sizes):
+            shape = shape.removeprefix("(").removesuffix(")")
         allocations.append(f"new_{name}({shape})")
     return _RUN.format(
         given="".join(f"{name}, " for name in source.names),

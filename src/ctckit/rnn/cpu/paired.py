@@ -133,8 +133,8 @@ def add_product(
     for column in range(0, panels * PANEL, amx.BLOCK):
         of_columns = right + (column // PANEL * panel_size + column % PANEL)
         for row in range(0, rows, amx.BLOCK):
-            is_half = rows - row <= amx.SIDE
-            height = amx.SIDE if is_half else amx.BLOCK
+            is_short = rows - row <= amx.SIDE
+            height = amx.SIDE if is_short else amx.BLOCK
             # The rows after the last may be another thread's, so a block that is not full is worked on in a copy.
             corner = sums + (row * stride + column)
             copied = rows - row if rows - row < height else 0
@@ -143,7 +143,7 @@ def add_product(
             target = block if copied else corner
             target_stride = amx.BLOCK if copied else stride
             of_rows = left + row * (pairs + LANES)
-            amx.add_block(target, target_stride, of_rows, pairs + LANES, of_columns, PANEL, steps, is_half)
+            amx.add_block(target, target_stride, of_rows, pairs + LANES, of_columns, PANEL, steps, is_short)
             for line in range(copied):
                 copy(corner + line * stride, block + line * amx.BLOCK, amx.BLOCK)
     amx.release()

@@ -70,15 +70,15 @@ def add_block(
     b: types.Type,
     b_stride: types.Type,
     steps: types.Type,
-    is_half: types.Type,
+    is_short: types.Type,
 ) -> Intrinsic:
-    """Adds `a @ b` to a BLOCK square of `c`, or with `is_half` only to its first SIDE rows.
+    """Adds `a @ b` to a BLOCK square of `c`, or with `is_short` only to its first SIDE rows.
 
     Strides count words, and each step has SIDE words of depth.
     """
 
     def lower(context: BaseContext, builder: ir.IRBuilder, signature: Signature, values: Values) -> None:
-        c, c_stride, a, a_stride, b, b_stride, steps, is_half = values
+        c, c_stride, a, a_stride, b, b_stride, steps, is_short = values
 
         def move(
             instruction: str, tile: int, start: ir.Value, stride: ir.Value, row: ir.Value, column: ir.Value
@@ -104,8 +104,8 @@ def add_block(
             for tile in sums:
                 move("tilestored64", tile, c, c_stride, I64(tile // 2), I64(tile % 2))
 
-        with builder.if_else(is_half) as (if_half, if_whole):
-            with if_half:
+        with builder.if_else(is_short) as (if_short, if_whole):
+            with if_short:
                 add(row_tiles=1)
             with if_whole:
                 add(row_tiles=2)

@@ -124,6 +124,7 @@ def multiply_pairs(job: PairedProduct, task: int, worker: int) -> None:
         gemm.multiply(corner, stride, left, depth, 1, right, depth * PANEL, rows, panels, depth)
         return
     amx.configure()
+    is_short = False  # the rows are padded to whole blocks
     for first in range(0, depth, _AMX_DEPTH):
         steps = min(_AMX_DEPTH, depth - first) // amx.SIDE
         for row in range(0, rows, amx.BLOCK):
@@ -131,7 +132,7 @@ def multiply_pairs(job: PairedProduct, task: int, worker: int) -> None:
                 of_columns = right + ((column // PANEL * depth + first) * PANEL + column % PANEL)
                 sums = corner + (row * stride + column)
                 of_rows = left + (row * depth + first)
-                amx.add_block(sums, stride, of_rows, depth, of_columns, PANEL, steps, False)
+                amx.add_block(sums, stride, of_rows, depth, of_columns, PANEL, steps, is_short)
     amx.release()
 
 
