@@ -135,6 +135,13 @@ def test_mistakes_are_named(on_hardware):
         output.sum().backward()
 
 
+def test_an_input_is_never_taken_for_the_gates(on_hardware):
+    module = make(on_hardware, 8, 2)
+    module.weight_ih_l0 = torch.nn.Parameter(module.weight_ih_l0[:, :0])
+    with pytest.raises(ValueError, match="shaped"):
+        module(on_hardware.put(torch.randn(1, 1, 8)), resets=[[True]])
+
+
 @pytest.mark.filterwarnings("ignore")
 def test_onnx_export_refuses_them():
     optional("onnx")

@@ -39,7 +39,7 @@ struct Columns {
   Score *gates, *saved, *output, *dz, *hidden_dz;
   const Score* d_output;
   Real* cells;
-  const bool* resets;
+  const unsigned char* resets;
 
   DEVICE Columns(const Job& job, int unit)
       : gates(job.gates + unit),
@@ -56,6 +56,9 @@ template <int BLOCKS_A_ROW = 1, class T>
 DEVICE T* in_row(T* column, int row) {
   return strided(column, row, BLOCKS_A_ROW * UNITS * sizeof(T));
 }
+
+// A byte as it was loaded, true unless 0. To make a bool of it, the thread would wait for the load at once.
+using Flag = unsigned;
 
 // One unit of one direction of one sequence. A cell that only pads a tile does not exist, and touches no memory.
 struct Place {
@@ -75,10 +78,15 @@ struct Place {
 
   DEVICE bool active(int step) const { return (unsigned)step < (unsigned)length; }
   DEVICE int row(int step) const { return first_row + step * row_stride; }
+  DEVICE unsigned reset_index(int step) const { return (unsigned)row(step) / DIRECTIONS; }
   // Running backwards, a step is entered from the frame after it, where the next sequence begins.
-  DEVICE bool follows_reset(const bool* resets, int step) const {
+  DEVICE Flag follows_reset(const unsigned char* resets, int step) const {
     int step_of_reset = step - (row_stride < 0);
-    return RESETS && active(step) && step_of_reset >= 0 && resets[(unsigned)row(step_of_reset) / DIRECTIONS];
+    if (!(RESETS && active(step) && step_of_reset >= 0)) return 0;
+    return resets[reset_index(step_of_reset)];
+  }
+  DEVICE void prefetch_reset(const unsigned char* resets, int step) const {
+    if (RESETS && active(step)) prefetch_to_l2(resets + reset_index(step));
   }
   DEVICE int row_of_frame(const Job& job, int frame) const {
     return (frame * (int)job.sequences + sequence) * DIRECTIONS + direction;
@@ -95,7 +103,7 @@ struct Place {
 struct ForwardCell : Place {
   Real h, c, old_c, activated[SAVED_GATES];
   Score projected[GATES];  // left as it was loaded, so that nothing waits for it before it is needed
-  bool is_fresh;
+  Flag is_fresh;
 
   DEVICE void load_state(const Job& job) {
     is_fresh = follows_reset(job.resets, 0);
@@ -154,7 +162,8 @@ struct BackwardCell : Place {
   Real dh, dc, old_c, dz[SUMMED_ROWS];                            // dh leaves out the output's own gradient
   Either<sizeof(Score) == 2, uint2, SavedGates>::Type activated;  // halves stay packed until they are needed
   Score d_output;
-  bool is_fresh, was_fresh;  // of the step that is loaded, and of the one that dz is of
+  Flag is_fresh;   // of the step that is loaded
+  bool was_fresh;  // of the step that dz is of
 
   DEVICE void load(const Columns& columns, int step, bool has_output = true) {
     const Score *saved = in_row<SAVED_GATES>(columns.saved, row(step)), *upstream = in_row(columns.d_output, row(step));

@@ -8,7 +8,7 @@ constexpr int DZ_ROWS = (1 + TWO_DZ) * GATES, SUMMED_ROWS = DZ_ROWS + PEEPHOLE_R
 struct Job {
   i64 steps, sequences, reverse;
   Integers lengths;
-  const bool* resets;  // (T, B), if RESETS
+  const unsigned char* resets;  // (T, B) booleans, if RESETS
   const Score *hidden_weights, *input_bias, *hidden_bias, *peepholes;
   const Score *second_hidden_weights, *second_input_bias, *second_hidden_bias, *second_peepholes;
   const Score* initial_hidden;  // states are (D, B, H)
@@ -25,7 +25,7 @@ struct Job {
   Real* sums;             // (B, D, SUMMED_ROWS, H): for the biases, then the peepholes
   Score* d_initial_hidden;
   Real* d_initial_cell;
-  Score *d_vectors, *carried_output, *carried_initial;  // for totals.cu
+  Score *d_vectors, *carried_initial;  // for totals.cu
   const Score* source;
   Score* copy;
   i64 rows, columns, source_stride, copy_stride, copy_columns;

@@ -1,12 +1,16 @@
 // What a layer's large products need besides cuBLAS.
 //
-// add_up         adds the sequences' sums up for the biases and peepholes, in a fixed order. A block owns 32 columns,
-//                and each of its warps every eighth sequence. One barrier comes before the last sum.
-// carry_states   copies each h that a step may have started from, or zeros if a reset came between. A warp owns a row.
-// copy_rows      copies a matrix to wider rows, padded with zeros, or back. A warp owns a row.
+// add_up            adds the sequences' sums up for the biases and peepholes, in a fixed order. A block owns 32
+//                   columns, and each of its warps every eighth sequence. One barrier comes before the last sum.
+// clear_fresh_rows  zeroes hidden_dz where a step follows a reset, as that step began with h = 0 and not with its
+//                   neighbour's output. ROW_THREADS threads own a row.
+// carry_initial     copies the initial h, with zeros where a reset drops it. A thread owns a value.
+// copy_rows         copies a matrix to wider rows, padded with zeros, or back. A warp owns a row.
 #include "rnn/cuda/job.cuh"
 
-constexpr int WARPS = 8, COLUMNS = DIRECTIONS * SUMMED_ROWS * UNITS;
+constexpr int WARPS = 8, ROW_THREADS = 8, COLUMNS = DIRECTIONS * SUMMED_ROWS * UNITS;
+
+DEVICE i64 thread_of_grid() { return (i64)blockIdx.x * 32 * WARPS + threadIdx.x; }
 
 KERNEL(32 * WARPS) add_up(const GRID_CONSTANT Job job) {
   Real* parts = (Real*)shared_memory();
@@ -27,25 +31,24 @@ KERNEL(32 * WARPS) add_up(const GRID_CONSTANT Job job) {
   if (index < COPIED * UNITS) vectors[index] = narrow(total);
 }
 
-KERNEL(32 * WARPS) carry_states(const GRID_CONSTANT Job job) {
-  i64 row = (i64)blockIdx.x * WARPS + threadIdx.x / 32, output_rows = job.steps * job.sequences * DIRECTIONS;
-  i64 state = row - output_rows, width = job.projection ? job.projection : UNITS;
-  bool is_initial = state >= 0;
-  if (is_initial && (state >= DIRECTIONS * job.sequences || job.initial_hidden == nullptr || job.steps == 0)) return;
-  bool backwards = job.reverse || (is_initial ? state / job.sequences : row % DIRECTIONS) == 1;
-  // The reset that stands between this state and the step that would read it.
-  i64 reset = is_initial ? state % job.sequences : row / DIRECTIONS + (backwards ? 0 : job.sequences);
-  bool is_dropped = !(is_initial && backwards) && reset < job.steps * job.sequences && job.resets[reset];
-  const Score* from = is_initial ? job.initial_hidden + state * width : job.output + row * width;
-  Score* to = is_initial ? job.carried_initial + state * width : job.carried_output + row * width;
-  if (width * sizeof(Score) % 16 == 0 && (u64)from % 16 == 0) {
-#pragma unroll 4
-    for (int at = threadIdx.x % 32; at < width * sizeof(Score) / 16; at += 32)
-      ((uint4*)to)[at] = is_dropped ? uint4{} : ((const uint4*)from)[at];
-    return;
-  }
-#pragma unroll 4
-  for (int at = threadIdx.x % 32; at < width; at += 32) to[at] = is_dropped ? narrow(0) : from[at];
+KERNEL(32 * WARPS) clear_fresh_rows(const GRID_CONSTANT Job job) {
+  constexpr int ROW_BYTES = GATES * UNITS * sizeof(Score);
+  using Word = Either<ROW_BYTES % sizeof(uint4) == 0, uint4, Score>::Type;
+  i64 row = thread_of_grid() / ROW_THREADS;
+  // Running backwards, a step is entered from the frame after it, where the next sequence begins.
+  bool backwards = job.reverse || row % DIRECTIONS == 1;
+  i64 reset = row / DIRECTIONS + (backwards ? job.sequences : 0);
+  if (reset >= job.steps * job.sequences || !job.resets[reset]) return;
+  Word* words = (Word*)(job.hidden_dz + row * GATES * UNITS);
+  for (int at = threadIdx.x % ROW_THREADS; at < ROW_BYTES / sizeof(Word); at += ROW_THREADS) words[at] = Word{};
+}
+
+KERNEL(32 * WARPS) carry_initial(const GRID_CONSTANT Job job) {
+  i64 at = thread_of_grid(), row = at / (job.projection ? job.projection : UNITS);
+  if (row >= DIRECTIONS * job.sequences) return;
+  bool backwards = job.reverse || row >= job.sequences;
+  bool is_dropped = !backwards && job.resets[row];
+  job.carried_initial[at] = is_dropped ? narrow(0) : job.initial_hidden[at];
 }
 
 template <class Word>
@@ -55,7 +58,7 @@ DEVICE void copy_row(Word* to, const Word* from, int columns, int copy_columns) 
 }
 
 KERNEL(32 * WARPS) copy_rows(const GRID_CONSTANT Job job) {
-  i64 row = (i64)blockIdx.x * WARPS + threadIdx.x / 32;
+  i64 row = thread_of_grid() / 32;
   if (row >= job.rows) return;
   const Score* from = job.source + row * job.source_stride;
   Score* to = job.copy + row * job.copy_stride;

@@ -138,7 +138,7 @@ DEVICE void compute(const Job& job, Shared& shared) {
   else own.load_state(job, job.initial_hidden, UNITS, own.unit, c);
 
   Packed projected[2][GATES] = {};
-  bool is_fresh[2];
+  Flag is_fresh[2];
   auto gates_at = [&](int which, int step) {
     return in_row<SAVED_GATES>(job.gates + own.unit, own.places[which].row(step));
   };
@@ -240,7 +240,7 @@ DEVICE void compute(const Job& job, Shared& shared) {
   Packed saved[2][4] = {};
   Four<Real> old_c[2] = {};
   Score d_output[2][4] = {};  // the caller's, which may lie anywhere
-  bool is_fresh[2];
+  Flag is_fresh[2];
   auto load = [&](int step) {
 #pragma unroll
     for (int which = 0; which < 2; which++) {
