@@ -170,7 +170,9 @@ def backward(steps: Steps, job: Job, layer: Layer, wanted: Wanted) -> None:
     job["dz_width"] = dz_blocks * job["padded"] + round_up(layer.projection, LANES)
     job["dz_stride"] = layer.directions * job["dz_width"] + LANES
     sums = job["sequences"] * (layer.directions * layer.cell.summed_rows * job["padded"])
-    job |= _reals(steps, layer, dz=job["steps"] * job["sequences"] * job["dz_stride"], sums=sums)
+    dz_dtype = "bfloat16" if layer.settings.has_half_matrices else layer.dtype
+    job |= steps.scratch({"dz": job["steps"] * job["sequences"] * job["dz_stride"] * FLOAT_BYTES[dz_dtype]})
+    job |= _reals(steps, layer, sums=sums)
     with steps.temporarily():
         tiles = job["tiles"]
         products = job["steps"] if wanted.state else job["steps"] - 1

@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from ctckit.rnn.cells.common import Retreat
 from ctckit.rnn.cells.simd import step_backward
+from ctckit.rnn.cpu import paired
 from ctckit.rnn.cpu.tiles import (
     Batch,
     Tile,
@@ -23,18 +24,19 @@ from ctckit.rnn.cpu.tiles import (
     sequence_in,
     tile_of,
 )
-from ctckit.rnn.cpu.weights import Operand, Rows, add_product, row
+from ctckit.rnn.cpu.weights import Operand, Rows, add_product, is_paired, row
 from ctckit.runtime.compiler import Pointer
 from ctckit.runtime.cpu.crew import share, takes_part
 from ctckit.runtime.cpu.gemm import PANEL
 from ctckit.runtime.cpu.kernel import Kernel, Reals, inline
-from ctckit.runtime.cpu.memory import clear, copy, is_null
+from ctckit.runtime.cpu.memory import as_bfloat16, clear, copy, is_null
 
 
 class Deltas(NamedTuple):
     """What the recurrence leaves for the gradients of x and of the parameters."""
 
-    dz: Reals  # a row has `dz_width` for each direction: the cell's dz, and then any projected dh
+    # A row has `dz_width` for each direction: the cell's dz, and then any projected dh.
+    dz: Reals  # bfloat16 if the weights are, since every product would round it to that
     dz_width: int
     dz_stride: int
     sums: Reals  # (B, D, summed_rows, padded)
@@ -65,9 +67,27 @@ def _sums(job: Backward, tile: Tile, slot: int) -> Pointer:
 
 
 @inline
-def _kept_dz(job: Backward, tile: Tile, used: int) -> Pointer:
-    """Returns the tile's direction's part of a row of `Deltas.dz`."""
-    return job.deltas.dz + (used * job.deltas.dz_stride + tile.direction * job.deltas.dz_width)
+def _dz_index(job: Backward, tile: Tile, used: int) -> int:
+    """Returns where the tile's direction's part of a row starts in `Deltas.dz`."""
+    return used * job.deltas.dz_stride + tile.direction * job.deltas.dz_width
+
+
+@inline
+def _keep(job: Backward, index: int, values: Pointer, count: int) -> None:
+    """Copies whole vectors to `Deltas.dz`, from that index on."""
+    if is_paired(job.hidden_weights):
+        paired.round_into(as_bfloat16(job.deltas.dz) + index, values, count)
+    else:
+        copy(job.deltas.dz + index, values, count)
+
+
+@inline
+def _fetch_kept(job: Backward, index: int, count: int) -> None:
+    """Asks for a stretch of `Deltas.dz` that is written soon. Stores to rows so far apart would wait for memory."""
+    if is_paired(job.hidden_weights):
+        fetch_ahead(job.deltas.dz + index // 2, count // 2)  # a real has room for two
+    else:
+        fetch_ahead(job.deltas.dz + index, count)
 
 
 @inline
@@ -106,9 +126,11 @@ def _keep_dz(job: Backward, tile: Tile, dz: Pointer, used: int, frame: int, firs
     gates = job.batch.gates
     if first >= last:
         return
+    next_used = used + 1 if tile.backwards else used - 1
     for gate in range(2 * gates if job.batch.two_dz else gates):
         start = gate * padded + first
-        copy(_kept_dz(job, tile, used) + start, dz + start, last - first)
+        _keep(job, _dz_index(job, tile, used) + start, dz + start, last - first)
+        _fetch_kept(job, _dz_index(job, tile, next_used) + start, last - first)
         if job.takes_gates and not is_null(job.dx):
             copy(job.dx + ((frame * gates + gate) * units + first), dz + start, min(last, units) - first)
 
@@ -155,8 +177,8 @@ def run_backward(job: Backward, task: int, worker: int) -> None:
                 for slot in range(active):
                     clear(row(dm, slot) + first, last - first)
                 for slot in share(crew, active):
-                    kept = _kept_dz(job, tile, locate(batch, tile, slot, step).used)
-                    copy(kept + batch.gates * batch.padded, row(dh, slot), job.projection.depth)
+                    kept = _dz_index(job, tile, locate(batch, tile, slot, step).used)
+                    _keep(job, kept + batch.gates * batch.padded, row(dh, slot), job.projection.depth)
                 add_product(dm, dh, active, job.projection, direction, first, last, tile.scratch)
             last = min(last, batch.padded)
             for slot in range(active):

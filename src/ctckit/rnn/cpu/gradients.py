@@ -10,11 +10,11 @@ from ctckit.rnn.cells.common import SAVED_BLOCKS
 from ctckit.rnn.cpu import paired
 from ctckit.rnn.cpu.backward_pass import Deltas
 from ctckit.rnn.cpu.tiles import Batch, add, fetch_ahead, starts_afresh
-from ctckit.rnn.cpu.weights import Operand, Rows, add_product, is_paired, pack_columns, row
+from ctckit.rnn.cpu.weights import Operand, Rows, add_paired_product, add_product, is_paired, pack_columns, row
 from ctckit.runtime.compiler import Pointer
 from ctckit.runtime.cpu.gemm import PANEL, multiply, panels_for
 from ctckit.runtime.cpu.kernel import Kernel, Reals, inline, noinline
-from ctckit.runtime.cpu.memory import clear, copy, is_null
+from ctckit.runtime.cpu.memory import as_bfloat16, clear, copy, is_null
 from ctckit.runtime.target import LANES
 
 BLOCK_ROWS = 96
@@ -133,7 +133,7 @@ def _split_rows(job: Gradients) -> int:
 class _Block(NamedTuple):
     """Some columns of one direction's dz, which give as many rows of the gradients of one or two matrices."""
 
-    dz: Pointer  # the first of those columns
+    dz_column: int  # where those columns start in a row of dz
     first: int
     columns: int
     padded: int  # the columns of a gate in dz, of which the first `units` are no padding
@@ -152,19 +152,19 @@ def _block_of(job: Gradients, number: int, result: Pointer) -> _Block:
     hidden = batch.hidden
     direction = number % directions
     first = number // directions * BLOCK_ROWS
-    dz = job.deltas.dz + direction * job.deltas.dz_width
+    dz_column = direction * job.deltas.dz_width
     columns = batch.gates * batch.padded
     gates = batch.gates * batch.units
     is_second = first >= columns  # of the two parts of a row of dz
     if is_second:
-        dz = dz + columns
+        dz_column = dz_column + columns
         first = first - (columns + BLOCK_ROWS - 1) // BLOCK_ROWS * BLOCK_ROWS
 
     if is_second and batch.projects:
         d_projection = result + (directions * gates * (batch.inputs + hidden) + direction * hidden * batch.units)
         unprojected = _packed(job, job.packed_unprojected, direction, batch.units)
         factors = Factor(unprojected, batch.units, d_projection), Factor(unprojected, 0, d_projection)
-        return _Block(dz + first, first, min(BLOCK_ROWS, hidden - first), hidden, hidden, factors)
+        return _Block(dz_column + first, first, min(BLOCK_ROWS, hidden - first), hidden, hidden, factors)
 
     d_input_weights = result + direction * gates * batch.inputs
     d_hidden_weights = result + gates * (directions * batch.inputs + direction * hidden)
@@ -172,27 +172,29 @@ def _block_of(job: Gradients, number: int, result: Pointer) -> _Block:
     x_width = batch.inputs if is_second or not batch.two_dz else 0
     h_width = 0 if is_second else hidden
     factors = Factor(job.packed_x, x_width, d_input_weights), Factor(previous, h_width, d_hidden_weights)
-    return _Block(dz + first, first, min(BLOCK_ROWS, columns - first), batch.padded, batch.units, factors)
+    return _Block(dz_column + first, first, min(BLOCK_ROWS, columns - first), batch.padded, batch.units, factors)
 
 
 @inline
 def _add_rows(job: Gradients, block: _Block, start: int, depth: int, sums: Rows, second: int, left: Pointer) -> None:
     """Adds the products of `depth` rows of dz to a block's sums. The second factor's start at column `second`."""
-    dz = Rows(block.dz, job.deltas.dz_stride)
+    stride = job.deltas.dz_stride
+    corner = start * stride + block.dz_column
     size = _panel_size(job)
     if is_paired(job.input_weights):
         spare = row(sums, BLOCK_ROWS)
         uses_amx = job.input_weights.uses_amx
-        paired.round_columns(spare, row(dz, start), dz.stride, block.columns, depth)
+        paired.pair_columns(spare, as_bfloat16(job.deltas.dz) + corner, stride, block.columns, depth)
         for index, factor in enumerate(block.factors):
             to = sums.start + index * second
             right = factor.packed + start // 2 * PANEL
             panels = panels_for(factor.width)
             paired.add_product(to, sums.stride, spare, block.columns, depth, right, size, panels, uses_amx)
         return
+    dz = Rows(job.deltas.dz + corner, stride)
     for k in range(depth):
-        fetch_ahead(row(dz, start + k + 8), block.columns)
-        copy(left + k * BLOCK_ROWS, row(dz, start + k), block.columns)
+        fetch_ahead(row(dz, k + 8), block.columns)
+        copy(left + k * BLOCK_ROWS, row(dz, k), block.columns)
     for index, factor in enumerate(block.factors):
         to = sums.start + index * second
         right = factor.packed + start * PANEL
@@ -246,9 +248,13 @@ def _input_gradient(job: Gradients, task: int, scratch: Pointer) -> None:
     clear(scratch, count * sums.stride)
     input_dz = batch.gates * batch.padded if batch.two_dz else 0  # where that starts in a direction's row
     for direction in range(batch.directions):
-        column = direction * job.deltas.dz_width + input_dz
-        dz = Rows(job.deltas.dz + (top * job.deltas.dz_stride + column), job.deltas.dz_stride)
-        add_product(sums, dz, count, job.input_weights, direction, first * PANEL, last * PANEL, spare)
+        corner = top * job.deltas.dz_stride + direction * job.deltas.dz_width + input_dz
+        if is_paired(job.input_weights):
+            halves = Rows(as_bfloat16(job.deltas.dz) + corner, job.deltas.dz_stride)
+            add_paired_product(sums, halves, count, job.input_weights, direction, range(first, last), spare)
+        else:
+            dz = Rows(job.deltas.dz + corner, job.deltas.dz_stride)
+            add_product(sums, dz, count, job.input_weights, direction, first * PANEL, last * PANEL, spare)
     sequence = 0
     for used in range(top, top + count):
         sequence = _sequence_of(batch.row_starts, used, sequence)

@@ -1,6 +1,6 @@
 """A layer's products in bfloat16, on a processor that multiplies it. runtime/cpu/pairs.py describes the layouts.
 
-The matrices are read as the caller has them. The other operand is rounded to bfloat16 as it is used, as on a GPU.
+The matrices are read as the caller has them. The other operand is rounded to bfloat16, as on a GPU.
 """
 
 from ctckit.runtime.compiler import Pointer
@@ -76,32 +76,36 @@ def pack_row(packed: Pointer, is_odd: bool, row: Pointer, count: int, spare: Poi
         store(words + first, load(words + first) + bits if is_odd else bits >> 16)
 
 
+@inline
+def round_into(halves: Pointer, values: Pointer, count: int) -> None:
+    """Copies whole vectors of floats to bfloat16."""
+    for first in range(0, count, LANES):
+        store(halves + first, load(as_float32(values) + first))
+
+
 @noinline
 def round_rows(spare: Pointer, left: Pointer, stride: int, rows: int, depth: int) -> None:
-    """Writes the left operand of `add_product`, from rows of floats."""
+    """Writes the left operand of `add_product`, from rows of float32 or bfloat16."""
     pairs = pairs_in(depth)
-    floats = as_float32(left)
     for row in range(rows):
         line = as_bfloat16(words_of(spare) + (_BLOCK_WORDS + row * (pairs + LANES)))
         for k in range(0, 2 * pairs, LANES):
-            store(line + k, load_first(floats + (row * stride + k), depth - k, 0))
+            store(line + k, load_first(left + (row * stride + k), depth - k, 0))
 
 
 @noinline
-def round_columns(spare: Pointer, left: Pointer, stride: int, columns: int, depth: int) -> None:
-    """Writes the left operand of `add_product`, from columns of floats."""
+def pair_columns(spare: Pointer, left: Pointer, stride: int, columns: int, depth: int) -> None:
+    """Writes the left operand of `add_product`, from columns of bfloat16."""
     pairs = pairs_in(depth)
-    floats = as_float32(left)
     square = words_of(spare)
     for first_pair in range(0, pairs, LANES):
         for column in range(0, columns, LANES):
             for pair in range(LANES):
                 k = 2 * (first_pair + pair)
                 count = columns - column
-                row = floats + (k * stride + column)
-                unused = square + LANES * LANES
-                even = rounded_bits(load_first(row, count if k < depth else 0, 0), unused)
-                odd = rounded_bits(load_first(row + stride, count if k + 1 < depth else 0, 0), unused)
+                row = left + (k * stride + column)
+                even = bits_of(load_first(row, count if k < depth else 0, 0))
+                odd = bits_of(load_first(row + stride, count if k + 1 < depth else 0, 0))
                 store(square + pair * LANES, odd + (even >> 16))
             lines = square + (_BLOCK_WORDS + column * (pairs + LANES) + first_pair)
             transpose(lines, pairs + LANES, square, LANES, LANES, LANES)

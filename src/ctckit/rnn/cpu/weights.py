@@ -12,7 +12,7 @@ from ctckit.runtime.compiler import Pointer
 from ctckit.runtime.cpu import amx
 from ctckit.runtime.cpu.gemm import PANEL, multiply, panels_for
 from ctckit.runtime.cpu.kernel import Kernel, Reals, inline, noinline
-from ctckit.runtime.cpu.memory import as_bfloat16, is_null, load_first, prefetch, splat, store, transpose
+from ctckit.runtime.cpu.memory import as_bfloat16, as_float32, is_null, load_first, prefetch, splat, store, transpose
 from ctckit.runtime.cpu.simd import is_double
 from ctckit.runtime.sizes import Int, Job, ceil_div, round_up, smaller
 from ctckit.runtime.steps import Steps
@@ -201,10 +201,10 @@ def _packed_panel(weights: Operand, direction: int, panel: int, spare: Pointer) 
 
 
 @noinline
-def _add_paired_product(
+def add_paired_product(
     result: Rows, left: Rows, count: int, weights: Operand, direction: int, panels: range, spare: Pointer
 ) -> None:
-    """Does the work of `add_product` for weights of bfloat16."""
+    """Does the work of `add_product` for weights of bfloat16. `left` may be float32 or bfloat16."""
     size = weights.panel_size
     depth = weights.depth
     at_once = 1 if is_null(weights.packed) else max(len(panels), 1)
@@ -231,7 +231,8 @@ def add_product(
     if count == 0 or first_panel >= last_panel:
         return
     if is_paired(weights):
-        _add_paired_product(result, left, count, weights, direction, range(first_panel, last_panel), spare)
+        floats = Rows(as_float32(left.start), left.stride)
+        add_paired_product(result, floats, count, weights, direction, range(first_panel, last_panel), spare)
         return
     at_once = 1 if is_null(weights.packed) else last_panel - first_panel
     for panel in range(first_panel, last_panel, at_once):
