@@ -54,6 +54,20 @@ def test_nothing_crosses_a_reset(on, kind):
     assert all(same_bits(got[name][3:], wanted[name][3:]) for name in ("output", "x"))
 
 
+def test_an_overflow_before_a_reset_does_not_reach_the_weights_gradient(on):
+    module = make(on, 1, 1, bias=False, candidate_activation="relu", state_activation="relu")
+    with torch.no_grad():
+        module.weight_ih_l0.fill_(1)
+        module.weight_hh_l0.fill_(0)
+    module = module.half()
+    x = on.put(torch.tensor([[4e4], [4e4], [1], [1]]), torch.float16)
+    output = module(x, resets=[False, False, True, False])[0]
+    assert output[1].isinf()
+    (got,) = torch.autograd.grad(output[2:].sum(), module.weight_hh_l0)
+    (alone,) = torch.autograd.grad(module(x[2:])[0].sum(), module.weight_hh_l0)
+    assert_close(got, alone)
+
+
 @each_kind
 def test_every_form_of_resets(on_hardware, kind):
     module, resets = make(on_hardware, 3, 5, kind=kind, **OPTIONS), marks(on_hardware, ".|..", "..||", "....")
@@ -133,13 +147,6 @@ def test_mistakes_are_named(on_hardware):
     resets[1] = True
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
         output.sum().backward()
-
-
-def test_an_input_is_never_taken_for_the_gates(on_hardware):
-    module = make(on_hardware, 8, 2)
-    module.weight_ih_l0 = torch.nn.Parameter(module.weight_ih_l0[:, :0])
-    with pytest.raises(ValueError, match="shaped"):
-        module(on_hardware.put(torch.randn(1, 1, 8)), resets=[[True]])
 
 
 @pytest.mark.filterwarnings("ignore")

@@ -239,8 +239,7 @@ class Stack:
         names = form.names
         projection, units = _projection_and_units(form, shapes)
         peepholes = "peepholes" in form.kinds
-        # Only Paddle's operator gives the gates in place of x, and its layer is such a one.
-        may_take_gates = form.settings.cell == LSTM and form.directions == 1 and not form.settings.has_resets
+        may_take_gates = form.settings.cell == LSTM and form.directions == 1
         for first in range(0, len(shapes), len(names)):
             layer_shapes = dict(zip(names, shapes[first:], strict=False))
             takes_gates = may_take_gates and layer_shapes["input_weights"][-1] == 0 and width == 4 * units

@@ -35,8 +35,8 @@ from ctckit.runtime.cpu.memory import as_bfloat16, clear, copy, is_null
 class Deltas(NamedTuple):
     """What the recurrence leaves for the gradients of x and of the parameters."""
 
-    # A row has `dz_width` for each direction: the cell's dz, and then any projected dh.
-    dz: Reals  # bfloat16 if the weights are, since every product would round it to that
+    # With weights of bfloat16, every product would round dz to that. It is then kept so, and read with `as_bfloat16`.
+    dz: Reals  # a row has `dz_width` values for each direction: the cell's dz, and then any projected dh
     dz_width: int
     dz_stride: int
     sums: Reals  # (B, D, summed_rows, padded)
@@ -73,8 +73,8 @@ def _dz_index(job: Backward, tile: Tile, used: int) -> int:
 
 
 @inline
-def _keep(job: Backward, index: int, values: Pointer, count: int) -> None:
-    """Copies whole vectors to `Deltas.dz`, from that index on."""
+def _store_dz(job: Backward, index: int, values: Pointer, count: int) -> None:
+    """Copies whole vectors to `Deltas.dz`, from that index on, and rounds them if it holds bfloat16."""
     if is_paired(job.hidden_weights):
         paired.round_into(as_bfloat16(job.deltas.dz) + index, values, count)
     else:
@@ -82,10 +82,10 @@ def _keep(job: Backward, index: int, values: Pointer, count: int) -> None:
 
 
 @inline
-def _fetch_kept(job: Backward, index: int, count: int) -> None:
+def _prefetch_dz(job: Backward, index: int, count: int) -> None:
     """Asks for a stretch of `Deltas.dz` that is written soon. Stores to rows so far apart would wait for memory."""
     if is_paired(job.hidden_weights):
-        fetch_ahead(job.deltas.dz + index // 2, count // 2)  # a real has room for two
+        fetch_ahead(job.deltas.dz + index // 2, count // 2)  # a real has room for two bfloat16
     else:
         fetch_ahead(job.deltas.dz + index, count)
 
@@ -126,11 +126,11 @@ def _keep_dz(job: Backward, tile: Tile, dz: Pointer, used: int, frame: int, firs
     gates = job.batch.gates
     if first >= last:
         return
-    next_used = used + 1 if tile.backwards else used - 1
+    next_used = used + 1 if tile.backwards else used - 1  # may lie outside, which a prefetch allows
     for gate in range(2 * gates if job.batch.two_dz else gates):
         start = gate * padded + first
-        _keep(job, _dz_index(job, tile, used) + start, dz + start, last - first)
-        _fetch_kept(job, _dz_index(job, tile, next_used) + start, last - first)
+        _store_dz(job, _dz_index(job, tile, used) + start, dz + start, last - first)
+        _prefetch_dz(job, _dz_index(job, tile, next_used) + start, last - first)
         if job.takes_gates and not is_null(job.dx):
             copy(job.dx + ((frame * gates + gate) * units + first), dz + start, min(last, units) - first)
 
@@ -178,7 +178,7 @@ def run_backward(job: Backward, task: int, worker: int) -> None:
                     clear(row(dm, slot) + first, last - first)
                 for slot in share(crew, active):
                     kept = _dz_index(job, tile, locate(batch, tile, slot, step).used)
-                    _keep(job, kept + batch.gates * batch.padded, row(dh, slot), job.projection.depth)
+                    _store_dz(job, kept + batch.gates * batch.padded, row(dh, slot), job.projection.depth)
                 add_product(dm, dh, active, job.projection, direction, first, last, tile.scratch)
             last = min(last, batch.padded)
             for slot in range(active):

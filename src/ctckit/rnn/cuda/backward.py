@@ -5,7 +5,7 @@ from ctckit.rnn.cuda.passes import TOTALS_THREADS, Pass
 from ctckit.rnn.layer import DIRECTION_PREFIXES, Wanted
 from ctckit.runtime.arrays import Matrix
 from ctckit.runtime.cuda.program import WARP, Launch
-from ctckit.runtime.sizes import Int, carve, ceil_div, round_up, where
+from ctckit.runtime.sizes import Int, Job, carve, ceil_div, round_up, where
 
 _ROW_THREADS = 8  # as in totals.cu
 
@@ -28,16 +28,11 @@ class Backward(Pass):
         self.recur()
         if wanted.parameters:
             with self.steps.temporarily():
-                self._input_weights_gradient(wanted.x)
+                self._weight_gradients(wanted.x)
         if wanted.x:
             dx = Matrix(job["dx"], layer.inputs)
             dz = Matrix(job["dz"], gates)
-            with self.steps.temporarily():
-                self.multiply_by_width(dx, dz, self.weights("input_weights"), (self.rows, layer.inputs, gates))
-        if wanted.parameters:
-            with self.steps.temporarily():
-                self._hidden_weights_gradient()  # after all else that reads dz, since it may clear some rows
-                self._projection_and_vector_gradients()
+            self.multiply_by_width(dx, dz, self.weights("input_weights"), (self.rows, layer.inputs, gates))
 
     def stepwise(self, count: Int) -> None:
         job = self.job
@@ -84,63 +79,50 @@ class Backward(Pass):
             rows = where(many, 0, rows)
         self.multiply_by_width(result, dz.T, x, (gates, width, rows), add=add)
 
-    def _input_weights_gradient(self, has_dx: bool) -> None:
-        """Computes W_ih's gradient. If some of the weights' sums may have no terms, it first clears them all."""
+    def _carried_states(self) -> Job:
+        """Returns copies of the output and the initial h, with zeros where a reset keeps them from the next step."""
+        job = self.job
+        row_bytes = self.layer.directions * self.layer.hidden * self.size
+        copies = self.steps.scratch({"output": self.rows * row_bytes, "initial_hidden": job["sequences"] * row_bytes})
+        rows = (self.rows + job["sequences"]) * self.layer.directions
+        launch = Launch("carry_states", ceil_div(rows * _ROW_THREADS, TOTALS_THREADS), TOTALS_THREADS)
+        fields = {"carried_output": copies["output"], "carried_initial": copies["initial_hidden"]}
+        self.launch("totals", launch, projection=self.layer.projection, **fields)
+        return copies
+
+    def _weight_gradients(self, has_dx: bool) -> None:
+        """Computes the gradients of all the parameters."""
         job = self.job
         layer = self.layer
         is_ragged = self.job["ragged"]
         inputs = layer.inputs
-        from_state = job["initial_hidden"] > 0
-        with self.steps.when(job["steps"] + from_state < 2):
-            self.gpu.clear(self.steps, job["d_input_weights"], job["d_vectors"] - job["d_input_weights"])
-        if not inputs:
-            return
-        # cuBLAS reads the padding, where 0 times NaN would spoil the sum. dx is not written yet, so it has room.
-        masked = job["dx"] if has_dx else self.scratch(is_ragged * self.rows * inputs * self.size)
-        with self.steps.when(is_ragged):
-            self.copy_x_masked(masked)
-        dz = self.by_step(job["dz"], layer.gates)
-        x = Matrix(where(is_ragged, masked, job["x"]), inputs)
-        self._sum_over_rows(job["d_input_weights"], dz, x, layer.directions * layer.gates, inputs, self.rows)
-
-    def _hidden_weights_gradient(self) -> None:
-        """Computes W_hh's gradient, from each step's dz and the h that the step began with."""
-        job = self.job
-        layer = self.layer
         hidden = layer.hidden
         gates = layer.gates
         from_state = job["initial_hidden"] > 0
+        with self.steps.when(job["steps"] + from_state < 2):  # some of the sums below then have no terms
+            self.gpu.clear(self.steps, job["d_input_weights"], job["d_vectors"] - job["d_input_weights"])
+        if inputs:
+            # cuBLAS reads the padding, where 0 times NaN would spoil the sum. dx is not written yet, so it has room.
+            masked = job["dx"] if has_dx else self.scratch(is_ragged * self.rows * inputs * self.size)
+            with self.steps.when(is_ragged):
+                self.copy_x_masked(masked)
+            dz = self.by_step(job["dz"], gates)
+            x = Matrix(where(is_ragged, masked, job["x"]), inputs)
+            self._sum_over_rows(job["d_input_weights"], dz, x, layer.directions * gates, inputs, self.rows)
+        carried = self._carried_states() if layer.settings.has_resets else job
         with self.steps.when(job["steps"] * from_state):
             dz = self.by_state(job["step_dz"], gates).T
-            initial = self.by_state(self._carried_initial(), hidden)
+            initial = self.by_state(carried["initial_hidden"], hidden)
             result = Matrix(job["d_hidden_weights"], hidden, batch_stride=gates * hidden)
             self.multiply_each(result, dz, initial, (gates, hidden, job["sequences"]))
-        if layer.settings.has_resets:
-            self.launch_totals("clear_fresh_rows", threads=self.rows * layer.directions * _ROW_THREADS)
         for direction, prefix in enumerate(DIRECTION_PREFIXES[: layer.directions]):
             # A step starts from its neighbour's output. At the edge of the padding one of the two factors is 0.
             backwards = int(direction == 1 or layer.settings.reverse)
             dz = self.by_step(job["hidden_dz"], gates, direction, 1 - backwards)
-            previous = self.by_step(job["output"], hidden, direction, backwards)
+            previous = self.by_step(carried["output"], hidden, direction, backwards)
             address = job[f"d_{prefix}hidden_weights"]
             rows = self.rows - job["sequences"]
             self._sum_over_rows(address, dz, previous, gates, hidden, rows, add=from_state)
-
-    def _carried_initial(self) -> Int:
-        """Returns the address of the initial h, with zeros where a reset drops it, since there it may hold NaN."""
-        layer = self.layer
-        if not layer.settings.has_resets:
-            return self.job["initial_hidden"]
-        values = self.job["sequences"] * layer.directions * layer.hidden
-        copy = self.scratch(values * self.size)
-        self.launch_totals("carry_initial", threads=values, carried_initial=copy, projection=layer.projection)
-        return copy
-
-    def _projection_and_vector_gradients(self) -> None:
-        """Computes the gradients of the projection, the biases and the peepholes."""
-        job = self.job
-        layer = self.layer
-        hidden = layer.hidden
         if layer.projection:
             result = Matrix(job["d_projection"], layer.units, batch_stride=hidden * layer.units)
             dh = self.by_step(job["projected_steps"], hidden)

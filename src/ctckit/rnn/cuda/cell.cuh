@@ -57,7 +57,7 @@ DEVICE T* in_row(T* column, int row) {
   return strided(column, row, BLOCKS_A_ROW * UNITS * sizeof(T));
 }
 
-// A byte as it was loaded, true unless 0. To make a bool of it, the thread would wait for the load at once.
+// A reset's byte, not yet compared with 0. Comparing it would make the thread wait for the load.
 using Flag = unsigned;
 
 // One unit of one direction of one sequence. A cell that only pads a tile does not exist, and touches no memory.
@@ -81,9 +81,10 @@ struct Place {
   DEVICE unsigned reset_index(int step) const { return (unsigned)row(step) / DIRECTIONS; }
   // Running backwards, a step is entered from the frame after it, where the next sequence begins.
   DEVICE Flag follows_reset(const unsigned char* resets, int step) const {
-    int step_of_reset = step - (row_stride < 0);
-    if (!(RESETS && active(step) && step_of_reset >= 0)) return 0;
-    return resets[reset_index(step_of_reset)];
+    bool backwards = row_stride < 0;
+    if (!(RESETS && active(step)) || (backwards && step == 0)) return 0;
+    const unsigned char* shifted = backwards ? resets - row_stride / DIRECTIONS : resets;  // by a frame
+    return shifted[reset_index(step)];
   }
   DEVICE void prefetch_reset(const unsigned char* resets, int step) const {
     if (RESETS && active(step)) prefetch_to_l2(resets + reset_index(step));

@@ -25,7 +25,7 @@ struct Job {
   Real* sums;             // (B, D, SUMMED_ROWS, H): for the biases, then the peepholes
   Score* d_initial_hidden;
   Real* d_initial_cell;
-  Score *d_vectors, *carried_initial;  // for totals.cu
+  Score *d_vectors, *carried_output, *carried_initial;  // for totals.cu
   const Score* source;
   Score* copy;
   i64 rows, columns, source_stride, copy_stride, copy_columns;

@@ -123,10 +123,6 @@ class Pass:
     def launch_step(self, kernel: str, **fields: Int) -> None:
         self.launch("stepwise", Launch(kernel, ceil_div(self.states, STEP_THREADS), STEP_THREADS), **fields)
 
-    def launch_totals(self, kernel: str, threads: Int, **fields: Int) -> None:
-        """Launches a kernel of totals.cu with at least that many threads."""
-        self.launch("totals", Launch(kernel, ceil_div(threads, TOTALS_THREADS), TOTALS_THREADS), **fields)
-
     def _in_one_launch(self, divided: Division) -> None:
         """Runs the recurrence in one launch, or in a few if blocks that poll one another would not all be resident."""
         groups = self.layer.directions * ceil_div(self.job["sequences"], divided.sequences)
@@ -193,9 +189,9 @@ class Pass:
 
     def _copy_rows(self, copy: Matrix, source: Matrix, rows: Int, columns: int, copy_columns: int) -> None:
         """Copies a matrix to rows of another length, with zeros past its columns."""
-        self.launch_totals(
-            "copy_rows",
-            threads=rows * WARP,
+        self.launch(
+            "totals",
+            Launch("copy_rows", ceil_div(rows * WARP, TOTALS_THREADS), TOTALS_THREADS),
             source=source.address,
             source_stride=source.row_stride,
             rows=rows,

@@ -234,7 +234,7 @@ RESIDENT_KERNEL(THREADS) recurrence(const GRID_CONSTANT Job job) {
       cells[i].store(columns, step, for_backward);
       const Score* ahead = in_row<SAVED_GATES>(prefetched, cells[i].row(step + PREFETCH_STEPS));
       if (cells[i].active(step + PREFETCH_STEPS)) prefetch_to_l2(ahead);
-      if (i == 0) cells[i].prefetch_reset(job.resets, step + PREFETCH_STEPS);  // the others' lie beside it
+      if (i == 0) cells[i].prefetch_reset(job.resets, step + PREFETCH_STEPS);  // its line has the neighbours' too
     }
   }
 #pragma unroll
@@ -390,7 +390,7 @@ RESIDENT_KERNEL(THREADS) recurrence(const GRID_CONSTANT Job job) {
       cells[i].store_dz(columns, cells[i].row(step), cells[i].active(step));
       const char* ahead = strided(prefetched, cells[i].row(step - PREFETCH_STEPS), prefetched_stride);
       if (cells[i].active(step - PREFETCH_STEPS)) prefetch_to_l2(ahead);
-      if (i == 0) cells[i].prefetch_reset(job.resets, step - PREFETCH_STEPS);  // the others' lie beside it
+      if (i == 0) cells[i].prefetch_reset(job.resets, step - PREFETCH_STEPS);  // its line has the neighbours' too
     }
     if constexpr (EXCHANGE == THROUGH_L2) collect_shares(mailbox(round, self.rank), inbox.of(round), round);
     inbox.wait(round);

@@ -11,7 +11,7 @@ from ctckit.runtime.cuda.program import Constants, Program
 _OPTIONAL = """
     gates cells final_hidden final_cell
     d_final_hidden d_final_cell dz hidden_dz step_dz sums d_initial_hidden d_initial_cell d_vectors
-    carried_initial source copy rows columns source_stride copy_stride copy_columns
+    carried_output carried_initial source copy rows columns source_stride copy_stride copy_columns
     first_group mailboxes streams projection_weights second_projection_weights unprojected state_operands wide_operands
     counters step turn product carried projected projected_steps given_projected d_projected_output inputs
 """

@@ -1,16 +1,14 @@
 // What a layer's large products need besides cuBLAS.
 //
-// add_up            adds the sequences' sums up for the biases and peepholes, in a fixed order. A block owns 32
-//                   columns, and each of its warps every eighth sequence. One barrier comes before the last sum.
-// clear_fresh_rows  zeroes hidden_dz where a step follows a reset, as that step began with h = 0 and not with its
-//                   neighbour's output. ROW_THREADS threads own a row.
-// carry_initial     copies the initial h, with zeros where a reset drops it. A thread owns a value.
-// copy_rows         copies a matrix to wider rows, padded with zeros, or back. A warp owns a row.
+// add_up         adds the sequences' sums up for the biases and peepholes, in a fixed order. A block owns 32 columns,
+//                and each of its warps every eighth sequence. One barrier comes before the last sum.
+// carry_states   copies each h that a step may have started from, or zeros if a reset came between. ROW_THREADS
+//                threads own a row. To clear the few rows of dz instead would be quicker, but an h may be infinite.
+// copy_rows      copies a matrix to wider rows, padded with zeros, or back. A warp owns a row.
 #include "rnn/cuda/job.cuh"
 
-constexpr int WARPS = 8, ROW_THREADS = 8, COLUMNS = DIRECTIONS * SUMMED_ROWS * UNITS;
-
-DEVICE i64 thread_of_grid() { return (i64)blockIdx.x * 32 * WARPS + threadIdx.x; }
+constexpr int WARPS = 8, COLUMNS = DIRECTIONS * SUMMED_ROWS * UNITS;
+constexpr int ROW_THREADS = 8;  // as in backward.py; a whole warp would be mostly idle on a narrow layer's row
 
 KERNEL(32 * WARPS) add_up(const GRID_CONSTANT Job job) {
   Real* parts = (Real*)shared_memory();
@@ -31,24 +29,37 @@ KERNEL(32 * WARPS) add_up(const GRID_CONSTANT Job job) {
   if (index < COPIED * UNITS) vectors[index] = narrow(total);
 }
 
-KERNEL(32 * WARPS) clear_fresh_rows(const GRID_CONSTANT Job job) {
-  constexpr int ROW_BYTES = GATES * UNITS * sizeof(Score);
-  using Word = Either<ROW_BYTES % sizeof(uint4) == 0, uint4, Score>::Type;
-  i64 row = thread_of_grid() / ROW_THREADS;
-  // Running backwards, a step is entered from the frame after it, where the next sequence begins.
-  bool backwards = job.reverse || row % DIRECTIONS == 1;
-  i64 reset = row / DIRECTIONS + (backwards ? job.sequences : 0);
-  if (reset >= job.steps * job.sequences || !job.resets[reset]) return;
-  Word* words = (Word*)(job.hidden_dz + row * GATES * UNITS);
-  for (int at = threadIdx.x % ROW_THREADS; at < ROW_BYTES / sizeof(Word); at += ROW_THREADS) words[at] = Word{};
+template <class Word>
+DEVICE void carry_row(Word* to, const Word* from, int bytes, bool is_dropped) {
+  constexpr int AT_ONCE = 4;  // loads that are under way before the first store waits for one
+  int words = bytes / sizeof(Word);
+  for (int first = threadIdx.x % ROW_THREADS; first < words; first += AT_ONCE * ROW_THREADS) {
+    Word loaded[AT_ONCE] = {};
+#pragma unroll
+    for (int i = 0, at = first; i < AT_ONCE; i++, at += ROW_THREADS)
+      if (at < words && !is_dropped) loaded[i] = from[at];
+#pragma unroll
+    for (int i = 0, at = first; i < AT_ONCE; i++, at += ROW_THREADS)
+      if (at < words) to[at] = loaded[i];
+  }
 }
 
-KERNEL(32 * WARPS) carry_initial(const GRID_CONSTANT Job job) {
-  i64 at = thread_of_grid(), row = at / (job.projection ? job.projection : UNITS);
-  if (row >= DIRECTIONS * job.sequences) return;
-  bool backwards = job.reverse || row >= job.sequences;
-  bool is_dropped = !backwards && job.resets[row];
-  job.carried_initial[at] = is_dropped ? narrow(0) : job.initial_hidden[at];
+KERNEL(32 * WARPS) carry_states(const GRID_CONSTANT Job job) {
+  i64 row = ((i64)blockIdx.x * 32 * WARPS + threadIdx.x) / ROW_THREADS;
+  i64 output_rows = job.steps * job.sequences * DIRECTIONS;
+  i64 state = row - output_rows, width = job.projection ? job.projection : UNITS;
+  bool is_initial = state >= 0;
+  if (is_initial && (state >= DIRECTIONS * job.sequences || job.initial_hidden == nullptr || job.steps == 0)) return;
+  bool backwards = job.reverse || (is_initial ? state / job.sequences : row % DIRECTIONS) == 1;
+  // The reset that stands between this state and the step that would read it.
+  i64 reset = is_initial ? state % job.sequences : row / DIRECTIONS + (backwards ? 0 : job.sequences);
+  bool is_dropped = !(is_initial && backwards) && reset < job.steps * job.sequences && job.resets[reset];
+  const Score* from = is_initial ? job.initial_hidden + state * width : job.output + row * width;
+  Score* to = is_initial ? job.carried_initial + state * width : job.carried_output + row * width;
+  int bytes = width * sizeof(Score);
+  if (((u64)from | bytes) % sizeof(uint4) == 0) carry_row((uint4*)to, (const uint4*)from, bytes, is_dropped);
+  else if (((u64)from | bytes) % sizeof(uint2) == 0) carry_row((uint2*)to, (const uint2*)from, bytes, is_dropped);
+  else carry_row(to, from, bytes, is_dropped);
 }
 
 template <class Word>
@@ -58,7 +69,7 @@ DEVICE void copy_row(Word* to, const Word* from, int columns, int copy_columns) 
 }
 
 KERNEL(32 * WARPS) copy_rows(const GRID_CONSTANT Job job) {
-  i64 row = thread_of_grid() / 32;
+  i64 row = (i64)blockIdx.x * WARPS + threadIdx.x / 32;
   if (row >= job.rows) return;
   const Score* from = job.source + row * job.source_stride;
   Score* to = job.copy + row * job.copy_stride;
