@@ -12,7 +12,8 @@ import torch
 
 from benchmarks import models, timing
 
-WITH_RESETS = ("GRU", 64, 128, 256), ("LSTM", 128, 512, 128), ("LSTM", 256, 32, 512)  # T, B, H
+# T, B, H. Resets weigh most where the layer is narrow.
+WITH_RESETS = ("GRU", 256, 1024, 64), ("GRU", 64, 128, 256), ("LSTM", 128, 512, 128), ("LSTM", 256, 32, 512)
 LARGE = "deepspeech", "word-lm", "projected", "basecaller", "wide-basecaller"
 # In a new process with an empty cache. Prints each wait of over 0.2 s.
 VARYING_BATCHES = """
@@ -57,22 +58,26 @@ def cut_and_padded(module, x, begins):
 def resets(kind, steps, sequences, units, device):
     ours, theirs, x, _ = models.routes(models.Model(steps, sequences, units, units, kind=kind), device, torch.float32)
     begins = torch.rand(steps, sequences, device=device) < 0.01
-    outputs = {
-        "with resets": (ours, lambda: ours(x, resets=begins)[0]),
-        "without": (ours, lambda: ours(x)[0]),
-        "torch, cut and padded": (theirs, lambda: cut_and_padded(theirs, x, begins)),
-    }
     error = timing.relative_error(ours(x, resets=begins)[0].detach(), cut_and_padded(theirs, x, begins).detach())
     timing.require(error < 3e-3, f"the output is off by {error:.1e}")
 
     def training(module, output):
         return lambda: torch.autograd.grad(output().sum(), [x, *module.parameters()])
 
-    own, plain, peer = timing.wall_times([training(*each) for each in outputs.values()], device, 0.3, 5)
-    row = {"shape": f"{kind} {steps, sequences, units}"} | dict(
-        zip(outputs, (own / 1e3, plain / 1e3, peer / 1e3), strict=True)
-    )
-    return row | {"% more": 100 * (own / plain - 1), "torch ×": peer / own}
+    with_resets = training(ours, lambda: ours(x, resets=begins)[0])
+    without = training(ours, lambda: ours(x)[0])
+    in_torch = training(theirs, lambda: cut_and_padded(theirs, x, begins))
+    # Two at a time. On a slow host, the same call takes up to a fifth longer if its turn follows torch's.
+    own, plain = timing.wall_times([with_resets, without], device, 0.3, 5)
+    beside_peer, peer = timing.wall_times([with_resets, in_torch], device, 0.3, 5)
+    return {
+        "shape": f"{kind} {steps, sequences, units}",
+        "with resets": own / 1e3,
+        "without": plain / 1e3,
+        "torch, cut and padded": peer / 1e3,
+        "% more": 100 * (own / plain - 1),
+        "torch ×": peer / beside_peer,
+    }
 
 
 def against_onnx_runtime(name, device):
