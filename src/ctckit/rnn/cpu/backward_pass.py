@@ -35,7 +35,7 @@ from ctckit.runtime.cpu.memory import as_bfloat16, clear, copy, is_null
 class Deltas(NamedTuple):
     """What the recurrence leaves for the gradients of x and of the parameters."""
 
-    # With weights of bfloat16, every product would round dz to that. It is then kept so, and read with `as_bfloat16`.
+    # If the weights are bfloat16, so is dz, since every product would round it anyway. Read it with `as_bfloat16` then.
     dz: Reals  # a row has `dz_width` values for each direction: the cell's dz, and then any projected dh
     dz_width: int
     dz_stride: int

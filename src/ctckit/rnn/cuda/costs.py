@@ -33,6 +33,7 @@ _SECOND_TILE = 900
 _L2_BYTES = 5200
 _ROWS_THAT_FILL_CUBLAS = 64  # with fewer it reads the weights more slowly
 # Copying the weights takes as long as multiplying 100 rows. It saves a tenth, so 1,000 rows break even.
+# Those figures are rough, so we ask for twice as many.
 _ROWS_THAT_REPAY_A_COPY = 2048
 _LAUNCH, _CUBLAS_CALL = 4000, 12000  # on the host
 _TRANSPOSED_GAIN, _TRANSPOSING = 3.5e-6, 4e-3  # for a multiply-add and for an element, on the whole card
