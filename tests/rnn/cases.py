@@ -38,6 +38,14 @@ def make(on, inputs, units, dtype=torch.float32, kind=LSTM, **options):
     return module
 
 
+def misalign(module):
+    """Moves each parameter one element off its alignment, as in a flat buffer of all of them."""
+    for parameter in module.parameters():
+        room = parameter.new_empty(parameter.numel() + 1)
+        parameter.data = room[1:].view_as(parameter).copy_(parameter.detach())
+    return module
+
+
 def count_states(module):
     return 2 if isinstance(module, torch.nn.LSTM | torch.nn.LSTMCell) else 1
 

@@ -1,4 +1,4 @@
-"""New sequences that begin within a row. test_sweep.py and test_tiers.py draw them for every size and tier."""
+"""New sequences that begin within a row. The sweep and the tiers' tests draw them for every size and tier."""
 
 import io
 

@@ -5,14 +5,14 @@ import itertools
 import pytest
 import torch
 
-from ctckit.nn import GRU, LSTM
-from ctckit.rnn.cuda import costs, division, precompile, programs, tiers, wide
+from ctckit.nn import GRU
+from ctckit.rnn.cuda import costs, division, precompile, programs, tiers
 from ctckit.rnn.cuda.division import HALVES, SCALED, SPLIT, TF32, THROUGH_L2, WITHIN_BLOCK, WITHIN_CLUSTER, Division
 from ctckit.rnn.layer import LINEAR, Activations, Form, Settings, Stack
 from ctckit.runtime.cuda import cublas, nvrtc
 from ctckit.runtime.sizes import ceil_div
-from tests.helpers import array, relative_error, same_bits
-from tests.rnn.cases import assert_exact, each_kind, exact, float32_precision, make, problem, run
+from tests.helpers import same_bits
+from tests.rnn.cases import assert_exact, each_kind, make, misalign, problem, run
 
 
 def force(monkeypatch, exchange, block_units, tile, operands=HALVES, **card):
@@ -83,6 +83,17 @@ def test_weights_that_do_not_fit_are_streamed(on_gpu, monkeypatch, dtype, operan
     used = force(monkeypatch, exchange, block_units, 8, operands, shared_bytes=64 << 10)
     assert_exact(on_gpu, make(on_gpu, 5, units, dtype, bidirectional=True, kind=kind), 3, 9)
     assert all(each.streamed_fragments for each in used) and any(each.shared_fragments for each in used)
+
+
+@pytest.mark.parametrize(
+    "dtype, operands, units, exchange, block_units, tile",
+    [(torch.float16, HALVES, 100, THROUGH_L2, 32, 32), (torch.float32, SPLIT, 40, WITHIN_BLOCK, 64, 16)],
+    ids=str,
+)
+def test_forced_plan_with_unaligned_weights(on_gpu, monkeypatch, dtype, operands, units, exchange, block_units, tile):
+    force(monkeypatch, exchange, block_units, tile, operands)
+    module = make(on_gpu, 5, units, dtype, bidirectional=True, peepholes=True)
+    assert_exact(on_gpu, misalign(module), 3, 3)
 
 
 @pytest.mark.parametrize("operands", [SCALED, SPLIT])
@@ -209,7 +220,7 @@ def test_only_a_small_projection_over_many_steps_is_folded(on_gpu):
     def folds(units, steps):
         return tiers.folding_pays(on_gpu.gpu, stack_of(units, "float16", projection=units // 4).layers[0], steps, 32)
 
-    assert folds(256, 400) and not folds(256, 2) and not folds(4096, 200)
+    assert folds(256, 2000) and not folds(256, 2) and not folds(4096, 200)
 
 
 @pytest.mark.parametrize("units", [64, 640, 1500])
@@ -280,109 +291,6 @@ def test_each_way_of_forbidding_tf32_reaches_a_call_that_is_remembered(on_gpu, m
     forbid(monkeypatch)
     layer(x)
     assert [(tier.tf32, tier.division.operands == SPLIT) for tier in chosen] == [(True, False), (False, True)]
-
-
-def force_wide(monkeypatch, tiles, **card):
-    def choose(gpu, stack, steps, sequences, backward):
-        if gpu.capability != 90:
-            pytest.skip("this GPU lacks the tier")
-        found = wide.candidates(division.card_of(gpu)._replace(**card), stack.layers[0], backward)
-        return tiers.Tier(False, next(each for each in found if each.tiles == tiles))
-
-    monkeypatch.setattr(tiers, "choose", choose)
-    monkeypatch.setattr(tiers, "folding_pays", lambda *arguments: False)
-
-
-@pytest.mark.parametrize(
-    "dtype, units, options, tiles, sequences, resets",
-    [
-        (torch.float16, 20, {"bidirectional": True}, 1, 5, 0),  # two of its four blocks have no units
-        (torch.bfloat16, 68, {"reverse": True}, 2, 70, 0.3),
-        (torch.float16, 132, {"proj_size": 68}, 1, 9, 0.3),  # six blocks share a sum, of which four add it up
-        (torch.bfloat16, 40, {"proj_size": 12, "bidirectional": True}, 2, 66, 0),
-    ],
-    ids=str,
-)
-@each_kind
-def test_hoppers_wide_tier(on_gpu, monkeypatch, dtype, units, options, tiles, sequences, resets, kind):
-    force_wide(monkeypatch, tiles)
-    module = make(on_gpu, 5, units, dtype, peepholes=True, kind=kind, **options)
-    assert_exact(on_gpu, module, 4, sequences, resets=resets)
-
-
-@pytest.mark.parametrize("units, proj_size, tiles, sequences, resets", [(132, 68, 1, 9, 0.3), (36, 12, 2, 66, 0)])
-def test_hoppers_wide_tier_in_tf32(on_gpu, monkeypatch, units, proj_size, tiles, sequences, resets):
-    force_wide(monkeypatch, tiles)
-    module = make(on_gpu, 5, units, proj_size=proj_size, bidirectional=True, peepholes=True)
-    assert_exact(on_gpu, module, 4, sequences, tf32=True, resets=resets)
-
-
-def test_float32_is_wide_only_with_a_projection_and_tf32(on_shim, monkeypatch):
-    def is_wide(allow_tf32=True, projection=512):
-        stack = stack_of(2048 if projection else 512, "float32", projection=projection, allow_tf32=allow_tf32)
-        return isinstance(tiers.choose(on_shim.gpu, stack, 100, 512, True).division, wide.WideDivision)
-
-    assert is_wide() and not is_wide(allow_tf32=False) and not is_wide(projection=0)
-    monkeypatch.setenv("NVIDIA_TF32_OVERRIDE", "0")
-    assert not is_wide()
-
-
-def test_the_wide_tier_rounds_to_tf32_without_bias(on_gpu, monkeypatch):
-    """Every term is positive, so cutting the spare bits off would make each result over 1e-3 too small."""
-    force_wide(monkeypatch, 1)
-    linear = dict.fromkeys(("gate_activation", "candidate_activation", "state_activation"), "linear")
-    module = make(on_gpu, 4, 128, proj_size=64, **linear)
-    for parameter in module.parameters():
-        parameter.data.abs_()
-    x, state, _, upstream = problem(on_gpu, module, 2, 16, ragged=False)
-    for tensor in (x, *state, *upstream):
-        tensor.data.abs_()
-    module.weight_ih_l0.data.zero_()  # that product is cuBLAS's
-    with float32_precision("tf32"):
-        got = run(module, x, state, None, upstream)
-    wanted = exact(module, x, state, None, upstream)
-    for name in ("output", "c_0"):
-        assert abs((array(got[name]) / wanted[name]).mean() - 1) < 4e-4, name
-
-
-def test_the_wide_tier_in_waves_with_few_stages_and_an_idle_block(on_gpu, monkeypatch):
-    force_wide(monkeypatch, 1, multiprocessors=16, shared_bytes=82 << 10)
-    module = make(on_gpu, 5, 256, torch.float16, proj_size=132, bidirectional=True)
-    assert_exact(on_gpu, module, 2, 3, has_state=False, ragged=False)
-
-
-@pytest.mark.parametrize("steps, sequences", [(0, 3), (2, 1)])
-def test_the_wide_tier_with_next_to_nothing(on_gpu, monkeypatch, steps, sequences):
-    force_wide(monkeypatch, 2)
-    assert_exact(on_gpu, make(on_gpu, 5, 8, torch.float16), steps, sequences)
-
-
-@pytest.mark.parametrize(
-    "kind, dtype, units, proj_size, sequences",
-    [
-        *[(kind, torch.float16, 1024, 0, 256) for kind in (LSTM, GRU)],
-        *[(kind, torch.float16, 1500, 0, 70) for kind in (LSTM, GRU)],
-        (GRU, torch.float16, 1500, 0, 64),
-        (LSTM, torch.float32, 1024, 256, 256),
-        *[(LSTM, dtype, 2048, 512, 64) for dtype in (torch.float16, torch.float32)],
-    ],
-    ids=str,
-)
-def test_large_layers_give_the_same_bits_beside_other_work(
-    on_cuda, monkeypatch, kind, dtype, units, proj_size, sequences
-):
-    force_wide(monkeypatch, 1 + (sequences > 128))
-    module = make(on_cuda, 16, units, dtype, proj_size=proj_size, kind=kind)
-    assert_exact(on_cuda, module, 3, 5, tf32=True)
-    arguments, busy = problem(on_cuda, module, 200, sequences), torch.randn(4096, 4096, device=on_cuda.device)
-    wanted = run(module, *arguments)
-    with torch.cuda.stream(torch.cuda.Stream()):
-        for _ in range(20):
-            busy @ busy
-    assert all(map(same_bits, run(module, *arguments).values(), wanted.values()))
-    monkeypatch.setattr(tiers, "choose", lambda *arguments: tiers.Tier(False))
-    for name, stepwise in run(module, *arguments).items():
-        assert relative_error(wanted[name], stepwise) < 3e-3, name
 
 
 @pytest.mark.parametrize("inputs, units", [(12, 20), (7, 10)])

@@ -28,6 +28,7 @@ from ctckit.rnn.cuda.division import (
     Card,
     Division,
 )
+from ctckit.rnn.cuda.large import LargeDivision
 from ctckit.rnn.cuda.wide import WideDivision
 from ctckit.rnn.layer import CELLS, GRU, LSTM, Activations, Settings
 from ctckit.runtime.arrays import FLOAT_BYTES
@@ -90,6 +91,7 @@ def variants(capability):
     yield from searches(capability, turn)
     if capability == 90:
         yield from wide_layers()
+        yield from large_layers()
 
 
 def wide_layers():
@@ -104,6 +106,21 @@ def wide_layers():
         for backward in (False, True):
             divided = WideDivision(backward, tiles, units, projection, cell.gates, FLOAT_BYTES[dtype], card)
             yield rnn.program("wide", cell), layer + divided.constants
+
+
+def large_layers():
+    """The divisions of published models, whose weights leave the fewest registers."""
+    card = Card(90, 132, 227 << 10, 8, 50 << 20)
+    for cell, dtype, units, projection, *shape in (
+        (LSTM, "bfloat16", 2048, 512, 2, 64, 16),
+        (LSTM, "float16", 1024, 0, 2, 32, 16),
+        (LSTM, "float16", 1500, 0, 3, 16, 24),
+        (GRU, "float16", 384, 0, 3, 48, 32),
+    ):
+        layer = rnn.constants(dtype, units, 2, False, Settings(Activations(), False, cell=cell, has_resets=True))
+        for backward in (False, True):
+            divided = LargeDivision(backward, *shape, units, projection, cell.gates, card)
+            yield rnn.program("large", cell), layer + divided.constants
 
 
 def searches(capability, turn):
@@ -143,7 +160,8 @@ def test_compiles(nvrtc, capability):
             log,
         )
         compiled.add(program.path)
-    compiled |= {output_layer.FUSED.path, rnn.program("wide", LSTM).path}  # which only sm_90 has
+    only_for_hopper = output_layer.FUSED, rnn.program("wide", LSTM), rnn.program("large", LSTM)
+    compiled |= {program.path for program in only_for_hopper}
     assert compiled == set(Path(ctckit.__file__).parent.rglob("*.cu"))
 
 

@@ -23,9 +23,6 @@ from ctckit.runtime.cuda import driver, gpu, nvrtc
 from ctckit.runtime.libraries import function_address
 
 _ENTRY = """
-#if !defined(CAPACITY) && !defined(HAS_TENSOR_MAPS)
-struct Values {};  // few kernels have this second argument
-#endif
 extern "C" int launch(void* kernel, void** given, unsigned blocks, unsigned threads, unsigned shared,
                       unsigned cluster, unsigned resident, int reversed) {
   static void *chosen, **arguments;
@@ -65,7 +62,9 @@ def _built(name, files, *arguments):
 
 @functools.cache
 def _library(program, constants, edit):
-    texts = program.headers | {program.path.name: program.source + _ENTRY}
+    texts = program.headers | {program.path.name: program.source}
+    has_values = any("struct Values" in text for text in texts.values())  # few kernels have this second argument
+    texts[program.path.name] += _ENTRY if has_values else "struct Values {};" + _ENTRY
     for name in [name for name in texts if edit and Path(name).name == edit[0]]:
         assert edit[1] in texts[name]
         texts[name] = texts[name].replace(*edit[1:])

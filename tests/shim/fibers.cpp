@@ -185,7 +185,7 @@ static float widened_float16(unsigned short bits) {
 }
 
 // The hardware moves each vector of a row of 128 bytes by the row's number, which it takes from the address.
-static size_t swizzled(size_t address) { return address ^ (address >> 7 & 7) << 4; }
+size_t swizzled(size_t address) { return address ^ (address >> 7 & 7) << 4; }
 
 int own_rank() { return blockIdx.x % block->cluster.size(); }
 

@@ -30,6 +30,7 @@ struct Matrix {
   long long rows, columns, stride, box_rows;
 };
 int own_rank();
+unsigned long swizzled(unsigned long address);
 void copy_box(int rank, void* to, const Matrix& matrix, int column, int row, unsigned long long* barrier);
 void warpgroup_product(float* sums, int count, const void* a, const void* b, int value_bytes, bool is_bfloat16);
 

@@ -1,7 +1,6 @@
 // Stands in for the package's hopper.cuh. Copies and products are done at once, where the hardware takes its time.
 #pragma once
 #include "runtime/cuda/common.cuh"
-#define HAS_TENSOR_MAPS
 
 struct alignas(64) TensorMap {
   shim::Matrix matrix;
@@ -17,19 +16,38 @@ inline void barrier_arrive(unsigned long long* barrier) { barrier_arrive_at(shim
 inline void count_with_release(unsigned* counter) { store_relaxed(counter, *counter + 1); }
 inline unsigned load_with_acquire(const unsigned* counter) { return load_relaxed(counter); }
 inline void show_to_copy_engine() {}
+inline void show_to_products() {}
 template <int COUNT>
 void give_registers() {}
 template <int COUNT>
 void take_registers() {}
 inline float selected(int condition, float chosen, float otherwise) { return condition ? chosen : otherwise; }
 
+template <class T>
+struct Operand {
+  const T* start;
+
+  static Operand at(const T* start) { return {start}; }
+  Operand renewed() const { return *this; }
+  Operand advanced(int vectors) const { return {(const T*)((const uint4*)start + vectors)}; }
+};
+
+inline void hold(float*) {}
 inline void begin_products(float*) {}
 template <int PENDING>
-void end_products(float*) {
+void end_products(float* = nullptr) {
   __syncwarp();
 }
 inline void wait_for_products(float*) { __syncwarp(); }
 template <class T, int SIZE>
-void warpgroup_product(float (&sums)[SIZE], const T* a, const T* b) {
-  shim::warpgroup_product(sums, SIZE, a, b, sizeof(T), same_type<T, bfloat16>);
+void warpgroup_product(float (&sums)[SIZE], Operand<T> a, Operand<T> b) {
+  shim::warpgroup_product(sums, SIZE, a.start, b.start, sizeof(T), same_type<T, bfloat16>);
+}
+template <class T, int SIZE>
+void warpgroup_product(float (&sums)[SIZE], const uint4& a, Operand<T> b) {
+  for (int octet = 0; octet < SIZE / 4; octet++) {
+    u64 address = (u64)b.start + 128 * (8 * octet + threadIdx.x % 32 / 4) + 4 * (threadIdx.x % 4);
+    auto word = [&](int offset) { return *(const unsigned*)shim::swizzled(address + offset); };
+    (same_type<T, bfloat16> ? mma_bfloat16 : mma_float16)((float (&)[4])sums[4 * octet], a, word(0), word(16));
+  }
 }

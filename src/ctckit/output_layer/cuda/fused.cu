@@ -216,7 +216,8 @@ DEVICE void multiply(const Job& job, Shared<SLOPES>& shared, Ring<Shared<SLOPES>
     begin_products(sums);
 #pragma unroll
     for (int k = 0; k < DEPTH; k += 16)
-      warpgroup_product(sums, stage.hidden + first_row * DEPTH + k, stage.weight + k);
+      warpgroup_product(sums, Operand<Score>::at(stage.hidden + first_row * DEPTH + k),
+                        Operand<Score>::at(stage.weight + k));
     end_products<1>(sums);
     if (last_stage >= 0) release(last_stage);
     last_stage = ring.stage;

@@ -7,6 +7,7 @@ are predicted to within 18%, and 216 runs of the stepwise tier. Other cards coun
 from typing import NamedTuple
 
 from ctckit.rnn.cuda.division import SCALED, SPLIT, THREADS, THROUGH_L2, WITHIN_BLOCK, WITHIN_CLUSTER, Card, Division
+from ctckit.rnn.cuda.large import LargeDivision
 from ctckit.rnn.cuda.wide import CHUNK_BYTES, WideDivision
 from ctckit.rnn.layer import Layer
 from ctckit.runtime.arrays import FLOAT_BYTES
@@ -25,12 +26,18 @@ _EXCHANGES = {
 _MULTIPLIES = {"float16": 2600, "bfloat16": 2600, "tf32": 1300, "float32": 165, "float64": 100}
 _PLAIN_MULTIPLIES = 80
 _MEMORY_BYTES = 12
-# Of wide.cu, from 26 launches on an H200: a step's parts, and the bytes that the L2 cache delivers in a nanosecond.
-_WIDE_CELLS = 200
-_WIDE_EXCHANGE = 2050
-_WIDE_CHUNK = 150
-_SECOND_TILE = 900
-_L2_BYTES = 5200
+# The parts of a step of large.cu, from 212 launches on an H100. Nine in ten are predicted to within 9%.
+_LARGE_CHUNK = 28
+_LARGE_QUAD = 1.4
+_THIRD_WARPGROUP = 200
+_GATHERING, _GATHERED_KILOBYTE = 940, 21  # a kilobyte of each block's
+_SUMMING, _SUMMED_KILOBYTE, _SUMMED_BLOCK = 730, 17, 5
+_MEGABYTE_OF_SHARES = 184  # of all blocks together
+# The same for wide.cu, from 80 launches, and as close.
+_WHOLE_EXCHANGE, _SPLIT_EXCHANGES = 1820, 3430
+_WIDE_CHUNK = 58
+_SECOND_TILE = {False: 690, True: 1520}  # by whether the pass is the backward one
+_FETCHED_MEGABYTE = 58  # by all blocks
 _ROWS_THAT_FILL_CUBLAS = 64  # with fewer it reads the weights more slowly
 # Copying the weights takes as long as multiplying 100 rows. It saves a tenth, so 1,000 rows break even.
 # Those figures are rough, so we ask for twice as many.
@@ -74,19 +81,32 @@ def persistent(division: Division, directions: int, sequences: int, resident_gro
     return Cost(waves * start, waves * step)
 
 
-def wide(division: WideDivision, directions: int, sequences: int) -> Cost:
-    """Returns the cost of wide.cu.
-
-    A step is one tile's chain of waits, unless the L2 cache takes longer to serve all the tiles.
-    """
+def large(division: LargeDivision, directions: int, sequences: int) -> Cost:
+    """Returns the cost of large.cu, whose exchanges, products and cells follow one another."""
     groups = directions * ceil_div(sequences, division.sequences)
-    at_once = min(groups, division.resident_groups)
+    blocks = min(groups, division.resident_groups) * division.blocks
+    waves = max(1, ceil_div(groups, division.resident_groups))
+    chunks = division.warpgroups * (division.whole.own_chunks + division.split.own_chunks)
+    step = _LARGE_CHUNK * chunks + _LARGE_QUAD * division.quads + _THIRD_WARPGROUP * (division.warpgroups - 2)
+    if division.gathered_bytes:
+        step += _GATHERING + _GATHERED_KILOBYTE * division.gathered_bytes / 2**10
+    if division.summed_bytes:
+        step += _SUMMING + _SUMMED_KILOBYTE * division.summed_bytes / 2**10 + _SUMMED_BLOCK * division.blocks
+        step += _MEGABYTE_OF_SHARES * blocks * division.summed_bytes / 2**20
+    start = 2500 + (650 if division.backward else 520) * chunks
+    return Cost(waves * start, waves * step)
+
+
+def wide(division: WideDivision, directions: int, sequences: int) -> Cost:
+    """Returns the cost of wide.cu. A step is one tile's chain of waits, which other tiles make longer."""
+    groups = directions * ceil_div(sequences, division.sequences)
+    tiles = min(groups, division.resident_groups) * division.blocks * division.tiles
     waves = max(1, ceil_div(groups, division.resident_groups))
     chunks = division.whole_chunks + division.split_chunks
-    exchanges = (division.whole_chunks > 0) + 2 * (division.split_chunks > 0)
-    chain = _WIDE_CELLS + _WIDE_EXCHANGE * exchanges + _WIDE_CHUNK * chunks
-    delivery = at_once * division.blocks * division.tiles * chunks * CHUNK_BYTES / _L2_BYTES
-    return Cost(waves * (8000 + 1000 * chunks), waves * max(chain + _SECOND_TILE * (division.tiles - 1), delivery))
+    step: float = _WHOLE_EXCHANGE * (division.whole_chunks > 0) + _SPLIT_EXCHANGES * (division.split_chunks > 0)
+    step += _WIDE_CHUNK * chunks + _SECOND_TILE[division.backward] * (division.tiles - 1)
+    step += _FETCHED_MEGABYTE * tiles * chunks * CHUNK_BYTES / 2**20
+    return Cost(waves * (5000 + 650 * chunks), waves * step)
 
 
 def stepwise(card: Card, layer: Layer, sequences: int, backward: bool, tf32: bool) -> Cost:

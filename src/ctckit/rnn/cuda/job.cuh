@@ -30,10 +30,11 @@ struct Job {
   Score* copy;
   i64 rows, columns, source_stride, copy_stride, copy_columns;
 
-  i64 first_group;  // for persistent.cu and wide.cu
+  i64 first_group;  // for persistent.cu, large.cu and wide.cu
   uint4 *mailboxes, *streams;
-  const Score *projection_weights, *second_projection_weights;  // for wide.cu, as are the next four
-  Score *unprojected, *state_operands, *wide_operands;
+  const Score *projection_weights, *second_projection_weights;  // for the last two, as is the next
+  Score* unprojected;
+  Score *state_operands, *wide_operands;  // for wide.cu, as is the next
   unsigned* counters;
   i64 step, turn;           // for stepwise.cu
   Real *product, *carried;  // the recurrent product, and c or its gradient

@@ -1,17 +1,21 @@
 """What a layer's two passes share on a GPU: its buffers, its products, and the choice of a tier at run time."""
 
+import contextlib
 import functools
+from collections.abc import Iterator
+from typing import NamedTuple
 
 from ctckit.rnn.cuda import costs, wide
 from ctckit.rnn.cuda.division import THREADS, THROUGH_L2, WITHIN_CLUSTER, Division
-from ctckit.rnn.cuda.programs import constants, program, resident_program
+from ctckit.rnn.cuda.large import LargeDivision
+from ctckit.rnn.cuda.programs import AnyDivision, constants, program, resident_program
 from ctckit.rnn.cuda.tiers import Tier
 from ctckit.rnn.cuda.wide import WideDivision
 from ctckit.rnn.layer import DIRECTION_PREFIXES, SAVED_GATES, Layer
 from ctckit.runtime.arrays import FLOAT_BYTES, Array, Matrix, real_dtype
 from ctckit.runtime.cuda.cublas import Products
 from ctckit.runtime.cuda.gpu import Gpu, MappedMatrix
-from ctckit.runtime.cuda.program import WARP, Launch
+from ctckit.runtime.cuda.program import Launch
 from ctckit.runtime.sizes import Int, Job, ceil_div, larger, room_for, round_up, smaller
 from ctckit.runtime.steps import Steps
 from ctckit.sequence import cuda as sequence
@@ -20,6 +24,7 @@ from ctckit.sequence.modes import MASK
 STEP_THREADS = 128
 TOTALS_THREADS = 256
 _ALIGNED_HALVES = 8
+_LONG_ROW_THREADS = 64  # as in totals.cu
 
 
 def _saved_parts(job: Job, layer: Layer) -> dict[str, Int]:
@@ -42,6 +47,13 @@ def starting_cells(layer: Layer, saved: Array, steps: int, sequences: int) -> Ar
     return saved[: steps * sequences * layer.units].reshape(steps, sequences, layer.units)
 
 
+class Wave(NamedTuple):
+    """The groups of blocks that one launch of a recurrence has."""
+
+    first_group: Int
+    groups: Int
+
+
 class Pass:
     """One pass of one layer, while it is being written into a plan."""
 
@@ -51,6 +63,7 @@ class Pass:
         self.layer = layer
         self.tier = tier
         self.job = {**job, "reverse": layer.settings.reverse}
+        self.job |= {f"{prefix}projection_weights": job[f"{prefix}projection"] for prefix in DIRECTION_PREFIXES}
         self.products = Products(steps, gpu, job["blas"], layer.dtype, tier.tf32)
         self.multiply = self.products.multiply
         self.multiply_each = functools.partial(self.multiply, batch=layer.directions)
@@ -112,9 +125,11 @@ class Pass:
         if division is not None:
             with self.steps.when(1 - few), self.steps.temporarily():
                 if isinstance(division, WideDivision):
-                    self._by_warpgroups(division)
+                    self._launch_wide(division)
+                elif isinstance(division, LargeDivision):
+                    self._launch_large(division)
                 else:
-                    self._in_one_launch(division)
+                    self._launch_persistent(division)
 
     def stepwise(self, count: Int) -> None:
         """Runs the recurrence with products by cuBLAS and `count` launches of stepwise.cu."""
@@ -123,39 +138,53 @@ class Pass:
     def launch_step(self, kernel: str, **fields: Int) -> None:
         self.launch("stepwise", Launch(kernel, ceil_div(self.states, STEP_THREADS), STEP_THREADS), **fields)
 
-    def _in_one_launch(self, divided: Division) -> None:
-        """Runs the recurrence in one launch, or in a few if blocks that poll one another would not all be resident."""
-        groups = self.layer.directions * ceil_div(self.job["sequences"], divided.sequences)
+    def _launch_persistent(self, divided: Division) -> None:
+        groups = self._groups(divided)
         polled = divided.exchange == THROUGH_L2
         cluster = divided.blocks if divided.exchange == WITHIN_CLUSTER else 1
         parts = {"mailboxes": groups * divided.mailbox_bytes, "streams": self.layer.directions * divided.stream_bytes}
         job = self.job | self.steps.scratch(parts)
         self.gpu.clear(self.steps, job["mailboxes"], parts["mailboxes"])
-        at_once = divided.resident_groups(self.gpu) if polled else groups
-        with self.steps.repeat(ceil_div(groups, at_once)) as wave:
-            blocks = smaller(at_once, groups - wave * at_once) * divided.blocks
-            launch = Launch("recurrence", blocks, THREADS, divided.shared_bytes, cluster, cooperative=polled)
-            self.gpu.launch(self.steps, *resident_program(self.layer, divided), job, launch, first_group=wave * at_once)
+        launch = Launch("recurrence", divided.blocks, THREADS, divided.shared_bytes, cluster, cooperative=polled)
+        with self._waves(divided, divided.resident_groups(self.gpu) if polled else groups) as wave:
+            self._launch_wave(divided, wave, job, launch)
 
-    def _by_warpgroups(self, divided: WideDivision) -> None:
-        """Launches wide.cu, once for as many groups as are resident together."""
-        groups = self.layer.directions * ceil_div(self.job["sequences"], divided.sequences)
-        at_once = divided.resident_groups
-        tiles = smaller(groups, at_once) * divided.tiles
+    def _launch_large(self, divided: LargeDivision) -> None:
+        mailbox_bytes = smaller(self._groups(divided), divided.resident_groups) * divided.mailbox_bytes
+        job = self.job | self.steps.scratch({"mailboxes": mailbox_bytes})
+        launch = Launch("large_recurrence", divided.blocks, divided.threads, divided.shared_bytes, cooperative=True)
+        with self._waves(divided, divided.resident_groups) as wave:
+            self.gpu.clear(self.steps, job["mailboxes"], mailbox_bytes)
+            self._launch_wave(divided, wave, job, launch)
+
+    def _launch_wide(self, divided: WideDivision) -> None:
+        tiles = smaller(self._groups(divided), divided.resident_groups) * divided.tiles
         parts = {name: tiles * size for name, size in divided.tile_parts.items()}
         job = self.job | self.steps.scratch(parts)
-        job |= {f"{prefix}projection_weights": job[f"{prefix}projection"] for prefix in DIRECTION_PREFIXES}
         operands = []
         for name, width in (("state_operands", divided.state_width), ("wide_operands", divided.wide_width)):
             words = width * self.size // 2
             operands.append(MappedMatrix(Matrix(job[name], words), rows=2 * wide.SIDE * tiles, columns=words))
         maps = self.gpu.tensor_maps(self.steps, wide.SIDE, *operands)
-        with self.steps.repeat(ceil_div(groups, at_once)) as wave:
+        launch = Launch("wide_recurrence", divided.blocks, divided.threads, divided.shared_bytes, cooperative=True)
+        with self._waves(divided, divided.resident_groups) as wave:
             self.gpu.clear(self.steps, job["counters"], parts["counters"])
-            blocks = smaller(at_once, groups - wave * at_once) * divided.blocks
-            launch = Launch("wide_recurrence", blocks, divided.threads, divided.shared_bytes, cooperative=True)
-            resident = resident_program(self.layer, divided)
-            self.gpu.launch(self.steps, *resident, job, launch, maps=maps, first_group=wave * at_once)
+            self._launch_wave(divided, wave, job, launch, maps)
+
+    def _groups(self, divided: AnyDivision) -> Int:
+        return self.layer.directions * ceil_div(self.job["sequences"], divided.sequences)
+
+    @contextlib.contextmanager
+    def _waves(self, divided: AnyDivision, at_once: Int) -> Iterator[Wave]:
+        """Repeats for each `at_once` groups, since blocks that wait for one another must be resident together."""
+        groups = self._groups(divided)
+        with self.steps.repeat(ceil_div(groups, at_once)) as index:
+            yield Wave(first_group=index * at_once, groups=smaller(at_once, groups - index * at_once))
+
+    def _launch_wave(self, divided: AnyDivision, wave: Wave, job: Job, of_a_group: Launch, maps: Int = 0) -> None:
+        launch = of_a_group._replace(blocks=wave.groups * of_a_group.blocks)
+        resident = resident_program(self.layer, divided)
+        self.gpu.launch(self.steps, *resident, job, launch, maps=maps, first_group=wave.first_group)
 
     def multiply_by_width(
         self, result: Matrix, left: Matrix, right: Matrix, sizes: tuple[Int, Int, Int], add: Int = 0
@@ -191,7 +220,7 @@ class Pass:
         """Copies a matrix to rows of another length, with zeros past its columns."""
         self.launch(
             "totals",
-            Launch("copy_rows", ceil_div(rows * WARP, TOTALS_THREADS), TOTALS_THREADS),
+            Launch("copy_rows", ceil_div(rows * _LONG_ROW_THREADS, TOTALS_THREADS), TOTALS_THREADS),
             source=source.address,
             source_stride=source.row_stride,
             rows=rows,

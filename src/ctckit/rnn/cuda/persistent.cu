@@ -118,12 +118,9 @@ static_assert(16 * (HiddenInbox::SHARED_VECTORS + Gates::DEPTH_WARPS * PARTIAL_V
                     Gates::SHARED_VECTORS) ==
               SHARED_BYTES);
 
-// h as an operand. A half that begins a polled message is the nearest one whose lowest bit is the round's mark.
-DEVICE unsigned marked_operand(Real h, int round) {
-  unsigned bits = operand_bits(h);
-  if (EXCHANGE != THROUGH_L2 || threadIdx.x % (4 * PER_WORD) != 0 || (bits & 1) == mark_of(round)) return bits;
-  if (PER_WORD == 1 || h != h || (bits & 0x7FFF) == 0) return bits ^ 1;
-  return fabs(widen(narrow<Half>(h))) < fabs(h) ? bits + 1 : bits - 1;
+DEVICE unsigned sent_operand(Real h, int round) {
+  bool begins_a_message = EXCHANGE == THROUGH_L2 && threadIdx.x % (4 * PER_WORD) == 0;
+  return begins_a_message ? marked_operand(h, mark_of(round)) : operand_bits(h);
 }
 
 // For a sequence's initial h, which may be of any size.
@@ -147,7 +144,7 @@ RESIDENT_KERNEL(THREADS) recurrence(const GRID_CONSTANT Job job) {
   auto place_of = [&](unsigned row, int k) {
     return WeightPlace{self.weight_row(row / 16 % GATES, row / (16 * GATES) * 16 + row % 16), k < UNITS ? k : -1};
   };
-  Gates product(staging + STAGING_VECTORS, self.stream(job), self.weights(job), weight_scale.up, place_of);
+  Gates product(staging + STAGING_VECTORS, self.stream(job), {self.weights(job), weight_scale.up, UNITS}, place_of);
   HiddenInbox inbox((uint4*)shared_memory());
   uint4* mailbox = job.mailboxes + (i64)self.group * 2 * MESSAGES;
   Unit own = unit_of(job, self.direction, self.unit());
@@ -180,7 +177,7 @@ RESIDENT_KERNEL(THREADS) recurrence(const GRID_CONSTANT Job job) {
 #pragma unroll
     for (int i = 0; i < CELLS; i++) {
       Real h = cells[i].h * (round == 0 || !TWO_STATES ? scales[i].up : h_scale.up);
-      store_operand(staging, staged_at + operand_offset(32 * i), marked_operand(h, round));
+      store_operand(staging, staged_at + operand_offset(32 * i), sent_operand(h, round));
     }
     __syncwarp();
 #pragma unroll
@@ -307,7 +304,7 @@ RESIDENT_KERNEL(THREADS) recurrence(const GRID_CONSTANT Job job) {
   auto place_of = [&](int row, unsigned k) {
     return WeightPlace{row < UNITS ? row : -1, self.weight_row(k / BLOCK_UNITS, k % BLOCK_UNITS)};
   };
-  Hidden product(dz_operands + 2 * DZ_VECTORS, self.stream(job), self.weights(job), weight_scale.up, place_of);
+  Hidden product(dz_operands + 2 * DZ_VECTORS, self.stream(job), {self.weights(job), weight_scale.up}, place_of);
   ShareInbox inbox((uint4*)shared_memory());
   Share* mailboxes = (Share*)job.mailboxes + (i64)self.group * 2 * BLOCKS * MESSAGES;
   auto mailbox = [&](int round, int rank) { return mailboxes + ((round & 1) * BLOCKS + rank) * MESSAGES; };

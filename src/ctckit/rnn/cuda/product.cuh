@@ -34,6 +34,22 @@ struct WeightPlace {
   int across, along;
 };
 
+// A fragment has a *run* of neighbours from each of two rows of the weights.
+constexpr int RUN = OPERANDS == TF32 ? 2 : 4;
+struct Run {
+  Score at[RUN];
+};
+using RunBits = Either<sizeof(Run) == 8, uint2, uint4>::Type;
+
+struct Weights {
+  const Score* start;
+  float scale = 1;
+  // If the depth runs along the rows in memory, their length. Where it allows, a run is loaded as one vector.
+  int row_length = 1;
+
+  DEVICE bool has_aligned_runs() const { return row_length % RUN == 0 && (u64)start % sizeof(Run) == 0; }
+};
+
 template <int TILES, int CHUNKS, int COLUMNS, int ROW_WARPS, int IN_REGISTERS, int STREAMED, int PASSES = 1>
 struct Product {
   static constexpr int OCTETS = ceil_div(COLUMNS, 8), AHEAD = larger(smaller(STREAMED, 8), 1);
@@ -63,38 +79,43 @@ struct Product {
 
   // `place_of(row, k)` says where in `weights` each one is.
   // There is no branch here, so that the loads are all in flight together.
-  template <class Places>
-  DEVICE static uint4 fetch(int pass, unsigned fragment, const Score* weights, float scale, Places place_of) {
+  template <bool BY_RUNS, class Places>
+  DEVICE static uint4 fetch(int pass, unsigned fragment, const Weights& weights, Places place_of) {
     int first = fragment / (2 * AT_ONCE * OWN_CHUNKS) * AT_ONCE, in_set = fragment % (2 * AT_ONCE * OWN_CHUNKS);
     int turn = set_size(first) == AT_ONCE ? in_set / AT_ONCE : in_set / larger(OWN_TILES % AT_ONCE, 1);
     int tile = pass * TILES + first_tile() + first + in_set - turn * set_size(first);
     int lane = threadIdx.x % 32, row = tile * 16 + lane / 4;
     int word = (depth_warp() * OWN_CHUNKS + turn / 2) * 16 + lane % 4 * 4, half = turn % 2;
-    constexpr int PER_REGISTER = OPERANDS == TF32 ? 1 : 2;
     int first_k = OPERANDS == SPLIT ? word : (word + 2 * half) * PER_WORD;
     unsigned words[4] = {};
 #pragma unroll
-    for (int i = 0; i < 4 * PER_REGISTER; i++) {
-      WeightPlace place = place_of(row + i % 2 * 8, first_k + i / 2 % 2 * PER_REGISTER + i / 4);
-      bool real = (place.across | place.along) >= 0;
-      Score weight = weights[real ? place.across + place.along : 0];
-      unsigned bits;
-      if constexpr (OPERANDS == HALVES) bits = bit_cast<unsigned short>(weight);
-      else bits = operand_bits(widen(weight) * scale);
-      if (OPERANDS == SPLIT) bits = half ? bits & 0xFFFF : bits >> 16;
-      words[i % 4] |= (real ? bits : 0) << (i / 4 * 16);
+    for (int which = 0; which < 2; which++) {
+      Run run;
+#pragma unroll
+      for (int i = 0; i < RUN; i++) {
+        WeightPlace place = place_of(row + which * 8, first_k + (BY_RUNS ? 0 : i));
+        bool real = (place.across | place.along) >= 0;
+        const Score* source = weights.start + (real ? place.across + place.along : 0);
+        if (!BY_RUNS) run.at[i] = *source;
+        else if (i == 0) run = bit_cast<Run>(*(const RunBits*)source);
+        unsigned bits;
+        if constexpr (OPERANDS == HALVES) bits = bit_cast<unsigned short>(run.at[i]);
+        else bits = operand_bits(widen(run.at[i]) * weights.scale);
+        if (OPERANDS == SPLIT) bits = half ? bits & 0xFFFF : bits >> 16;
+        words[i / (RUN / 2) * 2 + which] |= (real ? bits : 0) << (i % (RUN / 2) * 16);
+      }
     }
     return {words[0], words[1], words[2], words[3]};
   }
 
   // Blocks with the same weights write the same stream, and a thread reads only what it has written itself.
-  template <class... Source>
-  DEVICE Product(uint4* shared, uint4* global, Source... source)
+  template <class Places>
+  DEVICE Product(uint4* shared, uint4* global, const Weights& weights, Places place_of)
       : spilled(shared + threadIdx.x), stream(global + threadIdx.x) {
     int column = threadIdx.x % 32 / 4 % COLUMNS;  // with fewer than eight, the spare lanes repeat them
     operand_at = pinned(column * STRIDE + depth_warp() * OWN_CHUNKS * 4 + threadIdx.x % 4);
 #pragma unroll 1
-    for (int pass = 0; pass < PASSES; pass++) load_weights(pass, source...);
+    for (int pass = 0; pass < PASSES; pass++) load_weights(pass, weights, place_of);
 #pragma unroll
     for (int n = 0; n < smaller(AHEAD, STREAMED); n++) arriving[n] = load_relaxed(streamed(0, n));
   }
@@ -102,16 +123,22 @@ struct Product {
   DEVICE uint4* streamed(int pass, int n) const { return stream + (pass * STREAMED + n) * THREADS; }
 
   // Held ones first, then shared, then streamed. Unrolled whole, the loads would all come first, and spill.
-  template <class... Source>
-  DEVICE void load_weights(int pass, Source... source) {
+  template <class Places>
+  DEVICE void load_weights(int pass, const Weights& weights, Places place_of) {
     constexpr int BATCH = smaller(FRAGMENTS, 8);
 #pragma unroll 1
     for (int first = 0; first < FRAGMENTS; first += BATCH) {
       uint4 fetched[BATCH];
-#pragma unroll
-      for (int i = 0; i < BATCH; i++) {
+      auto fragment = [&](int i) {
         unsigned n = smaller(first + i, FRAGMENTS - 1);
-        fetched[i] = fetch(pass, n < KEPT ? nth_kept(n) : nth_streamed(n - KEPT), source...);
+        return n < KEPT ? nth_kept(n) : nth_streamed(n - KEPT);
+      };
+      if (weights.has_aligned_runs()) {
+#pragma unroll
+        for (int i = 0; i < BATCH; i++) fetched[i] = fetch<true>(pass, fragment(i), weights, place_of);
+      } else {
+#pragma unroll
+        for (int i = 0; i < BATCH; i++) fetched[i] = fetch<false>(pass, fragment(i), weights, place_of);
       }
 #pragma unroll
       for (int n = 0; n < HELD; n++)

@@ -3,9 +3,13 @@
 import functools
 
 from ctckit.rnn.cuda.division import Division
+from ctckit.rnn.cuda.large import LargeDivision
 from ctckit.rnn.cuda.wide import WideDivision
 from ctckit.rnn.layer import Cell, Layer, Settings
 from ctckit.runtime.cuda.program import Constants, Program
+
+AnyDivision = Division | LargeDivision | WideDivision
+_FILE_NAMES = {Division: "persistent", LargeDivision: "large", WideDivision: "wide"}
 
 # All the programs share job.cuh. These are its fields that belong to one pass or to one kernel.
 _OPTIONAL = """
@@ -32,8 +36,7 @@ def constants(dtype: str, units: int, directions: int, peepholes: bool, settings
     return tuple((name.upper(), value) for name, value in named.items())
 
 
-def resident_program(layer: Layer, division: Division | WideDivision) -> tuple[Program, Constants]:
+def resident_program(layer: Layer, division: AnyDivision) -> tuple[Program, Constants]:
     """Returns the program that runs the whole recurrence with that division."""
     of_layer = constants(layer.dtype, layer.units, layer.directions, layer.peepholes, layer.settings)
-    name = "wide" if isinstance(division, WideDivision) else "persistent"
-    return program(name, layer.cell), of_layer + division.constants
+    return program(_FILE_NAMES[type(division)], layer.cell), of_layer + division.constants

@@ -4,10 +4,10 @@ import functools
 import math
 from typing import NamedTuple
 
-from ctckit.rnn.cuda import costs, wide
+from ctckit.rnn.cuda import costs, large, wide
 from ctckit.rnn.cuda.costs import Cost
-from ctckit.rnn.cuda.division import HALVES, SCALED, SPLIT, TF32, Card, Division, candidates, card_of
-from ctckit.rnn.cuda.wide import WideDivision
+from ctckit.rnn.cuda.division import HALVES, SCALED, SPLIT, TF32, Card, candidates, card_of
+from ctckit.rnn.cuda.programs import AnyDivision
 from ctckit.rnn.layer import LINEAR, RELU, Layer, Stack
 from ctckit.runtime.cuda.gpu import Gpu
 from ctckit.runtime.environment import setting
@@ -19,7 +19,7 @@ class Tier(NamedTuple):
     """How one pass of a stack is run."""
 
     tf32: bool  # whether cuBLAS may use it
-    division: Division | WideDivision | None = None  # None is stepwise
+    division: AnyDivision | None = None  # None is stepwise
     least_steps: int = 0  # fewer go stepwise all the same
     one_step: bool = False  # a forward pass of one step, all in one kernel
     least_cublas_rows: int = 0  # forwards: with fewer, one_step.cu multiplies the input
@@ -107,20 +107,27 @@ def _operand_formats(card: Card, layer: Layer, backward: bool) -> list[int]:
     return formats
 
 
+def _is_in_quads(layer: Layer) -> bool:
+    """Says whether the kernels that work on four values at a time can run the layer."""
+    return layer.units % 4 == layer.projection % 4 == 0 and not layer.takes_gates
+
+
 @functools.lru_cache(maxsize=1024)
-def quickest(
-    gpu: Gpu, card: Card, layer: Layer, sequences: int, backward: bool
-) -> tuple[Division | WideDivision | None, Cost]:
+def quickest(gpu: Gpu, card: Card, layer: Layer, sequences: int, backward: bool) -> tuple[AnyDivision | None, Cost]:
     """Returns the quickest division that keeps the weights on the chip, and its cost. It is None if none fits."""
-    options: dict[Division | WideDivision, Cost] = {}
+    options: dict[AnyDivision, Cost] = {}
     for operands in _operand_formats(card, layer, backward):
         for division in candidates(gpu, card, layer.units, layer.cell.gates, operands, backward):
             options[division] = costs.persistent(division, layer.directions, sequences, division.resident_groups(gpu))
-    # Without a projection, floats are as quick in persistent.cu, which holds them as scaled halves.
-    may_be_wide = layer.dtype in ("float16", "bfloat16") or (layer.projection > 0 and _has_tf32(card, layer))
-    if may_be_wide and gpu.capability == card.capability:
-        for wide_division in wide.candidates(card, layer, backward):
-            options[wide_division] = costs.wide(wide_division, layer.directions, sequences)
+    if gpu.capability == card.capability == 90 and _is_in_quads(layer):
+        is_of_halves = layer.dtype in ("float16", "bfloat16")
+        if is_of_halves:
+            for large_division in large.candidates(card, layer, backward):
+                options[large_division] = costs.large(large_division, layer.directions, sequences)
+        # Without a projection, floats are as quick in persistent.cu, which holds them as scaled halves.
+        if is_of_halves or (layer.projection and _has_tf32(card, layer)):
+            for wide_division in wide.candidates(card, layer, backward):
+                options[wide_division] = costs.wide(wide_division, layer.directions, sequences)
     if not options:
         return None, Cost(0, math.inf)
     best = min(options, key=lambda division: options[division].of(_USUAL_STEPS))

@@ -4,11 +4,12 @@
 //                and each of its warps every eighth sequence. One barrier comes before the last sum.
 // carry_states   copies each h that a step may have started from, or zeros if a reset came between. ROW_THREADS
 //                threads own a row. To clear the few rows of dz instead would be quicker, but an h may be infinite.
-// copy_rows      copies a matrix to wider rows, padded with zeros, or back. A warp owns a row.
+// copy_rows      copies a matrix to wider rows, padded with zeros, or back. LONG_ROW_THREADS threads own a row.
 #include "rnn/cuda/job.cuh"
 
 constexpr int WARPS = 8, COLUMNS = DIRECTIONS * SUMMED_ROWS * UNITS;
-constexpr int ROW_THREADS = 8;  // as in backward.py; a whole warp would be mostly idle on a narrow layer's row
+constexpr int ROW_THREADS = 8;        // as in backward.py; a whole warp would be mostly idle on a narrow layer's row
+constexpr int LONG_ROW_THREADS = 64;  // as in passes.py
 
 KERNEL(32 * WARPS) add_up(const GRID_CONSTANT Job job) {
   Real* parts = (Real*)shared_memory();
@@ -29,19 +30,29 @@ KERNEL(32 * WARPS) add_up(const GRID_CONSTANT Job job) {
   if (index < COPIED * UNITS) vectors[index] = narrow(total);
 }
 
-template <class Word>
-DEVICE void carry_row(Word* to, const Word* from, int bytes, bool is_dropped) {
+// By so many THREADS. The copy has zeros past the first `kept` words.
+template <int THREADS, class Word>
+DEVICE void copy_words(Word* to, const Word* from, int kept, int words) {
   constexpr int AT_ONCE = 4;  // loads that are under way before the first store waits for one
-  int words = bytes / sizeof(Word);
-  for (int first = threadIdx.x % ROW_THREADS; first < words; first += AT_ONCE * ROW_THREADS) {
+  for (int first = threadIdx.x % THREADS; first < words; first += AT_ONCE * THREADS) {
     Word loaded[AT_ONCE] = {};
 #pragma unroll
-    for (int i = 0, at = first; i < AT_ONCE; i++, at += ROW_THREADS)
-      if (at < words && !is_dropped) loaded[i] = from[at];
+    for (int i = 0, at = first; i < AT_ONCE; i++, at += THREADS)
+      if (at < kept) loaded[i] = from[at];
 #pragma unroll
-    for (int i = 0, at = first; i < AT_ONCE; i++, at += ROW_THREADS)
+    for (int i = 0, at = first; i < AT_ONCE; i++, at += THREADS)
       if (at < words) to[at] = loaded[i];
   }
+}
+
+// The same for values, in the widest words that their addresses and numbers allow.
+template <int THREADS>
+DEVICE void copy_row(Score* to, const Score* from, int kept, int values) {
+  int kept_bytes = kept * sizeof(Score), bytes = values * sizeof(Score);
+  unsigned alignment = (u64)to | (u64)from | kept_bytes | bytes;
+  if (alignment % 16 == 0) copy_words<THREADS>((uint4*)to, (const uint4*)from, kept_bytes / 16, bytes / 16);
+  else if (alignment % 8 == 0) copy_words<THREADS>((uint2*)to, (const uint2*)from, kept_bytes / 8, bytes / 8);
+  else copy_words<THREADS>(to, from, kept, values);
 }
 
 KERNEL(32 * WARPS) carry_states(const GRID_CONSTANT Job job) {
@@ -56,25 +67,12 @@ KERNEL(32 * WARPS) carry_states(const GRID_CONSTANT Job job) {
   bool is_dropped = !(is_initial && backwards) && reset < job.steps * job.sequences && job.resets[reset];
   const Score* from = is_initial ? job.initial_hidden + state * width : job.output + row * width;
   Score* to = is_initial ? job.carried_initial + state * width : job.carried_output + row * width;
-  int bytes = width * sizeof(Score);
-  if (((u64)from | bytes) % sizeof(uint4) == 0) carry_row((uint4*)to, (const uint4*)from, bytes, is_dropped);
-  else if (((u64)from | bytes) % sizeof(uint2) == 0) carry_row((uint2*)to, (const uint2*)from, bytes, is_dropped);
-  else carry_row(to, from, bytes, is_dropped);
-}
-
-template <class Word>
-DEVICE void copy_row(Word* to, const Word* from, int columns, int copy_columns) {
-#pragma unroll 8
-  for (int at = threadIdx.x % 32; at < copy_columns; at += 32) to[at] = at < columns ? from[at] : Word{};
+  copy_row<ROW_THREADS>(to, from, is_dropped ? 0 : width, width);
 }
 
 KERNEL(32 * WARPS) copy_rows(const GRID_CONSTANT Job job) {
-  i64 row = (i64)blockIdx.x * WARPS + threadIdx.x / 32;
+  i64 row = ((i64)blockIdx.x * 32 * WARPS + threadIdx.x) / LONG_ROW_THREADS;
   if (row >= job.rows) return;
   const Score* from = job.source + row * job.source_stride;
-  Score* to = job.copy + row * job.copy_stride;
-  constexpr int PER_WORD = sizeof(uint2) / sizeof(Score);
-  if (((u64)from | (u64)to) % sizeof(uint2) == 0 && job.columns % PER_WORD == 0)
-    copy_row((uint2*)to, (const uint2*)from, job.columns / PER_WORD, job.copy_columns / PER_WORD);
-  else copy_row(to, from, job.columns, job.copy_columns);
+  copy_row<LONG_ROW_THREADS>(job.copy + row * job.copy_stride, from, job.columns, job.copy_columns);
 }

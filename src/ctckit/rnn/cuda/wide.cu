@@ -5,20 +5,19 @@
 //   backwards   with a projection dm = W_hr^T dh (whole), the cells, and dh = W_hh^T dz (split)
 //
 // Owners:    a group of BLOCKS blocks takes one direction of TILES tiles of 64 sequences. A block owns 16 units, and a
-//            thread four of them in two sequences, whose gates are its own sums. A thread also *carries* four columns
+//            thread a quad of them in two sequences, whose gates are its own sums. A thread also *carries* a quad
 //            of h or dh for those sequences: its own units, or with a projection the columns that it adds up.
-// Bound by:  the latency of the exchanges, and for two tiles by what the L2 cache delivers.
-// Requires:  UNITS and PROJECTION are multiples of four.
-// Constants: those of cell.cuh and wide_product.cuh, PROJECTION (its size, or 0) and BACKWARD (which kernel).
+// Bound by:  the latency of the exchanges.
+// Constants: those of quads.cuh and wide_product.cuh.
 #define TENSOR_CORE_GRADE true
-#include "rnn/cuda/cell.cuh"
 #include "rnn/cuda/wide_product.cuh"
 
-constexpr int PADDED_UNITS = 16 * BLOCKS, HIDDEN = PROJECTION ? PROJECTION : UNITS;
+constexpr int PADDED_UNITS = 16 * BLOCKS;
 constexpr int STATE_WIDTH = PROJECTION ? SIDE * SPLIT_GROUPS : PADDED_UNITS;
 constexpr int WIDE_WIDTH = (BACKWARD ? GATES : 1) * PADDED_UNITS;
 constexpr int CARRIERS = PROJECTION ? ADDERS * SPLIT_GROUPS : BLOCKS;
-static_assert(SAVES_VECTORS && PROJECTION % 4 == 0 && BLOCKS % ADDERS == 0 && (PROJECTION || SPLITS == ADDERS));
+constexpr bool PREFETCHES = !PROJECTION;  // with one, it slows a step by 3%
+static_assert(BLOCKS % ADDERS == 0 && (PROJECTION || SPLITS == ADDERS));
 
 DEVICE int group_of_block(const Job& job) { return job.first_group + blockIdx.x / BLOCKS; }
 DEVICE int direction_of_block(const Job& job) { return group_of_block(job) % DIRECTIONS; }
@@ -26,71 +25,34 @@ DEVICE int first_sequence_of(const Job& job, int place) {
   return (group_of_block(job) / DIRECTIONS * TILES + place) * SIDE;
 }
 
-// By a whole warp.
-DEVICE int steps_of(const Job& job, int place) {
-  int sequence = first_sequence_of(job, place) + threadIdx.x % 32;
-  return uniform((int)max_over_lanes<32>(max(max(length_of(job, sequence), length_of(job, sequence + 32)), 0)));
+// Of the longest sequence in the block's tiles. By a whole warp.
+DEVICE int steps_of(const Job& job) {
+  int steps = 0;
+  for (int sequence = threadIdx.x % 32; sequence < TILES * SIDE; sequence += 32)
+    steps = max(steps, length_of(job, first_sequence_of(job, 0) + sequence));
+  return uniform((int)max_over_lanes<32>(steps));
 }
 
-// A thread's share of the layer.
+// A thread's share of the layer: a quad of cells and a quad of h, in each of two sequences.
+template <class Cells, class Hidden>
 struct Share {
-  Place places[2];   // of its sequences, which exist whatever the unit
-  int unit, column;  // the first of its cells, and of what it carries
-  bool has_units, carries, has_columns;
+  Cells cells[2];
+  Hidden hidden[2];
+  int unit, column;  // the first of each kind of quad
+  bool carries;
 
   DEVICE Share(const Job& job, const Warpgroup& group) {
-#pragma unroll
-    for (int which = 0; which < 2; which++)
-      places[which].locate(job, first_sequence_of(job, group.place) + group.sequence(which), direction_of_block(job),
-                           0);
     unit = 16 * group.rank + group.first_column();
     column = PROJECTION ? SIDE * group.split_group + 16 * group.split + group.first_column() : unit;
     carries = !PROJECTION || group.adds();
-    has_units = unit < UNITS, has_columns = carries && column < HIDDEN;
-  }
-
-  DEVICE bool has_cells(int which, int step) const { return has_units && places[which].active(step); }
-  DEVICE bool has_values(int which, int step) const { return has_columns && places[which].active(step); }
-
-  // In a (D, B, width) array.
-  template <class T>
-  DEVICE T* state_row(const Job& job, T* states, int width, int which) const {
-    return states + (places[which].direction * job.sequences + places[which].sequence) * width;
-  }
-
-  template <class T>
-  DEVICE void load_state(const Job& job, const T* states, int width, int first, Real (&values)[2][4]) const {
 #pragma unroll
-    for (int i = 0; i < 8; i++) {
-      bool is_there = states != nullptr && places[i / 4].exists && first < width;
-      values[i / 4][i % 4] = is_there ? widen(state_row(job, states, width, i / 4)[first + i % 4]) : 0;
+    for (int which = 0; which < 2; which++) {
+      int sequence = first_sequence_of(job, group.place) + group.sequence(which);
+      cells[which].locate(job, sequence, direction_of_block(job), unit);
+      if (PROJECTION) hidden[which].locate(job, sequence, direction_of_block(job), column, carries);
+      else (Place&)hidden[which] = cells[which];
     }
   }
-
-  // A length out of range gives NaN, unless it is a gradient.
-  template <class T>
-  DEVICE void store_state(const Job& job, T* states, int width, int first, const Real (&values)[2][4]) const {
-#pragma unroll
-    for (int i = 0; i < 8; i++) {
-      Real value = places[i / 4].bad_length && !BACKWARD ? not_a_number() : values[i / 4][i % 4];
-      if (states != nullptr && places[i / 4].exists && first < width)
-        state_row(job, states, width, i / 4)[first + i % 4] = narrow<T>(value);
-    }
-  }
-
-  // In a (T, B, D, width) array, whose rows may have several blocks of that width.
-  DEVICE void pad(const Job& job, Score* rows, int width, int first, int blocks = 1) const {
-#pragma unroll
-    for (const Place& place : places) {
-      Real value = place.bad_length && !BACKWARD ? not_a_number() : 0;
-      for (int frame = place.length; rows != nullptr && place.exists && first < width && frame < job.steps; frame++)
-        for (int block = 0; block < blocks; block++)
-          put_four(rows + ((i64)place.row_of_frame(job, frame) * blocks + block) * width + first,
-                   {value, value, value, value});
-    }
-  }
-
-  DEVICE int first_carried() const { return carries ? column : HIDDEN; }
 };
 
 DEVICE Score weight_or_zero(const Score* matrix, bool is_there, int index) {
@@ -128,142 +90,95 @@ DEVICE void serve(const Job& job, const Values& maps, Shared& shared, int place,
 
 DEVICE void compute(const Job& job, Shared& shared) {
   Warpgroup group(shared);
-  Share own(job, group);
-  int steps = steps_of(job, group.place), direction = direction_of_block(job);
-  Unit units[] = {unit_of(job, direction, own.unit), unit_of(job, direction, own.unit + 1),
-                  unit_of(job, direction, own.unit + 2), unit_of(job, direction, own.unit + 3)};
-  Real h[2][4], c[2][4];
-  own.load_state(job, job.initial_hidden, HIDDEN, own.first_carried(), h);
-  if (TWO_STATES) own.load_state(job, job.initial_cell, UNITS, own.unit, c);
-  else own.load_state(job, job.initial_hidden, UNITS, own.unit, c);
-
-  Packed projected[2][GATES] = {};
-  Flag is_fresh[2];
-  auto gates_at = [&](int which, int step) {
-    return in_row<SAVED_GATES>(job.gates + own.unit, own.places[which].row(step));
-  };
-  auto load = [&](int step) {
-#pragma unroll
-    for (int which = 0; which < 2; which++) {
-      is_fresh[which] = own.places[which].follows_reset(job.resets, step);
-#pragma unroll
-      for (int gate = 0; gate < GATES; gate++)
-        if (own.has_cells(which, step)) projected[which][gate] = *(const Packed*)(gates_at(which, step) + gate * UNITS);
-    }
-  };
+  Share<ForwardCells, ForwardHidden> own(job, group);
+  int steps = steps_of(job);
+  FourUnits units(job, direction_of_block(job), own.unit);
   auto send_h = [&](int round) {
     if (!own.carries || round >= steps) return;
 #pragma unroll
     for (int which = 0; which < 2; which++)
-      put_operands(group.operand_row(job.state_operands, STATE_WIDTH, round, which) + own.column, narrowed(h[which]));
+      put_operands(group.operand_row(job.state_operands, STATE_WIDTH, round, which) + own.column,
+                   narrowed(own.hidden[which].h));
     group.has_written();
   };
+#pragma unroll
+  for (int which = 0; which < 2; which++) {
+    own.hidden[which].begin(job);
+    own.cells[which].begin(job);
+  }
 
   send_h(0);
-  load(0);
+  if (steps > 0) group.wait_until_signalled(0);
 #pragma unroll 1
   for (int step = 0; step < steps; step++) {
     float sums[SIDE / 2];
     group.whole_product(sums);
-    Real m[2][4];
-    Four<Real> old_c[2];
-    Four<Score> saved[2][4];
+    Advanced advanced[2];
 #pragma unroll
-    for (int cell = 0; cell < 8; cell++) {
-      int which = cell / 4, i = cell % 4;
-      Real input[GATES], recurrent[GATES], activated[SAVED_GATES];
+    for (int which = 0; which < 2; which++) {
+      Real from_h[GATES][4];
 #pragma unroll
-      for (int gate = 0; gate < GATES; gate++) {
-        input[gate] = widen(bit_cast<Four<Score>>(projected[which][gate]).at[i]);
-        recurrent[gate] = RESETS && is_fresh[which] ? 0 : sums[sum_index(gate, which, i)];
-      }
-      Real new_c = old_c[which].at[i] = RESETS && is_fresh[which] ? 0 : c[which][i];
-      Real new_h = units[i].advance(input, recurrent, new_c, activated);
-      saved[which][i] = {narrow(activated[0]), narrow(activated[1]), narrow(activated[2]), narrow(activated[3])};
-      bool is_active = own.has_cells(which, step);
-      m[which][i] = is_active ? new_h : 0;
-      c[which][i] = is_active ? new_c : c[which][i];
-      if (!PROJECTION && is_active) h[which][i] = new_h;
+      for (int i = 0; i < 4 * GATES; i++) from_h[i / 4][i % 4] = sums[sum_index(i / 4, which, i % 4)];
+      advanced[which] = own.cells[which].advance(step, units, from_h);
+      if (!PROJECTION) own.hidden[which].advance(step, advanced[which].m);
     }
 
     // What other blocks wait for goes first.
     if (PROJECTION) {
 #pragma unroll
       for (int which = 0; which < 2; which++)
-        put_operands(group.operand_row(job.wide_operands, WIDE_WIDTH, step, which) + own.unit, narrowed(m[which]));
+        put_operands(group.operand_row(job.wide_operands, WIDE_WIDTH, step, which) + own.unit,
+                     narrowed(advanced[which].m));
       group.has_written();
     } else {
       send_h(step + 1);
     }
-    load(step + 1);
+    if (step + 1 < steps) group.wait_until_signalled(step + 1);
 #pragma unroll
-    for (int which = 0; which < 2; which++) {
-      if (job.cells == nullptr || !own.has_cells(which, step)) continue;
-      int row = own.places[which].row(step);
-      *(Four<Real>*)in_row(job.cells + own.unit, row) = old_c[which];
-#pragma unroll
-      for (int i = 0; i < 4; i++) *(Four<Score>*)(gates_at(which, step) + i * UNITS) = saved[which][i];
-      if (PROJECTION) put_four(in_row(job.unprojected + own.unit, row), m[which]);
+    for (ForwardCells& cells : own.cells) {
+      cells.load(job, step + 1);
+      if (PREFETCHES) cells.prefetch_gates(job, step + PREFETCH_STEPS);
     }
+#pragma unroll
+    for (int which = 0; which < 2; which++) own.cells[which].save(job, step, advanced[which]);
     if (PROJECTION) {
       Real totals[2][4] = {};
       group.split_product(job, step, totals);
 #pragma unroll
-      for (int i = 0; i < 8; i++)
-        if (own.has_values(i / 4, step)) h[i / 4][i % 4] = totals[i / 4][i % 4];
+      for (int which = 0; which < 2; which++) own.hidden[which].advance(step, totals[which]);
       send_h(step + 1);
     }
 #pragma unroll
-    for (int which = 0; which < 2; which++)
-      if (own.has_values(which, step))
-        put_four(job.output + (i64)own.places[which].row(step) * HIDDEN + own.column, h[which]);
+    for (const ForwardHidden& hidden : own.hidden) hidden.store(job, step);
   }
 
-  own.pad(job, job.output, HIDDEN, own.first_carried());
-  if (PROJECTION && job.cells != nullptr) own.pad(job, job.unprojected, UNITS, own.unit);
-  own.store_state(job, job.final_hidden, HIDDEN, own.first_carried(), h);
-  if (TWO_STATES) own.store_state(job, job.final_cell, UNITS, own.unit, c);
+#pragma unroll
+  for (int which = 0; which < 2; which++) {
+    own.cells[which].finish(job);
+    own.hidden[which].finish(job);
+  }
 }
 
 #else
 
 DEVICE void compute(const Job& job, Shared& shared) {
   Warpgroup group(shared);
-  Share own(job, group);
-  int steps = steps_of(job, group.place), direction = direction_of_block(job);
-  Unit units[] = {unit_of(job, direction, own.unit), unit_of(job, direction, own.unit + 1),
-                  unit_of(job, direction, own.unit + 2), unit_of(job, direction, own.unit + 3)};
-  Real dh[2][4], dc[2][4], sums[4][SUMMED_ROWS] = {};  // dh leaves out the output's own gradient
-  own.load_state(job, job.d_final_hidden, HIDDEN, own.first_carried(), dh);
-  own.load_state(job, job.d_final_cell, UNITS, own.unit, dc);
-
-  Packed saved[2][4] = {};
-  Four<Real> old_c[2] = {};
-  Score d_output[2][4] = {};  // the caller's, which may lie anywhere
-  Flag is_fresh[2];
-  auto load = [&](int step) {
+  Share<BackwardCells, BackwardHidden> own(job, group);
+  int steps = steps_of(job);
+  FourUnits units(job, direction_of_block(job), own.unit);
+  UnitSums sums = {};
 #pragma unroll
-    for (int which = 0; which < 2; which++) {
-      int row = own.places[which].row(step);
-      is_fresh[which] = own.places[which].follows_reset(job.resets, step);
-      if (own.has_cells(which, step)) old_c[which] = *(const Four<Real>*)in_row(job.cells + own.unit, row);
-#pragma unroll
-      for (int i = 0; i < 4; i++) {
-        const Score* gates = in_row<SAVED_GATES>(job.gates + own.unit, row);
-        if (own.has_cells(which, step)) saved[which][i] = *(const Packed*)(gates + i * UNITS);
-        if (own.has_values(which, step)) d_output[which][i] = job.d_output[(i64)row * HIDDEN + own.column + i];
-      }
-    }
-  };
+  for (int which = 0; which < 2; which++) {
+    own.hidden[which].begin(job, steps);
+    own.cells[which].begin(job, steps);
+  }
 
-  load(steps - 1);
 #pragma unroll 1
   for (int round = 0; round < steps; round++) {
     int step = steps - 1 - round;
     Real dm[2][4];
 #pragma unroll
-    for (int i = 0; i < 8; i++)
-      dm[i / 4][i % 4] = own.has_values(i / 4, step) ? dh[i / 4][i % 4] + widen(d_output[i / 4][i % 4]) : 0;
+    for (int which = 0; which < 2; which++) own.hidden[which].gradient(step, dm[which]);
     if (PROJECTION) {
 #pragma unroll
       for (int which = 0; own.carries && which < 2; which++)
@@ -271,79 +186,45 @@ DEVICE void compute(const Job& job, Shared& shared) {
                      narrowed(dm[which]));
       if (own.carries) group.has_written();
 #pragma unroll
-      for (int which = 0; which < 2; which++)
-        if (job.projected_steps != nullptr && own.has_values(which, step))
-          put_four(job.projected_steps + (i64)own.places[which].row(step) * HIDDEN + own.column, dm[which]);
+      for (int which = 0; which < 2; which++) own.hidden[which].store(job, step, dm[which]);
       float products[WHOLE_ROWS / 2];
       group.whole_product(products);
 #pragma unroll
       for (int i = 0; i < 8; i++) dm[i / 4][i % 4] = products[sum_index(0, i / 4, i % 4)];
     }
-
-    Four<Score> dz[2][DZ_ROWS];
-    bool was_fresh[] = {RESETS && is_fresh[0], RESETS && is_fresh[1]};
+    Retreated retreated[2];
 #pragma unroll
-    for (int cell = 0; cell < 8; cell++) {
-      int which = cell / 4, i = cell % 4;
-      Four<Score> gates = bit_cast<Four<Score>>(saved[which][i]);
-      Real activated[] = {widen(gates.at[0]), widen(gates.at[1]), widen(gates.at[2]), widen(gates.at[3])};
-      Real own_dz[SUMMED_ROWS];
-      Real d_old = units[i].retreat(activated, old_c[which].at[i], dm[which][i], dc[which][i], own_dz);
-      bool is_active = own.has_cells(which, step);
-      if (is_active) dc[which][i] = was_fresh[which] ? 0 : d_old;
-#pragma unroll
-      for (int part = 0; part < CHANGING_ROWS; part++) {
-        sums[i][part] += is_active ? own_dz[part] : 0;
-        if (part < DZ_ROWS) dz[which][part].at[i] = narrow(is_active ? own_dz[part] : 0);
-      }
-    }
+    for (int which = 0; which < 2; which++) retreated[which] = own.cells[which].retreat(step, units, dm[which], sums);
 
     // What other blocks wait for goes first.
-    auto hidden_dz = [&](int which, int gate) { return dz[which][DZ_ROWS - GATES + gate]; };
 #pragma unroll
     for (int i = 0; i < 2 * GATES; i++) {
-      Score* row = group.operand_row(job.wide_operands, WIDE_WIDTH, round, i / GATES);
-      put_operands(row + i % GATES * PADDED_UNITS + own.unit, hidden_dz(i / GATES, i % GATES));
+      int which = i / GATES, gate = i % GATES;
+      Score* row = group.operand_row(job.wide_operands, WIDE_WIDTH, round, which);
+      put_operands(row + gate * PADDED_UNITS + own.unit, retreated[which].hidden_dz(gate));
     }
     group.has_written();
-    load(step - 1);
+    group.wait_until_signalled(round);
 #pragma unroll
-    for (int i = 0; i < 2 * GATES; i++) {
-      int which = i / GATES, gate = i % GATES, at = gate * UNITS + own.unit, row = own.places[which].row(step);
-      if (own.has_cells(which, step)) *(Four<Score>*)in_row<GATES>(job.dz + at, row) = dz[which][gate];
-      if (TWO_DZ && own.has_cells(which, step))
-        *(Four<Score>*)in_row<GATES>(job.hidden_dz + at, row) = hidden_dz(which, gate);
+    for (int which = 0; which < 2; which++) {
+      if (PREFETCHES) own.cells[which].prefetch(job, step - PREFETCH_STEPS);
+      if (PREFETCHES) own.hidden[which].prefetch(job, step - PREFETCH_STEPS);
+      own.cells[which].load(job, step - 1);
+      own.hidden[which].load(job, step - 1);
     }
 #pragma unroll
-    for (int i = 0; step == 0 && i < 2 * GATES; i++)
-      if (own.has_units && own.places[i / GATES].exists)
-        *(Four<Score>*)(own.state_row(job, job.step_dz, GATES * UNITS, i / GATES) + i % GATES * UNITS + own.unit) =
-            was_fresh[i / GATES] ? Four<Score>{} : hidden_dz(i / GATES, i % GATES);
+    for (int which = 0; which < 2; which++) own.cells[which].store(job, step, retreated[which]);
 
     Real totals[2][4] = {};
     group.split_product(job, round, totals);
 #pragma unroll
-    for (int i = 0; i < 8; i++)
-      if (own.has_values(i / 4, step)) dh[i / 4][i % 4] = was_fresh[i / 4] ? 0 : totals[i / 4][i % 4];
+    for (int which = 0; which < 2; which++) own.hidden[which].retreat(step, totals[which]);
   }
 
-  own.pad(job, job.dz, UNITS, own.unit, GATES);
-  if (TWO_DZ) own.pad(job, job.hidden_dz, UNITS, own.unit, GATES);
-  if (PROJECTION) own.pad(job, job.projected_steps, HIDDEN, own.first_carried());
-#pragma unroll
-  for (int i = 0; !TWO_STATES && i < 8; i++) dh[i / 4][i % 4] += dc[i / 4][i % 4];
-  own.store_state(job, job.d_initial_hidden, HIDDEN, own.first_carried(), dh);
-  own.store_state(job, job.d_initial_cell, UNITS, own.unit, dc);
 #pragma unroll
   for (int which = 0; which < 2; which++) {
-    if (!own.has_units || !own.places[which].exists) continue;
-    for (int gate = 0; steps == 0 && gate < GATES; gate++)
-      put_four(own.state_row(job, job.step_dz, GATES * UNITS, which) + gate * UNITS + own.unit, {0, 0, 0, 0});
-    // The first sequence gets all of the thread's sums; they are added over the batch anyway.
-    Real* own_sums = job.sums + ((i64)own.places[which].sequence * DIRECTIONS + direction) * SUMMED_ROWS * UNITS;
-#pragma unroll
-    for (int i = 0; i < 4 * SUMMED_ROWS; i++)
-      own_sums[i / 4 * UNITS + own.unit + i % 4] = which == 0 ? sums[i % 4][i / 4] : 0;
+    own.cells[which].finish(job, sums, which == 0);
+    own.hidden[which].finish(job, own.cells[which]);
   }
 }
 
@@ -352,7 +233,7 @@ DEVICE void compute(const Job& job, Shared& shared) {
 RESIDENT_KERNEL(THREADS) wide_recurrence(const GRID_CONSTANT Job job, const GRID_CONSTANT Values maps) {
   Shared& shared = set_up_shared();
   load_all_weights(job, shared);
-  show_to_copy_engine();  // whose way of reading the products share
+  show_to_products();
   __syncthreads();
   int courier = uniform((int)threadIdx.x / 32) - 4 * TILES;
   if (courier < 0) {
@@ -361,7 +242,7 @@ RESIDENT_KERNEL(THREADS) wide_recurrence(const GRID_CONSTANT Job job, const GRID
   } else {
     if (TILES > 1) give_registers<40>();
     if (courier >= TILES) return;
-    int steps = steps_of(job, courier);
+    int steps = steps_of(job);
     if (threadIdx.x % 32 == 0) serve(job, maps, shared, courier, steps);
   }
 }

@@ -81,8 +81,8 @@ class WideDivision:
 
     @functools.cached_property
     def stages(self) -> int:
-        """Counts each tile's stages. They take the room that the weights leave."""
-        useful = min(max(self.whole_chunks, self.split_chunks, _FEWEST_STAGES), _MOST_STAGES)
+        """Counts the stages, which the tiles share. They take the room that the weights leave."""
+        useful = min(self.tiles * max(self.whole_chunks, self.split_chunks, _FEWEST_STAGES), _MOST_STAGES)
         fitting = [count for count in range(useful + 1) if self._bytes_with(count) <= self.card.shared_bytes]
         return max(fitting, default=0)
 
@@ -92,8 +92,8 @@ class WideDivision:
 
     def _bytes_with(self, stages: int) -> int:
         weights = _ROW_BYTES * self.whole_rows * self.whole_chunks + CHUNK_BYTES * self.split_chunks
-        barriers = 16 * (stages + 1)
-        return _ALIGNMENT + weights + self.tiles * (CHUNK_BYTES * stages + barriers)
+        barriers = stages + self.tiles * (stages + 4)
+        return _ALIGNMENT + weights + CHUNK_BYTES * stages + 8 * barriers
 
     @property
     def tile_parts(self) -> dict[str, int]:
@@ -118,11 +118,9 @@ class WideDivision:
 
 
 def candidates(card: Card, layer: Layer, backward: bool) -> Iterator[WideDivision]:
-    """Yields every division that fits the card. The layer's values must be halves, or floats that may be TF32."""
-    is_in_fours = layer.units % 4 == layer.projection % 4 == 0
-    if card.capability == 90 and is_in_fours and not layer.takes_gates:
-        value_bytes = FLOAT_BYTES[layer.dtype]
-        for tiles in (1, 2):
-            division = WideDivision(backward, tiles, layer.units, layer.projection, layer.cell.gates, value_bytes, card)
-            if division.resident_groups:
-                yield division
+    """Yields every division that fits the card, which must be a Hopper. The layer must be of halves or TF32."""
+    value_bytes = FLOAT_BYTES[layer.dtype]
+    for tiles in (1, 2):
+        division = WideDivision(backward, tiles, layer.units, layer.projection, layer.cell.gates, value_bytes, card)
+        if division.resident_groups:
+            yield division

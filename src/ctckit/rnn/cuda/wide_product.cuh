@@ -7,16 +7,19 @@
 //                   each add up 16 of the columns, so that a thread ends with four columns of two sequences.
 //
 // Owners:    each of a block's TILES has a warpgroup, which computes, and a courier, one thread that does all the
-//            waiting for other blocks. While one tile waits, the other has the tensor cores.
+//            waiting for other blocks. Two tiles take turns with one ring of stages, and so with the tensor cores.
+//            They run the same number of steps.
 // Barriers:  a warpgroup tells its courier that it has `written`. The courier adds 1 to a counter in global memory,
 //            with release, and waits with acquire until all writers have done so. It then fetches the operand, stage by
-//            stage (`filled`, `emptied`), or says that the partial sums have `arrived`.
+//            stage (`filled`, `emptied`), or says that the partial sums have `arrived`. A courier begins to fetch only
+//            on its `turn`, when the other has asked for all its chunks, so it is never a whole lap ahead in the ring.
+//            A warpgroup can be, and so each tile has its own `filled`.
 //            An operand alternates between two buffers: a block writes round r + 2 only after all have signalled round
 //            r + 1, which they do after reading round r. Partial sums need one buffer, as they are read before their
 //            reader signals the operand that the next are made from.
 // Constants: BLOCKS, TILES, STAGES, WHOLE_ROWS, WHOLE_CHUNKS, SPLITS, SPLIT_CHUNKS, SPLIT_GROUPS, SHARED_BYTES.
 #pragma once
-#include "rnn/cuda/job.cuh"
+#include "rnn/cuda/quads.cuh"
 #include "runtime/cuda/hopper.cuh"
 
 constexpr int SIDE = 64;                    // sequences of a tile, and rows of weights
@@ -36,12 +39,13 @@ struct ChunkRow {
 using Chunk = ChunkRow[SIDE];
 
 struct TileBarriers {
-  u64 filled[STAGES], emptied[STAGES], written, arrived;
+  u64 filled[STAGES], written, arrived, turn, signalled;
 };
 
 struct Shared {
   ChunkRow weights[WHOLE_CHUNKS * WHOLE_ROWS + SPLIT_CHUNKS * SIDE];
-  Chunk stages[TILES][STAGES];
+  Chunk stages[STAGES];
+  u64 emptied[STAGES];
   TileBarriers barriers[TILES];
 
   DEVICE ChunkRow* whole_weights() { return weights; }
@@ -49,20 +53,6 @@ struct Shared {
 };
 constexpr int CHUNK_ALIGNMENT = 1024;
 static_assert(sizeof(Shared) + CHUNK_ALIGNMENT == SHARED_BYTES);
-
-template <class T>
-struct alignas(4 * sizeof(T)) Four {
-  T at[4];
-};
-
-// Four values as they were loaded, so that nothing waits for them before they are needed.
-using Packed = Either<sizeof(Score) == 2, uint2, uint4>::Type;
-
-DEVICE Four<Score> narrowed(const Real (&values)[4]) {
-  return {narrow(values[0]), narrow(values[1]), narrow(values[2]), narrow(values[3])};
-}
-
-DEVICE void put_four(Score* to, const Real (&values)[4]) { *(Four<Score>*)to = narrowed(values); }
 
 template <class T>
 DEVICE T as_operand(T value) {
@@ -73,7 +63,7 @@ DEVICE T as_operand(T value) {
 DEVICE void put_operands(Score* to, Four<Score> values) {
 #pragma unroll
   for (Score& value : values.at) value = as_operand(value);
-  *(Four<Score>*)to = values;
+  put_four(to, values);
 }
 
 DEVICE Shared& set_up_shared() {
@@ -81,8 +71,12 @@ DEVICE Shared& set_up_shared() {
   Shared& shared = *(Shared*)(start + -shared_address(start) % CHUNK_ALIGNMENT);
   if (threadIdx.x < TILES) {
     TileBarriers& own = shared.barriers[threadIdx.x];
-    for (int stage = 0; stage < STAGES; stage++) barrier_init(own.filled + stage), barrier_init(own.emptied + stage, 4);
+    for (int stage = 0; stage < STAGES; stage++) {
+      barrier_init(own.filled + stage);
+      if (threadIdx.x == 0) barrier_init(shared.emptied + stage, 4);
+    }
     barrier_init(&own.written, GROUP_THREADS), barrier_init(&own.arrived);
+    barrier_init(&own.turn), barrier_init(&own.signalled);
   }
   return shared;
 }
@@ -131,11 +125,17 @@ struct Tile {
   DEVICE void next_stage() {
     if (++stage == STAGES) stage = 0, stage_parity ^= 1;
   }
+  // Passes over the stages that the other tile uses.
+  DEVICE void skip_stages(int count) {
+    stage += count % STAGES;
+    stage_parity ^= (count / STAGES + (stage >= STAGES)) & 1;
+    if (stage >= STAGES) stage -= STAGES;
+  }
 };
 
 struct Courier : Tile {
   unsigned* counters;
-  int written_parity = 0;
+  int written_parity = 0, turn_parity = place == 0;  // the first tile need not wait for its first turn
 
   DEVICE Courier(const Job& job, Shared& all, int its_place) : Tile(all, its_place) {
     counters = job.counters + number * (FIRST_SUM + SPLIT_GROUPS) * COUNTER_STRIDE;
@@ -145,6 +145,7 @@ struct Courier : Tile {
     barrier_wait(&barriers.written, written_parity);
     written_parity ^= 1;
     count_with_release(counters + counter * COUNTER_STRIDE);
+    if (!PROJECTION && counter < FIRST_SUM) barrier_arrive(&barriers.signalled);
   }
 
   DEVICE void wait(int counter, unsigned writers, unsigned round) const {
@@ -153,13 +154,18 @@ struct Courier : Tile {
 
   DEVICE void fetch(const TensorMap* operand, int round, int first_chunk, int chunks) {
     show_to_copy_engine();
-#pragma unroll 1
-    for (int chunk = first_chunk; chunk < first_chunk + chunks; chunk++, next_stage()) {
-      barrier_wait(barriers.emptied + stage, stage_parity ^ 1);
+    if (TILES > 1) barrier_wait(&barriers.turn, turn_parity);
+    turn_parity ^= 1;
+    if (place == 1) skip_stages(chunks);
+#pragma unroll
+    for (int i = 0; i < chunks; i++, next_stage()) {
+      barrier_wait(shared.emptied + stage, stage_parity ^ 1);
       barrier_expect(barriers.filled + stage, sizeof(Chunk));
-      int column = chunk * sizeof(ChunkRow) / 2;  // a map counts 16-bit words
-      copy_box<1>(shared.stages[place][stage], operand, column, first_operand_row(round), barriers.filled + stage);
+      int column = (first_chunk + i) * sizeof(ChunkRow) / 2;  // a map counts 16-bit words
+      copy_box<1>(shared.stages[stage], operand, column, first_operand_row(round), barriers.filled + stage);
     }
+    if (TILES > 1) barrier_arrive(&shared.barriers[1 - place].turn);
+    if (TILES > 1 && place == 0) skip_stages(chunks);
   }
 
   // The state is written by so many blocks, of which this may be one.
@@ -183,6 +189,7 @@ struct Courier : Tile {
 
 struct Warpgroup : Tile {
   int thread = threadIdx.x % GROUP_THREADS;
+  unsigned filled_parities = 0;  // a bit for each stage
 
   DEVICE Warpgroup(Shared& all) : Tile(all, uniform(threadIdx.x / GROUP_THREADS)) {}
 
@@ -193,24 +200,41 @@ struct Warpgroup : Tile {
   }
   DEVICE void has_written() const { barrier_arrive(&barriers.written); }
 
+  // The courier's release is slowed by every access that the multiprocessor has begun. So those that no other block
+  // waits for come after this. With a projection they are few, beside a step's three exchanges.
+  DEVICE void wait_until_signalled(int round) const {
+    if (!PROJECTION) barrier_wait(&barriers.signalled, round % 2);
+  }
+
+  DEVICE void has_read(int read_stage) const {
+    if (thread % 32 == 0) barrier_arrive(shared.emptied + read_stage);
+  }
+
   template <int CHUNKS, int ROWS>
   DEVICE void multiply(const ChunkRow* weights, float (&sums)[ROWS / 2]) {
 #pragma unroll
     for (float& sum : sums) sum = 0;
     int last_stage = -1;
-#pragma unroll 1
+    if (place == 1) skip_stages(CHUNKS);
+    auto all_left = Operand<Score>::at(shared.stages[0][0].values).renewed();
+    auto all_right = Operand<Score>::at(weights->values).renewed();
+    // Rolled up, the loop takes longer than its products. Unrolled whole, it leaves the backward pass no registers.
+#pragma unroll(BACKWARD ? 4 : larger(CHUNKS, 1))
     for (int chunk = 0; chunk < CHUNKS; chunk++, next_stage()) {
-      const Score* operand = shared.stages[place][stage][0].values;
-      barrier_wait(barriers.filled + stage, stage_parity);
+      Operand<Score> left = all_left.advanced(stage * 8 * SIDE), right = all_right.advanced(chunk * 8 * ROWS);
+      barrier_wait(barriers.filled + stage, filled_parities >> stage & 1);
+      filled_parities ^= 1 << stage;
       begin_products(sums);
 #pragma unroll
-      for (int k = 0; k < DEPTH; k += DEPTH / 4) warpgroup_product(sums, operand + k, weights[chunk * ROWS].values + k);
+      for (int vector = 0; vector < 8; vector += 2)
+        warpgroup_product(sums, left.advanced(vector), right.advanced(vector));
       end_products<1>(sums);
-      if (last_stage >= 0 && thread % 32 == 0) barrier_arrive(barriers.emptied + last_stage);
+      if (last_stage >= 0) has_read(last_stage);
       last_stage = stage;
     }
+    if (TILES > 1 && place == 0) skip_stages(CHUNKS);
     wait_for_products(sums);
-    if (thread % 32 == 0) barrier_arrive(barriers.emptied + last_stage);
+    has_read(last_stage);
   }
 
   DEVICE void whole_product(float (&sums)[WHOLE_ROWS / 2]) {

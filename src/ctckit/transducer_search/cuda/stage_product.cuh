@@ -36,7 +36,7 @@ struct StageProduct {
   DEVICE StageProduct(Room& room, const Score* weights, Places place_of)
       : operand(room.take<uint4>(COLUMNS * Core::STRIDE)),
         sums(room.take<float>(SUMS)),
-        core(room.take<uint4>(Core::SHARED_VECTORS), room.take_stream(PASSES * STREAMED * THREADS), weights, 1.0f,
+        core(room.take<uint4>(Core::SHARED_VECTORS), room.take_stream(PASSES * STREAMED * THREADS), {weights},
              place_of) {
     for (int i = threadIdx.x; i < COLUMNS * Core::STRIDE; i += THREADS) operand[i] = {};
     __syncthreads();
