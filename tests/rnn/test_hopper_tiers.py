@@ -5,6 +5,7 @@ import torch
 
 from ctckit.nn import GRU, LSTM
 from ctckit.rnn.cuda import costs, division, large, tiers, wide
+from ctckit.runtime.arrays import FLOAT_BYTES
 from tests.helpers import array, relative_error, same_bits
 from tests.rnn.cases import assert_exact, call, each_kind, exact, float32_precision, make, misalign, problem, run
 from tests.rnn.test_tiers import stack_of
@@ -41,8 +42,9 @@ def force_quickest_large(monkeypatch, sequences):
 
 
 def force_wide(monkeypatch, tiles, **card):
-    def divide(*arguments):
-        return next(each for each in wide.candidates(*arguments) if each.tiles == tiles)
+    def divide(own_card, layer, backward):
+        sizes = layer.units, layer.projection, layer.cell.gates, FLOAT_BYTES[layer.dtype]
+        return wide.WideDivision(backward, tiles, *sizes, own_card)
 
     return force(monkeypatch, divide, **card)
 
@@ -183,6 +185,24 @@ def test_a_bad_sequence_spoils_only_itself(on_gpu, monkeypatch, force_tier, proj
         assert same_bits(got[2:, 2], clean[2:, 2]) and same_bits(got[:, 3], clean[:, 3])
 
 
+@pytest.mark.parametrize("step", [0, 2])
+def test_the_marks_of_messages_leave_a_projections_gradient_as_it_is(on_gpu, monkeypatch, step):
+    """The two steps have different marks. Zeros stay zeros, an infinity is passed on, and neighbours do not matter."""
+    force_large(monkeypatch, 2, 16, 16)
+    module = make(on_gpu, 5, 8, torch.float16, proj_size=4)
+    x = on_gpu.put(torch.randn(6, 2, 5), torch.float16, grad=True)
+
+    def gradients(upstream, lengths):
+        return torch.autograd.grad(module(x, lengths=lengths)[0], [x, module.bias_ih_l0], upstream)
+
+    upstream = on_gpu.put(torch.zeros(6, 2, 4), torch.float16)
+    assert not any(each.any() for each in gradients(upstream, [4, 4]))
+    upstream[step, 0, 0] = torch.inf
+    assert not gradients(upstream, [4, 4])[0][step, 0].isfinite().any()
+    upstream = on_gpu.put(torch.randn(6, 2, 4), torch.float16)
+    assert same_bits(gradients(upstream, [4, 4])[0][:, 0], gradients(upstream, [4, 6])[0][:, 0])
+
+
 def test_each_tier_is_chosen_where_it_is_quickest(on_shim, monkeypatch):
     def chosen(units, sequences, projection=0, dtype="float16"):
         stack = stack_of(units, dtype, projection=projection)
@@ -190,7 +210,7 @@ def test_each_tier_is_chosen_where_it_is_quickest(on_shim, monkeypatch):
 
     assert chosen(2048, 64, projection=512) == chosen(384, 512) == chosen(1500, 20) == {large.LargeDivision}
     assert chosen(1024, 256) == {wide.WideDivision}
-    assert chosen(1024, 16) == chosen(128, 1024) == chosen(386, 512) == {division.Division}
+    assert chosen(1024, 16) == chosen(128, 2048) == chosen(386, 512) == {division.Division}
     assert chosen(384, 512, dtype="float32") == {division.Division}
     monkeypatch.setenv("CTCKIT_PLAN_FOR", "sm_80")
     assert chosen(384, 512) == {division.Division}

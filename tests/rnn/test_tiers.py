@@ -96,6 +96,13 @@ def test_forced_plan_with_unaligned_weights(on_gpu, monkeypatch, dtype, operands
     assert_exact(on_gpu, misalign(module), 3, 3)
 
 
+def test_the_marks_of_messages_leave_a_state_of_zeros_as_it_is(on_gpu, monkeypatch):
+    force(monkeypatch, THROUGH_L2, 32, 32)
+    module = make(on_gpu, 5, 100, torch.float16, bidirectional=True, peepholes=True, bias=False)
+    torch.nn.init.constant_(module.weight_hh_l0, 100)
+    assert not module(on_gpu.put(torch.zeros(3, 2, 5), torch.float16))[0].any()
+
+
 @pytest.mark.parametrize("operands", [SCALED, SPLIT])
 @pytest.mark.parametrize("weights, state, gradient", [(1e-12, 1e12, 1e-20), (1, 1, 1e30)])
 def test_scaled_operands_keep_the_range_of_float32(on_gpu, monkeypatch, operands, weights, state, gradient):
@@ -220,7 +227,7 @@ def test_only_a_small_projection_over_many_steps_is_folded(on_gpu):
     def folds(units, steps):
         return tiers.folding_pays(on_gpu.gpu, stack_of(units, "float16", projection=units // 4).layers[0], steps, 32)
 
-    assert folds(256, 2000) and not folds(256, 2) and not folds(4096, 200)
+    assert folds(256, 400) and not folds(256, 2) and not folds(4096, 200)
 
 
 @pytest.mark.parametrize("units", [64, 640, 1500])

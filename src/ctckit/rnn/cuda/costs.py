@@ -47,6 +47,9 @@ _TRANSPOSED_GAIN, _TRANSPOSING = 3.5e-6, 4e-3  # for a multiply-add and for an e
 ROWS_OF_A_WARP = 8  # in one_step.cu
 LEAST_PADDED_MULTIPLIES = 1 << 30  # of a product whose operands are worth copying to aligned rows
 FOLDING = 600_000  # torch's operations around a layer whose projection is folded in
+# Training and inference must choose alike, so as to give the same bits. Beside large.cu, inference gains by folding
+# long before training does. At this figure the one loses as much as the other would.
+FOLDING_BESIDE_LARGE = 350_000
 
 
 class Cost(NamedTuple):

@@ -32,7 +32,7 @@ struct Job {
 
   i64 first_group;  // for persistent.cu, large.cu and wide.cu
   uint4 *mailboxes, *streams;
-  const Score *projection_weights, *second_projection_weights;  // for the last two, as is the next
+  const Score *projection_weights, *second_projection_weights;  // for large.cu and wide.cu, as is the next
   Score* unprojected;
   Score *state_operands, *wide_operands;  // for wide.cu, as is the next
   unsigned* counters;

@@ -1,11 +1,13 @@
 // On Hopper, the whole recurrence of a large layer of halves in one launch, with or without a projection. The weights
-// stay in registers and shared memory. large_block.cuh has the products, and large_exchange.cuh the exchanges. A step:
+// stay in registers and shared memory. large_product.cuh multiplies, large_exchange.cuh passes values between blocks,
+// and large_block.cuh joins the two. A step is:
 //
 //   forwards    gather h, z = W_hh h (whole), the cells, and with a projection h = W_hr m (split) and its sum
 //   backwards   with a projection gather dh and dm = W_hr^T dh (whole), the cells, dh = W_hh^T dz (split) and its sum
 //
-// Owners:    a group of BLOCKS blocks takes one direction of SEQUENCES sequences. A block owns BLOCK_UNITS units, and
-//            BLOCK_COLUMNS columns of h. A thread has at most one quad of each (see quads.cuh).
+// Owners:    a group of BLOCKS blocks takes one direction of SEQUENCES sequences. A block owns BLOCK_UNITS units.
+//            As many blocks as it takes also own BLOCK_COLUMNS columns of h each. A thread has at most one quad of
+//            units and one of columns (see quads.cuh).
 // Bound by:  the exchanges, products and cells, which follow one another. Loads and stores go beside a product.
 // Barriers:  shared memory holds an operand, then sums, then an operand again, and so on. A block barrier lies between
 //            the writing and the reading of each. So the next one's barrier lies between that reading and the next

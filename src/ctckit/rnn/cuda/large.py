@@ -22,7 +22,7 @@ _SUMS_PADDING = 4
 _ALIGNMENT = 1024
 _UNIT_BYTES = 32  # for its biases and peepholes
 # The chunks that a warpgroup's registers have room for, by the block's warpgroups and by whether the pass is the
-# backward one. A spilled register is very slow here, since it comes back through the L2 cache, behind the messages.
+# backward one. A spilled register is slow here, since it comes back through the L2 cache, behind the messages.
 _HELD_CHUNKS = {(2, False): 9, (2, True): 8, (3, False): 4, (3, True): 2}
 
 
@@ -114,8 +114,9 @@ class LargeDivision:
     @property
     def _held_chunks(self) -> int:
         """Counts the chunks of W_hh that a warpgroup may hold. W_hr is smaller, and stays in shared memory."""
-        has_fewer_shares = self.backward and self.warpgroups == 2 and self.projection > 0
-        return _HELD_CHUNKS[self.warpgroups, self.backward] + has_fewer_shares
+        # Published models with a projection fit only so. It spills a few registers if there are peepholes and resets.
+        holds_one_more = self.backward and self.warpgroups == 2 and self.projection > 0
+        return _HELD_CHUNKS[self.warpgroups, self.backward] + holds_one_more
 
     @property
     def _share_bytes(self) -> int:

@@ -71,6 +71,7 @@ struct Gathering {
     int sequence = threadIdx.x % OWN_MESSAGES / ROW_MESSAGES;
     int first_vector = threadIdx.x / OWN_MESSAGES * ROW_MESSAGES + threadIdx.x % ROW_MESSAGES;
     auto place = [&](int i, uint4 message) {
+      message.x &= ~1u;
       // Whole chunks are added last, so that few addresses need a register.
       int onward = i * OWNERS_AT_ONCE * ROW_MESSAGES;
       operand[swizzled_vector<SEQUENCES>(sequence, first_vector + onward % 8) + onward / 8 * SEQUENCES * 8] = message;
@@ -86,7 +87,7 @@ struct Summing {
   static constexpr int PER_MESSAGE = sizeof(uint4) / sizeof(Share);
   static constexpr int PIECE_SHARES = 32 * OCTETS, PIECE_MESSAGES = PIECE_SHARES / PER_MESSAGE;
   static constexpr int OWN_PIECES = BLOCK_COLUMNS / 16, MESSAGES = PADDED_HIDDEN / 16 * BLOCKS * PIECE_MESSAGES;
-  // Each polling thread adds up every PARTS-th block's messages as they come.
+  // Each polling thread adds up every PARTS-th block's messages, in the order of the blocks.
   static constexpr int PART_THREADS = OWN_PIECES * PIECE_MESSAGES, PARTS = smaller(THREADS / PART_THREADS, BLOCKS);
   using Sums = PartialSums<PARTS, BLOCK_COLUMNS>;
 

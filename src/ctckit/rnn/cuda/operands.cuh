@@ -39,13 +39,12 @@ DEVICE unsigned operand_bits(float value) {
   return half_bits(value) << 16 | half_bits((value - widen(narrow<Half>(value))) * LOW_SCALE);
 }
 
-// The operand whose lowest bit is a polled message's mark (see polling.cuh). Of two halves, the nearer is taken.
+// An operand whose lowest bit is a polled message's mark (see polling.cuh), which its reader must clear. A half is
+// rounded to the nearest one whose lowest bit is 0. Zeros, infinities and NaN so stay what they are.
 DEVICE unsigned marked_operand(float value, unsigned mark) {
   unsigned bits = operand_bits(value);
-  if (PER_WORD == 1) return (bits & ~1u) | mark;
-  bool is_below = fabs(widen(narrow<Half>(value))) < fabs(value), is_zero = (bits & 0x7FFF) == 0;
-  unsigned wrong = (bits ^ mark) & 1;
-  return bits + (is_below | is_zero ? wrong : -wrong);  // a NaN is rounded to 0x7FFF, and so stays one
+  bool rounds_up = PER_WORD == 2 && fabs(widen(narrow<Half>(value))) < fabs(value);
+  return ((bits + rounds_up) & ~1u) | mark;
 }
 
 // In bytes. It is linear in multiples of four.

@@ -202,6 +202,7 @@ RESIDENT_KERNEL(THREADS) recurrence(const GRID_CONSTANT Job job) {
         unsigned index = threadIdx.x + i * THREADS;
         unsigned row = BY_BLOCK ? index / HALF % SEQUENCES : index / ROW_MESSAGES;
         unsigned column = BY_BLOCK ? index / TILE_STRIDE * HALF + index % HALF : index % ROW_MESSAGES;
+        message.x &= ~1u;
         inbox.of(step)[row * Gates::STRIDE + column] = message;
       });
     if constexpr (EXCHANGE == WITHIN_CLUSTER) __syncthreads();

@@ -80,7 +80,7 @@ struct Quad : Place {
                  narrowed({value, value, value, value}));
   }
 
-  // Four quads share 32 bytes of each of a row's four blocks, so each asks for one block.
+  // Four neighbouring quads lie close together in each of a row's four blocks, so each asks for one block.
   DEVICE void prefetch_gates(const Job& job, int step) const {
     if (active(step)) prefetch_to_l2(of_step<SAVED_GATES>(job.gates, step) + unit / 4 % SAVED_GATES * UNITS);
     prefetch_reset(job.resets, step);

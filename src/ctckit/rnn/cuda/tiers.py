@@ -78,8 +78,9 @@ def folding_pays(gpu: Gpu, layer: Layer, steps: int, sequences: int) -> bool:
     layer = _with_tf32_settled(card, layer)
     _, folded = quickest(gpu, card, layer._replace(projection=0), sequences, backward=True)
     thin = costs.stepwise(card, layer, sequences, backward=True, tf32=_has_tf32(card, layer))
-    _, resident = quickest(gpu, card, layer, sequences, backward=True)
-    return costs.FOLDING + folded.of(steps) < min(thin.of(steps), resident.of(steps))
+    division, resident = quickest(gpu, card, layer, sequences, backward=True)
+    folding = costs.FOLDING_BESIDE_LARGE if isinstance(division, large.LargeDivision) else costs.FOLDING
+    return folding + folded.of(steps) < min(thin.of(steps), resident.of(steps))
 
 
 def _has_tf32(card: Card, layer: Layer) -> bool:

@@ -11,6 +11,7 @@ from ctckit.runtime.cuda.program import Constants
 from ctckit.runtime.sizes import ceil_div, round_up
 
 SIDE = 64  # sequences of a tile, and rows of weights
+_MOST_UNITS_OF_ONE_BLOCK = 128  # in persistent.cu, which then has no exchange and is quicker
 _ROW_BYTES = 128  # of a chunk
 CHUNK_BYTES = SIDE * _ROW_BYTES
 _BLOCK_UNITS = 16
@@ -119,6 +120,8 @@ class WideDivision:
 
 def candidates(card: Card, layer: Layer, backward: bool) -> Iterator[WideDivision]:
     """Yields every division that fits the card, which must be a Hopper. The layer must be of halves or TF32."""
+    if layer.units <= _MOST_UNITS_OF_ONE_BLOCK and not layer.projection:
+        return
     value_bytes = FLOAT_BYTES[layer.dtype]
     for tiles in (1, 2):
         division = WideDivision(backward, tiles, layer.units, layer.projection, layer.cell.gates, value_bytes, card)

@@ -14,6 +14,8 @@
 //            stage (`filled`, `emptied`), or says that the partial sums have `arrived`. A courier begins to fetch only
 //            on its `turn`, when the other has asked for all its chunks, so it is never a whole lap ahead in the ring.
 //            A warpgroup can be, and so each tile has its own `filled`.
+//            Without a projection the warpgroup also waits until its courier has `signalled`. That cannot happen twice
+//            unseen, since the next signal needs all of the warpgroup to have written again.
 //            An operand alternates between two buffers: a block writes round r + 2 only after all have signalled round
 //            r + 1, which they do after reading round r. Partial sums need one buffer, as they are read before their
 //            reader signals the operand that the next are made from.
