@@ -368,7 +368,7 @@ def test_parameters_removed_singly_are_refused(name):
 
 
 DISTRIBUTED = """
-import sys, torch, ctckit
+import os, sys, torch, ctckit
 rank, meeting, device = int(sys.argv[1]), sys.argv[2], sys.argv[3]
 torch.distributed.init_process_group("gloo", init_method=meeting, rank=rank, world_size=2)
 torch.manual_seed(0)
@@ -378,9 +378,9 @@ want = torch.autograd.grad(lstm(x, lengths=lengths)[0].sum() / 2, list(lstm.para
 shared = torch.nn.parallel.DistributedDataParallel(lstm)
 shared(x[:, rank : rank + 1], lengths=[lengths[rank]])[0].sum().backward()
 torch.testing.assert_close([parameter.grad for parameter in lstm.parameters()], list(want))
-del shared  # it would keep gloo's threads alive, and one that frees a tensor as Python ends aborts the process
-torch.distributed.destroy_process_group()
-print("equal")
+torch.distributed.barrier()
+print("equal", flush=True)
+os._exit(0)  # a thread of torch's that frees a tensor while Python shuts down aborts the process
 """
 
 
