@@ -85,9 +85,8 @@ class Backward(Pass):
         row_bytes = self.layer.directions * self.layer.hidden * self.size
         copies = self.steps.scratch({"output": self.rows * row_bytes, "initial_hidden": job["sequences"] * row_bytes})
         rows = (self.rows + job["sequences"]) * self.layer.directions
-        launch = Launch("carry_states", ceil_div(rows * _ROW_THREADS, TOTALS_THREADS), TOTALS_THREADS)
         fields = {"carried_output": copies["output"], "carried_initial": copies["initial_hidden"]}
-        self.launch("totals", launch, projection=self.layer.projection, **fields)
+        self.launch_totals("carry_states", threads=rows * _ROW_THREADS, projection=self.layer.projection, **fields)
         return copies
 
     def _weight_gradients(self, has_dx: bool) -> None:

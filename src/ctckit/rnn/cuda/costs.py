@@ -30,8 +30,11 @@ _MEMORY_BYTES = 12
 _LARGE_CHUNK = 28
 _LARGE_QUAD = 1.4
 _THIRD_WARPGROUP = 200
-_GATHERING, _GATHERED_KILOBYTE = 940, 21  # a kilobyte of each block's
-_SUMMING, _SUMMED_KILOBYTE, _SUMMED_BLOCK = 730, 17, 5
+_GATHERING = 940
+_GATHERED_KILOBYTE = 21  # that a block receives
+_SUMMING = 730
+_SUMMED_KILOBYTE = 17  # that a block sends
+_SUMMED_BLOCK = 5  # for each block of the group
 _MEGABYTE_OF_SHARES = 184  # of all blocks together
 # The same for wide.cu, from 80 launches, and as close.
 _WHOLE_EXCHANGE, _SPLIT_EXCHANGES = 1820, 3430
@@ -47,8 +50,8 @@ _TRANSPOSED_GAIN, _TRANSPOSING = 3.5e-6, 4e-3  # for a multiply-add and for an e
 ROWS_OF_A_WARP = 8  # in one_step.cu
 LEAST_PADDED_MULTIPLIES = 1 << 30  # of a product whose operands are worth copying to aligned rows
 FOLDING = 600_000  # torch's operations around a layer whose projection is folded in
-# Training and inference must choose alike, so as to give the same bits. Beside large.cu, inference gains by folding
-# long before training does. At this figure the one loses as much as the other would.
+# The same, where the other choice is large.cu. There inference gains by folding at far fewer steps than training, but
+# both must choose alike to give the same bits. With this figure, their worst losses are about equal.
 FOLDING_BESIDE_LARGE = 350_000
 
 
@@ -62,14 +65,23 @@ class Cost(NamedTuple):
         return self.start + steps * self.step
 
 
+class _Waves(NamedTuple):
+    """How a recurrence's groups of blocks take turns on the card."""
+
+    turns: int
+    groups_at_once: int
+
+
+def _waves(groups: int, resident_groups: int) -> _Waves:
+    return _Waves(turns=max(1, ceil_div(groups, resident_groups)), groups_at_once=min(groups, resident_groups))
+
+
 def persistent(division: Division, directions: int, sequences: int, resident_groups: int) -> Cost:
     """Returns the cost of persistent.cu, whose step is an exchange, a product and the cells."""
     card = division.card
     fragments = division.fragments
     is_scaled = division.operands in (SCALED, SPLIT)
-    groups = directions * ceil_div(sequences, division.sequences)
-    at_once = min(groups, resident_groups)
-    waves = max(1, ceil_div(groups, resident_groups))
+    waves, at_once = _waves(directions * ceil_div(sequences, division.sequences), resident_groups)
     mailboxes = at_once * division.mailbox_bytes
     latency, per_kilobyte = _EXCHANGES[division.exchange, division.backward]
     exchange = latency + per_kilobyte * division.received_bytes / 1024 + 6.25 * (mailboxes / 2**20) ** 2
@@ -86,9 +98,8 @@ def persistent(division: Division, directions: int, sequences: int, resident_gro
 
 def large(division: LargeDivision, directions: int, sequences: int) -> Cost:
     """Returns the cost of large.cu, whose exchanges, products and cells follow one another."""
-    groups = directions * ceil_div(sequences, division.sequences)
-    blocks = min(groups, division.resident_groups) * division.blocks
-    waves = max(1, ceil_div(groups, division.resident_groups))
+    waves, at_once = _waves(directions * ceil_div(sequences, division.sequences), division.resident_groups)
+    blocks = at_once * division.blocks
     chunks = division.warpgroups * (division.whole.own_chunks + division.split.own_chunks)
     step = _LARGE_CHUNK * chunks + _LARGE_QUAD * division.quads + _THIRD_WARPGROUP * (division.warpgroups - 2)
     if division.gathered_bytes:
@@ -102,9 +113,8 @@ def large(division: LargeDivision, directions: int, sequences: int) -> Cost:
 
 def wide(division: WideDivision, directions: int, sequences: int) -> Cost:
     """Returns the cost of wide.cu. A step is one tile's chain of waits, which other tiles make longer."""
-    groups = directions * ceil_div(sequences, division.sequences)
-    tiles = min(groups, division.resident_groups) * division.blocks * division.tiles
-    waves = max(1, ceil_div(groups, division.resident_groups))
+    waves, at_once = _waves(directions * ceil_div(sequences, division.sequences), division.resident_groups)
+    tiles = at_once * division.blocks * division.tiles
     chunks = division.whole_chunks + division.split_chunks
     step: float = _WHOLE_EXCHANGE * (division.whole_chunks > 0) + _SPLIT_EXCHANGES * (division.split_chunks > 0)
     step += _WIDE_CHUNK * chunks + _SECOND_TILE[division.backward] * (division.tiles - 1)

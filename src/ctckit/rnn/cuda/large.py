@@ -27,7 +27,7 @@ _HELD_CHUNKS = {(2, False): 9, (2, True): 8, (3, False): 4, (3, True): 2}
 
 
 class GroupProduct(NamedTuple):
-    """The sizes of one of a block's products, as large_product.cuh has them. One of no rows takes nothing."""
+    """The sizes of a block's product, as large_product.cuh has them. With no rows, the block lacks that product."""
 
     rows: int = 0
     depth: int = 0
@@ -114,7 +114,8 @@ class LargeDivision:
     @property
     def _held_chunks(self) -> int:
         """Counts the chunks of W_hh that a warpgroup may hold. W_hr is smaller, and stays in shared memory."""
-        # Published models with a projection fit only so. It spills a few registers if there are peepholes and resets.
+        # Without one more chunk in registers, 2,048 units projected to 512 would not fit in shared memory.
+        # The price is that a layer with both peepholes and resets spills some registers.
         holds_one_more = self.backward and self.warpgroups == 2 and self.projection > 0
         return _HELD_CHUNKS[self.warpgroups, self.backward] + holds_one_more
 

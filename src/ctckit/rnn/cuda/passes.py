@@ -81,6 +81,10 @@ class Pass:
         """Launches a kernel of `NAME.cu` on the pass's job, with those fields changed."""
         self.gpu.launch(self.steps, program(name, self.layer.cell), self.constants, self.job, launch, **fields)
 
+    def launch_totals(self, kernel: str, threads: Int, **fields: Int) -> None:
+        """Launches a kernel of totals.cu with at least that many threads."""
+        self.launch("totals", Launch(kernel, ceil_div(threads, TOTALS_THREADS), TOTALS_THREADS), **fields)
+
     def by_step(self, address: Int, width: int, direction: int = 0, first_step: int = 0) -> Matrix:
         """Returns one direction's rows of a (T, B, D, width) buffer; in a batched product, each direction's."""
         offset = (first_step * self.job["sequences"] * self.layer.directions + direction) * width
@@ -218,9 +222,9 @@ class Pass:
 
     def _copy_rows(self, copy: Matrix, source: Matrix, rows: Int, columns: int, copy_columns: int) -> None:
         """Copies a matrix to rows of another length, with zeros past its columns."""
-        self.launch(
-            "totals",
-            Launch("copy_rows", ceil_div(rows * _LONG_ROW_THREADS, TOTALS_THREADS), TOTALS_THREADS),
+        self.launch_totals(
+            "copy_rows",
+            threads=rows * _LONG_ROW_THREADS,
             source=source.address,
             source_stride=source.row_stride,
             rows=rows,

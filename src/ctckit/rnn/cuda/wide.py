@@ -21,6 +21,8 @@ _FEWEST_STAGES = 3
 _MOST_STAGES = 16
 _ALIGNMENT = 1024
 _COUNTER_BYTES = 128
+_BARRIER_BYTES = 8
+_OTHER_TILE_BARRIERS = 4  # besides one for each stage
 
 
 @dataclass(frozen=True)
@@ -93,8 +95,8 @@ class WideDivision:
 
     def _bytes_with(self, stages: int) -> int:
         weights = _ROW_BYTES * self.whole_rows * self.whole_chunks + CHUNK_BYTES * self.split_chunks
-        barriers = stages + self.tiles * (stages + 4)
-        return _ALIGNMENT + weights + CHUNK_BYTES * stages + 8 * barriers
+        barriers = stages + self.tiles * (stages + _OTHER_TILE_BARRIERS)
+        return _ALIGNMENT + weights + CHUNK_BYTES * stages + _BARRIER_BYTES * barriers
 
     @property
     def tile_parts(self) -> dict[str, int]:
